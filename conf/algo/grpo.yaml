@@ -1,0 +1,10 @@
+# Shao et al. 2024, "DeepSeekMath".
+name: grpo
+_target_: trainers.algorithms.policy_gradient.PolicyGradient
+clip_low: 0.2
+clip_high: 0.2
+clip_dual: 3.0
+kl_coef: 0.001
+loss_aggregation: seq-mean-token-mean
+dynamic_sampling: false
+overlong_buffer: 0

@@ -1,0 +1,25 @@
+# Keys, types and defaults are in trainers/config/schema.py. A later entry overrides an earlier one.
+defaults:
+  - schema
+  - _self_
+  - hw: auto
+  - launcher: local
+  - engine: ddp
+  - model: smollm2_135m
+  - rollout: builtin
+  - optim: adamw
+  - reward: math
+  - algo: dapo
+  - data: arithmetic
+  - logger: [tensorboard]
+  - override hydra/launcher: trainers
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+hydra:
+  # The launcher makes the run's folder, once the config is known to be valid.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_folder:${output_dir}}

@@ -1,0 +1,2 @@
+name: ddp
+_target_: trainers.engines.ddp.DDPEngine

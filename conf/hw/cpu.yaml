@@ -1,0 +1,8 @@
+device: cpu
+backend: gloo
+devices: 1
+micro_tokens: 1024
+env:
+  # By default glibc returns each large tensor to the kernel, and the page faults halve the speed.
+  MALLOC_MMAP_THRESHOLD_: "4000000000"
+  MALLOC_TRIM_THRESHOLD_: "16000000000"

@@ -1,0 +1,2 @@
+defaults: [cuda1, _self_]
+devices: 8

@@ -1,0 +1,2 @@
+tensorboard:
+  dir: null

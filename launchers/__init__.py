@@ -1,0 +1,1 @@
+"""Config in, processes out. Nothing here imports torch."""

@@ -1,0 +1,47 @@
+"""The Hydra launcher behind -m: checks every job, then runs them in turn."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.utils import JobReturn, JobStatus, filter_overrides
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, open_dict
+
+from launchers.job import Job, make_job, start
+from trainers.config.errors import RunError
+
+
+class SweepLauncher(Launcher):
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._loader = hydra_context.config_loader
+        self._config = config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        numbered = dict(enumerate(job_overrides, initial_job_idx))
+        jobs = {number: self._job(number, overrides) for number, overrides in numbered.items()}
+        results = []
+        for number, overrides in numbered.items():
+            print(f"Job {number}: {' '.join(self._swept(overrides))}", flush=True)
+            result = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
+            try:
+                start(jobs[number])
+            except RunError as error:
+                # The sweeper raises this once the other jobs have had their turn.
+                print(f"Job {number} failed: {error}", file=sys.stderr)
+                result.status = JobStatus.FAILED
+                result.return_value = type(error)(f"Job {number} of the sweep failed; see above.")
+            results.append(result)
+        return results
+
+    def _job(self, number: int, overrides: Sequence[str]) -> Job:
+        composed = self._loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(composed):
+            del composed["hydra"]
+        return make_job(composed, overrides, Path(self._config.hydra.sweep.dir) / str(number))
+
+    def _swept(self, overrides: Sequence[str]) -> list[str]:
+        """What sets a job apart. The environment is left out, since it may hold secrets."""
+        common = self._config.hydra.overrides.task
+        return [item for item in filter_overrides(overrides) if item not in common and "hw.env" not in item]

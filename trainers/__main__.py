@@ -1,0 +1,28 @@
+"""`python -m trainers`, and the `trainers` script."""
+
+import signal
+import sys
+
+from trainers.config.errors import RunError
+from trainers.config.usage import usage
+
+
+def main() -> None:
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(usage())
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from trainers.command import run  # Hydra is slow to import, and --help does without it
+
+        run(sys.argv[1:])
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

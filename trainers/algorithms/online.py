@@ -1,0 +1,188 @@
+"""What all algorithms that learn from their own samples share: prompts, rollouts, evaluation, statistics."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainers.algorithms.base import Algorithm, CannotLearn, Context
+from trainers.algorithms.rollouts import Group, Rollouts, count_failures
+from trainers.algorithms.selection import Selection, select_informative
+from trainers.data.prompts import Prompt, check_fit, make_prompts
+from trainers.data.sources import read_rows
+from trainers.data.stream import Stream
+from trainers.engines.base import Engine, Role
+from trainers.rollout.base import Sampling
+
+log = logging.getLogger(__name__)
+
+TRAIN_STREAM, EVAL_STREAM = 0, 1
+PHASES = ("rollout", "reward", "old_log_p", "reference_model", "idle")
+
+
+@dataclasses.dataclass
+class Progress:
+    cursor: int = 0  # the next position in the stream of prompts
+    empty_steps: int = 0  # in a row
+    kept_fraction: float = 1.0  # in the last step
+
+
+class OnlineAlgorithm(Algorithm):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, rollout = context.config, context.config.rollout
+        train = self._prompts("train")
+        self._held_out = self._prompts("eval", config.eval.max_rows) if config.data.eval else []
+        self.rows, self._stream = len(train), Stream(train, config.seed, config.data.shuffle)
+        self._longest_prompt = max(len(prompt.ids) for prompt in train + self._held_out)
+        self._sampling = Sampling(
+            *(rollout.samples, rollout.max_new_tokens, context.model.stop_ids),
+            *(rollout.temperature, rollout.top_p, rollout.top_k),
+        )
+        self._progress = Progress()
+        self._has_warned_of_cuts = False
+        self.step_metrics: dict[str, float] = {}
+        self.rollouts = Rollouts(context, train + self._held_out)
+
+    def role(self, trainable: bool) -> Role:
+        """The configured model, scoring tokens at the temperature that they were drawn at."""
+        context, longest = self.context, self._longest_prompt + self._sampling.max_new_tokens
+        return Role(lambda: context.model.load(context.device, self._sampling.temperature, longest), trainable)
+
+    def plan(self) -> dict[str, str]:
+        config = self.context.config
+        data, train = config.data, config.train
+        name = {"file": data.train, "hub": data.repo}.get(data.source, data.source)
+        updates = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
+        updates *= config.algo.epochs_per_rollout
+        return {
+            "data": f"{name}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
+            "reward": config.reward.function or config.reward.name,
+            "batch": f"{train.batch_size} prompts x {config.rollout.samples} responses, "
+            f"{updates} update{'s' * (updates > 1)} a step",
+            "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",
+        }
+
+    def next_groups(self, engine: Engine, step: int) -> list[Group]:
+        """Sample the step's batch and move past it. Under dynamic sampling it can be short or empty."""
+        config, size = self.context.config, self.context.config.train.batch_size
+        selection = self._select(engine)
+        kept, seen = selection.kept, selection.seen
+        failures = count_failures(seen)
+        scores = np.concatenate([group.scores for group in seen])
+        empty_steps = 0 if kept else self._progress.empty_steps + 1
+        if empty_steps >= config.algo.max_empty_steps:
+            raise CannotLearn(
+                f"For {empty_steps} steps in a row, all responses to a prompt had the same score (mean "
+                f"{np.nanmean(scores):.3g}): the task is too hard or too easy for this model. Check the reward, "
+                "change the data, or raise rollout.samples or rollout.max_new_tokens."
+            )
+        if len(kept) < size:
+            outcome = "trains on a short batch" if kept else "is skipped"
+            log.warning(f"Step {step} {outcome}: {len(kept)} of {len(seen)} groups had scores that differ.")
+        self._progress = Progress(self._progress.cursor + len(seen), empty_steps, len(kept) / len(seen))
+        self._warn_of_cuts(seen)
+        if not self._held_out:
+            self.example = self.rollouts.example(seen[0])
+        self.step_metrics = _lengths(kept) | {
+            "global_batch_size": len(kept),
+            "n_samples_per_prompt": config.rollout.samples,
+            "sampling/rounds": math.ceil(len(seen) / size),
+            "sampling/kept_fraction": len(kept) / len(seen),
+            "sampling/score": float(np.nanmean(scores)),
+            "reward/failures": failures,
+        }
+        return kept
+
+    def metrics(self, measured: dict[str, float]) -> dict[str, float]:
+        metrics = {f"timing/{phase}": 0.0 for phase in PHASES} | measured | self.step_metrics
+        per_device = metrics["tokens"] / self.context.peers.size
+        for name, phase in (
+            ("e2e", "all"),
+            ("update", "update"),
+            ("rollout", "rollout"),
+            ("vllm", "rollout"),
+        ):
+            seconds = metrics[f"timing/{phase}"]
+            metrics[f"{name}_tps"] = per_device / seconds if seconds else 0.0
+        return metrics
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if not self._held_out:
+            return {}
+        settings = self.context.config.eval
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = 0.0 if settings.samples == 1 else self._sampling.temperature
+        sampling = dataclasses.replace(self._sampling, samples=settings.samples, temperature=temperature)
+        groups = self.rollouts.collect(engine, dict(enumerate(self._held_out)), sampling, EVAL_STREAM)
+        count_failures(groups)
+        self.example = self.rollouts.example(groups[0])
+        scores = np.concatenate([group.scores for group in groups])
+        return {"eval/accuracy": float(np.mean(scores >= 1)), "eval/reward": float(np.nanmean(scores))}
+
+    def state(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._progress)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._progress = Progress(**state)
+
+    def close(self) -> None:
+        self.rollouts.close()
+
+    def _prompts(self, split: str, limit: int | None = None) -> list[Prompt]:
+        config, model = self.context.config, self.context.model
+        prompts = make_prompts(read_rows(config.data, split)[:limit], config.data, model.tokenizer)
+        check_fit(prompts, config.rollout.max_new_tokens, model.context_length, model.vocabulary)
+        return prompts
+
+    def _select(self, engine: Engine) -> Selection:
+        def collect(positions: range) -> list[Group]:
+            prompts = {position: self._stream[position] for position in positions}
+            return self.rollouts.collect(engine, prompts, self._sampling, TRAIN_STREAM)
+
+        algo, size, cursor = (
+            self.context.config.algo,
+            self.context.config.train.batch_size,
+            self._progress.cursor,
+        )
+        if not algo.dynamic_sampling:
+            groups = collect(range(cursor, cursor + size))
+            return Selection(groups, groups)
+        candidates = range(cursor, cursor + algo.max_sampling_rounds * size)
+        return select_informative(collect, candidates, size, self._progress.kept_fraction)
+
+    def _warn_of_cuts(self, groups: Sequence[Group]) -> None:
+        cut = np.mean([response.truncated for group in groups for response in group.responses])
+        if cut > 0.5 and not self._has_warned_of_cuts:
+            self._has_warned_of_cuts = True
+            log.warning(
+                f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
+                "Raise it, unless the model is meant to learn to be brief."
+            )
+
+
+def spread(name: str, values: np.ndarray) -> dict[str, float]:
+    if not len(values):
+        return {}
+    return {
+        f"{name}/mean": float(values.mean()),
+        f"{name}/min": values.min().item(),
+        f"{name}/max": values.max().item(),
+    }
+
+
+def _lengths(groups: Sequence[Group]) -> dict[str, float]:
+    if not groups:
+        return {"tokens": 0}
+    samples = [(len(g.prompt.ids), len(r.ids), r.truncated) for g in groups for r in g.responses]
+    prompts, responses, truncated = np.array(samples).T
+    return {
+        "tokens": int(prompts.sum() + responses.sum()),
+        **spread("prompt_length", prompts),
+        **spread("response_length", responses),
+        "rollout/truncated_fraction": float(truncated.mean()),
+    }

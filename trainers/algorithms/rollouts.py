@@ -1,0 +1,83 @@
+"""Prompts in, scored groups out, on all ranks together."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainers.algorithms.base import CannotLearn, Context
+from trainers.config.compose import load_target
+from trainers.data.prompts import Prompt
+from trainers.engines.base import ACTOR, Engine
+from trainers.reporting.sink import Example
+from trainers.rewards.base import Attempts
+from trainers.rewards.process import RewardProcess
+from trainers.rollout.base import Request, Response, Sampler, Sampling
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Group:
+    position: int  # of its prompt in the stream
+    prompt: Prompt
+    responses: list[Response]
+    scores: np.ndarray  # NaN where the reward failed
+    failures: list[str]  # why
+
+
+class Rollouts:
+    def __init__(self, context: Context, prompts: Sequence[Prompt]) -> None:
+        self._context = context
+        config = context.config
+        self._sampler: Sampler = load_target("rollout", config.rollout._target_)(config, context.device)
+        self._reward = RewardProcess(config, [prompt.row for prompt in prompts])
+
+    def collect(self, engine: Engine, prompts: dict[int, Prompt], sampling: Sampling, stream: int) -> list[Group]:
+        """The groups of `prompts`, which are by position, on every rank. `stream` is part of their seeds."""
+        peers, timer = self._context.peers, self._context.timer
+        mine = list(prompts)[peers.rank :: peers.size]
+        requests = [Request(prompts[at].ids, (self._context.config.seed, stream, at)) for at in mine]
+        with timer("rollout"), engine.whole_model(ACTOR) as model:
+            sampled = self._sampler.generate(model, requests, sampling, peers.beat)
+            responses = {mine[index]: group for index, group in sampled}
+        with timer("reward"):
+            results = {at: (group, self._score(prompts[at], group)) for at, group in responses.items()}
+        with timer("idle"):
+            peers.wait()
+        results = {at: result for part in peers.gather(results) for at, result in part.items()}
+        return [_group(at, prompt, *results[at]) for at, prompt in prompts.items()]
+
+    def text(self, response: Response) -> str:
+        ids = response.ids if response.truncated else response.ids[:-1]
+        return self._context.model.tokenizer.decode(ids.tolist(), skip_special_tokens=True)
+
+    def example(self, group: Group) -> Example:
+        return Example(group.prompt.question, self.text(group.responses[0]), float(group.scores[0]))
+
+    def close(self) -> None:
+        self._reward.close()
+
+    def _score(self, prompt: Prompt, responses: list[Response]) -> list[float | str]:
+        texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
+        self._context.peers.beat()
+        return self._reward.score(Attempts(prompt.content, texts, ids, prompt.row.columns))
+
+
+def count_failures(groups: Sequence[Group]) -> int:
+    """Tell the user of responses that the reward failed on, and stop if it failed on all."""
+    failed = [group for group in groups if group.failures]
+    if not failed:
+        return 0
+    count, total = sum(len(group.failures) for group in failed), sum(len(group.scores) for group in groups)
+    cause = f"On {failed[0].prompt.row.origin}, it {failed[0].failures[0]}."
+    if count == total:
+        raise CannotLearn(f"The reward failed on all {total} responses. {cause}")
+    log.warning(f"The reward failed on {count} of {total} responses, which are left out. {cause}")
+    return count
+
+
+def _group(position: int, prompt: Prompt, responses: list[Response], results: list[float | str]) -> Group:
+    scores = np.array([np.nan if isinstance(result, str) else result for result in results])
+    return Group(position, prompt, responses, scores, [r for r in results if isinstance(r, str)])

@@ -1,0 +1,101 @@
+"""A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
+
+import dataclasses
+import json
+import re
+import shutil
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from trainers.checkpoint.files import TensorReader, replacing, write_tensors
+from trainers.config.errors import ConfigError, brief
+from trainers.config.schema import Config
+from trainers.engines.base import Engine
+from trainers.peers import Peers
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    """Opening them checks the newest against the config, before any weights are loaded."""
+
+    def __init__(self, folder: Path, config: Config, peers: Peers) -> None:
+        self._folder, self._config, self._peers = folder / "checkpoints", config, peers
+        self.step = max(self._steps(), default=None)  # of the newest
+        self._record = None if self.step is None else self._read(self._path(self.step))
+
+    def restore(self, engine: Engine) -> dict[str, Any] | None:
+        """Load the newest into the engine, if there is one, and return the algorithm's state."""
+        if self.step is None or self._record is None:
+            return None
+        path = self._path(self.step)
+        try:
+            for role in _trained(engine):
+                engine.load_state(role, TensorReader(path / role))
+        except (SafetensorError, KeyError) as error:
+            raise _damaged(path, error) from error
+        return self._record["algorithm"]
+
+    def save(self, step: int, engine: Engine, algorithm: dict[str, Any]) -> None:
+        if step == self.step:
+            return
+        if self._peers.is_first:
+            with replacing(self._path(step)) as folder:
+                for role in _trained(engine):
+                    write_tensors(folder / role, engine.state(role))
+                record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm}
+                (folder / "state.json").write_text(json.dumps(record | {"run": _identity(self._config)}, indent=2))
+            for old in self._steps()[: -self._config.checkpoint.keep]:
+                shutil.rmtree(self._path(old))
+        else:
+            for role in _trained(engine):
+                deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
+        self.step = step
+        self._peers.wait()
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            record = json.loads((path / "state.json").read_text())
+            version = record["format_version"]
+        except (OSError, ValueError, KeyError) as error:
+            raise _damaged(path, error) from error
+        if version > FORMAT_VERSION:
+            raise ConfigError(f"{path} has format {version}, from a newer hydra-trainers. Upgrade to resume it.")
+        now = _identity(self._config)
+        changes = [f"{key} was {was!r}, and is {now[key]!r}" for key, was in record["run"].items() if was != now[key]]
+        if changes:
+            raise ConfigError(
+                f"{self._folder.parent} holds a different run: {'; '.join(changes)}. "
+                "Restore that to resume it, or choose another output_dir."
+            )
+        return record
+
+
+def _trained(engine: Engine) -> list[str]:
+    return [name for name, role in engine.roles.items() if role.trainable]
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    """The keys that give saved weights and a saved place in the data their meaning."""
+    data = dataclasses.asdict(config.data)
+    return {
+        "algo.name": config.algo.name,
+        "model.path": config.model.path,
+        "model.config": config.model.config,
+        "seed": config.seed,
+        **{f"data.{key}": data[key] for key in ("source", "repo", "subset", "train", "shuffle")},
+    }
+
+
+def _damaged(path: Path, error: Exception) -> ConfigError:
+    return ConfigError(f"{path} is damaged ({brief(error)}). Move it away to resume from the one before.")

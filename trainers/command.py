@@ -1,0 +1,39 @@
+"""The command: Hydra composes the config, and a launcher starts the workers."""
+
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from hydra_plugins.trainers_launcher import TrainersLauncher
+from launchers.job import make_job, start
+from trainers.config import arguments, compose
+from trainers.config.errors import ConfigError
+from trainers.config.explain import explain
+from trainers.config.usage import CONF_DIR
+
+
+def run(argv: list[str]) -> None:
+    typed = arguments.parse(argv)
+    variables = arguments.from_variables(os.environ, typed.overrides)
+    sys.argv[1:] = [*variables.values(), *typed.overrides, *typed.flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, where it would print and exit
+    compose.register()
+    Plugins.instance().register(TrainersLauncher)  # an editable install hides it from Hydra's scan
+    try:
+        hydra.main(str(CONF_DIR), "config", version_base="1.3")(_single_run)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(explain(error)) from error
+
+
+def _single_run(composed: DictConfig) -> None:
+    """Hydra calls a launcher plugin only under -m, so a single run makes the plugin's calls itself."""
+    settings = HydraConfig.get()
+    folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
+    start(make_job(composed, settings.overrides.task, folder))

@@ -1,0 +1,1 @@
+"""The typed config, its checks, and what a launcher hands to its workers. No torch."""

@@ -1,0 +1,94 @@
+"""The command line as people type it, rewritten into Hydra's grammar."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import OverrideParseException
+
+from trainers.config.errors import ConfigError
+
+# The variables of launch scripts. They beat the config files and yield to the command line.
+VARIABLES = {
+    "NPROC": "hw.devices",
+    "PYTHON": "launcher.python",
+    "OUTPUT_DIR": "output_dir",
+    "MASTER_PORT": "launcher.port",
+    "NCCL_TIMEOUT_MIN": "hw.timeout_minutes",
+    "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
+}
+
+_OPEN_MAPS = ("hw.env.", "model.config.", "data.chat_template_kwargs.")
+# Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
+_TEXT_KEYS = ("hw.env.", "output_dir", "model.path", "model.tokenizer", "data.train", "data.eval")
+_FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
+_SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
+
+
+@dataclass
+class Arguments:
+    flags: list[str]  # Hydra's own
+    overrides: list[str]
+
+
+def parse(argv: Sequence[str]) -> Arguments:
+    """Accept flags anywhere, `--key=value`, and values that Hydra takes only in quotes."""
+    arguments = Arguments([], [])
+    sweep = "-m" in argv or "--multirun" in argv
+    for previous, word in zip(["", *argv], argv, strict=False):
+        key, equals, value = word.partition("=")
+        is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
+        if is_flag or (previous in _FLAGS_WITH_VALUE + _SHORT_FLAGS_WITH_VALUE and not equals):
+            arguments.flags.append(word)
+        elif equals:
+            arguments.overrides.append(_override(key.removeprefix("--"), value, sweep))
+        elif word.startswith("~"):
+            arguments.overrides.append(word)
+        else:
+            key = previous.lstrip("-") if previous.startswith("--") else "KEY"
+            raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
+    return arguments
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
+    """The override that each variable in effect stands for, by its name."""
+    given = {key_of(override) for override in overrides}
+    if "logger=[]" in overrides:
+        given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
+    return {
+        name: f"{key}={_quoted(environ[name])}"
+        for name, key in VARIABLES.items()
+        if environ.get(name) and key not in given
+    }
+
+
+def _override(key: str, value: str, sweep: bool) -> str:
+    if key.startswith(_OPEN_MAPS):
+        key = "++" + key
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except OverrideParseException:
+        if value.startswith("[") or (sweep and "," in value):
+            raise ConfigError(f"Cannot read {key}={value}. Put each of its items in quotes: \"'a b'\".") from None
+        return f"{key}={_quoted(value)}"
+    is_text = key_of(key).startswith(_TEXT_KEYS)
+    if parsed.is_sweep_override() and not sweep:
+        if not is_text:
+            raise ConfigError(f"{key}={value} has several values. Add -m to run each, or write a list as [a,b].")
+        return f"{key}={_quoted(value)}"
+    if is_text and isinstance(parsed.value(), int | float):
+        return f"{key}={_quoted(value)}"
+    if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
+        raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")
+    return f"{key}={value}"
+
+
+def _quoted(text: str) -> str:
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return QuotedString(literal, Quote.single).with_quotes()

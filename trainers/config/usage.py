@@ -1,0 +1,41 @@
+"""--help. It imports nothing heavy: Hydra alone takes a second or two to compose a config."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds conf/ inside the package; a checkout holds it alongside.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_TEXT = """\
+Train a language model: python -m trainers [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Groups, with the default first:
+{groups}
+
+Examples:
+  python -m trainers                            # DAPO on the embedded task, on whatever is here
+  python -m trainers algo=dapo hw=cuda8         # the same run on eight GPUs
+  python -m trainers algo=grpo data=gsm8k model.path=HuggingFaceTB/SmolLM2-360M-Instruct
+  python -m trainers data=file data.train=rows.jsonl reward=python reward.function=my.py:score
+  python -m trainers output_dir=outputs/mine    # run it again to resume
+  python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5
+
+Common keys:
+  train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
+  optim.lr  eval.every  checkpoint.every  seed  output_dir
+
+--cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""
+
+
+def groups() -> dict[str, list[str]]:
+    """Each group's options, the default first."""
+    defaults = (CONF_DIR / "config.yaml").read_text().replace("[", "").replace("]", "")
+    found: dict[str, list[str]] = {}
+    for path in sorted(CONF_DIR.glob("*/*.yaml")):
+        options = found.setdefault(path.parent.name, [])
+        options.insert(0 if f"- {path.parent.name}: {path.stem}\n" in defaults else len(options), path.stem)
+    return found
+
+
+def usage() -> str:
+    return _TEXT.format(groups="\n".join(f"  {name:<10}{', '.join(options)}" for name, options in groups().items()))

@@ -1,0 +1,54 @@
+"""The samples of one forward pass, without padding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainers.data.sample import Sample
+from trainers.data.tree import Tree, grow_trees
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Its targets are the response tokens that carry loss, sample after sample.
+
+    A model returns one number for each target, and `values` lines the samples' own numbers up with those.
+    """
+
+    samples: list[Sample]
+    tree: Tree
+    device: torch.device
+
+    @property
+    def targets(self) -> torch.Tensor:
+        return self._join([sample.response_ids for sample in self.samples]).long()
+
+    @property
+    def sources(self) -> torch.Tensor:
+        """For each target, the token of the tree that predicts it."""
+        pairs = zip(self.samples, self.tree.paths, strict=True)
+        return self._join([path[len(sample.prompt_ids) - 1 :] for sample, path in pairs])
+
+    def has(self, name: str) -> bool:
+        return name in self.samples[0].values
+
+    def values(self, name: str) -> torch.Tensor:
+        return self._join([sample.values[name].astype(np.float32) for sample in self.samples])
+
+    def keep(self, name: str, per_target: torch.Tensor) -> None:
+        """Store a model's output in the samples, as `values` will find it in any later pack."""
+        counts = [int(sample.loss_mask.sum()) for sample in self.samples]
+        for sample, part in zip(self.samples, per_target.detach().cpu().split(counts), strict=True):
+            sample.values[name] = np.zeros(len(sample.response_ids), dtype=np.float32)
+            sample.values[name][sample.loss_mask] = part.numpy()
+
+    def _join(self, per_sample: list[np.ndarray]) -> torch.Tensor:
+        parts = [array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)]
+        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+
+
+def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
+    for members, tree in grow_trees([sample.inputs for sample in samples], budget):
+        yield Pack([samples[i] for i in members], tree, device)

@@ -1,0 +1,55 @@
+"""The one place that knows what kind of device a rank has."""
+
+import resource
+import sys
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    neighbours: int = 1  # ranks on this node, this one included
+
+    @classmethod
+    def open(cls, kind: str, index: int, neighbours: int) -> "Device":
+        if kind == "cpu":
+            return cls(torch.device("cpu"), neighbours)
+        torch.get_device_module(kind).set_device(index)
+        return cls(torch.device(kind, index), neighbours)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.place.type == "cpu"
+
+    @property
+    def name(self) -> str:
+        if self.is_cpu:
+            threads = torch.get_num_threads()
+            return f"CPU ({threads} thread{'s' * (threads > 1)})"
+        return torch.get_device_module(self.place).get_device_name(self.place)
+
+    def has_bf16(self) -> bool:
+        """Whether bf16 is native here. Emulated, it is several times slower than fp32."""
+        if self.is_cpu:
+            return torch.cpu._is_avx512_bf16_supported()
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def allow_tf32(self, allowed: bool) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize()
+
+    def free_bytes(self) -> int:
+        if self.is_cpu:
+            return psutil.virtual_memory().available // self.neighbours
+        module = torch.get_device_module(self.place)
+        return module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        if self.is_cpu:
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return torch.get_device_module(self.place).max_memory_allocated()

@@ -1,0 +1,71 @@
+"""What an algorithm may ask of an engine. Every rank makes each call, also with no samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainers.config.schema import Config
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample
+from trainers.devices import Device
+from trainers.models.causal_lm import CausalLM
+from trainers.peers import Peers
+
+ACTOR = "actor"
+
+# From a model's output on a pack to that pack's part of the loss and of each metric. Parts are summed over
+# packs and ranks, so every token's weight must be fixed before the batch is split.
+Loss = Callable[[Any, Pack], tuple[Tensor, Mapping[str, Tensor]]]
+
+# A kind of tensor ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
+StateItem = tuple[str, str, Tensor]
+
+
+@dataclass(frozen=True)
+class Role:
+    """One of an algorithm's models."""
+
+    build: Callable[[], CausalLM]  # in fp32
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimizer step."""
+
+    samples: Sequence[Sample]  # this rank's share
+    loss: Loss
+    role: str = ACTOR
+
+
+class Engine(ABC):
+    def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
+        self.config, self.device, self.peers, self.roles = config, device, peers, roles
+        wanted = config.train.precision
+        self.precision = ("bf16" if device.has_bf16() else "fp32") if wanted == "auto" else wanted
+        self.dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
+
+    @abstractmethod
+    def update(self, update: Update, lr: float) -> dict[str, float]:
+        """Take the step. Returns `loss`, `grad_norm` and the loss's metrics, the same on every rank."""
+
+    @abstractmethod
+    def infer(self, role: str, samples: Sequence[Sample]) -> Iterator[tuple[Pack, Any]]:
+        """Each pack of `samples` with the model's output on it, without a gradient."""
+
+    @abstractmethod
+    def whole_model(self, role: str) -> AbstractContextManager[CausalLM]:
+        """The model with its current weights, all on this device, to sample from."""
+
+    @abstractmethod
+    def state(self, role: str) -> Iterator[StateItem]:
+        """The fp32 weights and the optimizer's state, however they are laid out."""
+
+    @abstractmethod
+    def load_state(self, role: str, read: Callable[[str], dict[str, Tensor]]) -> None:
+        """Take back what any engine's `state` gave. `read` has a parameter's tensors by kind."""

@@ -1,0 +1,88 @@
+"""Our attention function in a stock transformers model.
+
+The model is called with `attend=`, which every layer passes on to the function registered here. Windows
+come from the mask that the model asks for, since some families state them nowhere else.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "hydra_trainers"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back a layer looks."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def first(self, positions: Tensor) -> Tensor:
+        """The earliest position that a query at each of `positions` may read."""
+        if self.window:
+            return (positions - self.window + 1).clamp(min=0)
+        if self.chunk:
+            return positions - positions % self.chunk
+        return torch.zeros_like(positions)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a layer asks of attention."""
+
+    scale: float
+    reach: Reach
+    softcap: float | None
+    sinks: Tensor | None  # a logit for each head, which takes weight and has no value
+
+
+class Attend(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(scores / cap) * cap if cap else scores
+
+
+def as_bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask to add to scores. It is finite, so that a row with nothing allowed gives no NaN."""
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)
+
+
+def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach:
+    if use_vmap:
+        raise NotImplementedError("the model adds a mask of its own")
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
+        return Reach(chunk=local_size)
+    return Reach(window=local_size)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Reach | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if isinstance(attention_mask, Tensor):
+        raise NotImplementedError("the model builds its own mask")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    layer = Layer(scale, attention_mask or Reach(window=sliding_window), softcap, s_aux)
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return attend(query, key, value, layer).unsqueeze(0), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _describe_mask)

@@ -1,0 +1,98 @@
+"""A causal LM as one module from embedding to head: a pack in, a log-prob for each target out."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trainers.config.errors import ConfigError
+from trainers.data.pack import Pack, make_packs
+from trainers.data.sample import Sample
+from trainers.data.tree import Tree
+from trainers.models.attention import Attend
+from trainers.models.head import LogitRule, log_probs
+from trainers.models.tree_attention import TreeAttention
+
+
+class Scores(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor
+
+
+class CausalLM(torch.nn.Module):
+    """The plain path: the stock forward, on one sequence at a time. It serves any model."""
+
+    def __init__(self, stock: Any, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.stock = stock
+        self.temperature = temperature
+        self.eval()  # dropout would make the result depend on how samples are packed
+
+    @property
+    def device(self) -> torch.device:
+        return self.stock.device
+
+    def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """Parameters by the names that they have in checkpoints."""
+        return self.stock.named_parameters()
+
+    def needs_fp32(self, name: str) -> bool:
+        return any(part in name for part in getattr(self.stock, "_keep_in_fp32_modules_strict", None) or ())
+
+    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
+        """The forward passes that cover `samples`."""
+        return (Pack([sample], Tree.of([sample.inputs]), self.device) for sample in samples)
+
+    def forward(self, pack: Pack) -> Scores:
+        tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
+        logits = self.stock(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
+        everything = (logits.float() / self.temperature).log_softmax(-1)
+        entropy = torch.special.entr(everything.detach().exp()).sum(-1)
+        return Scores(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
+
+    def checkpoint_layers(self) -> None:
+        """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
+        names = self.stock._no_split_modules or ()
+        layers = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
+        layers = layers or [m for m in self.modules() if type(m).__name__ in names]
+        if not layers:
+            raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
+        for layer in layers:
+            layer.forward = functools.partial(_recomputed, layer.forward)
+
+
+class PackedLM(CausalLM):
+    """The fast path: whole packs, through our attention function."""
+
+    def __init__(self, stock: Any, temperature: float = 1.0) -> None:
+        super().__init__(stock, temperature)
+        self._rule = LogitRule.of(stock.config.get_text_config())
+
+    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
+        return make_packs(samples, micro_tokens, self.device)
+
+    def forward(self, pack: Pack) -> Scores:
+        hidden = self.hidden(pack.tree.tokens, pack.tree.positions, TreeAttention(pack.tree))
+        rule = dataclasses.replace(self._rule, temperature=self.temperature)
+        return Scores(*log_probs(hidden, self.stock.get_output_embeddings(), rule, pack.sources, pack.targets))
+
+    def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+        """The last hidden state of each token. `attend` alone decides which tokens see each other."""
+        tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
+        output = self.stock.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+        return output.last_hidden_state.squeeze(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, at temperature 1."""
+        return self._rule(self.stock.get_output_embeddings()(hidden))
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,119 @@
+"""What the user watches: the plan, a progress bar or plain lines, and the result."""
+
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from trainers.reporting.sink import Example, Metrics, Sink
+
+# Each metric's label and format, for those that the algorithm has.
+KEY_METRICS = {
+    "sampling/score": ("score", ".3f"),
+    "response_length/mean": ("length", ".1f"),
+    "loss": ("loss", ".4f"),
+    "grad_norm": ("grad", ".3g"),
+    "e2e_tps": ("tok/s", ",.0f"),
+}
+EVAL_METRICS = {"eval/accuracy": ("accuracy", ".1%"), "eval/reward": ("reward", ".3f")}
+EXAMPLE_CHARACTERS = 400
+
+console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class Notices(logging.Handler):
+    """Shows what our own code logs. A message that comes again is shown once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := _printable(record.getMessage())) not in self._shown:
+            self._shown.add(message)
+            is_warning = record.levelno >= logging.WARNING
+            console.print(f"warning: {message}" if is_warning else message, style="yellow" if is_warning else "dim")
+
+
+def show_plan(plan: Mapping[str, str]) -> None:
+    width = max(map(len, plan))
+    for label, text in plan.items():
+        console.print(Text.assemble((f"{label:<{width}}  ", "bold"), _printable(text)))
+    console.print()
+
+
+class Display(Sink):
+    def __init__(self, folder: Path, steps: int, history: Sequence[Metrics]) -> None:
+        self._folder, self._steps = folder, steps
+        self._evaluations = [row for row in history if EVAL_METRICS.keys() & row.keys()]
+        self._example: Example | None = None
+        self._seconds: list[float] = []
+        self._start = time.monotonic()
+        columns = (
+            MofNCompleteColumn(),
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stderr=False)
+        self._task = self._bar.add_task("", total=steps, completed=int(history[-1]["step"]) if history else 0)
+        if console.is_interactive:
+            self._bar.start()
+
+    def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        if step:
+            self._seconds.append(metrics["timing/all"])
+            recent = self._seconds[-20:]
+            left = _duration((self._steps - step) * sum(recent) / len(recent))
+            line = f"{left} left  {_format(metrics, KEY_METRICS)}"
+            self._bar.update(self._task, completed=step, description=line)
+            if not console.is_interactive:
+                console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
+        if EVAL_METRICS.keys() & metrics.keys():
+            self._evaluations.append({"step": step, **metrics})
+            console.print(f"Held-out, at step {step}:  {_format(metrics, EVAL_METRICS)}")
+        if example and self._example is None:
+            _show_example("Before training" if step <= 1 else f"At step {step}", example)
+        self._example = example
+
+    def close(self, status: str) -> None:
+        if console.is_interactive:
+            self._bar.stop()
+        if status != "finished":
+            return
+        if self._example and self._seconds:
+            _show_example("After training", self._example)
+        if len(self._evaluations) > 1:
+            first, last = self._evaluations[0], self._evaluations[-1]
+            for key, (label, form) in EVAL_METRICS.items():
+                if key in first and key in last:
+                    console.print(f"Held-out {label}: {first[key]:{form}} -> {last[key]:{form}}", style="bold")
+        elapsed = _duration(time.monotonic() - self._start)
+        console.print(f"Finished in {elapsed}. The model is in {_printable(str(self._folder / 'final'))}")
+
+
+def _show_example(title: str, example: Example) -> None:
+    console.print(f"\n{title} (score {example.score:g})", style="bold")
+    for label, text in (("prompt  ", example.prompt), ("response", example.response)):
+        half = EXAMPLE_CHARACTERS // 2
+        short = text if len(text) <= EXAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+        console.print(Text.assemble((f"  {label}  ", "dim"), _printable(short).replace("\n", "\n" + " " * 12)))
+    console.print()
+
+
+def _format(metrics: Metrics, shown: Mapping[str, tuple[str, str]]) -> str:
+    return "  ".join(f"{label} {metrics[key]:{form}}" for key, (label, form) in shown.items() if key in metrics)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def _printable(text: str) -> str:
+    """A model or a data file could otherwise send the terminal commands."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)

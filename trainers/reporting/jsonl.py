@@ -1,0 +1,70 @@
+"""The records in a run's folder: metrics.jsonl, summary.json and rollouts/."""
+
+import importlib.metadata
+import json
+import math
+import platform
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainers.reporting.sink import Example, Metrics, Sink
+
+
+class Records(Sink):
+    def __init__(self, folder: Path, resumed: int | None) -> None:
+        """Drops what an earlier attempt logged after the checkpoint of step `resumed`."""
+        self._folder, self._path = folder, folder / "metrics.jsonl"
+        self.history: list[Metrics] = []
+        if resumed is not None and self._path.exists():
+            whole_lines = self._path.read_text().split("\n")[:-1]
+            self.history = [row for row in map(json.loads, whole_lines) if row["step"] <= resumed]
+        _replace(self._path, "".join(map(_line, self.history)))
+        self._summarize("running")
+
+    def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        self.history.append({"step": step, **metrics})
+        with self._path.open("a") as file:
+            file.write(_line(self.history[-1]))
+
+    def close(self, status: str) -> None:
+        self._summarize(status)
+
+    def _summarize(self, status: str) -> None:
+        last = dict(self.history[-1]) if self.history else {}
+        versions = {name: _version(name) for name in ("hydra-trainers", "torch", "transformers")}
+        summary = {
+            "status": status,
+            "steps": last.pop("step", 0),
+            "metrics": _finite(last),
+            "versions": {"python": platform.python_version(), **versions},
+        }
+        _replace(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+
+def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+    (folder / "rollouts").mkdir(exist_ok=True)
+    with (folder / "rollouts" / f"step-{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(map(_line, records))
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    return json.dumps(_finite(record), ensure_ascii=False) + "\n"
+
+
+def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return None

@@ -1,0 +1,22 @@
+"""Somewhere that a run's progress goes."""
+
+from dataclasses import dataclass
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    response: str
+    score: float
+
+
+class Sink:
+    """Sinks exist on the first rank only. Each overrides what it has a use for."""
+
+    def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        """Step 0 is the evaluation before training."""
+
+    def close(self, status: str) -> None:
+        """`status` is finished, stopped, interrupted or failed."""

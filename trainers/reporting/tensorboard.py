@@ -1,0 +1,21 @@
+"""logger=[tensorboard]."""
+
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+
+from trainers.reporting.sink import Example, Metrics, Sink
+
+
+class TensorBoard(Sink):
+    def __init__(self, folder: Path, resumed: int | None) -> None:
+        # Hides the events that an earlier attempt wrote after the checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=0 if resumed is None else resumed + 1)
+
+    def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self, status: str) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""Scoring responses, in a process that can be killed."""

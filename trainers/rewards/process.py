@@ -1,0 +1,68 @@
+"""A rank's handle on its reward process, which is killed and started again when it hangs or dies."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing import Pipe
+
+from trainers.config.errors import ConfigError, RunError
+from trainers.config.schema import Config
+from trainers.data.sources import Row
+from trainers.rewards.base import Attempts
+
+HOPELESS_TIMEOUTS = 3  # with no answer before them; waiting out a whole batch could take hours
+
+
+class RewardProcess:
+    def __init__(self, config: Config, rows: Sequence[Row]) -> None:
+        self._setup = config, [(row.origin, row.columns) for row in rows]
+        self._timeout = config.reward.timeout_seconds
+        self._start_timeout = config.hw.timeout_minutes * 60  # importing may load a model
+        self._has_answered, self._timeouts = False, 0
+        self._start()
+
+    def score(self, attempts: Attempts) -> list[float | str]:
+        """For each response, its score or why it has none."""
+        try:
+            self._connection.send(attempts)
+            if self._connection.poll(self._timeout):
+                scores = self._connection.recv()
+                self._has_answered = True
+                return scores
+            self._timeouts += 1
+            failure = f"did not return within reward.timeout_seconds={self._timeout:g}"
+        except (EOFError, ConnectionError):
+            failure = "ended its process"
+        self.close()
+        if not self._has_answered and self._timeouts >= HOPELESS_TIMEOUTS:
+            raise RunError(f"The reward {failure} on any of its first calls. Mend it, or allow it more time.")
+        self._start()
+        return [failure] * len(attempts.texts)
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # its group holds whatever the reward started
+            self._process.wait()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-u", "-m", "trainers.rewards.server", str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        try:
+            self._connection.send(self._setup)
+            is_up = self._connection.poll(max(self._start_timeout, 60))
+            problem = self._connection.recv() if is_up else "Importing reward.function does not finish."
+        except (EOFError, ConnectionError):
+            problem = "Importing reward.function ends the process. Put its script part under `if __name__ ==`."
+        except BaseException:
+            self.close()
+            raise
+        if problem:
+            self.close()
+            raise ConfigError(problem)

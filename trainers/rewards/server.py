@@ -1,0 +1,56 @@
+"""The reward process. It answers each message from its rank with one of its own."""
+
+import contextlib
+import math
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from trainers.config.errors import ConfigError, brief
+from trainers.config.handoff import die_with_parent
+from trainers.rewards.base import Attempts, Reward
+from trainers.rewards.math import MathReward
+from trainers.rewards.python import PythonReward
+
+REWARDS = {"math": MathReward, "python": PythonReward}
+
+
+def serve(rank: Connection) -> None:
+    config, rows = rank.recv()
+    try:
+        reward: Reward = REWARDS[config.reward.name](config)
+        reward.check(rows)
+    except ConfigError as error:
+        rank.send(str(error))
+        return
+    del rows
+    rank.send(None)
+    while True:
+        rank.send(_score(reward, rank.recv()))
+
+
+def _score(reward: Reward, attempts: Attempts) -> list[float | str]:
+    count = len(attempts.texts)
+    try:
+        result = reward(attempts)
+    except Exception as error:  # the user's code can raise anything
+        traceback.print_exc()
+        return [f"raised {brief(error)}"] * count
+    with contextlib.suppress(TypeError):
+        if len(result) == count and not isinstance(result, dict):
+            return [_number(value) for value in result]
+    return [f"returned {result!r:.60} and not a list of {count} numbers"] * count
+
+
+def _number(value: Any) -> float | str:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(value):
+            return float(value)
+    return f"returned {value!r:.60}"
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))

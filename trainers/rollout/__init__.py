@@ -1,0 +1,1 @@
+"""Sampling responses, and sharing that work among ranks."""

@@ -1,0 +1,105 @@
+"""rollout=builtin: continuous batching on the trainer's own model."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers.config.schema import Config
+from trainers.data.tree import grow_trees
+from trainers.devices import Device
+from trainers.models.attention import Layer
+from trainers.models.causal_lm import CausalLM, PackedLM
+from trainers.rollout import plain
+from trainers.rollout.base import Request, Response, Sampling
+from trainers.rollout.cached_attention import Decode, Prefill
+from trainers.rollout.draw import draw
+from trainers.rollout.kv_cache import BLOCK, KVCache, LayerShape, blocks_for
+from trainers.rollout.prepack import prepacked
+from trainers.rollout.scheduler import Row, Scheduler
+
+CACHE_SHARE = 0.4  # of free memory; attention's work space and a prefill need some of the rest
+
+
+class BuiltinSampler:
+    def __init__(self, config: Config, device: Device) -> None:
+        self._device = device
+        self._max_sequences, self._kv_tokens = config.rollout.max_sequences, config.rollout.kv_tokens
+        self._prefill_tokens = config.train.micro_tokens
+        self._shapes: list[LayerShape] = []
+
+    @torch.inference_mode()
+    def generate(
+        self,
+        model: CausalLM,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        on_progress: Callable[[], None],
+    ) -> Iterator[tuple[int, list[Response]]]:
+        if not isinstance(model, PackedLM):
+            yield from plain.generate(model, requests, sampling, on_progress)
+            return
+        if not requests:
+            return
+        cache = self._cache(model, requests, sampling)
+        scheduler = Scheduler(requests, sampling, cache.capacity, self._max_sequences)
+        with prepacked(model):
+            while not scheduler.is_done:
+                running, entering = scheduler.schedule()
+                rows = running + entering
+                logits = model.logits(self._run(model, cache, running, entering))
+                owners = [i for i, row in enumerate(rows) for _ in row.dice]
+                tokens, log_probs = draw(logits, owners, [die for row in rows for die in row.dice], sampling)
+                on_progress()
+                for group in scheduler.advance(rows, zip(tokens.tolist(), log_probs.tolist(), strict=True)):
+                    yield group.index, [group.responses[sample] for sample in range(sampling.samples)]
+
+    def _run(self, model: PackedLM, cache: KVCache, running: list[Row], entering: list[Row]) -> Tensor:
+        """The hidden state after each row's last token."""
+        # Entering rows get their blocks after the decode, so that it finds none of theirs among its own.
+        hidden = []
+        if running:
+            _arrange(cache, running)
+            decode = Decode(cache, [(row.group.lease, row.lease) for row in running])
+            hidden.append(model.hidden([row.tokens[-1] for row in running], decode.positions, decode))
+        if entering:
+            _arrange(cache, running + entering)
+            hidden.append(self._prefill(model, cache, entering))
+        return torch.cat(hidden)
+
+    def _prefill(self, model: PackedLM, cache: KVCache, rows: list[Row]) -> Tensor:
+        sequences = [np.append(row.group.prompt_ids, np.array(row.tokens, dtype=np.int32)) for row in rows]
+        last: dict[int, Tensor] = {}
+        for members, tree in grow_trees(sequences, self._prefill_tokens):
+            attend = Prefill(cache, tree, [(rows[i].group.lease, rows[i].lease) for i in members])
+            hidden = model.hidden(tree.tokens, tree.positions, attend)
+            last.update(zip(members, hidden[[int(path[-1]) for path in tree.paths]], strict=True))
+        return torch.stack([last[i] for i in range(len(rows))])
+
+    def _cache(self, model: PackedLM, requests: Sequence[Request], sampling: Sampling) -> KVCache:
+        """As large as these requests can use, within the budget. One sequence always fits."""
+        self._shapes = self._shapes or _measure(model)
+        token_bytes = sum(shape.token_bytes for shape in self._shapes)
+        budget = self._kv_tokens or int(CACHE_SHARE * self._device.free_bytes() / token_bytes)
+        prompts = sorted((blocks_for(len(request.prompt_ids)) for request in requests), reverse=True)
+        response = blocks_for(sampling.max_new_tokens)
+        rows = min(len(requests) * sampling.samples, self._max_sequences)
+        useful = sum(prompts[:rows]) + rows * response
+        return KVCache(self._shapes, max(min(useful, budget // BLOCK), prompts[0] + response), model.device)
+
+
+def _arrange(cache: KVCache, rows: list[Row]) -> None:
+    cache.arrange(list(dict.fromkeys(row.group.lease for row in rows)), [row.lease for row in rows])
+
+
+def _measure(model: PackedLM) -> list[LayerShape]:
+    """What each layer will store. Configs say it in too many ways, so this runs one token to see."""
+    shapes = []
+
+    def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2], value.dtype))
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+    model.hidden([0], [0], record)
+    return shapes

@@ -1,0 +1,38 @@
+"""Faster linear layers for decoding on a CPU.
+
+With few rows, most of a product's time goes into rearranging the weight for the kernel. oneDNN can do
+that once for a whole rollout, at the price of a second copy of the weights while it lasts.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+TYPICAL_ROWS = 32
+
+
+@contextlib.contextmanager
+def prepacked(model: torch.nn.Module) -> Iterator[None]:
+    """The model's weights must not change inside this block."""
+    layers = [m for m in model.modules() if type(m) is torch.nn.Linear and _can_pack(m.weight)]
+    for layer in layers:
+        weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), TYPICAL_ROWS)
+        vars(layer)["forward"] = functools.partial(_linear, weight, layer.bias)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _can_pack(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

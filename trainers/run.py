@@ -1,0 +1,98 @@
+"""Builds a run's parts from its config, cheapest checks first, and hands them to the loop."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import yaml
+
+from trainers.algorithms.base import Algorithm, CannotLearn, Context
+from trainers.checkpoint.store import Checkpoints
+from trainers.config import handoff
+from trainers.config.compose import load_target, to_dict
+from trainers.config.errors import ConfigError
+from trainers.config.schema import Config
+from trainers.devices import Device
+from trainers.engines.base import Engine
+from trainers.loop import Loop
+from trainers.models.source import ModelSource
+from trainers.peers import Peers
+from trainers.reporting.console import Display, show_plan
+from trainers.reporting.jsonl import Records
+from trainers.reporting.sink import Sink
+from trainers.timing import Timer
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, folder: Path, device: Device, peers: Peers, variables: Sequence[str] = ()) -> None:
+    torch.manual_seed(config.seed)
+    checkpoints = Checkpoints(folder, config, peers)
+    log.info(f"Loading {config.model.path} and the data...")
+    model = ModelSource(config.model, handoff.logs_dir(folder) / "fetch.lock")
+    context = Context(config, folder, device, peers, Timer(device), model)
+    with contextlib.closing(load_target("algo", config.algo._target_)(context)) as algorithm:
+        steps = config.train.steps or math.ceil((config.train.epochs or 1) * algorithm.rows / config.train.batch_size)
+        if checkpoints.step and checkpoints.step > steps:
+            raise ConfigError(f"{folder} is at step {checkpoints.step}, past this run's {steps}. Raise train.steps.")
+        device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
+        engine = load_target("engine", config.engine._target_)(config, device, peers, algorithm.roles())
+        device.allow_tf32(config.train.tf32)
+        if (state := checkpoints.restore(engine)) is not None:
+            algorithm.load_state(state)
+        peers.wait()  # no rank has found a mistake, so the folder may change
+        if peers.is_first:
+            (folder / "config.yaml").write_text(yaml.safe_dump(to_dict(config), sort_keys=False))
+            show_plan(_plan(context, algorithm, engine, steps, checkpoints.step, variables))
+        with _sinks(context, steps, checkpoints.step) as sinks:
+            Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
+
+
+def _plan(
+    context: Context,
+    algorithm: Algorithm,
+    engine: Engine,
+    steps: int,
+    resumed: int | None,
+    variables: Sequence[str],
+) -> dict[str, str]:
+    config, optim = context.config, context.config.optim
+    warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
+    plan = {
+        "algorithm": config.algo.name,
+        "model": config.model.path,
+        "devices": f"{context.peers.size} x {context.device.name}, {config.engine.name}, {engine.precision}",
+        **algorithm.plan(),
+        "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}",
+        "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",
+        "folder": str(context.folder),
+    }
+    return plan | ({"from environment": " ".join(variables)} if variables else {})
+
+
+@contextlib.contextmanager
+def _sinks(context: Context, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
+    sinks: list[Sink] = []
+    status = "failed"
+    try:
+        if context.peers.is_first:
+            records = Records(context.folder, resumed)
+            sinks += [records, Display(context.folder, steps, records.history)]
+            if tensorboard := context.config.logger.tensorboard:
+                from trainers.reporting.tensorboard import TensorBoard
+
+                sinks.append(TensorBoard(Path(tensorboard.dir or context.folder / "tb").expanduser(), resumed))
+        yield sinks
+        status = "finished"
+    except CannotLearn:
+        status = "stopped"
+        raise
+    except KeyboardInterrupt:
+        status = "interrupted"
+        raise
+    finally:
+        for sink in sinks:
+            sink.close(status)
