@@ -118,7 +118,8 @@ class OnlineAlgorithm(Algorithm):
         if temperature is None:
             temperature = 0.0 if settings.samples == 1 else self._sampling.temperature
         sampling = dataclasses.replace(self._sampling, samples=settings.samples, temperature=temperature)
-        groups = self.rollouts.collect(engine, dict(enumerate(self._held_out)), sampling, EVAL_STREAM)
+        with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
+            groups = collect(dict(enumerate(self._held_out)))
         count_failures(groups)
         self.example = self.rollouts.example(groups[0])
         scores = np.concatenate([group.scores for group in groups])
@@ -140,20 +141,17 @@ class OnlineAlgorithm(Algorithm):
         return prompts
 
     def _select(self, engine: Engine) -> Selection:
-        def collect(positions: range) -> list[Group]:
-            prompts = {position: self._stream[position] for position in positions}
-            return self.rollouts.collect(engine, prompts, self._sampling, TRAIN_STREAM)
+        algo, size, cursor = self.context.config.algo, self.context.config.train.batch_size, self._progress.cursor
+        with self.rollouts.open(engine, self._sampling, TRAIN_STREAM) as collect:
 
-        algo, size, cursor = (
-            self.context.config.algo,
-            self.context.config.train.batch_size,
-            self._progress.cursor,
-        )
-        if not algo.dynamic_sampling:
-            groups = collect(range(cursor, cursor + size))
-            return Selection(groups, groups)
-        candidates = range(cursor, cursor + algo.max_sampling_rounds * size)
-        return select_informative(collect, candidates, size, self._progress.kept_fraction)
+            def groups_at(positions: range) -> list[Group]:
+                return collect({position: self._stream[position] for position in positions})
+
+            if not algo.dynamic_sampling:
+                groups = groups_at(range(cursor, cursor + size))
+                return Selection(groups, groups)
+            candidates = range(cursor, cursor + algo.max_sampling_rounds * size)
+            return select_informative(groups_at, candidates, size, self._progress.kept_fraction)
 
     def _warn_of_cuts(self, groups: Sequence[Group]) -> None:
         cut = np.mean([response.truncated for group in groups for response in group.responses])

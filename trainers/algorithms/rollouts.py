@@ -1,7 +1,9 @@
 """Prompts in, scored groups out, on all ranks together."""
 
+import contextlib
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +15,7 @@ from trainers.engines.base import ACTOR, Engine
 from trainers.reporting.sink import Example
 from trainers.rewards.base import Attempts
 from trainers.rewards.process import RewardProcess
-from trainers.rollout.base import Request, Response, Sampler, Sampling
+from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,10 @@ class Group:
     failures: list[str]  # why
 
 
+# From prompts by their positions to their groups, all of them on every rank.
+Collect = Callable[[dict[int, Prompt]], list[Group]]
+
+
 class Rollouts:
     def __init__(self, context: Context, prompts: Sequence[Prompt]) -> None:
         self._context = context
@@ -34,14 +40,21 @@ class Rollouts:
         self._sampler: Sampler = load_target("rollout", config.rollout._target_)(config, context.device)
         self._reward = RewardProcess(config, [prompt.row for prompt in prompts])
 
-    def collect(self, engine: Engine, prompts: dict[int, Prompt], sampling: Sampling, stream: int) -> list[Group]:
-        """The groups of `prompts`, which are by position, on every rank. `stream` is part of their seeds."""
+    @contextlib.contextmanager
+    def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
+        """Sample from the actor as it is now. `stream` is part of every sample's seed."""
+        with contextlib.ExitStack() as stack:
+            with self._context.timer("rollout"):
+                model = stack.enter_context(engine.whole_model(ACTOR))
+                generate = stack.enter_context(self._sampler.serve(model, self._context.peers.beat))
+            yield functools.partial(self._collect, generate, sampling, stream)
+
+    def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer
         mine = list(prompts)[peers.rank :: peers.size]
         requests = [Request(prompts[at].ids, (self._context.config.seed, stream, at)) for at in mine]
-        with timer("rollout"), engine.whole_model(ACTOR) as model:
-            sampled = self._sampler.generate(model, requests, sampling, peers.beat)
-            responses = {mine[index]: group for index, group in sampled}
+        with timer("rollout"):
+            responses = {mine[index]: group for index, group in generate(requests, sampling)}
         with timer("reward"):
             results = {at: (group, self._score(prompts[at], group)) for at, group in responses.items()}
         with timer("idle"):

@@ -1,6 +1,7 @@
 """What any sampler is asked, and what it answers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,12 +33,10 @@ class Response:
     truncated: bool
 
 
+# Yields each request's index and responses as they are finished, in any order.
+Generate = Callable[[Sequence[Request], Sampling], Iterator[tuple[int, list[Response]]]]
+
+
 class Sampler(Protocol):
-    def generate(
-        self,
-        model: CausalLM,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        on_progress: Callable[[], None],
-    ) -> Iterator[tuple[int, list[Response]]]:
-        """Yield each request's index and responses as they are finished, in any order."""
+    def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
+        """Take the model's weights as they are now, once for all the rounds of a rollout."""

@@ -1,5 +1,7 @@
 """rollout=builtin: continuous batching on the trainer's own model."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -12,7 +14,7 @@ from trainers.devices import Device
 from trainers.models.attention import Layer
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.rollout import plain
-from trainers.rollout.base import Request, Response, Sampling
+from trainers.rollout.base import Generate, Request, Response, Sampling
 from trainers.rollout.cached_attention import Decode, Prefill
 from trainers.rollout.draw import draw
 from trainers.rollout.kv_cache import BLOCK, KVCache, LayerShape, blocks_for
@@ -29,31 +31,31 @@ class BuiltinSampler:
         self._prefill_tokens = config.train.micro_tokens
         self._shapes: list[LayerShape] = []
 
+    @contextlib.contextmanager
+    def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
+        if isinstance(model, PackedLM):
+            with prepacked(model):
+                yield functools.partial(self._generate, model, on_progress)
+        else:
+            yield functools.partial(plain.generate, model, on_progress)
+
     @torch.inference_mode()
-    def generate(
-        self,
-        model: CausalLM,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        on_progress: Callable[[], None],
+    def _generate(
+        self, model: PackedLM, on_progress: Callable[[], None], requests: Sequence[Request], sampling: Sampling
     ) -> Iterator[tuple[int, list[Response]]]:
-        if not isinstance(model, PackedLM):
-            yield from plain.generate(model, requests, sampling, on_progress)
-            return
         if not requests:
             return
         cache = self._cache(model, requests, sampling)
         scheduler = Scheduler(requests, sampling, cache.capacity, self._max_sequences)
-        with prepacked(model):
-            while not scheduler.is_done:
-                running, entering = scheduler.schedule()
-                rows = running + entering
-                logits = model.logits(self._run(model, cache, running, entering))
-                owners = [i for i, row in enumerate(rows) for _ in row.dice]
-                tokens, log_probs = draw(logits, owners, [die for row in rows for die in row.dice], sampling)
-                on_progress()
-                for group in scheduler.advance(rows, zip(tokens.tolist(), log_probs.tolist(), strict=True)):
-                    yield group.index, [group.responses[sample] for sample in range(sampling.samples)]
+        while not scheduler.is_done:
+            running, entering = scheduler.schedule()
+            rows = running + entering
+            logits = model.logits(self._run(model, cache, running, entering))
+            owners = [i for i, row in enumerate(rows) for _ in row.dice]
+            tokens, log_probs = draw(logits, owners, [die for row in rows for die in row.dice], sampling)
+            on_progress()
+            for group in scheduler.advance(rows, zip(tokens.tolist(), log_probs.tolist(), strict=True)):
+                yield group.index, [group.responses[sample] for sample in range(sampling.samples)]
 
     def _run(self, model: PackedLM, cache: KVCache, running: list[Row], entering: list[Row]) -> Tensor:
         """The hidden state after each row's last token."""

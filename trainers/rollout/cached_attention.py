@@ -1,6 +1,5 @@
 """The sampler's two attentions: a prefill that fills the cache, and a decode that reads it in place."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from trainers.data.tree import Tree
 from trainers.models.attention import Layer, Reach, as_bias, soft_cap
 from trainers.models.tree_attention import TreeAttention
-from trainers.rollout.kv_cache import BLOCK, KVCache, Lease
+from trainers.rollout.kv_cache import BLOCK, KVCache, Lease, Writer
 
 Held = tuple[Lease, Lease]  # a row's prompt and response
 
@@ -23,12 +22,12 @@ class Prefill:
     def __init__(self, cache: KVCache, tree: Tree, rows: Sequence[Held]) -> None:
         slots = np.concatenate([lease.slots() for row in rows for lease in row])
         slots, first = np.unique(slots, return_index=True)  # rows of one group name its prompt again
-        self._address = cache.address(slots)
+        self._write = Writer(cache, slots)
         self._tokens = torch.from_numpy(np.concatenate(tree.paths)[first]).to(cache.device)
-        self._cache, self._attend, self._layers = cache, TreeAttention(tree), itertools.count()
+        self._attend = TreeAttention(tree)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        self._cache.write(next(self._layers), self._address, key[self._tokens], value[self._tokens])
+        self._write(key[self._tokens], value[self._tokens])
         return self._attend(query, key, value, layer)
 
 
@@ -59,10 +58,9 @@ class Decode:
     """
 
     def __init__(self, cache: KVCache, rows: Sequence[Held]) -> None:
-        self._cache, self._layers = cache, itertools.count()
         self.positions = torch.tensor([p.tokens + r.tokens - 1 for p, r in rows], device=cache.device)
         newest = [r.blocks[-1] * BLOCK + (r.tokens - 1) % BLOCK for _, r in rows]
-        self._address = cache.address(np.array(newest))
+        self._write = Writer(cache, np.array(newest))
         self._shelves = [
             _shelf([(prompt, 0) for prompt, _ in rows], cache.device),
             _shelf([(response, prompt.tokens) for prompt, response in rows], cache.device),
@@ -70,9 +68,7 @@ class Decode:
         self._plans: dict[tuple[int, int, Reach], _Plan] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        index = next(self._layers)
-        self._cache.write(index, self._address, key, value)
-        keys, values = self._cache.layers[index]
+        keys, values = self._write(key, value)
         (rows, heads, width), kv_heads = query.shape, key.shape[1]
         if (heads, kv_heads, layer.reach) not in self._plans:
             self._plans[heads, kv_heads, layer.reach] = self._plan(heads, kv_heads, layer.reach)
@@ -82,7 +78,7 @@ class Decode:
         outputs, totals = [], []
         for shelf, wanted, bias in zip(self._shelves, plan.queries, plan.biases, strict=True):
             seated = query.index_select(0, wanted).view(len(bias), -1, width)
-            scores = torch.bmm(seated, keys[shelf.blocks].flatten(0, 1).mT).float()
+            scores = torch.bmm(seated, keys[shelf.blocks].flatten(0, 1)).float()
             scores = soft_cap(scores, layer.softcap).add_(bias)
             weights = scores.softmax(-1)
             totals.append((scores.amax(-1) - weights.amax(-1).log_()).view(-1))

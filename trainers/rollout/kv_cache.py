@@ -47,11 +47,12 @@ class KVCache:
     def __init__(self, shapes: Sequence[LayerShape], capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
 
-        def store(shape: LayerShape, width: int) -> Tensor:
+        def store(shape: LayerShape, *block: int) -> Tensor:
             # Zeros, because unused slots are still multiplied by their zero weights.
-            return torch.zeros(capacity, shape.heads, BLOCK, width, dtype=shape.dtype, device=device)
+            return torch.zeros(capacity, shape.heads, *block, dtype=shape.dtype, device=device)
 
-        self.layers = [(store(shape, shape.key_width), store(shape, shape.value_width)) for shape in shapes]
+        # Keys are stored transposed, which makes their product with a few queries three times faster.
+        self.layers = [(store(s, s.key_width, BLOCK), store(s, BLOCK, s.value_width)) for s in shapes]
 
     def arrange(self, prompts: Sequence[Lease], responses: Sequence[Lease]) -> None:
         """Give each lease blocks of its own for its tokens, with their contents. All others are released."""
@@ -63,13 +64,30 @@ class KVCache:
                 for store in layer:
                     store.index_copy_(0, places, store.index_select(0, sources))
 
-    def address(self, slots: np.ndarray) -> tuple[Tensor, Tensor]:
-        blocks, offsets = torch.from_numpy(np.stack(np.divmod(slots, BLOCK))).to(self.device)
-        return blocks, offsets
 
-    def write(self, layer: int, address: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
-        for store, states in zip(self.layers[layer], (key, value), strict=True):
-            store[address[0], :, address[1]] = states
+class Writer:
+    """Stores one forward pass's keys and values at `slots`, layer after layer."""
+
+    def __init__(self, cache: KVCache, slots: np.ndarray) -> None:
+        self._layers = iter(cache.layers)
+        self._blocks, self._offsets = torch.from_numpy(np.stack(np.divmod(slots, BLOCK))).to(cache.device)
+        self._indices: dict[tuple[int, ...], Tensor] = {}
+
+    def __call__(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns all of this layer's keys and values."""
+        keys, values = next(self._layers)
+        keys.put_(self._index(keys.mT), key)
+        values.put_(self._index(values), value)
+        return keys, values
+
+    def _index(self, store: Tensor) -> Tensor:
+        """Flat, and shared by layers of one shape: indexing by dimension costs more than the copy."""
+        block, head, slot, channel = strides = store.stride()
+        if strides not in self._indices:
+            heads, channels = (torch.arange(store.shape[dim], device=store.device) for dim in (1, 3))
+            starts = self._blocks * block + self._offsets * slot
+            self._indices[strides] = starts[:, None, None] + heads[:, None] * head + channels * channel
+        return self._indices[strides]
 
 
 def _settle(leases: Sequence[Lease], start: int) -> np.ndarray:

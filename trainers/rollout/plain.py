@@ -13,7 +13,7 @@ from trainers.rollout.draw import Dice, draw
 
 
 def generate(
-    model: CausalLM, requests: Sequence[Request], sampling: Sampling, on_progress: Callable[[], None]
+    model: CausalLM, on_progress: Callable[[], None], requests: Sequence[Request], sampling: Sampling
 ) -> Iterator[tuple[int, list[Response]]]:
     """One group at a time: its rows are equally long, so nothing is padded."""
     for index, request in enumerate(requests):
