@@ -38,6 +38,7 @@ class Replica:
                     parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
                     self._copies.append((parameter.data, master))
             if parameter.requires_grad:
+                master.grad = torch.zeros_like(master)  # kept: a rank with no samples must still sum it
                 self.masters[name] = master
         if self.masters:
             self.optimizer = _adamw(list(self.masters.values()), optim)
@@ -56,16 +57,13 @@ class DDPEngine(Engine):
         replica = self._replicas[update.role]
         metrics = self._backward(replica.model, update)
         self.peers.wait()
-        for master in replica.masters.values():
-            if master.grad is None:  # this rank had no samples, or none that used this parameter
-                master.grad = torch.zeros_like(master)
         gradients = [master.grad for master in replica.masters.values() if master.grad is not None]
         self.peers.sum_in_place(gradients)
         norm = _clip(gradients, self.config.optim.max_grad_norm)
         for group in replica.optimizer.param_groups:
             group["lr"] = lr
         replica.optimizer.step()
-        replica.optimizer.zero_grad()
+        replica.optimizer.zero_grad(set_to_none=False)
         replica.refresh()
         return {"loss": 0.0, **self.peers.total(metrics), "grad_norm": norm}
 
@@ -106,8 +104,8 @@ class DDPEngine(Engine):
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Summing packs in bf16 would make the result depend on their number."""
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    assert master.grad is not None and parameter.grad is not None
+    master.grad.add_(parameter.grad)
     parameter.grad = None
 
 

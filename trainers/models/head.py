@@ -3,6 +3,7 @@
 No tokens x vocabulary tensor is ever whole: the backward pass computes each slice's logits again.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from trainers.models.attention import soft_cap
 CPU_LOGITS = 2**20  # a slice stays in the cache
 ACCELERATOR_LOGITS = 2**26  # a slice fills the device
 MIN_WIDTH = 256
+LOG2_E = math.log2(math.e)  # exp2 is as fast on every CPU; exp is up to three times slower
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class _LogProbs(torch.autograd.Function):
             inside, columns = _locate(targets, part)
             picked += logits[rows, columns] * inside
             top = logits.amax(-1, keepdim=True)
-            weights = logits.sub_(top).exp()
+            weights = (logits.sub_(top) * LOG2_E).exp2_()
             mass = weights.sum(-1)
             totals.append(top[:, 0] + mass.log())
             means.append(top[:, 0] + weights.mul_(logits).sum(-1) / mass)
@@ -87,7 +89,7 @@ class _LogProbs(torch.autograd.Function):
         for part, logits in _slices(hidden, weight, bias, ctx.rule):
             slope = ctx.rule.slope(logits)
             inside, columns = _locate(targets, part)
-            logit_grad = logits.sub_(total[:, None]).exp_().mul_(-row_grad)
+            logit_grad = logits.sub_(total[:, None]).mul_(LOG2_E).exp2_().mul_(-row_grad)
             logit_grad.index_put_((rows, columns), grad * inside, accumulate=True)
             raw_grad = _times(logit_grad, slope).to(hidden.dtype)
             hidden_grad += raw_grad @ weight[part]

@@ -4,6 +4,7 @@ The tree is cut into tiles of neighbouring queries. In depth-first order, all th
 itself is the way from the root to its first token.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from trainers.models.attention import Layer, Reach, as_bias, soft_cap
 
 MERGED_QUERIES = 128  # short branches share a tile up to this size, to save calls
 MASKED_QUERIES = 1024  # a tile that needs a mask is cut to this size, to bound it
+BY_HAND_QUERIES = 256  # and to this size where its scores are whole
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class TreeAttention:
         self._tilings: dict[tuple[Reach, bool], Tiling] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        by_hand = layer.softcap is not None or layer.sinks is not None
+        # SDPA has neither soft caps nor sinks, and on a CPU its bf16 is three times slower than two products.
+        is_slow = query.is_cpu and query.dtype == torch.bfloat16
+        by_hand = layer.softcap is not None or layer.sinks is not None or is_slow
         if (layer.reach, by_hand) not in self._tilings:
             self._tilings[layer.reach, by_hand] = _tile(self._tree, layer.reach, by_hand, query)
         tiling = self._tilings[layer.reach, by_hand]
@@ -43,7 +47,9 @@ class TreeAttention:
         values = value.index_select(0, tiling.key_index).split(tiling.keys)
         tiles = zip(query.split(tiling.queries), keys, values, tiling.biases, strict=True)
         if by_hand:
-            return torch.cat([checkpoint(_by_hand, *tile, layer, use_reentrant=False) for tile in tiles])
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            attend = functools.partial(checkpoint, _by_hand, **options) if query.requires_grad else _by_hand
+            return torch.cat([attend(*tile, layer) for tile in tiles])
         return torch.cat([_fused(*tile, layer) for tile in tiles])
 
 
@@ -63,20 +69,24 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, layer
 
 
 def _by_hand(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, layer: Layer) -> Tensor:
-    """SDPA has neither soft caps nor sinks."""
-    scores = torch.einsum("qhd,khd->hqk", query, _for_each_head(key, query)).float() * layer.scale
+    (count, heads, width), kv_heads = query.shape, key.shape[1]
+    grouped = (query * layer.scale).transpose(0, 1).reshape(kv_heads, -1, width)
+    scores = torch.bmm(grouped, key.permute(1, 2, 0)).view(heads, count, -1)
     scores = soft_cap(scores, layer.softcap) + bias
-    if layer.sinks is not None:
-        scores = torch.cat([scores, layer.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)], dim=-1)
-    weights = scores.softmax(-1)[..., : len(key)].to(value.dtype)
-    return torch.einsum("hqk,khd->qhd", weights, _for_each_head(value, query))
+    if layer.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = layer.sinks.to(scores.dtype).view(-1, 1, 1).expand(-1, count, 1)
+        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+    output = torch.bmm(weights.reshape(kv_heads, -1, len(key)), value.transpose(0, 1))
+    return output.view(heads, count, -1).transpose(0, 1)
 
 
 def _for_each_head(states: Tensor, query: Tensor) -> Tensor:
     return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
 
-def _tile(tree: Tree, reach: Reach, always_mask: bool, like: Tensor) -> Tiling:
+def _tile(tree: Tree, reach: Reach, by_hand: bool, like: Tensor) -> Tiling:
     positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
     first = reach.first(positions)
     queries: list[Tensor] = []
@@ -90,8 +100,9 @@ def _tile(tree: Tree, reach: Reach, always_mask: bool, like: Tensor) -> Tiling:
         before = int(positions[start])
         # The causal kernel needs no mask and skips half its work, which pays for some idle queries.
         is_worth_it = before == 0 or stop - start > max(MASKED_QUERIES, before // 3)
-        is_causal = is_chain and is_worth_it and not always_mask and first[stop - 1] == 0
-        for tile in torch.arange(start, stop).split(stop - start if is_causal else MASKED_QUERIES):
+        is_causal = is_chain and is_worth_it and not by_hand and first[stop - 1] == 0
+        size = stop - start if is_causal else BY_HAND_QUERIES if by_hand else MASKED_QUERIES
+        for tile in torch.arange(start, stop).split(size):
             read = read_by(int(tile[0]), int(tile[-1]) + 1)
             queries.append(tile)
             keys.append(read)
