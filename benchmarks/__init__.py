@@ -1,0 +1,1 @@
+"""This trainer beside TRL, on the same work."""
