@@ -1,0 +1,31 @@
+# Each target builds .venv when it is missing. ARGS goes to the command: make train ARGS="hw=cpu2".
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: train test quick lint bench
+
+train: $(READY)
+	$(BIN)/python -m trainers $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+quick: $(READY)
+	$(BIN)/python -m pytest -m "not launch" $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Not $(PYTHON): that variable names the workers' interpreter.
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || python3 -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt torch
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,73 @@
+"""Against values worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from trainers.algorithms.advantages import group_advantages, is_informative, overlong_penalty
+from trainers.algorithms.losses import kl_estimate, policy_loss, token_weights
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "slope", "is_clipped"),
+    [
+        (1.0, 2.0, -2.0, -2.0, False),
+        (1.25, 2.0, -2.5, -2.5, False),  # above 1 + low, but below 1 + high
+        (1.5, 2.0, -2.56, 0.0, True),
+        (0.5, 2.0, -1.0, -1.0, False),
+        (0.75, -2.0, 1.6, 0.0, True),  # above 1 - high, but below 1 - low
+        (5.0, -2.0, 10.0, 10.0, False),
+        (12.0, -2.0, 20.0, 0.0, False),  # the dual clip
+        (math.exp(200), -2.0, 20.0, 0.0, False),
+        (3.0, 0.0, 0.0, 0.0, False),
+    ],
+)
+def test_policy_loss(ratio, advantage, loss, slope, is_clipped):
+    log_ratio = torch.tensor([math.log(ratio)], requires_grad=True)
+    value, clipped = policy_loss(log_ratio, torch.tensor([advantage]), 0.2, 0.28, 10.0)
+    value.backward()
+    assert (value.item(), log_ratio.grad.item()) == pytest.approx((loss, slope))
+    assert clipped.item() == is_clipped
+
+
+@pytest.mark.parametrize(
+    ("estimator", "difference", "expected"),
+    [("k2", -3.0, 4.5), ("k3", 0.0, 0.0), ("k3", 1.0, 0.367879), ("k3", -1.0, 0.718282), ("k3", -500.0, 10.0)],
+)
+def test_kl_estimate(estimator, difference, expected):
+    log_ratio = torch.tensor(difference, requires_grad=True)
+    value = kl_estimate(log_ratio, estimator)
+    value.backward()
+    assert value.item() == pytest.approx(expected, abs=1e-6)
+    assert log_ratio.grad.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "expected"),
+    [("token-mean", [0.1, 0.1, 0]), ("seq-mean-token-mean", [1 / 2, 1 / 18, 0]), ("seq-mean-token-sum", [0.5, 0.5, 0])],
+)
+def test_token_weights(aggregation, expected):
+    assert token_weights([1, 9, 0], aggregation) == pytest.approx(expected)
+    assert token_weights([0, 0], aggregation).tolist() == [0, 0]
+
+
+def test_group_advantages():
+    rewards = np.array([1.0, 0.0, 0.0, 0.0])  # mean 1/4, unbiased deviation 1/2
+    assert group_advantages(rewards, scale=True) == pytest.approx(np.array([0.75, -0.25, -0.25, -0.25]) / 0.500001)
+    assert group_advantages(rewards, scale=False) == pytest.approx([0.75, -0.25, -0.25, -0.25])
+
+
+def test_equal_rewards_have_advantages_of_exactly_zero():
+    assert not group_advantages(np.full(3, 0.1), scale=True).any()
+
+
+def test_a_response_without_a_score_is_in_no_baseline():
+    assert group_advantages(np.array([3.0, np.nan, 1.0]), scale=False).tolist() == [1, 0, -1]
+    assert not is_informative(np.array([1.0, np.nan, 1.0]))
+
+
+def test_overlong_penalty():
+    assert overlong_penalty(np.array([1, 80, 85, 100]), 100, 20).tolist() == [0, 0, -0.25, -1]
+    assert overlong_penalty(np.array([100]), 100, 0).tolist() == [0]

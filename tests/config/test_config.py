@@ -1,0 +1,101 @@
+import pytest
+
+from launchers import hardware
+from launchers.job import make_job
+from tests.support import runs
+from trainers.config import arguments
+from trainers.config.compose import from_dict, new_folder, to_dict
+from trainers.config.errors import ConfigError
+from trainers.config.usage import groups
+
+NEEDS = {"data=file": ["data.train=rows.jsonl"], "reward=python": ["reward.function=my.py:f"]}
+
+
+@pytest.fixture
+def eight_gpus(monkeypatch):
+    monkeypatch.setattr(hardware, "count_gpus", lambda _: 8)
+
+
+@pytest.mark.parametrize("choice", [f"{group}={option}" for group, options in groups().items() for option in options])
+def test_every_option_is_valid_alone_and_reaches_the_workers_whole(choice, eight_gpus):
+    config = runs.job(choice, *NEEDS.get(choice, [])).config
+    assert from_dict(to_dict(config)) == config
+
+
+def test_eight_gpus_train_the_same_config(eight_gpus):
+    one, eight = (to_dict(runs.job(f"hw={hw}", "output_dir=x").config) for hw in ("cpu", "cuda8"))
+    assert (eight["hw"]["devices"], eight["hw"]["backend"]) == (8, "nccl")
+    for config in (one, eight):
+        del config["hw"], config["train"]["micro_tokens"]
+    assert one == eight
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, ("cpu", "gloo", 1)), (4, ("cuda", "nccl", 4))])
+def test_auto_takes_what_is_here(gpus, expected, monkeypatch):
+    monkeypatch.setattr(hardware, "count_gpus", lambda _: gpus)
+    hw = make_job(runs.composed(), []).config.hw
+    assert (hw.device, hw.backend, hw.devices) == expected
+
+
+def test_small_run_values_stay_with_the_embedded_task_and_its_model():
+    assert runs.job().config.optim.lr > 1e-5
+    assert runs.job("model.path=Qwen/Qwen3-8B").config.optim.lr == 1e-6
+    other = runs.job("data=gsm8k").config
+    assert (other.optim.lr, other.rollout.max_new_tokens, other.train.steps) == (1e-6, 512, None)
+    assert runs.job("rollout.max_new_tokens=1000").config.algo.overlong_buffer == 200
+
+
+def test_the_length_that_the_user_gives_wins():
+    train = runs.job("train.epochs=2").config.train
+    assert (train.steps, train.epochs) == (None, 2)
+
+
+@pytest.mark.parametrize("text", ["007", "1e5", "~/x", "数据/运行", "^docker0,lo", "?a=1", "a b", "it's", "$(touch x); `y`"])
+def test_text_stays_text(text):
+    config = runs.job(f"hw.env.NEW={text}", f"model.path={text}").config
+    assert config.hw.env["NEW"] == config.model.path == text
+
+
+def test_variables_yield_to_the_command_line():
+    environ = {"NPROC": "2", "OUTPUT_DIR": "a ${b}", "MASTER_PORT": ""}
+    found = arguments.from_variables(environ, ["hw.devices=3"])
+    assert list(found) == ["OUTPUT_DIR"]
+    assert runs.composed(*found.values()).output_dir == "a ${b}"
+
+
+def test_a_variable_that_is_set_beats_the_profile_but_not_the_command_line(monkeypatch):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
+    assert "MALLOC_TRIM_THRESHOLD_" not in runs.job().env and "MALLOC_MMAP_THRESHOLD_" in runs.job().env
+    assert runs.job("hw.env.MALLOC_TRIM_THRESHOLD_=2").env["MALLOC_TRIM_THRESHOLD_"] == "2"
+
+
+def test_secrets_reach_the_workers_and_no_file(tmp_path):
+    made = runs.prepare(tmp_path, ["hw.env.HF_TOKEN=hf_secret"])
+    assert made.env["HF_TOKEN"] == "hf_secret" and "hf_secret" not in (tmp_path / "logs" / "job.json").read_text()
+
+
+def test_runs_started_in_one_second_get_a_folder_each():
+    assert len({new_folder("dapo") for _ in range(20)}) == 20
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.temperature=0"], "rollout.temperature=0.0 is not valid"),
+        (["optim.lr=nan"], "optim.lr=nan is not valid"),
+        (["algo.loss_aggregation=mean"], "one of token-mean"),
+        (["train.mini_batch_size=99"], "exceeds train.batch_size"),
+        (["train.steps=1", "train.epochs=1"], "Give one of them"),
+        (["data=file"], "data.train has no value"),
+        (["data.train=rows.jsonl"], "add data=file"),
+        (["reward=python"], "reward.function"),
+        (["reward.function=my.py:f"], "no effect without reward=python"),
+        (["reward=[math,python]"], "a run takes one reward"),
+        (["optim.lr=1e-6,1e-5"], "Add -m"),
+        (["--max_steps", "5"], "max_steps=5"),
+    ],
+)
+def test_mistakes_name_the_key_and_the_fix(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        runs.job(*overrides)

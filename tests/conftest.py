@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import runs, tiny
+from trainers.config.arguments import VARIABLES
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # tiny tensors gain nothing from more
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def rows_file(tmp_path_factory):
+    """Ten prompts of different lengths, which begin alike."""
+    rows = [{"question": f"add {'1' * n}+{n}?", "answer": str(n), "n": n} for n in range(10)]
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def small(model_folder, rows_file):
+    """The overrides of a run that takes a second."""
+    return [
+        *(f"model.path={model_folder}", "data=file", f"data.train={rows_file}", "reward=python", runs.reward("digits")),
+        *("train.steps=3", "train.batch_size=3", "rollout.samples=4", "rollout.max_new_tokens=12", "rollout.dump=true"),
+        # With a large epsilon the update follows the gradient's size, and not the sign of its rounding errors.
+        *("optim.lr=1e-2", "optim.eps=1e-3", "train.precision=fp32", "logger=[]"),
+    ]

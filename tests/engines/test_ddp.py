@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support import runs, tiny
+from trainers.config.errors import RunError
+from trainers.config.schema import OptimConfig
+from trainers.data.sample import Sample
+from trainers.engines.base import ACTOR, Role, Update
+from trainers.engines.ddp import DDPEngine
+from trainers.engines.schedule import learning_rate
+from trainers.models.paths import choose_path
+from trainers.peers import Peers
+
+SAMPLES = [Sample(np.arange(5, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
+
+
+def engine_for(*overrides):
+    role = Role(lambda: choose_path(tiny.model(), 1.0, 64), trainable=True)
+    return DDPEngine(runs.job(*overrides).config, runs.CPU, Peers(), {ACTOR: role})
+
+
+def weights(engine):
+    return {name: tensor.clone() for kind, name, tensor in engine.state(ACTOR) if kind == "weight"}
+
+
+def test_bf16_keeps_updates_that_are_too_small_for_it():
+    engine = engine_for("train.precision=bf16")
+    for _ in range(100):
+        engine.update(Update(SAMPLES, lambda scores, _: (-scores.log_probs.sum(), {})), lr=1e-6)
+    moved = (weights(engine)["model.norm.weight"] - 1).abs()
+    assert moved.median().item() == pytest.approx(1e-4, rel=0.05)
+    with engine.whole_model(ACTOR) as model:
+        assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_weight_decay_spares_norms():
+    engine = engine_for("optim.weight_decay=0.5", "train.precision=fp32")
+    before = weights(engine)
+    engine.update(Update(SAMPLES, lambda scores, _: (0 * scores.log_probs.sum(), {})), lr=0.1)
+    torch.testing.assert_close(weights(engine), {k: v if "norm" in k else 0.95 * v for k, v in before.items()})
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    engine = engine_for()
+    before = weights(engine)
+    with pytest.raises(RunError, match="not finite"):
+        engine.update(Update(SAMPLES, lambda scores, _: (torch.inf * scores.log_probs.sum(), {})), lr=0.1)
+    torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [1, 1, 1, 1, 1, 1]),
+        ({"warmup": 4}, [0.25, 0.5, 0.75, 1, 1, 1]),
+        ({"warmup": 0.3, "schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup": 2, "schedule": "cosine", "min_lr": 0.2}, [0.5, 1, 1, 0.882843, 0.6, 0.317157]),
+    ],
+)
+def test_schedules(settings, expected):
+    rates = [learning_rate(OptimConfig(lr=1.0, **settings), step, 6) for step in range(1, 7)]
+    assert rates == pytest.approx(expected, abs=1e-6)

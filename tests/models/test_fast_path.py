@@ -1,0 +1,145 @@
+"""Packs against the stock model, one sequence at a time."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import tiny
+from trainers.data.sample import Sample
+from trainers.models import head, paths
+from trainers.models.causal_lm import CausalLM, PackedLM
+from trainers.models.paths import choose_path
+
+
+def make_samples(prompt_lengths=(9, 1, 14), response_lengths=(1, 9, 17), vocabulary=tiny.VOCABULARY):
+    """Groups whose prompts and responses begin alike, with a twin, a prefix, and tokens without loss."""
+    random = np.random.default_rng(0)
+    start, samples = random.integers(vocabulary, size=4), []
+    for length in prompt_lengths:
+        prompt = np.concatenate([start, random.integers(vocabulary, size=length)])[:length]
+        responses = [random.integers(vocabulary, size=size) for size in response_lengths]
+        responses += [responses[-1], responses[-1][:3], np.append(responses[-1][:4], responses[1])]
+        for response in responses:
+            sample = Sample(prompt, response, np.arange(len(response)) % 5 != 3)
+            sample.values["weight"] = random.normal(size=len(response))
+            samples.append(sample)
+    return samples
+
+
+def run_ours(model, samples, budget):
+    for pack in model.split(samples, budget):
+        log_probs = model(pack).log_probs
+        pack.keep("log_prob", log_probs)
+        (log_probs * pack.values("weight")).sum().backward()
+    return torch.from_numpy(np.concatenate([s.values["log_prob"][s.loss_mask] for s in samples]))
+
+
+def run_stock(stock, samples, temperature):
+    found = []
+    for s in samples:
+        found.append(tiny.stock_log_probs(stock, s.prompt_ids, s.response_ids, temperature)[s.loss_mask])
+        (found[-1] * torch.tensor(s.values["weight"][s.loss_mask])).sum().backward()
+    return torch.cat(found).detach()
+
+
+def gradients(stock):
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in stock.named_parameters()}
+
+
+def assert_equals_stock(model, stock, samples, budget):
+    expected = run_stock(stock, samples, model.temperature)
+    torch.testing.assert_close(run_ours(model, samples, budget), expected, atol=5e-5, rtol=0)
+    scale = max(gradient.abs().max().item() for gradient in gradients(stock).values())
+    torch.testing.assert_close(gradients(model.stock), gradients(stock), atol=2e-5 * scale, rtol=0)
+
+
+@pytest.mark.parametrize("budget", [1, 40, 4096])
+@pytest.mark.parametrize("case", tiny.FAST)
+def test_log_probs_and_gradients_equal_the_stock_models(case, budget):
+    stock = tiny.model(case)
+    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    assert type(model) is PackedLM
+    assert_equals_stock(model, stock, make_samples(), budget)
+
+
+@pytest.mark.parametrize("case", ["llama", "mistral_window", "gemma2_soft_caps"])
+def test_sequences_that_span_many_tiles(case):
+    stock = tiny.model(case)
+    samples = make_samples(prompt_lengths=(300, 3), response_lengths=(2, 140, 1100))
+    assert_equals_stock(choose_path(copy.deepcopy(stock), 1.0, 2048), stock, samples, 8192)
+
+
+@pytest.mark.parametrize("case", ["phi_head_bias", "gemma2_soft_caps"])
+def test_a_vocabulary_of_many_slices(case, monkeypatch):
+    monkeypatch.setattr(head, "CPU_LOGITS", 1)
+    stock, samples = tiny.model(case, vocab_size=1000), make_samples(vocabulary=1000)
+    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    assert_equals_stock(model, stock, samples, 4096)
+
+    (pack,) = model.split(samples[2:3], 4096)
+    logits = stock(torch.from_numpy(samples[2].inputs)[None]).logits[0, pack.sources] / 0.7
+    torch.testing.assert_close(model(pack).entropy, torch.distributions.Categorical(logits=logits).entropy().detach())
+
+
+@pytest.mark.parametrize("case", ["llama", "gpt2", "gpt_oss_sinks", "mamba"])
+def test_gradient_checkpointing_saves_less_and_changes_nothing(case):
+    def saved_bytes(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            for pack in model.split(make_samples(), 4096):
+                model(pack)
+        return sum(sizes)
+
+    stock = tiny.model(case)
+    model = choose_path(copy.deepcopy(stock), 1.0, 64)
+    before = saved_bytes(model)
+    model.checkpoint_layers()
+    assert saved_bytes(model) < before / 2
+    assert_equals_stock(model, stock, make_samples(), 4096)
+
+
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks"])
+def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case):
+    exact, samples = tiny.model(case), make_samples()
+    rounded, model = copy.deepcopy(exact).bfloat16(), choose_path(copy.deepcopy(exact), 1.0, 64).bfloat16()
+    expected = run_stock(exact, samples, 1.0)
+    errors = [(got - expected).abs().mean() for got in (run_ours(model, samples, 4096), run_stock(rounded, samples, 1))]
+    assert errors[0] < 1.5 * errors[1]
+    flat = [torch.cat([g.float().flatten() for g in gradients(m).values()]) for m in (model.stock, rounded, exact)]
+    assert (flat[0] - flat[2]).norm() < 1.5 * (flat[1] - flat[2]).norm()
+
+
+def test_changing_one_sample_of_a_pack_does_not_move_another():
+    model, prompt, mask = choose_path(tiny.model(), 1.0, 64), np.arange(5, 10), np.ones(4, dtype=bool)
+    found = []
+    for neighbour in ([1, 2, 3, 4], [4, 9, 9, 9]):
+        (pack,) = model.split([Sample(prompt, np.array(ids), mask) for ids in (neighbour, [7, 8, 9, 10])], 64)
+        found.append(model(pack).log_probs.view(2, 4))
+    assert torch.equal(found[0][1], found[1][1]) and not torch.equal(found[0][0], found[1][0])
+
+
+def test_a_prompt_is_in_its_pack_once():
+    prompt, mask = np.arange(20), np.ones(5, dtype=bool)
+    (pack,) = choose_path(tiny.model(), 1.0, 64).split([Sample(prompt, np.full(5, i), mask) for i in range(8)], 64)
+    assert len(pack.tree.tokens) == 20 + 8 * 4
+
+
+@pytest.mark.parametrize("case", tiny.PLAIN)
+def test_other_models_take_the_plain_path_with_a_notice(case, caplog):
+    stock = tiny.model(case)
+    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    assert type(model) is CausalLM and "takes the plain path" in caplog.text
+    assert_equals_stock(model, stock, make_samples(prompt_lengths=(3, 25)), 4096)
+
+
+def test_longrope_is_fast_while_no_sequence_is_long():
+    assert type(choose_path(tiny.model("phi3_longrope"), 1.0, 32)) is PackedLM
+
+
+def test_the_probe_catches_a_difference_that_no_rule_knows(caplog):
+    stock = tiny.model()
+    stock.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits * 1.1))
+    assert paths._known_obstacle(stock, 64) is None
+    assert type(choose_path(stock, 1.0, 64)) is CausalLM and "differ from the stock model's" in caplog.text

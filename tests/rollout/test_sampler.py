@@ -1,0 +1,124 @@
+import collections
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import runs, tiny
+from trainers.config.schema import Config, RolloutConfig, TrainConfig
+from trainers.models.paths import choose_path
+from trainers.rollout.base import Request, Sampling
+from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.draw import Dice, draw
+
+STOPS = frozenset({tiny.EOS})
+
+
+def requests(lengths=(3, 33, 64, 1, 20), vocabulary=tiny.VOCABULARY):
+    return [Request(np.random.default_rng(n).integers(vocabulary, size=n, dtype=np.int32), (0, n)) for n in lengths]
+
+
+def sample(model, asked, sampling, micro_tokens=4096, **budgets):
+    config = Config(rollout=RolloutConfig(**budgets), train=TrainConfig(micro_tokens=micro_tokens))
+    with BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate:
+        groups = dict(generate(asked, sampling))
+    return [groups[index] for index in range(len(asked))]
+
+
+def tokens(groups):
+    return [[response.ids.tolist() for response in group] for group in groups]
+
+
+def assert_drawn_from(counts, probabilities):
+    """Pearson's test, at five standard deviations. Rare outcomes are pooled."""
+    assert all(probabilities.get(outcome, 0) > 0 for outcome in counts)
+    total, bins = counts.total(), collections.defaultdict(lambda: np.zeros(2))
+    for outcome, probability in probabilities.items():
+        if probability:
+            bins[outcome if probability * total >= 10 else "rare"] += counts[outcome], probability * total
+    statistic = sum((seen - due) ** 2 / due for seen, due in bins.values())
+    assert statistic < len(bins) + 5 * (2 * len(bins)) ** 0.5
+
+
+@pytest.mark.parametrize("case", [*tiny.FAST, *tiny.PLAIN])
+def test_recorded_log_probs_are_the_stock_models(case):
+    stock = tiny.model(case)
+    # LongRoPE switches within a long response, where the stock cache and the stock forward disagree too.
+    asked = requests((33, 64)) if "longrope" in case else requests()
+    groups = sample(choose_path(copy.deepcopy(stock), 1.0, 128), asked, Sampling(3, 40, STOPS, 0.8))
+    for request, group in zip(asked, groups, strict=True):
+        for response in group:
+            expected = tiny.stock_log_probs(stock, request.prompt_ids, response.ids, 0.8).detach()
+            torch.testing.assert_close(torch.from_numpy(response.log_probs), expected, atol=1e-4, rtol=0)
+            assert tiny.EOS not in response.ids[:-1]
+            assert response.truncated == (response.ids[-1] != tiny.EOS)
+            assert len(response.ids) == 40 or not response.truncated
+
+
+@pytest.mark.parametrize("case", ["llama", "gpt2", "mamba"])
+def test_greedy_equals_generate(case):
+    stock, asked = tiny.model(case), requests()
+    groups = sample(choose_path(copy.deepcopy(stock), 1.0, 128), asked, Sampling(1, 40, STOPS, 0.0))
+    for request, (response,) in zip(asked, groups, strict=True):
+        ids = torch.from_numpy(request.prompt_ids).long()[None]
+        output = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=40, do_sample=False)
+        assert response.ids.tolist() == output[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    "budgets",
+    [{"kv_tokens": 1}, {"kv_tokens": 200}, {"kv_tokens": 400}, {"max_sequences": 1}, {"max_sequences": 7}, {"micro_tokens": 1}],
+    ids=str,
+)
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps"])
+def test_budgets_do_not_change_the_samples(case, budgets):
+    model, sampling = choose_path(tiny.model(case), 1.0, 256), Sampling(5, 70, STOPS)
+    assert tokens(sample(model, requests(), sampling, **budgets)) == tokens(sample(model, requests(), sampling))
+
+
+def test_a_sample_depends_on_its_key_and_not_on_its_neighbours():
+    model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests()
+    together = tokens(sample(model, asked, sampling))
+    assert together == [tokens(sample(model, [request], sampling))[0] for request in asked]
+    assert together[0] != tokens(sample(model, [Request(asked[0].prompt_ids, (1, 3))], sampling))[0]
+
+
+def test_each_prompt_is_computed_once():
+    model, counted = choose_path(tiny.model(), 1.0, 128), []
+    model.stock.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
+    (group,) = sample(model, requests([64]), Sampling(8, 10, STOPS))
+    assert sum(counted) <= 1 + 64 + sum(len(response.ids) - 1 for response in group)  # 1 measures the cache
+
+
+def test_whole_responses_follow_the_stock_models_distribution():
+    stock, (request,) = tiny.model(vocab_size=5), requests([6], vocabulary=5)
+    endings = [(*start, last) for n in range(3) for start in itertools.product(range(1, 5), repeat=n) for last in range(5)]
+    outcomes = [ids for ids in endings if ids[-1] == tiny.EOS or len(ids) == 3]
+    due = {ids: tiny.stock_log_probs(stock, request.prompt_ids, ids, 1.3).sum().exp().item() for ids in outcomes}
+    assert sum(due.values()) == pytest.approx(1, abs=1e-5)
+    (group,) = tokens(sample(choose_path(stock, 1.0, 16), [request], Sampling(8000, 3, STOPS, 1.3)))
+    assert_drawn_from(collections.Counter(map(tuple, group)), due)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.4, 0.3, 0.2, 0.1]),
+        ({"temperature": 0.5}, [0.16, 0.09, 0.04, 0.01]),
+        ({"top_k": 2}, [0.4, 0.3, 0, 0]),
+        ({"top_p": 0.8}, [0.4, 0.3, 0.2, 0]),
+        ({"top_p": 0.8, "temperature": 0.5}, [0.16, 0.09, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0.4, 0.3, 0, 0]),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_truncated_distribution(settings, weights):
+    places, count = [700, 3, 255, 256], 8000  # in three buckets, the last of them short
+    logits = torch.full((1, 701), -torch.inf)
+    logits[0, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
+    dice = [Dice(Request(np.zeros(1), (0,)), index) for index in range(count)]
+    drawn, _ = draw(logits, [0] * count, dice, Sampling(count, 1, STOPS, **settings))
+    due = {place: weight / sum(weights) for place, weight in zip(places, weights, strict=True)}
+    assert_drawn_from(collections.Counter(drawn.tolist()), due)

@@ -1,0 +1,37 @@
+"""Reward functions for tests. Rows have a column `n`, their number."""
+
+import os
+import time
+
+
+def digits(completions, **_):
+    """Easy to learn, and rarely equal within a group."""
+    return [sum(c.isdigit() for c in text) / max(len(text), 1) for text in completions]
+
+
+def some_constant(completions, n, **_):
+    return digits(completions) if n[0] % 3 == 0 else [0.5] * len(completions)
+
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
+
+
+def broken(**_):
+    raise KeyError("no such thing")
+
+
+def flaky(completions, n, **_):
+    if n[0] == 0:
+        raise ValueError("bad row")
+    if n[0] == 1:
+        time.sleep(600)
+    if n[0] == 2:
+        os._exit(1)
+    scores = digits(completions)
+    return [float("nan"), None, *scores[2:]] if n[0] == 3 else scores
+
+
+def slow_on_one_row(completions, n, **_):
+    time.sleep(1.0 * (n[0] % 2 == 0))
+    return digits(completions)

@@ -1,0 +1,110 @@
+"""Three ways to run: in this process, many configs in one launch of workers, and the real command."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import torch
+from safetensors.torch import load_file
+
+from launchers import local
+from launchers.job import make_job
+from trainers.config import arguments, compose, handoff
+from trainers.config.usage import CONF_DIR
+from trainers.devices import Device
+from trainers.peers import Peers
+from trainers.run import train
+
+ROOT = CONF_DIR.parent
+CPU = Device(torch.device("cpu"))
+
+
+def reward(name):
+    return f"reward.function={Path(__file__).with_name('rewards.py')}:{name}"
+
+
+def composed(*overrides):
+    compose.register()
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return hydra.compose("config", arguments.parse(overrides).overrides)
+
+
+def job(*overrides):
+    return make_job(composed("hw=cpu", *overrides), overrides)
+
+
+def here(folder, *overrides):
+    """Train in this process, and return the folder."""
+    train(prepare(folder, overrides).config, folder, CPU, Peers())
+    return folder
+
+
+def on_ranks(ranks, runs):
+    """Train each of `runs`, overrides by folder, on real ranks that torchrun starts once."""
+    jobs = [prepare(folder, [*overrides, f"hw.devices={ranks}"]) for folder, overrides in runs.items()]
+    argv = [*local.command(jobs[0])[:-2], "tests.support.ranks", *map(str, runs)]
+    result = subprocess.run(argv, env=os.environ | jobs[0].env, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+def prepare(folder, overrides):
+    made = job(*overrides, f"output_dir={folder}")
+    handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
+    handoff.write_job(folder, made.config, [])
+    return made
+
+
+def start(*words, cwd, env=None):
+    """The command, in a session of its own as under a shell."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "trainers", *map(str, words)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def command(*words, cwd, env=None):
+    with start(*words, cwd=cwd, env=env) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=900)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def metrics(folder):
+    return lines(folder / "metrics.jsonl")
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def rollouts(folder):
+    """Each step's samples."""
+    return [lines(folder / "rollouts" / f"step-{step}.jsonl") for step in range(1, summary(folder)["steps"] + 1)]
+
+
+def weights(folder):
+    (path,) = (folder / "final").glob("*.safetensors")
+    return load_file(path)
+
+
+def results(folder):
+    """The metrics that must not depend on the layout."""
+    varying = ("timing/", "memory/", "world_size", "rollout/logprob_gap")
+    return [
+        {key: value for key, value in row.items() if not key.startswith(varying) and not key.endswith("_tps")}
+        for row in metrics(folder)
+    ]

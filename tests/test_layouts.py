@@ -1,0 +1,91 @@
+"""What a config trains does not depend on how many ranks run it, or on any memory budget."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.support import runs, tiny
+
+CASES = {
+    "dapo": [],
+    "grpo with mini-batches and epochs": ["algo=grpo", "train.mini_batch_size=2", "algo.epochs_per_rollout=2"],
+    "dropped groups": [runs.reward("some_constant"), "train.batch_size=2"],
+    "short and empty batches": [
+        *(runs.reward("some_constant"), "train.batch_size=2", "algo.max_sampling_rounds=1", "data.shuffle=false")
+    ],
+    "a rank with no prompt and no sample": ["algo=grpo", "train.batch_size=1", "rollout.samples=2"],
+    "long responses, masked and evaluated": [
+        *("rollout.max_new_tokens=40", "algo.mask_truncated=true", "rollout.top_p=0.9", "data.eval=${data.train}")
+    ],
+    "experts": ["model.path=MOE", "model.gradient_checkpointing=true"],
+    "the plain path": ["model.path=MAMBA", "train.steps=2"],
+}
+# Each budget of the last two is smaller than one group.
+LAYOUTS = {
+    "1 rank, small packs": (1, ["train.micro_tokens=48"]),
+    "1 rank, least budgets": (1, ["train.micro_tokens=1", "rollout.kv_tokens=1", "rollout.max_sequences=3"]),
+    "2 ranks": (2, []),
+    "3 ranks, small budgets": (3, ["train.micro_tokens=20", "rollout.kv_tokens=96"]),
+}
+
+
+@pytest.fixture(scope="module")
+def cases(small, tmp_path_factory):
+    models = {
+        "model.path=MOE": f"model.path={tiny.save(tmp_path_factory.mktemp('moe'), 'qwen3_moe')}",
+        "model.path=MAMBA": f"model.path={tiny.save(tmp_path_factory.mktemp('mamba'), 'mamba')}",
+    }
+    return {case: [*small, *(models.get(item, item) for item in overrides)] for case, overrides in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def expected(cases, tmp_path_factory):
+    return {case: runs.here(tmp_path_factory.mktemp("one"), *overrides) for case, overrides in cases.items()}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.launch] * (ranks > 1)) for name, (ranks, _) in LAYOUTS.items()],
+)
+def actual(request, cases, tmp_path_factory):
+    ranks, budgets = LAYOUTS[request.param]
+    folders = {case: tmp_path_factory.mktemp("layout") for case in cases}
+    planned = {folders[case]: [*overrides, *budgets] for case, overrides in cases.items()}
+    if ranks > 1:
+        runs.on_ranks(ranks, planned)
+    else:
+        for folder, overrides in planned.items():
+            runs.here(folder, *overrides)
+    assert all(runs.metrics(folder)[-1]["world_size"] == ranks for folder in folders.values())
+    return folders
+
+
+def assert_same_run(actual, expected):
+    assert runs.rollouts(actual) == runs.rollouts(expected)
+    for row, wanted in zip(runs.results(actual), runs.results(expected), strict=True):
+        assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(runs.weights(actual), runs.weights(expected), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_samples_metrics_and_weights_are_the_same(case, actual, expected):
+    assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
+    assert_same_run(actual[case], expected[case])
+
+
+@pytest.mark.launch
+def test_ranks_resume_stop_and_wait_together(small, expected, tmp_path):
+    resumed, stopped, slow = tmp_path / "resumed", tmp_path / "stopped", tmp_path / "slow"
+    shutil.copytree(runs.here(tmp_path / "begun", *small, "train.steps=1"), resumed)
+    # One rank has five rows that take a second each, and the other waits for longer than the timeout.
+    waiting = [runs.reward("slow_on_one_row"), "algo=grpo", "data.shuffle=false", "train.batch_size=10", "train.steps=1"]
+    planned = {
+        resumed: [*small, "hw.timeout_minutes=0.06"],
+        stopped: [*small, runs.reward("constant")],
+        slow: [*small, *waiting],
+    }
+    runs.on_ranks(2, planned)
+    assert_same_run(resumed, expected["dapo"])
+    assert ["too hard or too easy" in path.read_text() for path in stopped.glob("error-*")] == [True, True]
+    assert runs.summary(slow)["status"] == "finished" and runs.metrics(slow)[0]["timing/reward"] > 0.06 * 60
