@@ -9,9 +9,10 @@ defaults:
   - rollout: builtin
   - optim: adamw
   - reward: math
-  - algo: dapo
   - data: arithmetic
+  - algo: dapo
   - logger: [tensorboard]
+  - experiment: null
   - override hydra/launcher: trainers
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

@@ -14,9 +14,10 @@ from omegaconf import DictConfig
 from launchers import hardware
 from trainers.config import arguments, handoff
 from trainers.config.checks import check
-from trainers.config.compose import load_target, new_folder, to_config
+from trainers.config.compose import new_folder, to_config
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config, TrainConfig
+from trainers.config.schema import Config, RewardConfig, TrainConfig
+from trainers.config.targets import load_target
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
         hardware.detect(composed.hw, python)
     config = to_config(composed)
     _settle_length(config.train, given)
-    check(config)
+    _name_parts(config.reward)
+    check(config, given)
     hardware.check_devices(config.hw, python)
 
     folder = Path(folder or config.output_dir or new_folder(config.algo.name)).expanduser().absolute()
@@ -52,7 +54,7 @@ def start(job: Job) -> None:
     with _claim(job.folder):
         handoff.write_job(job.folder, job.config, job.variables)
         try:
-            load_target("launcher", job.config.launcher._target_)(job)
+            load_target("launcher._target_", job.config.launcher._target_)(job)
         except ConfigError:
             if is_new and not (job.folder / "config.yaml").exists():
                 shutil.rmtree(job.folder)  # the run never began, so a typo leaves no folder behind
@@ -77,6 +79,11 @@ def _settle_length(train: TrainConfig, given: set[str]) -> None:
         train.epochs = None
     else:
         train.steps = None
+
+
+def _name_parts(reward: RewardConfig) -> None:
+    for name, part in reward.parts.items():
+        part.name = part.name or ("python" if part.function else "model" if part.path else name)
 
 
 @contextlib.contextmanager

@@ -26,11 +26,32 @@ def rows_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def small(model_folder, rows_file):
-    """The overrides of a run that takes a second."""
+def common(model_folder, rows_file):
     return [
-        *(f"model.path={model_folder}", "data=file", f"data.train={rows_file}", "reward=python", runs.reward("digits")),
-        *("train.steps=3", "train.batch_size=3", "rollout.samples=4", "rollout.max_new_tokens=12", "rollout.dump=true"),
+        *(f"model.path={model_folder}", "data=file", f"data.train={rows_file}", "train.steps=3", "train.batch_size=3"),
         # With a large epsilon the update follows the gradient's size, and not the sign of its rounding errors.
         *("optim.lr=1e-2", "optim.eps=1e-3", "train.precision=fp32", "logger=[]"),
     ]
+
+
+@pytest.fixture(scope="session")
+def small(common):
+    """The overrides of an RL run that takes a second."""
+    sampling = ["rollout.samples=4", "rollout.max_new_tokens=12", "rollout.dump=true"]
+    return [*common, "reward=python", runs.reward("digits"), *sampling]
+
+
+@pytest.fixture(scope="session")
+def sft(common):
+    return [*common, "algo=sft"]
+
+
+@pytest.fixture(scope="session")
+def adapter(sft, tmp_path_factory):
+    """The `final/` of an SFT run with LoRA."""
+    return runs.here(tmp_path_factory.mktemp("adapter"), *sft, "model.lora.rank=4", "train.steps=5") / "final"
+
+
+@pytest.fixture(scope="session")
+def reward_model(tmp_path_factory):
+    return tiny.save_classifier(tmp_path_factory.mktemp("reward_model"))

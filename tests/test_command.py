@@ -1,6 +1,7 @@
 """The real command, with torchrun and its workers."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -55,6 +56,7 @@ def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path
         (["hw=cuda8"], "hw.devices=8 needs as many GPUs, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
         (["model.path=nobody/nothing"], "the hub does not serve it"),
+        (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),
         (["data.train=absent.jsonl"], "Cannot read data.train=absent.jsonl"),
         (["rollout.max_new_tokens=2040"], "10 of 10 prompts do not fit the model's context of 2048"),
     ],
@@ -111,9 +113,26 @@ def is_alive(process):
         return False
 
 
-def test_with_no_arguments_the_real_model_learns_arithmetic(tmp_path):
-    result = runs.command(cwd=tmp_path)
+@pytest.mark.parametrize(("words", "gain"), [([], 0.25), (["algo=ppo"], 0.1)], ids=["no arguments", "ppo"])
+def test_the_real_model_learns_arithmetic(words, gain, tmp_path):
+    first, last = first_and_last(tmp_path, *words)
+    assert last["eval/accuracy"] >= first["eval/accuracy"] + gain
+
+
+def test_sft_needs_no_other_argument(tmp_path):
+    first, last = first_and_last(tmp_path, "algo=sft")
+    assert last["eval/loss"] < first["eval/loss"] / 2
+
+
+def test_the_flow_matching_example_learns_with_its_groups_swapped(tmp_path):
+    words = ["--config-dir", "examples/flow_matching/conf", "experiment=flow_matching", "hw=cpu2"]
+    first, last = first_and_last(tmp_path, *words, "data/dataset=endless", "model.module.network.width=64", cwd=runs.ROOT)
+    assert last["eval/loss"] < first["eval/loss"] / 4 and last["eval/absolute_error"] < first["eval/absolute_error"]
+
+
+def first_and_last(folder, *words, cwd=None):
+    result = runs.command(*words, cwd=cwd or folder, env={"OUTPUT_DIR": str(folder / "run")})
     assert result.returncode == 0, result.stderr
-    (folder,) = (tmp_path / "outputs").iterdir()
-    first, *_, last = runs.metrics(folder)
-    assert last["eval/accuracy"] >= first["eval/accuracy"] + 0.25
+    first, *_, last = runs.metrics(folder / "run")
+    shutil.rmtree(folder / "run")  # a real model's checkpoints take gigabytes
+    return first, last

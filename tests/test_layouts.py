@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-import torch
 
-from tests.support import runs, tiny
+from tests.support import modules, runs, tiny
 
+PPO = ["algo=ppo", "algo.critic_lr=1e-2"]
 CASES = {
     "dapo": [],
     "grpo with mini-batches and epochs": ["algo=grpo", "train.mini_batch_size=2", "algo.epochs_per_rollout=2"],
@@ -18,6 +18,16 @@ CASES = {
     "long responses, masked and evaluated": [
         *("rollout.max_new_tokens=40", "algo.mask_truncated=true", "rollout.top_p=0.9", "data.eval=${data.train}")
     ],
+    "ppo": [*PPO, "train.mini_batch_size=2", "algo.kl_coef=0.1", "algo.kl_target=0.01", "algo.kl_horizon=50"],
+    "ppo with one sample": [*PPO, "train.batch_size=1", "rollout.samples=1", "algo.loss_aggregation=seq-mean-token-mean"],
+    "ppo with LoRA and a reward model": [*PPO, "model.lora.rank=2", "reward=model", "reward.path=SCORER"],
+    "dr_grpo": ["algo=dr_grpo"],
+    "rloo": ["algo=rloo"],
+    "gspo": ["algo=gspo", "train.mini_batch_size=2"],
+    "sft": ["algo=sft", "train.batch_size=5", "data.eval=${data.train}", "data.workers=1"],
+    "sft of one row with LoRA": ["algo=sft", "train.batch_size=1", "model.lora.rank=2"],
+    "custom": ["algo=custom", f"data.dataset._target_={runs.module('Noisy')}"],
+    "custom, iterable": ["algo=custom", f"data.dataset._target_={runs.module('Flowing')}", "data.workers=1"],
     "experts": ["model.path=MOE", "model.gradient_checkpointing=true"],
     "the plain path": ["model.path=MAMBA", "train.steps=2"],
 }
@@ -31,17 +41,30 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def cases(small, tmp_path_factory):
-    models = {
+def cases(common, small, reward_model, tmp_path_factory):
+    paths = {
         "model.path=MOE": f"model.path={tiny.save(tmp_path_factory.mktemp('moe'), 'qwen3_moe')}",
         "model.path=MAMBA": f"model.path={tiny.save(tmp_path_factory.mktemp('mamba'), 'mamba')}",
+        "reward.path=SCORER": f"reward.path={reward_model}",
     }
-    return {case: [*small, *(models.get(item, item) for item in overrides)] for case, overrides in CASES.items()}
+
+    def base(overrides):
+        if "algo=custom" in overrides:
+            return [*modules.SETTINGS, f"data.eval_dataset._target_={runs.module('Noisy')}"]
+        return common if "algo=sft" in overrides else [*small, *["reward.function=null"] * ("reward=model" in overrides)]
+
+    return {case: [*base(own), *(paths.get(item, item) for item in own)] for case, own in CASES.items()}
 
 
 @pytest.fixture(scope="module")
 def expected(cases, tmp_path_factory):
     return {case: runs.here(tmp_path_factory.mktemp("one"), *overrides) for case, overrides in cases.items()}
+
+
+def applicable(budgets, overrides):
+    if "algo=custom" in overrides:
+        return []
+    return [budget for budget in budgets if "algo=sft" not in overrides or not budget.startswith("rollout.")]
 
 
 @pytest.fixture(
@@ -51,7 +74,7 @@ def expected(cases, tmp_path_factory):
 def actual(request, cases, tmp_path_factory):
     ranks, budgets = LAYOUTS[request.param]
     folders = {case: tmp_path_factory.mktemp("layout") for case in cases}
-    planned = {folders[case]: [*overrides, *budgets] for case, overrides in cases.items()}
+    planned = {folders[case]: [*overrides, *applicable(budgets, overrides)] for case, overrides in cases.items()}
     if ranks > 1:
         runs.on_ranks(ranks, planned)
     else:
@@ -61,17 +84,10 @@ def actual(request, cases, tmp_path_factory):
     return folders
 
 
-def assert_same_run(actual, expected):
-    assert runs.rollouts(actual) == runs.rollouts(expected)
-    for row, wanted in zip(runs.results(actual), runs.results(expected), strict=True):
-        assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5)
-    torch.testing.assert_close(runs.weights(actual), runs.weights(expected), atol=5e-5, rtol=0)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_samples_metrics_and_weights_are_the_same(case, actual, expected):
     assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
-    assert_same_run(actual[case], expected[case])
+    runs.assert_same(actual[case], expected[case])
 
 
 @pytest.mark.launch
@@ -86,6 +102,6 @@ def test_ranks_resume_stop_and_wait_together(small, expected, tmp_path):
         slow: [*small, *waiting],
     }
     runs.on_ranks(2, planned)
-    assert_same_run(resumed, expected["dapo"])
+    runs.assert_same(resumed, expected["dapo"])
     assert ["too hard or too easy" in path.read_text() for path in stopped.glob("error-*")] == [True, True]
     assert runs.summary(slow)["status"] == "finished" and runs.metrics(slow)[0]["timing/reward"] > 0.06 * 60

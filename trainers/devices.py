@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @dataclass(frozen=True)
 class Device:
@@ -36,6 +38,12 @@ class Device:
         if self.is_cpu:
             return torch.cpu._is_avx512_bf16_supported()
         return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def settle(self, precision: str) -> str:
+        return ("bf16" if self.has_bf16() else "fp32") if precision == "auto" else precision
+
+    def dtype_for(self, precision: str) -> torch.dtype:
+        return DTYPES[self.settle(precision)]
 
     def allow_tf32(self, allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = allowed

@@ -7,7 +7,7 @@ from statistics import fmean
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.checkpoint.export import export
 from trainers.checkpoint.store import Checkpoints
-from trainers.engines.base import Engine
+from trainers.engines.base import ACTOR, Engine
 from trainers.engines.schedule import learning_rate
 from trainers.reporting.sink import Metrics, Sink
 
@@ -49,11 +49,12 @@ class Loop:
         with timer("all"):
             for update in self.algorithm.batches(self.engine, step):
                 with timer("update"):
-                    results.append(self.engine.update(update, lr))
+                    result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
+                results.append(_for_role(update.role, result))
         measured = {"loss": 0.0, "grad_norm": 0.0, "timing/update": 0.0} | _means(results) | timer.take()
         return self.algorithm.metrics(measured) | {
             "lr": lr,
-            "updates": len(results),
+            "updates": sum("grad_norm" in result for result in results),
             "world_size": context.peers.size,
             "memory/peak_gib": max(context.peers.gather(context.device.peak_bytes())) / 2**30,
         }
@@ -64,11 +65,16 @@ class Loop:
 
     def _finish(self, step: int) -> None:
         self.checkpoints.save(step, self.engine, self.algorithm.state())
-        export(self.context.folder / "final", self.engine, self.context.model.tokenizer)
+        export(self.context.folder / "final", self.engine, self.algorithm.save)
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def _for_role(role: str, result: Metrics) -> Metrics:
+    """Plain names, such as `loss`, are the actor's."""
+    return {name if role == ACTOR or "/" in name else f"{role}/{name}": value for name, value in result.items()}
 
 
 def _means(results: Sequence[Metrics]) -> Metrics:

@@ -85,3 +85,9 @@ class Peers:
         if self.size > 1:
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
+
+    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(dense := tensor.detach().contiguous(), 0)
+                tensor.detach().copy_(dense)

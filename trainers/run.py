@@ -11,14 +11,13 @@ import yaml
 
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.checkpoint.store import Checkpoints
-from trainers.config import handoff
-from trainers.config.compose import load_target, to_dict
+from trainers.config.compose import to_dict
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.schema import Config, TrainConfig
+from trainers.config.targets import load_target
 from trainers.devices import Device
 from trainers.engines.base import Engine
 from trainers.loop import Loop
-from trainers.models.source import ModelSource
 from trainers.peers import Peers
 from trainers.reporting.console import Display, show_plan
 from trainers.reporting.jsonl import Records
@@ -31,15 +30,14 @@ log = logging.getLogger(__name__)
 def train(config: Config, folder: Path, device: Device, peers: Peers, variables: Sequence[str] = ()) -> None:
     torch.manual_seed(config.seed)
     checkpoints = Checkpoints(folder, config, peers)
-    log.info(f"Loading {config.model.path} and the data...")
-    model = ModelSource(config.model, handoff.logs_dir(folder) / "fetch.lock")
-    context = Context(config, folder, device, peers, Timer(device), model)
-    with contextlib.closing(load_target("algo", config.algo._target_)(context)) as algorithm:
-        steps = config.train.steps or math.ceil((config.train.epochs or 1) * algorithm.rows / config.train.batch_size)
+    log.info("Loading the data and the model...")
+    context = Context(config, folder, device, peers, Timer(device))
+    with contextlib.closing(load_target("algo._target_", config.algo._target_)(context)) as algorithm:
+        steps = _length(config.train, algorithm.rows)
         if checkpoints.step and checkpoints.step > steps:
             raise ConfigError(f"{folder} is at step {checkpoints.step}, past this run's {steps}. Raise train.steps.")
         device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
-        engine = load_target("engine", config.engine._target_)(config, device, peers, algorithm.roles())
+        engine = load_target("engine._target_", config.engine._target_)(config, device, peers, algorithm.roles())
         device.allow_tf32(config.train.tf32)
         if (state := checkpoints.restore(engine)) is not None:
             algorithm.load_state(state)
@@ -49,6 +47,14 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, variables:
             show_plan(_plan(context, algorithm, engine, steps, checkpoints.step, variables))
         with _sinks(context, steps, checkpoints.step) as sinks:
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
+
+
+def _length(settings: TrainConfig, rows: int | None) -> int:
+    if settings.steps:
+        return settings.steps
+    if rows is None:
+        raise ConfigError("The dataset has no length, so it has no epochs to count. Set train.steps.")
+    return math.ceil(round((settings.epochs or 1) * rows / settings.batch_size, 6))
 
 
 def _plan(
@@ -63,10 +69,9 @@ def _plan(
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
     plan = {
         "algorithm": config.algo.name,
-        "model": config.model.path,
         "devices": f"{context.peers.size} x {context.device.name}, {config.engine.name}, {engine.precision}",
         **algorithm.plan(),
-        "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}",
+        "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}",
         "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",
         "folder": str(context.folder),
     }

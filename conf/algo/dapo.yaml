@@ -1,5 +1,6 @@
 # Yu et al. 2025, "DAPO: An Open-Source LLM Reinforcement Learning System at Scale".
 name: dapo
+kind: group
 _target_: trainers.algorithms.policy_gradient.PolicyGradient
 clip_low: 0.2
 clip_high: 0.28

@@ -1,5 +1,6 @@
 # Shao et al. 2024, "DeepSeekMath".
 name: grpo
+kind: group
 _target_: trainers.algorithms.policy_gradient.PolicyGradient
 clip_low: 0.2
 clip_high: 0.2

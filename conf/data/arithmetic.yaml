@@ -11,4 +11,4 @@ rollout:
   max_new_tokens: 24
 optim:
   # The high rate suits this one small model only.
-  lr: ${if_equal:${model.path},HuggingFaceTB/SmolLM2-135M-Instruct,3e-5,1e-6}
+  lr: ${if_equal:${model.path},HuggingFaceTB/SmolLM2-135M-Instruct,3e-5,${algo.default_lr}}

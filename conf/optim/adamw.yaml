@@ -1,1 +1,1 @@
-lr: 1.0e-6
+name: adamw

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainers.algorithms.advantages import group_advantages, is_informative, overlong_penalty
-from trainers.algorithms.losses import kl_estimate, policy_loss, token_weights
+from trainers.algorithms.advantages import adapt_kl_coef, gae, group_advantages, is_informative, overlong_penalty
+from trainers.algorithms.losses import kl_estimate, policy_loss, sequence_mean, token_weights, value_loss
 
 
 @pytest.mark.parametrize(
@@ -71,3 +71,39 @@ def test_a_response_without_a_score_is_in_no_baseline():
 def test_overlong_penalty():
     assert overlong_penalty(np.array([1, 80, 85, 100]), 100, 20).tolist() == [0, 0, -0.25, -1]
     assert overlong_penalty(np.array([100]), 100, 0).tolist() == [0]
+
+
+def test_dr_grpo_divides_by_a_constant():
+    assert token_weights([1, 9], "seq-mean-token-sum-norm", longest=10) == pytest.approx([0.05, 0.05])
+
+
+def test_leave_one_out():
+    assert group_advantages(np.array([6.0, 0, np.nan, 3]), False, "leave-one-out").tolist() == [4.5, -4.5, 0, 0]
+
+
+def test_sequence_mean():
+    assert sequence_mean(torch.tensor([5.0, 1, 2, 6]), [1, 3]).tolist() == [5, 3, 3, 3]
+
+
+def test_gae():
+    rewards, values = np.array([0.0, -1, 2]), np.array([0.5, 1, 1])
+    assert gae(rewards, values, 1, 1).tolist() == [0.5, 0, 1]  # the rewards to come, less the value
+    # The deltas are 0, -1.5 and 1, and each counts a quarter as much for the token before it.
+    assert gae(rewards, values, 0.5, 0.5).tolist() == [-0.3125, -1.25, 1]
+
+
+@pytest.mark.parametrize(
+    ("value", "loss", "slope"),
+    [(0.2, 1.62, -1.8), (1.0, 1.125, 0.0), (-1.0, 4.5, -3.0)],
+    ids=["within the clip", "too far towards the return", "too far away from it"],
+)
+def test_value_loss(value, loss, slope):
+    values = torch.tensor([value], requires_grad=True)
+    found, is_clipped = value_loss(values, torch.zeros(1), torch.tensor([2.0]), 0.5)
+    found.backward()
+    assert (found.item(), values.grad.item()) == pytest.approx((loss, slope)) and is_clipped == (slope == 0)
+
+
+@pytest.mark.parametrize(("kl", "expected"), [(0.11, 2.1), (9.0, 2.2), (0.0, 1.8)])
+def test_adaptive_kl(kl, expected):
+    assert adapt_kl_coef(2.0, kl, target=0.1, share_of_horizon=0.5) == pytest.approx(expected)

@@ -24,6 +24,12 @@ CASES = {
         ["algo=grpo", "algo.kl_coef=0.5", "algo.loss_aggregation=seq-mean-token-sum", "rollout.temperature=0.6"],
         GRPO | {"kl": 0.5, "aggregation": "seq-mean-token-sum", "temperature": 0.6},
     ),
+    "dr_grpo": (["algo=dr_grpo"], GRPO | {"kl": 0, "aggregation": "constant", "baseline": "mean"}),
+    "rloo": (["algo=rloo"], GRPO | {"kl": 0, "aggregation": "seq-mean-token-sum", "baseline": "others"}),
+    "gspo": (
+        ["algo=gspo", "train.mini_batch_size=2", "algo.epochs_per_rollout=2"],
+        GRPO | {"kl": 0, "low": 3e-4, "high": 4e-4, "dual": 1e9, "mini": 2, "epochs": 2, "by_sequence": True},
+    ),
     "truncated responses masked": (["algo=grpo", "algo.mask_truncated=true"], GRPO | {"mask": True}),
     "zero advantages stay in the denominator": (
         ["algo.dynamic_sampling=false", "algo.overlong_buffer=0", runs.reward("some_constant"), "data.shuffle=false"],
@@ -32,15 +38,17 @@ CASES = {
 }
 
 
-def advantages(group, buffer):
+def advantages(group, buffer, baseline):
     penalties = [min(0, (12 - buffer - len(s["response_ids"])) / buffer) if buffer else 0 for s in group]
     rewards = [s["score"] + penalty for s, penalty in zip(group, penalties, strict=True)]
     assert [s["reward"] for s in group] == pytest.approx(rewards)
-    return [(reward - fmean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]
+    if baseline == "others":
+        return [reward - fmean(rewards[:i] + rewards[i + 1 :]) for i, reward in enumerate(rewards)]
+    return [(reward - fmean(rewards)) / (1 if baseline == "mean" else stdev(rewards) + 1e-6) for reward in rewards]
 
 
 def replay(
-    folder, steps, low, high, dual, kl, buffer, aggregation, mini=3, epochs=1, temperature=1.0, mask=False
+    folder, steps, low, high, dual, kl, buffer, aggregation, mini=3, epochs=1, temperature=1.0, mask=False, baseline="scaled", by_sequence=False
 ):
     """Train on the samples that a run dumped. Returns the model, and each step's loss and gradient norm."""
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -54,6 +62,7 @@ def replay(
     def token_losses(sample, old):
         new, advantage = log_probs(model, sample), sample["advantage"]
         ratio = (new - log_probs(old, sample).detach()).exp()
+        ratio = ratio.prod() ** (1 / len(ratio)) if by_sequence else ratio
         loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
         loss = loss.clamp(max=-advantage * dual) if advantage < 0 else loss
         difference = new - log_probs(reference, sample).detach()
@@ -63,7 +72,7 @@ def replay(
         old, updates = copy.deepcopy(model), []
         groups = [list(group) for _, group in itertools.groupby(samples, lambda sample: sample["group"])]
         for group in groups:
-            assert [s["advantage"] for s in group] == pytest.approx(advantages(group, buffer), abs=1e-9)
+            assert [s["advantage"] for s in group] == pytest.approx(advantages(group, buffer, baseline), abs=1e-9)
         for start in [*range(0, len(groups), mini)] * epochs:
             batch = [s for group in groups[start : start + mini] for s in group]
             losses = [token_losses(s, old) for s in batch if not mask or s["response_ids"][-1] in (tiny.EOS, tiny.STOP)]
@@ -71,6 +80,7 @@ def replay(
                 "token-mean": torch.cat(losses).mean(),
                 "seq-mean-token-mean": torch.stack([one.mean() for one in losses]).mean(),
                 "seq-mean-token-sum": torch.stack([one.sum() for one in losses]).mean(),
+                "constant": torch.cat(losses).sum() / (len(losses) * 12),
             }[aggregation]
             optimizer.zero_grad()
             loss.backward()

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -10,30 +9,28 @@ from trainers.checkpoint import files
 from trainers.config.errors import ConfigError
 
 
-def assert_identical(actual, expected):
-    assert runs.rollouts(actual) == runs.rollouts(expected)
-    assert runs.results(actual) == runs.results(expected)
-    torch.testing.assert_close(runs.weights(actual), runs.weights(expected), atol=0, rtol=0)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [runs.reward("some_constant"), "data.eval=${data.train}"],
+        ["algo=grpo", "train.batch_size=5"],  # stops at an epoch's end
+        ["algo=grpo", "train.batch_size=4", "train.precision=bf16"],  # ten rows are no multiple of it
+        ["algo=ppo", "algo.kl_coef=0.1", "algo.kl_target=0.01", "algo.kl_horizon=20", "algo.critic_warmup=1"],
+        ["algo=ppo", "model.lora.rank=2"],
+    ],
+    ids=["dropped groups", "epoch end", "bf16", "PPO", "PPO with LoRA"],
+)
+def test_rl_resumes_exactly(overrides, small, tmp_path):
+    runs.assert_resumes(tmp_path, *small, *overrides)
 
 
 @pytest.mark.parametrize(
     "overrides",
-    [
-        [runs.reward("some_constant")],
-        ["algo=grpo", "train.batch_size=5"],  # stops at an epoch's end
-        ["algo=grpo", "train.batch_size=4", "train.precision=bf16"],  # ten rows are no multiple of it
-    ],
-    ids=["dropped groups", "epoch end", "bf16"],
+    [["train.batch_size=4"], ["train.precision=fp16"], ["model.lora.rank=2", "model.quantize=nf4"]],
+    ids=str,
 )
-def test_a_run_that_died_after_a_checkpoint_ends_as_an_unbroken_one(overrides, small, rows_file, tmp_path):
-    overrides = [*small, *overrides, "train.steps=5", "checkpoint.every=2", "checkpoint.keep=9"]
-    overrides += ["optim.schedule=cosine", f"data.eval={rows_file}"]
-    whole, broken = runs.here(tmp_path / "whole", *overrides), tmp_path / "broken"
-    shutil.copytree(whole, broken, ignore=shutil.ignore_patterns("step-4", "step-5", "final"))
-    with (broken / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 6, "lo')
-    assert_identical(runs.here(broken, *overrides), whole)
-    assert runs.metrics(broken)[:3] == runs.metrics(whole)[:3]  # with their timings, so not computed again
+def test_sft_resumes_exactly(overrides, sft, tmp_path):
+    runs.assert_resumes(tmp_path, *sft, *overrides)
 
 
 def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkeypatch):
@@ -49,7 +46,7 @@ def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkey
         runs.here(tmp_path / "a", *overrides)
     assert [path.name for path in (tmp_path / "a" / "checkpoints").iterdir()] == ["step-1"]
     assert runs.summary(tmp_path / "a")["status"] == "failed"
-    assert_identical(runs.here(tmp_path / "a", *overrides), runs.here(tmp_path / "b", *overrides))
+    runs.assert_same(runs.here(tmp_path / "a", *overrides), runs.here(tmp_path / "b", *overrides), tolerance=0)
     assert [path.name for path in (tmp_path / "a" / "checkpoints").iterdir()] == ["step-3"]
 
 

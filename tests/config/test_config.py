@@ -8,7 +8,15 @@ from trainers.config.compose import from_dict, new_folder, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.usage import groups
 
-NEEDS = {"data=file": ["data.train=rows.jsonl"], "reward=python": ["reward.function=my.py:f"]}
+CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
+NEEDS = {
+    "data=file": ["data.train=rows.jsonl"],
+    "reward=python": ["reward.function=my.py:f"],
+    "reward=model": ["reward.path=scorer"],
+    "reward=mix": ["reward.parts.math.weight=1", "reward.parts.style.path=scorer"],
+    "experiment=dapo_lora_qwen3_8b": ["model.lora.init=adapter"],
+    **dict.fromkeys(["algo=custom", "model=custom", "data=custom"], CUSTOM),
+}
 
 
 @pytest.fixture
@@ -39,6 +47,7 @@ def test_auto_takes_what_is_here(gpus, expected, monkeypatch):
 
 def test_small_run_values_stay_with_the_embedded_task_and_its_model():
     assert runs.job().config.optim.lr > 1e-5
+    assert runs.job("algo=sft", "data=gsm8k").config.optim.lr == 1e-5
     assert runs.job("model.path=Qwen/Qwen3-8B").config.optim.lr == 1e-6
     other = runs.job("data=gsm8k").config
     assert (other.optim.lr, other.rollout.max_new_tokens, other.train.steps) == (1e-6, 512, None)
@@ -93,6 +102,14 @@ def test_runs_started_in_one_second_get_a_folder_each():
         (["reward.function=my.py:f"], "no effect without reward=python"),
         (["reward=[math,python]"], "a run takes one reward"),
         (["optim.lr=1e-6,1e-5"], "Add -m"),
+        (["algo=sft", "rollout.samples=4"], "rollout.samples has no effect under algo=sft"),
+        (["algo=sft", "reward=math"], "reward has no effect under algo=sft"),
+        (["algo.critic_warmup=3"], "no effect under algo=dapo"),
+        (["model.lora.alpha=8"], "no effect without model.lora.rank"),
+        (["model.quantize=nf4"], "nothing to train"),
+        (["reward=mix"], "reward=mix needs parts"),
+        (["reward=mix", "reward.parts.style.weight=2"], "reward.parts.style needs"),
+        (["algo=custom"], "needs model.module._target_"),
         (["--max_steps", "5"], "max_steps=5"),
     ],
 )

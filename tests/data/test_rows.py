@@ -6,6 +6,7 @@ from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
+from trainers.data.chat import Chat
 from trainers.data.prompts import make_prompts
 from trainers.data.sources import Row, read_rows
 from trainers.data.stream import Stream
@@ -21,7 +22,8 @@ def read(tmp_path, content):
 
 def prompt_text(columns, **settings):
     tokenizer = tiny.tokenizer()
-    (prompt,) = make_prompts([Row(columns, "row 1")], DataConfig(**settings), tokenizer)
+    data = DataConfig(**settings)
+    (prompt,) = make_prompts([Row(columns, "row 1")], data.prompt_key, Chat(data, tokenizer))
     return tokenizer.decode(prompt.ids)
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
+from trainers.checkpoint.files import TensorReader
 from trainers.config.errors import RunError
 from trainers.config.schema import OptimConfig
 from trainers.data.sample import Sample
@@ -61,3 +62,27 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
 def test_schedules(settings, expected):
     rates = [learning_rate(OptimConfig(lr=1.0, **settings), step, 6) for step in range(1, 7)]
     assert rates == pytest.approx(expected, abs=1e-6)
+
+
+def test_fp16_follows_fp32_where_its_gradients_would_vanish_or_overflow():
+    for size in (1e-9, 1e4):
+        norms = []
+        for precision in ("fp32", "fp16"):
+            update = Update(SAMPLES, lambda scores, _, size=size: (-size * scores.log_probs.sum(), {}))
+            norms.append(engine_for(f"train.precision={precision}").update(update, lr=1e-3)["grad_norm"])
+        assert norms[1] == pytest.approx(norms[0], rel=0.02, abs=0)
+
+
+def test_fp16_gives_up_on_a_gradient_that_no_scale_mends():
+    with pytest.raises(RunError, match="gradient is not finite"):
+        engine_for("train.precision=fp16").update(Update(SAMPLES, lambda s, _: ((0 * s.log_probs.sum()).sqrt(), {})), 0.1)
+
+
+def test_8bit_moments_follow_adamw_and_resume_exactly(sft, tmp_path):
+    overrides = [*sft, f"model.path={tiny.save(tmp_path / 'wide', hidden_size=64, intermediate_size=128)}"]
+    runs.assert_resumes(tmp_path, *overrides, "optim=adamw_8bit")
+    exact = runs.here(tmp_path / "exact", *overrides, "train.steps=5", "optim.schedule=cosine")
+    losses = [[row["loss"] for row in runs.metrics(folder)] for folder in (tmp_path / "whole", exact)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
+    read = TensorReader(tmp_path / "whole/checkpoints/step-5/actor")
+    assert read("model.layers.0.mlp.up_proj.weight")["state1"].dtype == torch.uint8

@@ -18,7 +18,7 @@ CHAT = [{"role": "user", "content": "q"}]
 
 def open_reward(tmp_path, source, timeout=20):
     (tmp_path / "mine.py").write_text(textwrap.dedent(source))
-    config = Config(reward=RewardConfig("python", f"{tmp_path / 'mine.py'}:f", timeout))
+    config = Config(reward=RewardConfig("python", f"{tmp_path / 'mine.py'}:f", timeout_seconds=timeout))
     return contextlib.closing(RewardProcess(config, [Row(COLUMNS, "row 1")]))
 
 
@@ -70,7 +70,7 @@ def test_a_function_that_never_returns_is_killed_and_then_given_up_on(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def g(): pass", r"no function `f`. It has \['g'\]"),
+        ("def g(): pass", r"no class or function `f`. It has \['g'\]"),
         ("import not_installed", "ModuleNotFoundError"),
         ("raise SystemExit", "ends the process"),
         ("def f(completions, solution): pass", "needs `solution`"),

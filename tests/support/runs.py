@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import hydra
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -24,6 +26,10 @@ CPU = Device(torch.device("cpu"))
 
 def reward(name):
     return f"reward.function={Path(__file__).with_name('rewards.py')}:{name}"
+
+
+def module(name):
+    return f"{Path(__file__).with_name('modules.py')}:{name}"
 
 
 def composed(*overrides):
@@ -92,7 +98,9 @@ def summary(folder):
 
 
 def rollouts(folder):
-    """Each step's samples."""
+    """Each step's samples, if the run has any."""
+    if not (folder / "rollouts").exists():
+        return []
     return [lines(folder / "rollouts" / f"step-{step}.jsonl") for step in range(1, summary(folder)["steps"] + 1)]
 
 
@@ -108,3 +116,24 @@ def results(folder):
         {key: value for key, value in row.items() if not key.startswith(varying) and not key.endswith("_tps")}
         for row in metrics(folder)
     ]
+
+
+def assert_same(actual, expected, tolerance=5e-5):
+    """The same samples, metrics and weights: to rounding, or bit for bit at a tolerance of 0."""
+    assert [[s["response_ids"] for s in step] for step in rollouts(actual)] == [
+        [s["response_ids"] for s in step] for step in rollouts(expected)
+    ]
+    for row, wanted in zip(results(actual), results(expected), strict=True):
+        assert row == pytest.approx(wanted, rel=20 * tolerance, abs=tolerance / 5)
+    torch.testing.assert_close(weights(actual), weights(expected), atol=tolerance, rtol=0)
+
+
+def assert_resumes(folder, *overrides):
+    """A run that died after a checkpoint ends as an unbroken one."""
+    overrides = [*overrides, "train.steps=5", "checkpoint.every=2", "checkpoint.keep=9", "optim.schedule=cosine"]
+    whole, broken = here(folder / "whole", *overrides), folder / "broken"
+    shutil.copytree(whole, broken, ignore=shutil.ignore_patterns("step-4", "step-5", "final"))
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "lo')
+    assert_same(here(broken, *overrides), whole, tolerance=0)
+    assert metrics(broken)[:2] == metrics(whole)[:2]  # with their timings, so not computed again

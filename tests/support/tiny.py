@@ -4,7 +4,7 @@ import json
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 SPECIAL = ["<eos>", "<unk>", "<user>", "<assistant>", "<stop>"]
 CHARACTERS = "0123456789+-? abcde"
@@ -90,6 +90,14 @@ def save(folder, case="llama", **overrides):
     stock = model(case, **overrides)
     stock.generation_config.eos_token_id = [EOS, STOP]
     stock.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_classifier(folder, labels=1, **overrides):
+    torch.manual_seed(1)
+    config = AutoConfig.for_model("llama", num_labels=labels, **(_COMMON | overrides))
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

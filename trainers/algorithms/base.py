@@ -1,15 +1,20 @@
 """What the loop asks of an algorithm. Every rank makes each call."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from trainers.config import handoff
 from trainers.config.errors import RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import Engine, Role, Update
+from trainers.models.saving import save_language_model
 from trainers.models.source import ModelSource
 from trainers.peers import Peers
 from trainers.reporting.sink import Example
@@ -23,7 +28,11 @@ class Context:
     device: Device
     peers: Peers
     timer: Timer
-    model: ModelSource
+
+    @functools.cached_property
+    def model(self) -> ModelSource:
+        """The language model, for algorithms that train one."""
+        return ModelSource(self.config.model, self.device, handoff.logs_dir(self.folder) / "fetch.lock")
 
 
 class CannotLearn(RunError):
@@ -33,11 +42,12 @@ class CannotLearn(RunError):
 class Algorithm(ABC):
     """Its constructor reads and checks the data; no weights are loaded until that has passed."""
 
-    rows: int  # in one epoch
+    rows: int | None  # in one epoch, if that is known
     example: Example | None = None  # the latest response worth showing
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.step_metrics: dict[str, float] = {}  # of the step just taken, with `tokens` among them
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
@@ -51,9 +61,15 @@ class Algorithm(ABC):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         """The step's updates. Each has been applied by the time the next is asked for."""
 
-    @abstractmethod
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         """The metrics of the step just taken, from its timings and the means over its updates."""
+        metrics = measured | self.step_metrics
+        return metrics | {"e2e_tps": self.rate(metrics, "all"), "update_tps": self.rate(metrics, "update")}
+
+    def rate(self, metrics: dict[str, float], phase: str) -> float:
+        """Tokens a second on each device."""
+        seconds = metrics[f"timing/{phase}"]
+        return metrics["tokens"] / self.context.peers.size / seconds if seconds else 0.0
 
     @abstractmethod
     def evaluate(self, engine: Engine) -> dict[str, float]:
@@ -65,6 +81,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def load_state(self, state: dict[str, Any]) -> None: ...
+
+    def save(self, actor: Any, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the trained model for other tools. The first rank alone is asked to."""
+        save_language_model(self.context.model, actor.stock, weights, folder)
 
     def close(self) -> None:  # noqa: B027
         """End whatever the algorithm has started."""

@@ -11,8 +11,9 @@ import numpy as np
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
-from trainers.data.prompts import Prompt, check_fit, make_prompts
-from trainers.data.sources import read_rows
+from trainers.data.chat import Chat
+from trainers.data.prompts import Prompt, check_fit, check_vocabulary, make_prompts
+from trainers.data.sources import read_rows, source_name
 from trainers.data.stream import Stream
 from trainers.engines.base import Engine, Role
 from trainers.rollout.base import Sampling
@@ -34,33 +35,35 @@ class OnlineAlgorithm(Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, rollout = context.config, context.config.rollout
+        self._chat = Chat(config.data, context.model.tokenizer)
         train = self._prompts("train")
         self._held_out = self._prompts("eval", config.eval.max_rows) if config.data.eval else []
         self.rows, self._stream = len(train), Stream(train, config.seed, config.data.shuffle)
         self._longest_prompt = max(len(prompt.ids) for prompt in train + self._held_out)
+        self.longest = self._longest_prompt + rollout.max_new_tokens
+        self._chat.adopt(any(not isinstance(prompt.content, str) for prompt in train))
         self._sampling = Sampling(
             *(rollout.samples, rollout.max_new_tokens, context.model.stop_ids),
             *(rollout.temperature, rollout.top_p, rollout.top_k),
         )
         self._progress = Progress()
         self._has_warned_of_cuts = False
-        self.step_metrics: dict[str, float] = {}
         self.rollouts = Rollouts(context, train + self._held_out)
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""
-        context, longest = self.context, self._longest_prompt + self._sampling.max_new_tokens
-        return Role(lambda: context.model.load(context.device, self._sampling.temperature, longest), trainable)
+        return Role(lambda: self.context.model.policy(self._sampling.temperature, self.longest, trainable), trainable)
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
-        data, train = config.data, config.train
-        name = {"file": data.train, "hub": data.repo}.get(data.source, data.source)
+        train, reward = config.train, config.reward
+        mix = " + ".join(f"{part.weight:g} x {name}" for name, part in reward.parts.items())
         updates = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
         updates *= config.algo.epochs_per_rollout
         return {
-            "data": f"{name}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
-            "reward": config.reward.function or config.reward.name,
+            "model": self.context.model.describe(),
+            "data": f"{source_name(config.data)}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
+            "reward": mix or reward.function or reward.path or str(reward.name),
             "batch": f"{train.batch_size} prompts x {config.rollout.samples} responses, "
             f"{updates} update{'s' * (updates > 1)} a step",
             "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",
@@ -98,17 +101,8 @@ class OnlineAlgorithm(Algorithm):
         return kept
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
-        metrics = {f"timing/{phase}": 0.0 for phase in PHASES} | measured | self.step_metrics
-        per_device = metrics["tokens"] / self.context.peers.size
-        for name, phase in (
-            ("e2e", "all"),
-            ("update", "update"),
-            ("rollout", "rollout"),
-            ("vllm", "rollout"),
-        ):
-            seconds = metrics[f"timing/{phase}"]
-            metrics[f"{name}_tps"] = per_device / seconds if seconds else 0.0
-        return metrics
+        metrics = super().metrics({f"timing/{phase}": 0.0 for phase in PHASES} | measured)
+        return metrics | dict.fromkeys(("rollout_tps", "vllm_tps"), self.rate(metrics, "rollout"))
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
         if not self._held_out:
@@ -123,7 +117,10 @@ class OnlineAlgorithm(Algorithm):
         count_failures(groups)
         self.example = self.rollouts.example(groups[0])
         scores = np.concatenate([group.scores for group in groups])
-        return {"eval/accuracy": float(np.mean(scores >= 1)), "eval/reward": float(np.nanmean(scores))}
+        metrics = {"eval/reward": float(np.nanmean(scores))}
+        if self.context.config.reward.name in ("model", "mix"):
+            return metrics  # no score of theirs means "right"
+        return {"eval/accuracy": float(np.mean(scores >= 1))} | metrics
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self._progress)
@@ -136,8 +133,9 @@ class OnlineAlgorithm(Algorithm):
 
     def _prompts(self, split: str, limit: int | None = None) -> list[Prompt]:
         config, model = self.context.config, self.context.model
-        prompts = make_prompts(read_rows(config.data, split)[:limit], config.data, model.tokenizer)
-        check_fit(prompts, config.rollout.max_new_tokens, model.context_length, model.vocabulary)
+        prompts = make_prompts(read_rows(config.data, split)[:limit], config.data.prompt_key, self._chat)
+        check_vocabulary((prompt.ids for prompt in prompts), model.vocabulary)
+        check_fit(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
         return prompts
 
     def _select(self, engine: Engine) -> Selection:

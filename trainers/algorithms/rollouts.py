@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainers.algorithms.base import CannotLearn, Context
-from trainers.config.compose import load_target
+from trainers.config.targets import load_target
 from trainers.data.prompts import Prompt
 from trainers.engines.base import ACTOR, Engine
 from trainers.reporting.sink import Example
 from trainers.rewards.base import Attempts
-from trainers.rewards.process import RewardProcess
+from trainers.rewards.scorers import open_scorer
 from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ class Rollouts:
     def __init__(self, context: Context, prompts: Sequence[Prompt]) -> None:
         self._context = context
         config = context.config
-        self._sampler: Sampler = load_target("rollout", config.rollout._target_)(config, context.device)
-        self._reward = RewardProcess(config, [prompt.row for prompt in prompts])
+        self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
+        self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:

@@ -1,10 +1,10 @@
 """A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
 
-import dataclasses
 import json
 import re
 import shutil
 from collections import deque
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,13 @@ from trainers.engines.base import Engine
 from trainers.peers import Peers
 
 FORMAT_VERSION = 1
+# The keys that give saved weights and a saved place in the data their meaning.
+IDENTITY = (
+    *("algo.name", "algo.critic_path", "optim.name", "seed"),
+    *(f"model.{key}" for key in ("path", "config", "quantize", "module")),
+    *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
+    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle")),
+)
 
 
 class Checkpoints:
@@ -86,15 +93,7 @@ def _trained(engine: Engine) -> list[str]:
 
 
 def _identity(config: Config) -> dict[str, Any]:
-    """The keys that give saved weights and a saved place in the data their meaning."""
-    data = dataclasses.asdict(config.data)
-    return {
-        "algo.name": config.algo.name,
-        "model.path": config.model.path,
-        "model.config": config.model.config,
-        "seed": config.seed,
-        **{f"data.{key}": data[key] for key in ("source", "repo", "subset", "train", "shuffle")},
-    }
+    return {key: attrgetter(key)(config) for key in IDENTITY}
 
 
 def _damaged(path: Path, error: Exception) -> ConfigError:

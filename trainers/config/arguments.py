@@ -20,9 +20,12 @@ VARIABLES = {
     "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
 }
 
-_OPEN_MAPS = ("hw.env.", "model.config.", "data.chat_template_kwargs.")
+_OPEN_MAPS = (
+    *("hw.env.", "model.config.", "data.chat_template_kwargs.", "reward.parts."),
+    *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
+)
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
-_TEXT_KEYS = ("hw.env.", "output_dir", "model.path", "model.tokenizer", "data.train", "data.eval")
+_TEXT_KEYS = re.compile(r"hw\.env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path")
 _FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
 _SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
 
@@ -77,7 +80,7 @@ def _override(key: str, value: str, sweep: bool) -> str:
         if value.startswith("[") or (sweep and "," in value):
             raise ConfigError(f"Cannot read {key}={value}. Put each of its items in quotes: \"'a b'\".") from None
         return f"{key}={_quoted(value)}"
-    is_text = key_of(key).startswith(_TEXT_KEYS)
+    is_text = _TEXT_KEYS.fullmatch(key_of(key))
     if parsed.is_sweep_override() and not sweep:
         if not is_text:
             raise ConfigError(f"{key}={value} has several values. Add -m to run each, or write a list as [a,b].")

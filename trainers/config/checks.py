@@ -1,17 +1,19 @@
 """What the schema's types cannot say: ranges, choices, and keys that must agree."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.relevance import KINDS, check_relevance
+from trainers.config.schema import Config, RewardPart
 
 Rule = tuple[str, Callable[[Any], bool]]
 
 POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE: Rule = ("0 or more", lambda value: 0 <= value < math.inf)
+FRACTION: Rule = ("from 0 to 1", lambda value: 0 <= value <= 1)
 
 
 def one_of(*choices: str) -> Rule:
@@ -19,12 +21,24 @@ def one_of(*choices: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "algo.clip_low": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "algo.kind": one_of(*sorted(KINDS)),
+    "algo.clip_low": FRACTION,
     "algo.clip_high": NOT_NEGATIVE,
     "algo.clip_dual": ("above 1", lambda value: value > 1),
     "algo.kl_coef": NOT_NEGATIVE,
     "algo.kl_estimator": one_of("k2", "k3"),
-    "algo.loss_aggregation": one_of("token-mean", "seq-mean-token-mean", "seq-mean-token-sum"),
+    "algo.loss_aggregation": one_of(
+        "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+    ),
+    "algo.ratio": one_of("token", "sequence"),
+    "algo.baseline": one_of("mean", "leave-one-out"),
+    "algo.gamma": FRACTION,
+    "algo.lam": FRACTION,
+    "algo.clip_value": ("above 0", lambda value: value > 0),
+    "algo.kl_target": POSITIVE,
+    "algo.kl_horizon": POSITIVE,
+    "algo.critic_lr": POSITIVE,
+    "algo.critic_warmup": NOT_NEGATIVE,
     "algo.max_sampling_rounds": POSITIVE,
     "algo.max_empty_steps": POSITIVE,
     "algo.overlong_buffer": NOT_NEGATIVE,
@@ -33,19 +47,23 @@ RULES: dict[str, Rule] = {
     "hw.devices": POSITIVE,
     "hw.timeout_minutes": POSITIVE,
     "launcher.port": ("from 0 to 65535", lambda value: 0 <= value <= 65535),
-    "data.source": one_of("arithmetic", "hub", "file"),
-    "reward.name": one_of("math", "python"),
+    "model.lora.rank": NOT_NEGATIVE,
+    "model.lora.alpha": POSITIVE,
+    "model.lora.targets": ("a list of names, or null for all linear layers", bool),
+    "model.quantize": one_of("nf4"),
+    "data.source": one_of("arithmetic", "hub", "file", "custom"),
+    "data.max_length": POSITIVE,
+    "data.workers": NOT_NEGATIVE,
+    "reward.name": one_of("math", "python", "model", "mix"),
     "reward.timeout_seconds": POSITIVE,
-    "rollout.samples": (
-        "2 or more, since a response's advantage is measured against others to the same prompt",
-        lambda value: value >= 2,
-    ),
+    "rollout.samples": POSITIVE,
     "rollout.max_new_tokens": POSITIVE,
     "rollout.temperature": POSITIVE,
     "rollout.top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
     "rollout.top_k": ("above 0, or null for no limit", lambda value: value > 0),
     "rollout.max_sequences": POSITIVE,
     "rollout.kv_tokens": POSITIVE,
+    "optim.name": one_of("adamw", "adamw_8bit"),
     "optim.lr": NOT_NEGATIVE,
     "optim.betas": ("two numbers from 0 to below 1", lambda b: len(b) == 2 and all(0 <= x < 1 for x in b)),
     "optim.eps": POSITIVE,
@@ -59,7 +77,8 @@ RULES: dict[str, Rule] = {
     "train.batch_size": POSITIVE,
     "train.mini_batch_size": POSITIVE,
     "train.micro_tokens": POSITIVE,
-    "train.precision": one_of("auto", "fp32", "bf16"),
+    "train.precision": one_of("auto", "fp32", "bf16", "fp16"),
+    "train.micro_rows": POSITIVE,
     "eval.every": NOT_NEGATIVE,
     "eval.samples": POSITIVE,
     "eval.temperature": NOT_NEGATIVE,
@@ -77,7 +96,7 @@ LIMITS = [
 ]
 
 
-def check(config: Config) -> None:
+def check(config: Config, given: Collection[str]) -> None:
     """Raise ConfigError for the first mistake that shows without the model or the data."""
     for key, (wanted, holds) in RULES.items():
         value = attrgetter(key)(config)
@@ -87,14 +106,52 @@ def check(config: Config) -> None:
         value, limit = attrgetter(key, limit_key)(config)
         if value is not None and value > limit:
             raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
+    check_relevance(config, given)
+    if config.algo.kind == "custom":
+        _check_custom(config)
+        return
+    if config.rollout.samples == 1 and (config.algo.kind == "group" or config.algo.dynamic_sampling):
+        raise ConfigError(
+            "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
+        )
+    _check_model(config)
     _check_data(config)
-    _check_unused(config)
-    if config.reward.name == "python" and ":" not in (config.reward.function or ""):
-        raise ConfigError("reward=python needs reward.function=FILE.py:NAME or module:NAME.")
+    _check_reward("reward", config.reward)
+    if config.reward.name == "mix" and not config.reward.parts:
+        raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
+    for name, part in config.reward.parts.items():
+        if part.name not in ("math", "python", "model"):
+            raise ConfigError(f"reward.parts.{name} needs a `function`, a `path`, or `name=math`.")
+        if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
+            raise ConfigError(f"reward.parts.{name} needs a finite `weight`, and `timeout_seconds` above 0.")
+        _check_reward(f"reward.parts.{name}", part)
+
+
+def _check_custom(config: Config) -> None:
+    data = config.data
+    needed = {"model.module": config.model.module, "data.dataset": data.dataset}
+    optional = {"data.eval_dataset": data.eval_dataset, "data.collator": data.collator}
+    for key, node in (needed | {key: node for key, node in optional.items() if node}).items():
+        if not isinstance(node.get("_target_"), str):
+            raise ConfigError(f"algo=custom needs {key}._target_=FILE.py:NAME or module.NAME.")
+
+
+def _check_model(config: Config) -> None:
+    model, lora = config.model, config.model.lora
+    if model.module or config.data.dataset:
+        raise ConfigError("Your own model.module and data.dataset are trained by algo=custom. Add that.")
+    if not model.path:
+        raise ConfigError("model.path has no value. Give a hub id or a folder.")
+    if model.quantize and not lora.is_on:
+        raise ConfigError("There is nothing to train: model.quantize freezes the weights. Add model.lora.rank=16.")
+    if lora.init and lora.targets:
+        raise ConfigError("model.lora.init brings its own targets. Leave out model.lora.targets.")
 
 
 def _check_data(config: Config) -> None:
     data = config.data
+    if data.source == "custom" or not data.train:
+        raise ConfigError("There is no data. Add data=file data.train=FILE, or choose another option of `data`.")
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
     for key, value in (("data.train", data.train), ("data.eval", data.eval)):
@@ -103,15 +160,11 @@ def _check_data(config: Config) -> None:
             raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
 
 
-def _check_unused(config: Config) -> None:
-    """A key that would change nothing is a mistake, since its user expects it to."""
-    data, optim = config.data, config.optim
-    unused = [
-        (config.reward.function and config.reward.name != "python", "reward.function", "reward=python"),
-        ((data.repo or data.subset) and data.source != "hub", "data.repo or data.subset", "data=gsm8k"),
-        (optim.min_lr and optim.schedule == "constant", "optim.min_lr", "optim.schedule=linear or cosine"),
-        (config.eval.every and data.eval is None, "eval.every", "data.eval"),
-    ]
-    for is_unused, key, needed in unused:
-        if is_unused:
-            raise ConfigError(f"{key} has no effect without {needed}. Add that, or leave it out.")
+def _check_reward(key: str, reward: RewardPart) -> None:
+    for field, reader in (("function", "python"), ("path", "model"), ("label", "model")):
+        if getattr(reward, field) and reward.name != reader:
+            raise ConfigError(f"{key}.{field} has no effect without reward={reader}. Add that, or leave it out.")
+    if reward.name == "python" and ":" not in (reward.function or ""):
+        raise ConfigError(f"reward=python needs {key}.function=FILE.py:NAME or module:NAME.")
+    if reward.name == "model" and not reward.path:
+        raise ConfigError(f"reward=model needs {key}.path, a hub id or a folder.")

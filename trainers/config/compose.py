@@ -1,17 +1,16 @@
 """Between Hydra's configs and the typed Config."""
 
 import dataclasses
-import pkgutil
 import re
 import secrets
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args, get_origin
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
-from trainers.config.errors import ConfigError, brief
+from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 
 _SECRET = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASSW|CREDENTIAL|://[^/]*@", re.IGNORECASE)
@@ -28,14 +27,6 @@ def register() -> None:
     }
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
-
-
-def load_target(group: str, target: str) -> Any:
-    """The class or function that a group's `_target_` names."""
-    try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import {group}._target_={target} ({brief(error)}).") from error
 
 
 def new_folder(label: str) -> Path:
@@ -60,11 +51,14 @@ def to_dict(config: Config) -> dict[str, Any]:
     return values
 
 
-def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:
+def from_dict(values: Any, schema: Any = Config) -> Any:
     """The inverse of `to_dict`. It bypasses OmegaConf, which would resolve `${` in users' text again."""
-    fields = {}
-    for field in dataclasses.fields(schema):
-        value = values[field.name]
-        nested = [t for t in getattr(field.type, "__args__", [field.type]) if dataclasses.is_dataclass(t)]
-        fields[field.name] = from_dict(value, nested[0]) if nested and value is not None else value
-    return schema(**fields)
+    if values is None:
+        return None
+    if dataclasses.is_dataclass(schema):
+        fields = {field.name: from_dict(values[field.name], field.type) for field in dataclasses.fields(schema)}
+        return cast(Any, schema)(**fields)
+    nested = next((inner for inner in get_args(schema) if dataclasses.is_dataclass(inner)), None)
+    if nested and get_origin(schema) is dict:
+        return {name: from_dict(value, nested) for name, value in values.items()}
+    return from_dict(values, nested) if nested else values

@@ -9,13 +9,17 @@ from omegaconf import MISSING
 @dataclass
 class AlgoConfig:
     name: str = MISSING
+    kind: str = MISSING  # group, ppo, sft or custom: which keys it reads
     _target_: str = MISSING  # a subclass of trainers.algorithms.base.Algorithm
+    default_lr: float = 1e-6  # of optim.lr
     clip_low: float = 0.2
     clip_high: float = 0.2
     clip_dual: float = 3.0  # caps the ratio where the advantage is negative
+    ratio: str = "token"  # or `sequence`: one ratio for a whole response
     kl_coef: float = 0.0  # 0 loads no reference model
     kl_estimator: str = "k3"
     loss_aggregation: str = "token-mean"
+    baseline: str = "mean"  # of the group, or `leave-one-out`
     scale_advantages: bool = True  # divide by the group's standard deviation
     dynamic_sampling: bool = False
     max_sampling_rounds: int = 10
@@ -23,6 +27,14 @@ class AlgoConfig:
     overlong_buffer: int = 0  # tokens; 0 is off
     mask_truncated: bool = False
     epochs_per_rollout: int = 1
+    gamma: float = 1.0
+    lam: float = 1.0  # GAE's lambda
+    clip_value: float = 0.5
+    kl_target: float | None = None  # makes kl_coef adapt, towards this KL for each token
+    kl_horizon: int = 10_000  # in samples; the longer, the slower it adapts
+    critic_path: str | None = None  # by default the critic starts from the policy
+    critic_lr: float | None = None  # by default 10 x optim.lr
+    critic_warmup: int = 0  # steps in which only the critic learns
 
 
 @dataclass
@@ -49,33 +61,63 @@ class EngineConfig:
 
 
 @dataclass
+class LoraConfig:
+    rank: int = 0  # 0 is off
+    alpha: float | None = None  # by default twice the rank
+    targets: list[str] | None = None  # ends of layers' names; by default all linear layers but the head
+    init: str | None = None  # an adapter to go on from: a PEFT folder, a hub id or a safetensors file
+    merge: bool = False  # also export the merged model
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.init)
+
+
+@dataclass
 class ModelConfig:
-    path: str = MISSING  # a hub id or a folder
-    tokenizer: str | None = None  # by default the model's own
+    path: str = ""  # a hub id or a folder
+    tokenizer: str | None = None  # by default the adapter's, else the model's own
     config: dict[str, Any] = field(default_factory=dict)  # overrides for the model's config.json
     trust_remote_code: bool = False
     gradient_checkpointing: bool = False
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    quantize: str | None = None  # nf4, under LoRA
+    module: dict[str, Any] = field(default_factory=dict)  # your own nn.Module: `_target_` and its arguments
 
 
 @dataclass
 class DataConfig:
-    source: str = MISSING
+    source: str = "custom"
     repo: str | None = None  # of a hub data set
     subset: str | None = None
-    train: str = MISSING  # a file, or the name of a split
+    train: str = ""  # a file, or the name of a split
     eval: str | None = None
     shuffle: bool = True
+    max_length: int | None = None  # tokens; SFT cuts rows to it, and RL refuses longer prompts
+    workers: int = 0  # loader processes for each rank
     prompt_key: str | None = None  # by default `prompt` or `question`
     answer_key: str = "answer"
     chat_template: str | None = None  # Jinja text or a file of it; `none` sends text as it is
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    dataset: dict[str, Any] = field(default_factory=dict)  # your own Dataset: `_target_` and its arguments
+    eval_dataset: dict[str, Any] = field(default_factory=dict)
+    collator: dict[str, Any] = field(default_factory=dict)  # by default torch's
 
 
 @dataclass
-class RewardConfig:
-    name: str = MISSING
+class RewardPart:
+    name: str | None = None  # math, python or model; a part's follows from its other keys
     function: str | None = None  # FILE.py:NAME or module:NAME
+    path: str | None = None  # of a sequence classifier
+    label: str | None = None  # its class to reward, if it has several
+    weight: float = 1.0
+    timeout_seconds: float = "${reward.timeout_seconds}"  # type: ignore[assignment]
+
+
+@dataclass
+class RewardConfig(RewardPart):
     timeout_seconds: float = 60.0  # for the responses to one prompt
+    parts: dict[str, RewardPart] = field(default_factory=dict)  # of a mix
 
 
 @dataclass
@@ -93,7 +135,8 @@ class RolloutConfig:
 
 @dataclass
 class OptimConfig:
-    lr: float = MISSING
+    name: str = MISSING
+    lr: float = "${algo.default_lr}"  # type: ignore[assignment]
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     eps: float = 1e-8
     weight_decay: float = 0.0  # on matrices, not on biases and norms
@@ -107,9 +150,10 @@ class OptimConfig:
 class TrainConfig:
     steps: int | None = None
     epochs: float | None = None  # with neither, one epoch
-    batch_size: int = 32  # prompts per step, over all ranks
+    batch_size: int = 32  # rows or prompts per step, over all ranks
     mini_batch_size: int | None = None  # prompts per update; by default the whole batch
     micro_tokens: int = "${hw.micro_tokens}"  # type: ignore[assignment]
+    micro_rows: int = 8  # rows in one forward pass of your own module
     precision: str = "auto"
     tf32: bool = False
 

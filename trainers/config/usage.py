@@ -17,12 +17,14 @@ Examples:
   python -m trainers algo=dapo hw=cuda8         # the same run on eight GPUs
   python -m trainers algo=grpo data=gsm8k model.path=HuggingFaceTB/SmolLM2-360M-Instruct
   python -m trainers data=file data.train=rows.jsonl reward=python reward.function=my.py:score
+  python -m trainers algo=sft data=file data.train=chats.jsonl model.lora.rank=16 optim.lr=2e-4
+  python -m trainers algo=ppo reward=model reward.path=MY_REWARD_MODEL
   python -m trainers output_dir=outputs/mine    # run it again to resume
   python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5
 
 Common keys:
   train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
-  optim.lr  eval.every  checkpoint.every  seed  output_dir
+  model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir
 
 --cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""
 
@@ -38,4 +40,4 @@ def groups() -> dict[str, list[str]]:
 
 
 def usage() -> str:
-    return _TEXT.format(groups="\n".join(f"  {name:<10}{', '.join(options)}" for name, options in groups().items()))
+    return _TEXT.format(groups="\n".join(f"  {name:<12}{', '.join(options)}" for name, options in groups().items()))

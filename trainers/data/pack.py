@@ -31,6 +31,11 @@ class Pack:
         pairs = zip(self.samples, self.tree.paths, strict=True)
         return self._join([path[len(sample.prompt_ids) - 1 :] for sample, path in pairs])
 
+    @property
+    def counts(self) -> list[int]:
+        """How many targets each sample has."""
+        return [int(sample.loss_mask.sum()) for sample in self.samples]
+
     def has(self, name: str) -> bool:
         return name in self.samples[0].values
 
@@ -39,10 +44,8 @@ class Pack:
 
     def keep(self, name: str, per_target: torch.Tensor) -> None:
         """Store a model's output in the samples, as `values` will find it in any later pack."""
-        counts = [int(sample.loss_mask.sum()) for sample in self.samples]
-        for sample, part in zip(self.samples, per_target.detach().cpu().split(counts), strict=True):
-            sample.values[name] = np.zeros(len(sample.response_ids), dtype=np.float32)
-            sample.values[name][sample.loss_mask] = part.numpy()
+        for sample, part in zip(self.samples, per_target.detach().cpu().split(self.counts), strict=True):
+            sample.set_on_targets(name, part.numpy())
 
     def _join(self, per_sample: list[np.ndarray]) -> torch.Tensor:
         parts = [array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)]

@@ -17,6 +17,14 @@ class Row:
     columns: dict[str, Any]
     origin: str  # where the user finds it, for messages
 
+    def find(self, keys: Iterable[str]) -> str | None:
+        """The first of `keys` that has a value here."""
+        return next((key for key in keys if self.columns.get(key) is not None), None)
+
+
+def source_name(data: DataConfig) -> str:
+    return {"file": data.train, "hub": str(data.repo)}.get(data.source, data.source)
+
 
 def read_rows(data: DataConfig, split: str) -> list[Row]:
     """The rows of `data.train` or `data.eval`, as `split` names the key."""

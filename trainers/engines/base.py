@@ -6,21 +6,18 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainers.config.schema import Config
-from trainers.data.pack import Pack
-from trainers.data.sample import Sample
 from trainers.devices import Device
-from trainers.models.causal_lm import CausalLM
+from trainers.models.base import Model
 from trainers.peers import Peers
 
 ACTOR = "actor"
 
 # From a model's output on a pack to that pack's part of the loss and of each metric. Parts are summed over
 # packs and ranks, so every token's weight must be fixed before the batch is split.
-Loss = Callable[[Any, Pack], tuple[Tensor, Mapping[str, Tensor]]]
+Loss = Callable[[Any, Any], tuple[Tensor, Mapping[str, Tensor]]]
 
 # A kind of tensor ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
 StateItem = tuple[str, str, Tensor]
@@ -30,36 +27,41 @@ StateItem = tuple[str, str, Tensor]
 class Role:
     """One of an algorithm's models."""
 
-    build: Callable[[], CausalLM]  # in fp32
+    build: Callable[[], Model]  # in fp32; the parameters that require a gradient are trained
     trainable: bool
+    lr_scale: float = 1.0  # its learning rate over optim.lr
 
 
 @dataclass(frozen=True)
 class Update:
     """One optimizer step."""
 
-    samples: Sequence[Sample]  # this rank's share
+    samples: Sequence[Any]  # this rank's share
     loss: Loss
     role: str = ACTOR
+    # For weights that only the forward pass knows: a metric whose total divides the gradient and the other sums.
+    divisor: str | None = None
 
 
 class Engine(ABC):
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
         self.config, self.device, self.peers, self.roles = config, device, peers, roles
-        wanted = config.train.precision
-        self.precision = ("bf16" if device.has_bf16() else "fp32") if wanted == "auto" else wanted
-        self.dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
+        self.precision = device.settle(config.train.precision)
+        self.dtype = device.dtype_for(self.precision)
 
     @abstractmethod
     def update(self, update: Update, lr: float) -> dict[str, float]:
-        """Take the step. Returns `loss`, `grad_norm` and the loss's metrics, the same on every rank."""
+        """Take the step. Returns `loss`, `grad_norm` and the loss's metrics, the same on every rank.
+
+        If the divisor is 0 there is no step, and nothing is returned.
+        """
 
     @abstractmethod
-    def infer(self, role: str, samples: Sequence[Sample]) -> Iterator[tuple[Pack, Any]]:
+    def infer(self, role: str, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Each pack of `samples` with the model's output on it, without a gradient."""
 
     @abstractmethod
-    def whole_model(self, role: str) -> AbstractContextManager[CausalLM]:
+    def whole_model(self, role: str) -> AbstractContextManager[Any]:
         """The model with its current weights, all on this device, to sample from."""
 
     @abstractmethod

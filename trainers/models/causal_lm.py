@@ -14,7 +14,9 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
+from trainers.models import nf4
 from trainers.models.attention import Attend
+from trainers.models.base import Model
 from trainers.models.head import LogitRule, log_probs
 from trainers.models.tree_attention import TreeAttention
 
@@ -24,7 +26,7 @@ class Scores(NamedTuple):
     entropy: Tensor
 
 
-class CausalLM(torch.nn.Module):
+class CausalLM(Model):
     """The plain path: the stock forward, on one sequence at a time. It serves any model."""
 
     def __init__(self, stock: Any, temperature: float = 1.0) -> None:
@@ -38,14 +40,15 @@ class CausalLM(torch.nn.Module):
         return self.stock.device
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """Parameters by the names that they have in checkpoints."""
         return self.stock.named_parameters()
 
     def needs_fp32(self, name: str) -> bool:
         return any(part in name for part in getattr(self.stock, "_keep_in_fp32_modules_strict", None) or ())
 
+    def compute_in(self, dtype: torch.dtype) -> None:
+        nf4.compute_in(self.stock, dtype)
+
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
-        """The forward passes that cover `samples`."""
         return (Pack([sample], Tree.of([sample.inputs]), self.device) for sample in samples)
 
     def forward(self, pack: Pack) -> Scores:
@@ -54,6 +57,11 @@ class CausalLM(torch.nn.Module):
         everything = (logits.float() / self.temperature).log_softmax(-1)
         entropy = torch.special.entr(everything.detach().exp()).sum(-1)
         return Scores(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
+
+    def states(self, pack: Pack) -> Tensor:
+        """The last hidden state of each token of the pack's tree."""
+        tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
+        return self.stock.base_model(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
@@ -77,9 +85,11 @@ class PackedLM(CausalLM):
         return make_packs(samples, micro_tokens, self.device)
 
     def forward(self, pack: Pack) -> Scores:
-        hidden = self.hidden(pack.tree.tokens, pack.tree.positions, TreeAttention(pack.tree))
-        rule = dataclasses.replace(self._rule, temperature=self.temperature)
-        return Scores(*log_probs(hidden, self.stock.get_output_embeddings(), rule, pack.sources, pack.targets))
+        head, rule = self.stock.get_output_embeddings(), dataclasses.replace(self._rule, temperature=self.temperature)
+        return Scores(*log_probs(self.states(pack), head, rule, pack.sources, pack.targets))
+
+    def states(self, pack: Pack) -> Tensor:
+        return self.hidden(pack.tree.tokens, pack.tree.positions, TreeAttention(pack.tree))
 
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""

@@ -20,7 +20,7 @@ KEY_METRICS = {
     "grad_norm": ("grad", ".3g"),
     "e2e_tps": ("tok/s", ",.0f"),
 }
-EVAL_METRICS = {"eval/accuracy": ("accuracy", ".1%"), "eval/reward": ("reward", ".3f")}
+EVAL_METRICS = {"eval/loss": ("loss", ".4f"), "eval/accuracy": ("accuracy", ".1%"), "eval/reward": ("reward", ".3f")}
 EXAMPLE_CHARACTERS = 400
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)

@@ -1,1 +1,1 @@
-"""Scoring responses, in a process that can be killed."""
+"""Scoring responses. Code that may hang runs in a process that can be killed."""

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+NOT_APPLICABLE = "returned None"  # a failure, unless another part of a mix has a score
+
 
 @dataclass(frozen=True)
 class Attempts:
@@ -23,3 +25,12 @@ class Reward(Protocol):
 
     def __call__(self, attempts: Attempts) -> Sequence[Any]:
         """A number for each response."""
+
+
+class Scorer(Protocol):
+    """A rank's handle on a reward, wherever that runs."""
+
+    def score(self, attempts: Attempts) -> list[float | str]:
+        """For each response, its score or why it has none."""
+
+    def close(self) -> None: ...

@@ -25,7 +25,6 @@ class RewardProcess:
         self._start()
 
     def score(self, attempts: Attempts) -> list[float | str]:
-        """For each response, its score or why it has none."""
         try:
             self._connection.send(attempts)
             if self._connection.poll(self._timeout):

@@ -1,16 +1,13 @@
 """reward=python: the user's function, called as TRL calls it."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from trainers.config.errors import ConfigError, brief
+from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
+from trainers.config.targets import load_target
 from trainers.rewards.base import Attempts
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
@@ -19,7 +16,7 @@ _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 class PythonReward:
     def __init__(self, config: Config) -> None:
         self._name = str(config.reward.function)
-        self._function = _load(self._name)
+        self._function = load_target("reward.function", self._name)
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -52,28 +49,3 @@ class PythonReward:
             arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
         result = self._function(**arguments)
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-def _load(target: str) -> Callable[..., Any]:
-    where, _, name = target.rpartition(":")
-    path = Path(where).expanduser()
-    if where.endswith(".py") and not path.is_file():
-        raise ConfigError(f"reward.function={target}: there is no file {path.absolute()}.")
-    try:
-        module = _run_file(path) if where.endswith(".py") else importlib.import_module(where)
-    except Exception as error:  # the user's code can raise anything
-        raise ConfigError(f"reward.function={target}: importing {where} fails ({brief(error)}).") from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise ConfigError(f"reward.function={target}: {where} has no function `{name}`. It has {found}.")
-    return function
-
-
-def _run_file(path: Path) -> Any:
-    sys.path.append(str(path.absolute().parent))  # so that it can import its neighbours
-    spec = importlib.util.spec_from_file_location("user_reward", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.handoff import die_with_parent
-from trainers.rewards.base import Attempts, Reward
+from trainers.rewards.base import NOT_APPLICABLE, Attempts, Reward
 from trainers.rewards.math import MathReward
 from trainers.rewards.python import PythonReward
 
@@ -47,7 +47,7 @@ def _number(value: Any) -> float | str:
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(value):
             return float(value)
-    return f"returned {value!r:.60}"
+    return NOT_APPLICABLE if value is None else f"returned {value!r:.60}"
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch import Tensor
 from trainers.config.schema import Config
 from trainers.data.tree import grow_trees
 from trainers.devices import Device
+from trainers.models import lora
 from trainers.models.attention import Layer
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.rollout import plain
@@ -33,11 +34,12 @@ class BuiltinSampler:
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
-        if isinstance(model, PackedLM):
-            with prepacked(model):
-                yield functools.partial(self._generate, model, on_progress)
-        else:
-            yield functools.partial(plain.generate, model, on_progress)
+        with lora.merged(model.stock, self._device.free_bytes()):
+            if isinstance(model, PackedLM):
+                with prepacked(model):
+                    yield functools.partial(self._generate, model, on_progress)
+            else:
+                yield functools.partial(plain.generate, model, on_progress)
 
     @torch.inference_mode()
     def _generate(

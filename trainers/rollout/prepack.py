@@ -31,7 +31,9 @@ def prepacked(model: torch.nn.Module) -> Iterator[None]:
 def _can_pack(weight: Tensor) -> bool:
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
-    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
 
 
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

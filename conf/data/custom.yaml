@@ -1,0 +1,2 @@
+# Your own Dataset, in data.dataset.
+source: custom

@@ -1,0 +1,17 @@
+# @package _global_
+# DAPO from an SFT adapter, given as model.lora.init. The policy and its frozen reference share one base.
+defaults:
+  - override /hw: cuda8
+  - override /model: qwen3_8b
+  - override /data: gsm8k
+  - override /algo: dapo
+model:
+  gradient_checkpointing: true
+  lora:
+    init: ???
+algo:
+  kl_coef: 0.001
+rollout:
+  max_new_tokens: 2048
+optim:
+  lr: 1.0e-5

@@ -1,0 +1,2 @@
+# Your own nn.Module, in model.module.
+module: {}

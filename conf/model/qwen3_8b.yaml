@@ -1,0 +1,1 @@
+path: Qwen/Qwen3-8B

@@ -1,0 +1,2 @@
+# Moments in 8 bits, through bitsandbytes.
+name: adamw_8bit

@@ -1,0 +1,2 @@
+name: model
+path: ???

@@ -1,0 +1,1 @@
+_target_: examples/flow_matching/trajectories.py:Endless

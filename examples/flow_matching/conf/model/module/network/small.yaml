@@ -1,0 +1,3 @@
+_target_: examples/flow_matching/policy.py:mlp
+width: 128
+depth: 3

@@ -1,0 +1,62 @@
+"""A user's own modules and datasets. Rows are points near a line."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+SETTINGS = [
+    *("algo=custom", f"model.module._target_={Path(__file__)}:Line", "model.module.dropout=0.2"),
+    *("train.steps=4", "train.batch_size=7", "train.micro_rows=2", "train.precision=fp32"),
+    *("optim.lr=0.1", "optim.eps=1e-3", "logger=[]"),
+]
+
+
+class Line(nn.Module):
+    """Only rows with a positive target count, so micro-batches have different counts."""
+
+    def __init__(self, dropout=0.0, frozen=False, norm=None, returns="sums"):
+        super().__init__()
+        self.norm, self.dropout, self.returns = norm or nn.Identity(), nn.Dropout(dropout), returns
+        self.layer = nn.Linear(2, 1).requires_grad_(not frozen)
+        nn.init.ones_(self.layer.weight)
+        nn.init.zeros_(self.layer.bias)
+
+    def forward(self, batch):
+        inputs, targets = batch
+        errors = (self.layer(self.dropout(self.norm(inputs)))[:, 0] - targets)[targets > 0]
+        if self.returns == "mean":
+            return errors.square().mean()
+        if self.returns == "detached":
+            errors = errors.detach()
+        return errors.square().sum(), len(errors), {"error": errors.abs().sum()}
+
+
+class Points(torch.utils.data.Dataset):
+    def __init__(self, size=10, shift=0.0):
+        self.inputs = torch.stack([torch.linspace(-1, 2, size), torch.arange(size) % 3], dim=1)
+        self.targets = self.inputs @ torch.tensor([3.0, -1.0]) + shift
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.targets[index]
+
+
+class Noisy(Points):
+    def __getitem__(self, index):
+        return self.inputs[index] + torch.randn(2) / 10, self.targets[index]
+
+
+class Flowing(torch.utils.data.IterableDataset):
+    def __init__(self, noisy=True):
+        self.rows = Noisy() if noisy else Points()
+
+    def __iter__(self):
+        return (self.rows[index] for index in range(10))
+
+
+def collate(rows, scale):
+    inputs, targets = zip(*rows, strict=True)
+    return torch.stack(inputs), torch.stack(targets) * scale

@@ -1,0 +1,120 @@
+"""What algorithms with PPO's clipped loss share, wherever their advantages come from."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from trainers.algorithms.advantages import overlong_penalty
+from trainers.algorithms.losses import policy_loss, sequence_mean, weigh
+from trainers.algorithms.online import OnlineAlgorithm, spread
+from trainers.algorithms.rollouts import Group
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample, share
+from trainers.engines.base import ACTOR, Engine, Role
+from trainers.models.causal_lm import Scores
+from trainers.reporting.jsonl import write_rollouts
+
+REFERENCE = "reference"
+LOSS_METRICS = ("actor/pg_loss", "actor/pg_clipfrac", "actor/ppo_kl", "actor/kl_loss")
+
+Shares = Sequence[list[Sample]]  # this rank's part of each mini-batch
+
+
+class ClippedPolicy(OnlineAlgorithm):
+    def roles(self) -> dict[str, Role]:
+        roles = {ACTOR: self.role(trainable=True)}
+        if self.context.config.algo.kl_coef:
+            roles[REFERENCE] = self.role(trainable=False)
+        return roles
+
+    def metrics(self, measured: dict[str, float]) -> dict[str, float]:
+        return super().metrics(dict.fromkeys(LOSS_METRICS, 0.0) | measured)
+
+    def rewards(self, group: Group) -> np.ndarray:
+        config = self.context.config
+        lengths = np.array([len(response.ids) for response in group.responses])
+        return group.scores + overlong_penalty(lengths, config.rollout.max_new_tokens, config.algo.overlong_buffer)
+
+    def samples(self, step: int, groups: Sequence[Group], **columns: Sequence[np.ndarray]) -> list[list[Sample]]:
+        """Each group's samples. `columns`, `reward` among them, have a number for each, which is also reported."""
+        everything = np.concatenate([[], *columns["reward"]])
+        self.step_metrics |= spread("reward", everything[~np.isnan(everything)])
+        rows = [{name: column[i] for name, column in columns.items()} for i in range(len(groups))]
+        if self.context.config.rollout.dump and self.context.peers.is_first:
+            records = (record for pair in zip(groups, rows, strict=True) for record in self._records(*pair))
+            write_rollouts(self.context.folder, step, records)
+        return [list(self._samples(*pair)) for pair in zip(groups, rows, strict=True)]
+
+    def mini_batches(
+        self, groups: Sequence[list[Sample]], is_needed: Callable[[Sample], bool] = lambda _: True
+    ) -> list[list[Sample]]:
+        """This rank's share of each mini-batch that has any loss, weighted as parts of the whole.
+
+        A sample that is not needed counts in the weights, and is not computed.
+        """
+        config, peers = self.context.config, self.context.peers
+        size, shares = config.train.mini_batch_size or config.train.batch_size, []
+        for start in range(0, len(groups), size):
+            if samples := [s for group in groups[start : start + size] for s in group if s.loss_mask.any()]:
+                weigh(samples, config.algo.loss_aggregation, config.rollout.max_new_tokens)
+                samples = list(filter(is_needed, samples))
+                computed = sum(s.loss_mask.sum() for s in samples)
+                for sample in samples:
+                    sample.fill("mean_weight", 1 / computed)
+                shares.append(share(samples, peers.rank, peers.size))
+        return shares
+
+    def record_old(self, engine: Engine, shares: Shares) -> None:
+        self._record(engine, ACTOR, shares, "old_log_prob", "old_log_p")
+
+    def record_reference(self, engine: Engine, shares: Shares) -> None:
+        if self.context.config.algo.kl_coef:
+            self._record(engine, REFERENCE, shares, "reference_log_prob", "reference_model")
+
+    def clipped_loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        algo = self.context.config.algo
+        if not pack.has("old_log_prob"):
+            pack.keep("old_log_prob", scores.log_probs)
+        old, weights, mean = (pack.values(name) for name in ("old_log_prob", "weight", "mean_weight"))
+        log_ratio = scores.log_probs - old
+        if algo.ratio == "sequence":
+            log_ratio = sequence_mean(log_ratio, pack.counts)
+        per_token, is_clipped = policy_loss(
+            log_ratio, pack.values("advantage"), algo.clip_low, algo.clip_high, algo.clip_dual
+        )
+        loss = (weights * per_token).sum()
+        return loss, {
+            "actor/pg_loss": loss,
+            "actor/pg_clipfrac": (mean * is_clipped).sum(),
+            "actor/ppo_kl": (mean * (old - scores.log_probs)).sum(),
+            "actor/entropy": (mean * scores.entropy).sum(),
+            "rollout/logprob_gap": (mean * (old - pack.values("sampled_log_prob")).abs()).sum(),
+        }
+
+    def _record(self, engine: Engine, role: str, shares: Shares, name: str, phase: str) -> None:
+        for mine in shares:  # in the packs of its update, so that rounding alone never moves a ratio from 1
+            with self.context.timer(phase):
+                for pack, scores in engine.infer(role, mine):
+                    pack.keep(name, scores.log_probs)
+
+    def _samples(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[Sample]:
+        for i, (response, score) in enumerate(zip(group.responses, group.scores, strict=True)):
+            is_masked = np.isnan(score) or (response.truncated and self.context.config.algo.mask_truncated)
+            sample = Sample(group.prompt.ids, response.ids, np.full(len(response.ids), not is_masked))
+            sample.values["sampled_log_prob"] = response.log_probs
+            for name, column in columns.items():
+                sample.fill(name, column[i])
+            yield sample
+
+    def _records(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[dict[str, object]]:
+        for i, response in enumerate(group.responses):
+            yield {
+                "group": group.position,
+                "prompt": group.prompt.content,
+                "response": self.rollouts.text(response),
+                "prompt_ids": group.prompt.ids.tolist(),
+                "response_ids": response.ids.tolist(),
+                "score": float(group.scores[i]),
+                **{name: float(column[i]) for name, column in columns.items()},
+            }

@@ -1,0 +1,138 @@
+"""algo=custom: the user's own module, with its own loss, on the user's own dataset."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from trainers.algorithms.base import Algorithm, Context
+from trainers.config.errors import ConfigError
+from trainers.config.targets import instantiate, load_target
+from trainers.data.loader import Batch, Batcher, is_iterable, load_in_order, seed_all
+from trainers.data.stream import Stream
+from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.models.user_module import Sums, UserModule
+
+log = logging.getLogger(__name__)
+
+TRAIN_STREAM, EVAL_STREAM, BUILDING = range(3)
+COUNT = "count"
+
+
+class Custom(Algorithm):
+    """A batch is cut into micro-batches of `train.micro_rows` first, and those are dealt to the ranks.
+
+    So the module meets the same micro-batches, with the same random numbers, on any number of ranks.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, data = context.config, context.config.data
+        self._dataset = self._build("data.dataset", data.dataset)
+        self._held_out = self._build("data.eval_dataset", data.eval_dataset) if data.eval_dataset else None
+        self._collate = _collator(data.collator)
+        self.rows = len(self._dataset) if hasattr(self._dataset, "__len__") else None
+        if self.rows == 0:
+            raise ConfigError("data.dataset has no rows.")
+        if is_iterable(self._dataset) and data.workers > 1:
+            raise ConfigError("An iterable dataset has one order, and so one reader. Set data.workers to 0 or 1.")
+        if not (self._held_out is None or hasattr(self._held_out, "__len__") or config.eval.max_rows):
+            raise ConfigError("data.eval_dataset has no length, and may have no end. Set eval.max_rows.")
+        self._cursor = 0
+        self._loader: Iterator[Batch] | None = None
+        if (pieces := len(self._cut(range(config.train.batch_size)))) < context.peers.size:
+            log.warning(f"A batch has {pieces} micro-batches, so some of the ranks are idle. Lower train.micro_rows.")
+
+    def roles(self) -> dict[str, Role]:
+        def build() -> UserModule:
+            model = UserModule(self._build("model.module", self.context.config.model.module), self.context.device.place)
+            # Its constructor may draw from a generator that no seed of ours reaches.
+            self.context.peers.copy_from_first([*model.parameters(), *model.buffers()])
+            return model
+
+        return {ACTOR: Role(build, trainable=True)}
+
+    def plan(self) -> dict[str, str]:
+        config = self.context.config
+        return {
+            "model": config.model.module["_target_"],
+            "data": config.data.dataset["_target_"] + (f": {self.rows:,} rows" if self.rows else ""),
+            "batch": f"{config.train.batch_size} rows, {config.train.micro_rows} at a time",
+        }
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        config, size = self.context.config, self.context.config.train.batch_size
+        if self._loader is None:
+            order = None if is_iterable(self._dataset) else Stream(range(len(self._dataset)), config.seed, config.data.shuffle)
+            batcher = Batcher(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
+            starts = itertools.count(self._cursor, size)
+            wanted = (piece for start in starts for piece in self._mine(range(start, start + size)))
+            self._loader = load_in_order(batcher, wanted, config.data.workers)
+        with self.context.timer("data"):
+            mine = [next(self._loader) for _ in self._mine(range(size))]
+        self._cursor += size
+        self.step_metrics = {"global_batch_size": size} | ({"epoch": self._cursor / self.rows} if self.rows else {})
+        yield Update(mine, self.loss, divisor=COUNT)
+
+    def loss(self, sums: Sums, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        return sums.loss, {**sums.metrics, COUNT: sums.total}
+
+    def metrics(self, measured: dict[str, float]) -> dict[str, float]:
+        others = {name: value for name, value in measured.items() if name != COUNT}
+        return super().metrics(others | {"tokens": measured.get(COUNT, 0)})
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if self._held_out is None:
+            return {}
+        config, peers, dataset = self.context.config, self.context.peers, self._held_out
+        if is_iterable(dataset):
+            seed_all((config.seed, EVAL_STREAM))
+            dataset = list(itertools.islice(dataset, config.eval.max_rows))
+        order = range(len(dataset))[: config.eval.max_rows]
+        batcher = Batcher(dataset, order, self._collate, (config.seed, EVAL_STREAM))
+        sums: Counter[str] = Counter()
+        for batch in load_in_order(batcher, self._mine(order), config.data.workers):
+            for _, output in engine.infer(ACTOR, [batch]):
+                loss, metrics = self.loss(output, batch)
+                sums.update({name: value.item() for name, value in {"loss": loss, **metrics}.items()})
+        peers.wait()
+        totals = peers.total(sums)
+        if not (count := totals.pop(COUNT, 0)):
+            raise ConfigError("data.eval_dataset has no rows, or the module counts nothing in them.")
+        return {f"eval/{name}": value / count for name, value in totals.items()}
+
+    def state(self) -> dict[str, Any]:
+        return {"cursor": self._cursor}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._cursor = state["cursor"]
+
+    def save(self, actor: UserModule, weights: dict[str, Tensor], folder: Path) -> None:
+        actor.save(folder)
+
+    def close(self) -> None:
+        self._loader = None  # which ends its workers
+
+    def _build(self, key: str, node: dict[str, Any]) -> Any:
+        seed_all((self.context.config.seed, BUILDING, *key.encode()))
+        return instantiate(key, node)
+
+    def _cut(self, rows: range) -> list[range]:
+        size = self.context.config.train.micro_rows
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _mine(self, rows: range) -> list[range]:
+        return self._cut(rows)[self.context.peers.rank :: self.context.peers.size]
+
+
+def _collator(node: dict[str, Any]) -> Any:
+    """A class is built from its keys, and a function is given them beside the rows."""
+    if not node:
+        return default_collate
+    is_class = isinstance(load_target("data.collator._target_", node["_target_"]), type)
+    return instantiate("data.collator", {"_partial_": not is_class, **node})

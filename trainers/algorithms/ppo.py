@@ -1,0 +1,116 @@
+"""algo=ppo: advantages by GAE from a learned critic, and the KL penalty in the reward."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainers.algorithms.advantages import adapt_kl_coef, gae
+from trainers.algorithms.base import Context
+from trainers.algorithms.clipped import ClippedPolicy
+from trainers.algorithms.losses import value_loss
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample
+from trainers.engines.base import Engine, Role, Update
+
+log = logging.getLogger(__name__)
+
+CRITIC = "critic"
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: float
+    variance: float  # unbiased
+
+
+class PPO(ClippedPolicy):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        algo = context.config.algo
+        self._kl_coef = algo.kl_coef
+        if algo.critic_warmup >= (context.config.train.steps or math.inf):
+            log.warning("algo.critic_warmup covers all of train.steps, so the policy will not change.")
+        self._critic_files = context.model.open_critic(algo.critic_path, self.longest) if algo.critic_path else None
+
+    def roles(self) -> dict[str, Role]:
+        config = self.context.config
+        lr_scale = config.algo.critic_lr / config.optim.lr if config.algo.critic_lr else 10.0
+        critic = Role(lambda: self.context.model.critic(self.longest, self._critic_files), True, lr_scale)
+        return super().roles() | {CRITIC: critic}
+
+    def plan(self) -> dict[str, str]:
+        config = self.context.config
+        rate = self.roles()[CRITIC].lr_scale * config.optim.lr
+        alone = f", alone for {config.algo.critic_warmup} steps" if config.algo.critic_warmup else ""
+        return super().plan() | {"critic": f"from {config.algo.critic_path or 'the policy'}, at {rate:g}{alone}"}
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        algo = self.context.config.algo
+        groups = self.next_groups(engine, step)
+        shares = self.mini_batches(self.samples(step, groups, reward=[self.rewards(group) for group in groups]))
+        if not shares:
+            return
+        mine = [sample for part in shares for sample in part]
+        self.record_reference(engine, shares)
+        # Without a KL penalty, the first update's own forward pass gives its old log-probs in time.
+        self.record_old(engine, shares if algo.kl_coef else shares[1:])
+        with self.context.timer("values"):
+            for pack, values in engine.infer(CRITIC, mine):
+                pack.keep("old_value", values)
+        self.context.peers.wait()
+        self._estimate(mine)
+        for part in shares * algo.epochs_per_rollout:
+            yield Update(part, self.critic_loss, CRITIC)
+            if step > algo.critic_warmup:
+                yield Update(part, self.clipped_loss)
+
+    def critic_loss(self, values: Tensor, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        clip = self.context.config.algo.clip_value
+        per_token, is_clipped = value_loss(values, pack.values("old_value"), pack.values("return"), clip)
+        loss = (pack.values("weight") * per_token).sum()
+        return loss, {"critic/vf_loss": loss, "critic/vf_clipfrac": (pack.values("mean_weight") * is_clipped).sum()}
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"kl_coef": self._kl_coef}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state({key: value for key, value in state.items() if key != "kl_coef"})
+        if self.context.config.algo.kl_target and state["kl_coef"]:  # a fixed coefficient is the config's to change
+            self._kl_coef = state["kl_coef"]
+
+    def _estimate(self, samples: Sequence[Sample]) -> None:
+        """Give this rank's samples their returns, and their advantages whitened over the whole batch."""
+        algo = self.context.config.algo
+        kls, advantages, returns = [], [], []
+        for sample in samples:
+            values = sample.on_targets("old_value")
+            kl = sample.on_targets("old_log_prob") - sample.on_targets("reference_log_prob") if algo.kl_coef else 0 * values
+            rewards = -self._kl_coef * kl
+            rewards[-1] += sample.values["reward"][-1]
+            kls.append(kl.mean(keepdims=True))
+            advantages.append(gae(rewards, values, algo.gamma, algo.lam))
+            returns.append(advantages[-1] + values)
+        kl, advantage, target = (self._moments(arrays) for arrays in (kls, advantages, returns))
+        for sample, own, wanted in zip(samples, advantages, returns, strict=True):
+            sample.set_on_targets("advantage", (own - advantage.mean) / np.sqrt(advantage.variance + 1e-8))
+            sample.set_on_targets("return", wanted)
+        self.step_metrics |= {
+            "critic/explained_variance": 1 - advantage.variance / target.variance if target.variance else 0.0,
+            "actor/reward_kl": kl.mean,
+            "actor/kl_coef": self._kl_coef,
+        }
+        if algo.kl_target:
+            self._kl_coef = adapt_kl_coef(self._kl_coef, kl.mean, algo.kl_target, kl.count / algo.kl_horizon)
+
+    def _moments(self, arrays: Sequence[np.ndarray]) -> Moments:
+        """Over all ranks."""
+        mine, peers = np.concatenate([[], *arrays]), self.context.peers
+        count = sum(peers.gather(len(mine)))
+        mean = sum(peers.gather(float(mine.sum()))) / count
+        return Moments(count, mean, sum(peers.gather(float(np.square(mine - mean).sum()))) / max(count - 1, 1))

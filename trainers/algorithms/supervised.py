@@ -1,0 +1,122 @@
+"""algo=sft: cross-entropy on the assistant's tokens."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trainers.algorithms.base import Algorithm, Context
+from trainers.algorithms.losses import weigh
+from trainers.config.errors import ConfigError
+from trainers.data.chat import Chat
+from trainers.data.demonstrations import Demonstration, Demonstrator
+from trainers.data.loader import load_in_order
+from trainers.data.pack import Pack
+from trainers.data.prompts import check_vocabulary
+from trainers.data.sample import Sample, share
+from trainers.data.sources import Row, read_rows, source_name
+from trainers.data.stream import Stream
+from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.models.causal_lm import Scores
+
+log = logging.getLogger(__name__)
+
+CHUNK = 256  # rows that a loader worker takes at a time
+
+
+class Supervised(Algorithm):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, model = context.config, context.model
+        limit, most = config.data.max_length, model.context_length
+        if limit and most and limit > most:
+            raise ConfigError(f"data.max_length={limit} exceeds the model's context of {most} tokens. Lower it.")
+        self._chat = Chat(config.data, model.tokenizer, model.stop_ids)
+        self._demonstrator = Demonstrator(config.data, self._chat, limit or most)
+        self._train = self._read("train")
+        self._held_out = self._read("eval", config.eval.max_rows) if config.data.eval else []
+        self._longest = max(len(one.ids) for one in self._train + self._held_out)
+        self.rows, self._stream = len(self._train), Stream(self._train, config.seed, config.data.shuffle)
+        self._cursor = 0
+        self._chat.adopt(has_messages := any(one.is_chat for one in self._train))
+        if has_messages and self._chat.closing_token:
+            model.end_with(self._chat.closing_token)
+
+    def roles(self) -> dict[str, Role]:
+        return {ACTOR: Role(lambda: self.context.model.policy(1.0, self._longest), trainable=True)}
+
+    def plan(self) -> dict[str, str]:
+        config = self.context.config
+        tokens, targets = sum(len(one.ids) for one in self._train), sum(one.is_target.sum() for one in self._train)
+        return {
+            "model": self.context.model.describe(),
+            "data": f"{source_name(config.data)}: {len(self._train):,} rows, {len(self._held_out) or 'none'} held out",
+            "batch": f"{config.train.batch_size} rows",
+            "lengths": f"up to {self._longest} tokens; {targets:,} of all {tokens:,} carry loss",
+        }
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        config, peers = self.context.config, self.context.peers
+        batch = [self._stream[self._cursor + offset] for offset in range(config.train.batch_size)]
+        self._cursor += len(batch)
+        samples = _samples(batch)
+        self.step_metrics = {
+            "tokens": sum(len(s.prompt_ids) + len(s.response_ids) for s in samples),
+            "global_batch_size": len(batch),
+            "epoch": self._cursor / len(self._train),
+            "data/target_tokens": int(sum(s.loss_mask.sum() for s in samples)),
+            "data/cut_rows": sum(one.is_cut for one in batch),
+            "data/rows_without_target": len(batch) - len(samples),
+        }
+        if samples:
+            weigh(samples, config.algo.loss_aggregation, self._demonstrator.max_length or self._longest)
+            yield Update(share(samples, peers.rank, peers.size), self.loss)
+
+    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        return -(pack.values("weight") * scores.log_probs).sum(), {}
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if not self._held_out:
+            return {}
+        peers, samples = self.context.peers, _samples(self._held_out)
+        mine = share(samples, peers.rank, peers.size)
+        loss = -sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
+        peers.wait()
+        return {"eval/loss": sum(peers.gather(loss)) / int(sum(s.loss_mask.sum() for s in samples))}
+
+    def state(self) -> dict[str, Any]:
+        return {"cursor": self._cursor}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._cursor = state["cursor"]
+
+    def _read(self, split: str, limit: int | None = None) -> list[Demonstration]:
+        data = self.context.config.data
+        rows = read_rows(data, split)[:limit]
+        found: list[Demonstration] = []
+        for chunk in load_in_order(
+            lambda start: [self._demonstrator(row) for row in rows[start : start + CHUNK]],
+            range(0, len(rows), CHUNK),
+            data.workers,
+        ):
+            found += chunk
+            self.context.peers.beat()
+        check_vocabulary((one.ids for one in found), self.context.model.vocabulary)
+        self._report(f"data.{split}", rows, found)
+        return found
+
+    def _report(self, key: str, rows: Sequence[Row], found: Sequence[Demonstration]) -> None:
+        limit = f"data.max_length={self._demonstrator.max_length}"
+        cut = [row for row, one in zip(rows, found, strict=True) if one.is_cut]
+        empty = [row for row, one in zip(rows, found, strict=True) if not one.is_target.any()]
+        if len(empty) == len(rows):
+            fix = f"Raise {limit}." if cut else "Each needs an assistant's turn, or some text."
+            raise ConfigError(f"No row of {key} has a token to train on. {fix}")
+        for some, what in ((cut, f"are cut at {limit}"), (empty, "have no token to train on")):
+            if some:
+                log.warning(f"{len(some):,} of {len(rows):,} rows of {key} {what}. The first is {some[0].origin}.")
+
+
+def _samples(demonstrations: Iterable[Demonstration]) -> list[Sample]:
+    return [sample for one in demonstrations if (sample := one.sample())]

@@ -1,0 +1,60 @@
+"""Code that a config names: `module.NAME`, `module:NAME` or `FILE.py:NAME`."""
+
+import functools
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trainers.config.errors import ConfigError, brief
+
+
+def load_target(key: str, target: str) -> Any:
+    """The class or function that `key` names."""
+    where, _, name = target.rpartition(":" if ":" in target else ".")
+    path = Path(where).expanduser().absolute()
+    if where.endswith(".py") and not path.is_file():
+        raise ConfigError(f"{key}={target}: there is no file {path}.")
+    try:
+        holder = _run_file(path) if where.endswith(".py") else pkgutil.resolve_name(where)
+    except Exception as error:  # the user's code can raise anything
+        raise ConfigError(f"{key}={target}: importing {where or target} fails ({brief(error)}).") from error
+    if not callable(found := getattr(holder, name, None)):
+        own = [other for other, value in vars(holder).items() if inspect.getmodule(value) is holder]
+        raise ConfigError(f"{key}={target}: {where} has no class or function `{name}`. It has {own}.")
+    return found
+
+
+def instantiate(key: str, node: Any) -> Any:
+    """Build each map that has a `_target_`, the innermost first, from its other keys.
+
+    Hydra's own function knows no file paths, and would resolve `${` in users' text a second time.
+    """
+    if isinstance(node, list):
+        return [instantiate(f"{key}.{index}", item) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    arguments = {name: instantiate(f"{key}.{name}", item) for name, item in node.items()}
+    if "_target_" not in node:
+        return arguments
+    target, positional = load_target(f"{key}._target_", str(arguments.pop("_target_"))), arguments.pop("_args_", [])
+    if arguments.pop("_partial_", False):
+        return functools.partial(target, *positional, **arguments)
+    try:
+        return target(*positional, **arguments)
+    except Exception as error:  # the user's code can raise anything
+        raise ConfigError(f"Cannot build {key} with {node['_target_']} ({brief(error)}). Check its keys.") from error
+
+
+@functools.cache
+def _run_file(path: Path) -> ModuleType:
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    # Under a name of its own: the user's file may well be called math.py.
+    spec = importlib.util.spec_from_file_location(f"user_{_run_file.cache_info().misses}_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

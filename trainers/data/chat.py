@@ -1,0 +1,131 @@
+"""Conversations as text, and where the assistant speaks in it. No template needs generation tags."""
+
+import functools
+import json
+import logging
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trainers.config.errors import ConfigError, brief
+from trainers.config.schema import DataConfig
+from trainers.data.sources import Row
+
+log = logging.getLogger(__name__)
+
+Messages = list[dict[str, Any]]
+
+# For messages to a base model, which has no template of its own.
+PLAIN = (
+    "{{ bos_token if bos_token and bos_token != eos_token }}"
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+_MARK = "\ue000"  # of private use, so no template treats it specially
+
+
+def is_chat(content: Any) -> bool:
+    return isinstance(content, list) and bool(content) and all(map(_is_message, content))
+
+
+def _is_message(item: Any) -> bool:
+    if not (isinstance(item, dict) and isinstance(item.get("role"), str)):
+        return False
+    return isinstance(item.get("content"), str) or (item.get("content") is None and bool(item.get("tool_calls")))
+
+
+class Chat:
+    def __init__(self, data: DataConfig, tokenizer: Any, stop_ids: Collection[int] = ()) -> None:
+        self.tokenizer, self._stop_ids, self._variables = tokenizer, stop_ids, data.chat_template_kwargs
+        self.template = _template(data, tokenizer)  # with none, text is sent as it is
+
+    def adopt(self, has_messages: bool) -> None:
+        """Leave the template in use on the tokenizer, which is exported with the model."""
+        if self.template is None and has_messages:
+            log.warning("There is no chat template, so turns are written `User: ...`. Set data.chat_template for another form.")
+            self.tokenizer.chat_template = PLAIN
+        elif self.template and not (self.tokenizer.chat_template and self.template == self.tokenizer.get_chat_template()):
+            self.tokenizer.chat_template = self.template
+
+    def render(self, messages: Messages, row: Row, **options: bool) -> str:
+        try:
+            tools = row.columns.get("tools") or None
+            settings = {"tools": json.loads(tools) if isinstance(tools, str) else tools, **self._variables, **options}
+            return self.tokenizer.apply_chat_template(messages, chat_template=self.template or PLAIN, tokenize=False, **settings)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"The chat template fails on {row.origin} ({brief(error)}). Correct the row or data.chat_template."
+            ) from None
+
+    def encode(self, text: str, origin: str, is_rendered: bool) -> list[int]:
+        """A template writes its own special tokens; plain text gets the tokenizer's."""
+        try:
+            return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"]
+        except TypeError:
+            raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
+
+    def assistant_spans(self, messages: Messages, first: int, row: Row) -> tuple[str, list[tuple[int, int]]]:
+        """The whole conversation, and each assistant's turn from message `first` on, with its closing token."""
+        text, spans = self.render(messages, row), []
+        for index in range(first, len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            start, end = self._locate(messages, index, text, row)
+            closer = self._closers.search(text, end)
+            if closer and (messages[index].get("tool_calls") or not text[end : closer.start()].strip()):
+                end = closer.end()
+            elif index == len(messages) - 1:  # the template closes no turn, and the model must still learn to stop
+                text = text[:end] + (self.tokenizer.eos_token or "")
+                end = len(text)
+            spans.append((start, end))
+        return text, spans
+
+    def _locate(self, messages: Messages, index: int, text: str, row: Row) -> tuple[int, int]:
+        """Where a turn starts and its content ends.
+
+        Rendering turn by turn is not enough: a template may drop earlier thinking, or move the system prompt.
+        So the turn's content is replaced by a mark, and the text is compared with what stands around that.
+        """
+        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
+        before, mark, after = self.render(marked, row).partition(_MARK)
+        prompt = self.render(messages[:index], row, add_generation_prompt=True) if index else None
+        if prompt and text.startswith(prompt):
+            start = len(prompt)
+        elif mark:
+            start = len(os.path.commonprefix([before, text]))
+        else:
+            raise ConfigError(f"{row.origin}: the chat template does not show message {index + 1}. Check data.chat_template.")
+        return start, max(start, len(text) - len(after)) if mark and text.endswith(after) else start
+
+    @functools.cached_property
+    def closing_token(self) -> str | None:
+        """The special token that the template puts after an assistant's words."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        after = self.render(turns, Row({}, "a question and its answer")).partition(_MARK)[2].lstrip()
+        return max((t for t in self.tokenizer.get_added_vocab() if after.startswith(t)), key=len, default=None)
+
+    @functools.cached_property
+    def _closers(self) -> re.Pattern[str]:
+        tokens = [self.closing_token, *self.tokenizer.convert_ids_to_tokens(sorted(self._stop_ids))]
+        return re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)")
+
+
+def _template(data: DataConfig, tokenizer: Any) -> str | None:
+    chosen = data.chat_template
+    if chosen is None:
+        return tokenizer.get_chat_template() if tokenizer.chat_template else None
+    if chosen.lower() in ("none", "false"):
+        return None
+    if "{{" in chosen or "{%" in chosen:
+        return chosen
+    try:
+        return Path(chosen).expanduser().read_text(encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read data.chat_template={chosen}: {error.strerror}. Give a Jinja file, Jinja text or `none`."
+        ) from None

@@ -1,0 +1,97 @@
+"""A transformers model's files: fetched once, and read as cheaply as each question allows."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from filelock import FileLock
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer
+
+from trainers.config.errors import ConfigError, brief
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a repository has
+
+
+class ModelFiles:
+    """The folder or hub id that the config has under `key`."""
+
+    def __init__(self, key: str, name: str, lock: Path, trust_remote_code: bool) -> None:
+        self.label, self._name, self._lock = f"{key}={name}", name, FileLock(lock)
+        self._trust = {"trust_remote_code": trust_remote_code}
+        self.folder = self.fetch(_SMALL_FILES)
+
+    def fetch(self, patterns: list[str]) -> Path:
+        if (folder := Path(self._name).expanduser()).is_dir():
+            return folder
+        if folder.exists() or self._name.startswith(("/", ".", "~")) or self._name.count("/") > 1:
+            raise ConfigError(f"{self.label} is not a folder. Give a model's folder, or a hub id.")
+        try:
+            with self._lock:  # the first rank downloads, and the others find the files in the cache
+                return Path(huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*"))
+        except Exception as error:  # the hub's client and the network share no base class
+            raise ConfigError(
+                f"{self.label} is not a folder, and the hub does not serve it ({brief(error)}). "
+                "Check the spelling and the connection; a gated model needs HF_TOKEN."
+            ) from error
+
+    def config(self, overrides: Mapping[str, Any]) -> Any:
+        if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
+            raise ConfigError(f"{self.label} is an adapter. Give its base model, and the adapter as model.lora.init.")
+        try:
+            config = AutoConfig.from_pretrained(self.folder, **self._trust)
+            if unknown := [key for key in overrides if not hasattr(config, key)]:
+                raise ConfigError(f"model.config.{unknown[0]} is not in this model's config. See its config.json.")
+            return AutoConfig.from_pretrained(self.folder, **overrides, **self._trust)
+        except ConfigError:
+            raise
+        except Exception as error:  # a config class validates with errors of its own
+            raise ConfigError(
+                f"{self.label} has no usable config.json ({brief(error)}). "
+                "Give a model in the transformers format; one with its own code needs model.trust_remote_code=true."
+            ) from error
+
+    def tokenizer(self, fix: str = "Set model.tokenizer.") -> Any:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, **self._trust)
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise ValueError("it has no vocabulary")
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise ConfigError(f"{self.label} has no usable tokenizer ({brief(error)}). {fix}") from error
+        return tokenizer
+
+    def weights(self, loader: Any, kind: str, optional: Collection[str] = (), **options: Any) -> Any:
+        """The model, by one of the Auto classes. No weight but the `optional` ones may be left random."""
+        for pattern in _WEIGHTS:
+            if any(self.fetch([pattern]).glob(pattern)):
+                break
+        try:
+            model, report = loader.from_pretrained(self.folder, output_loading_info=True, **options, **self._trust)
+        except Exception as error:  # damaged or ill-fitting files surface as many types
+            raise ConfigError(f"Cannot load {self.label} as {kind} ({brief(error)}).") from error
+        if missing := sorted(set(report["missing_keys"]) - set(optional)):
+            raise ConfigError(f"{self.label} is not {kind}: it lacks {missing[0]}. Check the path.")
+        return model
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """By name, each read only as far as it is sliced. There are none unless safetensors have been fetched."""
+        for path in self.folder.glob(_WEIGHTS[0]):
+            with safe_open(path, "pt") as file:
+                yield from ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+
+    def fingerprint(self) -> str | None:
+        """Tells two models of one shape apart by their first layer, however it is named, sharded or typed."""
+        rows = [
+            tensor[:1].bfloat16().float().numpy().tobytes()
+            for name, tensor in self.tensors()
+            if ".0." in name and "experts" not in name and len(tensor.get_shape()) == 2
+        ]
+        return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:16] if rows else None
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None

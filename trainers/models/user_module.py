@@ -1,0 +1,98 @@
+"""The user's own nn.Module, which computes its own loss."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from trainers.config.errors import ConfigError
+from trainers.data.loader import Batch, seed_all
+from trainers.models.base import Model
+
+
+class Sums(NamedTuple):
+    """Over a micro-batch. The loss and each metric are divided by the whole batch's count."""
+
+    loss: Tensor
+    total: Tensor  # the count
+    metrics: dict[str, Tensor]
+
+
+class UserModule(Model):
+    def __init__(self, module: Any, device: torch.device) -> None:
+        super().__init__()
+        if not isinstance(module, torch.nn.Module):
+            raise ConfigError(f"model.module builds a {type(module).__name__}, and not a torch.nn.Module.")
+        self.module, self._device, self._dtype = module.to(device), device, torch.float32
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()  # it is its own master
+
+    def split(self, samples: Sequence[Batch], micro_tokens: int) -> Iterator[Batch]:
+        return iter(samples)
+
+    def forward(self, batch: Batch) -> Sums:
+        self.module.train(torch.is_grad_enabled())
+        torch.manual_seed(seed_all(batch.key))  # the device's generator too
+        inputs = _moved(batch.content, self._device)
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            sums = _sums(self.module(inputs))
+        if torch.is_grad_enabled() and not sums.loss.requires_grad and sums.loss.item():
+            raise ConfigError("There is nothing to train: model.module's loss has no gradient. Do not detach it.")
+        return sums
+
+    def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        return self.module.named_parameters()
+
+    def named_state(self) -> Iterator[tuple[str, Tensor]]:
+        saved = self.module.state_dict().keys()
+        return ((name, buffer) for name, buffer in self.module.named_buffers() if name in saved)
+
+    def needs_fp32(self, name: str) -> bool:
+        return True  # its inputs are of any type, so autocast sets the precision
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def save(self, folder: Path) -> None:
+        # Copies, because safetensors refuses tensors that are tied, or views of one buffer.
+        tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.module.state_dict().items()}
+        save_file(tensors, folder / "model.safetensors")
+
+
+def _moved(content: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if hasattr(leaf, "to"):
+            return leaf.to(device)
+        if dataclasses.is_dataclass(leaf) or isinstance(leaf, SimpleNamespace | UserDict):
+            leaf = copy.copy(leaf)
+            names = [field.name for field in dataclasses.fields(leaf)] if dataclasses.is_dataclass(leaf) else vars(leaf)
+            for name in list(names):
+                object.__setattr__(leaf, name, _moved(getattr(leaf, name), device))  # it may be frozen
+        return leaf
+
+    return tree_map(move, content)
+
+
+def _sums(output: Any) -> Sums:
+    match output:
+        case (Tensor() as loss, int() | float() | Tensor() as count, *rest) if len(rest) < 2:
+            metrics = rest[0] if rest else {}
+            if isinstance(metrics, Mapping) and not {"loss", "count"} & metrics.keys():
+                values = [torch.as_tensor(value).float() for value in (loss, count, *metrics.values())]
+                if all(value.numel() == 1 for value in values):
+                    loss, total, *others = (value.reshape(()) for value in values)
+                    return Sums(loss, total, dict(zip(metrics, others, strict=True)))
+    shapes = tree_map(lambda leaf: f"Tensor{list(leaf.shape)}" if isinstance(leaf, Tensor) else leaf, output)
+    raise ConfigError(
+        f"model.module returned {shapes!r:.200}. It must return (loss_sum, count) or (loss_sum, count, metrics), "
+        "where each is one number, and metrics is a dict of sums under other names than `loss` and `count`."
+    )

@@ -1,0 +1,55 @@
+"""The configured reward, built from its parts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from trainers.config.schema import Config, RewardConfig
+from trainers.data.sources import Row
+from trainers.devices import Device
+from trainers.models.files import ModelFiles
+from trainers.rewards.base import NOT_APPLICABLE, Attempts, Scorer
+from trainers.rewards.model import RewardModel
+from trainers.rewards.process import RewardProcess
+
+
+def open_scorer(
+    config: Config, rows: Sequence[Row], device: Device, open_files: Callable[[str, str], ModelFiles]
+) -> Scorer:
+    def open_one(key: str, one: Config) -> Scorer:
+        return RewardModel(one, key, device, open_files) if one.reward.name == "model" else RewardProcess(one, rows)
+
+    if config.reward.name != "mix":
+        return open_one("reward", config)
+    parts = {}
+    with contextlib.ExitStack() as opened:
+        for name, part in config.reward.parts.items():
+            reward = RewardConfig(**vars(part))
+            parts[name] = part.weight, open_one(f"reward.parts.{name}", dataclasses.replace(config, reward=reward))
+            opened.callback(parts[name][1].close)
+        opened.pop_all()
+    return Mix(parts)
+
+
+class Mix:
+    """A weighted sum of the parts that apply. A response that any part fails on has no score."""
+
+    def __init__(self, parts: dict[str, tuple[float, Scorer]]) -> None:
+        self._parts = parts
+
+    def score(self, attempts: Attempts) -> list[float | str]:
+        columns = [scorer.score(attempts) for _, scorer in self._parts.values()]
+        return [self._total(results) for results in zip(*columns, strict=True)]
+
+    def _total(self, results: Sequence[float | str]) -> float | str:
+        terms = []
+        for (name, (weight, _)), result in zip(self._parts.items(), results, strict=True):
+            if not isinstance(result, str):
+                terms.append(weight * result)
+            elif result != NOT_APPLICABLE:
+                return f"{result} (in part {name})"
+        return sum(terms) if terms else NOT_APPLICABLE
+
+    def close(self) -> None:
+        for _, scorer in self._parts.values():
+            scorer.close()
