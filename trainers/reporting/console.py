@@ -50,7 +50,7 @@ def show_plan(plan: Mapping[str, str]) -> None:
 class Display(Sink):
     def __init__(self, folder: Path, steps: int, history: Sequence[Metrics]) -> None:
         self._folder, self._steps = folder, steps
-        self._evaluations = [row for row in history if EVAL_METRICS.keys() & row.keys()]
+        self._evaluations = list(filter(None, map(_evaluation, history)))
         self._example: Example | None = None
         self._seconds: list[float] = []
         self._start = time.monotonic()
@@ -73,9 +73,9 @@ class Display(Sink):
             self._bar.update(self._task, completed=step, description=line)
             if not console.is_interactive:
                 console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
-        if EVAL_METRICS.keys() & metrics.keys():
-            self._evaluations.append({"step": step, **metrics})
-            console.print(f"Held-out, at step {step}:  {_format(metrics, EVAL_METRICS)}")
+        if evaluation := _evaluation(metrics):
+            self._evaluations.append(evaluation)
+            console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}")
         if example and self._example is None:
             _show_example("Before training" if step <= 1 else f"At step {step}", example)
         self._example = example
@@ -94,6 +94,13 @@ class Display(Sink):
                     console.print(f"Held-out {label}: {first[key]:{form}} -> {last[key]:{form}}", style="bold")
         elapsed = _duration(time.monotonic() - self._start)
         console.print(f"Finished in {elapsed}. The model is in {_printable(str(self._folder / 'final'))}")
+
+
+def _evaluation(metrics: Metrics) -> Metrics:
+    found = {key: metrics[key] for key in EVAL_METRICS if key in metrics}
+    if found.get("eval/reward") == found.get("eval/accuracy"):
+        found.pop("eval/reward", None)  # a reward of 0 or 1 says the same twice
+    return found
 
 
 def _show_example(title: str, example: Example) -> None:
