@@ -16,7 +16,7 @@ from trainers.config import arguments, handoff
 from trainers.config.checks import check
 from trainers.config.compose import new_folder, to_config
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config, RewardConfig, TrainConfig
+from trainers.config.schema import Config, TrainConfig
 from trainers.config.targets import load_target
 
 
@@ -37,7 +37,6 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
         hardware.detect(composed.hw, python)
     config = to_config(composed)
     _settle_length(config.train, given)
-    _name_parts(config.reward)
     check(config, given)
     hardware.check_devices(config.hw, python)
 
@@ -79,11 +78,6 @@ def _settle_length(train: TrainConfig, given: set[str]) -> None:
         train.epochs = None
     else:
         train.steps = None
-
-
-def _name_parts(reward: RewardConfig) -> None:
-    for name, part in reward.parts.items():
-        part.name = part.name or ("python" if part.function else "model" if part.path else name)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from launchers.job import Job, make_job, start
-from trainers.config.errors import RunError
+from trainers.config.errors import ConfigError, RunError
 
 
 class SweepLauncher(Launcher):
@@ -21,19 +21,18 @@ class SweepLauncher(Launcher):
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         numbered = dict(enumerate(job_overrides, initial_job_idx))
         jobs = {number: self._job(number, overrides) for number, overrides in numbered.items()}
-        results = []
+        failed: dict[int, RunError] = {}
         for number, overrides in numbered.items():
             print(f"Job {number}: {' '.join(self._swept(overrides))}", flush=True)
-            result = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
             try:
                 start(jobs[number])
             except RunError as error:
-                # The sweeper raises this once the other jobs have had their turn.
                 print(f"Job {number} failed: {error}", file=sys.stderr)
-                result.status = JobStatus.FAILED
-                result.return_value = type(error)(f"Job {number} of the sweep failed; see above.")
-            results.append(result)
-        return results
+                failed[number] = error
+        if failed:
+            kind = ConfigError if all(isinstance(error, ConfigError) for error in failed.values()) else RunError
+            raise kind(f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(map(str, failed))}. See above.")
+        return [JobReturn(overrides=overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
 
     def _job(self, number: int, overrides: Sequence[str]) -> Job:
         composed = self._loader.load_sweep_config(self._config, list(overrides))

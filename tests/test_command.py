@@ -16,7 +16,7 @@ pytestmark = pytest.mark.launch
 
 def test_help_shows_groups_and_examples_without_heavy_imports(tmp_path):
     result = runs.command("--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert result.returncode == 0 and "dapo, grpo" in result.stdout and "hw=cuda8" in result.stdout
+    assert result.returncode == 0 and "dapo, custom, dr_grpo" in result.stdout and "hw=cuda8" in result.stdout
     assert "trainers.config" in result.stderr and not {"torch", "hydra"} & set(result.stderr.split())
 
 
@@ -39,7 +39,7 @@ def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, rows_file, 
 def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path):
     words = [word for word in small if not word.startswith("model.path")]
     result = runs.command("-m", *words, "hw=cpu", f"model.path=/absent,{model_folder}", "output_dir=all", cwd=tmp_path)
-    assert result.returncode == 2 and "Job 0 failed" in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 2 and "Job 0 failed" in result.stderr and len(result.stderr.splitlines()) == 2
     assert runs.summary(tmp_path / "all" / "1")["status"] == "finished"
 
 
@@ -50,7 +50,7 @@ def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path
         (["+train.stpes=3"], "Did you mean train.steps?"),
         (["--max_steps=3"], "Did you mean train.steps?"),
         (["train.steps=many"], "train.steps is not valid"),
-        (["algo=dpo"], "Choose from dapo"),
+        (["algo=dpo"], "Choose from custom, dapo"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
         (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
         (["hw=cuda8"], "hw.devices=8 needs as many GPUs, and torch sees 0"),
@@ -126,7 +126,9 @@ def test_sft_needs_no_other_argument(tmp_path):
 
 def test_the_flow_matching_example_learns_with_its_groups_swapped(tmp_path):
     words = ["--config-dir", "examples/flow_matching/conf", "experiment=flow_matching", "hw=cpu2"]
-    first, last = first_and_last(tmp_path, *words, "data/dataset=endless", "model.module.network.width=64", cwd=runs.ROOT)
+    first, last = first_and_last(
+        tmp_path, *words, "data/dataset=endless", "model.module.network.width=64", cwd=runs.ROOT
+    )
     assert last["eval/loss"] < first["eval/loss"] / 4 and last["eval/absolute_error"] < first["eval/absolute_error"]
 
 

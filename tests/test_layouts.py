@@ -19,7 +19,12 @@ CASES = {
         *("rollout.max_new_tokens=40", "algo.mask_truncated=true", "rollout.top_p=0.9", "data.eval=${data.train}")
     ],
     "ppo": [*PPO, "train.mini_batch_size=2", "algo.kl_coef=0.1", "algo.kl_target=0.01", "algo.kl_horizon=50"],
-    "ppo with one sample": [*PPO, "train.batch_size=1", "rollout.samples=1", "algo.loss_aggregation=seq-mean-token-mean"],
+    "ppo with one sample": [
+        *PPO,
+        "train.batch_size=1",
+        "rollout.samples=1",
+        "algo.loss_aggregation=seq-mean-token-mean",
+    ],
     "ppo with LoRA and a reward model": [*PPO, "model.lora.rank=2", "reward=model", "reward.path=SCORER"],
     "dr_grpo": ["algo=dr_grpo"],
     "rloo": ["algo=rloo"],
@@ -51,7 +56,9 @@ def cases(common, small, reward_model, tmp_path_factory):
     def base(overrides):
         if "algo=custom" in overrides:
             return [*modules.SETTINGS, f"data.eval_dataset._target_={runs.module('Noisy')}"]
-        return common if "algo=sft" in overrides else [*small, *["reward.function=null"] * ("reward=model" in overrides)]
+        return (
+            common if "algo=sft" in overrides else [*small, *["reward.function=null"] * ("reward=model" in overrides)]
+        )
 
     return {case: [*base(own), *(paths.get(item, item) for item in own)] for case, own in CASES.items()}
 
@@ -95,7 +102,13 @@ def test_ranks_resume_stop_and_wait_together(small, expected, tmp_path):
     resumed, stopped, slow = tmp_path / "resumed", tmp_path / "stopped", tmp_path / "slow"
     shutil.copytree(runs.here(tmp_path / "begun", *small, "train.steps=1"), resumed)
     # One rank has five rows that take a second each, and the other waits for longer than the timeout.
-    waiting = [runs.reward("slow_on_one_row"), "algo=grpo", "data.shuffle=false", "train.batch_size=10", "train.steps=1"]
+    waiting = [
+        runs.reward("slow_on_one_row"),
+        "algo=grpo",
+        "data.shuffle=false",
+        "train.batch_size=10",
+        "train.steps=1",
+    ]
     planned = {
         resumed: [*small, "hw.timeout_minutes=0.06"],
         stopped: [*small, runs.reward("constant")],

@@ -26,14 +26,20 @@ def run(argv: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, where it would print and exit
     compose.register()
     Plugins.instance().register(TrainersLauncher)  # an editable install hides it from Hydra's scan
+    errors: list[Exception] = []
     try:
-        hydra.main(str(CONF_DIR), "config", version_base="1.3")(_single_run)()
+        hydra.main(str(CONF_DIR), "config", version_base="1.3")(lambda composed: _single_run(composed, errors))()
+        if errors:
+            raise errors[0]
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(explain(error)) from error
 
 
-def _single_run(composed: DictConfig) -> None:
+def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
     """Hydra calls a launcher plugin only under -m, so a single run makes the plugin's calls itself."""
     settings = HydraConfig.get()
-    folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
-    start(make_job(composed, settings.overrides.task, folder))
+    try:
+        folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
+        start(make_job(composed, settings.overrides.task, folder))
+    except Exception as error:
+        errors.append(error)  # raised from here, it would make Hydra print the command line, secrets and all

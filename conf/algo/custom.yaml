@@ -1,8 +1,10 @@
+# @package _global_
 # The loss is your own module's. See examples/flow_matching.
 defaults:
   - override /model: custom
   - override /data: custom
-name: custom
-kind: custom
-_target_: trainers.algorithms.custom.Custom
-default_lr: 1.0e-4
+algo:
+  name: custom
+  kind: custom
+  _target_: trainers.algorithms.custom.Custom
+  default_lr: 1.0e-4

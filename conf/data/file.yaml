@@ -1,2 +1,2 @@
+# JSONL in data.train, and optionally in data.eval.
 source: file
-train: ???

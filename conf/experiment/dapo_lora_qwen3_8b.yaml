@@ -1,5 +1,5 @@
 # @package _global_
-# DAPO from an SFT adapter, given as model.lora.init. The policy and its frozen reference share one base.
+# DAPO from an SFT adapter. The policy and its frozen reference share one base.
 defaults:
   - override /hw: cuda8
   - override /model: qwen3_8b
@@ -8,7 +8,7 @@ defaults:
 model:
   gradient_checkpointing: true
   lora:
-    init: ???
+    init: outputs/sft/final
 algo:
   kl_coef: 0.001
 rollout:

@@ -1,1 +1,2 @@
+# A weighted sum of reward.parts.
 name: mix

@@ -1,2 +1,2 @@
+# A sequence classifier, in reward.path.
 name: model
-path: ???

@@ -1,2 +1,2 @@
+# Your function, in reward.function.
 name: python
-function: ???

@@ -10,7 +10,11 @@ FLOWING = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Flowing')}"]
 
 @pytest.mark.parametrize(
     "overrides",
-    [[*POINTS, "data.shuffle=false"], [*POINTS, "data.shuffle=false", "data.workers=2"], [*FLOWING, "data.dataset.noisy=false"]],
+    [
+        [*POINTS, "data.shuffle=false"],
+        [*POINTS, "data.shuffle=false", "data.workers=2"],
+        [*FLOWING, "data.dataset.noisy=false"],
+    ],
     ids=["map-style", "with workers", "iterable"],
 )
 def test_it_equals_plain_torch_on_whole_batches(overrides, tmp_path):

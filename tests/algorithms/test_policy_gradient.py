@@ -48,7 +48,20 @@ def advantages(group, buffer, baseline):
 
 
 def replay(
-    folder, steps, low, high, dual, kl, buffer, aggregation, mini=3, epochs=1, temperature=1.0, mask=False, baseline="scaled", by_sequence=False
+    folder,
+    steps,
+    low,
+    high,
+    dual,
+    kl,
+    buffer,
+    aggregation,
+    mini=3,
+    epochs=1,
+    temperature=1.0,
+    mask=False,
+    baseline="scaled",
+    by_sequence=False,
 ):
     """Train on the samples that a run dumped. Returns the model, and each step's loss and gradient norm."""
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -151,7 +164,9 @@ def test_a_batch_that_is_all_masked_changes_nothing(small, tmp_path, caplog):
     tokenizer = tiny.tokenizer()
     tokenizer.eos_token = None
     tokenizer.save_pretrained(tmp_path / "endless")
-    runs.here(tmp_path, *small, f"model.path={tmp_path / 'endless'}", "algo.mask_truncated=true", "optim.weight_decay=1")
+    runs.here(
+        tmp_path, *small, f"model.path={tmp_path / 'endless'}", "algo.mask_truncated=true", "optim.weight_decay=1"
+    )
     assert [(row["loss"], row["updates"]) for row in runs.metrics(tmp_path)] == [(0, 0)] * 3
     assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in runs.weights(tmp_path).items())
     assert "100% of responses are cut off" in caplog.text

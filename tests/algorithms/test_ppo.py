@@ -25,9 +25,20 @@ class Replay:
             self.body, self.head.weight = scorer.model, scorer.score.weight
         self.optimizers = [
             torch.optim.AdamW(parameters, lr=lr, eps=1e-3, weight_decay=0)
-            for parameters, lr in (([*self.body.parameters(), *self.head.parameters()], 2e-2), (self.actor.parameters(), 1e-2))
+            for parameters, lr in (
+                ([*self.body.parameters(), *self.head.parameters()], 2e-2),
+                (self.actor.parameters(), 1e-2),
+            )
         ]
-        self.kl, self.gamma, self.lam, self.mini, self.epochs, self.warmup, self.clip = kl, gamma, lam, mini, epochs, warmup, clip
+        self.kl, self.gamma, self.lam, self.mini, self.epochs, self.warmup, self.clip = (
+            kl,
+            gamma,
+            lam,
+            mini,
+            epochs,
+            warmup,
+            clip,
+        )
 
     def values(self, s):
         hidden = self.body(torch.tensor([s["prompt_ids"] + s["response_ids"][:-1]]))[0]

@@ -18,7 +18,10 @@ def turns(*texts):
 
 # Each row, and its text in pieces: without loss, with loss, without...
 ROWS = [
-    ({"messages": turns("1+1?", "2", "abc", "de 34")}, ["<user>1+1?<eos><assistant>", "2<eos>", "<user>abc<eos><assistant>", "de 34<eos>"]),
+    (
+        {"messages": turns("1+1?", "2", "abc", "de 34")},
+        ["<user>1+1?<eos><assistant>", "2<eos>", "<user>abc<eos><assistant>", "de 34<eos>"],
+    ),
     ({"prompt": "1+2?", "completion": "3"}, ["<user>1+2?<eos><assistant>", "3<eos>"]),
     ({"question": "a", "answer": 123456789}, ["<user>a<eos><assistant>", "123456789<eos>"]),
     ({"text": "abc 123"}, ["a", "bc 123<eos>"]),
@@ -58,12 +61,16 @@ def assert_trains_as(model, folder):
 def test_loss_and_weights_equal_the_stock_models(overrides, chats, model_folder, tmp_path):
     runs.here(tmp_path, *chats, *overrides, "data.eval=${data.train}")
     assert_trains_as(model := AutoModelForCausalLM.from_pretrained(model_folder), tmp_path)
-    torch.testing.assert_close(runs.weights(tmp_path), {k: model.state_dict()[k] for k in runs.weights(tmp_path)}, atol=5e-5, rtol=0)
+    torch.testing.assert_close(
+        runs.weights(tmp_path), {k: model.state_dict()[k] for k in runs.weights(tmp_path)}, atol=5e-5, rtol=0
+    )
 
 
 def test_an_adapter_trains_as_under_peft(chats, adapter, model_folder, tmp_path):
     runs.here(tmp_path, *chats, f"model.lora.init={adapter}", "data.eval=${data.train}")
-    model = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_folder), adapter, is_trainable=True)
+    model = peft.PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(model_folder), adapter, is_trainable=True
+    )
     assert_trains_as(model, tmp_path)
     torch.testing.assert_close(runs.weights(tmp_path), peft.get_peft_model_state_dict(model), atol=5e-5, rtol=0)
 
@@ -102,7 +109,9 @@ def test_a_base_model_is_exported_with_the_template_it_was_taught(chats, tmp_pat
     tiny.tokenizer(template=None).save_pretrained(tmp_path / "bare")
     runs.here(tmp_path, *chats, f"model.tokenizer={tmp_path / 'bare'}")
     exported = AutoTokenizer.from_pretrained(tmp_path / "final")
-    assert exported.apply_chat_template(turns("a"), add_generation_prompt=True, tokenize=False) == "User: a\n\nAssistant:"
+    assert (
+        exported.apply_chat_template(turns("a"), add_generation_prompt=True, tokenize=False) == "User: a\n\nAssistant:"
+    )
     assert "There is no chat template" in caplog.text
 
 

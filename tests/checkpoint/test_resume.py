@@ -85,7 +85,10 @@ def test_a_damaged_checkpoint_is_named(small, tmp_path):
 def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, tmp_path):
     source = tiny.save(tmp_path / "source", case)
     runs.here(tmp_path, *small, f"model.path={source}", "train.precision=bf16")
-    model, read = AutoModelForCausalLM.from_pretrained(tmp_path / "final"), files.TensorReader(tmp_path / "checkpoints/step-3/actor")
+    model, read = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "final"),
+        files.TensorReader(tmp_path / "checkpoints/step-3/actor"),
+    )
     assert model.dtype == torch.float32 and model.generation_config.eos_token_id == [tiny.EOS, tiny.STOP]
     assert all(torch.equal(parameter, read(name)["weight"]) for name, parameter in model.named_parameters())
     assert AutoTokenizer.from_pretrained(tmp_path / "final").chat_template == tiny.TEMPLATE

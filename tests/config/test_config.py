@@ -14,7 +14,6 @@ NEEDS = {
     "reward=python": ["reward.function=my.py:f"],
     "reward=model": ["reward.path=scorer"],
     "reward=mix": ["reward.parts.math.weight=1", "reward.parts.style.path=scorer"],
-    "experiment=dapo_lora_qwen3_8b": ["model.lora.init=adapter"],
     **dict.fromkeys(["algo=custom", "model=custom", "data=custom"], CUSTOM),
 }
 
@@ -59,7 +58,9 @@ def test_the_length_that_the_user_gives_wins():
     assert (train.steps, train.epochs) == (None, 2)
 
 
-@pytest.mark.parametrize("text", ["007", "1e5", "~/x", "数据/运行", "^docker0,lo", "?a=1", "a b", "it's", "$(touch x); `y`"])
+@pytest.mark.parametrize(
+    "text", ["007", "1e5", "~/x", "数据/运行", "^docker0,lo", "?a=1", "a b", "it's", "$(touch x); `y`"]
+)
 def test_text_stays_text(text):
     config = runs.job(f"hw.env.NEW={text}", f"model.path={text}").config
     assert config.hw.env["NEW"] == config.model.path == text
@@ -109,6 +110,7 @@ def test_runs_started_in_one_second_get_a_folder_each():
         (["model.quantize=nf4"], "nothing to train"),
         (["reward=mix"], "reward=mix needs parts"),
         (["reward=mix", "reward.parts.style.weight=2"], "reward.parts.style needs"),
+        (["reward=mix", "reward.parts.math.wieght=2"], "reward.parts.math.wieght is not valid"),
         (["algo=custom"], "needs model.module._target_"),
         (["--max_steps", "5"], "max_steps=5"),
     ],

@@ -32,14 +32,17 @@ QWEN3 = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role != 'assistant' %}{{ m.content }}"
     "{% elif not loop.last %}{{ m.content.split('</think>')[-1] }}"
     "{% else %}{{ '<think></think>' if '</think>' not in m.content }}{{ m.content }}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
 )
 # The system prompt moves to the last user's turn.
 MISTRAL = (
     "<s>{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]{{ messages[0].content if loop.revindex <= 2 }}"
     "{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
-UNCLOSED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+UNCLOSED = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
 SPECIAL = "<|im_start|> <|im_end|> <|head|> <|body|> <|eot_id|> <start_of_turn> <end_of_turn>"
 
 
@@ -49,7 +52,9 @@ def make_tokenizer():
     core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("\u0120", "4")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", extra_special_tokens=SPECIAL.split())
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", extra_special_tokens=SPECIAL.split()
+    )
 
 
 def demonstrate(columns, template="none", **settings):
@@ -128,6 +133,12 @@ def test_a_base_model(columns, text, targets):
 
 @pytest.mark.parametrize("template", [CHATML, LLAMA3, "none"], ids=["ChatML", "Llama 3", "none"])
 def test_sft_and_rl_give_a_row_the_same_prompt(template):
-    row, data = Row({"q": "2+2?", "a": "4"}, "row 1"), DataConfig(chat_template=template, prompt_key="q", answer_key="a")
+    row, data = (
+        Row({"q": "2+2?", "a": "4"}, "row 1"),
+        DataConfig(chat_template=template, prompt_key="q", answer_key="a"),
+    )
     chat = Chat(data, make_tokenizer())
-    assert Demonstrator(data, chat, None)(row).sample().prompt_ids.tolist() == make_prompts([row], "q", chat)[0].ids.tolist()
+    assert (
+        Demonstrator(data, chat, None)(row).sample().prompt_ids.tolist()
+        == make_prompts([row], "q", chat)[0].ids.tolist()
+    )

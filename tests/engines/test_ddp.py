@@ -75,7 +75,9 @@ def test_fp16_follows_fp32_where_its_gradients_would_vanish_or_overflow():
 
 def test_fp16_gives_up_on_a_gradient_that_no_scale_mends():
     with pytest.raises(RunError, match="gradient is not finite"):
-        engine_for("train.precision=fp16").update(Update(SAMPLES, lambda s, _: ((0 * s.log_probs.sum()).sqrt(), {})), 0.1)
+        engine_for("train.precision=fp16").update(
+            Update(SAMPLES, lambda s, _: ((0 * s.log_probs.sum()).sqrt(), {})), 0.1
+        )
 
 
 def test_8bit_moments_follow_adamw_and_resume_exactly(sft, tmp_path):

@@ -70,7 +70,12 @@ def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"use_rslora": True}, {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {"up_proj": 9}}, {"layers_to_transform": [1]}],
+    [
+        {},
+        {"use_rslora": True},
+        {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {"up_proj": 9}},
+        {"layers_to_transform": [1]},
+    ],
     ids=str,
 )
 def test_a_peft_folder_gives_pefts_log_probs(settings, sft, model_folder, tmp_path):
@@ -112,7 +117,7 @@ def test_all_roles_share_one_base_which_sampling_never_touches(overrides, small,
     for role in ("actor", "reference", "critic"):
         with engine.whole_model(role) as model:
             models[role] = dict(model.named_weights())
-    for name, parameter in models["actor"].items():
+    for name in models["actor"]:
         assert len({weights[name].data_ptr() for weights in models.values()}) == (3 if ".lora_" in name else 1)
 
     before, calls = {name: parameter.clone() for name, parameter in models["actor"].items()}, []
@@ -159,7 +164,11 @@ def test_targets_choose_the_layers(sft, tmp_path):
 
 @pytest.mark.parametrize(
     ("base", "message"),
-    [({"hidden_size": 64}, "is .* where this model needs"), ({"case": "gpt2"}, "no linear layer"), ({"seed": 1}, "same shape")],
+    [
+        ({"hidden_size": 64}, "is .* where this model needs"),
+        ({"case": "gpt2"}, "no linear layer"),
+        ({"seed": 1}, "same shape"),
+    ],
 )
 def test_an_adapter_for_another_base_is_refused(base, message, sft, adapter, tmp_path):
     with pytest.raises(ConfigError, match=f"for another base model.*{message}.*It was trained on"):

@@ -36,7 +36,9 @@ def test_every_step_has_the_published_metrics(folder):
 
 def test_tensorboard_has_what_the_jsonl_has(folder):
     events = EventAccumulator(str(folder / "tb")).Reload().Scalars("loss")
-    assert {e.step: e.value for e in events} == pytest.approx({row["step"]: row["loss"] for row in runs.metrics(folder)})
+    assert {e.step: e.value for e in events} == pytest.approx(
+        {row["step"]: row["loss"] for row in runs.metrics(folder)}
+    )
 
 
 def test_the_folder_says_what_ran(folder):

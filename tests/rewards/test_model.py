@@ -13,12 +13,16 @@ def settings(small):
 
 def stock_logits(folder, sample):
     text = f"<user>{sample['prompt']}<eos><assistant>{sample['response']}<eos>"
-    return AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([tiny.tokenizer().encode(text)])).logits[0]
+    return AutoModelForSequenceClassification.from_pretrained(folder)(
+        torch.tensor([tiny.tokenizer().encode(text)])
+    ).logits[0]
 
 
 def test_the_reward_is_the_classifiers_score(settings, reward_model, tmp_path):
     (samples,) = runs.rollouts(runs.here(tmp_path, *settings, "reward=model", f"reward.path={reward_model}"))
-    assert [s["reward"] for s in samples] == pytest.approx([stock_logits(reward_model, s).item() for s in samples], abs=1e-5)
+    assert [s["reward"] for s in samples] == pytest.approx(
+        [stock_logits(reward_model, s).item() for s in samples], abs=1e-5
+    )
 
 
 def test_a_mix_is_the_weighted_sum_of_its_parts(settings, tmp_path):
@@ -27,27 +31,40 @@ def test_a_mix_is_the_weighted_sum_of_its_parts(settings, tmp_path):
         *("math.weight=10", f"style.path={classes}", "style.label=LABEL_2", "style.weight=-0.5"),
         f"digits.{runs.reward('digits').removeprefix('reward.')}",
     ]
-    runs.here(tmp_path, *settings, "reward=mix", *(f"reward.parts.{part}" for part in parts), "rollout.max_new_tokens=2", "rollout.samples=16")
+    runs.here(
+        tmp_path,
+        *settings,
+        "reward=mix",
+        *(f"reward.parts.{part}" for part in parts),
+        "rollout.max_new_tokens=2",
+        "rollout.samples=16",
+    )
     (samples,) = runs.rollouts(tmp_path)
     rests = [
-        s["reward"] - rewards.digits([s["response"]])[0] + 0.5 * stock_logits(classes, s).softmax(0)[2].item() for s in samples
+        s["reward"] - rewards.digits([s["response"]])[0] + 0.5 * stock_logits(classes, s).softmax(0)[2].item()
+        for s in samples
     ]
     assert {round(rest, 4) for rest in rests} == {0, 10}
 
 
 def test_a_response_too_long_for_the_reward_model_is_a_failure_and_is_not_cut(settings, tmp_path, caplog):
-    short = tiny.save_classifier(tmp_path / "short", max_position_embeddings=24)
+    short = tiny.save_classifier(tmp_path / "short", max_position_embeddings=20)
     (row,) = runs.metrics(runs.here(tmp_path, *settings, "reward=model", f"reward.path={short}"))
-    assert row["reward/failures"] > 0 and "for a model that reads 24" in caplog.text
+    assert row["reward/failures"] > 0 and "for a model that reads 20" in caplog.text
 
 
 def test_a_model_without_one_score_is_refused(settings, model_folder, tmp_path):
     unnamed = tiny.save(tmp_path / "unnamed", num_labels=1)
-    (unnamed / "config.json").write_text((unnamed / "config.json").read_text().replace("CausalLM", "SequenceClassification"))
+    (unnamed / "config.json").write_text(
+        (unnamed / "config.json").read_text().replace("CausalLM", "SequenceClassification")
+    )
     for folder, message in [
         (model_folder, "is a LlamaForCausalLM. Give a reward model.*score head"),
         (unnamed, "score head: it lacks score.weight"),
-        (tiny.save_classifier(tmp_path / "two", labels=2), "LABEL_0, LABEL_1. Name the one to reward with reward.label"),
+        (
+            tiny.save_classifier(tmp_path / "two", labels=2),
+            "LABEL_0, LABEL_1. Name the one to reward with reward.label",
+        ),
     ]:
         with pytest.raises(ConfigError, match=message):
             runs.here(tmp_path, *settings, "reward=model", f"reward.path={folder}")

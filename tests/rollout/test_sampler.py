@@ -69,7 +69,14 @@ def test_greedy_equals_generate(case):
 
 @pytest.mark.parametrize(
     "budgets",
-    [{"kv_tokens": 1}, {"kv_tokens": 200}, {"kv_tokens": 400}, {"max_sequences": 1}, {"max_sequences": 7}, {"micro_tokens": 1}],
+    [
+        {"kv_tokens": 1},
+        {"kv_tokens": 200},
+        {"kv_tokens": 400},
+        {"max_sequences": 1},
+        {"max_sequences": 7},
+        {"micro_tokens": 1},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps"])
@@ -94,7 +101,9 @@ def test_each_prompt_is_computed_once():
 
 def test_whole_responses_follow_the_stock_models_distribution():
     stock, (request,) = tiny.model(vocab_size=5), requests([6], vocabulary=5)
-    endings = [(*start, last) for n in range(3) for start in itertools.product(range(1, 5), repeat=n) for last in range(5)]
+    endings = [
+        (*start, last) for n in range(3) for start in itertools.product(range(1, 5), repeat=n) for last in range(5)
+    ]
     outcomes = [ids for ids in endings if ids[-1] == tiny.EOS or len(ids) == 3]
     due = {ids: tiny.stock_log_probs(stock, request.prompt_ids, ids, 1.3).sum().exp().item() for ids in outcomes}
     assert sum(due.values()) == pytest.approx(1, abs=1e-5)

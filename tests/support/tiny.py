@@ -40,7 +40,10 @@ FAST = {
     "qwen3_moe": ("qwen3_moe", {"head_dim": 8, **_EXPERTS}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "mistral_window": ("mistral", {"sliding_window": 5}),
-    "gemma2_soft_caps": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0} | _MIXED),
+    "gemma2_soft_caps": (
+        "gemma2",
+        {"head_dim": 8, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0} | _MIXED,
+    ),
     "gemma3_windows": ("gemma3_text", {"head_dim": 8, **_MIXED}),
     "cohere_scaled_logits": ("cohere", {"logit_scale": 0.5}),
     "granite_scaled_logits": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}),

@@ -11,6 +11,7 @@ import numpy as np
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
+from trainers.config.compose import parts_of
 from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt, check_fit, check_vocabulary, make_prompts
 from trainers.data.sources import read_rows, source_name
@@ -57,13 +58,13 @@ class OnlineAlgorithm(Algorithm):
     def plan(self) -> dict[str, str]:
         config = self.context.config
         train, reward = config.train, config.reward
-        mix = " + ".join(f"{part.weight:g} x {name}" for name, part in reward.parts.items())
+        mix = " + ".join(f"{part.weight:g} x {name}" for name, part in parts_of(reward).items())
         updates = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
         updates *= config.algo.epochs_per_rollout
         return {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
-            "reward": mix or reward.function or reward.path or str(reward.name),
+            "reward": mix or reward.function or reward.path or reward.name,
             "batch": f"{train.batch_size} prompts x {config.rollout.samples} responses, "
             f"{updates} update{'s' * (updates > 1)} a step",
             "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",

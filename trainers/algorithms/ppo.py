@@ -90,7 +90,11 @@ class PPO(ClippedPolicy):
         kls, advantages, returns = [], [], []
         for sample in samples:
             values = sample.on_targets("old_value")
-            kl = sample.on_targets("old_log_prob") - sample.on_targets("reference_log_prob") if algo.kl_coef else 0 * values
+            kl = (
+                sample.on_targets("old_log_prob") - sample.on_targets("reference_log_prob")
+                if algo.kl_coef
+                else 0 * values
+            )
             rewards = -self._kl_coef * kl
             rewards[-1] += sample.values["reward"][-1]
             kls.append(kl.mean(keepdims=True))

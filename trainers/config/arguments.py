@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import OverrideParseException
+from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
 
@@ -25,7 +25,9 @@ _OPEN_MAPS = (
     *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
 )
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
-_TEXT_KEYS = re.compile(r"hw\.env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path")
+_TEXT_KEYS = re.compile(
+    r"hw\.env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path"
+)
 _FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
 _SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
 
@@ -76,7 +78,7 @@ def _override(key: str, value: str, sweep: bool) -> str:
         key = "++" + key
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
-    except OverrideParseException:
+    except HydraException:
         if value.startswith("[") or (sweep and "," in value):
             raise ConfigError(f"Cannot read {key}={value}. Put each of its items in quotes: \"'a b'\".") from None
         return f"{key}={_quoted(value)}"

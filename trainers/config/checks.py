@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
 
+from trainers.config.compose import parts_of
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import KINDS, check_relevance
-from trainers.config.schema import Config, RewardPart
+from trainers.config.schema import Config, RewardConfig
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -119,7 +120,7 @@ def check(config: Config, given: Collection[str]) -> None:
     _check_reward("reward", config.reward)
     if config.reward.name == "mix" and not config.reward.parts:
         raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
-    for name, part in config.reward.parts.items():
+    for name, part in parts_of(config.reward).items():
         if part.name not in ("math", "python", "model"):
             raise ConfigError(f"reward.parts.{name} needs a `function`, a `path`, or `name=math`.")
         if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
@@ -151,7 +152,7 @@ def _check_model(config: Config) -> None:
 def _check_data(config: Config) -> None:
     data = config.data
     if data.source == "custom" or not data.train:
-        raise ConfigError("There is no data. Add data=file data.train=FILE, or choose another option of `data`.")
+        raise ConfigError("data.train has no value. Write data=file data.train=FILE, or choose other data.")
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
     for key, value in (("data.train", data.train), ("data.eval", data.eval)):
@@ -160,7 +161,7 @@ def _check_data(config: Config) -> None:
             raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
 
 
-def _check_reward(key: str, reward: RewardPart) -> None:
+def _check_reward(key: str, reward: RewardConfig) -> None:
     for field, reader in (("function", "python"), ("path", "model"), ("label", "model")):
         if getattr(reward, field) and reward.name != reader:
             raise ConfigError(f"{key}.{field} has no effect without reward={reader}. Add that, or leave it out.")

@@ -5,13 +5,14 @@ import re
 import secrets
 import time
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin
+from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.errors import ConfigError, brief
+from trainers.config.schema import Config, RewardConfig
 
 _SECRET = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASSW|CREDENTIAL|://[^/]*@", re.IGNORECASE)
 
@@ -51,14 +52,26 @@ def to_dict(config: Config) -> dict[str, Any]:
     return values
 
 
-def from_dict(values: Any, schema: Any = Config) -> Any:
+def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:
     """The inverse of `to_dict`. It bypasses OmegaConf, which would resolve `${` in users' text again."""
-    if values is None:
-        return None
-    if dataclasses.is_dataclass(schema):
-        fields = {field.name: from_dict(values[field.name], field.type) for field in dataclasses.fields(schema)}
-        return cast(Any, schema)(**fields)
-    nested = next((inner for inner in get_args(schema) if dataclasses.is_dataclass(inner)), None)
-    if nested and get_origin(schema) is dict:
-        return {name: from_dict(value, nested) for name, value in values.items()}
-    return from_dict(values, nested) if nested else values
+    fields = {}
+    for field in dataclasses.fields(schema):
+        value = values[field.name]
+        nested = [t for t in getattr(field.type, "__args__", [field.type]) if dataclasses.is_dataclass(t)]
+        fields[field.name] = from_dict(value, nested[0]) if nested and value is not None else value
+    return schema(**fields)
+
+
+def parts_of(mix: RewardConfig) -> dict[str, RewardConfig]:
+    """A mix's parts, typed here because Hydra's overrides cannot add to a typed map."""
+    parts = {}
+    for name, keys in mix.parts.items():
+        if not isinstance(keys, dict) or "parts" in keys:
+            raise ConfigError(f"reward.parts.{name} must be one reward, set as in reward.parts.{name}.weight=1.")
+        kind = "python" if keys.get("function") else "model" if keys.get("path") else name
+        defaults = OmegaConf.structured(RewardConfig(kind, timeout_seconds=mix.timeout_seconds))
+        try:
+            parts[name] = cast(RewardConfig, OmegaConf.to_object(OmegaConf.merge(defaults, keys)))
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"reward.parts.{name}.{error.full_key} is not valid ({brief(error)}).") from None
+    return parts

@@ -105,19 +105,14 @@ class DataConfig:
 
 
 @dataclass
-class RewardPart:
-    name: str | None = None  # math, python or model; a part's follows from its other keys
+class RewardConfig:
+    name: str = MISSING
     function: str | None = None  # FILE.py:NAME or module:NAME
     path: str | None = None  # of a sequence classifier
     label: str | None = None  # its class to reward, if it has several
-    weight: float = 1.0
-    timeout_seconds: float = "${reward.timeout_seconds}"  # type: ignore[assignment]
-
-
-@dataclass
-class RewardConfig(RewardPart):
     timeout_seconds: float = 60.0  # for the responses to one prompt
-    parts: dict[str, RewardPart] = field(default_factory=dict)  # of a mix
+    parts: dict[str, Any] = field(default_factory=dict)  # of a mix, by name; each has the keys of this block
+    weight: float = 1.0  # of a part
 
 
 @dataclass

@@ -3,17 +3,18 @@
 import functools
 import json
 import logging
-import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import DataConfig
 from trainers.data.sources import Row
+from trainers.data.tree import common_length
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +48,22 @@ class Chat:
     def adopt(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
         if self.template is None and has_messages:
-            log.warning("There is no chat template, so turns are written `User: ...`. Set data.chat_template for another form.")
+            log.warning(
+                "There is no chat template, so turns are written `User: ...`. Set data.chat_template for another form."
+            )
             self.tokenizer.chat_template = PLAIN
-        elif self.template and not (self.tokenizer.chat_template and self.template == self.tokenizer.get_chat_template()):
+        elif self.template and not (
+            self.tokenizer.chat_template and self.template == self.tokenizer.get_chat_template()
+        ):
             self.tokenizer.chat_template = self.template
 
     def render(self, messages: Messages, row: Row, **options: bool) -> str:
         try:
             tools = row.columns.get("tools") or None
             settings = {"tools": json.loads(tools) if isinstance(tools, str) else tools, **self._variables, **options}
-            return self.tokenizer.apply_chat_template(messages, chat_template=self.template or PLAIN, tokenize=False, **settings)
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=self.template or PLAIN, tokenize=False, **settings
+            )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"The chat template fails on {row.origin} ({brief(error)}). Correct the row or data.chat_template."
@@ -97,9 +104,11 @@ class Chat:
         if prompt and text.startswith(prompt):
             start = len(prompt)
         elif mark:
-            start = len(os.path.commonprefix([before, text]))
+            start = common_length(np.array(list(before)), np.array(list(text)))
         else:
-            raise ConfigError(f"{row.origin}: the chat template does not show message {index + 1}. Check data.chat_template.")
+            raise ConfigError(
+                f"{row.origin}: the chat template does not show message {index + 1}. Check data.chat_template."
+            )
         return start, max(start, len(text) - len(after)) if mark and text.endswith(after) else start
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """Rows as samples to imitate: chats, prompts with completions, questions with answers, and plain text."""
 
-import os
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -12,6 +11,7 @@ from trainers.data.chat import Chat, Messages, is_chat
 from trainers.data.prompts import as_messages, prompt_of
 from trainers.data.sample import Sample
 from trainers.data.sources import Row
+from trainers.data.tree import common_length
 
 
 @dataclass(frozen=True)
@@ -94,4 +94,4 @@ class Demonstrator:
 
 def _shared(ids: list[int], prefix: list[int]) -> int:
     """How many tokens lie wholly in a prefix of the text. One that spans its end is not among them."""
-    return len(os.path.commonprefix([ids, prefix]))  # type: ignore[type-var]
+    return common_length(np.array(ids), np.array(prefix))

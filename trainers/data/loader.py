@@ -97,4 +97,6 @@ class Batcher:
                 self._dataset.set_epoch(epoch)
             yield from self._dataset
             if self._position == start:
-                raise ConfigError(f"The dataset yields no rows in its pass {epoch + 1}. Each `iter` must start it again.")
+                raise ConfigError(
+                    f"The dataset yields no rows in its pass {epoch + 1}. Each `iter` must start it again."
+                )

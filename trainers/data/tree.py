@@ -25,7 +25,7 @@ class Tree:
         previous = path = np.empty(0, dtype=np.int64)
         size = 0
         for sequence in sequences:
-            shared = _common(previous, sequence)
+            shared = common_length(previous, sequence)
             added = len(sequence) - shared
             path = np.concatenate([path[:shared], np.arange(size, size + added)])
             tokens.append(sequence[shared:])
@@ -44,7 +44,7 @@ def grow_trees(sequences: Sequence[np.ndarray], budget: int) -> Iterator[tuple[l
     size = 0
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
         sequence = sequences[index]
-        added = len(sequence) - (_common(sequences[members[-1]], sequence) if members else 0)
+        added = len(sequence) - (common_length(sequences[members[-1]], sequence) if members else 0)
         if members and size + added > budget:
             yield members, Tree.of([sequences[i] for i in members])
             members, size, added = [], 0, len(sequence)
@@ -54,7 +54,8 @@ def grow_trees(sequences: Sequence[np.ndarray], budget: int) -> Iterator[tuple[l
         yield members, Tree.of([sequences[i] for i in members])
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Of the beginning that they share."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

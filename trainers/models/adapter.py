@@ -57,7 +57,9 @@ def linear_layers(stock: Any) -> dict[str, torch.nn.Module]:
 def new_adapter(settings: LoraConfig, stock: Any, rank: int | None = None) -> Adapter:
     layers = list(linear_layers(stock))
     if settings.targets:
-        matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in settings.targets}
+        matches = {
+            target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in settings.targets
+        }
         if unmatched := [target for target, found in matches.items() if not found]:
             kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise ConfigError(f"model.lora.targets: `{unmatched[0]}` matches no linear layer. Choose from {kinds}.")
@@ -107,8 +109,12 @@ def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFil
 def _scale(settings: LoraConfig, recorded: dict[str, Any], rank: int, label: str) -> dict[str, Any]:
     if "lora_alpha" in recorded:
         if settings.alpha not in (None, recorded["lora_alpha"]):
-            raise ConfigError(f"model.lora.alpha={settings.alpha:g}, but {label} has {recorded['lora_alpha']:g}. Leave it out.")
+            raise ConfigError(
+                f"model.lora.alpha={settings.alpha:g}, but {label} has {recorded['lora_alpha']:g}. Leave it out."
+            )
         return {key: recorded[key] for key in _SCALE_KEYS if recorded.get(key)}
     if settings.alpha is None:
-        log.warning(f"{label} does not record its alpha, so {2 * rank} is assumed. If it had another, set model.lora.alpha.")
+        log.warning(
+            f"{label} does not record its alpha, so {2 * rank} is assumed. If it had another, set model.lora.alpha."
+        )
     return {"lora_alpha": settings.alpha or 2 * rank}

@@ -61,7 +61,11 @@ class CausalLM(Model):
     def states(self, pack: Pack) -> Tensor:
         """The last hidden state of each token of the pack's tree."""
         tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
-        return self.stock.base_model(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
+        return self._body()(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
+
+    def _body(self) -> Any:
+        """All but the head. Some families name it wrongly, and `base_model` is then the whole model."""
+        return self.stock.get_decoder() if self.stock.base_model is self.stock else self.stock.base_model
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
@@ -94,7 +98,7 @@ class PackedLM(CausalLM):
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""
         tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
-        output = self.stock.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+        output = self._body()(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:

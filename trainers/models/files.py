@@ -31,7 +31,9 @@ class ModelFiles:
             raise ConfigError(f"{self.label} is not a folder. Give a model's folder, or a hub id.")
         try:
             with self._lock:  # the first rank downloads, and the others find the files in the cache
-                return Path(huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*"))
+                return Path(
+                    huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*")
+                )
         except Exception as error:  # the hub's client and the network share no base class
             raise ConfigError(
                 f"{self.label} is not a folder, and the hub does not serve it ({brief(error)}). "

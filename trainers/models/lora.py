@@ -107,7 +107,9 @@ def _check_shapes(adapter: Adapter, layers: Mapping[str, Any]) -> None:
             problem = f"it adapts {name}, which is no linear layer of this model's body"
         else:
             layer = layers[name]
-            inputs, outputs = layer.weight.shape if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+            inputs, outputs = (
+                layer.weight.shape if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+            )
             rank = len(adapter.weights[name, "lora_A"])
             wanted = [rank, inputs] if side == "lora_A" else [outputs, rank]
             if list(tensor.shape) == wanted:

@@ -5,7 +5,7 @@ itself is the way from the root to its first token.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,8 +47,8 @@ class TreeAttention:
         values = value.index_select(0, tiling.key_index).split(tiling.keys)
         tiles = zip(query.split(tiling.queries), keys, values, tiling.biases, strict=True)
         if by_hand:
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            attend = functools.partial(checkpoint, _by_hand, **options) if query.requires_grad else _by_hand
+            recomputed = functools.partial(checkpoint, _by_hand, use_reentrant=False, preserve_rng_state=False)
+            attend: Callable[..., Tensor] = recomputed if torch.is_grad_enabled() else _by_hand
             return torch.cat([attend(*tile, layer) for tile in tiles])
         return torch.cat([_fused(*tile, layer) for tile in tiles])
 

@@ -47,7 +47,9 @@ class RewardModel:
     def _score(self, attempts: Attempts, text: str) -> float | str:
         tokenizer, messages = self._chat.tokenizer, as_messages(attempts.prompt, "user")
         if self._chat.template:
-            rendered = self._chat.render([*messages, *as_messages(text, "assistant")], Row(attempts.columns, "a response"))
+            rendered = self._chat.render(
+                [*messages, *as_messages(text, "assistant")], Row(attempts.columns, "a response")
+            )
             inputs = tokenizer(rendered, add_special_tokens=False, return_tensors="pt", verbose=False)
         else:
             prompt = "\n".join(message.get("content") or "" for message in messages)

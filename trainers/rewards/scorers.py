@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from trainers.config.schema import Config, RewardConfig
+from trainers.config.compose import parts_of
+from trainers.config.schema import Config
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles
@@ -23,9 +24,8 @@ def open_scorer(
         return open_one("reward", config)
     parts = {}
     with contextlib.ExitStack() as opened:
-        for name, part in config.reward.parts.items():
-            reward = RewardConfig(**vars(part))
-            parts[name] = part.weight, open_one(f"reward.parts.{name}", dataclasses.replace(config, reward=reward))
+        for name, part in parts_of(config.reward).items():
+            parts[name] = part.weight, open_one(f"reward.parts.{name}", dataclasses.replace(config, reward=part))
             opened.callback(parts[name][1].close)
         opened.pop_all()
     return Mix(parts)

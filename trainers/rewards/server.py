@@ -4,22 +4,24 @@ import contextlib
 import math
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.handoff import die_with_parent
+from trainers.config.schema import Config
 from trainers.rewards.base import NOT_APPLICABLE, Attempts, Reward
 from trainers.rewards.math import MathReward
 from trainers.rewards.python import PythonReward
 
-REWARDS = {"math": MathReward, "python": PythonReward}
+REWARDS: dict[str, Callable[[Config], Reward]] = {"math": MathReward, "python": PythonReward}
 
 
 def serve(rank: Connection) -> None:
     config, rows = rank.recv()
     try:
-        reward: Reward = REWARDS[config.reward.name](config)
+        reward = REWARDS[config.reward.name](config)
         reward.check(rows)
     except ConfigError as error:
         rank.send(str(error))
