@@ -24,7 +24,7 @@ def main() -> None:
         _work(folder, rank)
     except KeyboardInterrupt:
         _exit(128 + signal.SIGINT)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         traceback.print_exc()
         if isinstance(error, RunError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainers.config.errors import ConfigError
@@ -65,7 +66,9 @@ class CausalLM(Model):
 
     def _body(self) -> Any:
         """All but the head. Some families name it wrongly, and `base_model` is then the whole model."""
-        return self.stock.get_decoder() if self.stock.base_model is self.stock else self.stock.base_model
+        if self.stock.base_model is not self.stock:
+            return self.stock.base_model
+        return next(child for child in self.stock.children() if isinstance(child, PreTrainedModel))
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
