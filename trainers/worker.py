@@ -1,5 +1,6 @@
 """What torchrun starts for each device. It keeps the terminal clean, and leaves its error for the launcher."""
 
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ def main() -> None:
         os.dup2(file.fileno(), sys.stderr.fileno())
         if rank > 0:
             os.dup2(file.fileno(), sys.stdout.fileno())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a response that the terminal cannot show must not end the run
     try:
         _work(folder, rank)
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstrator
@@ -44,6 +45,11 @@ UNCLOSED = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
 )
 SPECIAL = "<|im_start|> <|im_end|> <|head|> <|body|> <|eot_id|> <start_of_turn> <end_of_turn>"
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["by offsets", "by prefixes"])
+def is_fast(request, monkeypatch):
+    monkeypatch.setattr(PreTrainedTokenizerFast, "is_fast", request.param)
 
 
 def make_tokenizer():
@@ -111,6 +117,11 @@ def test_tool_calls_are_trained_and_their_results_are_not():
 
 def test_a_template_without_closing_tokens_still_teaches_the_end():
     assert demonstrate({"messages": conversation("a", "b")}, UNCLOSED)[1] == ["a", "b</s>"]
+
+
+def test_a_template_that_hides_the_content_is_refused():
+    with pytest.raises(ConfigError, match="does not show message 3"):
+        demonstrate({"messages": conversation("a")}, CHATML.replace("m.content or ''", "m.text"))
 
 
 def test_turns_in_a_prompt_carry_no_loss():

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,11 +70,30 @@ class Chat:
             ) from None
 
     def encode(self, text: str, origin: str, is_rendered: bool) -> list[int]:
-        """A template writes its own special tokens; plain text gets the tokenizer's."""
-        try:
-            return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"]
-        except TypeError:
-            raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
+        return self._tokenize(text, origin, is_rendered)["input_ids"]
+
+    def encode_spans(
+        self, text: str, spans: Sequence[tuple[int, int]], origin: str, is_rendered: bool
+    ) -> tuple[list[int], np.ndarray]:
+        """The text's ids, and which of them reach into one of the spans of its characters."""
+        if not self.tokenizer.is_fast:  # it knows no offsets, so count the tokens that a prefix has in common
+            ids = self.encode(text, origin, is_rendered)
+            edges = [
+                [common_length(np.array(ids), np.array(self.encode(text[:edge], origin, is_rendered))) for edge in span]
+                for span in spans
+            ]
+        else:
+            encoded = self._tokenize(text, origin, is_rendered, return_offsets_mapping=True)
+            # Added tokens have the offsets (0, 0), and so take the place of the token before them.
+            ids, ends = (
+                encoded["input_ids"],
+                np.maximum.accumulate([end for _, end in encoded["offset_mapping"]] or [0]),
+            )
+            edges = np.searchsorted(ends, spans, side="right").tolist()
+        inside = np.zeros(len(ids), dtype=bool)
+        for start, end in edges:
+            inside[start:end] = True
+        return ids, inside
 
     def assistant_spans(self, messages: Messages, first: int, row: Row) -> tuple[str, list[tuple[int, int]]]:
         """The whole conversation, and each assistant's turn from message `first` on, with its closing token."""
@@ -83,14 +102,22 @@ class Chat:
             if messages[index]["role"] != "assistant":
                 continue
             start, end = self._locate(messages, index, text, row)
-            closer = self._closers.search(text, end)
-            if closer and (messages[index].get("tool_calls") or not text[end : closer.start()].strip()):
+            # Tool calls stand between the content and the closing token, and may hold special tokens of their own.
+            has_calls = messages[index].get("tool_calls")
+            if closer := self._stops.search(text, end) if has_calls else self._special.match(text, end):
                 end = closer.end()
             elif index == len(messages) - 1:  # the template closes no turn, and the model must still learn to stop
                 text = text[:end] + (self.tokenizer.eos_token or "")
                 end = len(text)
             spans.append((start, end))
         return text, spans
+
+    def _tokenize(self, text: str, origin: str, is_rendered: bool, **options: bool) -> Any:
+        """A template writes its own special tokens; plain text gets the tokenizer's."""
+        try:
+            return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False, **options)
+        except TypeError:
+            raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
 
     def _locate(self, messages: Messages, index: int, text: str, row: Row) -> tuple[int, int]:
         """Where a turn starts and its content ends.
@@ -101,7 +128,7 @@ class Chat:
         marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
         before, mark, after = self.render(marked, row).partition(_MARK)
         prompt = self.render(messages[:index], row, add_generation_prompt=True) if index else None
-        if prompt and text.startswith(prompt):
+        if prompt and text.startswith(prompt) and (mark or messages[index].get("tool_calls")):
             start = len(prompt)
         elif mark:
             start = common_length(np.array(list(before)), np.array(list(text)))
@@ -115,13 +142,21 @@ class Chat:
     def closing_token(self) -> str | None:
         """The special token that the template puts after an assistant's words."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        after = self.render(turns, Row({}, "a question and its answer")).partition(_MARK)[2].lstrip()
-        return max((t for t in self.tokenizer.get_added_vocab() if after.startswith(t)), key=len, default=None)
+        after = self.render(turns, Row({}, "a question and its answer")).partition(_MARK)[2]
+        return found[1] if (found := self._special.match(after)) else None
 
     @functools.cached_property
-    def _closers(self) -> re.Pattern[str]:
-        tokens = [self.closing_token, *self.tokenizer.convert_ids_to_tokens(sorted(self._stop_ids))]
-        return re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)")
+    def _special(self) -> re.Pattern[str]:
+        return _any_of(self.tokenizer.get_added_vocab())
+
+    @functools.cached_property
+    def _stops(self) -> re.Pattern[str]:
+        return _any_of([self.closing_token, *self.tokenizer.convert_ids_to_tokens(sorted(self._stop_ids))])
+
+
+def _any_of(tokens: Iterable[str | None]) -> re.Pattern[str]:
+    longest_first = sorted((token for token in tokens if token and token.strip()), key=len, reverse=True)
+    return re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _template(data: DataConfig, tokenizer: Any) -> str | None:

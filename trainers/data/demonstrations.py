@@ -11,7 +11,6 @@ from trainers.data.chat import Chat, Messages, is_chat
 from trainers.data.prompts import as_messages, prompt_of
 from trainers.data.sample import Sample
 from trainers.data.sources import Row
-from trainers.data.tree import common_length
 
 
 @dataclass(frozen=True)
@@ -71,27 +70,17 @@ class Demonstrator:
 
     def _from_messages(self, messages: Messages, first: int, row: Row) -> Demonstration:
         text, spans = self.chat.assistant_spans(messages, first, row)
-        ids = self.chat.encode(text, row.origin, is_rendered=True)
-        is_target = np.zeros(len(ids), dtype=bool)
-        for span in spans:
-            start, end = (_shared(ids, self.chat.encode(text[:edge], row.origin, True)) for edge in span)
-            is_target[start:end] = True
-        return self._fit(ids, is_target, is_chat=True)
+        return self._fit(*self.chat.encode_spans(text, spans, row.origin, is_rendered=True), is_chat=True)
 
     def _from_text(self, prompt: str, completion: str, row: Row) -> Demonstration:
-        ids, eos = self.chat.encode(prompt + completion, row.origin, False), self.chat.tokenizer.eos_token_id
+        text, eos = prompt + completion, self.chat.tokenizer.eos_token_id
+        ids, is_target = self.chat.encode_spans(text, [(len(prompt), len(text))], row.origin, is_rendered=False)
         if eos is not None and ids[-1:] != [eos]:
-            ids.append(eos)
-        start = _shared(ids, self.chat.encode(prompt, row.origin, False))
-        return self._fit(ids, np.arange(len(ids)) >= start, is_chat=False)
+            ids, is_target = [*ids, eos], np.append(is_target, True)
+        return self._fit(ids, is_target, is_chat=False)
 
     def _fit(self, ids: list[int], is_target: np.ndarray, is_chat: bool) -> Demonstration:
         is_target[:1] = False  # nothing predicts it
         kept = slice(self.max_length)
         is_cut = bool(self.max_length and is_target[self.max_length :].any())
         return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat)
-
-
-def _shared(ids: list[int], prefix: list[int]) -> int:
-    """How many tokens lie wholly in a prefix of the text. One that spans its end is not among them."""
-    return common_length(np.array(ids), np.array(prefix))
