@@ -23,7 +23,9 @@ def eight_gpus(monkeypatch):
     monkeypatch.setattr(hardware, "count_gpus", lambda _: 8)
 
 
-@pytest.mark.parametrize("choice", [f"{group}={option}" for group, options in groups().items() for option in options])
+@pytest.mark.parametrize(
+    "choice", [f"{group}={option}" for group, options in groups().items() for option in options if option != "null"]
+)
 def test_every_option_is_valid_alone_and_reaches_the_workers_whole(choice, eight_gpus):
     config = runs.job(choice, *NEEDS.get(choice, [])).config
     assert from_dict(to_dict(config)) == config

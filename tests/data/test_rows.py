@@ -59,14 +59,8 @@ def test_a_broken_file_is_refused_by_line(content, message, tmp_path):
 
 
 def test_gsm8k_is_read_by_subset_and_split(tmp_path):
-    """From a folder laid out as the hub's repository is."""
-    (tmp_path / "main").mkdir()
     rows = {split: [{"question": f"{split}?", "answer": "So.\n#### 72"}] for split in ("train", "test")}
-    for split, content in rows.items():
-        tiny.write_rows(tmp_path / "main" / f"{split}.jsonl", content)
-    files = [{"split": split, "path": f"main/{split}.jsonl"} for split in rows]
-    header = json.dumps({"configs": [{"config_name": "main", "data_files": files}]})
-    (tmp_path / "README.md").write_text(f"---\n{header}\n---\n")
+    tiny.write_repository(tmp_path, rows)
     data = runs.job("data=gsm8k", f"data.repo={tmp_path}").config.data
     assert [[row.columns for row in read_rows(data, key)] for key in ("train", "eval")] == list(rows.values())
 

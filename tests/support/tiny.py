@@ -110,6 +110,17 @@ def write_rows(path, rows):
     return path
 
 
+def write_repository(folder, splits):
+    """A data set laid out as on the hub, with the subset `main`."""
+    (folder / "main").mkdir(parents=True)
+    for split, rows in splits.items():
+        write_rows(folder / "main" / f"{split}.jsonl", rows)
+    files = [{"split": split, "path": f"main/{split}.jsonl"} for split in splits]
+    header = json.dumps({"configs": [{"config_name": "main", "data_files": files}]})
+    (folder / "README.md").write_text(f"---\n{header}\n---\n")
+    return folder
+
+
 def stock_log_probs(stock, prompt, response, temperature=1.0):
     """What everything is compared with: the stock forward, on one sequence."""
     ids = torch.tensor([*map(int, prompt), *map(int, response)], device=stock.device)

@@ -1,5 +1,6 @@
 """--help. It imports nothing heavy: Hydra alone takes a second or two to compose a config."""
 
+import re
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -30,14 +31,14 @@ Common keys:
 
 
 def groups() -> dict[str, list[str]]:
-    """Each group's options, the default first."""
-    defaults = (CONF_DIR / "config.yaml").read_text().replace("[", "").replace("]", "")
-    found: dict[str, list[str]] = {}
-    for path in sorted(CONF_DIR.glob("*/*.yaml")):
-        options = found.setdefault(path.parent.name, [])
-        options.insert(0 if f"- {path.parent.name}: {path.stem}\n" in defaults else len(options), path.stem)
-    return found
+    """Each group's options, the default first. `null` stands for none."""
+    defaults = re.findall(r"^  - (\w+): \[?(\w+)", (CONF_DIR / "config.yaml").read_text(), re.MULTILINE)
+    return {
+        group: [default, *sorted({path.stem for path in (CONF_DIR / group).glob("*.yaml")} - {default})]
+        for group, default in sorted(defaults)
+    }
 
 
 def usage() -> str:
-    return _TEXT.format(groups="\n".join(f"  {name:<12}{', '.join(options)}" for name, options in groups().items()))
+    options = {name: ", ".join(found).replace("null", "(none)") for name, found in groups().items()}
+    return _TEXT.format(groups="\n".join(f"  {name:<12}{text}" for name, text in options.items()))
