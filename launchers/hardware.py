@@ -22,7 +22,8 @@ def detect(hw: DictConfig, python: str) -> None:
     profile.devices = gpus or 1
     hw.device = profile.device
     hw.env = OmegaConf.merge(profile.env, hw.env)
-    for key in ("backend", "devices", "micro_tokens"):
+    hw.micro_tokens = hw.micro_tokens or profile.micro_tokens
+    for key in ("backend", "devices"):
         if hw[key] is None:
             hw[key] = getattr(profile, key)
 

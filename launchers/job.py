@@ -16,6 +16,7 @@ from trainers.config import arguments, handoff
 from trainers.config.checks import check
 from trainers.config.compose import new_folder, to_config
 from trainers.config.errors import ConfigError
+from trainers.config.relevance import idle_keys
 from trainers.config.schema import Config, TrainConfig
 from trainers.config.targets import load_target
 
@@ -27,6 +28,7 @@ class Job:
     python: str
     env: dict[str, str]  # added to the launcher's own
     variables: list[str]  # `NAME=value` of each environment variable that set a key
+    idle_keys: dict[str, str]  # those that have no effect on this job, and why
 
 
 def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None = None) -> Job:
@@ -37,14 +39,14 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
         hardware.detect(composed.hw, python)
     config = to_config(composed)
     _settle_length(config.train, given)
-    check(config, given)
+    check(config)
     hardware.check_devices(config.hw, python)
 
     folder = Path(folder or config.output_dir or new_folder(config.algo.name)).expanduser().absolute()
     config.output_dir = str(folder)
     candidates = arguments.from_variables(os.environ, [])
     variables = [f"{name}={os.environ[name]}" for name, item in candidates.items() if item in overrides]
-    return Job(config, folder, python, hardware.environment(config.hw, given), variables)
+    return Job(config, folder, python, hardware.environment(config.hw, given), variables, idle_keys(config, given))
 
 
 def start(job: Job) -> None:

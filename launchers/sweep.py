@@ -1,5 +1,6 @@
 """The Hydra launcher behind -m: checks every job, then runs them in turn."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from omegaconf import DictConfig, open_dict
 
 from launchers.job import Job, make_job, start
 from trainers.config.errors import ConfigError, RunError
+from trainers.config.relevance import refuse_idle
 
 
 class SweepLauncher(Launcher):
@@ -19,8 +21,14 @@ class SweepLauncher(Launcher):
         self._config = config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        # Hydra has just written this, secrets and all. Each job's own config.yaml says the same without them.
+        folder = Path(self._config.hydra.sweep.dir)
+        (folder / "multirun.yaml").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
         numbered = dict(enumerate(job_overrides, initial_job_idx))
         jobs = {number: self._job(number, overrides) for number, overrides in numbered.items()}
+        refuse_idle([job.idle_keys for job in jobs.values()])
         failed: dict[int, RunError] = {}
         for number, overrides in numbered.items():
             print(f"Job {number}: {' '.join(self._swept(overrides))}", flush=True)

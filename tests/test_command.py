@@ -37,10 +37,16 @@ def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, rows_file, 
 
 
 def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path):
-    words = [word for word in small if not word.startswith("model.path")]
+    words = [*(word for word in small if not word.startswith("model.path")), "hw.env.HF_TOKEN=hf_secret"]
     result = runs.command("-m", *words, "hw=cpu", f"model.path=/absent,{model_folder}", "output_dir=all", cwd=tmp_path)
     assert result.returncode == 2 and "Job 0 failed" in result.stderr and len(result.stderr.splitlines()) == 2
     assert runs.summary(tmp_path / "all" / "1")["status"] == "finished"
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"hf_secret" in content for content in [*written, (result.stdout + result.stderr).encode()])
+
+
+def test_the_default_config_prints(tmp_path):
+    assert "overlong_buffer: 4" in runs.command("--cfg", "job", "--resolve", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize(
@@ -53,6 +59,7 @@ def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path
         (["algo=dpo"], "Choose from custom, dapo"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
         (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
+        (["algo.critic_warmup=3"], "no effect under algo=dapo"),
         (["hw=cuda8"], "hw.devices=8 needs as many GPUs, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
         (["model.path=nobody/nothing"], "the hub does not serve it"),
@@ -68,7 +75,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(mistake, message, small, 
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ") and message in line
-    assert not list(tmp_path.glob("outputs/*/logs"))
+    assert not list(tmp_path.glob("outputs/*"))
 
 
 def test_a_crash_gets_one_message_that_points_to_its_traceback(small, tmp_path):

@@ -16,6 +16,7 @@ from launchers.job import make_job, start
 from trainers.config import arguments, compose
 from trainers.config.errors import ConfigError
 from trainers.config.explain import explain
+from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
 
 
@@ -40,6 +41,8 @@ def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
     settings = HydraConfig.get()
     try:
         folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
-        start(make_job(composed, settings.overrides.task, folder))
+        job = make_job(composed, settings.overrides.task, folder)
+        refuse_idle([job.idle_keys])
+        start(job)
     except Exception as error:
         errors.append(error)  # raised from here, it would make Hydra print the command line, secrets and all

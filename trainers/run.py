@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -43,10 +44,28 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, variables:
             algorithm.load_state(state)
         peers.wait()  # no rank has found a mistake, so the folder may change
         if peers.is_first:
-            (folder / "config.yaml").write_text(yaml.safe_dump(to_dict(config), sort_keys=False))
+            if checkpoints.step == steps:
+                log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
+            else:
+                _record(config, folder / "config.yaml", is_resumed=checkpoints.step is not None)
             show_plan(_plan(context, algorithm, engine, steps, checkpoints.step, variables))
         with _sinks(context, steps, checkpoints.step) as sinks:
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
+
+
+def _record(config: Config, path: Path, is_resumed: bool) -> None:
+    now = to_dict(config)
+    if is_resumed and path.exists() and (changes := list(_changes(yaml.safe_load(path.read_text()), now))):
+        log.info(f"Changed since the last start: {', '.join(changes)}.")
+    path.write_text(yaml.safe_dump(now, sort_keys=False))
+
+
+def _changes(was: Any, now: Any, key: str = "") -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for name in (name for name in now if name in was):
+            yield from _changes(was[name], now[name], f"{key}.{name}".lstrip("."))
+    elif was != now:
+        yield f"{key} {was} -> {now}"
 
 
 def _length(settings: TrainConfig, rows: int | None) -> int:

@@ -169,7 +169,12 @@ def test_a_batch_that_is_all_masked_changes_nothing(small, tmp_path, caplog):
     )
     assert [(row["loss"], row["updates"]) for row in runs.metrics(tmp_path)] == [(0, 0)] * 3
     assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in runs.weights(tmp_path).items())
-    assert "100% of responses are cut off" in caplog.text
+    assert "100% of responses are cut off" in caplog.text and "trains nothing" in caplog.text
+
+
+def test_grpo_says_when_it_has_nothing_to_learn_from(small, tmp_path, caplog):
+    runs.here(tmp_path, *small, "algo=grpo", runs.reward("constant"), "rollout.top_k=-1")
+    assert "nothing to learn" in caplog.text
 
 
 def test_a_reward_that_fails_is_counted_and_never_a_zero(small, tmp_path, caplog):

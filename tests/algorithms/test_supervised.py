@@ -148,3 +148,11 @@ def test_a_closing_token_that_is_no_eos_becomes_one(chats, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final")
     assert tokenizer.eos_token == "<unk>" and "<unk>" in tokenizer.chat_template
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "final").generation_config.eos_token_id == [0, 1, 4]
+
+
+def test_config_overrides_reach_the_model_and_its_export(sft, tmp_path):
+    runs.here(tmp_path, *sft, "model.config.rope_parameters.rope_theta=5.0", "model.config.rms_norm_eps=0.5")
+    config = AutoModelForCausalLM.from_pretrained(tmp_path / "final").config
+    assert (config.rope_parameters, config.rms_norm_eps) == ({"rope_type": "default", "rope_theta": 5.0}, 0.5)
+    with pytest.raises(ConfigError, match=r"with model\.config=.*num_hidden_layers"):
+        runs.here(tmp_path / "other", *sft, "model.config.num_hidden_layers=3")

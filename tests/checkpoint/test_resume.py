@@ -59,9 +59,14 @@ def test_a_checkpoint_is_json_and_safetensors_by_parameter_name(small, tmp_path)
         assert read(name).keys() == {"weight", "exp_avg", "exp_avg_sq", "step"}
 
 
-def test_a_finished_run_is_left_as_it_is(small, tmp_path):
-    before = runs.metrics(runs.here(tmp_path, *small))
-    assert runs.metrics(runs.here(tmp_path, *small)) == before
+def test_a_finished_run_is_left_as_it_is_and_a_continued_one_names_what_changed(small, model_folder, tmp_path, caplog):
+    caplog.set_level("INFO", "trainers")
+    before = runs.metrics(runs.here(tmp_path, *small)), (tmp_path / "config.yaml").read_text()
+    runs.here(tmp_path, *small, "optim.lr=0.5", f"model.path={model_folder}/")
+    assert (runs.metrics(tmp_path), (tmp_path / "config.yaml").read_text()) == before
+    assert "nothing is trained" in caplog.text
+    assert runs.metrics(runs.here(tmp_path, *small, "optim.lr=0.5", "train.steps=4"))[-1]["lr"] == 0.5
+    assert "optim.lr 0.01 -> 0.5, train.steps 3 -> 4" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from tests.support import runs
 from trainers.config import arguments
 from trainers.config.compose import from_dict, new_folder, to_dict
 from trainers.config.errors import ConfigError
+from trainers.config.relevance import refuse_idle
 from trainers.config.usage import groups
 
 CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
@@ -68,6 +69,21 @@ def test_text_stays_text(text):
     assert config.hw.env["NEW"] == config.model.path == text
 
 
+def test_spellings_from_other_tools():
+    config = runs.job("+algo=grpo", "hw.env={A:b}", "model.lora.rank=2", "model.lora.targets=q_proj,v_proj").config
+    assert (config.algo.name, config.hw.env["A"], config.model.lora.targets) == ("grpo", "b", ["q_proj", "v_proj"])
+    assert runs.job("model.lora.rank=2", "model.lora.targets=all-linear").config.model.lora.targets is None
+
+
+def test_a_key_without_effect_passes_at_its_default_or_where_one_job_of_a_sweep_reads_it():
+    assert not runs.job("algo.critic_warmup=0", "data.workers=0", "data.eval=null", "eval.max_rows=4").idle_keys
+    sweep = [["hw=cpu", f"algo={name}", "algo.critic_warmup=1"] for name in ("grpo", "dapo", "ppo")]
+    idle = [make_job(runs.composed(*words), words).idle_keys for words in sweep]
+    refuse_idle(idle)
+    with pytest.raises(ConfigError, match="no effect under algo=grpo"):
+        refuse_idle(idle[:2])
+
+
 def test_variables_yield_to_the_command_line():
     environ = {"NPROC": "2", "OUTPUT_DIR": "a ${b}", "MASTER_PORT": ""}
     found = arguments.from_variables(environ, ["hw.devices=3"])
@@ -108,7 +124,7 @@ def test_runs_started_in_one_second_get_a_folder_each():
         (["algo=sft", "rollout.samples=4"], "rollout.samples has no effect under algo=sft"),
         (["algo=sft", "reward=math"], "reward has no effect under algo=sft"),
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
-        (["model.lora.alpha=8"], "no effect without model.lora.rank"),
+        (["model.lora.alpha=8"], "no effect without a model.lora.rank"),
         (["model.quantize=nf4"], "nothing to train"),
         (["reward=mix"], "reward=mix needs parts"),
         (["reward=mix", "reward.parts.style.weight=2"], "reward.parts.style needs"),

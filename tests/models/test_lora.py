@@ -49,7 +49,9 @@ def foreign_adapter(base, folder, **settings):
     return model.eval()
 
 
-@pytest.mark.parametrize("case", ["llama", "gpt2", "qwen3_moe", "qwen2_moe_window_in_mask", "lfm2"])
+@pytest.mark.parametrize(
+    "case", ["llama", "gpt2", "qwen3_moe", "qwen2_moe_window_in_mask", "phimoe_window_in_mask", "llama4_chunks", "lfm2"]
+)
 def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_path):
     base = tiny.save(tmp_path / "base", case)
     settings = [*small, f"model.path={base}", "algo=grpo"]
@@ -184,6 +186,8 @@ def test_other_mistakes(sft, adapter, model_folder, tmp_path):
         ([f"model.lora.init={model_folder / 'model.safetensors'}"], "no LoRA weight"),
         ([f"model.lora.init={tmp_path / 'dora'}"], "lora_magnitude_vector"),
         ([f"model.path={adapter}"], "is an adapter"),
+        ([f"model.lora.init={adapter.parent}"], "is a run's folder"),
+        ([f"model.path={tiny.save(tmp_path / 'mamba', 'mamba')}", "model.lora.rank=2"], "with model.lora.targets"),
     ]:
         with pytest.raises(ConfigError, match=message):
             runs.here(tmp_path, *sft, *overrides)

@@ -18,6 +18,10 @@ from trainers.rewards.math import is_correct
         ("#### Step one\nWe get **8**", "8"),
         (r"\boxed{x^2 + 2x + 1}", "(x+1)^2"),
         ("It is 3/4", "0.75"),
+        ("#### The answer is 72", "72"),
+        ("#### 72 clips, in 2 months", "72"),
+        ("#### 1. Add them\n48+24 = 72", "72"),
+        (r"#### 2\sqrt{3}", r"\sqrt{12}"),
     ],
 )
 def test_right_answers(response, answer):

@@ -60,7 +60,7 @@ def test_a_model_without_one_score_is_refused(settings, model_folder, tmp_path):
     )
     for folder, message in [
         (model_folder, "is a LlamaForCausalLM. Give a reward model.*score head"),
-        (unnamed, "score head: it lacks score.weight"),
+        (unnamed, "score head: its files lack score.weight"),
         (
             tiny.save_classifier(tmp_path / "two", labels=2),
             "LABEL_0, LABEL_1. Name the one to reward with reward.label",

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from launchers import local
 from launchers.job import make_job
 from trainers.config import arguments, compose, handoff
+from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
 from trainers.devices import Device
 from trainers.peers import Peers
@@ -39,7 +40,9 @@ def composed(*overrides):
 
 
 def job(*overrides):
-    return make_job(composed("hw=cpu", *overrides), overrides)
+    made = make_job(composed("hw=cpu", *overrides), overrides)
+    refuse_idle([made.idle_keys])
+    return made
 
 
 def here(folder, *overrides):

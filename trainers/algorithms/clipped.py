@@ -1,5 +1,6 @@
 """What algorithms with PPO's clipped loss share, wherever their advantages come from."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from trainers.data.sample import Sample, share
 from trainers.engines.base import ACTOR, Engine, Role
 from trainers.models.causal_lm import Scores
 from trainers.reporting.jsonl import write_rollouts
+
+log = logging.getLogger(__name__)
 
 REFERENCE = "reference"
 LOSS_METRICS = ("actor/pg_loss", "actor/pg_clipfrac", "actor/ppo_kl", "actor/kl_loss")
@@ -63,6 +66,8 @@ class ClippedPolicy(OnlineAlgorithm):
                 for sample in samples:
                     sample.fill("mean_weight", 1 / computed)
                 shares.append(share(samples, peers.rank, peers.size))
+        if groups and not shares:
+            log.warning("No response of a step carries loss, so it trains nothing. See algo.mask_truncated.")
         return shares
 
     def record_old(self, engine: Engine, shares: Shares) -> None:

@@ -45,7 +45,7 @@ class OnlineAlgorithm(Algorithm):
         self._chat.adopt(any(not isinstance(prompt.content, str) for prompt in train))
         self._sampling = Sampling(
             *(rollout.samples, rollout.max_new_tokens, context.model.stop_ids),
-            *(rollout.temperature, rollout.top_p, rollout.top_k),
+            *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
         self._has_warned_of_cuts = False
@@ -65,7 +65,7 @@ class OnlineAlgorithm(Algorithm):
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
             "reward": mix or reward.function or reward.path or reward.name,
-            "batch": f"{train.batch_size} prompts x {config.rollout.samples} responses, "
+            "batch": f"{train.batch_size} prompt{'s' * (train.batch_size > 1)} x {config.rollout.samples} responses, "
             f"{updates} update{'s' * (updates > 1)} a step",
             "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",
         }

@@ -3,8 +3,10 @@
 Unlike the papers, a step that cannot fill its batch trains on what it has.
 """
 
+import logging
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
 from trainers.algorithms.advantages import group_advantages
@@ -14,6 +16,8 @@ from trainers.data.pack import Pack
 from trainers.engines.base import Engine, Update
 from trainers.models.causal_lm import Scores
 
+log = logging.getLogger(__name__)
+
 
 class PolicyGradient(ClippedPolicy):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
@@ -21,6 +25,10 @@ class PolicyGradient(ClippedPolicy):
         groups = self.next_groups(engine, step)
         rewards = [self.rewards(group) for group in groups]
         advantages = [group_advantages(reward, algo.scale_advantages, algo.baseline) for reward in rewards]
+        if groups and not np.any(advantages):
+            log.warning(
+                "In a step, all responses to a prompt had the same reward, so there is nothing to learn from it."
+            )
         samples = self.samples(step, groups, reward=rewards, advantage=advantages)
         # With no KL term, a zero advantage has no gradient.
         shares = self.mini_batches(samples, lambda sample: bool(algo.kl_coef or sample.values["advantage"].any()))

@@ -77,11 +77,12 @@ class PPO(ClippedPolicy):
         return loss, {"critic/vf_loss": loss, "critic/vf_clipfrac": (pack.values("mean_weight") * is_clipped).sum()}
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"kl_coef": self._kl_coef}
+        return super().state() | {"kl_coef": self._kl_coef, "first_kl_coef": self.context.config.algo.kl_coef}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        super().load_state({key: value for key, value in state.items() if key != "kl_coef"})
-        if self.context.config.algo.kl_target and state["kl_coef"]:  # a fixed coefficient is the config's to change
+        super().load_state({key: value for key, value in state.items() if not key.endswith("kl_coef")})
+        algo = self.context.config.algo
+        if algo.kl_target and state["first_kl_coef"] == algo.kl_coef:  # else the user has set it anew
             self._kl_coef = state["kl_coef"]
 
     def _estimate(self, samples: Sequence[Sample]) -> None:

@@ -1,6 +1,7 @@
 """A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
 
 import json
+import os
 import re
 import shutil
 from collections import deque
@@ -93,7 +94,11 @@ def _trained(engine: Engine) -> list[str]:
 
 
 def _identity(config: Config) -> dict[str, Any]:
-    return {key: attrgetter(key)(config) for key in IDENTITY}
+    values = {key: attrgetter(key)(config) for key in IDENTITY}
+    # `./model/` is `model`.
+    return {
+        key: os.path.normpath(value) if value and isinstance(value, str) else value for key, value in values.items()
+    }
 
 
 def _damaged(path: Path, error: Exception) -> ConfigError:

@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
+from trainers.config.usage import groups
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
 VARIABLES = {
@@ -74,8 +75,12 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
 
 
 def _override(key: str, value: str, sweep: bool) -> str:
-    if key.startswith(_OPEN_MAPS):
+    if f"{key}.".startswith(_OPEN_MAPS):
         key = "++" + key
+    elif key.lstrip("+") in groups():
+        key = key.lstrip("+")  # other Hydra programs want `+experiment=`; every group here is in the defaults
+    elif key == "model.lora.targets" and not value.startswith("[") and not sweep:
+        value = "null" if value in ("all-linear", "null") else f"[{value}]"
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:

@@ -1,13 +1,13 @@
 """What the schema's types cannot say: ranges, choices, and keys that must agree."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 from trainers.config.compose import parts_of
 from trainers.config.errors import ConfigError
-from trainers.config.relevance import KINDS, check_relevance
+from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -61,7 +61,7 @@ RULES: dict[str, Rule] = {
     "rollout.max_new_tokens": POSITIVE,
     "rollout.temperature": POSITIVE,
     "rollout.top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "rollout.top_k": ("above 0, or null for no limit", lambda value: value > 0),
+    "rollout.top_k": ("above 0, or null, 0 or -1 for no limit", lambda value: value >= -1),
     "rollout.max_sequences": POSITIVE,
     "rollout.kv_tokens": POSITIVE,
     "optim.name": one_of("adamw", "adamw_8bit"),
@@ -97,7 +97,7 @@ LIMITS = [
 ]
 
 
-def check(config: Config, given: Collection[str]) -> None:
+def check(config: Config) -> None:
     """Raise ConfigError for the first mistake that shows without the model or the data."""
     for key, (wanted, holds) in RULES.items():
         value = attrgetter(key)(config)
@@ -107,7 +107,10 @@ def check(config: Config, given: Collection[str]) -> None:
         value, limit = attrgetter(key, limit_key)(config)
         if value is not None and value > limit:
             raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
-    check_relevance(config, given)
+    if config.algo.critic_lr and not config.optim.lr:
+        raise ConfigError(
+            "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
+        )
     if config.algo.kind == "custom":
         _check_custom(config)
         return
@@ -125,6 +128,9 @@ def check(config: Config, given: Collection[str]) -> None:
             raise ConfigError(f"reward.parts.{name} needs a `function`, a `path`, or `name=math`.")
         if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
             raise ConfigError(f"reward.parts.{name} needs a finite `weight`, and `timeout_seconds` above 0.")
+        for field, reader in (("function", "python"), ("path", "model"), ("label", "model")):
+            if getattr(part, field) and part.name != reader:
+                raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")
         _check_reward(f"reward.parts.{name}", part)
 
 
@@ -162,9 +168,6 @@ def _check_data(config: Config) -> None:
 
 
 def _check_reward(key: str, reward: RewardConfig) -> None:
-    for field, reader in (("function", "python"), ("path", "model"), ("label", "model")):
-        if getattr(reward, field) and reward.name != reader:
-            raise ConfigError(f"{key}.{field} has no effect without reward={reader}. Add that, or leave it out.")
     if reward.name == "python" and ":" not in (reward.function or ""):
         raise ConfigError(f"reward=python needs {key}.function=FILE.py:NAME or module:NAME.")
     if reward.name == "model" and not reward.path:

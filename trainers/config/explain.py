@@ -35,7 +35,7 @@ def explain(error: BaseException) -> str:
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and cause.full_key:
         return _unknown(cause.full_key)
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        return f"{cause.full_key} is not valid: {str(cause).splitlines()[0]}."
+        return f"{cause.full_key} is not valid: {str(cause).splitlines()[0].rstrip('.')}."
     return " ".join(str(error).split("\n\n")[0].split()) + (f": {cause}".splitlines()[0] if cause else "")
 
 

@@ -1,9 +1,10 @@
 """A key that would change nothing is a mistake, since its user expects it to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config, EvalConfig
+from trainers.config.schema import Config
 
 ONLINE = {"group", "ppo"}
 LANGUAGE = {*ONLINE, "sft"}
@@ -29,35 +30,50 @@ READERS: dict[str, set[str]] = {
 }
 
 
-def check_relevance(config: Config, given: Collection[str]) -> None:
-    """`given` are the keys and groups on the command line."""
+def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
+    """Why each key that has no effect has none. `given` are the keys and groups on the command line."""
+    idle = {}
     for key in sorted(set(given) - {"algo", "model", "data"}):
         parts = key.replace("/", ".").split(".")
         entries = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-        if config.algo.kind not in next((READERS[entry] for entry in entries if entry in READERS), KINDS):
-            raise ConfigError(f"{key} has no effect under algo={config.algo.name}. Leave it out, or change algo.")
+        readers = next((READERS[entry] for entry in entries if entry in READERS), KINDS)
+        if config.algo.kind not in readers and ("." not in key or not _is_default(config, key)):
+            idle[key] = f"{key} has no effect under algo={config.algo.name}. Leave it out, or change algo."
+    for keys, is_met, needed in _needs(config, given):
+        for key in keys:
+            if not is_met and not _is_default(config, key):
+                idle.setdefault(key, f"{key} has no effect without {needed}. Add that, or leave it out.")
+    return idle
 
-    data, optim, reward, lora = config.data, config.optim, config.reward, config.model.lora
-    unused: list[tuple[object, str, str]] = [
-        (reward.parts and reward.name != "mix", "reward.parts", "reward=mix"),
-        (reward.weight != 1, "reward.weight", "other rewards in reward.parts"),
-        ((data.repo or data.subset) and data.source != "hub", "data.repo or data.subset", "data=gsm8k"),
-        (optim.min_lr and optim.schedule == "constant", "optim.min_lr", "optim.schedule=linear or cosine"),
-        ((lora.alpha or lora.targets or lora.merge) and not lora.is_on, "model.lora", "model.lora.rank"),
-        (config.algo.kl_target and not config.algo.kl_coef, "algo.kl_target", "algo.kl_coef"),
-        (config.algo.critic_lr and not optim.lr, "algo.critic_lr", "optim.lr, whose schedule it follows"),
-    ]
-    # These have defaults, so only the command line shows that the user wants something of them.
-    needs = [
-        ("algo.kl_horizon", config.algo.kl_target, "algo.kl_target"),
-        ("algo.kl_estimator", config.algo.kl_coef, "algo.kl_coef"),
-        ("algo.max_sampling_rounds", config.algo.dynamic_sampling, "algo.dynamic_sampling=true"),
-        ("algo.max_empty_steps", config.algo.dynamic_sampling, "algo.dynamic_sampling=true"),
-        ("reward.timeout_seconds", reward.name != "model", "reward=math or python"),
-    ]
-    unused += [(key in given and not is_met, key, needed) for key, is_met, needed in needs]
-    if config.eval != EvalConfig() and not (data.eval or data.eval_dataset):
-        unused.append((True, "eval", "data.eval"))
-    for is_unused, key, needed in unused:
-        if is_unused:
-            raise ConfigError(f"{key} has no effect without {needed}. Add that, or leave it out.")
+
+def refuse_idle(jobs: Sequence[Mapping[str, str]]) -> None:
+    """From the idle keys of each job. In a sweep, it is enough that one job reads a key."""
+    for key, reason in jobs[0].items():
+        if all(key in other for other in jobs):
+            raise ConfigError(reason)
+
+
+def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], object, str]]:
+    """Keys, whether they have what they need, and what that is."""
+    algo, data, reward = config.algo, config.data, config.reward
+    yield ["reward.function"], reward.name == "python", "reward=python"
+    yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
+    yield ["reward.parts"], reward.name == "mix", "reward=mix"
+    yield ["reward.weight"], False, "a place in reward.parts"
+    yield ["data.repo", "data.subset"], data.source == "hub", "data=gsm8k"
+    yield ["optim.min_lr"], config.optim.schedule != "constant", "optim.schedule=linear or cosine"
+    lora = [f"model.lora.{key}" for key in ("alpha", "targets", "merge")]
+    yield lora, config.model.lora.is_on, "a model.lora.rank above 0"
+    yield ["algo.kl_target", "algo.kl_estimator"], algo.kl_coef, "an algo.kl_coef above 0"
+    yield ["algo.kl_horizon"], algo.kl_target, "algo.kl_target"
+    yield ["algo.max_sampling_rounds", "algo.max_empty_steps"], algo.dynamic_sampling, "algo.dynamic_sampling=true"
+    # `data.eval=null` turns evaluation off on purpose, whatever its other keys say.
+    evaluation = [f"eval.{key}" for key in vars(config.eval)]
+    yield evaluation, data.eval or data.eval_dataset or "data.eval" in given, "data.eval"
+
+
+def _is_default(config: Config, key: str) -> bool:
+    try:
+        return attrgetter(key)(config) == attrgetter(key)(Config())
+    except AttributeError:  # it is inside an open map
+        return False

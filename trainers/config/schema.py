@@ -42,7 +42,7 @@ class HardwareConfig:
     device: str = MISSING
     backend: str | None = None
     devices: int | None = None  # per node
-    micro_tokens: int | None = None  # the default of train.micro_tokens on this hardware
+    micro_tokens: int = 0  # the default of train.micro_tokens on this hardware; 0 until hw=auto has found it
     env: dict[str, str] = field(default_factory=dict)
     timeout_minutes: float = 20.0  # how long a rank waits for others that show no progress
 
@@ -144,7 +144,7 @@ class OptimConfig:
 @dataclass
 class TrainConfig:
     steps: int | None = None
-    epochs: float | None = None  # with neither, one epoch
+    epochs: float | None = None  # beats a preset's steps; with neither, one epoch
     batch_size: int = 32  # rows or prompts per step, over all ranks
     mini_batch_size: int | None = None  # prompts per update; by default the whole batch
     micro_tokens: int = "${hw.micro_tokens}"  # type: ignore[assignment]

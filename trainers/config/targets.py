@@ -37,7 +37,9 @@ def instantiate(key: str, node: Any) -> Any:
         return [instantiate(f"{key}.{index}", item) for index, item in enumerate(node)]
     if not isinstance(node, dict):
         return node
-    arguments = {name: instantiate(f"{key}.{name}", item) for name, item in node.items()}
+    arguments = {name: item for name, item in node.items() if name != "_convert_"}  # maps are always plain dicts
+    if arguments.pop("_recursive_", True):
+        arguments = {name: instantiate(f"{key}.{name}", item) for name, item in arguments.items()}
     if "_target_" not in node:
         return arguments
     target, positional = load_target(f"{key}._target_", str(arguments.pop("_target_"))), arguments.pop("_args_", [])

@@ -39,7 +39,9 @@ class Demonstrator:
         key = None if self.data.prompt_key else row.find(["messages"])
         if key:
             if not is_chat(row.columns[key]):
-                raise ConfigError(f"{row.origin}: `messages` must be a list of {{role, content}} messages.")
+                raise ConfigError(
+                    f"{row.origin}: `messages` must be a list of {{role, content}}, with text as content."
+                )
             return self._from_messages(row.columns[key], 0, row)
         if not self.data.prompt_key and not row.find(["prompt", "question"]):
             if not isinstance(row.columns.get("text"), str):

@@ -56,7 +56,7 @@ def prompt_of(row: Row, prompt_key: str | None) -> str | Messages:
         )
     content = row.columns[key]
     if not ((isinstance(content, str) and content.strip()) or is_chat(content)):
-        raise ConfigError(f"{row.origin}: `{key}` must be some text, or a list of {{role, content}} messages.")
+        raise ConfigError(f"{row.origin}: `{key}` must be some text, or messages: {{role, content}}, each with text.")
     return content
 
 

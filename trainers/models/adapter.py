@@ -49,9 +49,10 @@ class Adapter:
 
 
 def linear_layers(stock: Any) -> dict[str, torch.nn.Module]:
-    """Those that an adapter can take: all but the head."""
+    """Those that an adapter can take: all but the head, and routers, which return more than their product."""
     head = stock.get_output_embeddings()
-    return {name: m for name, m in stock.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+    layers = {name: m for name, m in stock.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    return {name: m for name, m in layers.items() if m is not head and "Router" not in type(m).__name__}
 
 
 def new_adapter(settings: LoraConfig, stock: Any, rank: int | None = None) -> Adapter:

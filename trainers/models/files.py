@@ -26,6 +26,8 @@ class ModelFiles:
 
     def fetch(self, patterns: list[str]) -> Path:
         if (folder := Path(self._name).expanduser()).is_dir():
+            if (folder / "summary.json").exists() and not any(folder.glob("*config.json")):
+                raise ConfigError(f"{self.label} is a run's folder. What it trained is in {folder / 'final'}.")
             return folder
         if folder.exists() or self._name.startswith(("/", ".", "~")) or self._name.count("/") > 1:
             raise ConfigError(f"{self.label} is not a folder. Give a model's folder, or a hub id.")
@@ -41,13 +43,20 @@ class ModelFiles:
             ) from error
 
     def config(self, overrides: Mapping[str, Any]) -> Any:
+        """Messages name the overrides from here on, since they may be what does not fit."""
         if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
             raise ConfigError(f"{self.label} is an adapter. Give its base model, and the adapter as model.lora.init.")
+        if overrides:
+            self.label += f" with model.config={dict(overrides)}"
         try:
             config = AutoConfig.from_pretrained(self.folder, **self._trust)
             if unknown := [key for key in overrides if not hasattr(config, key)]:
                 raise ConfigError(f"model.config.{unknown[0]} is not in this model's config. See its config.json.")
-            return AutoConfig.from_pretrained(self.folder, **overrides, **self._trust)
+            nested = {key: own for key in overrides if isinstance(own := getattr(config, key), dict)}
+            merged = {
+                key: nested[key] | value if key in nested and value else value for key, value in overrides.items()
+            }
+            return AutoConfig.from_pretrained(self.folder, **merged, **self._trust)
         except ConfigError:
             raise
         except Exception as error:  # a config class validates with errors of its own
@@ -75,7 +84,7 @@ class ModelFiles:
         except Exception as error:  # damaged or ill-fitting files surface as many types
             raise ConfigError(f"Cannot load {self.label} as {kind} ({brief(error)}).") from error
         if missing := sorted(set(report["missing_keys"]) - set(optional)):
-            raise ConfigError(f"{self.label} is not {kind}: it lacks {missing[0]}. Check the path.")
+            raise ConfigError(f"{self.label} is not {kind}: its files lack {missing[0]}.")
         return model
 
     def tensors(self) -> Iterator[tuple[str, Any]]:

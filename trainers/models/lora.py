@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, brief
 from trainers.models import nf4
 from trainers.models.adapter import CONFIG_FILE, PREFIX, WEIGHTS_FILE, Adapter, linear_layers
 
@@ -41,7 +41,12 @@ def attach(stock: Any, adapter: Adapter, trainable: bool) -> None:
         fan_in_fan_out=isinstance(layers[adapter.layers[0]], Conv1D),
         **adapter.settings,
     )
-    peft.inject_adapter_in_model(config, stock, NAME)
+    try:
+        peft.inject_adapter_in_model(config, stock, NAME)
+    except ValueError as error:
+        raise ConfigError(
+            f"PEFT refuses these layers. Choose others with model.lora.targets. ({brief(error)})"
+        ) from None
     if odd := sorted(adapted_layers(stock).keys() ^ set(adapter.layers)):
         raise ConfigError(f"PEFT cannot adapt exactly the chosen layers, as at {odd[0]}. Change model.lora.targets.")
     for layer in adapted_layers(stock).values():

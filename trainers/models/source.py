@@ -1,6 +1,7 @@
 """The configured language model, from which each role's model is built."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
 from trainers.models.files import ModelFiles, context_length
 from trainers.models.paths import choose_path
+
+log = logging.getLogger(__name__)
 
 
 class ModelSource:
@@ -34,6 +37,10 @@ class ModelSource:
         self.start = read_adapter(settings.lora, self.open) if settings.lora.init else None
         self.tokenizer = self._tokenizer_files().tokenizer()
         self._base: Any = None
+        if settings.config and settings.lora.is_on:
+            log.warning(
+                "An adapter does not record model.config. Give its base the same overrides wherever you load it."
+            )
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:

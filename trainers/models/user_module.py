@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_map
 from trainers.config.errors import ConfigError
 from trainers.data.loader import Batch, seed_all
 from trainers.models.base import Model
+
+RESERVED = {"count", "epoch", "global_batch_size", "grad_norm", "loss", "lr", "step", "tokens", "updates", "world_size"}
 
 
 class Sums(NamedTuple):
@@ -31,6 +34,8 @@ class UserModule(Model):
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise ConfigError(f"model.module builds a {type(module).__name__}, and not a torch.nn.Module.")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise ConfigError("model.module has lazy parameters. Give their sizes, or run it once in its constructor.")
         self.module, self._device, self._dtype = module.to(device), device, torch.float32
         for parameter in module.parameters():
             if parameter.requires_grad:
@@ -84,9 +89,9 @@ def _moved(content: Any, device: torch.device) -> Any:
 
 def _sums(output: Any) -> Sums:
     match output:
-        case (Tensor() as loss, int() | float() | Tensor() as count, *rest) if len(rest) < 2:
+        case (Tensor() as loss, Real() | Tensor() as count, *rest) if len(rest) < 2:
             metrics = rest[0] if rest else {}
-            if isinstance(metrics, Mapping) and not {"loss", "count"} & metrics.keys():
+            if isinstance(metrics, Mapping) and not RESERVED & metrics.keys():
                 values = [torch.as_tensor(value).float() for value in (loss, count, *metrics.values())]
                 if all(value.numel() == 1 for value in values):
                     loss, total, *others = (value.reshape(()) for value in values)
@@ -94,5 +99,5 @@ def _sums(output: Any) -> Sums:
     shapes = tree_map(lambda leaf: f"Tensor{list(leaf.shape)}" if isinstance(leaf, Tensor) else leaf, output)
     raise ConfigError(
         f"model.module returned {shapes!r:.200}. It must return (loss_sum, count) or (loss_sum, count, metrics), "
-        "where each is one number, and metrics is a dict of sums under other names than `loss` and `count`."
+        f"where each is one number, and metrics is a dict of sums under other names than {', '.join(sorted(RESERVED))}."
     )

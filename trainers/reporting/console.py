@@ -77,7 +77,7 @@ class Display(Sink):
             self._evaluations.append(evaluation)
             console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}")
         if example and self._example is None:
-            _show_example("Before training" if step <= 1 else f"At step {step}", example)
+            _show_example("Before training" if step == 0 else f"At step {step}", example)
         self._example = example
 
     def close(self, status: str) -> None:
@@ -86,7 +86,7 @@ class Display(Sink):
         if status != "finished":
             return
         if self._example and self._seconds:
-            _show_example("After training", self._example)
+            _show_example("After training" if self._evaluations else "At the last step", self._example)
         if len(self._evaluations) > 1:
             first, last = self._evaluations[0], self._evaluations[-1]
             for key, (label, form) in EVAL_METRICS.items():

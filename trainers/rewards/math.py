@@ -15,6 +15,7 @@ _SIGN = r"(?:(?<![\w)])-)?"
 _NUMBER = rf"{_SIGN}(?:\\?\$)?{_DIGITS}"
 _NUMBER_OR_FRACTION = re.compile(rf"{_SIGN}\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_NUMBER}(?:/\d+(?!\.?\d))?")
 _NUMBER_WITH_UNIT = re.compile(rf"({_NUMBER})(?:\s*\\?%|(?:\s+(?!pi\b)[^\W\d]{{2,}})*)\.?")
+_WORD = re.compile(r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d]{3,}")
 _MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)|\\(?:boxed|fbox)\s*\{")
 
 
@@ -57,13 +58,21 @@ def marked_answer(text: str) -> str | None:
     for marker in reversed(list(_MARKER.finditer(text))):
         if (line := marker[1]) is None:
             found = _braced(text, marker.end())
-        elif re.match(r"[^\W\d]{2,}\W", line) and text[marker.end() :].strip():
+        elif re.match(r"(\d+\. )?[^\W\d]{2,}\W", line) and text[marker.end() :].strip():
             found = None  # a Markdown heading
         else:
-            found = marked_answer(line) or line
+            found = marked_answer(line) or _without_prose(line)
         if found and found.strip():
             return _tidy(found)
     return None
+
+
+def _without_prose(line: str) -> str:
+    """`72 clips, in total` and `The answer is 72` both mean 72."""
+    numbers = list(_NUMBER_OR_FRACTION.finditer(_tidy(line)))
+    if not (numbers and _WORD.search(line)):
+        return line
+    return numbers[0 if numbers[0].start() == 0 else -1][0]
 
 
 def _braced(text: str, start: int) -> str | None:

@@ -69,5 +69,8 @@ def _label(labels: dict[int, str], chosen: str | None, key: str, model: str) -> 
     if len(names) == 1:
         raise ConfigError(f"{model} gives one score, and has no classes. Leave out {key}.label.")
     if chosen not in names:
-        raise ConfigError(f"{model} has the classes {', '.join(names)}. Name the one to reward with {key}.label.")
+        other = f", and no `{chosen}`" if chosen else ""
+        raise ConfigError(
+            f"{model} has the classes {', '.join(names)}{other}. Name the one to reward with {key}.label."
+        )
     return names.index(chosen)
