@@ -120,7 +120,11 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize(("words", "gain"), [([], 0.25), (["algo=ppo"], 0.1)], ids=["no arguments", "ppo"])
+@pytest.mark.parametrize(
+    ("words", "gain"),
+    [([], 0.25), pytest.param(["algo=ppo"], 0.1, marks=pytest.mark.slow)],
+    ids=["no arguments", "ppo"],
+)
 def test_the_real_model_learns_arithmetic(words, gain, tmp_path):
     first, last = first_and_last(tmp_path, *words)
     assert last["eval/accuracy"] >= first["eval/accuracy"] + gain
