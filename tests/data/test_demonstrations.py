@@ -12,6 +12,7 @@ from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstrator
 from trainers.data.prompts import make_prompts
 from trainers.data.sources import Row
+from trainers.data.turns import Turns
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
@@ -66,7 +67,7 @@ def make_tokenizer():
 def demonstrate(columns, template="none", **settings):
     """The row's text, and the runs of it that carry loss."""
     tokenizer, data = make_tokenizer(), DataConfig(chat_template=template, **settings)
-    found = Demonstrator(data, Chat(data, tokenizer, [tokenizer.eos_token_id]), None)(Row(columns, "row 1"))
+    found = Demonstrator(data, Turns(Chat(data, tokenizer), [tokenizer.eos_token_id]), None)(Row(columns, "row 1"))
     runs = itertools.groupby(zip(found.ids.tolist(), found.is_target, strict=True), lambda pair: pair[1])
     return tokenizer.decode(found.ids), [tokenizer.decode([i for i, _ in run]) for is_target, run in runs if is_target]
 
@@ -150,6 +151,6 @@ def test_sft_and_rl_give_a_row_the_same_prompt(template):
     )
     chat = Chat(data, make_tokenizer())
     assert (
-        Demonstrator(data, chat, None)(row).sample().prompt_ids.tolist()
+        Demonstrator(data, Turns(chat, []), None)(row).sample().prompt_ids.tolist()
         == make_prompts([row], "q", chat)[0].ids.tolist()
     )

@@ -68,11 +68,7 @@ class Custom(Algorithm):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         config, size = self.context.config, self.context.config.train.batch_size
         if self._loader is None:
-            order = (
-                None
-                if is_iterable(self._dataset)
-                else Stream(range(len(self._dataset)), config.seed, config.data.shuffle)
-            )
+            order = Stream(range(self.rows or 0), config.seed, config.data.shuffle)
             batcher = Batcher(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
             starts = itertools.count(self._cursor, size)
             wanted = (piece for start in starts for piece in self._mine(range(start, start + size)))

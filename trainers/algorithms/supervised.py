@@ -17,6 +17,7 @@ from trainers.data.prompts import check_vocabulary
 from trainers.data.sample import Sample, share
 from trainers.data.sources import Row, read_rows, source_name
 from trainers.data.stream import Stream
+from trainers.data.turns import Turns
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import Scores
 
@@ -32,16 +33,16 @@ class Supervised(Algorithm):
         limit, most = config.data.max_length, model.context_length
         if limit and most and limit > most:
             raise ConfigError(f"data.max_length={limit} exceeds the model's context of {most} tokens. Lower it.")
-        self._chat = Chat(config.data, model.tokenizer, model.stop_ids)
-        self._demonstrator = Demonstrator(config.data, self._chat, limit or most)
+        turns = Turns(Chat(config.data, model.tokenizer), model.stop_ids)
+        self._demonstrator = Demonstrator(config.data, turns, limit or most)
         self._train = self._read("train")
         self._held_out = self._read("eval", config.eval.max_rows) if config.data.eval else []
         self._longest = max(len(one.ids) for one in self._train + self._held_out)
         self.rows, self._stream = len(self._train), Stream(self._train, config.seed, config.data.shuffle)
         self._cursor = 0
-        self._chat.adopt(has_messages := any(one.is_chat for one in self._train))
-        if has_messages and self._chat.closing_token:
-            model.end_with(self._chat.closing_token)
+        turns.chat.adopt(has_messages := any(one.is_chat for one in self._train))
+        if has_messages and turns.closing_token:
+            model.end_with(turns.closing_token)
 
     def roles(self) -> dict[str, Role]:
         return {ACTOR: Role(lambda: self.context.model.policy(1.0, self._longest), trainable=True)}

@@ -1,10 +1,8 @@
-"""Conversations as text, and where the assistant speaks in it. No template needs generation tags."""
+"""Conversations as text, and text as tokens."""
 
-import functools
 import json
 import logging
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,6 @@ PLAIN = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-_MARK = "\ue000"  # of private use, so no template treats it specially
 
 
 def is_chat(content: Any) -> bool:
@@ -41,8 +38,8 @@ def _is_message(item: Any) -> bool:
 
 
 class Chat:
-    def __init__(self, data: DataConfig, tokenizer: Any, stop_ids: Collection[int] = ()) -> None:
-        self.tokenizer, self._stop_ids, self._variables = tokenizer, stop_ids, data.chat_template_kwargs
+    def __init__(self, data: DataConfig, tokenizer: Any) -> None:
+        self.tokenizer, self._variables = tokenizer, data.chat_template_kwargs
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
 
     def adopt(self, has_messages: bool) -> None:
@@ -84,33 +81,14 @@ class Chat:
             ]
         else:
             encoded = self._tokenize(text, origin, is_rendered, return_offsets_mapping=True)
-            # Added tokens have the offsets (0, 0), and so take the place of the token before them.
-            ids, ends = (
-                encoded["input_ids"],
-                np.maximum.accumulate([end for _, end in encoded["offset_mapping"]] or [0]),
-            )
+            # Tokens that the tokenizer adds have the offsets (0, 0), and go with the token before them.
+            ends = np.maximum.accumulate([end for _, end in encoded["offset_mapping"]] or [0])
+            ids = encoded["input_ids"]
             edges = np.searchsorted(ends, spans, side="right").tolist()
         inside = np.zeros(len(ids), dtype=bool)
         for start, end in edges:
             inside[start:end] = True
         return ids, inside
-
-    def assistant_spans(self, messages: Messages, first: int, row: Row) -> tuple[str, list[tuple[int, int]]]:
-        """The whole conversation, and each assistant's turn from message `first` on, with its closing token."""
-        text, spans = self.render(messages, row), []
-        for index in range(first, len(messages)):
-            if messages[index]["role"] != "assistant":
-                continue
-            start, end = self._locate(messages, index, text, row)
-            # Tool calls stand between the content and the closing token, and may hold special tokens of their own.
-            has_calls = messages[index].get("tool_calls")
-            if closer := self._stops.search(text, end) if has_calls else self._special.match(text, end):
-                end = closer.end()
-            elif index == len(messages) - 1:  # the template closes no turn, and the model must still learn to stop
-                text = text[:end] + (self.tokenizer.eos_token or "")
-                end = len(text)
-            spans.append((start, end))
-        return text, spans
 
     def _tokenize(self, text: str, origin: str, is_rendered: bool, **options: bool) -> Any:
         """A template writes its own special tokens; plain text gets the tokenizer's."""
@@ -118,45 +96,6 @@ class Chat:
             return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False, **options)
         except TypeError:
             raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
-
-    def _locate(self, messages: Messages, index: int, text: str, row: Row) -> tuple[int, int]:
-        """Where a turn starts and its content ends.
-
-        Rendering turn by turn is not enough: a template may drop earlier thinking, or move the system prompt.
-        So the turn's content is replaced by a mark, and the text is compared with what stands around that.
-        """
-        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
-        before, mark, after = self.render(marked, row).partition(_MARK)
-        prompt = self.render(messages[:index], row, add_generation_prompt=True) if index else None
-        if prompt and text.startswith(prompt) and (mark or messages[index].get("tool_calls")):
-            start = len(prompt)
-        elif mark:
-            start = common_length(np.array(list(before)), np.array(list(text)))
-        else:
-            raise ConfigError(
-                f"{row.origin}: the chat template does not show message {index + 1}. Check data.chat_template."
-            )
-        return start, max(start, len(text) - len(after)) if mark and text.endswith(after) else start
-
-    @functools.cached_property
-    def closing_token(self) -> str | None:
-        """The special token that the template puts after an assistant's words."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        after = self.render(turns, Row({}, "a question and its answer")).partition(_MARK)[2]
-        return found[1] if (found := self._special.match(after)) else None
-
-    @functools.cached_property
-    def _special(self) -> re.Pattern[str]:
-        return _any_of(self.tokenizer.get_added_vocab())
-
-    @functools.cached_property
-    def _stops(self) -> re.Pattern[str]:
-        return _any_of([self.closing_token, *self.tokenizer.convert_ids_to_tokens(sorted(self._stop_ids))])
-
-
-def _any_of(tokens: Iterable[str | None]) -> re.Pattern[str]:
-    longest_first = sorted((token for token in tokens if token and token.strip()), key=len, reverse=True)
-    return re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _template(data: DataConfig, tokenizer: Any) -> str | None:

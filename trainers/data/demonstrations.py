@@ -7,10 +7,11 @@ import numpy as np
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat import Chat, Messages, is_chat
+from trainers.data.chat import Messages, is_chat
 from trainers.data.prompts import as_messages, prompt_of
 from trainers.data.sample import Sample
 from trainers.data.sources import Row
+from trainers.data.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Demonstration:
 @dataclass(frozen=True)
 class Demonstrator:
     data: DataConfig
-    chat: Chat
+    turns: Turns
     max_length: int | None
 
     def __call__(self, row: Row) -> Demonstration:
@@ -51,7 +52,7 @@ class Demonstrator:
                 )
             return self._from_text("", row.columns["text"], row)
         prompt, (key, answer) = prompt_of(row, self.data.prompt_key), self._answer(row)
-        if self.chat.template is None and isinstance(prompt, str) and isinstance(answer, str):
+        if self.turns.chat.template is None and isinstance(prompt, str) and isinstance(answer, str):
             # A completion continues its prompt, and an answer starts a line of its own.
             return self._from_text(prompt, answer if key == "completion" else f"\n{answer}", row)
         asked = as_messages(prompt, "user")
@@ -71,12 +72,12 @@ class Demonstrator:
         return key, answer  # type: ignore[return-value]
 
     def _from_messages(self, messages: Messages, first: int, row: Row) -> Demonstration:
-        text, spans = self.chat.assistant_spans(messages, first, row)
-        return self._fit(*self.chat.encode_spans(text, spans, row.origin, is_rendered=True), is_chat=True)
+        text, spans = self.turns.assistant_spans(messages, first, row)
+        return self._fit(*self.turns.chat.encode_spans(text, spans, row.origin, is_rendered=True), is_chat=True)
 
     def _from_text(self, prompt: str, completion: str, row: Row) -> Demonstration:
-        text, eos = prompt + completion, self.chat.tokenizer.eos_token_id
-        ids, is_target = self.chat.encode_spans(text, [(len(prompt), len(text))], row.origin, is_rendered=False)
+        text, eos = prompt + completion, self.turns.chat.tokenizer.eos_token_id
+        ids, is_target = self.turns.chat.encode_spans(text, [(len(prompt), len(text))], row.origin, is_rendered=False)
         if eos is not None and ids[-1:] != [eos]:
             ids, is_target = [*ids, eos], np.append(is_target, True)
         return self._fit(ids, is_target, is_chat=False)

@@ -68,7 +68,7 @@ class Batcher:
     """Collates the rows at given positions of a stream, which must be asked for in rising order."""
 
     def __init__(self, dataset: Any, order: Any, collate: Callable[[list[Any]], Any], key: tuple[int, ...]) -> None:
-        """`order` gives a map-style dataset's index for each position."""
+        """`order` gives a map-style dataset's index for each position. An iterable has its own."""
         self._dataset, self._order, self._collate, self._key = dataset, order, collate, key
         self._rows: Iterator[Any] | None = None
         self._position = 0
