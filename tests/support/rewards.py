@@ -33,5 +33,5 @@ def flaky(completions, n, **_):
 
 
 def slow_on_one_row(completions, n, **_):
-    time.sleep(1.0 * (n[0] % 2 == 0))
+    time.sleep(2.0 * (n[0] % 2 == 0))
     return digits(completions)
