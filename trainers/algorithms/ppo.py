@@ -116,6 +116,7 @@ class PPO(ClippedPolicy):
     def _moments(self, arrays: Sequence[np.ndarray]) -> Moments:
         """Over all ranks."""
         mine, peers = np.concatenate([[], *arrays]), self.context.peers
-        count = sum(peers.gather(len(mine)))
-        mean = sum(peers.gather(float(mine.sum()))) / count
-        return Moments(count, mean, sum(peers.gather(float(np.square(mine - mean).sum()))) / max(count - 1, 1))
+        totals = peers.total({"count": len(mine), "sum": float(mine.sum())})
+        count, mean = int(totals["count"]), totals["sum"] / totals["count"]
+        squares = peers.total({"squares": float(np.square(mine - mean).sum())})["squares"]
+        return Moments(count, mean, squares / max(count - 1, 1))

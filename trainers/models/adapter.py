@@ -66,7 +66,7 @@ def new_adapter(settings: LoraConfig, stock: Any, rank: int | None = None) -> Ad
             raise ConfigError(f"model.lora.targets: `{unmatched[0]}` matches no linear layer. Choose from {kinds}.")
         layers = sorted({name for found in matches.values() for name in found})
     rank = rank or settings.rank
-    return Adapter(layers, {"r": rank, "lora_alpha": settings.alpha or 2 * rank})
+    return Adapter(layers, {"r": rank, "lora_alpha": _alpha(settings, rank)})
 
 
 def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFiles]) -> Adapter:
@@ -114,8 +114,13 @@ def _scale(settings: LoraConfig, recorded: dict[str, Any], rank: int, label: str
                 f"model.lora.alpha={settings.alpha:g}, but {label} has {recorded['lora_alpha']:g}. Leave it out."
             )
         return {key: recorded[key] for key in _SCALE_KEYS if recorded.get(key)}
+    alpha = _alpha(settings, rank)
     if settings.alpha is None:
         log.warning(
-            f"{label} does not record its alpha, so {2 * rank} is assumed. If it had another, set model.lora.alpha."
+            f"{label} does not record its alpha, so {alpha} is assumed. If it had another, set model.lora.alpha."
         )
-    return {"lora_alpha": settings.alpha or 2 * rank}
+    return {"lora_alpha": alpha}
+
+
+def _alpha(settings: LoraConfig, rank: int) -> float:
+    return settings.alpha or 2 * rank

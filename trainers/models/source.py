@@ -70,12 +70,12 @@ class ModelSource:
         if not self.settings.lora.is_on:
             stock = self._load(self.files, self.config).requires_grad_(trainable)
         else:
-            if self._base is None:
+            if is_first := self._base is None:
                 self._base = self._load(self.files, self.config).requires_grad_(False)
             stock = lora.sharing_weights(self._base)
             if trainable or self.start:
                 lora.attach(stock, self.start or new_adapter(self.settings.lora, stock), trainable)
-            if self.start:
+            if self.start and is_first:  # after `attach`, whose check of shapes says more
                 self.start.check_base(self.settings.path, self.files.fingerprint())
         return self._wrap(stock, temperature, longest)
 
