@@ -13,6 +13,7 @@ defaults:
   - algo: dapo
   - logger: [tensorboard]
   - experiment: null
+  - optional site: file
   - override hydra/launcher: trainers
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

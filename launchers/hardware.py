@@ -1,56 +1,75 @@
-"""Fit a hardware profile to this machine: its devices, and the workers' environment."""
+"""Fit a hardware profile to the node that this runs on."""
 
-import functools
-import os
+import json
 import subprocess
-from collections.abc import Collection
+import sys
+from dataclasses import fields
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+import yaml
 
+from trainers.config.checks import check
 from trainers.config.errors import ConfigError
-from trainers.config.schema import HardwareConfig
+from trainers.config.schema import Config, HardwareConfig
 from trainers.config.usage import CONF_DIR
 
-# Two names for one setting: where the user has set the second, a profile must not set the first.
-_SYNONYMS = {"PYTORCH_CUDA_ALLOC_CONF": "PYTORCH_ALLOC_CONF"}
+PROFILES = {"cpu": "cpu", "cuda": "cuda1", "rocm": "rocm8", "dtk": "dtk8", "ascend": "ascend8"}
+
+# Asks the workers' own torch: a driver's tools know neither its build nor the device mask.
+_PROBE = """
+import importlib.metadata, importlib.util, json, os, torch
+if importlib.util.find_spec("torch_npu"):
+    import torch_npu
+    vendor, count = "ascend", torch.npu.device_count()
+else:
+    is_dtk = os.environ.get("DTKROOT") or "dtk" in importlib.metadata.version("torch") + os.environ.get("ROCM_PATH", "")
+    vendor, count = ("dtk" if is_dtk else "rocm") if torch.version.hip else "cuda", torch.cuda.device_count()
+print()
+print(json.dumps([vendor, count]))
+"""
 
 
-def detect(hw: DictConfig, python: str) -> None:
-    """Turn `hw=auto` into the profile for what is here, under the keys that the user has set."""
-    gpus = count_gpus(python)
-    profile = OmegaConf.load(CONF_DIR / "hw" / ("cuda1.yaml" if gpus else "cpu.yaml"))
-    profile.devices = gpus or 1
-    hw.device = profile.device
-    hw.env = OmegaConf.merge(profile.env, hw.env)
-    hw.micro_tokens = hw.micro_tokens or profile.micro_tokens
-    for key in ("backend", "devices"):
-        if hw[key] is None:
-            hw[key] = getattr(profile, key)
+def settle(config: Config) -> None:
+    """Check the profile against this node's devices, or under `hw=auto` choose it, beneath the keys that are set."""
+    hw = config.hw
+    if hw.vendor == "cpu":
+        return
+    vendor, count = probe()
+    if hw.vendor == "auto":
+        adopt(config, vendor if count else "cpu")
+        check(config)
+    elif count and vendor != hw.vendor and {vendor, hw.vendor} != {"rocm", "dtk"}:  # those two are hard to tell apart
+        raise ConfigError(
+            f"The profile is for {hw.vendor}, and torch drives {vendor} devices. Use hw={PROFILES[vendor]}."
+        )
+    hw.devices = hw.devices or count or 1
+    if hw.vendor != "cpu" and count < hw.devices:
+        fix = (
+            f"hw.devices={count} or hw=auto" if count else f"hw=cpu, or check the driver and torch's {hw.vendor} build"
+        )
+        raise ConfigError(f"hw.devices={hw.devices} needs as many devices, and torch sees {count}. Use {fix}.")
 
 
-def check_devices(hw: HardwareConfig, python: str) -> None:
-    if hw.device == "cuda" and (gpus := count_gpus(python)) < (hw.devices or 1):
-        fix = f"hw.devices={gpus} or hw=auto" if gpus else "hw=cpu, or check the driver and torch's CUDA build"
-        raise ConfigError(f"hw.devices={hw.devices} needs as many GPUs, and torch sees {gpus}. Use {fix}.")
+def probe() -> tuple[str, int]:
+    """Whose devices torch is built for, and how many of them it sees."""
+    answer = subprocess.run(
+        [sys.executable, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+    )
+    if answer.returncode:
+        cause = answer.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(
+            f"{sys.executable} cannot import torch ({cause}). "
+            "Install it there, set launcher.python, or give the vendor's script as hw.setup_scripts."
+        )
+    vendor, count = json.loads(next(line for line in reversed(answer.stdout.splitlines()) if line.startswith('["')))
+    return vendor, count
 
 
-@functools.cache
-def count_gpus(python: str) -> int:
-    """Ask the workers' own torch: a driver's tools know neither its build nor the device mask."""
-    code = "import torch; print(torch.cuda.device_count())"
-    probe = subprocess.run([python, "-c", code], capture_output=True, text=True, check=False)
-    if probe.returncode:
-        cause = probe.stderr.strip().rpartition("\n")[2]
-        raise ConfigError(f"{python} cannot import torch ({cause}). Install it there, or set launcher.python.")
-    return int(probe.stdout.split()[-1])
-
-
-def environment(hw: HardwareConfig, given: Collection[str]) -> dict[str, str]:
-    """The variables to add for the workers. One that is already set wins, unless its key is in `given`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = {"OMP_NUM_THREADS": str(max(1, cores // (hw.devices or 1))), **hw.env}
-    return {
-        name: value
-        for name, value in wanted.items()
-        if f"hw.env.{name}" in given or not {name, _SYNONYMS.get(name, name)} & os.environ.keys()
-    }
+def adopt(config: Config, vendor: str) -> None:
+    hw = config.hw
+    profile: dict[str, Any] = yaml.safe_load((CONF_DIR / "hw" / f"{PROFILES[vendor]}.yaml").read_text())
+    for name in {field.name for field in fields(HardwareConfig)} & profile.keys() - {"devices", "setup_scripts"}:
+        own = getattr(hw, name)
+        is_unset = not own or own == "auto"
+        setattr(hw, name, profile[name] | own if isinstance(own, dict) else profile[name] if is_unset else own)
+    config.train.micro_tokens = config.train.micro_tokens or hw.micro_tokens

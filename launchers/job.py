@@ -1,73 +1,105 @@
-"""A job is a checked config with its folder and environment. Any launcher can start one."""
+"""A job is a checked config with its folder. Any launcher can start one."""
 
-import contextlib
-import fcntl
+import dataclasses
 import os
-import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
-from launchers import hardware
-from trainers.config import arguments, handoff
+from trainers.config import arguments, site
 from trainers.config.checks import check
-from trainers.config.compose import new_folder, to_config
+from trainers.config.compose import HIDDEN, from_dict, is_secret, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import idle_keys
 from trainers.config.schema import Config, TrainConfig
-from trainers.config.targets import load_target
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    folder: Path
-    python: str
-    env: dict[str, str]  # added to the launcher's own
-    variables: list[str]  # `NAME=value` of each environment variable that set a key
-    idle_keys: dict[str, str]  # those that have no effect on this job, and why
+    workdir: str
+    given: list[str]  # the keys on the command line
+    notes: dict[str, str]  # lines for the plan
+    number: int | None = None  # in a sweep
+    places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.config.output_dir))
+
+    @property
+    def python(self) -> str:
+        return str(self.config.launcher.python)
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """Those that have no effect on this job, and why."""
+        return idle_keys(self.config, self.given)
+
+    def environment(self) -> dict[str, str]:
+        """The command's own, with the config's secrets. They travel this way alone, and so reach no file."""
+        hw = self.config.hw
+        known = {name: value for name, value in (hw.network_env | hw.env).items() if value != HIDDEN}
+        secrets = {name: value for name, value in known.items() if is_secret(name, value)}
+        typed = {name: value for name, value in secrets.items() if self.is_typed(name)}
+        return secrets | dict(os.environ) | typed
+
+    def is_typed(self, variable: str) -> bool:
+        return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"config": to_dict(self.config)}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Job":
+        return cls(**values | {"config": from_dict(values["config"])})
 
 
 def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None = None) -> Job:
-    """Check all that can be checked without the model or the data. Writes nothing."""
+    """Check all that can be checked without the nodes, the model or the data. Writes nothing."""
     given = {arguments.key_of(override) for override in overrides}
-    python = _interpreter(composed.launcher.python)
-    if composed.hw.device == "auto":
-        hardware.detect(composed.hw, python)
     config = to_config(composed)
     _settle_length(config.train, given)
     check(config)
-    hardware.check_devices(config.hw, python)
+    config.output_dir = str(_folder(config, folder).expanduser().absolute())
+    python = config.launcher.python or sys.executable
+    config.launcher.python = _absolute(python) if "/" in python else python  # a bare name is for each node's PATH
+    config.hw.setup_scripts = [_absolute(entry) for entry in config.hw.setup_scripts]
 
-    folder = Path(folder or config.output_dir or new_folder(config.algo.name)).expanduser().absolute()
-    config.output_dir = str(folder)
     candidates = arguments.from_variables(os.environ, [])
-    variables = [f"{name}={os.environ[name]}" for name, item in candidates.items() if item in overrides]
-    return Job(config, folder, python, hardware.environment(config.hw, given), variables, idle_keys(config, given))
+    notes = {
+        "site": str(site.path() or ""),
+        "from environment": " ".join(
+            f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
+        ),
+    }
+    return Job(config, str(Path.cwd()), sorted(given), {label: text for label, text in notes.items() if text})
 
 
-def start(job: Job) -> None:
-    """Run the job to its end. Raises RunError if it fails."""
-    is_new = not job.folder.exists()
-    with _claim(job.folder):
-        handoff.write_job(job.folder, job.config, job.variables)
-        try:
-            load_target("launcher._target_", job.config.launcher._target_)(job)
-        except ConfigError:
-            if is_new and not (job.folder / "config.yaml").exists():
-                shutil.rmtree(job.folder)  # the run never began, so a typo leaves no folder behind
-            raise
+def in_sweep(job: Job, number: int) -> Job:
+    """Keeps the jobs of a sweep apart where they would share a name."""
+    config, sweep = job.config, job.folder.parent.name
+    if config.logger.tensorboard and config.logger.tensorboard.dir:
+        config.logger.tensorboard.dir = str(Path(config.logger.tensorboard.dir) / str(number))
+    config.wandb.name = f"{config.wandb.name or sweep}-{number}"
+    config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep
+    return dataclasses.replace(job, number=number)
 
 
-def _interpreter(chosen: str | None) -> str:
-    if chosen is None:
-        return sys.executable
-    if not (found := shutil.which(Path(chosen).expanduser())):
-        raise ConfigError(f"launcher.python={chosen} is not a program. Correct it, or the PYTHON variable.")
-    return found
+def _folder(config: Config, chosen: Path | None) -> Path:
+    if not (named := chosen or config.output_dir):
+        return new_folder(config.algo.name if config.command == "train" else config.command)
+    return Path(named) if config.command == "train" else Path(named) / config.command  # never among a run's own logs
+
+
+def _absolute(path: Any) -> Any:
+    return (
+        [_absolute(one) for one in path] if isinstance(path, list) else path and str(Path(path).expanduser().absolute())
+    )
 
 
 def _settle_length(train: TrainConfig, given: set[str]) -> None:
@@ -80,19 +112,3 @@ def _settle_length(train: TrainConfig, given: set[str]) -> None:
         train.epochs = None
     else:
         train.steps = None
-
-
-@contextlib.contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    logs = handoff.logs_dir(folder)
-    try:
-        logs.mkdir(parents=True, exist_ok=True)
-        lock = (logs / "launcher.lock").open("w")
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from None
-    with lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise ConfigError(f"Another run is using {folder}. Stop it, or choose another output_dir.") from None
-        yield

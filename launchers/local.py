@@ -1,74 +1,92 @@
 """launcher=local: torchrun on this machine."""
 
-import functools
+import contextlib
+import copy
+import dataclasses
 import os
-import shlex
-import signal
-import socket
-import subprocess
-import uuid
+import shutil
+import threading
+from collections.abc import Sequence
 
+from launchers import hardware, preview, shell
+from launchers.base import Launcher, Summary, Turn
+from launchers.crew import Crew
 from launchers.job import Job
-from trainers.config import handoff
-from trainers.config.errors import ConfigError, RunError
+from launchers.link import Route
+from trainers.config.schema import HardwareConfig
 
-_LOOPBACK = "127.0.0.1"
-_GRACE_SECONDS = 40  # torchrun itself kills its workers after 30
-
-
-def launch(job: Job) -> None:
-    _check_port(job.config.launcher.port)
-    # Workers report their own errors. torchrun's account of them, a traceback, goes to a file.
-    log = handoff.logs_dir(job.folder) / "torchrun.log"
-    with log.open("a") as stderr:
-        torchrun = subprocess.Popen(
-            command(job),
-            env=os.environ | job.env,
-            stdin=subprocess.DEVNULL,
-            stderr=stderr,
-            start_new_session=True,  # so that Ctrl-C reaches it once, from here
-            preexec_fn=functools.partial(handoff.die_with_parent, signal.SIGTERM),
-        )
-    try:
-        status = torchrun.wait()
-    except KeyboardInterrupt:
-        _stop(torchrun)
-        folder = shlex.quote(str(job.folder))
-        raise KeyboardInterrupt(f"To go on from the last checkpoint, rerun with output_dir={folder}") from None
-    if status == 0:
-        return
-    if error := handoff.first_error(job.folder):
-        message, exit_status = error
-        raise (ConfigError if exit_status == ConfigError.exit_status else RunError)(message)
-    raise RunError(f"A worker ended without a word, as when memory runs out. See {log} and the logs beside it.")
+CPU_JOBS = 4  # side by side by default; each needs its own memory
 
 
-def command(job: Job) -> list[str]:
-    return [
-        *(job.python, "-m", "torch.distributed.run"),  # the `torchrun` on PATH may be another environment's
-        "--nnodes=1",
-        f"--nproc-per-node={job.config.hw.devices}",
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint={_LOOPBACK}:{job.config.launcher.port}",
-        f"--rdzv-id={uuid.uuid4().hex}",
-        "--rdzv-conf=is_host=1",
-        f"--local-addr={_LOOPBACK}",
-        *("-m", "trainers.worker", str(job.folder)),
-    ]
+class Local(Launcher):
+    def preview(self) -> dict[str, str]:
+        return {"Set-up": shell.node_script(self.job, "0"), **preview.on_each_node(self.job, 1)}
+
+    def run(self) -> Summary:
+        return Crew(self.job, [route(self.job)], self.say, is_relayed=bool(self.prefix)).run()
+
+    @classmethod
+    def turns(cls, launchers: Sequence[Launcher]) -> Turn:
+        return Places([launcher.job for launcher in launchers]).take
 
 
-def _check_port(port: int) -> None:
-    try:
-        socket.create_server((_LOOPBACK, port)).close()
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise ConfigError(f"Cannot use port {port}: {cause}. Set launcher.port=0 for a free one.") from None
+class Preparing(Local):
+    """The `prepare` command: one worker on the CPU, since a login node has no devices and may lack their scripts."""
+
+    def __init__(self, job: Job) -> None:
+        job = copy.deepcopy(job)
+        hw = job.config.hw
+        scripts = [[*(entry if isinstance(entry, list) else [entry]), None] for entry in hw.setup_scripts]
+        env = hw.env | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        job.config.hw = HardwareConfig("auto", "auto", devices=1, setup_scripts=scripts, env=env)
+        job.config.launcher.port = 0
+        hardware.adopt(job.config, "cpu")
+        super().__init__(job)
+
+    def run(self) -> Summary:
+        is_new = not self.job.folder.exists()
+        super().run()
+        if is_new:
+            shutil.rmtree(self.job.folder)  # it has only logs, and those matter only after a failure
+        return {}
 
 
-def _stop(torchrun: subprocess.Popen[bytes]) -> None:
-    torchrun.terminate()
-    try:
-        torchrun.wait(_GRACE_SECONDS)
-    except (subprocess.TimeoutExpired, KeyboardInterrupt):
-        torchrun.kill()  # its workers die with it
-        torchrun.wait()
+def route(job: Job) -> Route:
+    return Route(shell.BASH, shell.node_script(job, "0"), range(1))
+
+
+class Places:
+    """Deals this machine's devices, or its cores, to the jobs of a sweep."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._changed = threading.Condition()
+        self._running, self._most = 0, jobs[0].config.sweep.max_jobs
+        self._cpu_jobs = min(self._most or CPU_JOBS, len(jobs))
+        self._free = {"cpu": list(range(len(os.sched_getaffinity(0))))}
+        if others := [job for job in jobs if job.config.hw.vendor != "cpu"]:
+            job = copy.deepcopy(others[0])
+            job.config.hw.devices = None
+            (found,) = Crew(job, [route(job)], print).look()
+            if found.vendor != "cpu":
+                self._free["accelerator"] = list(range(found.devices))
+        self._sizes = {kind: len(places) for kind, places in self._free.items()}
+
+    def take(self, launcher: Launcher, held: contextlib.ExitStack) -> None:
+        job = launcher.job
+        kind = "cpu" if job.config.hw.vendor == "cpu" or "accelerator" not in self._free else "accelerator"
+        size, free, devices = self._sizes[kind], self._free[kind], job.config.hw.devices
+        count = min(size, max(devices or 1, size // self._cpu_jobs) if kind == "cpu" else devices or size)
+        with self._changed:
+            self._changed.wait_for(lambda: len(free) >= count and self._running != self._most)
+            places, free[:] = free[:count], free[count:]
+            self._running += 1
+        held.callback(self._give_back, free, places)
+        if job.config.launcher.port:
+            job.config.launcher.port += places[0]
+        launcher.job = dataclasses.replace(job, places=places)
+
+    def _give_back(self, free: list[int], places: list[int]) -> None:
+        with self._changed:
+            free[:] = sorted(free + places)
+            self._running -= 1
+            self._changed.notify_all()

@@ -1,54 +1,149 @@
-"""The Hydra launcher behind -m: checks every job, then runs them in turn."""
+"""The Hydra launcher behind -m: checks every job, then starts each as soon as its launcher has room."""
 
 import contextlib
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
-from hydra.plugins.launcher import Launcher
+from hydra.plugins.launcher import Launcher as HydraLauncher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
-from launchers.job import Job, make_job, start
-from trainers.config.errors import ConfigError, RunError
+from launchers import preview
+from launchers.base import Launcher, interrupted, open_launcher
+from launchers.job import Job, in_sweep, make_job
+from launchers.ranking import Result, table
+from trainers.config import objective
+from trainers.config.arguments import key_of
+from trainers.config.compose import HIDDEN, is_secret
+from trainers.config.errors import ConfigError, RunError, brief
 from trainers.config.relevance import refuse_idle
 
 
-class SweepLauncher(Launcher):
+class SweepLauncher(HydraLauncher):
+    # A sweeper may launch many batches, and tells nobody of the last. The command calls `conclude`.
+    results: ClassVar[list[Result]] = []
+
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self._loader = hydra_context.config_loader
-        self._config = config
+        self._loader, self._config = hydra_context.config_loader, config
+        self._folder = Path(config.hydra.sweep.dir)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         # Hydra has just written this, secrets and all. Each job's own config.yaml says the same without them.
-        folder = Path(self._config.hydra.sweep.dir)
-        (folder / "multirun.yaml").unlink(missing_ok=True)
+        (self._folder / "multirun.yaml").unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
-        numbered = dict(enumerate(job_overrides, initial_job_idx))
-        jobs = {number: self._job(number, overrides) for number, overrides in numbered.items()}
-        refuse_idle([job.idle_keys for job in jobs.values()])
-        failed: dict[int, RunError] = {}
-        for number, overrides in numbered.items():
-            print(f"Job {number}: {' '.join(self._swept(overrides))}", flush=True)
+            self._folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
+        results, launchers = [], {}
+        for number, overrides in enumerate(job_overrides, initial_job_idx):
+            results.append(Result(number, self._swept(overrides), *self._objective(self._config)))
             try:
-                start(jobs[number])
-            except RunError as error:
-                print(f"Job {number} failed: {error}", file=sys.stderr)
-                failed[number] = error
-        if failed:
-            kind = ConfigError if all(isinstance(error, ConfigError) for error in failed.values()) else RunError
-            raise kind(f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(map(str, failed))}. See above.")
-        return [JobReturn(overrides=overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
+                launchers[number] = open_launcher(job := self._job(number, overrides))
+                results[-1].metric, results[-1].goal = self._objective(job.config)
+            except ConfigError as error:
+                if not (initial_job_idx and self._is_search):
+                    raise
+                _record(results[-1], error)  # a search has drawn a value that is not valid
+        if not initial_job_idx:
+            refuse_idle([launcher.job.idle_keys for launcher in launchers.values()])
+        self.results.extend(results)
+        planned = [(launchers[result.number], result) for result in results if result.number in launchers]
+        if self._config.dry_run:
+            for launcher, result in planned:
+                launcher.say(f"\n# === Job {result.number}: {result.settings}")
+                preview.show(launcher)
+            self.results.clear()
+            raise SystemExit(0)
+        _run_all(planned)
+        if self._is_search:
+            self._folder.mkdir(parents=True, exist_ok=True)  # the sweeper writes its result there
+        return [
+            JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=result.objective)
+            for overrides, result in zip(job_overrides, results, strict=True)
+        ]
+
+    @property
+    def _is_search(self) -> bool:
+        return "direction" in self._config.hydra.sweeper
 
     def _job(self, number: int, overrides: Sequence[str]) -> Job:
         composed = self._loader.load_sweep_config(self._config, list(overrides))
         with open_dict(composed):
             del composed["hydra"]
-        return make_job(composed, overrides, Path(self._config.hydra.sweep.dir) / str(number))
+        job = in_sweep(make_job(composed, overrides, self._folder / str(number)), number)
+        if job.config.launcher.name == "external" and not job.config.dry_run:
+            raise ConfigError("launcher=external joins one run, and cannot sweep. Have the platform start each job.")
+        if self._is_search and job.config.launcher.detach:
+            raise ConfigError("A search needs each job's result to choose the next. Leave out launcher.detach.")
+        return job
 
-    def _swept(self, overrides: Sequence[str]) -> list[str]:
-        """What sets a job apart. The environment is left out, since it may hold secrets."""
-        common = self._config.hydra.overrides.task
-        return [item for item in filter_overrides(overrides) if item not in common and "hw.env" not in item]
+    def _objective(self, config: object) -> tuple[str, str]:
+        metric, goal = objective.metric(config), objective.goal(config)
+        if self._is_search and goal not in str(self._config.hydra.sweeper.direction):
+            raise ConfigError(
+                f"The sweeper would not {goal} {metric}. Set hydra.sweeper.direction={goal}, or change sweep.goal."
+            )
+        return metric, goal
+
+    def _swept(self, overrides: Sequence[str]) -> str:
+        typed = OverridesParser.create().parse_overrides(list(self._config.hydra.overrides.task))
+        fixed = {override.key_or_group for override in typed if not override.is_sweep_override()}
+        own = {
+            key_of(item): item.partition("=")[2] for item in filter_overrides(overrides) if key_of(item) not in fixed
+        }
+        is_hidden = {key for key, value in own.items() if "env." in key and is_secret(key, value)}
+        return " ".join(f"{key}={HIDDEN if key in is_hidden else value}" for key, value in own.items())
+
+
+def conclude() -> None:
+    """Show the table of the sweep, if there was one. Raises RunError if any job failed."""
+    results, SweepLauncher.results = SweepLauncher.results, []
+    if any(result.summary or result.error for result in results):
+        print("\n" + "\n".join(table(results)), flush=True)
+    if lost := [r for r in results if r.summary.get("status") == "finished" and r.metric not in r.summary["metrics"]]:
+        known = ", ".join(lost[0].summary["metrics"])
+        print(f"warning: Job {lost[0].number} has no {lost[0].metric}. Set sweep.metric to one of {known}.")
+    if (failed := [result for result in results if result.error]) and not interrupted.is_set():
+        kind = ConfigError if all(isinstance(result.error, ConfigError) for result in failed) else RunError
+        numbers = ", ".join(str(result.number) for result in failed)
+        raise kind(f"{len(failed)} of {len(results)} jobs failed: {numbers}. See above.")
+
+
+def _run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
+    kinds = dict.fromkeys(type(launcher) for launcher, _ in planned)
+    turns = {kind: kind.turns([launcher for launcher, _ in planned if type(launcher) is kind]) for kind in kinds}
+    ends: list[threading.Event] = []  # not Thread.join, which Ctrl-C can leave believing that the thread has ended
+    try:
+        # Queues first: a job that waits for room here must not keep them from being filled.
+        for launcher, result in sorted(planned, key=lambda pair: pair[0].job.config.launcher.name != "slurm"):
+            turns[type(launcher)](launcher, held := contextlib.ExitStack())
+            launcher.prefix = f"[{result.number}] "
+            launcher.say(f"Job {result.number}: {result.settings}")
+            ends.append(threading.Event())
+            held.callback(ends[-1].set)
+            threading.Thread(target=_run, args=[launcher, result, held], daemon=True).start()
+        for end in ends:
+            end.wait()
+    except KeyboardInterrupt:
+        interrupted.set()
+        for end in ends:
+            end.wait()
+        raise KeyboardInterrupt(f"To go on, rerun with output_dir={planned[0][0].job.folder.parent}") from None
+
+
+def _run(launcher: Launcher, result: Result, held: contextlib.ExitStack) -> None:
+    with held:
+        try:
+            result.summary = launcher.run()
+        except KeyboardInterrupt:
+            result.summary = {"status": "interrupted"}
+        except Exception as error:  # one job's fault, of whatever kind, must not stop the rest
+            _record(result, error if isinstance(error, RunError) else RunError(brief(error)))
+
+
+def _record(result: Result, error: RunError) -> None:
+    result.error = error
+    sys.stderr.write(f"Job {result.number} failed: {error}\n")

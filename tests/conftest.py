@@ -11,6 +11,13 @@ def pytest_configure():
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     for name in VARIABLES:
         os.environ.pop(name, None)
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TRAINERS_SITE=os.devnull)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def caches(tmp_path_factory):
+    for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

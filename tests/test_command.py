@@ -36,15 +36,6 @@ def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, rows_file, 
     torch.testing.assert_close(runs.weights(folder), runs.weights(unbroken), atol=5e-5, rtol=0)
 
 
-def test_a_sweep_runs_every_job_although_one_fails(small, model_folder, tmp_path):
-    words = [*(word for word in small if not word.startswith("model.path")), "hw.env.HF_TOKEN=hf_secret"]
-    result = runs.command("-m", *words, "hw=cpu", f"model.path=/absent,{model_folder}", "output_dir=all", cwd=tmp_path)
-    assert result.returncode == 2 and "Job 0 failed" in result.stderr and len(result.stderr.splitlines()) == 2
-    assert runs.summary(tmp_path / "all" / "1")["status"] == "finished"
-    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert not any(b"hf_secret" in content for content in [*written, (result.stdout + result.stderr).encode()])
-
-
 def test_the_default_config_prints(tmp_path):
     assert "overlong_buffer: 4" in runs.command("--cfg", "job", "--resolve", cwd=tmp_path).stdout
 
@@ -60,7 +51,7 @@ def test_the_default_config_prints(tmp_path):
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
         (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
-        (["hw=cuda8"], "hw.devices=8 needs as many GPUs, and torch sees 0"),
+        (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
         (["model.path=nobody/nothing"], "the hub does not serve it"),
         (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),

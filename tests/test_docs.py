@@ -6,7 +6,6 @@ import shlex
 import pytest
 from transformers import AutoModelForCausalLM
 
-from launchers import hardware
 from tests.support import runs, tiny
 
 
@@ -20,9 +19,8 @@ SINGLE_RUNS = [words for page in PAGES for words in commands(page) if words[0][0
 
 
 @pytest.mark.parametrize("words", SINGLE_RUNS, ids=" ".join)
-def test_each_command_is_valid(words, monkeypatch):
-    monkeypatch.setattr(hardware, "count_gpus", lambda _: 8)
-    assert runs.job(*words).config.algo.name
+def test_each_command_is_valid(words):
+    assert runs.previewed(*words)
 
 
 def test_the_pipeline_from_sft_to_dapo(model_folder, rows_file, tmp_path, monkeypatch):

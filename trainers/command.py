@@ -12,7 +12,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.trainers_launcher import TrainersLauncher
-from launchers.job import make_job, start
+from launchers import preview, sweep
+from launchers.base import open_launcher
+from launchers.external import refuse_under_torchrun
+from launchers.job import make_job
 from trainers.config import arguments, compose
 from trainers.config.errors import ConfigError
 from trainers.config.explain import explain
@@ -23,6 +26,8 @@ from trainers.config.usage import CONF_DIR
 def run(argv: list[str]) -> None:
     typed = arguments.parse(argv)
     variables = arguments.from_variables(os.environ, typed.overrides)
+    if "hydra/sweeper=optuna" in typed.overrides:  # it would minimize, and most objectives here are rewards
+        typed.overrides.insert(0, "hydra.sweeper.direction=${sweep_goal:}")
     sys.argv[1:] = [*variables.values(), *typed.overrides, *typed.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, where it would print and exit
     compose.register()
@@ -34,6 +39,8 @@ def run(argv: list[str]) -> None:
             raise errors[0]
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(explain(error)) from error
+    finally:
+        sweep.conclude()
 
 
 def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
@@ -42,7 +49,14 @@ def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
     try:
         folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
         job = make_job(composed, settings.overrides.task, folder)
+        refuse_under_torchrun(job)
         refuse_idle([job.idle_keys])
-        start(job)
+        if typed := [key for key in job.given if key.startswith("sweep.")]:
+            raise ConfigError(f"{typed[0]} has no effect without a sweep. Add -m, or leave it out.")
+        launcher = open_launcher(job)
+        if job.config.dry_run:
+            preview.show(launcher)
+        else:
+            launcher.run()
     except Exception as error:
         errors.append(error)  # raised from here, it would make Hydra print the command line, secrets and all

@@ -1,5 +1,7 @@
 """The one place that knows what kind of device a rank has."""
 
+import importlib
+import os
 import resource
 import sys
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ class Device:
     def open(cls, kind: str, index: int, neighbours: int) -> "Device":
         if kind == "cpu":
             return cls(torch.device("cpu"), neighbours)
+        if kind == "npu":
+            importlib.import_module("torch_npu")  # which makes `npu` a device, and `hccl` a backend
         torch.get_device_module(kind).set_device(index)
         return cls(torch.device(kind, index), neighbours)
 
@@ -37,7 +41,15 @@ class Device:
         """Whether bf16 is native here. Emulated, it is several times slower than fp32."""
         if self.is_cpu:
             return torch.cpu._is_avx512_bf16_supported()
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        if self.place.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.get_device_module(self.place).is_bf16_supported()
+
+    def group_timeout(self, seconds: float) -> float:
+        """For collectives. HCCL has a timeout of its own, which must run out first."""
+        return (
+            max(seconds, float(os.environ.get("HCCL_EXEC_TIMEOUT", 1836)) + 60) if self.place.type == "npu" else seconds
+        )
 
     def settle(self, precision: str) -> str:
         return ("bf16" if self.has_bf16() else "fp32") if precision == "auto" else precision
@@ -46,10 +58,27 @@ class Device:
         return DTYPES[self.settle(precision)]
 
     def allow_tf32(self, allowed: bool) -> None:
-        torch.backends.cuda.matmul.allow_tf32 = allowed
+        if self.place.type == "npu":
+            torch.get_device_module(self.place).matmul.allow_hf32 = allowed
+        else:
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+
+    def runtime(self) -> dict[str, str]:
+        """The versions of the vendor's software under torch."""
+        found = {"CUDA": torch.version.cuda, "HIP": torch.version.hip}
+        if self.place.type == "cuda":
+            found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        if self.place.type == "npu":
+            found["torch_npu"] = sys.modules["torch_npu"].__version__
+        return {name: version for name, version in found.items() if version}
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize()
+
+    def total_bytes(self) -> int:
+        if self.is_cpu:
+            return psutil.virtual_memory().total // self.neighbours
+        return torch.get_device_module(self.place).mem_get_info()[1]
 
     def free_bytes(self) -> int:
         if self.is_cpu:

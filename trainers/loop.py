@@ -61,6 +61,7 @@ class Loop:
 
     def _report(self, step: int, metrics: Metrics) -> None:
         for sink in self.sinks:
+            sink.samples(step, self.algorithm.examples)
             sink.step(step, metrics, self.algorithm.example)
 
     def _finish(self, step: int) -> None:

@@ -1,15 +1,22 @@
-"""The ranks that share a batch, and all that they say to each other."""
+"""The ranks that share a batch, and all that they say to each other.
 
+It keeps to what HCCL has: sums of float32, `all_gather` and `broadcast`.
+"""
+
+import contextlib
+import json
+import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from trainers.config.errors import RunError
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import HardwareConfig
+from trainers.devices import Device
 
 T = TypeVar("T")
 
@@ -20,23 +27,32 @@ class Peers:
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = 0.0) -> None:
         self.rank, self.size = rank, size
         self._store, self._timeout = store, timeout
-        self._meetings = 0
+        self._meetings = self._questions = 0
         self._last_beat = 0.0
         self._beat_every = min(1.0, timeout / 10)
 
     @classmethod
-    def join(cls, hw: HardwareConfig) -> "Peers":
-        """Meet the other workers that torchrun started."""
-        timeout = timedelta(minutes=hw.timeout_minutes)
+    def connect(cls, hw: HardwareConfig) -> "Peers":
+        """Find the other workers that torchrun started. Until `meet`, ranks can wait and tell, but not compute."""
+        timeout = hw.timeout_minutes * 60
         # Ranks start at their own pace, so even a short timeout leaves them time to arrive.
-        store, rank, size = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=5))))
-        group_store = dist.PrefixStore("group", store)
-        dist.init_process_group(hw.backend, store=group_store, rank=rank, world_size=size, timeout=timeout)
-        return cls(rank, size, dist.PrefixStore("peers", store), timeout.total_seconds())
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 300))))
+        # A platform's torchrun keeps its store when it restarts the workers.
+        generation = (store.add("workers", 1) - 1) // size
+        return cls(rank, size, dist.PrefixStore(f"trainers/{generation}", store), timeout)
+
+    def meet(self, backend: str | None, device: Device) -> None:
+        """Once every rank has its files, so that no download counts against a collective's timeout."""
+        self.wait()
+        if self._store is not None and not dist.is_initialized():
+            timeout = timedelta(seconds=device.group_timeout(self._timeout))
+            store = dist.PrefixStore("group", self._store)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
 
     def leave(self) -> None:
         self.wait()
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     @property
     def is_first(self) -> bool:
@@ -48,14 +64,48 @@ class Peers:
             self._last_beat = time.monotonic()
             self._store.add("beats", 1)
 
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Counts as progress for as long as it lasts. For reading and writing files, which show none of their own."""
+        is_over = threading.Event()
+
+        def keep_beating() -> None:
+            while self.size > 1 and not is_over.wait(self._beat_every):
+                self.beat()
+
+        threading.Thread(target=keep_beating, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
     def wait(self) -> None:
         """A barrier that lasts as long as some rank makes progress, which a collective's timeout would not."""
+        if self.size > 1:
+            self._meetings += 1
+            self._store.add("arrivals", 1)
+            self._until(lambda: self._store.add("arrivals", 0) >= self._meetings * self.size)
+
+    def ask_first(self, question: Callable[[], T]) -> T:
+        """The first rank's answer, which must be JSON, or the mistake that it finds, on every rank."""
         if self.size == 1:
-            return
-        self._meetings += 1
-        self._store.add("arrivals", 1)
+            return question()
+        self._questions += 1
+        key = f"answer/{self._questions}"
+        if self.is_first:
+            try:
+                self._store.set(key, json.dumps([question(), None]))
+            except ConfigError as error:
+                self._store.set(key, json.dumps([None, str(error)]))
+        self._until(lambda: self._store.check([key]))
+        answer, mistake = json.loads(self._store.get(key))
+        if mistake:
+            raise ConfigError(mistake)
+        return answer
+
+    def _until(self, has_happened: Callable[[], bool]) -> None:
         beats, since, pause = None, time.monotonic(), 0.001
-        while self._store.add("arrivals", 0) < self._meetings * self.size:
+        while not has_happened():
             if (latest := self._store.add("beats", 0)) != beats:
                 beats, since = latest, time.monotonic()
             elif time.monotonic() - since > self._timeout:
@@ -89,5 +139,16 @@ class Peers:
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
             for tensor in tensors:
-                dist.broadcast(dense := tensor.detach().contiguous(), 0)
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense.view(-1).view(torch.uint8), 0)  # as bytes, since HCCL lacks some types
                 tensor.detach().copy_(dense)
+
+    def tensors_of_first(self, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
+        """On every rank, whatever the others pass."""
+        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[0]
+        copies = {
+            name: tensors[name].to(place) if self.is_first else torch.empty(shape, dtype=dtype, device=place)
+            for name, (shape, dtype) in forms.items()
+        }
+        self.copy_from_first(copies.values())
+        return copies

@@ -1,9 +1,10 @@
 """Builds a run's parts from its config, cheapest checks first, and hands them to the loop."""
 
 import contextlib
+import importlib.util
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,27 @@ from trainers.peers import Peers
 from trainers.reporting.console import Display, show_plan
 from trainers.reporting.jsonl import Records
 from trainers.reporting.sink import Sink
+from trainers.reporting.wandb import Wandb
 from trainers.timing import Timer
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, folder: Path, device: Device, peers: Peers, variables: Sequence[str] = ()) -> None:
-    torch.manual_seed(config.seed)
-    checkpoints = Checkpoints(folder, config, peers)
-    log.info("Loading the data and the model...")
+def prepare(config: Config, folder: Path, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     context = Context(config, folder, device, peers, Timer(device))
-    with contextlib.closing(load_target("algo._target_", config.algo._target_)(context)) as algorithm:
+    with _algorithm(context) as algorithm:
+        show_plan(algorithm.plan() | {"cache": str(context.cache.folder), **notes})
+    log.info("Prepared. Runs that share this cache and the hub's will not ask the hub for any of it.")
+
+
+def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Mapping[str, str] | None = None) -> None:
+    """`notes` are further lines for the plan."""
+    torch.manual_seed(config.seed)
+    _require_loggers(config)
+    checkpoints = Checkpoints(folder, config, peers)
+    context = Context(config, folder, device, peers, Timer(device))
+    with _algorithm(context) as algorithm:
+        peers.meet(config.hw.backend, device)
         steps = _length(config.train, algorithm.rows)
         if checkpoints.step and checkpoints.step > steps:
             raise ConfigError(f"{folder} is at step {checkpoints.step}, past this run's {steps}. Raise train.steps.")
@@ -48,9 +59,26 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, variables:
                 log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
             else:
                 _record(config, folder / "config.yaml", is_resumed=checkpoints.step is not None)
-            show_plan(_plan(context, algorithm, engine, steps, checkpoints.step, variables))
+            show_plan(_plan(context, algorithm, engine, steps, checkpoints.step) | dict(notes or {}))
         with _sinks(context, steps, checkpoints.step) as sinks:
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
+
+
+@contextlib.contextmanager
+def _algorithm(context: Context) -> Iterator[Algorithm]:
+    log.info("Loading the data and the model...")
+    with contextlib.ExitStack() as stack:
+        with context.peers.busy():
+            algorithm = load_target("algo._target_", context.config.algo._target_)(context)
+            stack.callback(algorithm.close)
+            algorithm.fetch()
+        yield algorithm
+
+
+def _require_loggers(config: Config) -> None:
+    for name, is_on in vars(config.logger).items():
+        if is_on and not importlib.util.find_spec(name):
+            raise ConfigError(f"logger=[{name}] needs the package {name}. Install it, or choose other loggers.")
 
 
 def _record(config: Config, path: Path, is_resumed: bool) -> None:
@@ -82,11 +110,10 @@ def _plan(
     engine: Engine,
     steps: int,
     resumed: int | None,
-    variables: Sequence[str],
 ) -> dict[str, str]:
     config, optim = context.config, context.config.optim
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
-    plan = {
+    return {
         "algorithm": config.algo.name,
         "devices": f"{context.peers.size} x {context.device.name}, {config.engine.name}, {engine.precision}",
         **algorithm.plan(),
@@ -94,7 +121,6 @@ def _plan(
         "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",
         "folder": str(context.folder),
     }
-    return plan | ({"from environment": " ".join(variables)} if variables else {})
 
 
 @contextlib.contextmanager
@@ -109,6 +135,8 @@ def _sinks(context: Context, steps: int, resumed: int | None) -> Iterator[list[S
                 from trainers.reporting.tensorboard import TensorBoard
 
                 sinks.append(TensorBoard(Path(tensorboard.dir or context.folder / "tb").expanduser(), resumed))
+            if context.config.logger.wandb:
+                sinks.append(Wandb(context.config, context.folder))
         yield sinks
         status = "finished"
     except CannotLearn:

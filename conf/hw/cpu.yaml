@@ -1,3 +1,4 @@
+vendor: cpu
 device: cpu
 backend: gloo
 devices: 1

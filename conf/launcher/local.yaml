@@ -1,1 +1,2 @@
-_target_: launchers.local.launch
+name: local
+_target_: launchers.local.Local

@@ -1,6 +1,5 @@
 import pytest
 
-from launchers import hardware
 from launchers.job import make_job
 from tests.support import runs
 from trainers.config import arguments
@@ -19,32 +18,20 @@ NEEDS = {
 }
 
 
-@pytest.fixture
-def eight_gpus(monkeypatch):
-    monkeypatch.setattr(hardware, "count_gpus", lambda _: 8)
-
-
 @pytest.mark.parametrize(
     "choice", [f"{group}={option}" for group, options in groups().items() for option in options if option != "null"]
 )
-def test_every_option_is_valid_alone_and_reaches_the_workers_whole(choice, eight_gpus):
+def test_every_option_is_valid_alone_and_reaches_the_workers_whole(choice):
     config = runs.job(choice, *NEEDS.get(choice, [])).config
     assert from_dict(to_dict(config)) == config
 
 
-def test_eight_gpus_train_the_same_config(eight_gpus):
+def test_eight_gpus_train_the_same_config():
     one, eight = (to_dict(runs.job(f"hw={hw}", "output_dir=x").config) for hw in ("cpu", "cuda8"))
     assert (eight["hw"]["devices"], eight["hw"]["backend"]) == (8, "nccl")
     for config in (one, eight):
         del config["hw"], config["train"]["micro_tokens"]
     assert one == eight
-
-
-@pytest.mark.parametrize(("gpus", "expected"), [(0, ("cpu", "gloo", 1)), (4, ("cuda", "nccl", 4))])
-def test_auto_takes_what_is_here(gpus, expected, monkeypatch):
-    monkeypatch.setattr(hardware, "count_gpus", lambda _: gpus)
-    hw = make_job(runs.composed(), []).config.hw
-    assert (hw.device, hw.backend, hw.devices) == expected
 
 
 def test_small_run_values_stay_with_the_embedded_task_and_its_model():
@@ -62,7 +49,25 @@ def test_the_length_that_the_user_gives_wins():
 
 
 @pytest.mark.parametrize(
-    "text", ["007", "1e5", "~/x", "数据/运行", "^docker0,lo", "?a=1", "a b", "it's", "$(touch x); `y`"]
+    "text",
+    [
+        "007",
+        "1e5",
+        "~/x",
+        "数据/运行",
+        "^docker0,lo",
+        "?a=1",
+        "a b",
+        "it's",
+        "$(touch x); `y`",
+        "${HOME}",
+        "a\nb",
+        " a",
+        "[a]",
+        "{a:b}",
+        "true",
+        "a\\",
+    ],
 )
 def test_text_stays_text(text):
     config = runs.job(f"hw.env.NEW={text}", f"model.path={text}").config
@@ -91,16 +96,12 @@ def test_variables_yield_to_the_command_line():
     assert runs.composed(*found.values()).output_dir == "a ${b}"
 
 
-def test_a_variable_that_is_set_beats_the_profile_but_not_the_command_line(monkeypatch):
-    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
-    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
-    assert "MALLOC_TRIM_THRESHOLD_" not in runs.job().env and "MALLOC_MMAP_THRESHOLD_" in runs.job().env
-    assert runs.job("hw.env.MALLOC_TRIM_THRESHOLD_=2").env["MALLOC_TRIM_THRESHOLD_"] == "2"
-
-
 def test_secrets_reach_the_workers_and_no_file(tmp_path):
     made = runs.prepare(tmp_path, ["hw.env.HF_TOKEN=hf_secret"])
-    assert made.env["HF_TOKEN"] == "hf_secret" and "hf_secret" not in (tmp_path / "logs" / "job.json").read_text()
+    assert (
+        made.environment()["HF_TOKEN"] == "hf_secret"
+        and "hf_secret" not in (tmp_path / "logs" / "job.json").read_text()
+    )
 
 
 def test_runs_started_in_one_second_get_a_folder_each():

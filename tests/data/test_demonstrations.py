@@ -10,7 +10,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstrator
-from trainers.data.prompts import make_prompts
+from trainers.data.prompts import Prompter
 from trainers.data.sources import Row
 from trainers.data.turns import Turns
 
@@ -152,5 +152,5 @@ def test_sft_and_rl_give_a_row_the_same_prompt(template):
     chat = Chat(data, make_tokenizer())
     assert (
         Demonstrator(data, Turns(chat, []), None)(row).sample().prompt_ids.tolist()
-        == make_prompts([row], "q", chat)[0].ids.tolist()
+        == Prompter("q", chat).encode(row)["ids"].tolist()
     )

@@ -6,9 +6,10 @@ from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
+from trainers.data.cache import Cache
 from trainers.data.chat import Chat
-from trainers.data.prompts import make_prompts
-from trainers.data.sources import Row, read_rows
+from trainers.data.prompts import Prompter
+from trainers.data.sources import Row, open_source
 from trainers.data.stream import Stream
 
 ROWS = [{"question": "caf\xe9 \u2028 1+1?", "answer": "007"}, {"question": "2+2?", "answer": 4}]
@@ -17,14 +18,13 @@ TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(tmp_path, content):
     (tmp_path / "rows.jsonl").write_bytes(content)
-    return read_rows(DataConfig("file", train=str(tmp_path / "rows.jsonl")), "train")
+    return list(open_source(DataConfig("file", train=str(tmp_path / "rows.jsonl")), "train", Cache()).rows())
 
 
 def prompt_text(columns, **settings):
     tokenizer = tiny.tokenizer()
     data = DataConfig(**settings)
-    (prompt,) = make_prompts([Row(columns, "row 1")], data.prompt_key, Chat(data, tokenizer))
-    return tokenizer.decode(prompt.ids)
+    return tokenizer.decode(Prompter(data.prompt_key, Chat(data, tokenizer)).encode(Row(columns, "row 1"))["ids"])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,8 @@ def test_gsm8k_is_read_by_subset_and_split(tmp_path):
     rows = {split: [{"question": f"{split}?", "answer": "So.\n#### 72"}] for split in ("train", "test")}
     tiny.write_repository(tmp_path, rows)
     data = runs.job("data=gsm8k", f"data.repo={tmp_path}").config.data
-    assert [[row.columns for row in read_rows(data, key)] for key in ("train", "eval")] == list(rows.values())
+    sources = [open_source(data, key, Cache()) for key in ("train", "eval")]
+    assert [[row.columns for row in source.rows()] for source in sources] == list(rows.values())
 
 
 def test_the_embedded_task_is_right_and_its_held_out_split_unseen():

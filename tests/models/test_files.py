@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from trainers.data.cache import Cache
 from trainers.models import files
 
 
@@ -16,5 +17,5 @@ def test_one_rank_downloads_while_the_others_wait(model_folder, tmp_path, monkey
 
     monkeypatch.setattr(files.huggingface_hub, "snapshot_download", snapshot_download)
     with ThreadPoolExecutor(3) as ranks:
-        opened = list(ranks.map(lambda _: files.ModelFiles("model.path", "a/b", tmp_path / "lock", False), range(3)))
+        opened = list(ranks.map(lambda _: files.ModelFiles("model.path", "a/b", Cache(), False), range(3)))
     assert downloads == ["a/b"] and {one.folder for one in opened} == {model_folder}

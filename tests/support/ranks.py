@@ -3,18 +3,20 @@
 import sys
 from pathlib import Path
 
-from trainers.config import handoff
+from tests.support import hccl
 from trainers.config.errors import RunError
+from trainers.config.handoff import Mailbox, logs_dir
 from trainers.devices import Device
 from trainers.peers import Peers
 from trainers.run import train
 
 if __name__ == "__main__":
-    folders = [Path(name) for name in sys.argv[1:]]
-    peers = Peers.join(handoff.read_job(folders[0])[0].hw)
-    for folder in folders:
+    hccl.refuse_what_it_lacks()
+    configs = {Path(name): Mailbox(logs_dir(Path(name))).read_job()[0] for name in sys.argv[1:]}
+    peers = Peers.connect(next(iter(configs.values())).hw)
+    for folder, config in configs.items():
         try:
-            train(handoff.read_job(folder)[0], folder, Device.open("cpu", peers.rank, peers.size), peers)
+            train(config, folder, Device.open("cpu", peers.rank, peers.size), peers)
         except RunError as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
     peers.leave()

@@ -1,7 +1,12 @@
 """Reward functions for tests. Rows have a column `n`, their number."""
 
+import json
 import os
+import socket
 import time
+from pathlib import Path
+
+import psutil
 
 
 def digits(completions, **_):
@@ -34,4 +39,18 @@ def flaky(completions, n, **_):
 
 def slow_on_one_row(completions, n, **_):
     time.sleep(2.0 * (n[0] % 2 == 0))
+    return digits(completions)
+
+
+def witness(completions, **_):
+    """Leaves what its rank can see in the folder WITNESS."""
+    seen = {
+        "env": dict(os.environ),
+        "host": socket.gethostname(),
+        "cwd": str(Path.cwd()),
+        "cores": sorted(os.sched_getaffinity(0)),
+        "time": time.time(),
+        "commands": [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])],
+    }
+    (Path(os.environ["WITNESS"]) / f"{seen['host']}-{os.getpid()}.json").write_text(json.dumps(seen))
     return digits(completions)

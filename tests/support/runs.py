@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launchers import local
+from launchers import environment, hardware, torchrun
+from launchers.base import open_launcher
 from launchers.job import make_job
 from trainers.config import arguments, compose, handoff
+from trainers.config.handoff import Mailbox
 from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
 from trainers.devices import Device
@@ -40,9 +43,14 @@ def composed(*overrides):
 
 
 def job(*overrides):
-    made = make_job(composed("hw=cpu", *overrides), overrides)
+    made = make_job(composed("hw=cpu", *overrides), arguments.parse(overrides).overrides)
     refuse_idle([made.idle_keys])
     return made
+
+
+def previewed(*overrides):
+    """What dry_run shows, by title."""
+    return open_launcher(job(*overrides, "dry_run=true")).preview()
 
 
 def here(folder, *overrides):
@@ -54,22 +62,30 @@ def here(folder, *overrides):
 def on_ranks(ranks, runs):
     """Train each of `runs`, overrides by folder, on real ranks that torchrun starts once."""
     jobs = [prepare(folder, [*overrides, f"hw.devices={ranks}"]) for folder, overrides in runs.items()]
-    argv = [*local.command(jobs[0])[:-2], "tests.support.ranks", *map(str, runs)]
-    result = subprocess.run(argv, env=os.environ | jobs[0].env, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    argv = torchrun.command(sys.executable, 1, 0, ranks, "127.0.0.1", free_port())
+    argv = [*argv[:-1], "tests.support.ranks", *map(str, runs)]
+    env = os.environ | environment.additions(jobs[0], os.environ, 1) | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-6000:]
 
 
 def prepare(folder, overrides):
     made = job(*overrides, f"output_dir={folder}")
     handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
-    handoff.write_job(folder, made.config, [])
+    hardware.settle(made.config)
+    Mailbox(handoff.logs_dir(folder)).write_job(made.config, {})
     return made
 
 
-def start(*words, cwd, env=None):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def start(*words, cwd, env=None, under=()):
     """The command, in a session of its own as under a shell."""
     return subprocess.Popen(
-        [sys.executable, "-m", "trainers", *map(str, words)],
+        [*under, sys.executable, "-m", "trainers", *map(str, words)],
         cwd=cwd,
         env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
         stdout=subprocess.PIPE,
@@ -79,8 +95,8 @@ def start(*words, cwd, env=None):
     )
 
 
-def command(*words, cwd, env=None):
-    with start(*words, cwd=cwd, env=env) as process:
+def command(*words, cwd, env=None, under=()):
+    with start(*words, cwd=cwd, env=env, under=under) as process:
         try:
             stdout, stderr = process.communicate(timeout=900)
         finally:
@@ -140,3 +156,10 @@ def assert_resumes(folder, *overrides):
         file.write('{"step": 6, "lo')
     assert_same(here(broken, *overrides), whole, tolerance=0)
     assert metrics(broken)[:2] == metrics(whole)[:2]  # with their timings, so not computed again
+
+
+def mistake(result):
+    """The one message of a command that ended as a mistake does."""
+    assert result.returncode == 2, result.stderr
+    (line,) = result.stderr.splitlines()
+    return line

@@ -2,16 +2,19 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from trainers.config import handoff
 from trainers.config.errors import RunError
 from trainers.config.schema import Config
+from trainers.data.cache import Cache
+from trainers.data.prompts import check_vocabulary
+from trainers.data.sources import open_source
+from trainers.data.table import Encoding, Table
 from trainers.devices import Device
 from trainers.engines.base import Engine, Role, Update
 from trainers.models.saving import save_language_model
@@ -19,6 +22,8 @@ from trainers.models.source import ModelSource
 from trainers.peers import Peers
 from trainers.reporting.sink import Example
 from trainers.timing import Timer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,21 @@ class Context:
     peers: Peers
     timer: Timer
 
+    @property
+    def cache(self) -> Cache:
+        return Cache(is_preparing=self.config.command == "prepare")
+
+    def table(self, split: str, encoding: Encoding[T]) -> Table[T]:
+        """The tokenized rows of `data.train` or `data.eval`."""
+        data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
+        table = Table.of(open_source(data, split, self.cache), encoding, self.cache, limit, data.workers)
+        check_vocabulary(table, self.model.vocabulary)
+        return table
+
     @functools.cached_property
     def model(self) -> ModelSource:
         """The language model, for algorithms that train one."""
-        return ModelSource(self.config.model, self.device, handoff.logs_dir(self.folder) / "fetch.lock")
+        return ModelSource(self.config.model, self.device, self.cache)
 
 
 class CannotLearn(RunError):
@@ -40,14 +56,19 @@ class CannotLearn(RunError):
 
 
 class Algorithm(ABC):
-    """Its constructor reads and checks the data; no weights are loaded until that has passed."""
+    """Its constructor reads and checks the data, with no collective; no weights are loaded until that has passed."""
 
     rows: int | None  # in one epoch, if that is known
     example: Example | None = None  # the latest response worth showing
+    examples: Sequence[Example] = ()  # a few of the step just taken
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.step_metrics: dict[str, float] = {}  # of the step just taken, with `tokens` among them
+
+    def fetch(self) -> None:
+        """Download what building the roles will read."""
+        self.context.model.files.fetch_weights()
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:

@@ -48,6 +48,9 @@ class Custom(Algorithm):
         if (pieces := len(self._cut(range(config.train.batch_size)))) < context.peers.size:
             log.warning(f"A batch has {pieces} micro-batches, so some of the ranks are idle. Lower train.micro_rows.")
 
+    def fetch(self) -> None:
+        pass
+
     def roles(self) -> dict[str, Role]:
         def build() -> UserModule:
             model = UserModule(self._build("model.module", self.context.config.model.module), self.context.device.place)

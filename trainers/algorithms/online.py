@@ -13,15 +13,17 @@ from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
 from trainers.config.compose import parts_of
 from trainers.data.chat import Chat
-from trainers.data.prompts import Prompt, check_fit, check_vocabulary, make_prompts
-from trainers.data.sources import read_rows, source_name
+from trainers.data.prompts import Prompt, Prompter, check_prompts
+from trainers.data.sources import source_name
 from trainers.data.stream import Stream
+from trainers.data.table import Table
 from trainers.engines.base import Engine, Role
 from trainers.rollout.base import Sampling
 
 log = logging.getLogger(__name__)
 
 TRAIN_STREAM, EVAL_STREAM = 0, 1
+EXAMPLES = 8
 PHASES = ("rollout", "reward", "old_log_p", "reference_model", "idle")
 
 
@@ -38,18 +40,18 @@ class OnlineAlgorithm(Algorithm):
         config, rollout = context.config, context.config.rollout
         self._chat = Chat(config.data, context.model.tokenizer)
         train = self._prompts("train")
-        self._held_out = self._prompts("eval", config.eval.max_rows) if config.data.eval else []
+        self._held_out = list(self._prompts("eval")) if config.data.eval else []
         self.rows, self._stream = len(train), Stream(train, config.seed, config.data.shuffle)
-        self._longest_prompt = max(len(prompt.ids) for prompt in train + self._held_out)
+        self._longest_prompt = max([int(train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.longest = self._longest_prompt + rollout.max_new_tokens
-        self._chat.adopt(any(not isinstance(prompt.content, str) for prompt in train))
+        self._chat.adopt(bool(train.column("has_messages").any()))
         self._sampling = Sampling(
             *(rollout.samples, rollout.max_new_tokens, context.model.stop_ids),
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
         self._has_warned_of_cuts = False
-        self.rollouts = Rollouts(context, train + self._held_out)
+        self.rollouts = Rollouts(context, [*train, *self._held_out])
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""
@@ -89,8 +91,9 @@ class OnlineAlgorithm(Algorithm):
             log.warning(f"Step {step} {outcome}: {len(kept)} of {len(seen)} groups had scores that differ.")
         self._progress = Progress(self._progress.cursor + len(seen), empty_steps, len(kept) / len(seen))
         self._warn_of_cuts(seen)
+        self.examples = [self.rollouts.example(group) for group in seen[:EXAMPLES]]
         if not self._held_out:
-            self.example = self.rollouts.example(seen[0])
+            self.example = self.examples[0]
         self.step_metrics = _lengths(kept) | {
             "global_batch_size": len(kept),
             "n_samples_per_prompt": config.rollout.samples,
@@ -132,11 +135,10 @@ class OnlineAlgorithm(Algorithm):
     def close(self) -> None:
         self.rollouts.close()
 
-    def _prompts(self, split: str, limit: int | None = None) -> list[Prompt]:
+    def _prompts(self, split: str) -> Table[Prompt]:
         config, model = self.context.config, self.context.model
-        prompts = make_prompts(read_rows(config.data, split)[:limit], config.data.prompt_key, self._chat)
-        check_vocabulary((prompt.ids for prompt in prompts), model.vocabulary)
-        check_fit(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
+        prompts = self.context.table(split, Prompter(config.data.prompt_key, self._chat))
+        check_prompts(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
         return prompts
 
     def _select(self, engine: Engine) -> Selection:

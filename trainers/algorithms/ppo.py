@@ -38,6 +38,11 @@ class PPO(ClippedPolicy):
             log.warning("algo.critic_warmup covers all of train.steps, so the policy will not change.")
         self._critic_files = context.model.open_critic(algo.critic_path, self.longest) if algo.critic_path else None
 
+    def fetch(self) -> None:
+        super().fetch()
+        if self._critic_files:
+            self._critic_files.fetch_weights()
+
     def roles(self) -> dict[str, Role]:
         config = self.context.config
         lr_scale = config.algo.critic_lr / config.optim.lr if config.algo.critic_lr else 10.0

@@ -1,7 +1,7 @@
 """algo=sft: cross-entropy on the assistant's tokens."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,19 +11,16 @@ from trainers.algorithms.losses import weigh
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstration, Demonstrator
-from trainers.data.loader import load_in_order
 from trainers.data.pack import Pack
-from trainers.data.prompts import check_vocabulary
 from trainers.data.sample import Sample, share
-from trainers.data.sources import Row, read_rows, source_name
+from trainers.data.sources import source_name
 from trainers.data.stream import Stream
+from trainers.data.table import Table
 from trainers.data.turns import Turns
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import Scores
 
 log = logging.getLogger(__name__)
-
-CHUNK = 256  # rows that a loader worker takes at a time
 
 
 class Supervised(Algorithm):
@@ -36,11 +33,11 @@ class Supervised(Algorithm):
         turns = Turns(Chat(config.data, model.tokenizer), model.stop_ids)
         self._demonstrator = Demonstrator(config.data, turns, limit or most)
         self._train = self._read("train")
-        self._held_out = self._read("eval", config.eval.max_rows) if config.data.eval else []
-        self._longest = max(len(one.ids) for one in self._train + self._held_out)
+        self._held_out = list(self._read("eval")) if config.data.eval else []
+        self._longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.rows, self._stream = len(self._train), Stream(self._train, config.seed, config.data.shuffle)
         self._cursor = 0
-        turns.chat.adopt(has_messages := any(one.is_chat for one in self._train))
+        turns.chat.adopt(has_messages := bool(self._train.column("is_chat").any()))
         if has_messages and turns.closing_token:
             model.end_with(turns.closing_token)
 
@@ -49,7 +46,7 @@ class Supervised(Algorithm):
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
-        tokens, targets = sum(len(one.ids) for one in self._train), sum(one.is_target.sum() for one in self._train)
+        tokens, targets = self._train.column("length").sum(), self._train.column("targets").sum()
         return {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {len(self._train):,} rows, {len(self._held_out) or 'none'} held out",
@@ -92,31 +89,18 @@ class Supervised(Algorithm):
     def load_state(self, state: dict[str, Any]) -> None:
         self._cursor = state["cursor"]
 
-    def _read(self, split: str, limit: int | None = None) -> list[Demonstration]:
-        data = self.context.config.data
-        rows = read_rows(data, split)[:limit]
-        found: list[Demonstration] = []
-        for chunk in load_in_order(
-            lambda start: [self._demonstrator(row) for row in rows[start : start + CHUNK]],
-            range(0, len(rows), CHUNK),
-            data.workers,
-        ):
-            found += chunk
-            self.context.peers.beat()
-        check_vocabulary((one.ids for one in found), self.context.model.vocabulary)
-        self._report(f"data.{split}", rows, found)
-        return found
-
-    def _report(self, key: str, rows: Sequence[Row], found: Sequence[Demonstration]) -> None:
+    def _read(self, split: str) -> Table[Demonstration]:
+        table, key = self.context.table(split, self._demonstrator), f"data.{split}"
         limit = f"data.max_length={self._demonstrator.max_length}"
-        cut = [row for row, one in zip(rows, found, strict=True) if one.is_cut]
-        empty = [row for row, one in zip(rows, found, strict=True) if not one.is_target.any()]
-        if len(empty) == len(rows):
-            fix = f"Raise {limit}." if cut else "Each needs an assistant's turn, or some text."
+        cut, empty = table.column("is_cut"), table.column("targets") == 0
+        if empty.all():
+            fix = f"Raise {limit}." if cut.any() else "Each needs an assistant's turn, or some text."
             raise ConfigError(f"No row of {key} has a token to train on. {fix}")
         for some, what in ((cut, f"are cut at {limit}"), (empty, "have no token to train on")):
-            if some:
-                log.warning(f"{len(some):,} of {len(rows):,} rows of {key} {what}. The first is {some[0].origin}.")
+            if some.any():
+                first = table.origin(some.argmax())
+                log.warning(f"{some.sum():,} of {len(table):,} rows of {key} {what}. The first is {first}.")
+        return table
 
 
 def _samples(demonstrations: Iterable[Demonstration]) -> list[Sample]:

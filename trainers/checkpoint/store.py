@@ -1,15 +1,18 @@
 """A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
 
+import functools
 import json
 import os
 import re
 import shutil
 from collections import deque
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from trainers.checkpoint.files import TensorReader, replacing, write_tensors
 from trainers.config.errors import ConfigError, brief
@@ -32,17 +35,19 @@ class Checkpoints:
 
     def __init__(self, folder: Path, config: Config, peers: Peers) -> None:
         self._folder, self._config, self._peers = folder / "checkpoints", config, peers
-        self.step = max(self._steps(), default=None)  # of the newest
-        self._record = None if self.step is None else self._read(self._path(self.step))
+        self._record = peers.ask_first(self._newest)  # the first node keeps them, and the others may not see its disk
+        self.step: int | None = self._record["step"] if self._record else None
 
     def restore(self, engine: Engine) -> dict[str, Any] | None:
         """Load the newest into the engine, if there is one, and return the algorithm's state."""
         if self.step is None or self._record is None:
             return None
         path = self._path(self.step)
+        is_shared = all(self._peers.gather(_text(path / "state.json") == json.dumps(self._record, indent=2)))
         try:
             for role in _trained(engine):
-                engine.load_state(role, TensorReader(path / role))
+                read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
+                engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
         except (SafetensorError, KeyError) as error:
             raise _damaged(path, error) from error
         return self._record["algorithm"]
@@ -51,7 +56,7 @@ class Checkpoints:
         if step == self.step:
             return
         if self._peers.is_first:
-            with replacing(self._path(step)) as folder:
+            with self._peers.busy(), replacing(self._path(step)) as folder:
                 for role in _trained(engine):
                     write_tensors(folder / role, engine.state(role))
                 record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm}
@@ -63,6 +68,12 @@ class Checkpoints:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
         self.step = step
         self._peers.wait()
+
+    def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
+        return self._peers.tensors_of_first(read(name), engine.device.place)
+
+    def _newest(self) -> dict[str, Any] | None:
+        return self._read(self._path(steps[-1])) if (steps := self._steps()) else None
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
@@ -87,6 +98,10 @@ class Checkpoints:
                 "Restore that to resume it, or choose another output_dir."
             )
         return record
+
+
+def _text(path: Path) -> str | None:
+    return path.read_text() if path.exists() else None
 
 
 def _trained(engine: Engine) -> list[str]:

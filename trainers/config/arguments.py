@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
-from trainers.config.usage import groups
+from trainers.config.usage import COMMANDS, groups
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
 VARIABLES = {
@@ -22,13 +22,19 @@ VARIABLES = {
 }
 
 _OPEN_MAPS = (
-    *("hw.env.", "model.config.", "data.chat_template_kwargs.", "reward.parts."),
+    *("hw.env.", "hw.network_env.", "slurm.directives."),
+    *("model.config.", "data.chat_template_kwargs.", "reward.parts."),
     *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
 )
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
 _TEXT_KEYS = re.compile(
-    r"hw\.env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path"
+    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path"
+    r"|slurm\.(?!cpus_per_task|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
 )
+# Lists of text, which people write without quotes, and without brackets around a single item.
+_TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.tags")
+_REFERENCE = re.compile(r"\$\{[a-z.][\w.]*[:}]")  # ${HOME} is a shell's spelling, and stays text
+_SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
 _FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
 _SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
 
@@ -52,6 +58,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             arguments.overrides.append(_override(key.removeprefix("--"), value, sweep))
         elif word.startswith("~"):
             arguments.overrides.append(word)
+        elif word in COMMANDS and not previous.startswith("--"):
+            arguments.overrides.append(f"command={word}")
         else:
             key = previous.lstrip("-") if previous.startswith("--") else "KEY"
             raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
@@ -65,7 +73,9 @@ def key_of(override: str) -> str:
 def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
     """The override that each variable in effect stands for, by its name."""
     given = {key_of(override) for override in overrides}
-    if "logger=[]" in overrides:
+    if "TORCHELASTIC_RUN_ID" in environ or "launcher=external" in overrides:
+        given.add(VARIABLES["MASTER_PORT"])  # it is the platform's
+    if any(key_of(override) == "logger" and "tensorboard" not in override for override in overrides):
         given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
     return {
         name: f"{key}={_quoted(environ[name])}"
@@ -81,22 +91,34 @@ def _override(key: str, value: str, sweep: bool) -> str:
         key = key.lstrip("+")  # other Hydra programs want `+experiment=`; every group here is in the defaults
     elif key == "model.lora.targets" and not value.startswith("[") and not sweep:
         value = "null" if value in ("all-linear", "null") else f"[{value}]"
+    elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
+        items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        return f"{key}=[{','.join(_quoted(item.strip()) for item in items.split(',') if item.strip())}]"
+    is_text = _TEXT_KEYS.fullmatch(key_of(key))
+    if is_text and not (sweep and ("," in value or _SWEEP.fullmatch(value))) and not _is_grammar(key, value):
+        return f"{key}={_quoted(value)}"
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         if value.startswith("[") or (sweep and "," in value):
             raise ConfigError(f"Cannot read {key}={value}. Put each of its items in quotes: \"'a b'\".") from None
         return f"{key}={_quoted(value)}"
-    is_text = _TEXT_KEYS.fullmatch(key_of(key))
     if parsed.is_sweep_override() and not sweep:
         if not is_text:
             raise ConfigError(f"{key}={value} has several values. Add -m to run each, or write a list as [a,b].")
         return f"{key}={_quoted(value)}"
-    if is_text and isinstance(parsed.value(), int | float):
-        return f"{key}={_quoted(value)}"
     if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
         raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")
     return f"{key}={value}"
+
+
+def _is_grammar(key: str, value: str) -> bool:
+    """Whether the value of a text key is meant for Hydra: quoted, null, a list of data, or a reference to a key."""
+    if re.fullmatch(r"""'(\\.|[^'])*'|"(\\.|[^"])*\"""", value, re.DOTALL):
+        return True
+    if "env." in key:
+        return bool(_REFERENCE.search(value))
+    return value == "null" or bool(_REFERENCE.search(value)) or (key.startswith("data.") and value.startswith("["))
 
 
 def _quoted(text: str) -> str:

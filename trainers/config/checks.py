@@ -1,6 +1,7 @@
 """What the schema's types cannot say: ranges, choices, and keys that must agree."""
 
 import math
+import re
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -9,12 +10,14 @@ from trainers.config.compose import parts_of
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
+from trainers.config.usage import COMMANDS
 
 Rule = tuple[str, Callable[[Any], bool]]
 
 POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE: Rule = ("0 or more", lambda value: 0 <= value < math.inf)
 FRACTION: Rule = ("from 0 to 1", lambda value: 0 <= value <= 1)
+PORT: Rule = ("from 0 to 65535", lambda value: 0 <= value <= 65535)
 
 
 def one_of(*choices: str) -> Rule:
@@ -44,10 +47,22 @@ RULES: dict[str, Rule] = {
     "algo.max_empty_steps": POSITIVE,
     "algo.overlong_buffer": NOT_NEGATIVE,
     "algo.epochs_per_rollout": POSITIVE,
-    "hw.device": one_of("cpu", "cuda"),
+    "hw.vendor": one_of("auto", "cpu", "cuda", "rocm", "dtk", "ascend"),
+    "hw.device": one_of("auto", "cpu", "cuda", "npu"),
+    "hw.setup_scripts": ("a list of paths", lambda scripts: all(map(_is_script, scripts))),
+    "hw.open_files": POSITIVE,
     "hw.devices": POSITIVE,
     "hw.timeout_minutes": POSITIVE,
-    "launcher.port": ("from 0 to 65535", lambda value: 0 <= value <= 65535),
+    "launcher.port": PORT,
+    "launcher.ssh_port": PORT,
+    "launcher.nodes": POSITIVE,
+    "launcher.options": ("a list of Name=value", lambda options: all(re.match(r"\w+[= ].", o) for o in options)),
+    "slurm.cpus_per_task": POSITIVE,
+    "sweep.goal": one_of("maximize", "minimize"),
+    "sweep.max_jobs": POSITIVE,
+    "wandb.mode": one_of("online", "offline"),
+    "wandb.samples_every": NOT_NEGATIVE,
+    "command": one_of(*COMMANDS),
     "model.lora.rank": NOT_NEGATIVE,
     "model.lora.alpha": POSITIVE,
     "model.lora.targets": ("a list of names, or null for all linear layers", bool),
@@ -77,7 +92,7 @@ RULES: dict[str, Rule] = {
     "train.epochs": POSITIVE,
     "train.batch_size": POSITIVE,
     "train.mini_batch_size": POSITIVE,
-    "train.micro_tokens": POSITIVE,
+    "train.micro_tokens": NOT_NEGATIVE,
     "train.precision": one_of("auto", "fp32", "bf16", "fp16"),
     "train.micro_rows": POSITIVE,
     "eval.every": NOT_NEGATIVE,
@@ -107,6 +122,7 @@ def check(config: Config) -> None:
         value, limit = attrgetter(key, limit_key)(config)
         if value is not None and value > limit:
             raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
+    _check_hardware(config)
     if config.algo.critic_lr and not config.optim.lr:
         raise ConfigError(
             "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
@@ -132,6 +148,23 @@ def check(config: Config) -> None:
             if getattr(part, field) and part.name != reader:
                 raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")
         _check_reward(f"reward.parts.{name}", part)
+
+
+def _is_script(entry: Any) -> bool:
+    paths = entry if isinstance(entry, list) else [entry]
+    return any(paths) and all(path is None or isinstance(path, str) for path in paths)
+
+
+def _check_hardware(config: Config) -> None:
+    hw = config.hw
+    if hw.vendor != "auto" and not config.train.micro_tokens:
+        raise ConfigError("train.micro_tokens=0 is not valid: it must be above 0.")
+    for name in (*hw.env, *hw.network_env):
+        if not (name.isascii() and name.isidentifier()):
+            raise ConfigError(f"hw.env.{name} is no variable's name. Use letters, digits and underscores.")
+    if hw.device == "npu" and (config.model.quantize or config.optim.name == "adamw_8bit"):
+        key, fix = ("model.quantize", "Leave it out") if config.model.quantize else ("optim=adamw_8bit", "Use adamw")
+        raise ConfigError(f"{key} needs bitsandbytes, which has no kernels for Ascend. {fix}.")
 
 
 def _check_custom(config: Config) -> None:

@@ -11,19 +11,24 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainers.config import objective, site
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import Config, RewardConfig
 
-_SECRET = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASSW|CREDENTIAL|://[^/]*@", re.IGNORECASE)
+HIDDEN = "<hidden>"
+_SECRET = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|(^|_)PAT$", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"://[^/]*@|(token|key|secret|password)=|bearer |\b(hf_|sk-|ghp_)\w", re.IGNORECASE)
 
 
 def register() -> None:
     """Give Hydra the schema and the resolvers that conf/ uses."""
     ConfigStore.instance().store(name="schema", node=Config)
+    site.register()
     sweep = str(new_folder("sweep"))
     resolvers: dict[str, Any] = {
         "floor_div": lambda a, b: int(a) // int(b),
         "if_equal": lambda a, b, then, otherwise: then if a == b else otherwise,
+        "sweep_goal": lambda _root_: objective.goal(_root_),
         "sweep_folder": lambda given: str(Path(given).expanduser()) if given else sweep,
     }
     for name, resolver in resolvers.items():
@@ -46,10 +51,16 @@ def to_config(composed: DictConfig) -> Config:
 def to_dict(config: Config) -> dict[str, Any]:
     """The config as plain values, without secrets. Those reach workers by the environment alone."""
     values = dataclasses.asdict(config)
-    values["hw"]["env"] = {
-        name: "<hidden>" if _SECRET.search(f"{name}={value}") else value for name, value in config.hw.env.items()
-    }
+    for key in ("env", "network_env"):
+        values["hw"][key] = {
+            name: HIDDEN if is_secret(name, text) else text for name, text in values["hw"][key].items()
+        }
     return values
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable looks like one."""
+    return bool(_SECRET.search(name) or _SECRET_VALUE.search(value))
 
 
 def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:

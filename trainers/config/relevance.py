@@ -29,6 +29,14 @@ READERS: dict[str, set[str]] = {
     "train.micro_rows": {"custom"},
 }
 
+# The launchers that read a key. A site's or a recipe's file may hold it under any.
+LAUNCHERS = {
+    **{f"launcher.{key}": ["ssh"] for key in ("hosts", "hostfile", "ssh_port", "identity", "ssh_config", "options")},
+    **{f"launcher.{key}": ["slurm"] for key in ("nodes", "detach")},
+    "launcher.port": ["local", "ssh", "slurm"],
+    "sweep.max_jobs": ["local"],
+}
+
 
 def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     """Why each key that has no effect has none. `given` are the keys and groups on the command line."""
@@ -56,6 +64,9 @@ def refuse_idle(jobs: Sequence[Mapping[str, str]]) -> None:
 def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], object, str]]:
     """Keys, whether they have what they need, and what that is."""
     algo, data, reward = config.algo, config.data, config.reward
+    for key in LAUNCHERS.keys() & set(given):
+        is_own = not config.launcher._target_.startswith("launchers.")
+        yield [key], is_own or config.launcher.name in LAUNCHERS[key], f"launcher={' or '.join(LAUNCHERS[key])}"
     yield ["reward.function"], reward.name == "python", "reward=python"
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"

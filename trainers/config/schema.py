@@ -39,19 +39,59 @@ class AlgoConfig:
 
 @dataclass
 class HardwareConfig:
+    vendor: str = MISSING  # cpu, cuda, rocm, dtk, ascend, or auto until a node has found out
     device: str = MISSING
     backend: str | None = None
     devices: int | None = None  # per node
     micro_tokens: int = 0  # the default of train.micro_tokens on this hardware; 0 until hw=auto has found it
+    # Sourced on each node before Python starts. Of a list within, the first that exists; null there allows none.
+    setup_scripts: list[Any] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    network_env: dict[str, str] = field(default_factory=dict)  # added on more than one node
+    interface: str | None = None  # the network interface between nodes; by default one that reaches the first
     timeout_minutes: float = 20.0  # how long a rank waits for others that show no progress
+    masks: list[str] = field(default_factory=list)  # the variables that choose among a node's devices
+    ports: list[str] = field(default_factory=list)  # variables ending in a port that no two jobs of a node may share
+    preload: list[str] = field(default_factory=list)  # shared libraries, by name
+    open_files: int | None = None
+    gres: str | None = None  # what Slurm calls such a device
 
 
 @dataclass
 class LauncherConfig:
-    _target_: str = MISSING  # a function that runs a launchers.job.Job to its end
+    name: str = MISSING
+    _target_: str = MISSING  # a subclass of launchers.base.Launcher
     python: str | None = None  # the workers' interpreter; by default the command's own
     port: int = 0  # of the rendezvous; 0 takes a free one
+    hosts: list[str] = field(default_factory=list)  # ssh: each as [user@]host[:port]
+    hostfile: str | None = None  # ssh: a host on each line, with `slots=N` if you like
+    ssh_port: int | None = None
+    identity: str | None = None  # ssh: a private key's file
+    ssh_config: str | None = None  # in place of ~/.ssh/config
+    options: list[str] = field(default_factory=list)  # for ssh's -o, each as Name=value
+    nodes: int | None = None  # slurm: by default one, or all of the allocation that the command runs in
+    detach: bool = False  # slurm: submit the job, and do not follow it
+
+
+@dataclass
+class SlurmConfig:
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    time: str | None = None
+    job_name: str | None = None  # by default the algorithm's
+    gres: str | None = None  # for each node; by default hw.devices of hw.gres, and `none` asks for nothing
+    cpus_per_task: int | None = None  # a node has one task; by default 4 for each accelerator, or 1 for each CPU rank
+    mem: str | None = None  # for each node
+    mem_per_cpu: str | None = None
+    directives: dict[str, str] = field(default_factory=dict)  # any other option of sbatch; `true` for a bare flag
+
+
+@dataclass
+class SweepConfig:
+    metric: str | None = None  # ranks the jobs, at their last step; by default the held-out reward or loss
+    goal: str | None = None  # maximize or minimize; by default minimize if the metric's name has `loss`
+    max_jobs: int | None = None  # side by side on this machine; by default all that fit, or at most 4 on CPUs
 
 
 @dataclass
@@ -175,6 +215,18 @@ class TensorBoardConfig:
 @dataclass
 class LoggerConfig:
     tensorboard: TensorBoardConfig | None = None
+    wandb: bool = False
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = None  # by default WANDB_PROJECT, else hydra-trainers
+    entity: str | None = None
+    name: str | None = None  # by default that of the run's folder
+    group: str | None = None  # in a sweep, by default that of the sweep's folder
+    tags: list[str] = field(default_factory=list)
+    mode: str | None = None  # online or offline; by default WANDB_MODE, else online
+    samples_every: int = 10  # steps between tables of responses; 0 logs none
 
 
 @dataclass
@@ -192,5 +244,10 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
+    command: str = "train"  # `prepare` or `doctor`, as the command line's first word, sets it
+    dry_run: bool = False  # print what would be started, and start nothing
     seed: int = 0
     output_dir: str | None = None  # by default a new folder under outputs/

@@ -7,8 +7,15 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds conf/ inside the package; a checkout holds it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+COMMANDS = ("train", "prepare", "doctor")
+
 _TEXT = """\
-Train a language model: python -m trainers [GROUP=OPTION ...] [KEY=VALUE ...]
+Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Commands, which all take the same settings:
+  train       the default
+  prepare     fetch the model and data and tokenize, for nodes with no internet
+  doctor      check each node's versions, devices and libraries, and time an all-reduce
 
 Groups, with the default first:
 {groups}
@@ -21,11 +28,13 @@ Examples:
   python -m trainers algo=sft data=file data.train=chats.jsonl model.lora.rank=16 optim.lr=2e-4
   python -m trainers algo=ppo reward=model reward.path=MY_REWARD_MODEL
   python -m trainers output_dir=outputs/mine    # run it again to resume
+  python -m trainers algo=grpo hw=ascend16 launcher=ssh 'launcher.hosts=[node1,node2]'
+  python -m trainers hw=cuda8 launcher=slurm launcher.nodes=4 slurm.partition=gpu dry_run=true
   python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5
 
 Common keys:
   train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
-  model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir
+  model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir  dry_run
 
 --cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""
 

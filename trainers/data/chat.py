@@ -42,6 +42,16 @@ class Chat:
         self.tokenizer, self._variables = tokenizer, data.chat_template_kwargs
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
 
+    def key(self) -> Any:
+        """All that decides the tokens of a conversation."""
+        tokenizer = self.tokenizer
+        if tokenizer.is_fast:
+            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        else:
+            rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
+        options = [type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None)]
+        return [rules, options, repr(tokenizer.special_tokens_map), self.template, self._variables]
+
     def adopt(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
         if self.template is None and has_messages:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
@@ -32,9 +34,24 @@ class Demonstration:
 
 @dataclass(frozen=True)
 class Demonstrator:
+    """The encoding of a table of demonstrations."""
+
     data: DataConfig
     turns: Turns
     max_length: int | None
+
+    fields = {"is_target": pa.list_(pa.bool_()), "targets": pa.int32(), "is_cut": pa.bool_(), "is_chat": pa.bool_()}  # noqa: RUF012
+
+    def key(self) -> Any:
+        keys = [self.data.prompt_key, self.data.answer_key]
+        return ["demonstrations", keys, self.max_length, sorted(self.turns.stop_ids), self.turns.chat.key()]
+
+    def encode(self, row: Row) -> dict[str, Any]:
+        found = self(row)
+        return vars(found) | {"targets": found.is_target.sum()}
+
+    def decode(self, record: dict[str, Any]) -> Demonstration:
+        return Demonstration(record["ids"], record["is_target"], record["is_cut"], record["is_chat"])
 
     def __call__(self, row: Row) -> Demonstration:
         key = None if self.data.prompt_key else row.find(["messages"])

@@ -1,14 +1,17 @@
 """Rows as prompts: found in the row, put through the chat template, tokenized, and checked to fit."""
 
+import json
 import logging
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat, Messages, is_chat
 from trainers.data.sources import Row
+from trainers.data.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +27,35 @@ class Prompt:
         return self.content if isinstance(self.content, str) else self.content[-1].get("content") or ""
 
 
-def make_prompts(rows: Sequence[Row], prompt_key: str | None, chat: Chat) -> list[Prompt]:
-    prompts = []
-    for row in rows:
-        content = prompt_of(row, prompt_key)
+@dataclass(frozen=True)
+class Prompter:
+    """The encoding of a table of prompts."""
+
+    prompt_key: str | None
+    chat: Chat
+
+    fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_()}  # noqa: RUF012
+
+    def key(self) -> Any:
+        return ["prompts", self.prompt_key, self.chat.key()]
+
+    def encode(self, row: Row) -> dict[str, Any]:
+        content, chat = prompt_of(row, self.prompt_key), self.chat
+        messages = as_messages(content, "user")
+        is_begun = messages[-1]["role"] == "assistant"
         if isinstance(content, str) and chat.template is None:
             ids = chat.encode(content, row.origin, is_rendered=False)
         else:
-            messages = as_messages(content, "user")
-            is_begun = messages[-1]["role"] == "assistant"
             text = chat.render(messages, row, add_generation_prompt=not is_begun, continue_final_message=is_begun)
             ids = chat.encode(text, row.origin, is_rendered=True)
         if not ids:
             raise ConfigError(f"{row.origin}: the prompt has no tokens. Check the row and model.tokenizer.")
-        prompts.append(Prompt(content, np.array(ids, dtype=np.int32), row))
-    if begun := [p for p in prompts if not isinstance(p.content, str) and p.content[-1]["role"] == "assistant"]:
-        log.warning(
-            f"{len(begun)} of {len(prompts)} prompts end with an assistant's turn, which responses will continue. "
-            f"If that is the answer, take it out. The first is {begun[0].row.origin}."
-        )
-    return prompts
+        flags = {"has_messages": not isinstance(content, str), "is_begun": is_begun}
+        return {"ids": np.array(ids, dtype=np.int32), "columns": json.dumps(row.columns, default=str), **flags}
+
+    def decode(self, record: dict[str, Any]) -> Prompt:
+        row = Row(json.loads(record["columns"]), record["origin"])
+        return Prompt(prompt_of(row, self.prompt_key), record["ids"], row)
 
 
 def prompt_of(row: Row, prompt_key: str | None) -> str | Messages:
@@ -64,26 +76,31 @@ def as_messages(content: str | Messages, role: str) -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def check_vocabulary(sequences: Iterable[np.ndarray], vocabulary: int) -> None:
-    if (highest := max(ids.max(initial=0) for ids in sequences)) >= vocabulary:
+def check_vocabulary(table: Table[Any], vocabulary: int) -> None:
+    if (highest := table.column("highest").max()) >= vocabulary:
         raise ConfigError(
             f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
             "Set model.tokenizer to the model's own."
         )
 
 
-def check_fit(prompts: Sequence[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:
+def check_prompts(prompts: Table[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:
     """Refuse prompts that the model cannot read or answer in full. None is ever cut or dropped."""
-    longest = max(prompts, key=lambda prompt: len(prompt.ids))
-    worst = f"The longest ({longest.row.origin}) has {len(longest.ids)} tokens."
-    if max_length and (over := sum(len(prompt.ids) > max_length for prompt in prompts)):
+    lengths = prompts.column("length")
+    worst = f"The longest ({prompts.origin(lengths.argmax())}) has {lengths.max()} tokens."
+    if max_length and (over := (lengths > max_length).sum()):
         raise ConfigError(
             f"{over} of {len(prompts)} prompts exceed data.max_length={max_length}. {worst} Raise it, or shorten them."
         )
-    if context and (over := sum(len(prompt.ids) + new_tokens > context for prompt in prompts)):
-        room = context - len(longest.ids)
+    if context and (over := (lengths > context - new_tokens).sum()):
+        room = context - int(lengths.max())
         lower = f"Set rollout.max_new_tokens={room} or less, or shorten" if room > 0 else "Shorten or remove"
         raise ConfigError(
             f"{over} of {len(prompts)} prompts do not fit the model's context of {context} tokens with "
             f"rollout.max_new_tokens={new_tokens}. {worst} {lower} those prompts."
+        )
+    if (begun := prompts.column("is_begun")).any():
+        log.warning(
+            f"{begun.sum()} of {len(prompts)} prompts end with an assistant's turn, which responses will continue. "
+            f"If that is the answer, take it out. The first is {prompts.origin(begun.argmax())}."
         )

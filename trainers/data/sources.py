@@ -1,15 +1,20 @@
 """Where rows come from: the embedded task, the hub, or a JSONL file."""
 
 import codecs
+import functools
+import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
+from trainers.data.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -22,45 +27,73 @@ class Row:
         return next((key for key in keys if self.columns.get(key) is not None), None)
 
 
+@dataclass(frozen=True)
+class Source:
+    label: str
+    key: Any  # JSON that changes whenever the rows do
+    read: Callable[[], Iterator[Row]]
+
+    def rows(self) -> Iterator[Row]:
+        rows = self.read()
+        if (first := next(rows, None)) is None:
+            raise ConfigError(f"{self.label} has no rows.")
+        yield first
+        yield from rows
+
+
 def source_name(data: DataConfig) -> str:
     return {"file": data.train, "hub": str(data.repo)}.get(data.source, data.source)
 
 
-def read_rows(data: DataConfig, split: str) -> list[Row]:
-    """The rows of `data.train` or `data.eval`, as `split` names the key."""
+def open_source(data: DataConfig, split: str, cache: Cache) -> Source:
+    """`data.train` or `data.eval`, as `split` names the key."""
     key, name = f"data.{split}", getattr(data, split)
     if data.source == "file":
-        rows = list(_jsonl(Path(name).expanduser(), key))
-    elif data.source == "hub":
-        rows = _numbered(_hub(data, name, key), f"{data.repo} {name}")
-    else:
-        rows = _numbered(arithmetic(name), f"arithmetic {name}")
-    if not rows:
-        raise ConfigError(f"{key}={name} has no rows.")
-    return rows
+        path = Path(name).expanduser()
+        return Source(f"{key}={name}", [str(path), _digest(path, key)], lambda: _jsonl(path))
+    if data.source == "hub":
+        download = functools.partial(_download, data, name, key, cache)
+        is_local = Path(str(data.repo)).is_dir()
+        path = download() if is_local else cache.fetch(["data", data.repo, data.subset, name], download)
+        return Source(
+            f"{key}={name}", [data.repo, name, path.name], lambda: _numbered(_parquet(path), f"{data.repo} {name}")
+        )
+    return Source(f"{key}={name}", name, lambda: _numbered(arithmetic(name), f"arithmetic {name}"))
 
 
-def _numbered(records: Iterable[dict[str, Any]], name: str) -> list[Row]:
-    return [Row(record, f"{name}, row {number}") for number, record in enumerate(records, 1)]
+def _numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    return (Row(record, f"{name}, row {number}") for number, record in enumerate(records, 1))
 
 
-def _hub(data: DataConfig, split: str, key: str) -> Iterable[dict[str, Any]]:
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
+        yield from batch.to_pylist()
+
+
+def _download(data: DataConfig, split: str, key: str, cache: Cache) -> Path:
+    """As a file of our own, which can be read with no word to the hub."""
     import datasets  # takes seconds
 
     try:
-        return datasets.load_dataset(data.repo, data.subset, split=split)
+        found = datasets.load_dataset(data.repo, data.subset, split=split)
     except Exception as error:  # the hub's client, the network and Arrow share no base class
         raise ConfigError(
             f"Cannot load {key}={split} of {data.repo} ({brief(error)}). "
             "Check the connection to the hub, or read a JSONL file with data=file data.train=FILE."
         ) from error
+    return cache.file("hub", [data.repo, data.subset, split, found._fingerprint], found.to_parquet)
 
 
-def _jsonl(path: Path, key: str) -> Iterator[Row]:
+def _digest(path: Path, key: str) -> str:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise ConfigError(f"Cannot read {key}={path}: {error.strerror}. Give the path of a JSONL file.") from None
+
+
+def _jsonl(path: Path) -> Iterator[Row]:
+    content = path.read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")

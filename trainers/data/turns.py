@@ -16,7 +16,7 @@ _MARK = "\ue000"  # of private use, so no template treats it specially
 
 class Turns:
     def __init__(self, chat: Chat, stop_ids: Collection[int]) -> None:
-        self.chat, self._stop_ids = chat, stop_ids
+        self.chat, self.stop_ids = chat, stop_ids
 
     def assistant_spans(self, messages: Messages, first: int, row: Row) -> tuple[str, list[tuple[int, int]]]:
         """The whole conversation, and each assistant's turn from message `first` on, with its closing token."""
@@ -67,7 +67,7 @@ class Turns:
 
     @functools.cached_property
     def _stops(self) -> re.Pattern[str]:
-        return _any_of([self.closing_token, *self.chat.tokenizer.convert_ids_to_tokens(sorted(self._stop_ids))])
+        return _any_of([self.closing_token, *self.chat.tokenizer.convert_ids_to_tokens(sorted(self.stop_ids))])
 
 
 def _any_of(tokens: Iterable[str | None]) -> re.Pattern[str]:

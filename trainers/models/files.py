@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from filelock import FileLock
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
 from trainers.config.errors import ConfigError, brief
+from trainers.data.cache import Cache
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a repository has
@@ -19,8 +19,8 @@ _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a
 class ModelFiles:
     """The folder or hub id that the config has under `key`."""
 
-    def __init__(self, key: str, name: str, lock: Path, trust_remote_code: bool) -> None:
-        self.label, self._name, self._lock = f"{key}={name}", name, FileLock(lock)
+    def __init__(self, key: str, name: str, cache: Cache, trust_remote_code: bool) -> None:
+        self.label, self._name, self._cache = f"{key}={name}", name, cache
         self._trust = {"trust_remote_code": trust_remote_code}
         self.folder = self.fetch(_SMALL_FILES)
 
@@ -31,15 +31,21 @@ class ModelFiles:
             return folder
         if folder.exists() or self._name.startswith(("/", ".", "~")) or self._name.count("/") > 1:
             raise ConfigError(f"{self.label} is not a folder. Give a model's folder, or a hub id.")
+        return self._cache.fetch(["model", self._name, patterns], lambda: self._download(patterns))
+
+    def fetch_weights(self) -> None:
+        for pattern in _WEIGHTS:
+            if any(self.fetch([pattern]).glob(pattern)):
+                return
+
+    def _download(self, patterns: list[str]) -> Path:
         try:
-            with self._lock:  # the first rank downloads, and the others find the files in the cache
-                return Path(
-                    huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*")
-                )
+            return Path(huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:  # the hub's client and the network share no base class
             raise ConfigError(
                 f"{self.label} is not a folder, and the hub does not serve it ({brief(error)}). "
-                "Check the spelling and the connection; a gated model needs HF_TOKEN."
+                "Check the spelling and the connection; a gated model needs HF_TOKEN, and a node with no internet "
+                "needs `python -m trainers prepare` first."
             ) from error
 
     def config(self, overrides: Mapping[str, Any]) -> Any:
@@ -76,9 +82,7 @@ class ModelFiles:
 
     def weights(self, loader: Any, kind: str, optional: Collection[str] = (), **options: Any) -> Any:
         """The model, by one of the Auto classes. No weight but the `optional` ones may be left random."""
-        for pattern in _WEIGHTS:
-            if any(self.fetch([pattern]).glob(pattern)):
-                break
+        self.fetch_weights()
         try:
             model, report = loader.from_pretrained(self.folder, output_loading_info=True, **options, **self._trust)
         except Exception as error:  # damaged or ill-fitting files surface as many types

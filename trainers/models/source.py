@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
+from trainers.data.cache import Cache
 from trainers.devices import Device
 from trainers.models import lora, nf4
 from trainers.models.adapter import new_adapter, read_adapter
@@ -27,9 +27,9 @@ class ModelSource:
     Models are built in fp32, for sequences of up to `longest` tokens. An engine then sets their precision.
     """
 
-    def __init__(self, settings: ModelConfig, device: Device, lock: Path) -> None:
+    def __init__(self, settings: ModelConfig, device: Device, cache: Cache) -> None:
         self.settings, self._device = settings, device
-        self.open = functools.partial(ModelFiles, lock=lock, trust_remote_code=settings.trust_remote_code)
+        self.open = functools.partial(ModelFiles, cache=cache, trust_remote_code=settings.trust_remote_code)
         self.files = self.open("model.path", settings.path)
         self.config = self.files.config(settings.config)
         self.context_length = context_length(self.config)

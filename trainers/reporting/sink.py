@@ -1,5 +1,6 @@
 """Somewhere that a run's progress goes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 Metrics = dict[str, float]
@@ -14,6 +15,9 @@ class Example:
 
 class Sink:
     """Sinks exist on the first rank only. Each overrides what it has a use for."""
+
+    def samples(self, step: int, examples: Sequence[Example]) -> None:
+        """A few of the step's responses, if it has any. They come before its metrics."""
 
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
         """Step 0 is the evaluation before training."""

@@ -33,6 +33,9 @@ class RewardModel:
                 f"{files.label} reads {self._longest} tokens, so it cannot score the longest responses, and they "
                 f"will be left out. Lower rollout.max_new_tokens={config.rollout.max_new_tokens}."
             )
+        if config.command == "prepare":  # a login node may have no room for it
+            files.fetch_weights()
+            return
         self._model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.place).eval()
 
     @torch.inference_mode()

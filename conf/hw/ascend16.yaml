@@ -1,0 +1,2 @@
+defaults: [ascend8, _self_]
+devices: 16

@@ -1,0 +1,3 @@
+# Give launcher.hosts or launcher.hostfile.
+name: ssh
+_target_: launchers.ssh.Ssh

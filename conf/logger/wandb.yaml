@@ -1,0 +1,2 @@
+# Its settings are in the `wandb` block.
+wandb: true

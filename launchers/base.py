@@ -1,0 +1,56 @@
+"""What the command asks of a launcher."""
+
+import contextlib
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from launchers.job import Job
+from trainers.config.targets import load_target
+
+Summary = dict[str, Any]  # as in summary.json
+
+# Waits until a job of a sweep may start. The job gives its place back by closing the stack.
+Turn = Callable[["Launcher", contextlib.ExitStack], None]
+
+# Ctrl-C reaches the main thread alone, and this tells the threads of a sweep.
+interrupted = threading.Event()
+
+
+class Launcher(ABC):
+    """Its constructor checks the launcher's own keys, and reaches no node."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.prefix = ""  # of each line that it shows, where jobs share the terminal
+
+    @abstractmethod
+    def preview(self) -> dict[str, str]:
+        """For dry_run: what `run` would start, by title."""
+
+    @abstractmethod
+    def run(self) -> Summary:
+        """To the job's end. Raises RunError if it fails."""
+
+    @classmethod
+    def turns(cls, launchers: Sequence["Launcher"]) -> Turn:
+        """How a sweep's jobs share the machines. By default, one at a time."""
+        lock = threading.Lock()
+
+        def take(_: Launcher, held: contextlib.ExitStack) -> None:
+            held.enter_context(lock)
+
+        return take
+
+    def say(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.write(f"{self.prefix}{line}".rstrip() + "\n")  # in one piece, since threads share it
+            sys.stdout.flush()
+
+
+def open_launcher(job: Job) -> Launcher:
+    if job.config.command == "prepare":  # it runs where it is typed, whatever will run the training
+        return load_target("command", "launchers.local.Preparing")(job)
+    return load_target("launcher._target_", job.config.launcher._target_)(job)

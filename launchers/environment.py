@@ -1,0 +1,91 @@
+"""The workers' environment: a profile's variables under those that a node already has."""
+
+import os
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from launchers.job import Job
+from trainers.config import handoff
+from trainers.config.compose import HIDDEN
+from trainers.config.schema import HardwareConfig
+
+PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")
+PORTS_PER_DEVICE = 32
+
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
+# Where the general name is set, a profile must not set its vendor's own.
+_SYNONYMS = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"], "PYTORCH_ALLOC_CONF")
+
+
+def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: int = 0) -> dict[str, str]:
+    """The variables to set over `present`. One that is there wins, unless the command line gives it.
+
+    Ports move up with the job's first device, which no other job on the node has.
+    """
+    hw = job.config.hw
+    wanted = (hw.network_env if nodes > 1 else {}) | hw.env
+    if "TORCH_FR_BUFFER_SIZE" in wanted:
+        wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(handoff.logs_dir(job.folder) / "flight-"))
+    if hw.interface:
+        wanted |= {name: hw.interface for name in _INTERFACE_VARIABLES if name not in hw.env}
+    added = {}
+    for name, value in wanted.items():
+        is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
+        if value == HIDDEN:
+            continue  # it came with the environment
+        if name in PATH_LISTS:
+            added[name] = prepend(value, present.get(name))
+        elif is_typed or not (name in present or _SYNONYMS.get(name) in {*present, *wanted}):
+            added[name] = _shifted(value, first_device * PORTS_PER_DEVICE) if name in hw.ports else value
+    return added
+
+
+def prepend(first: str, rest: str | None) -> str:
+    """With no empty entry, which would mean the working folder."""
+    return os.pathsep.join(filter(None, [first, rest]))
+
+
+def confine(hw: HardwareConfig, places: list[int]) -> None:
+    """Keep this process, and all that it starts, to some of the devices or cores that it has."""
+    if hw.device == "cpu":
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[place] for place in places])
+        return
+    chosen = [_visible(hw)[place] if _visible(hw) else str(place) for place in places]
+    for name in [name for name in hw.masks if name in os.environ] or hw.masks[:1]:
+        os.environ[name] = ",".join(chosen)
+
+
+def first_device(hw: HardwareConfig) -> int:
+    return min((int(device) for device in _visible(hw) if device.isdigit()), default=0)
+
+
+def locate(library: str) -> str | None:
+    """Where a shared library is: in the interpreter's environment, or wherever the loader finds it."""
+    for candidate in (str(Path(sys.prefix) / "lib" / library), library):
+        env = os.environ | {"LD_PRELOAD": candidate, "LD_TRACE_LOADED_OBJECTS": "1"}  # lists, and runs nothing
+        listing = subprocess.run([sys.executable], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if found := re.search(rf"(/\S*{re.escape(Path(library).name)}) \(0x", listing.stdout):
+            return found[1]
+    return None
+
+
+def allow_open_files(wanted: int) -> int:
+    """Raise the limit as far towards `wanted` as is allowed, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
+
+
+def _visible(hw: HardwareConfig) -> list[str]:
+    mask = next((os.environ[name] for name in hw.masks if name in os.environ), "")
+    return [device.strip() for device in mask.split(",") if device.strip()]
+
+
+def _shifted(value: str, by: int) -> str:
+    return re.sub(r"\d+$", lambda port: str(int(port[0]) + by), value)

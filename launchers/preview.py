@@ -1,0 +1,42 @@
+"""dry_run=true."""
+
+import os
+
+from launchers import environment, shell, torchrun
+from launchers.base import Launcher
+from launchers.job import Job
+from trainers.config.compose import HIDDEN, is_secret
+
+
+def show(launcher: Launcher) -> None:
+    job = launcher.job
+    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes}
+    for label, text in facts.items():
+        launcher.say(f"# {label}: {shell.quote(text) if not text.isprintable() else text}")
+    for title, text in launcher.preview().items():
+        launcher.say("")
+        for line in [f"# --- {title}", *text.splitlines()]:
+            launcher.say(line)
+
+
+def on_each_node(job: Job, nodes: int) -> dict[str, str]:
+    """What a node gives its workers. In angle brackets is what only the nodes can tell."""
+    hw = job.config.hw
+    index, address = ("<node>", "<first node>") if nodes > 1 else (0, "127.0.0.1")
+    argv = torchrun.command(
+        job.python, nodes, index, hw.devices or "<all>", address, job.config.launcher.port or "<free port>"
+    )
+    return {"Environment of the workers": variables(job, nodes), "Command on each node": f"{shell.join(argv)} <job>"}
+
+
+def variables(job: Job, nodes: int) -> str:
+    hw = job.config.hw
+    present = {name: value for name, value in os.environ.items() if name not in environment.PATH_LISTS}
+    added = environment.additions(job, present, nodes)
+    kept = {name: present[name] for name in hw.env | hw.network_env if name in present and name not in added}
+    shown = {name: HIDDEN if is_secret(name, value) else value for name, value in (added | kept).items()}
+    lines = shell.exports(shown, environment.PATH_LISTS)
+    lines += [f"# {library} is looked up and preloaded" for library in hw.preload]
+    lines += [f"ulimit -n {hw.open_files}"] if hw.open_files else []
+    lines += ["# hw=auto adds the profile of the devices that each node finds"] if hw.vendor == "auto" else []
+    return "\n".join(lines)

@@ -1,0 +1,44 @@
+"""How a sweep's jobs ended, and their closing table."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from launchers.base import Summary
+from trainers.config.errors import RunError
+
+
+@dataclass
+class Result:
+    number: int
+    settings: str  # what sets the job apart
+    metric: str
+    goal: str
+    summary: Summary = field(default_factory=dict)
+    error: RunError | None = None
+
+    @property
+    def value(self) -> float | None:
+        return None if self.error else self.summary.get("metrics", {}).get(self.metric)
+
+    @property
+    def objective(self) -> float:
+        """The worst there is where there is none, since a sweeper cannot take NaN."""
+        worst = math.inf if self.goal == "minimize" else -math.inf
+        return worst if self.value is None else self.value
+
+
+def table(results: Sequence[Result]) -> list[str]:
+    """The best first. Jobs with different metrics are ranked apart."""
+    metrics = list(dict.fromkeys(result.metric for result in results))
+    rows = [["rank", "job", "status", "steps", *metrics, "settings"]]
+    for metric in metrics:
+        alike = [result for result in results if result.metric == metric]
+        alike.sort(key=lambda result: result.objective * (1 if result.goal == "minimize" else -1))
+        for rank, result in enumerate(alike, 1):
+            status = "failed" if result.error else result.summary.get("status", "not run")
+            value = "-" if result.value is None else f"{result.value:.4g}"
+            cells = ["-" if result.value is None else rank, result.number, status, result.summary.get("steps", "-")]
+            rows.append([*map(str, cells), *(value if other == metric else "" for other in metrics), result.settings])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

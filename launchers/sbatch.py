@@ -1,0 +1,81 @@
+"""The batch script."""
+
+import re
+
+from launchers import shell
+from launchers.job import Job
+from trainers.config import handoff
+from trainers.config.errors import ConfigError
+
+CPUS_PER_DEVICE = 4
+LOG = "logs/slurm.log"
+# The launcher depends on its own values for these.
+_RESERVED = {
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "error",
+    "open-mode",
+    "chdir",
+    "export",
+    "wrap",
+    "array",
+    "wait",
+}
+
+
+def script(job: Job, srun: list[str]) -> str:
+    """To be submitted from the run's folder, so that no path of the user's is in a directive."""
+    arguments = shell.join(["-m", "launchers.allocation", str(handoff.logs_dir(job.folder) / "job.json"), *srun])
+    options = [
+        f"#SBATCH --{name}{'' if value == 'true' else '=' + _word(value)}" for name, value in directives(job).items()
+    ]
+    return "\n".join(["#!/bin/bash", *options, "", *shell.boot(job, arguments), ""])
+
+
+def directives(job: Job) -> dict[str, str]:
+    slurm, hw = job.config.slurm, job.config.hw
+    if slurm.mem and slurm.mem_per_cpu and not {"slurm.mem", "slurm.mem_per_cpu"} - set(job.given):
+        raise ConfigError("slurm.mem and slurm.mem_per_cpu exclude each other. Give one of them.")
+    is_per_cpu = slurm.mem_per_cpu and (not slurm.mem or "slurm.mem_per_cpu" in job.given)
+    further = {name.lstrip("-").replace("_", "-"): value for name, value in slurm.directives.items()}
+    further = {name: value.lower() if value in ("True", "False") else value for name, value in further.items()}
+    gres = slurm.gres or (
+        f"{hw.gres}:{hw.devices}" if hw.gres and not any("gpus" in name for name in further) else None
+    )
+    values = {
+        "job-name": slurm.job_name or job.config.algo.name + ("" if job.number is None else f"-{job.number}"),
+        "nodes": job.config.launcher.nodes or 1,
+        "ntasks-per-node": 1,
+        "cpus-per-task": slurm.cpus_per_task or (hw.devices or 1) * (1 if hw.device == "cpu" else CPUS_PER_DEVICE),
+        "gres": None if gres == "none" else gres,
+        "mem-per-cpu" if is_per_cpu else "mem": slurm.mem_per_cpu if is_per_cpu else slurm.mem,
+        **{key: getattr(slurm, key) for key in ("time", "partition", "account", "qos")},
+        "output": LOG,
+        "open-mode": "append",
+        "export": "ALL",
+    }
+    if hw.vendor == "auto" and not (slurm.cpus_per_task or hw.devices):
+        del values["cpus-per-task"]  # the cluster's default
+    for name in further:
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise ConfigError(f"slurm.directives.{name} is not a long option of sbatch, such as `constraint`.")
+        if any(reserved.startswith(name) for reserved in _RESERVED):  # sbatch takes abbreviations
+            raise ConfigError(f"slurm.directives.{name} is the launcher's to set. For more nodes, set launcher.nodes.")
+    found = {name: str(value) for name, value in (values | further).items() if value not in (None, "false")}
+    for name, value in found.items():
+        if not value.isprintable():
+            raise ConfigError(f"The value of Slurm's --{name} has a line break or a control character. Take it out.")
+    return found
+
+
+def output_option(job: Job) -> str:
+    """Slurm reads a `%` in any part of the path as a pattern, unless a backslash is there too."""
+    path = str(job.folder / LOG)
+    return "--output=" + (path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%"))
+
+
+def _word(value: str) -> str:
+    """sbatch has its own quoting, and expands nothing."""
+    return value if re.fullmatch(r"[\w%+,./:=@-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

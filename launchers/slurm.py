@@ -1,0 +1,167 @@
+"""launcher=slurm: submit a batch script and follow it, or use the allocation that the command runs in."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launchers import allocation, folder, preview, sbatch, shell
+from launchers.base import Launcher, Summary, Turn, interrupted
+from launchers.job import Job
+from trainers.config import handoff
+from trainers.config.errors import ConfigError, RunError
+from trainers.config.handoff import Failure
+
+LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "TIMEOUT",
+    "PREEMPTED",
+}
+
+
+class Slurm(Launcher):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._logs, settings = handoff.logs_dir(job.folder), job.config.launcher
+        self._allocated = _allocated_nodes()
+        self._nodes = settings.nodes or self._allocated or 1
+        self._srun = allocation.srun(self._nodes)
+        self._script = sbatch.script(job, self._srun)
+        if self._allocated and not job.config.dry_run:
+            if self._nodes > self._allocated:
+                raise ConfigError(f"launcher.nodes={self._nodes}, and this allocation has {self._allocated}. Lower it.")
+            if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+                raise ConfigError("Under srun, each task would start a run of its own. Run the command without srun.")
+            if settings.detach:
+                raise ConfigError("launcher.detach has no effect inside an allocation. Leave it out.")
+
+    def preview(self) -> dict[str, str]:
+        start = (
+            {"Command, in this allocation": shell.join(self._srun)}
+            if self._allocated
+            else {f"Batch script, {shell.quote(str(self.job.folder / 'job.sbatch'))}": self._script}
+        )
+        sent = {"Sent to each node on its standard input": shell.node_script(self.job, allocation.NODE_INDEX)}
+        return start | sent | preview.on_each_node(self.job, self._nodes)
+
+    def run(self) -> Summary:
+        if self._allocated:
+            return allocation.run(self.job, self._srun, self._nodes, self.say)
+        if self.job.config.hw.vendor == "auto" and not self.job.config.slurm.gres:
+            self.say("warning: hw=auto asks Slurm for no devices. To ask, name a profile such as hw=cuda8.")
+        log = self.job.folder / sbatch.LOG
+        lines = _tail(log, log.stat().st_size if log.exists() else 0)
+        job_id = self._submit()
+        self.say(f"Submitted Slurm job {job_id}. Its output goes to {log}")
+        if self.job.config.launcher.detach:
+            return {"status": "queued"}
+        try:
+            return self._follow(job_id, lines)
+        except KeyboardInterrupt:
+            _call("scancel", job_id)
+            resume = f"output_dir={shell.quote(str(self.job.folder))}"
+            raise KeyboardInterrupt(f"Slurm job {job_id} is cancelled. To go on, rerun with {resume}") from None
+
+    @classmethod
+    def turns(cls, launchers: Sequence[Launcher]) -> Turn:
+        return super().turns(launchers) if _allocated_nodes() else lambda *_: None  # the queue decides
+
+    def _submit(self) -> str:
+        job, record = self.job, self._logs / "slurm.id"
+        is_new = not job.folder.exists()
+        try:
+            with folder.claim(job.folder):
+                if record.exists() and _state(earlier := record.read_text()):
+                    raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
+                (self._logs / "job.json").write_text(json.dumps(job.to_json()))
+                (job.folder / "job.sbatch").write_bytes(os.fsencode(self._script))
+            options = ("--parsable", sbatch.output_option(job))
+            answer = _call("sbatch", *options, "job.sbatch", cwd=job.folder, env=job.environment())
+            if answer.returncode:
+                cause = " ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
+                raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. dry_run=true shows what it asks for.")
+        except ConfigError:
+            if is_new:
+                folder.discard(job.folder)
+            raise
+        job_id = answer.stdout.split()[-1].partition(";")[0]
+        record.write_text(job_id)
+        return job_id
+
+    def _follow(self, job_id: str, lines: Iterator[list[str]]) -> Summary:
+        outcome, log = allocation.outcome_file(self.job, job_id), self.job.folder / sbatch.LOG
+        errors: list[str] = []  # held back, to be told once, and last
+
+        def relay() -> None:
+            for line in next(lines):
+                if errors or line.startswith(shell.ERROR):
+                    errors.append(line)
+                else:
+                    self.say(line)
+
+        shown, pause, due = None, 1.0, 0.0
+        while not outcome.exists():
+            if interrupted.wait(0.2):
+                raise KeyboardInterrupt
+            relay()
+            if time.monotonic() > due:
+                if not (state := _state(job_id)):
+                    time.sleep(1)  # for a network file system to show the last writes
+                    break
+                if state != shown and state.startswith("PENDING") and pause > 1:
+                    self.say(f"Slurm job {job_id} is waiting: {(shown := state).partition(' ')[2]}")
+                due, pause = time.monotonic() + (1 if errors else pause), min(1.5 * pause, LONGEST_PAUSE)
+        relay()
+        if outcome.exists():
+            found = json.loads(outcome.read_text())
+            if found["failure"]:
+                raise Failure(**found["failure"]).error()
+            return found["summary"]
+        if errors:  # from the script, before Python started
+            raise ConfigError(errors[0].removeprefix(shell.ERROR))
+        cause = f"See {log}." if log.exists() else f"It wrote no log: check that the nodes share {self.job.folder}."
+        raise RunError(f"Slurm job {job_id} has ended without a result. {cause}")
+
+
+def _allocated_nodes() -> int | None:
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if os.environ.get("SLURM_JOB_ID") else None
+
+
+def _state(job_id: str) -> str | None:
+    """With its reason, or None once the job has ended. A controller that does not answer ends no job."""
+    answer = _call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={job_id}")
+    if answer.returncode:
+        return None if "Invalid job id" in answer.stderr else "UNKNOWN"
+    state = answer.stdout.strip()
+    return state if state and state.split()[0] not in _ENDED else None
+
+
+def _call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True
+        )
+    except FileNotFoundError:
+        raise ConfigError(f"{argv[0]} is not on PATH. Run this on a Slurm login node, or add dry_run=true.") from None
+
+
+def _tail(path: Path, position: int) -> Iterator[list[str]]:
+    """Each time, the whole lines that are new. The file is opened afresh, which NFS needs to show them."""
+    while True:
+        new = b""
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(position)
+            new = file.read()
+        whole = new[: new.rfind(b"\n") + 1]
+        position += len(whole)
+        yield whole.decode(errors="replace").splitlines()

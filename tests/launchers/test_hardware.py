@@ -1,0 +1,153 @@
+"""Profiles. No accelerator is at hand, so what torch says of its devices is given."""
+
+import ast
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from launchers import environment, hardware
+from tests.support import hccl, runs
+from trainers.config.compose import to_dict
+from trainers.config.errors import ConfigError
+from trainers.devices import Device
+
+
+def settled(monkeypatch, found, *words):
+    monkeypatch.setattr(hardware, "probe", lambda: found)
+    job = runs.job(*words)
+    hardware.settle(job.config)
+    return job
+
+
+def variables(*words, present=None, nodes=1, first_device=0):
+    return environment.additions(runs.job(*words), present or {}, nodes, first_device)
+
+
+@pytest.mark.parametrize("profile", ["cuda8", "rocm8", "dtk8", "ascend8", "cpu"])
+def test_auto_becomes_the_profile_of_what_it_finds(profile, monkeypatch):
+    found = ("cuda", 0) if profile == "cpu" else (profile[:-1], 8)
+    auto, named = (to_dict(settled(monkeypatch, found, f"hw={hw}", "output_dir=x").config) for hw in ("auto", profile))
+    del auto["hw"]["setup_scripts"], named["hw"]["setup_scripts"]
+    assert auto == named
+
+
+@pytest.mark.parametrize(
+    ("build", "env", "expected"),
+    [
+        ("hip = None", {}, ("cuda", 4)),
+        ("hip = '6.3'", {}, ("rocm", 4)),
+        ("hip = '6.3'", {"DTKROOT": "/opt/dtk"}, ("dtk", 4)),
+        ("npu", {}, ("ascend", 16)),
+    ],
+)
+def test_the_probe_tells_the_builds_of_torch_apart(build, env, expected, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        f"print('[a banner]', end='')\nclass version: {build if 'hip' in build else 'hip = None'}\n"
+        "class cuda: device_count = lambda: 4\nclass npu: device_count = lambda: 16\n"
+    )
+    if build == "npu":
+        (tmp_path / "torch_npu.py").touch()
+    for name, value in {"PYTHONPATH": str(tmp_path), **env}.items():
+        monkeypatch.setenv(name, value)
+    assert hardware.probe() == expected
+
+
+@pytest.mark.parametrize(
+    ("found", "words", "message"),
+    [
+        (("cuda", 4), ["hw=cuda8"], "torch sees 4. Use hw.devices=4"),
+        (("rocm", 8), ["hw=cuda8"], "Use hw=rocm8"),
+        (("ascend", 8), ["hw=auto", "optim=adamw_8bit"], "no kernels for Ascend"),
+        (("ascend", 8), ["hw=ascend8", "model.quantize=nf4", "model.lora.rank=2"], "no kernels for Ascend"),
+    ],
+)
+def test_a_profile_that_does_not_fit_is_refused(found, words, message, monkeypatch):
+    with pytest.raises(ConfigError, match=message):
+        settled(monkeypatch, found, *words)
+
+
+def test_a_variable_that_is_set_beats_the_profile_but_not_the_command_line():
+    present = {"NCCL_DEBUG": "INFO", "PYTORCH_ALLOC_CONF": "x"}
+    assert variables("hw=cuda8").keys() >= {"NCCL_DEBUG", "PYTORCH_CUDA_ALLOC_CONF"}
+    assert not variables("hw=cuda8", present=present).keys() & {"NCCL_DEBUG", "PYTORCH_CUDA_ALLOC_CONF"}
+    assert variables("hw=cuda8", "hw.env.NCCL_DEBUG=TRACE", present=present)["NCCL_DEBUG"] == "TRACE"
+    assert "PYTORCH_NPU_ALLOC_CONF" not in variables("hw=ascend8", "hw.env.PYTORCH_ALLOC_CONF=x")
+    assert not any("ALLOC" in name for name in variables("hw=rocm8") | variables("hw=dtk8"))
+
+
+def test_the_network_is_set_up_only_across_nodes():
+    assert "NCCL_SOCKET_IFNAME" not in variables("hw=cuda8")
+    assert variables("hw=cuda8", nodes=2)["NCCL_SOCKET_IFNAME"] == "^docker0,lo"
+    assert variables("hw=cuda8", "hw.interface=ib0", nodes=2)["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_path_lists_are_prepended_to():
+    words = ["hw=dtk8", "hw.env.LD_LIBRARY_PATH=/blas"]
+    assert variables(*words)["LD_LIBRARY_PATH"] == "/blas"
+    assert variables(*words, present={"LD_LIBRARY_PATH": "/lib"})["LD_LIBRARY_PATH"] == "/blas:/lib"
+
+
+def test_two_jobs_on_an_ascend_node_get_their_own_devices_and_ports(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,6,7")
+    hw = runs.job("hw=ascend8").config.hw
+    environment.confine(hw, [2, 3])
+    assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "6,7"
+    ports = [variables("hw=ascend8", first_device=first) for first in (0, environment.first_device(hw))]
+    assert [one["HCCL_IF_BASE_PORT"] for one in ports] == ["24703", "24895"]
+    assert [one["LCAL_COMM_ID"] for one in ports] == ["127.0.0.1:27001", "127.0.0.1:27193"]
+
+
+def test_a_library_is_looked_up():
+    assert Path(environment.locate("libutil.so.1")).is_file() and environment.locate("libabsent.so.2") is None
+
+
+def test_the_group_outlasts_hccls_own_timeout(monkeypatch):
+    npu = Device(type("Place", (), {"type": "npu"})())
+    assert npu.group_timeout(1200) > 1836 and runs.CPU.group_timeout(1200) == 1200
+
+
+def test_a_site_beats_recipes_and_yields_to_the_command_line(tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text(
+        "use: {launcher: slurm}\nslurm: {partition: gpu, time: 72:00:00, account: 007}\noptim: {lr: 1e-4}\n"
+        "launcher: {hosts: [a]}\nhw: {interface: ib0, env: {NCCL_IB_HCA: mlx5}}\n"
+    )
+    monkeypatch.setenv("TRAINERS_SITE", str(tmp_path / "site.yaml"))
+    job = runs.job("experiment=dapo_lora_qwen3_8b", "slurm.partition=debug")
+    config = job.config
+    assert (config.launcher.name, config.optim.lr, config.hw.env["NCCL_IB_HCA"]) == ("slurm", 1e-4, "mlx5")
+    assert (config.slurm.partition, config.slurm.time, config.slurm.account) == ("debug", "72:00:00", "007")
+    assert (
+        job.notes["site"] == str(tmp_path / "site.yaml") and runs.job("launcher=local").config.launcher.name == "local"
+    )
+    (tmp_path / "site.yaml").unlink()
+    with pytest.raises(ConfigError, match="Cannot read the site's file"):
+        runs.job()
+
+
+def test_only_two_files_and_the_engines_know_of_vendors_and_collectives():
+    allowed = {"cuda": "devices.py", "npu": "devices.py", "hip": "devices.py", "distributed": "peers.py engines"}
+    for path in (runs.ROOT / "trainers").rglob("*.py"):
+        place = path.relative_to(runs.ROOT / "trainers").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [getattr(node, field, None) for field in ("attr", "module", "name", "value")]
+            for word in allowed.keys() & {part for name in names if isinstance(name, str) for part in name.split(".")}:
+                assert place in [*allowed[word].split(), "config"], f"{path}:{node.lineno} names {word}"
+
+
+def test_the_guard_on_collectives_refuses_what_hccl_lacks(monkeypatch):
+    hccl.refuse_what_it_lacks(monkeypatch.setattr)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_reduce(torch.ones(1))
+        for call in (
+            lambda: dist.all_reduce(torch.ones(1, dtype=torch.float64)),
+            lambda: dist.all_reduce(torch.ones(1, dtype=torch.int64), dist.ReduceOp.BOR),
+            lambda: dist.gather(torch.ones(1), [torch.ones(1)]),
+        ):
+            with pytest.raises(AssertionError, match="HCCL has no"):
+                call()
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,71 @@
+"""launcher=local and external, dry runs, and the commands beside `train`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from launchers import shell, wire
+from tests.launchers.conftest import ODD
+from tests.support import runs
+
+
+@pytest.mark.launch
+def test_external_joins_a_platforms_workers_in_one_folder(small, witness, one_process):
+    words = [*small, "hw=cpu", "launcher=external", *(word for word in witness.words if "output_dir" not in word)]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={runs.free_port()}", "--no-python"]
+    late = ["bash", "-c", 'sleep $((2 - 2 * RANK)); exec "$@"', "late"]
+    env = witness.env | {"OMP_NUM_THREADS": "1"}
+    witness.check(runs.command(*words, cwd=witness.cwd, env=env, under=[sys.executable, *torchrun, *late]), ranks=2)
+    (folder,) = (witness.cwd / "outputs").iterdir()
+    runs.assert_same(folder, one_process)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    ("words", "env", "message"),
+    [
+        (["launcher=external"], {}, "RANK is not set"),
+        ([], {"TORCHELASTIC_RUN_ID": "x"}, "Add launcher=external"),
+        (["hw=ascend8"], {}, "ascend-toolkit/set_env.sh or /usr/local/Ascend/cann/set_env.sh is missing"),
+    ],
+    ids=["external alone", "torchrun alone", "vendor script"],
+)
+def test_a_wrong_start_is_named(words, env, message, tmp_path):
+    assert message in runs.mistake(runs.command(*words, cwd=tmp_path, env=env))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.launch
+def test_a_dry_run_needs_nothing_and_starts_nothing(tmp_path):
+    words = ["-m", "launcher=local,ssh,slurm,external", "launcher.hosts=[a,b]", "hw=ascend16", "model.path=./absent"]
+    result = runs.command(*words, "hw.env.HF_TOKEN=hf_secret", "dry_run=true", cwd=tmp_path, env={"PATH": "/absent"})
+    assert (result.returncode, result.stderr) == (0, "") and not list(tmp_path.iterdir())
+    assert result.stdout.count("export TASK_QUEUE_ENABLE=2") == 4 and "hf_secret" not in result.stdout
+    assert result.stdout.count("-m torch.distributed.run") == 3 and "--nproc-per-node=16" in result.stdout
+    assert "#SBATCH --gres=npu:16" in result.stdout and "-- b bash -s" in result.stdout
+
+
+@pytest.mark.launch
+def test_prepare_runs_on_a_node_without_the_hardware(sft, tmp_path):
+    words = ["prepare", *sft, "hw=ascend16", "launcher=slurm"]
+    result = runs.command(*words, cwd=tmp_path, env={"TRAINERS_CACHE": str(tmp_path / "cache")})
+    assert result.returncode == 0 and "10 rows" in result.stdout, result.stderr
+    assert list(tmp_path.glob("cache/tokens/*")) and not list(tmp_path.glob("outputs/*"))
+
+
+@pytest.mark.parametrize("text", [ODD, "", "~", "a\r\x1b\udcff", "plain"])
+def test_a_quoted_word_is_one_line_and_arrives_whole(text):
+    word = shell.quote(text)
+    result = subprocess.run(["bash", "-c", f"printf %s {word}"], capture_output=True, check=True)
+    assert result.stdout.decode(errors="surrogateescape") == text and word.isprintable()
+
+
+def test_long_messages_of_two_nodes_survive_being_interleaved_with_noise():
+    messages = [{"kind": "log", "text": f"{node} | \n" * 1000} for node in range(2)]
+    pairs = zip(*(wire.frames(node, message) for node, message in enumerate(messages)), strict=True)
+    lines = [frame.decode() for pair in pairs for frame in pair]
+    decoder = wire.Decoder()
+    found = list(filter(None, map(decoder.feed, ["a banner\n", "no line break" + lines[0], *lines[1:]])))
+    assert found == list(enumerate(messages)) and decoder.noise == ["a banner", "no line break"]
+    assert max(map(len, lines)) < 1024

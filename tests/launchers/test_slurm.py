@@ -1,0 +1,115 @@
+"""launcher=slurm, against a real controller and two nodes."""
+
+import re
+import signal
+import time
+
+import pytest
+
+from tests.support import runs
+from trainers.config.errors import ConfigError
+
+on_cluster = pytest.mark.launch
+TWO_NODES = ["hw=cpu", "launcher=slurm", "launcher.nodes=2"]
+
+
+def script(*words):
+    return next(iter(runs.previewed("launcher=slurm", *words).values()))
+
+
+def queue(cluster):
+    return cluster.call("squeue", "--noheader", "--format=%j").split()
+
+
+def wait_for_an_empty_queue(cluster):
+    deadline = time.monotonic() + 60
+    while queue(cluster):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+@on_cluster
+def test_two_nodes_train_what_one_process_does(cluster, small, witness, one_process):
+    name = "my \"job\" --hold # $(touch ran) \\ 'x'"
+    words = [*small, *TWO_NODES, *witness.words, "slurm.time=10", "slurm.partition=main", f"slurm.job_name={name}"]
+    result = cluster.command(*words, cwd=witness.cwd, env=witness.env)
+    witness.check(result, ranks=2)
+    assert [(one["host"], one["env"]["SLURM_JOB_NAME"]) for one in witness.seen()] == [("node1", name), ("node2", name)]
+    assert "step 3/3" in result.stdout and "srun --nodes=2" in (witness.folder / "job.sbatch").read_text()
+    runs.assert_same(witness.folder, one_process)
+
+
+@on_cluster
+def test_doctor_inside_an_allocation_uses_srun(cluster, tmp_path):
+    result = cluster.command("doctor", "launcher=slurm", cwd=tmp_path, under=["salloc", "--quiet", "--nodes=2"])
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"^node +(\w+)", result.stdout, re.MULTILINE) == ["node1", "node2"]
+    assert re.search(r"All-reduce over 2 ranks on gloo: 16 MiB in [\d.]+ ms", result.stdout)
+    assert "torch 2." in result.stdout and "No problem found" in result.stdout
+    assert not list(tmp_path.rglob("job.sbatch"))
+
+
+@on_cluster
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["slurm.partition=gpu"], "sbatch refuses the job: invalid partition specified: gpu"),
+        (["slurm.directives.no_such_option=1"], "unrecognized option '--no-such-option=1'"),
+        (
+            ["hw=dtk8", "slurm.gres=none", "slurm.cpus_per_task=1"],
+            "node1: The set-up script /opt/dtk/env.sh is missing",
+        ),
+        (["launcher.port=2222"], "node1: Cannot use port 2222"),
+    ],
+    ids=["partition", "directive", "vendor script", "taken port"],
+)
+def test_a_fault_is_named(words, message, cluster, small, tmp_path):
+    assert message in runs.mistake(cluster.command(*small, *TWO_NODES, *words, cwd=tmp_path))
+    wait_for_an_empty_queue(cluster)
+
+
+@on_cluster
+def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_path):
+    words = ["-m", *small, *TWO_NODES, "slurm.directives.hold=true", "seed=1,2,3", "output_dir=all"]
+    with cluster.start(*words, cwd=tmp_path) as process:
+        try:
+            submitted = (line for line in process.stdout if "Submitted" in line)
+            assert len(list(zip(range(3), submitted, strict=False))) == 3
+            assert sorted(queue(cluster)) == ["dapo-0", "dapo-1", "dapo-2"]
+            second = cluster.command(*small, *TWO_NODES, "output_dir=all/1", "launcher.detach=true", cwd=tmp_path)
+            assert re.search(r"Slurm job \d+ is using", runs.mistake(second))
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    wait_for_an_empty_queue(cluster)
+
+
+@on_cluster
+def test_a_detached_job_stays_in_the_queue(cluster, small, tmp_path):
+    result = cluster.command(*small, *TWO_NODES, "launcher.detach=true", "slurm.directives.hold=true", cwd=tmp_path)
+    assert result.returncode == 0 and queue(cluster) == ["dapo"]
+    cluster.call("scancel", re.search(r"job (\d+)", result.stdout)[1])
+
+
+def test_the_script_asks_for_what_the_keys_say():
+    keys = ["slurm.time=72:00:00", "slurm.mem_per_cpu=8G", "slurm.account=007", "slurm.directives.exclusive=true"]
+    lines = script("hw=cuda8", "launcher.nodes=4", *keys, "slurm.directives.constraint=a100|h100").splitlines()
+    wanted = "nodes=4 gres=gpu:8 cpus-per-task=32 time=72:00:00 mem-per-cpu=8G account=007 exclusive"
+    assert {f"#SBATCH --{option}" for option in [*wanted.split(), 'constraint="a100|h100"']} <= set(lines)
+    assert "--gres=npu:16" in script("hw=ascend16") and "--gres" not in script("hw=cpu")
+    assert "--gres" not in script("hw=cuda8", "slurm.directives.gpus_per_node=8")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("slurm.account=a\n#SBATCH --hold", "has a line break"),
+        ("slurm.directives.nodes=3", "the launcher's to set"),
+        ("slurm.directives.out=x", "the launcher's to set"),
+        ("slurm.directives.N=3", "not a long option"),
+    ],
+)
+def test_mistakes_in_the_directives(word, message):
+    with pytest.raises(ConfigError, match=message):
+        script(word)

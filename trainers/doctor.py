@@ -1,0 +1,137 @@
+"""The `doctor` command: what each node has, whether its devices compute right, and how fast they are."""
+
+import importlib.metadata
+import importlib.util
+import itertools
+import platform
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from trainers.config.errors import RunError, brief
+from trainers.config.schema import Config
+from trainers.devices import Device
+from trainers.peers import Peers
+from trainers.reporting.console import console, show_plan
+
+NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "math-verify")
+OPTIONAL = {
+    "peft": "LoRA",
+    "datasets": "data from the hub",
+    "bitsandbytes": "adamw_8bit and nf4",
+    "tensorboard": "logger=[tensorboard]",
+    "wandb": "logger=[wandb]",
+}
+REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of one rank."""
+
+    host: str
+    device: str
+    versions: dict[str, str | None]  # None for a library that is missing
+    flops: float
+    problems: list[str]
+
+
+def examine(config: Config, device: Device, peers: Peers) -> None:
+    precision = device.settle(config.train.precision)
+    versions = {"Python": platform.python_version(), **device.runtime()}
+    versions_and_gaps = versions | {name: _version(name) for name in (*NEEDED, *OPTIONAL)}
+    problems = [f"{name} is not installed" for name in NEEDED if not versions_and_gaps[name]]
+    problems += _check_arithmetic(device, precision)
+    described = f"{device.name}, {device.total_bytes() / 2**30:.0f} GiB each"
+    own = Findings(socket.gethostname(), described, versions_and_gaps, _flops(device, precision), problems)
+    peers.meet(config.hw.backend, device)
+    all_reduce = _all_reduce(device, peers, problems)
+    ranks = peers.gather(own)
+    if peers.is_first:
+        for host, group in itertools.groupby(ranks, lambda rank: rank.host):
+            show_plan(_describe(host, list(group), precision))
+        console.print(f"All-reduce over {peers.size} rank{'s' * (peers.size > 1)} on {config.hw.backend}: {all_reduce}")
+    peers.wait()
+    if found := [f"{rank.host}: {problem}" for rank in ranks for problem in rank.problems]:
+        raise RunError("; ".join(dict.fromkeys(found)) + ".")
+    if peers.is_first:
+        console.print("No problem found.", style="bold")
+
+
+def _describe(host: str, ranks: list[Findings], precision: str) -> dict[str, str]:
+    versions, names = ranks[0].versions, [rank.device for rank in ranks]
+    missing = [
+        name + (f" (for {OPTIONAL[name]})" if name in OPTIONAL else "") for name in versions if not versions[name]
+    ]
+    return {
+        "node": host,
+        "devices": "; ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)),
+        "products": f"{', '.join(f'{rank.flops / 1e9:,.0f}' for rank in ranks)} GFLOP/s in {precision}",
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+        "missing": ", ".join(missing) or "nothing",
+    }
+
+
+def _version(distribution: str) -> str | None:
+    if not importlib.util.find_spec(distribution.replace("-", "_")):
+        return None
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
+
+
+def _check_arithmetic(device: Device, precision: str) -> list[str]:
+    """A step of attention and AdamW, which is what training asks of a device, against float64 on the CPU."""
+
+    def gradient(place: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        states = torch.randn(1, 4, 64, 32, generator=generator).to(place, dtype)
+        weight = (torch.randn(32, 32, generator=generator) / 6).to(place).requires_grad_()
+        keys = states @ weight.to(dtype)
+        F.scaled_dot_product_attention(states, keys, keys, is_causal=True).float().logsumexp(-1).sum().backward()
+        torch.optim.AdamW([weight], fused=True).step()
+        assert weight.grad is not None
+        return weight.grad.cpu()
+
+    expected = gradient(torch.device("cpu"), torch.float64)
+    try:
+        error = float((gradient(device.place, device.dtype_for(precision)) - expected).norm() / expected.norm())
+    except Exception as failure:  # a vendor's build can fail in any way
+        return [f"a training step fails with {brief(failure)}"]
+    return (
+        [] if error < (1e-3 if precision == "fp32" else 5e-2) else [f"a gradient in {precision} is off by {error:.1%}"]
+    )
+
+
+def _flops(device: Device, precision: str) -> float:
+    size = 1024 if device.is_cpu else 8192
+    matrix = torch.randn(size, size, device=device.place, dtype=device.dtype_for(precision))
+    return 2 * size**3 / _seconds(device, lambda: matrix @ matrix)
+
+
+def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:
+    if peers.size == 1:
+        return "nothing to send"
+    tensor = torch.full([2**22 if device.is_cpu else 2**26], peers.rank + 1.0, device=device.place)
+    peers.sum_in_place([tensor])
+    if not (tensor == peers.size * (peers.size + 1) / 2).all():
+        problems.append("an all-reduce gives a wrong sum")
+    seconds = _seconds(device, lambda: peers.sum_in_place([tensor]))
+    bus = tensor.nbytes / seconds * 2 * (peers.size - 1) / peers.size  # as nccl-tests reckon it
+    return f"{tensor.nbytes // 2**20} MiB in {seconds * 1e3:.1f} ms, a bus bandwidth of {bus / 1e9:.2f} GB/s"
+
+
+def _seconds(device: Device, work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(REPEATS):
+        device.synchronize()
+        start = time.perf_counter()
+        work()
+        device.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
