@@ -8,6 +8,13 @@ from launchers.job import Job
 
 BASH = ["bash", "-s"]  # reads the script from its standard input, and leaves what follows to the program it starts
 ERROR = "error: "
+_FAILURES = [
+    f"""fail() {{ printf '{ERROR}%s: %s\\n' "$HOSTNAME" "$1" >&2; exit 2; }}""",
+    'no_folder() { fail "The working folder $1 is missing. Each node needs it at the same path."; }',
+    'no_python() { fail "launcher.python=$1 is not a program here. Correct it, or the PYTHON variable."; }',
+    'no_script() { fail "The set-up script $1 is missing. Give its place as hw.setup_scripts, or change hw."; }',
+    """broken() { fail "The set-up script $1 ended with a failure. If that is harmless, end it with 'true'."; }""",
+]
 
 
 def quote(text: str) -> str:
@@ -33,39 +40,16 @@ def node_script(job: Job, index: str, before: Sequence[str] = ()) -> str:
 
 def boot(job: Job, arguments: str) -> list[str]:
     """Lines that source the set-up scripts and then become Python. `arguments` is shell code."""
-    enter = f"cd {quote(job.workdir)} 2>/dev/null || " + _fail(
-        f"The working folder {job.workdir} is missing. Each node needs it at the same path."
-    )
-    lines = [f'fail() {{ printf \'{ERROR}%s: %s\\n\' "$HOSTNAME" "$1" >&2; exit 2; }}', enter]
-    for entry in job.config.hw.setup_scripts:
-        lines += _source(entry if isinstance(entry, list) else [entry])
-    missing = f"launcher.python={job.python} is not a program here. Correct it, or the PYTHON variable."
-    return [
-        *lines,
-        *([enter] if job.config.hw.setup_scripts else []),
-        f"command -v {quote(job.python)} >/dev/null || {_fail(missing)}",
-        f"exec {quote(job.python)} {arguments}",
-    ]
-
-
-def _source(choices: Sequence[str | None]) -> list[str]:
-    paths = [path for path in choices if path]
-    lines: list[str] = []
-    for path in paths:
-        failed = _fail(f"The set-up script {path} ended with a failure. If that is harmless, end it with `true`.")
-        lines.append(
-            f"{'elif' if lines else 'if'} [ -f {quote(path)} ]; then . {quote(path)} </dev/null >&2 || {failed}"
-        )
-    if None not in choices:
-        missing = (
-            f"The set-up script {' or '.join(paths)} is missing. Give its place as hw.setup_scripts, or change hw."
-        )
-        lines.append(f"else {_fail(missing)}")
-    return [*lines, "fi"]
-
-
-def _fail(message: str) -> str:
-    return f"fail {quote(message)}"
+    enter, python = f"cd {quote(job.workdir)} 2>/dev/null || no_folder {quote(job.workdir)}", quote(job.python)
+    lines = [enter]
+    for entry in job.config.hw.setup_scripts:  # at the top level: in a function, a script's `declare` would be local
+        choices = entry if isinstance(entry, list) else [entry]
+        paths = [path for path in choices if path]
+        for index, path in enumerate(map(quote, paths)):
+            lines += [f"{'elif' if index else 'if'} [ -f {path} ]; then", f"  . {path} </dev/null >&2 || broken {path}"]
+        lines += ["fi"] if None in choices else ["else", f"  no_script {quote(' or '.join(paths))}", "fi"]
+    lines += [enter] if len(lines) > 1 else []
+    return [*_FAILURES, *lines, f"command -v {python} >/dev/null || no_python {python}", f"exec {python} {arguments}"]
 
 
 def _escaped(byte: int) -> str:

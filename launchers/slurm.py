@@ -46,13 +46,11 @@ class Slurm(Launcher):
                 raise ConfigError("launcher.detach has no effect inside an allocation. Leave it out.")
 
     def preview(self) -> dict[str, str]:
-        start = (
-            {"Command, in this allocation": shell.join(self._srun)}
-            if self._allocated
-            else {f"Batch script, {shell.quote(str(self.job.folder / 'job.sbatch'))}": self._script}
-        )
-        sent = {"Sent to each node on its standard input": shell.node_script(self.job, allocation.NODE_INDEX)}
-        return start | sent | preview.on_each_node(self.job, self._nodes)
+        start = {"The batch script, job.sbatch. srun repeats its set-up on each node": self._script}
+        if self._allocated:
+            sent = shell.node_script(self.job, allocation.NODE_INDEX)
+            start = {"Command, in this allocation": shell.join(self._srun), "Sent to each node by srun": sent}
+        return start | preview.on_each_node(self.job, self._nodes)
 
     def run(self) -> Summary:
         if self._allocated:

@@ -90,7 +90,8 @@ class SweepLauncher(HydraLauncher):
 
     def _swept(self, overrides: Sequence[str]) -> str:
         typed = OverridesParser.create().parse_overrides(list(self._config.hydra.overrides.task))
-        fixed = {override.key_or_group for override in typed if not override.is_sweep_override()}
+        last = {override.key_or_group: override for override in typed}
+        fixed = {key for key, override in last.items() if not override.is_sweep_override()}
         own = {
             key_of(item): item.partition("=")[2] for item in filter_overrides(overrides) if key_of(item) not in fixed
         }
