@@ -41,9 +41,13 @@ def outcome_file(job: Job, job_id: str) -> Path:
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt_once)
     job = Job.from_json(json.loads(Path(sys.argv[1]).read_text()))
+    with os.fdopen(int(sys.argv[2]), "rb") as unsourced:
+        pairs = [entry.partition(b"=")[::2] for entry in unsourced.read().split(b"\0") if entry]
+    os.environ.clear()
+    os.environb.update(pairs)
     failure = summary = None
     try:
-        summary = run(job, sys.argv[2:], job.config.launcher.nodes or 1, lambda line: print(line.rstrip(), flush=True))
+        summary = run(job, sys.argv[3:], job.config.launcher.nodes or 1, lambda line: print(line.rstrip(), flush=True))
     except RunError as error:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:

@@ -27,11 +27,13 @@ _RESERVED = {
 
 def script(job: Job, srun: list[str]) -> str:
     """To be submitted from the run's folder, so that no path of the user's is in a directive."""
-    arguments = shell.join(["-m", "launchers.allocation", str(handoff.logs_dir(job.folder) / "job.json"), *srun])
+    job_file = shell.quote(str(handoff.logs_dir(job.folder) / "job.json"))
+    arguments = f'-m launchers.allocation {job_file} "$unsourced" {shell.join(srun)}'
+    keep = "exec {unsourced}< <(env -0)  # for srun, since each node sources the set-up scripts itself"
     options = [
         f"#SBATCH --{name}{'' if value == 'true' else '=' + _word(value)}" for name, value in directives(job).items()
     ]
-    return "\n".join(["#!/bin/bash", *options, "", *shell.boot(job, arguments), ""])
+    return "\n".join(["#!/bin/bash", *options, "", keep, *shell.boot(job, arguments), ""])
 
 
 def directives(job: Job) -> dict[str, str]:

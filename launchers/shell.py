@@ -49,6 +49,7 @@ def boot(job: Job, arguments: str) -> list[str]:
             lines += [f"{'elif' if index else 'if'} [ -f {path} ]; then", f"  . {path} </dev/null >&2 || broken {path}"]
         lines += ["fi"] if None in choices else ["else", f"  no_script {quote(' or '.join(paths))}", "fi"]
     lines += [enter] if len(lines) > 1 else []
+    lines.insert(0, "HOSTNAME=$(uname -n)  # Slurm hands down the first node's")
     return [*_FAILURES, *lines, f"command -v {python} >/dev/null || no_python {python}", f"exec {python} {arguments}"]
 
 

@@ -32,7 +32,7 @@ class Witness:
         self.folder = self.cwd / 'out "1"\n#SBATCH --hold'
         for folder in (self.records, self.cwd):
             folder.mkdir()
-        (self.cwd / "set up.sh").write_text('echo noise; read -r line; cd /; export SOURCED="$HOSTNAME"\n')
+        (self.cwd / "set up.sh").write_text('echo noise; read -r line; cd /; export SOURCED="$SOURCED$HOSTNAME"\n')
         self.env = {"WITNESS": str(self.records), "FROM_SHELL": ODD, "WANDB_API_KEY": API_KEY}
         self.words = [runs.reward("witness"), f"output_dir={self.folder}", "hw.setup_scripts=[set up.sh]"]
         self.words += [f"hw.env.TYPED={ODD}", "hw.env.HF_TOKEN=${oc.env:GIVEN_TOKEN}", "hw.env.LD_LIBRARY_PATH=/a b"]
