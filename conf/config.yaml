@@ -4,13 +4,14 @@ defaults:
   - _self_
   - hw: auto
   - launcher: local
-  - engine: ddp
+  - engine: auto
   - model: smollm2_135m
   - rollout: builtin
   - optim: adamw
   - reward: math
   - data: arithmetic
   - algo: dapo
+  - optional preset: ${data}_${algo}
   - logger: [tensorboard]
   - experiment: null
   - optional site: file

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from launchers.job import Job
+from trainers.config.layout import check_mesh
+from trainers.config.shape import find_shape
 from trainers.config.targets import load_target
 
 Summary = dict[str, Any]  # as in summary.json
@@ -22,9 +24,16 @@ interrupted = threading.Event()
 class Launcher(ABC):
     """Its constructor checks the launcher's own keys, and reaches no node."""
 
+    nodes: int | None = None
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.prefix = ""  # of each line that it shows, where jobs share the terminal
+
+    @property
+    def devices(self) -> int | None:
+        """Of all nodes, where that is known before they are asked."""
+        return self.job.config.hw.devices and self.nodes and self.job.config.hw.devices * self.nodes
 
     @abstractmethod
     def preview(self) -> dict[str, str]:
@@ -51,6 +60,9 @@ class Launcher(ABC):
 
 
 def open_launcher(job: Job) -> Launcher:
-    if job.config.command == "prepare":  # it runs where it is typed, whatever will run the training
+    if job.config.command in ("prepare", "tokenize"):  # they run where they are typed, whatever will run the training
         return load_target("command", "launchers.local.Preparing")(job)
-    return load_target("launcher._target_", job.config.launcher._target_)(job)
+    launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
+    if job.config.command == "train":  # before any wait in a queue
+        check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
+    return launcher

@@ -92,7 +92,9 @@ def in_sweep(job: Job, number: int) -> Job:
 
 def _folder(config: Config, chosen: Path | None) -> Path:
     if not (named := chosen or config.output_dir):
-        return new_folder(config.algo.name if config.command == "train" else config.command)
+        named = new_folder(config.algo.name if config.command == "train" else config.command)
+        if config.command != "tokenize":  # which leaves its results beside its job's folder
+            return named
     return Path(named) if config.command == "train" else Path(named) / config.command  # never among a run's own logs
 
 

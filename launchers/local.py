@@ -19,6 +19,8 @@ CPU_JOBS = 4  # side by side by default; each needs its own memory
 
 
 class Local(Launcher):
+    nodes = 1
+
     def preview(self) -> dict[str, str]:
         return {"Set-up": shell.node_script(self.job, "0"), **preview.on_each_node(self.job, 1)}
 
@@ -31,7 +33,7 @@ class Local(Launcher):
 
 
 class Preparing(Local):
-    """The `prepare` command: one worker on the CPU, since a login node has no devices and may lack their scripts."""
+    """`prepare` and `tokenize`: one worker on the CPU, since a login node has no devices and may lack their scripts."""
 
     def __init__(self, job: Job) -> None:
         job = copy.deepcopy(job)

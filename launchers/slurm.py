@@ -34,12 +34,12 @@ class Slurm(Launcher):
         super().__init__(job)
         self._logs, settings = handoff.logs_dir(job.folder), job.config.launcher
         self._allocated = _allocated_nodes()
-        self._nodes = settings.nodes or self._allocated or 1
-        self._srun = allocation.srun(self._nodes)
+        self.nodes: int = settings.nodes or self._allocated or 1
+        self._srun = allocation.srun(self.nodes)
         self._script = sbatch.script(job, self._srun)
         if self._allocated and not job.config.dry_run:
-            if self._nodes > self._allocated:
-                raise ConfigError(f"launcher.nodes={self._nodes}, and this allocation has {self._allocated}. Lower it.")
+            if self.nodes > self._allocated:
+                raise ConfigError(f"launcher.nodes={self.nodes}, and this allocation has {self._allocated}. Lower it.")
             if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
                 raise ConfigError("Under srun, each task would start a run of its own. Run the command without srun.")
             if settings.detach:
@@ -50,11 +50,11 @@ class Slurm(Launcher):
         if self._allocated:
             sent = shell.node_script(self.job, allocation.NODE_INDEX)
             start = {"Command, in this allocation": shell.join(self._srun), "Sent to each node by srun": sent}
-        return start | preview.on_each_node(self.job, self._nodes)
+        return start | preview.on_each_node(self.job, self.nodes)
 
     def run(self) -> Summary:
         if self._allocated:
-            return allocation.run(self.job, self._srun, self._nodes, self.say)
+            return allocation.run(self.job, self._srun, self.nodes, self.say)
         if self.job.config.hw.vendor == "auto" and not self.job.config.slurm.gres:
             self.say("warning: hw=auto asks Slurm for no devices. To ask, name a profile such as hw=cuda8.")
         log = self.job.folder / sbatch.LOG

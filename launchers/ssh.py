@@ -32,6 +32,7 @@ class Ssh(Launcher):
         self._hosts = self._read(Path(str(settings.hostfile)).expanduser()) if use_file else settings.hosts
         if not self._hosts:
             raise ConfigError("launcher=ssh needs hosts: 'launcher.hosts=[node1,node2]', or launcher.hostfile=FILE.")
+        self.nodes = len(self._hosts)
         for host in self._hosts:
             if not _HOST.fullmatch(host):
                 raise ConfigError(f"{host!r} is not a host. Write each as [user@]host[:port], or as an ssh alias.")

@@ -4,12 +4,16 @@ import importlib
 import os
 import resource
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# By a part of the device's name; the first that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "A100": 312, "A800": 312}
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,27 @@ class Device:
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize()
+
+    def peak_flops(self, precision: str, given_tflops: float | None = None) -> float:
+        """The maker's figure for dense 16-bit products where it is known here, else what a large product reaches."""
+        listed = [rate for name, rate in PEAK_TFLOPS.items() if name in self.name and precision != "fp32"]
+        rate = given_tflops or next(iter(listed), None)
+        return rate * 1e12 if rate else self.measure_flops(precision)
+
+    def measure_flops(self, precision: str) -> float:
+        size = 1024 if self.is_cpu else 8192
+        matrix = torch.full((size, size), 1 / size, device=self.place, dtype=self.dtype_for(precision))
+        return 2 * size**3 / self.least_seconds(lambda: matrix @ matrix)
+
+    def least_seconds(self, work: Callable[[], object], repeats: int = 3) -> float:
+        times = []
+        for _ in range(repeats):
+            self.synchronize()
+            start = time.perf_counter()
+            work()
+            self.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def total_bytes(self) -> int:
         if self.is_cpu:

@@ -5,8 +5,6 @@ import importlib.util
 import itertools
 import platform
 import socket
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,12 +19,12 @@ from trainers.reporting.console import console, show_plan
 NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "math-verify")
 OPTIONAL = {
     "peft": "LoRA",
+    "deepspeed": "ZeRO",
     "datasets": "data from the hub",
     "bitsandbytes": "adamw_8bit and nf4",
     "tensorboard": "logger=[tensorboard]",
     "wandb": "logger=[wandb]",
 }
-REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def examine(config: Config, device: Device, peers: Peers) -> None:
     problems = [f"{name} is not installed" for name in NEEDED if not versions_and_gaps[name]]
     problems += _check_arithmetic(device, precision)
     described = f"{device.name}, {device.total_bytes() / 2**30:.0f} GiB each"
-    own = Findings(socket.gethostname(), described, versions_and_gaps, _flops(device, precision), problems)
+    own = Findings(socket.gethostname(), described, versions_and_gaps, device.measure_flops(precision), problems)
     peers.meet(config.hw.backend, device)
     all_reduce = _all_reduce(device, peers, problems)
     ranks = peers.gather(own)
@@ -108,12 +106,6 @@ def _check_arithmetic(device: Device, precision: str) -> list[str]:
     )
 
 
-def _flops(device: Device, precision: str) -> float:
-    size = 1024 if device.is_cpu else 8192
-    matrix = torch.randn(size, size, device=device.place, dtype=device.dtype_for(precision))
-    return 2 * size**3 / _seconds(device, lambda: matrix @ matrix)
-
-
 def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:
     if peers.size == 1:
         return "nothing to send"
@@ -121,17 +113,6 @@ def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:
     peers.sum_in_place([tensor])
     if not (tensor == peers.size * (peers.size + 1) / 2).all():
         problems.append("an all-reduce gives a wrong sum")
-    seconds = _seconds(device, lambda: peers.sum_in_place([tensor]))
+    seconds = device.least_seconds(lambda: peers.sum_in_place([tensor]))
     bus = tensor.nbytes / seconds * 2 * (peers.size - 1) / peers.size  # as nccl-tests reckon it
     return f"{tensor.nbytes // 2**20} MiB in {seconds * 1e3:.1f} ms, a bus bandwidth of {bus / 1e9:.2f} GB/s"
-
-
-def _seconds(device: Device, work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(REPEATS):
-        device.synchronize()
-        start = time.perf_counter()
-        work()
-        device.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)

@@ -55,8 +55,8 @@ class Loop:
         return self.algorithm.metrics(measured) | {
             "lr": lr,
             "updates": sum("grad_norm" in result for result in results),
-            "world_size": context.peers.size,
-            "memory/peak_gib": max(context.peers.gather(context.device.peak_bytes())) / 2**30,
+            "world_size": context.peers.world.size,
+            "memory/peak_gib": max(context.peers.world.gather(context.device.peak_bytes())) / 2**30,
         }
 
     def _report(self, step: int, metrics: Metrics) -> None:
@@ -66,7 +66,7 @@ class Loop:
 
     def _finish(self, step: int) -> None:
         self.checkpoints.save(step, self.engine, self.algorithm.state())
-        export(self.context.folder / "final", self.engine, self.algorithm.save)
+        export(self.context.folder / "final", self.context.peers, self.algorithm.writer(self.engine))
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -55,6 +55,19 @@ class Peers:
             dist.destroy_process_group()
 
     @property
+    def world(self) -> "Peers":
+        """All ranks, where several of them share each sample."""
+        return self
+
+    def data_parallel(self, tp: int, pp: int) -> "Peers":
+        """The ranks with the same part of the model. A tensor's ranks are neighbours, and stages farthest apart."""
+        if tp * pp == 1:
+            return self
+        stage = self.size // pp
+        start = self.rank // stage * stage
+        return _Part(self, range(start + self.rank % tp, start + stage, tp))
+
+    @property
     def is_first(self) -> bool:
         return self.rank == 0
 
@@ -136,19 +149,41 @@ class Peers:
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+    def copy_from(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
-                dist.broadcast(dense.view(-1).view(torch.uint8), 0)  # as bytes, since HCCL lacks some types
+                dist.broadcast(dense.view(-1).view(torch.uint8), source)  # as bytes, since HCCL lacks some types
                 tensor.detach().copy_(dense)
 
-    def tensors_of_first(self, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
-        """On every rank, whatever the others pass."""
-        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[0]
+    def tensors_of(self, source: int, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
+        """One rank's, on every rank, whatever the others pass."""
+        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[source]
         copies = {
-            name: tensors[name].to(place) if self.is_first else torch.empty(shape, dtype=dtype, device=place)
+            name: tensors[name].to(place) if self.rank == source else torch.empty(shape, dtype=dtype, device=place)
             for name, (shape, dtype) in forms.items()
         }
-        self.copy_from_first(copies.values())
+        self.copy_from(source, copies.values())
         return copies
+
+
+class _Part(Peers):
+    """All parts make the same calls at the same time, so the world can carry them. Tensors go by the mesh."""
+
+    def __init__(self, world: Peers, members: range) -> None:
+        super().__init__(members.index(world.rank), len(members))
+        self._world, self._members = world, members
+        for name in ("meet", "beat", "busy", "wait", "ask_first"):
+            setattr(self, name, getattr(world, name))
+
+    @property
+    def world(self) -> Peers:
+        return self._world
+
+    @property
+    def is_first(self) -> bool:
+        return self._world.is_first
+
+    def gather(self, value: T) -> list[T]:
+        values = self._world.gather(value)
+        return [values[member] for member in self._members]

@@ -13,8 +13,10 @@ import yaml
 
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.checkpoint.store import Checkpoints
+from trainers.config import memory
 from trainers.config.compose import to_dict
 from trainers.config.errors import ConfigError
+from trainers.config.layout import check_mesh, describe
 from trainers.config.schema import Config, TrainConfig
 from trainers.config.targets import load_target
 from trainers.devices import Device
@@ -41,15 +43,19 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
     """`notes` are further lines for the plan."""
     torch.manual_seed(config.seed)
     _require_loggers(config)
+    check_mesh(config.engine, peers.size, None)
     checkpoints = Checkpoints(folder, config, peers)
+    peers = peers.data_parallel(config.engine.tp, config.engine.pp)
     context = Context(config, folder, device, peers, Timer(device))
     with _algorithm(context) as algorithm:
         peers.meet(config.hw.backend, device)
         steps = _length(config.train, algorithm.rows)
         if checkpoints.step and checkpoints.step > steps:
             raise ConfigError(f"{folder} is at step {checkpoints.step}, past this run's {steps}. Raise train.steps.")
+        notes = _settle_engine(context, algorithm) | dict(notes or {})
         device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
         engine = load_target("engine._target_", config.engine._target_)(config, device, peers, algorithm.roles())
+        context.release()
         device.allow_tf32(config.train.tf32)
         if (state := checkpoints.restore(engine)) is not None:
             algorithm.load_state(state)
@@ -59,7 +65,7 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
                 log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
             else:
                 _record(config, folder / "config.yaml", is_resumed=checkpoints.step is not None)
-            show_plan(_plan(context, algorithm, engine, steps, checkpoints.step) | dict(notes or {}))
+            show_plan(_plan(context, algorithm, engine, steps, checkpoints.step) | notes)
         with _sinks(context, steps, checkpoints.step) as sinks:
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
 
@@ -71,8 +77,25 @@ def _algorithm(context: Context) -> Iterator[Algorithm]:
         with context.peers.busy():
             algorithm = load_target("algo._target_", context.config.algo._target_)(context)
             stack.callback(algorithm.close)
+            check_mesh(context.config.engine, None, (algorithm.demand() or [None])[0])
             algorithm.fetch()
         yield algorithm
+
+
+def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
+    """Returns the plan's line on memory, if there is an estimate."""
+    config, world = context.config, context.peers.world
+    if not (demand := algorithm.demand()):
+        config.engine.name = config.engine.name.replace("auto", "ddp")
+        return {}
+    capacity = min(
+        world.gather(config.hw.memory_gib * memory.GIB if config.hw.memory_gib else context.device.total_bytes())
+    )
+    precision = context.device.settle(config.train.precision)
+    line, warning = memory.settle(memory.Load(config, *demand, world.size, precision, capacity))
+    if warning:
+        log.warning(f"{warning} It needs {line}.")
+    return {"memory": line}
 
 
 def _require_loggers(config: Config) -> None:
@@ -115,7 +138,7 @@ def _plan(
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
     return {
         "algorithm": config.algo.name,
-        "devices": f"{context.peers.size} x {context.device.name}, {config.engine.name}, {engine.precision}",
+        "devices": f"{context.peers.world.size} x {context.device.name}, {describe(config.engine)}, {engine.precision}",
         **algorithm.plan(),
         "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}",
         "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",

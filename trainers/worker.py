@@ -52,6 +52,10 @@ class Worker:
             from trainers.doctor import examine  # it must do without the libraries that it finds missing
 
             examine(config, device, peers)
+        elif config.command == "tokenize":
+            from trainers.tokenizing import tokenize
+
+            tokenize(config, device)
         else:
             from trainers.run import prepare, train
 

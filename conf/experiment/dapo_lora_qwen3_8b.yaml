@@ -2,6 +2,7 @@
 # DAPO from an SFT adapter. The policy and its frozen reference share one base.
 defaults:
   - override /hw: cuda8
+  - override /engine: ddp
   - override /model: qwen3_8b
   - override /data: gsm8k
   - override /algo: dapo

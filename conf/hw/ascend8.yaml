@@ -3,6 +3,7 @@ device: npu
 backend: hccl
 devices: 8
 micro_tokens: 8192
+typical_gib: 64
 masks: [ASCEND_RT_VISIBLE_DEVICES]
 gres: npu
 setup_scripts:

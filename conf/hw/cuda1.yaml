@@ -3,6 +3,7 @@ device: cuda
 backend: nccl
 devices: 1
 micro_tokens: 8192
+typical_gib: 80
 masks: [CUDA_VISIBLE_DEVICES]
 gres: gpu
 env:

@@ -4,6 +4,7 @@ device: cuda
 backend: nccl
 devices: 8
 micro_tokens: 8192
+typical_gib: 64
 masks: [HIP_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES]
 gres: gpu
 env:

@@ -11,6 +11,7 @@ from trainers.config.usage import groups
 CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
 NEEDS = {
     "data=file": ["data.train=rows.jsonl"],
+    "data=megatron": ["algo=pretrain", "data.train=corpus"],
     "reward=python": ["reward.function=my.py:f"],
     "reward=model": ["reward.path=scorer"],
     "reward=mix": ["reward.parts.math.weight=1", "reward.parts.style.path=scorer"],

@@ -57,7 +57,7 @@ def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_
     settings = [*small, f"model.path={base}", "algo=grpo"]
     runs.here(tmp_path, *settings, "model.lora.rank=4", "model.lora.merge=true")
     assert all(row["rollout/logprob_gap"] < 1e-5 for row in runs.metrics(tmp_path))
-    ours = log_probs(context(tmp_path, *settings, f"model.lora.init={tmp_path / 'final'}").model.policy(1.0, 64))
+    ours = log_probs(context(tmp_path, *settings, f"model.lora.init={tmp_path / 'final'}").model.policy(1.0, 64).load())
     assert (ours - stock_log_probs(tiny.model(case))).abs().max() > 0.01
     for loaded in (
         peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "final"),
@@ -82,7 +82,7 @@ def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_
 )
 def test_a_peft_folder_gives_pefts_log_probs(settings, sft, model_folder, tmp_path):
     expected = stock_log_probs(foreign_adapter(model_folder, tmp_path / "peft", **settings))
-    model = context(tmp_path, *sft, f"model.lora.init={tmp_path / 'peft'}").model.policy(1.0, 64)
+    model = context(tmp_path, *sft, f"model.lora.init={tmp_path / 'peft'}").model.policy(1.0, 64).load()
     assert type(model) is PackedLM
     torch.testing.assert_close(log_probs(model), expected, atol=5e-5, rtol=0)
     # PEFT saves every adapter as frozen, and it must not come back so.
@@ -92,7 +92,7 @@ def test_a_peft_folder_gives_pefts_log_probs(settings, sft, model_folder, tmp_pa
 
 def test_a_bare_file_gives_its_rank_and_targets(sft, adapter, model_folder, tmp_path, caplog):
     def loaded(*overrides):
-        return log_probs(context(tmp_path, *sft, *overrides).model.policy(1.0, 64))
+        return log_probs(context(tmp_path, *sft, *overrides).model.policy(1.0, 64).load())
 
     foreign, bare = foreign_adapter(model_folder, tmp_path / "peft"), tmp_path / "bare.safetensors"
     save_file({name: tensor for name, tensor in foreign.state_dict().items() if ".lora_" in name}, bare)
@@ -136,7 +136,7 @@ def test_all_roles_share_one_base_which_sampling_never_touches(overrides, small,
 
 
 def test_without_room_to_merge_it_samples_unmerged_with_a_notice(sft, adapter, tmp_path, caplog):
-    model = context(tmp_path, *sft, f"model.lora.init={adapter}").model.policy(1.0, 64)
+    model = context(tmp_path, *sft, f"model.lora.init={adapter}").model.policy(1.0, 64).load()
     with lora.merged(model.stock, free_bytes=100):
         assert lora.adapted_layers(model.stock) and "no room" in caplog.text
 
@@ -146,7 +146,7 @@ def test_qlora_equals_the_stock_4bit_model_and_learns(sft, small, adapter, model
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     stock = AutoModelForCausalLM.from_pretrained(model_folder, quantization_config=settings, device_map="cpu")
     stock = peft.PeftModel.from_pretrained(stock, adapter).train()  # in eval mode it takes a coarser kernel
-    model = context(tmp_path, *sft, *quantized).model.policy(1.0, 64)
+    model = context(tmp_path, *sft, *quantized).model.policy(1.0, 64).load()
     assert type(model) is PackedLM and model.stock.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     torch.testing.assert_close(log_probs(model), stock_log_probs(stock), atol=5e-5, rtol=0)
 
@@ -200,7 +200,9 @@ def test_an_adapter_is_not_applied_to_its_own_merged_model(sft, tmp_path):
 
 
 def test_merging_in_bf16_keeps_changes_below_half_a_step(sft, tmp_path):
-    stock = context(tmp_path, *sft, "model.lora.rank=1", "model.lora.alpha=1").model.policy(1.0, 64).stock.bfloat16()
+    stock = (
+        context(tmp_path, *sft, "model.lora.rank=1", "model.lora.alpha=1").model.policy(1.0, 64).load().stock.bfloat16()
+    )
     layer = stock.model.layers[0].mlp.up_proj
     torch.nn.init.ones_(layer.base_layer.weight)
     torch.nn.init.ones_(layer.lora_A["default"].weight)

@@ -32,6 +32,22 @@ class Line(nn.Module):
         return errors.square().sum(), len(errors), {"error": errors.abs().sum()}
 
 
+class Choosing(nn.Module):
+    """Uses one of its layers, by the micro-batch, and never the last."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.shared, self.layers = (
+            nn.Linear(2, 2).requires_grad_(False),
+            nn.ModuleList(nn.Linear(2, 1) for _ in range(4)),
+        )
+
+    def forward(self, batch):
+        inputs, targets = batch
+        layer = self.layers[int(inputs[0, 1].round().clamp(0, 2))]
+        return (layer(self.shared(inputs))[:, 0] - targets).square().sum(), len(targets)
+
+
 class Points(torch.utils.data.Dataset):
     def __init__(self, size=10, shift=0.0):
         self.inputs = torch.stack([torch.linspace(-1, 2, size), torch.arange(size) % 3], dim=1)

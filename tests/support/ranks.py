@@ -5,16 +5,17 @@ from pathlib import Path
 
 from tests.support import hccl
 from trainers.config.errors import RunError
-from trainers.config.handoff import Mailbox, logs_dir
+from trainers.config.handoff import Mailbox
 from trainers.devices import Device
 from trainers.peers import Peers
 from trainers.run import train
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
-    configs = {Path(name): Mailbox(logs_dir(Path(name))).read_job()[0] for name in sys.argv[1:]}
-    peers = Peers.connect(next(iter(configs.values())).hw)
-    for folder, config in configs.items():
+    configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
+    peers = Peers.connect(configs[0].hw)
+    for config in configs:
+        print(folder := Path(config.output_dir), flush=True)
         try:
             train(config, folder, Device.open("cpu", peers.rank, peers.size), peers)
         except RunError as error:

@@ -6,11 +6,13 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import hydra
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from launchers import environment, hardware, torchrun
@@ -60,20 +62,29 @@ def here(folder, *overrides):
 
 
 def on_ranks(ranks, runs):
-    """Train each of `runs`, overrides by folder, on real ranks that torchrun starts once."""
-    jobs = [prepare(folder, [*overrides, f"hw.devices={ranks}"]) for folder, overrides in runs.items()]
-    argv = torchrun.command(sys.executable, 1, 0, ranks, "127.0.0.1", free_port())
-    argv = [*argv[:-1], "tests.support.ranks", *map(str, runs)]
-    env = os.environ | environment.additions(jobs[0], os.environ, 1) | {"OMP_NUM_THREADS": "1"}
-    result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr[-6000:]
+    """Train each of `runs`, overrides by folder, in turn on real ranks that torchrun starts once.
+
+    A folder that is used more than once comes in a tuple with a label.
+    """
+    with tempfile.TemporaryDirectory() as root:
+        boxes = [Path(root) / str(number) for number in range(len(runs))]
+        for box, (key, overrides) in zip(boxes, runs.items(), strict=True):
+            made = prepare(key[0] if isinstance(key, tuple) else key, [*overrides, f"hw.devices={ranks}"])
+            box.mkdir()
+            Mailbox(box).write_job(made.config, {})
+        argv = torchrun.command(sys.executable, 1, 0, ranks, "127.0.0.1", free_port())
+        argv = [*argv[:-1], "tests.support.ranks", *map(str, boxes)]
+        env = os.environ | environment.additions(made, os.environ, 1) | {"OMP_NUM_THREADS": "1"}
+        result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    if result.returncode:
+        trace = [line for line in result.stderr.splitlines() if line.startswith("[rank")] or [result.stderr[-6000:]]
+        pytest.fail("\n".join([result.stdout[-1500:], *trace[-120:]]), pytrace=False)
 
 
 def prepare(folder, overrides):
     made = job(*overrides, f"output_dir={folder}")
     handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
     hardware.settle(made.config)
-    Mailbox(handoff.logs_dir(folder)).write_job(made.config, {})
     return made
 
 
@@ -110,6 +121,10 @@ def lines(path):
 
 def metrics(folder):
     return lines(folder / "metrics.jsonl")
+
+
+def config(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())
 
 
 def summary(folder):

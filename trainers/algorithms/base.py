@@ -1,22 +1,23 @@
 """What the loop asks of an algorithm. Every rank makes each call."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 from trainers.config.errors import RunError
 from trainers.config.schema import Config
+from trainers.config.shape import Shape
 from trainers.data.cache import Cache
 from trainers.data.prompts import check_vocabulary
 from trainers.data.sources import open_source
 from trainers.data.table import Encoding, Table
 from trainers.devices import Device
-from trainers.engines.base import Engine, Role, Update
+from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.saving import save_language_model
 from trainers.models.source import ModelSource
 from trainers.peers import Peers
@@ -38,6 +39,11 @@ class Context:
     def cache(self) -> Cache:
         return Cache(is_preparing=self.config.command == "prepare")
 
+    def release(self) -> None:
+        """Once an engine has the models."""
+        if "model" in vars(self):
+            self.model.release()
+
     def table(self, split: str, encoding: Encoding[T]) -> Table[T]:
         """The tokenized rows of `data.train` or `data.eval`."""
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
@@ -48,7 +54,7 @@ class Context:
     @functools.cached_property
     def model(self) -> ModelSource:
         """The language model, for algorithms that train one."""
-        return ModelSource(self.config.model, self.device, self.cache)
+        return ModelSource(self.config.model, self.config.seed, self.device, self.cache)
 
 
 class CannotLearn(RunError):
@@ -59,6 +65,7 @@ class Algorithm(ABC):
     """Its constructor reads and checks the data, with no collective; no weights are loaded until that has passed."""
 
     rows: int | None  # in one epoch, if that is known
+    longest: int  # tokens in a sample
     example: Example | None = None  # the latest response worth showing
     examples: Sequence[Example] = ()  # a few of the step just taken
 
@@ -68,7 +75,7 @@ class Algorithm(ABC):
 
     def fetch(self) -> None:
         """Download what building the roles will read."""
-        self.context.model.files.fetch_weights()
+        self.context.model.fetch()
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
@@ -90,7 +97,7 @@ class Algorithm(ABC):
     def rate(self, metrics: dict[str, float], phase: str) -> float:
         """Tokens a second on each device."""
         seconds = metrics[f"timing/{phase}"]
-        return metrics["tokens"] / self.context.peers.size / seconds if seconds else 0.0
+        return metrics["tokens"] / self.context.peers.world.size / seconds if seconds else 0.0
 
     @abstractmethod
     def evaluate(self, engine: Engine) -> dict[str, float]:
@@ -103,9 +110,17 @@ class Algorithm(ABC):
     @abstractmethod
     def load_state(self, state: dict[str, Any]) -> None: ...
 
-    def save(self, actor: Any, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write the trained model for other tools. The first rank alone is asked to."""
-        save_language_model(self.context.model, actor.stock, weights, folder)
+    @contextlib.contextmanager
+    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
+        """What writes the trained model for other tools. The first rank alone calls it."""
+        weights = engine.weights(ACTOR)
+        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).stock, weights)
+        deque(weights, maxlen=0)  # the others take their part in gathering it here
+
+    def demand(self) -> tuple[Shape, int] | None:
+        """For the estimate of memory: the model's shape, and the longest sequence."""
+        shape = self.context.model.shape
+        return (shape, self.longest) if shape else None
 
     def close(self) -> None:  # noqa: B027
         """End whatever the algorithm has started."""

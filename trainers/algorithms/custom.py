@@ -1,9 +1,10 @@
 """algo=custom: the user's own module, with its own loss, on the user's own dataset."""
 
+import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Custom(Algorithm):
         def build() -> UserModule:
             model = UserModule(self._build("model.module", self.context.config.model.module), self.context.device.place)
             # Its constructor may draw from a generator that no seed of ours reaches.
-            self.context.peers.copy_from_first([*model.parameters(), *model.buffers()])
+            self.context.peers.copy_from(0, [*model.parameters(), *model.buffers()])
             return model
 
         return {ACTOR: Role(build, trainable=True)}
@@ -99,8 +100,9 @@ class Custom(Algorithm):
         order = range(len(dataset))[: config.eval.max_rows]
         batcher = Batcher(dataset, order, self._collate, (config.seed, EVAL_STREAM))
         sums: Counter[str] = Counter()
-        for batch in load_in_order(batcher, self._mine(order), config.data.workers):
-            for _, output in engine.infer(ACTOR, [batch]):
+        batches = load_in_order(batcher, self._mine(order), config.data.workers)
+        for _ in self._cut(order)[:: peers.size]:  # as often on every rank
+            for batch, output in engine.infer(ACTOR, list(itertools.islice(batches, 1))):
                 loss, metrics = self.loss(output, batch)
                 sums.update({name: value.item() for name, value in {"loss": loss, **metrics}.items()})
         peers.wait()
@@ -115,8 +117,13 @@ class Custom(Algorithm):
     def load_state(self, state: dict[str, Any]) -> None:
         self._cursor = state["cursor"]
 
-    def save(self, actor: UserModule, weights: dict[str, Tensor], folder: Path) -> None:
-        actor.save(folder)
+    @contextlib.contextmanager
+    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
+        with engine.whole_model(ACTOR) as actor:
+            yield actor.save
+
+    def demand(self) -> None:
+        return None
 
     def close(self) -> None:
         self._loader = None  # which ends its workers

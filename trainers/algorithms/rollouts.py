@@ -11,7 +11,7 @@ import numpy as np
 from trainers.algorithms.base import CannotLearn, Context
 from trainers.config.targets import load_target
 from trainers.data.prompts import Prompt
-from trainers.engines.base import ACTOR, Engine
+from trainers.engines.base import Engine
 from trainers.reporting.sink import Example
 from trainers.rewards.base import Attempts
 from trainers.rewards.scorers import open_scorer
@@ -43,11 +43,15 @@ class Rollouts:
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
         """Sample from the actor as it is now. `stream` is part of every sample's seed."""
+        timer = self._context.timer
         with contextlib.ExitStack() as stack:
-            with self._context.timer("rollout"):
-                model = stack.enter_context(engine.whole_model(ACTOR))
+            with timer("resharding_to_infer"):
+                model = stack.enter_context(engine.sampling())
+            with timer("rollout"):
                 generate = stack.enter_context(self._sampler.serve(model, self._context.peers.beat))
             yield functools.partial(self._collect, generate, sampling, stream)
+            with timer("resharding_to_train"):
+                stack.close()
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer

@@ -4,26 +4,22 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
-
-from trainers.algorithms.base import Algorithm, Context
-from trainers.algorithms.losses import weigh
+from trainers.algorithms.base import Context
+from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstration, Demonstrator
-from trainers.data.pack import Pack
-from trainers.data.sample import Sample, share
+from trainers.data.sample import Sample
 from trainers.data.sources import source_name
 from trainers.data.stream import Stream
 from trainers.data.table import Table
 from trainers.data.turns import Turns
-from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.causal_lm import Scores
+from trainers.engines.base import Engine, Update
 
 log = logging.getLogger(__name__)
 
 
-class Supervised(Algorithm):
+class Supervised(NextToken):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, model = context.config, context.model
@@ -34,15 +30,12 @@ class Supervised(Algorithm):
         self._demonstrator = Demonstrator(config.data, turns, limit or most)
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
-        self._longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
+        self.longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.rows, self._stream = len(self._train), Stream(self._train, config.seed, config.data.shuffle)
         self._cursor = 0
         turns.chat.adopt(has_messages := bool(self._train.column("is_chat").any()))
         if has_messages and turns.closing_token:
             model.end_with(turns.closing_token)
-
-    def roles(self) -> dict[str, Role]:
-        return {ACTOR: Role(lambda: self.context.model.policy(1.0, self._longest), trainable=True)}
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
@@ -51,11 +44,11 @@ class Supervised(Algorithm):
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {len(self._train):,} rows, {len(self._held_out) or 'none'} held out",
             "batch": f"{config.train.batch_size} rows",
-            "lengths": f"up to {self._longest} tokens; {targets:,} of all {tokens:,} carry loss",
+            "lengths": f"up to {self.longest} tokens; {targets:,} of all {tokens:,} carry loss",
         }
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
-        config, peers = self.context.config, self.context.peers
+        config = self.context.config
         batch = [self._stream[self._cursor + offset] for offset in range(config.train.batch_size)]
         self._cursor += len(batch)
         samples = _samples(batch)
@@ -67,21 +60,10 @@ class Supervised(Algorithm):
             "data/cut_rows": sum(one.is_cut for one in batch),
             "data/rows_without_target": len(batch) - len(samples),
         }
-        if samples:
-            weigh(samples, config.algo.loss_aggregation, self._demonstrator.max_length or self._longest)
-            yield Update(share(samples, peers.rank, peers.size), self.loss)
-
-    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
-        return -(pack.values("weight") * scores.log_probs).sum(), {}
+        yield from self.update_on(samples, self._demonstrator.max_length or self.longest)
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
-        if not self._held_out:
-            return {}
-        peers, samples = self.context.peers, _samples(self._held_out)
-        mine = share(samples, peers.rank, peers.size)
-        loss = -sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
-        peers.wait()
-        return {"eval/loss": sum(peers.gather(loss)) / int(sum(s.loss_mask.sum() for s in samples))}
+        return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))} if self._held_out else {}
 
     def state(self) -> dict[str, Any]:
         return {"cursor": self._cursor}

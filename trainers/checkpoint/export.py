@@ -1,21 +1,17 @@
 """final/: the trained model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from trainers.checkpoint.files import replacing
-from trainers.engines.base import ACTOR, Engine
+from trainers.peers import Peers
 
 
-def export(folder: Path, engine: Engine, save: Callable[[Any, dict[str, Tensor], Path], None]) -> None:
-    """`save` is given the actor, its trained weights in fp32, and an empty folder."""
-    is_first = engine.peers.is_first
-    weights = {name: tensor.cpu() for kind, name, tensor in engine.state(ACTOR) if kind == "weight" and is_first}
-    with engine.whole_model(ACTOR) as model:
-        if is_first:
-            with replacing(folder) as partial:
-                save(model, weights, partial)
-    engine.peers.wait()
+def export(folder: Path, peers: Peers, gathered: AbstractContextManager[Callable[[Path], None]]) -> None:
+    """Every rank takes part in gathering the model. The first is given an empty folder to write it to."""
+    with gathered as write:
+        if peers.is_first:
+            with peers.busy(), replacing(folder) as partial:
+                write(partial)
+    peers.wait()

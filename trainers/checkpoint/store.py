@@ -24,9 +24,9 @@ FORMAT_VERSION = 1
 # The keys that give saved weights and a saved place in the data their meaning.
 IDENTITY = (
     *("algo.name", "algo.critic_path", "optim.name", "seed"),
-    *(f"model.{key}" for key in ("path", "config", "quantize", "module")),
+    *(f"model.{key}" for key in ("path", "shape", "config", "quantize", "module")),
     *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
-    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle")),
+    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split")),
 )
 
 
@@ -43,6 +43,11 @@ class Checkpoints:
         if self.step is None or self._record is None:
             return None
         path = self._path(self.step)
+        if (layout := self._record.get("layout")) and layout != engine.layout:
+            raise ConfigError(
+                f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
+                f"Resume with that, or start a new run from the weights in final/."
+            )
         is_shared = all(self._peers.gather(_text(path / "state.json") == json.dumps(self._record, indent=2)))
         try:
             for role in _trained(engine):
@@ -59,7 +64,12 @@ class Checkpoints:
             with self._peers.busy(), replacing(self._path(step)) as folder:
                 for role in _trained(engine):
                     write_tensors(folder / role, engine.state(role))
-                record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm}
+                record = {
+                    "format_version": FORMAT_VERSION,
+                    "step": step,
+                    "layout": engine.layout,
+                    "algorithm": algorithm,
+                }
                 (folder / "state.json").write_text(json.dumps(record | {"run": _identity(self._config)}, indent=2))
             for old in self._steps()[: -self._config.checkpoint.keep]:
                 shutil.rmtree(self._path(old))
@@ -70,7 +80,7 @@ class Checkpoints:
         self._peers.wait()
 
     def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
-        return self._peers.tensors_of_first(read(name), engine.device.place)
+        return self._peers.tensors_of(0, read(name), engine.device.place)
 
     def _newest(self) -> dict[str, Any] | None:
         return self._read(self._path(steps[-1])) if (steps := self._steps()) else None

@@ -23,18 +23,19 @@ VARIABLES = {
 
 _OPEN_MAPS = (
     *("hw.env.", "hw.network_env.", "slurm.directives."),
-    *("model.config.", "data.chat_template_kwargs.", "reward.parts."),
+    *("model.config.", "model.shape.", "data.chat_template_kwargs.", "reward.parts."),
     *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
 )
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
 _TEXT_KEYS = re.compile(
-    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path"
+    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path|engine\.deepspeed_json"
     r"|slurm\.(?!cpus_per_task|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
 )
 # Lists of text, which people write without quotes, and without brackets around a single item.
 _TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.tags")
 _REFERENCE = re.compile(r"\$\{[a-z.][\w.]*[:}]")  # ${HOME} is a shell's spelling, and stays text
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
+_IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
 _FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
 _SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
 
@@ -59,7 +60,7 @@ def parse(argv: Sequence[str]) -> Arguments:
         elif word.startswith("~"):
             arguments.overrides.append(word)
         elif word in COMMANDS and not previous.startswith("--"):
-            arguments.overrides.append(f"command={word}")
+            arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
         else:
             key = previous.lstrip("-") if previous.startswith("--") else "KEY"
             raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
@@ -91,6 +92,8 @@ def _override(key: str, value: str, sweep: bool) -> str:
         key = key.lstrip("+")  # other Hydra programs want `+experiment=`; every group here is in the defaults
     elif key == "model.lora.targets" and not value.startswith("[") and not sweep:
         value = "null" if value in ("all-linear", "null") else f"[{value}]"
+    elif key == "data.split" and value[:1].isdigit():
+        value = f"[{value}]"  # as Megatron takes it
     elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
         items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
         return f"{key}=[{','.join(_quoted(item.strip()) for item in items.split(',') if item.strip())}]"

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from trainers.config.blend import weighted_prefixes
 from trainers.config.compose import parts_of
 from trainers.config.errors import ConfigError
+from trainers.config.layout import check_pairings
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
 from trainers.config.usage import COMMANDS
@@ -51,6 +53,11 @@ RULES: dict[str, Rule] = {
     "hw.device": one_of("auto", "cpu", "cuda", "npu"),
     "hw.setup_scripts": ("a list of paths", lambda scripts: all(map(_is_script, scripts))),
     "hw.open_files": POSITIVE,
+    "hw.memory_gib": POSITIVE,
+    "hw.peak_tflops": POSITIVE,
+    "engine.tp": POSITIVE,
+    "engine.pp": POSITIVE,
+    "data.split": ("two or three shares, the first above 0", lambda s: len(s) in (2, 3) and min(s) >= 0 and s[0] > 0),
     "hw.devices": POSITIVE,
     "hw.timeout_minutes": POSITIVE,
     "launcher.port": PORT,
@@ -67,7 +74,7 @@ RULES: dict[str, Rule] = {
     "model.lora.alpha": POSITIVE,
     "model.lora.targets": ("a list of names, or null for all linear layers", bool),
     "model.quantize": one_of("nf4"),
-    "data.source": one_of("arithmetic", "hub", "file", "custom"),
+    "data.source": one_of("arithmetic", "hub", "file", "megatron", "custom"),
     "data.max_length": POSITIVE,
     "data.workers": NOT_NEGATIVE,
     "reward.name": one_of("math", "python", "model", "mix"),
@@ -123,6 +130,7 @@ def check(config: Config) -> None:
         if value is not None and value > limit:
             raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
     _check_hardware(config)
+    check_pairings(config)
     if config.algo.critic_lr and not config.optim.lr:
         raise ConfigError(
             "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
@@ -180,8 +188,10 @@ def _check_model(config: Config) -> None:
     model, lora = config.model, config.model.lora
     if model.module or config.data.dataset:
         raise ConfigError("Your own model.module and data.dataset are trained by algo=custom. Add that.")
-    if not model.path:
+    if not (model.path or model.shape):
         raise ConfigError("model.path has no value. Give a hub id or a folder.")
+    if not model.path and lora.is_on:
+        raise ConfigError("LoRA adapts a trained model, and this one starts from scratch. Give model.path.")
     if model.quantize and not lora.is_on:
         raise ConfigError("There is nothing to train: model.quantize freezes the weights. Add model.lora.rank=16.")
     if lora.init and lora.targets:
@@ -192,6 +202,12 @@ def _check_data(config: Config) -> None:
     data = config.data
     if data.source == "custom" or not data.train:
         raise ConfigError("data.train has no value. Write data=file data.train=FILE, or choose other data.")
+    if data.source == "megatron":
+        if config.algo.kind != "pretrain":
+            raise ConfigError("data=megatron has tokens and no prompts, so it serves algo=pretrain only. Add that.")
+        weighted_prefixes(data, "train")
+    elif not all(isinstance(value, str | None) for value in (data.train, data.eval)):
+        raise ConfigError("data.train and data.eval each take one name. Only data=megatron blends a list.")
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
     for key, value in (("data.train", data.train), ("data.eval", data.eval)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainers.config.blend import weighted_prefixes
 from trainers.config.compose import to_dict
 from trainers.config.schema import Config
 
@@ -17,7 +18,10 @@ _PATH_KEYS = ("data.repo", "data.chat_template", "model.path", "model.tokenizer"
 
 def digests(config: Config) -> dict[str, str]:
     """By `key=value`, for each key whose value is a file or a folder here."""
-    found = {}
+    found: dict[str, str] = {}
+    for split in ("train", "eval") if config.data.source == "megatron" else ():
+        for name in (prefix + end for _, prefix in weighted_prefixes(config.data, split) for end in (".bin", ".idx")):
+            found |= {f"data.{split}={name}": digest} if (digest := digest_of(name)) else {}
     for key, value in _leaves(to_dict(config)):
         is_data = key in _DATA_KEYS and config.data.source == "file"
         is_path = is_data or key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))

@@ -7,7 +7,8 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 
 ONLINE = {"group", "ppo"}
-LANGUAGE = {*ONLINE, "sft"}
+CHAT = {*ONLINE, "sft"}
+LANGUAGE = {*CHAT, "pretrain"}
 KINDS = {*LANGUAGE, "custom"}
 
 # The kinds of algorithm that read a key, or all keys of a block. The closest entry decides; with none, all do.
@@ -22,6 +23,8 @@ READERS: dict[str, set[str]] = {
     "model.module": {"custom"},
     "data": LANGUAGE,
     **{f"data.{key}": {"custom"} for key in ("dataset", "eval_dataset", "collator")},
+    **{f"data.{key}": CHAT for key in ("answer_key", "chat_template", "chat_template_kwargs")},
+    **dict.fromkeys(["data.split", "hw.peak_tflops"], {"pretrain"}),  # noqa: RUF024
     "data.shuffle": KINDS,
     "data.workers": {"sft", "custom"},
     **dict.fromkeys(["reward", "rollout", "eval.samples", "eval.temperature", "train.mini_batch_size"], ONLINE),
@@ -67,6 +70,15 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     for key in LAUNCHERS.keys() & set(given):
         is_own = not config.launcher._target_.startswith("launchers.")
         yield [key], is_own or config.launcher.name in LAUNCHERS[key], f"launcher={' or '.join(LAUNCHERS[key])}"
+    engine, is_own = config.engine, not config.engine._target_.startswith("trainers.")
+    yield (
+        ["engine.offload", "engine.deepspeed_json"],
+        is_own or engine.name.startswith("zero"),
+        "engine=zero1, zero2 or zero3",
+    )
+    yield ["engine.tp", "engine.pp"], is_own or engine.name == "mesh", "engine=mesh"
+    yield ["engine.sp"], engine.tp > 1, "an engine.tp above 1"
+    yield ["data.prompt_key"], data.source != "megatron", "data that has columns"
     yield ["reward.function"], reward.name == "python", "reward=python"
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"

@@ -9,7 +9,7 @@ from omegaconf import MISSING
 @dataclass
 class AlgoConfig:
     name: str = MISSING
-    kind: str = MISSING  # group, ppo, sft or custom: which keys it reads
+    kind: str = MISSING  # group, ppo, sft, pretrain or custom: which keys it reads
     _target_: str = MISSING  # a subclass of trainers.algorithms.base.Algorithm
     default_lr: float = 1e-6  # of optim.lr
     clip_low: float = 0.2
@@ -54,6 +54,9 @@ class HardwareConfig:
     ports: list[str] = field(default_factory=list)  # variables ending in a port that no two jobs of a node may share
     preload: list[str] = field(default_factory=list)  # shared libraries, by name
     open_files: int | None = None
+    typical_gib: float | None = None  # a device's memory, for a dry run to go by
+    memory_gib: float | None = None  # what a run may use of it; by default all that the device has
+    peak_tflops: float | None = None  # for MFU; by default a known device's, else what a large product reaches
     gres: str | None = None  # what Slurm calls such a device
 
 
@@ -98,6 +101,11 @@ class SweepConfig:
 class EngineConfig:
     name: str = MISSING
     _target_: str = MISSING  # a subclass of trainers.engines.base.Engine
+    offload: bool = False  # ZeRO: the optimizer, and under zero3 the weights too, are on the host
+    deepspeed_json: str | None = None
+    tp: int = 1  # mesh: ranks that share each layer
+    pp: int = 1  # mesh: stages of the pipeline
+    sp: bool = False  # mesh: between a layer's blocks, each of its ranks has a part of the tokens
 
 
 @dataclass
@@ -116,7 +124,8 @@ class LoraConfig:
 @dataclass
 class ModelConfig:
     path: str = ""  # a hub id or a folder
-    tokenizer: str | None = None  # by default the adapter's, else the model's own
+    shape: dict[str, Any] = field(default_factory=dict)  # with no path: the config of a model to train from scratch
+    tokenizer: str | None = None  # a hub id, a folder or a tokenizer.model; by default the adapter's or the model's
     config: dict[str, Any] = field(default_factory=dict)  # overrides for the model's config.json
     trust_remote_code: bool = False
     gradient_checkpointing: bool = False
@@ -130,10 +139,13 @@ class DataConfig:
     source: str = "custom"
     repo: str | None = None  # of a hub data set
     subset: str | None = None
-    train: str = ""  # a file, or the name of a split
-    eval: str | None = None
+    train: Any = ""  # a file, or the name of a split; for megatron a prefix, or [weight,prefix,...]
+    eval: Any = None  # likewise; in pretraining, `split` is the second share of data.split
+    split: list[float] | None = None  # pretraining: shares of each source to train on, to validate on and to leave
     shuffle: bool = True
-    max_length: int | None = None  # tokens; SFT cuts rows to it, and RL refuses longer prompts
+    max_length: int | None = (
+        None  # tokens; SFT cuts rows to it, RL refuses longer prompts, and pretraining reads this many
+    )
     workers: int = 0  # loader processes for each rank
     prompt_key: str | None = None  # by default `prompt` or `question`
     answer_key: str = "answer"
@@ -164,6 +176,7 @@ class RolloutConfig:
     top_p: float = 1.0
     top_k: int | None = None
     dump: bool = False
+    offload: bool = False  # the optimizer, critic and reference wait on the host while the actor samples
     max_sequences: int = 256  # decoded at once on one rank
     kv_tokens: int | None = None  # size of a rank's KV cache; by default from free memory
 
@@ -247,7 +260,7 @@ class Config:
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
-    command: str = "train"  # `prepare` or `doctor`, as the command line's first word, sets it
+    command: str = "train"  # `prepare`, `doctor` or `tokenize`, as the command line's first word, sets it
     dry_run: bool = False  # print what would be started, and start nothing
     seed: int = 0
     output_dir: str | None = None  # by default a new folder under outputs/

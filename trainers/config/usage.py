@@ -7,7 +7,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds conf/ inside the package; a checkout holds it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-COMMANDS = ("train", "prepare", "doctor")
+COMMANDS = ("train", "prepare", "doctor", "tokenize")
 
 _TEXT = """\
 Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
@@ -16,6 +16,7 @@ Commands, which all take the same settings:
   train       the default
   prepare     fetch the model and data and tokenize, for nodes with no internet
   doctor      check each node's versions, devices and libraries, and time an all-reduce
+  tokenize    write the text of data.train as Megatron's .bin and .idx, into output_dir
 
 Groups, with the default first:
 {groups}
@@ -26,6 +27,8 @@ Examples:
   python -m trainers algo=grpo data=gsm8k model.path=HuggingFaceTB/SmolLM2-360M-Instruct
   python -m trainers data=file data.train=rows.jsonl reward=python reward.function=my.py:score
   python -m trainers algo=sft data=file data.train=chats.jsonl model.lora.rank=16 optim.lr=2e-4
+  python -m trainers algo=sft hw=cuda8 model=qwen3_8b engine=zero3 dry_run=true   # shows the memory it needs
+  python -m trainers algo=pretrain model=llama_7b data=megatron data.train=corpus engine=mesh engine.tp=2
   python -m trainers algo=ppo reward=model reward.path=MY_REWARD_MODEL
   python -m trainers output_dir=outputs/mine    # run it again to resume
   python -m trainers algo=grpo hw=ascend16 launcher=ssh 'launcher.hosts=[node1,node2]'

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class Cache:
         return Path(os.environ.get("TRAINERS_CACHE") or Path(HF_HOME) / "hydra-trainers").expanduser().absolute()
 
     def file(self, kind: str, key: Any, write: Callable[[Path], None]) -> Path:
-        """The file for `key`, which is any JSON. Of the ranks that ask at once, one writes it and the rest wait."""
+        """The file or folder for `key`, any JSON. Of the ranks that ask at once, one writes and the rest wait."""
         path = self._path(kind, key)
         if not path.exists():
             with self._lock(path):
@@ -66,7 +67,7 @@ class Cache:
                 write(partial)
                 partial.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

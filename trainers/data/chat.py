@@ -44,13 +44,7 @@ class Chat:
 
     def key(self) -> Any:
         """All that decides the tokens of a conversation."""
-        tokenizer = self.tokenizer
-        if tokenizer.is_fast:
-            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        else:
-            rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
-        options = [type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None)]
-        return [rules, options, repr(tokenizer.special_tokens_map), self.template, self._variables]
+        return [tokenizer_key(self.tokenizer), self.template, self._variables]
 
     def adopt(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
@@ -106,6 +100,16 @@ class Chat:
             return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False, **options)
         except TypeError:
             raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
+
+
+def tokenizer_key(tokenizer: Any) -> Any:
+    """All that decides the tokens of a text."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
+    options = [type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None)]
+    return [rules, options, repr(tokenizer.special_tokens_map)]
 
 
 def _template(data: DataConfig, tokenizer: Any) -> str | None:

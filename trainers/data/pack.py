@@ -23,7 +23,7 @@ class Pack:
 
     @property
     def targets(self) -> torch.Tensor:
-        return self._join([sample.response_ids for sample in self.samples]).long()
+        return self._join([sample.response_ids.astype(np.int64) for sample in self.samples])
 
     @property
     def sources(self) -> torch.Tensor:

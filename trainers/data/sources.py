@@ -42,7 +42,7 @@ class Source:
 
 
 def source_name(data: DataConfig) -> str:
-    return {"file": data.train, "hub": str(data.repo)}.get(data.source, data.source)
+    return {"file": data.train, "megatron": str(data.train), "hub": str(data.repo)}.get(data.source, data.source)
 
 
 def open_source(data: DataConfig, split: str, cache: Cache) -> Source:

@@ -55,7 +55,7 @@ class Table(Sequence[T], Generic[T]):
                 for batch in load_in_order(encode, _chunks(itertools.islice(source.rows(), limit)), workers):
                     file.write_batch(batch)
 
-        return cls(cache.file("tokens", [source.key, encoding.key(), limit, _code()], write), encoding)
+        return cls(cache.file("tokens", [source.key, encoding.key(), limit, code_key()], write), encoding)
 
     def __len__(self) -> int:
         return self._size
@@ -93,7 +93,7 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 @functools.cache
-def _code() -> str:
+def code_key() -> str:
     """So that no upgrade is served tokens that it would not have made itself."""
     sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return hashlib.sha256(json.dumps([sources, version("transformers")]).encode()).hexdigest()

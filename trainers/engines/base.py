@@ -27,7 +27,7 @@ StateItem = tuple[str, str, Tensor]
 class Role:
     """One of an algorithm's models."""
 
-    build: Callable[[], Model]  # in fp32; the parameters that require a gradient are trained
+    build: Callable[[], Model]  # the parameters that require a gradient are trained
     trainable: bool
     lr_scale: float = 1.0  # its learning rate over optim.lr
 
@@ -44,6 +44,9 @@ class Update:
 
 
 class Engine(ABC):
+    # None if any engine, on any number of ranks, can take back its state. Else what must be the same, for a message.
+    layout: str | None = None
+
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
         self.config, self.device, self.peers, self.roles = config, device, peers, roles
         self.precision = device.settle(config.train.precision)
@@ -62,7 +65,20 @@ class Engine(ABC):
 
     @abstractmethod
     def whole_model(self, role: str) -> AbstractContextManager[Any]:
-        """The model with its current weights, all on this device, to sample from."""
+        """The model with its current weights, all on this device."""
+
+    def sampling(self) -> AbstractContextManager[Any]:
+        """The whole actor, with as much room beside it as the engine can make."""
+        return self.whole_model(ACTOR)
+
+    def structure(self, role: str) -> Any:
+        """The model's modules, config and buffers. Its parameters may be empty."""
+        with self.whole_model(role) as model:
+            return model
+
+    def weights(self, role: str) -> Iterator[tuple[str, Tensor]]:
+        """The trained ones, whole and in fp32, one at a time."""
+        return ((name, tensor) for kind, name, tensor in self.state(role) if kind == "weight")
 
     @abstractmethod
     def state(self, role: str) -> Iterator[StateItem]:

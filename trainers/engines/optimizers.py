@@ -1,29 +1,74 @@
 """The optimizers, over fp32 masters."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainers.config.schema import OptimConfig
+from trainers.models.base import Model
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def make_optimizer(masters: Sequence[Tensor], embeddings: Collection[Tensor], optim: OptimConfig) -> Any:
+def tables_of(model: Model) -> set[str]:
+    """The names of its trained embeddings."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    return {name for name, parameter in model.named_weights() if id(parameter) in tables and parameter.requires_grad}
+
+
+def make_optimizer(
+    masters: Mapping[str, Tensor], tables: Collection[str], optim: OptimConfig, vectors: Collection[str] | None = None
+) -> Any:
+    """`vectors` get no weight decay. By default they are known by their shape."""
+    vectors = [name for name, master in masters.items() if master.ndim <= 1] if vectors is None else vectors
+    kinds = {name: "table" if name in tables else "vector" if name in vectors else "matrix" for name in masters}
     groups = [
-        {"params": [master for master in masters if master.ndim > 1], "weight_decay": optim.weight_decay},
-        {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+        {
+            "params": [master for name, master in masters.items() if kinds[name] == kind],
+            "weight_decay": 0.0 if kind == "vector" else optim.weight_decay,
+            "kind": kind,
+        }
+        for kind in sorted(set(kinds.values()))
     ]
     betas = (optim.betas[0], optim.betas[1])
     if optim.name == "adamw":
         return torch.optim.AdamW(groups, optim.lr, betas, optim.eps, fused=True)
     import bitsandbytes
 
-    optimizer = bitsandbytes.optim.AdamW8bit(groups, optim.lr, betas, optim.eps)
-    for master in embeddings:
-        # Their rows' gradients differ too much in size to share a block's scale. These moments stay in fp32.
+    return bitsandbytes.optim.AdamW8bit(groups, optim.lr, betas, optim.eps)
+
+
+def is_8bit(optimizer: Any) -> bool:
+    return not isinstance(optimizer, torch.optim.AdamW)
+
+
+def keep_exact(optimizer: Any, master: Tensor) -> None:
+    """For embeddings, whose rows' gradients differ too much in size to share a block's scale."""
+    if is_8bit(optimizer):
         optimizer.state[master] = {"step": 0, "state1": torch.zeros_like(master), "state2": torch.zeros_like(master)}
-    return optimizer
+
+
+def begin(optimizer: Any, master: Tensor) -> None:
+    """AdamW's state as its first step would make it, for pieces of a checkpoint to be copied into."""
+    moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
+    optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+
+def step(optimizer: Any, lr: float, factor: float) -> None:
+    """On the gradient times `factor`."""
+    gradients = [master.grad for group in optimizer.param_groups for master in group["params"]]
+    if factor != 1:
+        torch._foreach_mul_(gradients, factor)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    type(optimizer).step(optimizer)  # the instance's own may be DeepSpeed's way in here
+
+
+def tensors_in(optimizer: Any) -> list[Tensor]:
+    states = optimizer.state.values() if optimizer else ()
+    return [value for state in states for value in state.values() if isinstance(value, Tensor)]
 
 
 def state_of(optimizer: Any, master: Tensor) -> dict[str, Tensor]:

@@ -1,71 +1,110 @@
 """A whole model on one device, with what it takes to train it."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainers.config.schema import OptimConfig
 from trainers.engines import optimizers
-from trainers.engines.base import StateItem
-from trainers.engines.loss_scale import LossScale
+from trainers.engines.base import Engine, Loss, StateItem
+from trainers.engines.holder import Decide, Holder, Read, add_up, squared_norm
 from trainers.models.base import Model
 
-LOSS = "<loss>"  # stands for a parameter's name in the state of the loss scale
 
+class Replica(Holder):
+    """It computes in the engine's dtype. Its trained weights have fp32 masters, which collect their gradients."""
 
-class Replica:
-    """It computes in `dtype`. Its trained weights have fp32 masters, which collect their gradients."""
+    def __init__(self, engine: Engine, model: Model) -> None:
+        super().__init__(engine, model)
+        parameters = dict(model.named_weights())
+        masters = fill(model, self.dtype)
+        self._masters = {name: masters[name] for name in parameters if name in masters}
+        self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
+        for name, master in self._masters.items():
+            master.grad = torch.zeros_like(master)  # kept: a rank with no samples must still sum it
+            if master is not parameters[name]:
+                parameters[name].register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+        self._gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+        tables = optimizers.tables_of(model)
+        self._optimizer = self._masters and optimizers.make_optimizer(self._masters, tables, self.config.optim)
+        for name in tables:
+            optimizers.keep_exact(self._optimizer, self._masters[name])
 
-    def __init__(self, model: Model, dtype: torch.dtype, optim: OptimConfig) -> None:
-        self.model, self.scale = model, LossScale.of(dtype)
-        self.masters: dict[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        for name, parameter in model.named_weights():
-            master: Tensor = parameter
-            if parameter.is_floating_point() and dtype != parameter.dtype and not model.needs_fp32(name):
-                master = parameter.data
-                parameter.data = master.to(dtype)
-                if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
-                    self._copies.append((parameter.data, master))
-            if parameter.requires_grad:
-                master.grad = torch.zeros_like(master)  # kept: a rank with no samples must still sum it
-                self.masters[name] = master
-        model.compute_in(dtype)
-        self.gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        if self.masters:
-            tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-            embeddings = [self.masters[name] for name, p in model.named_weights() if p in tables and p.requires_grad]
-            self._optimizer = optimizers.make_optimizer(list(self.masters.values()), embeddings, optim)
+    def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
+        torch._foreach_zero_(self._gradients)
+        sums: dict[str, Tensor] = {}
+        for pack in self.model.split(samples, self.config.train.micro_tokens):
+            value, metrics = loss(self.model(pack), pack)
+            if value.requires_grad:  # a user's module may have nothing to learn from some rows
+                (value * self.scale.value).backward()
+            add_up(sums, value, metrics)
+            self.peers.beat()
+        self.peers.wait()
+        self.peers.sum_in_place(self._gradients)
+        return self.peers.total({name: value.item() for name, value in sums.items()})
 
-    def step(self, lr: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._refresh()
+    def step(self, lr: float, decide: Decide) -> None:
+        if (factor := decide(math.sqrt(squared_norm(self._gradients)))) is not None:
+            optimizers.step(self._optimizer, lr, factor)
+            self._refresh()
 
-    def state(self) -> Iterator[StateItem]:
-        for name, master in self.masters.items():
-            for kind, tensor in {"weight": master, **optimizers.state_of(self._optimizer, master)}.items():
-                yield kind, name, tensor.detach()
-        yield from (("buffer", name, tensor) for name, tensor in self.model.named_state())
-        yield from ((kind, LOSS, tensor) for kind, tensor in self.scale.state().items())
+    def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        return infer(self, samples)
 
-    def load_state(self, read: Callable[[str], dict[str, Tensor]]) -> None:
-        for name, master in self.masters.items():
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, master.detach()) for name, master in self._masters.items())
+
+    def optimizer_state(self) -> Iterator[StateItem]:
+        for name, master in self._masters.items():
+            yield from ((kind, name, tensor) for kind, tensor in optimizers.state_of(self._optimizer, master).items())
+
+    def load(self, read: Read) -> None:
+        for name, master in self._masters.items():
             tensors = read(name)
             master.detach().copy_(tensors.pop("weight"))
             optimizers.load_state(self._optimizer, master, tensors)
-        for name, tensor in self.model.named_state():
-            tensor.copy_(read(name)["buffer"])
-        self.scale.load_state(read(LOSS))
         self._refresh()
+
+    def resident_weights(self) -> Iterable[Tensor]:
+        return self.model.parameters()
+
+    def resident_state(self) -> Iterable[Tensor]:
+        return [*self._masters.values(), *self._gradients, *optimizers.tensors_in(self._optimizer)]
 
     def _refresh(self) -> None:
         for copy, master in self._copies:
             copy.copy_(master)
+
+
+def infer(holder: Holder, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """On a model that is whole, and so needs no other rank."""
+    for pack in holder.model.split(samples, holder.config.train.micro_tokens):
+        yield pack, holder.model(pack)
+        holder.peers.beat()
+
+
+def fill(model: Model, dtype: torch.dtype, but_trained: bool = False) -> dict[str, Tensor]:
+    """Give the parameters their values in `dtype`, once each however many roles share them. Returns the masters."""
+    parameters = {
+        name: parameter
+        for name, parameter in model.named_weights()
+        if not (hasattr(parameter, "is_filled") or (but_trained and parameter.requires_grad))
+    }
+    masters = {}
+    for name, value in model.initial_weights(parameters):
+        parameter: Any = parameters[name]
+        parameter.is_filled = True
+        if not value.is_floating_point():  # quantized, and so loaded already
+            continue
+        own = value.dtype if model.needs_fp32(name) else dtype
+        parameter.data = value.to(parameter.device, own, copy=True)  # or it might stay a view of its file
+        if parameter.requires_grad:
+            masters[name] = parameter if own == torch.float32 else value.to(parameter.device, torch.float32, copy=True)
+    model.compute_in(dtype)
+    return masters
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +19,7 @@ from trainers.data.tree import Tree
 from trainers.models import nf4
 from trainers.models.attention import Attend
 from trainers.models.base import Model
-from trainers.models.head import LogitRule, log_probs
+from trainers.models.head import Head, LogitRule
 from trainers.models.tree_attention import TreeAttention
 
 
@@ -33,15 +34,39 @@ class CausalLM(Model):
     def __init__(self, stock: Any, temperature: float = 1.0) -> None:
         super().__init__()
         self.stock = stock
-        self.temperature = temperature
+        self.temperature, self.device = temperature, stock.device
+        # If the stock's weights are stand-ins: the real ones, by their names in a model with no adapter.
+        self.read: Callable[[Collection[str]], Iterator[tuple[str, Tensor]]] | None = None
         self.eval()  # dropout would make the result depend on how samples are packed
-
-    @property
-    def device(self) -> torch.device:
-        return self.stock.device
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         return self.stock.named_parameters()
+
+    def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        own, buffers = dict(self.named_weights()), dict(self.stock.named_buffers())
+        pending = {name.replace(".base_layer.", "."): name for name in own if name in wanted}
+        for name, value in self.read(set(pending)) if self.read else ():
+            if name in buffers:
+                buffers[name].copy_(value)
+            elif name in pending:
+                yield pending.pop(name), value
+        yield from ((name, own[name].detach()) for name in pending.values())  # an adapter's
+
+    def filler(self) -> Sample:
+        return Sample(np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32), np.ones(1, dtype=bool))
+
+    def layers(self) -> list[torch.nn.Module]:
+        names = self.stock._no_split_modules or ()
+        marked = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
+        return marked or [m for m in self.modules() if type(m).__name__ in names]
+
+    def branching(self) -> list[torch.nn.Module]:
+        """Mixtures whose experts are modules. Fused ones are one parameter, which every token uses."""
+        return [
+            m
+            for m in self.modules()
+            if isinstance(getattr(m, "experts", None), torch.nn.ModuleList | torch.nn.ModuleDict)
+        ]
 
     def needs_fp32(self, name: str) -> bool:
         return any(part in name for part in getattr(self.stock, "_keep_in_fp32_modules_strict", None) or ())
@@ -62,9 +87,9 @@ class CausalLM(Model):
     def states(self, pack: Pack) -> Tensor:
         """The last hidden state of each token of the pack's tree."""
         tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
-        return self._body()(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
+        return self.body()(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
 
-    def _body(self) -> Any:
+    def body(self) -> Any:
         """All but the head. Some families name it wrongly, and `base_model` is then the whole model."""
         if self.stock.base_model is not self.stock:
             return self.stock.base_model
@@ -72,10 +97,7 @@ class CausalLM(Model):
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
-        names = self.stock._no_split_modules or ()
-        layers = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
-        layers = layers or [m for m in self.modules() if type(m).__name__ in names]
-        if not layers:
+        if not (layers := self.layers()):
             raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
         for layer in layers:
             layer.forward = functools.partial(_recomputed, layer.forward)
@@ -87,13 +109,14 @@ class PackedLM(CausalLM):
     def __init__(self, stock: Any, temperature: float = 1.0) -> None:
         super().__init__(stock, temperature)
         self._rule = LogitRule.of(stock.config.get_text_config())
+        stock.get_output_embeddings().__class__ = Head
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
 
     def forward(self, pack: Pack) -> Scores:
         head, rule = self.stock.get_output_embeddings(), dataclasses.replace(self._rule, temperature=self.temperature)
-        return Scores(*log_probs(self.states(pack), head, rule, pack.sources, pack.targets))
+        return Scores(*head(self.states(pack), (rule, pack.sources, pack.targets)))
 
     def states(self, pack: Pack) -> Tensor:
         return self.hidden(pack.tree.tokens, pack.tree.positions, TreeAttention(pack.tree))
@@ -101,7 +124,7 @@ class PackedLM(CausalLM):
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""
         tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
-        output = self._body()(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+        output = self.body()(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -112,4 +135,5 @@ class PackedLM(CausalLM):
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    # Unchecked, since ZeRO-3 has emptied the weights again by the time their shapes would be compared.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")

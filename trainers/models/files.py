@@ -1,13 +1,18 @@
 """A transformers model's files: fetched once, and read as cheaply as each question allows."""
 
 import hashlib
+import json
+import shutil
+import tempfile
+import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, LlamaTokenizer
 
 from trainers.config.errors import ConfigError, brief
 from trainers.data.cache import Cache
@@ -21,7 +26,7 @@ class ModelFiles:
 
     def __init__(self, key: str, name: str, cache: Cache, trust_remote_code: bool) -> None:
         self.label, self._name, self._cache = f"{key}={name}", name, cache
-        self._trust = {"trust_remote_code": trust_remote_code}
+        self.trust_remote_code, self._trust = trust_remote_code, {"trust_remote_code": trust_remote_code}
         self.folder = self.fetch(_SMALL_FILES)
 
     def fetch(self, patterns: list[str]) -> Path:
@@ -93,9 +98,24 @@ class ModelFiles:
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """By name, each read only as far as it is sliced. There are none unless safetensors have been fetched."""
-        for path in self.folder.glob(_WEIGHTS[0]):
-            with safe_open(path, "pt") as file:
-                yield from ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+        for path in self._shards("model.safetensors"):
+            file = safe_open(path, "pt")
+            yield from ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+
+    def pickled_tensors(self) -> dict[str, Any]:
+        """Those of the older format, mapped and not read."""
+        shards = [
+            torch.load(p, "cpu", weights_only=True, mmap=zipfile.is_zipfile(p))
+            for p in self._shards("pytorch_model.bin")
+        ]
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+    def _shards(self, name: str) -> list[Path]:
+        if (self.folder / name).exists():
+            return [self.folder / name]
+        index = self.folder / f"{name}.index.json"
+        files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ()
+        return [self.folder / file for file in sorted(files)] if any((self.folder / f).exists() for f in files) else []
 
     def fingerprint(self) -> str | None:
         """Tells two models of one shape apart by their first layer, however it is named, sharded or typed."""
@@ -105,6 +125,18 @@ class ModelFiles:
             if ".0." in name and "experts" not in name and len(tensor.get_shape()) == 2
         ]
         return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:16] if rows else None
+
+
+def sentencepiece_tokenizer(path: Path) -> Any:
+    """From a bare tokenizer.model, as Llama reads it."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            shutil.copy(path, Path(folder) / "tokenizer.model")
+            tokenizer = LlamaTokenizer.from_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise ConfigError(f"model.tokenizer={path} is no SentencePiece model ({brief(error)}).") from error
+    tokenizer.vocab_file = None  # or saving would look for it there
+    return tokenizer
 
 
 def context_length(config: Any) -> int | None:

@@ -43,12 +43,16 @@ class LogitRule:
         return linear * (1 - (logits * (self.temperature / self.softcap)) ** 2) if self.softcap else linear
 
 
-def log_probs(
-    hidden: Tensor, head: torch.nn.Linear, rule: LogitRule, sources: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The log-prob of each target after `hidden[source]`, and the entropy there, which has no gradient."""
-    needed, rows = sources.unique(return_inverse=True)
-    return _LogProbs.apply(hidden.index_select(0, needed), head.weight, head.bias, rule, rows, targets)
+class Head(torch.nn.Linear):
+    """Scores within its own forward, since under ZeRO-3 its weight exists nowhere else."""
+
+    def forward(self, hidden: Tensor, scoring: tuple[LogitRule, Tensor, Tensor] | None = None) -> Any:
+        """With `scoring`: each target's log-prob after `hidden[source]`, and the entropy, which has no gradient."""
+        if scoring is None:
+            return super().forward(hidden)
+        rule, sources, targets = scoring
+        needed, rows = sources.unique(return_inverse=True)
+        return _LogProbs.apply(hidden.index_select(0, needed), self.weight, self.bias, rule, rows, targets)
 
 
 class _LogProbs(torch.autograd.Function):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,18 @@ def save(stock: Any, weights: Mapping[str, Tensor], folder: Path, base: str, bas
     metadata = {"format": "pt", CONFIG_FILE: described, "base_fingerprint": base_fingerprint or ""}
     tensors = {PREFIX + name.replace(f".{NAME}.weight", ".weight"): tensor for name, tensor in weights.items()}
     save_file(tensors, folder / WEIGHTS_FILE, metadata)
+
+
+def merge_into(
+    base: Iterable[tuple[str, Tensor]], stock: Any, adapter: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """The base's weights, with the product of the adapter's added where `stock` has one."""
+    layers = adapted_layers(stock)
+    for name, weight in base:
+        if layer := layers.get(prefix := name.removesuffix(".weight")):
+            change = adapter[f"{prefix}.lora_B.{NAME}.weight"] @ adapter[f"{prefix}.lora_A.{NAME}.weight"]
+            weight = weight + layer.scaling[NAME] * (change.T if isinstance(layer.get_base_layer(), Conv1D) else change)
+        yield name, weight
 
 
 @torch.no_grad()

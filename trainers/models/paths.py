@@ -10,6 +10,7 @@ from trainers.config.errors import brief
 from trainers.data.sample import Sample
 from trainers.models import attention
 from trainers.models.causal_lm import CausalLM, PackedLM
+from trainers.models.head import Head
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def _known_obstacle(stock: Any, longest: int) -> str | None:
         return f"it has {', '.join(sorted(others))} layers"
     if getattr(stock, "_is_stateful", False):
         return "it has recurrent layers"
-    if type(stock.get_output_embeddings()) is not torch.nn.Linear:
+    if type(stock.get_output_embeddings()) not in (torch.nn.Linear, Head):
         return "its head is not one linear layer"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales attention by a token's place in the batch"

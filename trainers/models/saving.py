@@ -1,49 +1,95 @@
 """A trained language model in the forms that other tools load."""
 
 import copy
-from collections.abc import Mapping
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
+from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from trainers.models import lora
+from trainers.models.origin import layer_of
 from trainers.models.source import ModelSource
 
+SHARD_BYTES = 2**31  # about as much as is held on the host while writing
 
-def save_language_model(source: ModelSource, stock: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+Weights = Iterable[tuple[str, Tensor]]
+
+
+def save_language_model(source: ModelSource, stock: Any, weights: Weights, folder: Path) -> None:
     """Always in fp32: rounding to bf16 would undo much of what a low learning rate has done."""
     if not source.settings.lora.is_on:
-        _save_whole(source, stock, weights, folder)
+        parameters = dict(stock.named_parameters(remove_duplicate=False))
+        buffers = [(name, tensor) for name, tensor in stock.state_dict().items() if name not in parameters]
+        _save_whole(source, stock, itertools.chain(weights, buffers), folder)
         return
     source.tokenizer.save_pretrained(folder)
-    local = Path(source.settings.path).expanduser()
+    local, adapter = Path(source.settings.path).expanduser(), {name: tensor.cpu() for name, tensor in weights}
     base = str(local.absolute()) if local.is_dir() else source.settings.path
-    lora.save(stock, weights, folder, base, source.files.fingerprint())
+    lora.save(stock, adapter, folder, base, source.fingerprint())
     if source.settings.lora.merge:
-        import peft
+        plain, own = _unadapted(source)  # the source's own weights: those in memory may be rounded or quantized
+        _save_whole(source, plain, lora.merge_into(own, stock, adapter), folder / "merged")
 
-        # Onto the source's own weights: those in memory may be rounded or quantized.
+
+def _unadapted(source: ModelSource) -> tuple[Any, Weights]:
+    if source.files and getattr(source.config, "quantization_config", None):
         config = source.files.config(source.settings.config)
-        fresh = source.files.weights(AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32)
-        whole = peft.PeftModel.from_pretrained(fresh, folder, torch_device="cpu").merge_and_unload()
-        _save_whole(source, whole, dict(whole.named_parameters()), folder / "merged")
+        plain = source.files.weights(AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32)
+        return plain, plain.state_dict().items()
+    return source.origin.skeleton, source.origin.read()
 
 
-def _save_whole(source: ModelSource, stock: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+def _save_whole(source: ModelSource, stock: Any, weights: Weights, folder: Path) -> None:
     source.tokenizer.save_pretrained(folder)
-    parameters = dict(stock.named_parameters(remove_duplicate=False))
-    buffers = {name: tensor for name, tensor in stock.state_dict().items() if name not in parameters}
-    # Published models carry generation settings that transformers loads, but refuses to save.
-    generation, stock.generation_config = stock.generation_config, type(stock.generation_config)()
-    try:
-        stock.save_pretrained(folder, state_dict={**weights, **buffers})
-    finally:
-        stock.generation_config = generation
+    _write_shards(folder, (revert_weight_conversion(stock, shard) for shard in _shards(weights)))
+    generation = copy.deepcopy(source.generation)
     if len(source.stop_ids) > 1:  # it has learned to end with any of them
         generation.eos_token_id = sorted(source.stop_ids)
+    # Not save_pretrained: published models carry settings that it refuses.
     generation.to_json_file(folder / "generation_config.json")
     config = copy.deepcopy(stock.config)
-    config.dtype = torch.float32  # the model says bf16 where it computes in that
+    config.dtype, config.architectures = torch.float32, [type(stock).__name__]
+    if stock._auto_class:
+        custom_object_save(stock, folder, config=config)
     config.save_pretrained(folder)
+
+
+def _shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
+    """Cut between layers only, since a family's files may fuse the tensors of one."""
+    shard: dict[str, Tensor] = {}
+    for _, layer in itertools.groupby(weights, lambda item: layer_of(item[0])):
+        if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard |= {name: tensor.detach().cpu() for name, tensor in layer}
+    yield shard
+
+
+def _write_shards(folder: Path, shards: Iterable[Mapping[str, Tensor]]) -> None:
+    names: list[list[str]] = []
+    size = 0
+    for shard in shards:
+        # Copies of those that are views, as experts are once they are apart again.
+        tensors = {
+            k: t if t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() else t.clone().contiguous()
+            for k, t in shard.items()
+        }
+        save_file(tensors, folder / f"shard-{len(names)}", {"format": "pt"})
+        names.append(list(shard))
+        size += sum(tensor.nbytes for tensor in shard.values())
+        del shard, tensors  # before the next is gathered
+    files = [f"model-{number:05}-of-{len(names):05}.safetensors" for number in range(1, len(names) + 1)]
+    for index, file in enumerate(files):
+        (folder / f"shard-{index}").rename(folder / (file if len(files) > 1 else "model.safetensors"))
+    if len(files) > 1:
+        places = {name: file for file, held in zip(files, names, strict=True) for name in held}
+        index_file = folder / "model.safetensors.index.json"
+        index_file.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))

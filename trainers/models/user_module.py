@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,10 +36,17 @@ class UserModule(Model):
             raise ConfigError(f"model.module builds a {type(module).__name__}, and not a torch.nn.Module.")
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise ConfigError("model.module has lazy parameters. Give their sizes, or run it once in its constructor.")
-        self.module, self._device, self._dtype = module.to(device), device, torch.float32
+        self._call, self._device, self._dtype = _Call(module.to(device)), device, torch.float32
         for parameter in module.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()  # it is its own master
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._call.module
+
+    def branching(self) -> list[torch.nn.Module]:
+        return [self._call]  # nothing is known of it
 
     def split(self, samples: Sequence[Batch], micro_tokens: int) -> Iterator[Batch]:
         return iter(samples)
@@ -49,10 +56,7 @@ class UserModule(Model):
         torch.manual_seed(seed_all(batch.key))  # the device's generator too
         inputs = _moved(batch.content, self._device)
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            sums = _sums(self.module(inputs))
-        if torch.is_grad_enabled() and not sums.loss.requires_grad and sums.loss.item():
-            raise ConfigError("There is nothing to train: model.module's loss has no gradient. Do not detach it.")
-        return sums
+            return self._call(torch.zeros((), device=self._device), lambda: inputs)
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         return self.module.named_parameters()
@@ -71,6 +75,22 @@ class UserModule(Model):
         # Copies, because safetensors refuses tensors that are tied, or views of one buffer.
         tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.module.state_dict().items()}
         save_file(tensors, folder / "model.safetensors")
+
+
+class _Call(torch.nn.Module):
+    """In the form that `branching` asks for. The inputs come in a function, where no engine's hooks look."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, zero: Tensor, inputs: Callable[[], Any]) -> Sums:
+        sums = _sums(self.module(inputs()))
+        if torch.is_grad_enabled() and not sums.loss.requires_grad and sums.loss.item():
+            raise ConfigError("There is nothing to train: model.module's loss has no gradient. Do not detach it.")
+        return Sums(
+            sums.loss + zero, sums.total.detach(), {name: value.detach() for name, value in sums.metrics.items()}
+        )
 
 
 def _moved(content: Any, device: torch.device) -> Any:

@@ -19,8 +19,14 @@ KEY_METRICS = {
     "loss": ("loss", ".4f"),
     "grad_norm": ("grad", ".3g"),
     "e2e_tps": ("tok/s", ",.0f"),
+    "mfu": ("MFU", ".1%"),
 }
-EVAL_METRICS = {"eval/loss": ("loss", ".4f"), "eval/accuracy": ("accuracy", ".1%"), "eval/reward": ("reward", ".3f")}
+EVAL_METRICS = {
+    "eval/loss": ("loss", ".4f"),
+    "eval/perplexity": ("perplexity", ",.1f"),
+    "eval/accuracy": ("accuracy", ".1%"),
+    "eval/reward": ("reward", ".3f"),
+}
 EXAMPLE_CHARACTERS = 400
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)

@@ -7,9 +7,12 @@ that once for a whole rollout, at the price of a second copy of the weights whil
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from trainers.models.head import Head
 
 TYPICAL_ROWS = 32
 
@@ -17,7 +20,8 @@ TYPICAL_ROWS = 32
 @contextlib.contextmanager
 def prepacked(model: torch.nn.Module) -> Iterator[None]:
     """The model's weights must not change inside this block."""
-    layers = [m for m in model.modules() if type(m) is torch.nn.Linear and _can_pack(m.weight)]
+    plain: list[Any] = [module for module in model.modules() if type(module) in (torch.nn.Linear, Head)]
+    layers = [layer for layer in plain if _can_pack(layer.weight)]
     for layer in layers:
         weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), TYPICAL_ROWS)
         vars(layer)["forward"] = functools.partial(_linear, weight, layer.bias)

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /model: llama_tiny
+algo:
+  name: pretrain
+  kind: pretrain
+  _target_: trainers.algorithms.pretrain.Pretrain
+  default_lr: 3.0e-4
+  loss_aggregation: token-mean

@@ -1,0 +1,194 @@
+"""Every engine trains what one process does, with real DeepSpeed and real ranks on gloo."""
+
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.support import modules, runs, tiny
+from trainers.config.errors import ConfigError
+
+pytestmark = pytest.mark.launch
+
+# Packs so small that ranks have different numbers of them.
+UNEVEN = "train.micro_tokens=24"
+CASES = {
+    "sft": ["SFT", "train.batch_size=5", UNEVEN, "data.eval=${data.train}", "optim.weight_decay=0.1"],
+    "dapo": ["RL", UNEVEN, "train.mini_batch_size=2", "model.gradient_checkpointing=true"],
+    "ppo": [
+        "RL",
+        "algo=ppo",
+        "algo.critic_lr=1e-2",
+        "algo.kl_coef=0.1",
+        UNEVEN,
+        "rollout.offload=true",
+        "train.steps=2",
+    ],
+    "lora": ["RL", "algo=grpo", "model.lora.rank=2", "model.gradient_checkpointing=true", "rollout.offload=true"],
+    "unused experts, and an idle rank": ["SFT", "model.path=MOE", "train.batch_size=1"],
+    "no advantage anywhere": [
+        "RL",
+        "algo=dr_grpo",
+        runs.reward("some_constant"),
+        "train.batch_size=1",
+        "data.shuffle=false",
+    ],
+    "own module": ["OWN", f"model.module._target_={runs.module('Choosing')}", "eval.max_rows=5"],
+}
+ENGINES = {
+    "zero1": ["engine=zero1"],
+    "zero2": ["engine=zero2"],
+    "zero3": ["engine=zero3"],
+    "mesh": ["engine=mesh"],
+}
+OFFLOADED = {f"zero{stage}": [f"engine=zero{stage}", "engine.offload=true"] for stage in (1, 2, 3)}
+MESH = ["engine=mesh", "engine.tp=2", "engine.sp=true"]
+MESHES = {
+    "tp 2 x pp 2 with sp, tied": ("sft", [*MESH, "engine.pp=2"]),
+    "tp 2 x pp 2 with sp, from scratch": ("pretrain", [*MESH, "engine.pp=2"]),
+    "tp 2 x dp 2": ("qwen3", ["engine=mesh", "engine.tp=2"]),
+    "tp 2 with sp x dp 2": ("qwen3", MESH),
+    "tp 2 with sp x dp 2, experts": ("unused experts, and an idle rank", MESH),
+    "pp 2 x dp 2, tied": ("sft", ["engine=mesh", "engine.pp=2"]),
+    "pp 2 x dp 2, LoRA": ("sft with LoRA", ["engine=mesh", "engine.pp=2"]),
+    "pp 4": ("pretrain", ["engine=mesh", "engine.pp=4"]),
+    "zero3": ("dapo", ["engine=zero3"]),
+}
+MORE_CASES = {
+    "qwen3": ["SFT", "model.path=QWEN", "train.batch_size=5", UNEVEN, "model.gradient_checkpointing=true"],
+    "sft with LoRA": ["SFT", "model.lora.rank=2", "train.batch_size=5", UNEVEN],
+    "pretrain": ["PRETRAIN", "data.eval=${data.train}"],
+    "wide": ["SFT", "model.path=WIDE", "optim.max_grad_norm=0"],
+}
+# As the examples of transformers have it.
+USERS_JSON = {
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": 500,
+        "stage3_param_persistence_threshold": "auto",
+        "sub_group_size": 1e3,
+    },
+    **dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping", "train_batch_size"], "auto"),
+}
+
+
+@pytest.fixture(scope="module")
+def cases(common, small, sft, model_folder, tmp_path_factory):
+    def saved(case, **changes):
+        return [f"model.path={tiny.save(tmp_path_factory.mktemp('model'), case, **changes)}"]
+
+    shape = [f"model.config.{key}" for key in ("hidden_size=32", "intermediate_size=48", "initializer_range=0.2")]
+    words = {
+        "SFT": sft,
+        "RL": small,
+        "OWN": [
+            *modules.SETTINGS,
+            *(f"data.{key}._target_={runs.module('Noisy')}" for key in ("dataset", "eval_dataset")),
+        ],
+        "PRETRAIN": [
+            *common[1:],
+            "algo=pretrain",
+            f"model.tokenizer={model_folder}",
+            "data.max_length=15",
+            UNEVEN,
+            *shape,
+        ],
+        "model.path=MOE": saved("qwen3_moe", num_experts=32, num_experts_per_tok=1),
+        "model.path=QWEN": saved("qwen3", attention_bias=True),
+        "model.path=WIDE": saved("llama", hidden_size=64, intermediate_size=128),
+    }
+    return {
+        case: [word for item in own for word in words.get(item, [item])] for case, own in (CASES | MORE_CASES).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def expected(cases, tmp_path_factory):
+    return {case: runs.here(tmp_path_factory.mktemp("one"), *overrides) for case, overrides in cases.items()}
+
+
+@pytest.fixture(scope="module")
+def on_two(cases, tmp_path_factory):
+    """The folder of all runs on two ranks. Later ones go on from copies of earlier ones."""
+    root = tmp_path_factory.mktemp("two")
+    (root / "users.json").write_text(json.dumps(USERS_JSON))
+    planned = {root / engine / case: [*cases[case], *own] for engine, own in ENGINES.items() for case in CASES}
+    planned |= {root / engine / "offload": [*cases["sft"], *own] for engine, own in OFFLOADED.items()}
+    planned[root / "json"] = [*cases["sft"], "engine=zero3", f"engine.deepspeed_json={root}/users.json"]
+    planned[root / "auto"] = [*cases["sft"], "hw.memory_gib=0.001"]
+    for engine, own in ENGINES.items():
+        planned[root / engine / "bf16"] = [*cases["sft"], *own, "train.precision=bf16"]
+        planned[root / engine / "fp16"] = [*cases["sft"], *own, "train.precision=fp16"]
+        eight_bits = [*cases["wide"], *own, "optim=adamw_8bit"]
+        planned[root / engine / "8-bit"] = eight_bits
+        planned[root / engine / "8-bit, resumed", "first"] = [*eight_bits, "train.steps=2"]
+        planned[root / engine / "8-bit, resumed"] = eight_bits
+        runs.here(root / engine / "from one rank", *cases["ppo"], "train.steps=1")
+        planned[root / engine / "from one rank"] = [*cases["ppo"], *own]
+        planned[root / engine / "to one rank"] = [*cases["ppo"], *own, "train.steps=1"]
+    runs.on_ranks(2, planned)
+    return root
+
+
+@pytest.fixture(scope="module")
+def on_four(cases, tmp_path_factory):
+    root = tmp_path_factory.mktemp("four")
+    planned = {root / name: [*cases[case], *own] for name, (case, own) in MESHES.items()}
+    planned[root / "resumed", "first"] = [*cases["sft"], *MESH, "engine.pp=2", "train.steps=1"]
+    planned[root / "resumed", "second"] = [*cases["sft"], "engine=zero2", "train.steps=2"]
+    planned[root / "resumed"] = [*cases["sft"], *MESH, "engine.pp=2"]
+    runs.on_ranks(4, planned)
+    return root
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_loss_norm_and_weights_are_those_of_one_process(engine, case, on_two, expected):
+    assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
+    assert runs.config(on_two / engine / case)["engine"]["name"] == engine
+    runs.assert_same(on_two / engine / case, expected[case])
+
+
+@pytest.mark.parametrize("name", [*(f"{engine}/offload" for engine in OFFLOADED), "json", "auto"])
+def test_offload_a_users_json_and_auto_change_nothing(name, on_two, expected):
+    assert runs.config(on_two / name)["engine"]["name"].startswith("zero") or name == "auto"
+    runs.assert_same(on_two / name, expected["sft"])
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_four_ranks(name, on_four, expected):
+    assert runs.metrics(on_four / name)[-1]["world_size"] == 4
+    runs.assert_same(on_four / name, expected[MESHES[name][0]])
+
+
+def test_a_run_goes_from_a_mesh_to_zero_and_back(on_four, expected):
+    runs.assert_same(on_four / "resumed", expected["sft"])
+    model = AutoModelForCausalLM.from_pretrained(on_four / "resumed" / "final")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_goes_from_one_rank_to_two_and_back(engine, on_two, cases, expected):
+    runs.assert_same(on_two / engine / "from one rank", expected["ppo"])
+    runs.assert_same(runs.here(on_two / engine / "to one rank", *cases["ppo"]), expected["ppo"])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_16_bits_follow_fp32_over_fp32_masters(engine, precision, on_two, expected):
+    folder = on_two / engine / precision
+    for row, wanted in zip(runs.results(folder), runs.results(expected["sft"]), strict=True):
+        assert row == pytest.approx(wanted, rel=0.05) and row != wanted
+    assert all((tensor != tensor.bfloat16()).float().mean() > 0.9 for tensor in runs.weights(folder).values())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_8_bit_moments_follow_adamw_and_resume_only_as_they_were_laid_out(engine, on_two, cases, expected):
+    folder = on_two / engine / "8-bit"
+    losses = [[row["loss"] for row in runs.metrics(one)] for one in (folder, expected["wide"])]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
+    runs.assert_same(on_two / engine / "8-bit, resumed", folder, tolerance=0)
+    with pytest.raises(ConfigError, match=f"laid out for engine={engine} .*on 2 ranks, which cannot be resharded"):
+        runs.here(folder, *cases["wide"], "optim=adamw_8bit", "train.steps=4")

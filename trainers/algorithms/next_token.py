@@ -1,0 +1,34 @@
+"""What SFT and pretraining share: cross-entropy on given tokens."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.losses import weigh
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample, share
+from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.models.causal_lm import Scores
+
+
+class NextToken(Algorithm):
+    def roles(self) -> dict[str, Role]:
+        return {ACTOR: Role(lambda: self.context.model.policy(1.0, self.longest), trainable=True)}
+
+    def update_on(self, samples: Sequence[Sample], limit: int) -> Iterator[Update]:
+        """Of a whole batch, whose samples have at most `limit` tokens."""
+        if samples:
+            peers = self.context.peers
+            weigh(samples, self.context.config.algo.loss_aggregation, limit)
+            yield Update(share(samples, peers.rank, peers.size), self.loss)
+
+    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        return -(pack.values("weight") * scores.log_probs).sum(), {}
+
+    def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
+        peers = self.context.peers
+        mine = share(samples, peers.rank, peers.size)
+        loss = -sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
+        peers.wait()
+        return sum(peers.gather(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))

@@ -1,0 +1,225 @@
+"""engine=zero1, zero2 and zero3, on DeepSpeed.
+
+DeepSpeed averages over ranks, and would scale and clip by its own rules. All that is off: it calls the optimizer's
+step with the norm known, and the gradient is scaled there, as under every engine.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainers.config import deepspeed_json
+from trainers.config.errors import ConfigError, brief
+from trainers.engines import lockstep, optimizers, replica
+from trainers.engines.base import Engine, Loss
+from trainers.engines.holder import Decide, Holder, HoldingEngine
+from trainers.engines.sharded import Piece, Sharded
+from trainers.models.base import Model, with_new_parameters
+
+BUCKET_BYTES = 2**28  # of weights on their way to the sampler
+
+
+class ZeroEngine(HoldingEngine):
+    def hold(self, model: Model, is_trained: bool) -> Holder:
+        if self.config.optim.name == "adamw_8bit":
+            self.layout = f"engine={self.config.engine.name} on {self.peers.size} ranks"
+        if self.config.engine.name == "zero3":
+            return ShardedWeights(self, model)
+        return WholeWeights(self, model) if is_trained else replica.Replica(self, model)
+
+
+class Zero(Sharded):
+    def __init__(self, engine: Engine, model: Model) -> None:
+        super().__init__(engine, model)
+        self._deepspeed = _start(engine.device.place.type)
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        width = max((m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=1024)
+        precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.stored_dtype, "fp32")
+        self._settings = deepspeed_json.settings(self.config, engine.precision, precision, width, sum(sizes))
+        self._tables = optimizers.tables_of(model)
+        self._vectors = {name for name, shape in self.shapes.items() if len(shape) <= 1}
+
+    def start(self, live: Model) -> None:
+        self._parameters: dict[str, Any] = dict(live.named_weights())
+        for module in live.branching():
+            lockstep.anchor(module)
+        if self.shapes:
+            trained = {name: self._parameters[name] for name in self.shapes}
+            self.optimizer = optimizers.make_optimizer(trained, self._tables, self.config.optim, self._vectors)
+        with self.checking_settings():
+            self._engine = self._deepspeed.initialize(model=live, optimizer=self.optimizer, config=self._settings)[0]
+
+    @contextlib.contextmanager
+    def checking_settings(self) -> Iterator[None]:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield
+        except (ValueError, AssertionError) as error:
+            if not (path := self.config.engine.deepspeed_json):
+                raise
+            cause = " ".join(str(error).split()[:30]) or brief(error)
+            raise ConfigError(f"DeepSpeed refuses engine.deepspeed_json={path}: {cause}") from error
+
+    def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
+        sums: dict[str, Tensor] = {}
+        passes = self.passes(samples, at_least=1)
+        for number, one in enumerate(passes, 1):
+            self._engine.set_gradient_accumulation_boundary(number == len(passes))
+            value = lockstep.loss_of(self._engine(one[0]), one, loss, sums)
+            self._engine.backward(value * self.scale.value, scale_wrt_gas=False)
+            self.peers.beat()
+        return self.peers.total({name: value.item() for name, value in sums.items()})
+
+    def step(self, lr: float, decide: Decide) -> None:
+        ranks = self.peers.size
+
+        def step_partition() -> None:
+            if (factor := decide(float(self._engine.optimizer._global_grad_norm) * ranks)) is not None:
+                optimizers.step(self.optimizer, lr, factor * ranks)
+
+        self.optimizer.step = step_partition
+        self._engine.step()
+
+    def resident_state(self) -> Iterable[Tensor]:
+        zero = self._engine.optimizer
+        buffers = [
+            *getattr(zero, "grad_partitions_flat_buffers", {}).values(),
+            *getattr(zero, "fp32_groups_gradients_flat", ()),
+        ]
+        return [*self.masters, *buffers, *optimizers.tensors_in(self.optimizer)]
+
+
+class WholeWeights(Zero):
+    """Stages 1 and 2."""
+
+    def __init__(self, engine: Engine, model: Model) -> None:
+        super().__init__(engine, model)
+        replica.fill(model, self.dtype, but_trained=True)
+        source = with_new_parameters(model, lambda parameter: parameter.data)  # DeepSpeed will cast the model's own
+        self.start(model)
+        groups = self.optimizer.param_groups
+        self.masters = [group["params"][0] for group in groups]
+        for name in self.shapes:
+            if found := self._parameters[name]._hp_mapping:
+                whole, flat = found.lp_fragment_address, found.hp_fragment_address
+                kind = "table" if name in self._tables else "vector" if name in self._vectors else "matrix"
+                master = next(group["params"][0] for group in groups if group["kind"] == kind)
+                cut = functools.partial(_flat_part, whole.start, whole.numel)
+                self.pieces[name] = Piece(cut, master, slice(flat.start, flat.start + flat.numel))
+        self.fill(source.initial_weights(self.shapes))
+        self.begin([group["params"][0] for group in groups if group["kind"] == "table"])
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        self._parameters[name].data.copy_(whole)
+
+    def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        return replica.infer(self, samples)
+
+    def resident_weights(self) -> Iterable[Tensor]:
+        return self._parameters.values()
+
+
+class ShardedWeights(Zero):
+    """Stage 3."""
+
+    def __init__(self, engine: Engine, model: Model) -> None:
+        super().__init__(engine, model)
+        live = self.shard_weights()
+        for module in live.branching():  # gathered as a whole, since ranks would ask for different parts of it
+            self._deepspeed.utils.set_z3_leaf_module(module, True)
+        with self.checking_settings():
+            self._partition(live)
+        self.start(live)
+        self._engine.empty_partition_cache()
+        if self.optimizer:
+            zero = self._engine.optimizer
+            self.masters = list(zero.fp32_partitioned_groups_flat)
+            for name in self.shapes:
+                index, offset, _ = zero.grad_position[zero.get_param_id(self._parameters[name])]
+                start, count = self._extent(name)
+                cut = functools.partial(_flat_part, start, count)
+                self.pieces[name] = Piece(cut, self.masters[index], slice(offset, offset + count))
+        self.fill(model.initial_weights(self._parameters))
+        if self.optimizer:
+            self.begin([self.pieces[name].master for name in self._tables])
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        start, count = self._extent(name)
+        self._parameters[name].ds_tensor.data[:count].copy_(_flat_part(start, count, whole))
+
+    def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        for pack, is_real in self.passes(samples):
+            output = self._engine(pack)
+            self.peers.beat()
+            if is_real:
+                yield pack, output
+
+    def whole(self) -> contextlib.AbstractContextManager[Any]:
+        return self.lend(self._gathered())
+
+    def resident_weights(self) -> Iterable[Tensor]:
+        return [parameter.ds_tensor for parameter in self._parameters.values()]
+
+    def _partition(self, live: Model) -> None:
+        """One parameter at a time, so that a cast never makes the whole model."""
+        first = None
+        for parameter in live.parameters():
+            parameter.data = parameter.data.to(self.stored_dtype, copy=True)
+            if first is None:
+                first, holder = parameter, torch.nn.ParameterList([parameter])
+                self._deepspeed.zero.Init(
+                    holder, config_dict_or_path=self._settings, dtype=self.stored_dtype, **self._offload()
+                )
+            else:
+                first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
+
+    def _offload(self) -> dict[str, Any]:
+        found = self._settings["zero_optimization"].get("offload_param", {})
+        return (
+            {"remote_device": "cpu", "pin_memory": found.get("pin_memory", False)}
+            if found.get("device") == "cpu"
+            else {}
+        )
+
+    def _extent(self, name: str) -> tuple[int, int]:
+        """Where this rank's partition starts in the flat parameter, and how much of it is not padding."""
+        parameter = self._parameters[name]
+        size = parameter.ds_tensor.ds_numel
+        start = min(size * self.peers.rank, parameter.ds_numel)
+        return start, min(size, parameter.ds_numel - start)
+
+    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
+        buckets: list[dict[str, Any]] = [{}]
+        for name, parameter in self._parameters.items():
+            if sum(one.ds_numel * one.element_size() for one in buckets[-1].values()) > BUCKET_BYTES:
+                buckets.append({})
+            buckets[-1][name] = parameter
+        for bucket in buckets:
+            with self._deepspeed.zero.GatheredParameters(list(bucket.values())):
+                yield from ((name, parameter.data) for name, parameter in bucket.items())
+
+
+def _flat_part(start: int, count: int, whole: Tensor) -> Tensor:
+    return whole.reshape(-1)[start : start + count]
+
+
+@functools.cache
+def _start(device_type: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device_type
+    with contextlib.redirect_stdout(sys.stderr):  # where its log then stays
+        try:
+            import deepspeed
+        except ImportError as error:
+            raise ConfigError(f"ZeRO needs DeepSpeed ({brief(error)}). Install it, or use engine=mesh.") from None
+        logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+        # On a CPU it would compile for a minute, for an all-reduce that only its inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+    return deepspeed
