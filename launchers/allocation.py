@@ -3,18 +3,19 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from launchers import shell
-from launchers.base import Summary
-from launchers.crew import Crew
+from launchers.base import Summary, interrupted
+from launchers.crew import Crew, Stopped
 from launchers.job import Job
 from launchers.link import Route
 from trainers.config import handoff
-from trainers.config.errors import RunError
+from trainers.config.errors import RunError, interrupt_once_on
 from trainers.config.handoff import Failure
 
 NODE_INDEX = '"$SLURM_PROCID"'
@@ -39,7 +40,8 @@ def outcome_file(job: Job, job_id: str) -> Path:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _interrupt_once)
+    interrupt_once_on(signal.SIGTERM)
+    signal.signal(signal.SIGUSR1, lambda *_: interrupted.set())  # the warning of the time limit
     job = Job.from_json(json.loads(Path(sys.argv[1]).read_text()))
     with os.fdopen(int(sys.argv[2]), "rb") as unsourced:
         pairs = [entry.partition(b"=")[::2] for entry in unsourced.read().split(b"\0") if entry]
@@ -51,9 +53,13 @@ def main() -> None:
     except RunError as error:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
-        failure = Failure.of(RunError(f"Slurm has stopped the job, as on scancel or at its time limit. {interrupt}"))
+        cause = _requeue(interrupt) if interrupted.is_set() else "Slurm has stopped the job."
+        failure = Failure.of(RunError(f"{cause} {interrupt}"))
+        if not interrupted.is_set() and _is_requeued():  # as after preemption
+            print("Slurm has stopped the job, and queued it again.", flush=True)
+            return
     if failure:
-        print(f"{shell.ERROR}{failure.message}", flush=True)
+        print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
     path = outcome_file(job, os.environ["SLURM_JOB_ID"])
     if path.parent.exists():
         path.with_suffix(".partial").write_text(
@@ -63,9 +69,22 @@ def main() -> None:
     sys.exit(failure.exit_status if failure else 0)
 
 
-def _interrupt_once(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # scancel sends two
-    raise KeyboardInterrupt
+def _requeue(interrupt: KeyboardInterrupt) -> str:
+    """Ends this process. If the job cannot be requeued, it returns why."""
+    if not (isinstance(interrupt, Stopped) and interrupt.has_saved):  # it would go round for ever
+        return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
+    print("The time limit is near. The run is saved, and the job is queued again.", flush=True)
+    answer = subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], capture_output=True, text=True)
+    if answer.returncode == 0:
+        sys.exit(0)
+    return f"Slurm does not requeue the job ({answer.stderr.strip()})."
+
+
+def _is_requeued() -> bool:
+    argv = ["squeue", "--noheader", "--Format=RestartCnt", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+    count = subprocess.run(argv, capture_output=True, text=True).stdout.strip()
+    return count.isdigit() and int(count) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 if __name__ == "__main__":

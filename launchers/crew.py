@@ -13,8 +13,17 @@ from launchers.base import Summary, interrupted
 from launchers.job import Job
 from launchers.link import Inbox, Link, Route
 from trainers.config import inputs
-from trainers.config.errors import ConfigError, RunError
+from trainers.config.errors import ConfigError, Crash, RunError
 from trainers.config.handoff import Failure
+
+ECHO_SECONDS = 2  # to wait for the failure that another is only the echo of
+RESTART_SECONDS = 3
+
+
+class Stopped(KeyboardInterrupt):
+    """The run was asked to stop, and has."""
+
+    has_saved = False  # a checkpoint, since it last started
 
 
 class Crew:
@@ -32,14 +41,33 @@ class Crew:
         self._job, self._routes, self._say = job, routes, say
         self._is_remote, self._is_relayed, self._is_joining = is_remote, is_relayed, is_joining
         self._size = sum(len(route.nodes) for route in routes)
+        self._reset()
+
+    def _reset(self) -> None:
         self._token = secrets.token_hex(8)
         self._inbox: Inbox = queue.SimpleQueue()
         self._links: dict[int, Link] = {}  # by node
         self._names: dict[int, str] = {}  # of the nodes that have spoken
         self._failures: list[Failure] = []
-        self._has_started = False
+        self._has_started, self._last_ping = False, 0.0
 
     def run(self) -> Summary:
+        most, restarts = 0 if self._is_joining else self._job.config.launcher.max_restarts, 0
+        while True:
+            try:
+                return self._attempt()
+            except RunError as error:
+                # A node that was there before and cannot be reached now may be on its way back.
+                is_passing = isinstance(error, Crash) or (restarts and len(self._names) < self._size)
+                if restarts == most or not is_passing:
+                    raise
+                restarts += 1
+                self._say(f"warning: {error}\nRestart {restarts} of {most}, from the last checkpoint.")
+            if interrupted.wait(RESTART_SECONDS * restarts):
+                raise KeyboardInterrupt
+            self._reset()
+
+    def _attempt(self) -> Summary:
         with self._connected():
             surveys = self._survey(is_for_run=True)
             first = surveys[0]
@@ -52,7 +80,22 @@ class Crew:
             place = {"address": address, "port": first.port, "first_device": first.first_device}
             self._has_started = True
             self._send("start", **place, ranks=ranks, mirrored=mirrored)
-            return self._hear("done", is_patient=True)[0]["summary"]
+            return self._outcome()
+
+    def _outcome(self) -> Summary:
+        answers: dict[int, wire.Message] = {}
+        try:
+            self._hear("done", answers, is_patient=True)
+        except KeyboardInterrupt:
+            self._say("Saving and stopping. Ctrl-C again stops at once.")
+            self._send("stop")
+            self._hear("done", answers, is_patient=True, is_stopping=True)
+        if not any(answer["is_interrupted"] for answer in answers.values()):
+            return answers[0]["summary"]
+        saved = "".join(f"It is saved at step {step}. " for step in answers[0]["saved"])
+        stopped = Stopped(f"{saved}To go on, rerun with output_dir={shell.quote(str(self._job.folder))}")
+        stopped.has_saved = answers[0]["has_saved"]
+        raise stopped if self._job.config.command == "train" else KeyboardInterrupt
 
     def look(self) -> list[survey.Survey]:
         """What the nodes have. It starts no worker, and leaves the run's folder alone."""
@@ -67,16 +110,16 @@ class Crew:
                 self._links |= dict.fromkeys(route.nodes, link)
             yield
         except RunError as error:
-            if isinstance(error, ConfigError):
-                self._send("discard")
+            if self._has_started and not isinstance(error, ConfigError):
+                self._linger(ECHO_SECONDS)
+            self._send("discard" if isinstance(error, ConfigError) else "abort")
             self._disconnect()
-            # Later failures are usually the first one's echo on other ranks.
-            raise min(self._failures, key=lambda failure: failure.time, default=Failure.of(error)).error() from None
-        except KeyboardInterrupt:
+            raise min(self._failures, key=lambda f: (f.is_echo, f.time), default=Failure.of(error)).error() from None
+        except KeyboardInterrupt as interrupt:
+            if not isinstance(interrupt, Stopped):
+                self._send("abort")
             self._disconnect()
-            folder_key = f"output_dir={shell.quote(str(self._job.folder))}"
-            is_resumable = self._has_started and self._job.config.command == "train"
-            raise KeyboardInterrupt(f"To go on, rerun with {folder_key}" if is_resumable else "") from None
+            raise
         self._disconnect()
 
     def _survey(self, is_for_run: bool) -> list[survey.Survey]:
@@ -86,7 +129,7 @@ class Crew:
         modes = {"is_remote": self._is_remote, "is_joining": self._is_joining, "is_for_run": is_for_run}
         self._send("survey", job=self._job.to_json(), nodes=self._size, token=self._token, **modes)
         surveys = [survey.Survey(**answer) for answer in self._hear("survey")]
-        if self._is_remote:
+        if self._is_remote and self._job.config.command != "doctor":  # which is there to show how they differ
             survey.check_alike([self._names[i] for i in range(self._size)], surveys, inputs.digests(self._job.config))
         return surveys
 
@@ -122,13 +165,23 @@ class Crew:
             if set(link.route.nodes) <= self._names.keys():  # before that, a shell is reading
                 link.send({"kind": kind, **content})
 
-    def _hear(self, kind: str, is_patient: bool = False) -> list[wire.Message]:
+    def _hear(
+        self,
+        kind: str,
+        answers: dict[int, wire.Message] | None = None,
+        is_patient: bool = False,
+        is_stopping: bool = False,
+    ) -> list[wire.Message]:
         """Each node's next answer, which must be of that kind."""
-        answers: dict[int, wire.Message] = {}
+        answers = {} if answers is None else answers
         minutes, start = self._job.config.hw.timeout_minutes, time.monotonic()
         while len(answers) < self._size:
-            if interrupted.is_set():
+            if interrupted.is_set() and not is_stopping:
                 raise KeyboardInterrupt
+            if kind != "hello" and self._is_remote and time.monotonic() - self._last_ping > 1:
+                self._last_ping = time.monotonic()
+                for link in dict.fromkeys(self._links.values()):
+                    link.ping()
             if not is_patient and time.monotonic() - start > max(minutes * 60, 120):
                 silent = min(set(range(self._size)) - answers.keys())
                 raise RunError(f"{self._name(silent)} does not answer. Check its set-up scripts and file systems.")
@@ -162,19 +215,31 @@ class Crew:
         if link.has_own_error():
             return ConfigError(link.last_words())
         if index in self._names:
-            error = RunError(f"{self._name(index) if link.route.host else 'A node'} was lost: {link.last_words()}")
+            error = Crash(f"{self._name(index) if link.route.host else 'A node'} was lost: {link.last_words()}")
             self._failures.append(dataclasses.replace(Failure.of(error), time=0.0))  # the cause of what others saw
             return error
         where = link.route.host or ("the nodes" if self._is_remote else "this machine")
         return ConfigError(f"Cannot start on {where}: {link.last_words().rstrip('.')}. {_advice(link.last_words())}")
 
+    def _linger(self, seconds: float) -> None:
+        """Hear what else has gone wrong, before an abort adds to it."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0 and (self._size > 1 or not self._inbox.empty()):
+            with contextlib.suppress(queue.Empty):
+                index, message = self._inbox.get(timeout=left)
+                if (said := message.pop("kind")) == "closed":
+                    self._loss_of(index)
+                self._note(index, said, message)
+
     def _disconnect(self) -> None:
         links = dict.fromkeys(self._links.values())
         for link in links:
             link.hang_up(is_heard=set(link.route.nodes) <= self._names.keys())
-        deadline = time.monotonic() + torchrun.GRACE_SECONDS + 5
+        deadline = time.monotonic() + torchrun.ABORT_SECONDS + 20
+        while not all(link.is_closed for link in links) and time.monotonic() < deadline:
+            time.sleep(0.02)
         for link in links:
-            link.wait(max(0.0, deadline - time.monotonic()))
+            link.kill()
         while not self._inbox.empty():
             index, message = self._inbox.get()
             self._note(index, message.pop("kind"), message)

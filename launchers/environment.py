@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launchers.job import Job
 from trainers.config import handoff
-from trainers.config.compose import HIDDEN
+from trainers.config.hidden import HIDDEN
 from trainers.config.schema import HardwareConfig
 
 PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")
@@ -36,7 +36,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
     for name, value in wanted.items():
         is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
         if value == HIDDEN:
-            continue  # it came with the environment
+            continue  # as when a batch script is submitted by hand; the shell must have it
         if name in PATH_LISTS:
             added[name] = prepend(value, present.get(name))
         elif is_typed or not (name in present or _SYNONYMS.get(name) in {*present, *wanted}):
@@ -61,6 +61,8 @@ def confine(hw: HardwareConfig, places: list[int]) -> None:
 
 
 def first_device(hw: HardwareConfig) -> int:
+    if job_id := os.environ.get("SLURM_JOB_ID"):  # Slurm may number every job's devices from 0
+        return int(job_id) % 64
     return min((int(device) for device in _visible(hw) if device.isdigit()), default=0)
 
 

@@ -26,8 +26,6 @@ class External(Launcher):
         if "hw.devices" in job.given and hw.devices != here:
             raise ConfigError(f"hw.devices={hw.devices}, but this node was started with {here}. Leave it out.")
         hw.devices = here
-        if int(os.environ["WORLD_SIZE"]) > here:
-            hw.env = hw.network_env | hw.env
 
     def preview(self) -> dict[str, str]:
         return {

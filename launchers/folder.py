@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trainers.config import handoff
 from trainers.config.errors import ConfigError
@@ -32,7 +34,10 @@ def claim(folder: Path, token: str = "") -> Iterator[None]:
             raise ConfigError(f"Another run is using {folder}. Stop it, or choose another output_dir.") from None
         except OSError:
             pass  # some cluster file systems are mounted without locks
-        _token_file(folder).write_text(token)
+        try:
+            _token_file(folder).write_text(token)
+        except OSError as error:
+            raise _unwritable(folder, error) from None
         yield
 
 
@@ -41,6 +46,18 @@ def is_shared(folder: Path, token: str) -> bool:
         return _token_file(folder).read_text() == token
     except OSError:
         return False
+
+
+def close_summary(folder: Path, status: str) -> dict[str, Any]:
+    """The run's summary. A first rank that was killed has left it `running`, and it then gets `status`."""
+    path = folder / "summary.json"
+    summary = json.loads(path.read_text()) if path.exists() else {}
+    if summary.get("status") == "running":
+        summary["status"] = status
+        with contextlib.suppress(OSError):
+            (partial := path.with_name(".summary.json.partial")).write_text(json.dumps(summary, indent=2) + "\n")
+            partial.replace(path)
+    return summary
 
 
 def discard(folder: Path) -> None:

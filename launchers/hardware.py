@@ -1,19 +1,22 @@
 """Fit a hardware profile to the node that this runs on."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trainers.config.checks import check
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config, HardwareConfig
 from trainers.config.usage import CONF_DIR
 
 PROFILES = {"cpu": "cpu", "cuda": "cuda1", "rocm": "rocm8", "dtk": "dtk8", "ascend": "ascend8"}
+DEVICE_FILES = ("/dev/nvidia0", "/dev/kfd", "/dev/davinci0")
 
 # Asks the workers' own torch: a driver's tools know neither its build nor the device mask.
 _PROBE = """
@@ -29,13 +32,19 @@ print(json.dumps([vendor, count]))
 """
 
 
-def settle(config: Config) -> None:
-    """Check the profile against this node's devices, or under `hw=auto` choose it, beneath the keys that are set."""
+def settle(config: Config) -> list[str]:
+    """Check the profile against this node's devices, or under `hw=auto` choose it. Returns warnings."""
     hw = config.hw
     if hw.vendor == "cpu":
-        return
+        return []
     vendor, count = probe()
+    warnings = []
     if hw.vendor == "auto":
+        is_masked = any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
+        for file in (file for file in DEVICE_FILES if not (count or is_masked) and Path(file).exists()):
+            warnings.append(f"There is a {file}, and torch sees no device. Check the driver and torch's build.")
+        if warnings and config.command == "doctor":
+            raise RunError(warnings[0])
         adopt(config, vendor if count else "cpu")
         check(config)
     elif count and vendor != hw.vendor and {vendor, hw.vendor} != {"rocm", "dtk"}:  # those two are hard to tell apart
@@ -48,6 +57,7 @@ def settle(config: Config) -> None:
             f"hw.devices={count} or hw=auto" if count else f"hw=cpu, or check the driver and torch's {hw.vendor} build"
         )
         raise ConfigError(f"hw.devices={hw.devices} needs as many devices, and torch sees {count}. Use {fix}.")
+    return warnings
 
 
 def probe() -> tuple[str, int]:
@@ -66,6 +76,7 @@ def probe() -> tuple[str, int]:
 
 
 def adopt(config: Config, vendor: str) -> None:
+    """The vendor's profile, beneath the keys that are set."""
     hw = config.hw
     profile: dict[str, Any] = yaml.safe_load((CONF_DIR / "hw" / f"{PROFILES[vendor]}.yaml").read_text())
     for name in {field.name for field in fields(HardwareConfig)} & profile.keys() - {"devices", "setup_scripts"}:

@@ -1,6 +1,7 @@
 """A job is a checked config with its folder. Any launcher can start one."""
 
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from trainers.config import arguments, site
+from trainers.config import arguments, hidden, site
 from trainers.config.checks import check
-from trainers.config.compose import HIDDEN, from_dict, is_secret, new_folder, to_config, to_dict
+from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import idle_keys
 from trainers.config.schema import Config, TrainConfig
@@ -42,11 +43,7 @@ class Job:
 
     def environment(self) -> dict[str, str]:
         """The command's own, with the config's secrets. They travel this way alone, and so reach no file."""
-        hw = self.config.hw
-        known = {name: value for name, value in (hw.network_env | hw.env).items() if value != HIDDEN}
-        secrets = {name: value for name, value in known.items() if is_secret(name, value)}
-        typed = {name: value for name, value in secrets.items() if self.is_typed(name)}
-        return secrets | dict(os.environ) | typed
+        return os.environ | {hidden.VARIABLE: json.dumps(hidden.hide(dataclasses.asdict(self.config))[1])}
 
     def is_typed(self, variable: str) -> bool:
         return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
@@ -56,7 +53,7 @@ class Job:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
-        return cls(**values | {"config": from_dict(values["config"])})
+        return cls(**values | {"config": from_dict(hidden.reveal(values["config"]))})
 
 
 def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None = None) -> Job:

@@ -49,6 +49,9 @@ class Link:
     def send(self, order: wire.Message) -> None:
         self._write(json.dumps(order).encode() + b"\n")
 
+    def ping(self) -> None:
+        self._write(b"\n")
+
     def hang_up(self, is_heard: bool) -> None:
         """Nodes stop when their input closes. A link that has not reached them yet is ended."""
         if not is_heard:
@@ -57,19 +60,22 @@ class Link:
             assert self._process.stdin
             self._process.stdin.close()
 
-    def wait(self, seconds: float) -> None:
-        self._waiter.join(seconds)
+    @property
+    def is_closed(self) -> bool:
+        return not self._waiter.is_alive()
+
+    def kill(self) -> None:
         self._process.kill()
 
     def last_words(self) -> str:
         """Why it closed, as far as it said."""
         noise = self._decoder.noise
-        if own := [line.removeprefix(shell.ERROR) for line in noise if line.startswith(shell.ERROR)]:
+        if own := [line.partition(shell.ERROR)[2] for line in noise if shell.ERROR in line]:
             return own[0]
         return " ".join(noise[-2:]) or f"it ended with status {self._process.returncode}"
 
     def has_own_error(self) -> bool:
-        return any(line.startswith(shell.ERROR) for line in self._decoder.noise)
+        return any(shell.ERROR in line for line in self._decoder.noise)
 
     def _write(self, content: bytes) -> None:
         assert self._process.stdin

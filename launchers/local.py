@@ -13,6 +13,7 @@ from launchers.base import Launcher, Summary, Turn
 from launchers.crew import Crew
 from launchers.job import Job
 from launchers.link import Route
+from trainers.config.errors import RunError
 from trainers.config.schema import HardwareConfig
 
 CPU_JOBS = 4  # side by side by default; each needs its own memory
@@ -65,12 +66,13 @@ class Places:
         self._running, self._most = 0, jobs[0].config.sweep.max_jobs
         self._cpu_jobs = min(self._most or CPU_JOBS, len(jobs))
         self._free = {"cpu": list(range(len(os.sched_getaffinity(0))))}
-        if others := [job for job in jobs if job.config.hw.vendor != "cpu"]:
-            job = copy.deepcopy(others[0])
+        for profile in {job.config.hw.vendor: job for job in jobs if job.config.hw.vendor != "cpu"}.values():
+            job = copy.deepcopy(profile)
             job.config.hw.devices = None
-            (found,) = Crew(job, [route(job)], print).look()
-            if found.vendor != "cpu":
-                self._free["accelerator"] = list(range(found.devices))
+            with contextlib.suppress(RunError):  # the jobs that it concerns will say so themselves
+                (found,) = Crew(job, [route(job)], print).look()
+                if found.vendor != "cpu":
+                    self._free["accelerator"] = list(range(found.devices))
         self._sizes = {kind: len(places) for kind, places in self._free.items()}
 
     def take(self, launcher: Launcher, held: contextlib.ExitStack) -> None:

@@ -72,6 +72,15 @@ def knock(candidates: list[str], port: int, token: str) -> dict[str, str]:
         return {address: own for address, own in zip(candidates, pool.map(try_one, candidates), strict=True) if own}
 
 
+def towards(host: str, nodes: int) -> str:
+    """This node's address on the way to a host, found without sending anything."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback or nodes == 1:
+            return own
+    return addresses(None)[0]
+
+
 def interface_of(address: str) -> str | None:
     return _interfaces().get(address)
 

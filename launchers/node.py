@@ -1,16 +1,16 @@
 """What runs on each node under every launcher, once the set-up scripts have been sourced.
 
-It takes three orders in turn: `survey`, `knock` and `start`. When its standard input closes, it stops its workers
-and ends, so no worker outlives a launcher, however that died.
+It takes three orders in turn: `survey`, `knock` and `start`. When its standard input closes or falls silent, it has
+its workers save and stop, so no worker outlives a launcher, however that died.
 """
 
 import contextlib
 import json
+import math
 import os
 import queue
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -25,6 +25,8 @@ from trainers.config import handoff, inputs
 from trainers.config.errors import RunError
 from trainers.config.handoff import Failure, Mailbox
 
+SILENCE_SECONDS = 120  # from a launcher on another machine, after which it is taken for lost
+
 
 class Dismissed(Exception):
     """The launcher has no more orders."""
@@ -33,10 +35,12 @@ class Dismissed(Exception):
 class Node:
     def __init__(self, index: int, stack: contextlib.ExitStack) -> None:
         self._index, self._stack = index, stack
-        self._orders: queue.SimpleQueue[wire.Message | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
         self._made: Path | None = None  # the run's folder, if it was not there before
         self._sent: dict[Path, int] = {}  # how much of each log the launcher has
-        signal.signal(signal.SIGTERM, lambda *_: self._orders.put(None))
+        self._last_heard, self._patience = time.monotonic(), math.inf
+        self._is_dismissed = False
+        signal.signal(signal.SIGTERM, lambda *_: self._orders.put({"kind": "stop"}))
         threading.Thread(target=self._listen, daemon=True).start()
 
     def serve(self) -> None:
@@ -47,16 +51,21 @@ class Node:
             self._run(self._order())
         except RunError as error:
             self._fail(Failure.of(error))
-        self._order()  # only the launcher knows how the run as a whole has ended
+        while not self._is_dismissed:  # only the launcher knows how the run as a whole has ended
+            self._next_order()
 
     def _survey(self, order: wire.Message) -> None:
         job = self._job = Job.from_json(order["job"])
         self._nodes, self._token, self._is_joining = order["nodes"], order["token"], order["is_joining"]
         hw = job.config.hw
+        if self._is_joining:
+            self._nodes = math.ceil(int(os.environ["WORLD_SIZE"]) / (hw.devices or 1))
+        if order["is_remote"]:
+            self._patience = min(SILENCE_SECONDS, hw.timeout_minutes * 60)
         # The probe needs the library paths and masks that the workers will have.
         self._before = dict(os.environ)
         os.environ.update(environment.additions(job, self._before, self._nodes))
-        hardware.settle(job.config)
+        warnings = hardware.settle(job.config)
         if job.places:
             environment.confine(hw, job.places)
         self._is_first = int(os.environ["RANK"]) == 0 if self._is_joining else self._index == 0
@@ -71,7 +80,7 @@ class Node:
         found = survey.Survey(
             *(hw.vendor, hw.devices or 1, environment.first_device(hw), survey.versions()),
             inputs.digests(job.config) if order["is_remote"] else {},
-            self._fit_process(),
+            warnings + self._fit_process(),
             own if self._nodes > 1 else [network.LOOPBACK],
             self._door.port if self._door else 0,
         )
@@ -91,8 +100,7 @@ class Node:
         self._routes = {address: address for address in order["addresses"]}
         if self._index:
             self._routes = network.knock(order["addresses"], order["port"], self._token)
-        self._is_shared = folder.is_shared(self._job.folder, self._token)
-        self._send("knocked", reached=list(self._routes), is_shared=self._is_shared)
+        self._send("knocked", reached=list(self._routes), is_shared=folder.is_shared(self._job.folder, self._token))
 
     def _run(self, order: wire.Message) -> None:
         job = self._job
@@ -109,71 +117,84 @@ class Node:
         logs = [log, *(handoff.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
         if self._index in order["mirrored"]:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
-        process = torchrun.start([*argv, str(mailbox.path)], self._environment(order), log)
-        try:
-            has_spoken = self._watch(process, mailbox)
-        finally:
-            if process.poll() is None:
-                torchrun.stop(process)
-            self._report(mailbox)
-        if process.returncode and not has_spoken:
-            where = f"See {log} and the logs beside it." if not self._is_joining else log.read_text()[-2000:]
-            raise RunError(f"A worker ended without a word, as when memory runs out. {where}")
-        if process.returncode == 0:
-            summary = job.folder / "summary.json"
-            self._send("done", summary=json.loads(summary.read_text()) if self._is_first and summary.exists() else {})
+        saved = handoff.saved_steps(job.folder)[-1:]
+        workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
+        has_failed = self._watch(workers)
+        summary = folder.close_summary(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
+        if not has_failed:
+            now = handoff.saved_steps(job.folder)[-1:]
+            is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)
+            self._send("done", summary=summary, is_interrupted=is_cut, saved=now, has_saved=now != saved)
 
     def _environment(self, order: wire.Message) -> dict[str, str]:
         hw = self._job.config.hw
         masks = {name: os.environ[name] for name in hw.masks if name in os.environ}
         env = self._before | environment.additions(self._job, self._before, self._nodes, order["first_device"]) | masks
         env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // (hw.devices or 1))))
-        if not self._is_joining and (interface := network.interface_of(self._routes[order["address"]])):
+        own = (
+            network.towards(os.environ["MASTER_ADDR"], self._nodes)
+            if self._is_joining
+            else self._routes[order["address"]]
+        )
+        if interface := network.interface_of(own):
             env.setdefault("GLOO_SOCKET_IFNAME", interface)  # or gloo would go by the hostname
         env["PATH"] = environment.prepend(str(Path(sys.executable).parent), env.get("PATH"))  # for ninja and the like
         for path in filter(None, self._preload.values()):
             env["LD_PRELOAD"] = environment.prepend(path, env.get("LD_PRELOAD"))
         return env
 
-    def _watch(self, process: subprocess.Popen[bytes], mailbox: Mailbox) -> bool:
-        """Until the workers end. Returns whether any has reported a failure."""
-        has_spoken = False
-        while True:
-            has_ended = process.poll() is not None
-            has_spoken |= self._report(mailbox)
-            if has_ended:
-                return has_spoken
-            with contextlib.suppress(queue.Empty):
-                self._order(timeout=0.1)
+    def _watch(self, workers: torchrun.Workers) -> bool:
+        """Until the workers end. Returns whether the run has failed."""
+        has_failed = False
+        while not workers.have_ended:
+            kind = self._next_order()["kind"]
+            for failure in workers.poll():  # first, or a death that came before an abort would pass for its effect
+                self._fail(failure)
+                has_failed = True
+            if kind in ("abort", "discard"):
+                workers.abort()
+                has_failed = True
+            elif kind in ("stop", "closed"):
+                workers.stop(self._job.config.launcher.grace_seconds)
+            self._mirror_logs()
+        return has_failed
 
-    def _report(self, mailbox: Mailbox) -> bool:
+    def _mirror_logs(self) -> None:
         for path, sent in self._sent.items():
             if path.exists() and path.stat().st_size > sent:
                 with path.open("rb") as file:
                     file.seek(sent)
                     self._send("log", name=path.name, text=file.read().decode(errors="surrogateescape"))
                     self._sent[path] = file.tell()
-        failures = mailbox.collect()
-        for failure in failures:
-            self._fail(failure)
-        return bool(failures)
 
     def _fail(self, failure: Failure) -> None:
         self._send("failure", **asdict(failure) | {"time": failure.time - time.time()})  # clocks differ; ages do not
 
-    def _order(self, timeout: float | None = None) -> wire.Message:
-        order = self._orders.get(timeout=timeout)
-        if order is None or order["kind"] == "discard":
-            if order and self._made:
-                self._stack.callback(folder.discard, self._made)
+    def _order(self) -> wire.Message:
+        """The next of the three."""
+        while (order := self._next_order())["kind"] == "none":
+            pass
+        if order["kind"] not in ("survey", "knock", "start"):
             raise Dismissed
+        return order
+
+    def _next_order(self) -> wire.Message:
+        try:
+            order = self._orders.get(timeout=0.1)
+        except queue.Empty:
+            order = {"kind": "closed" if time.monotonic() - self._last_heard > self._patience else "none"}
+        self._is_dismissed |= order["kind"] == "closed"
+        if order["kind"] == "discard" and self._made:
+            self._stack.callback(folder.discard, self._made)
         return order
 
     def _listen(self) -> None:
         with os.fdopen(os.dup(0), "rb") as orders:  # not sys.stdin, whose lock would be held when Python ends
             for line in orders:
-                self._orders.put(json.loads(line))
-        self._orders.put(None)
+                self._last_heard = time.monotonic()
+                if line.strip():  # a blank line only shows that the launcher lives
+                    self._orders.put(json.loads(line))
+        self._orders.put({"kind": "closed"})
 
     def _send(self, kind: str, **content: Any) -> None:
         with contextlib.suppress(OSError):  # the launcher is gone, and the workers must still be stopped

@@ -9,7 +9,7 @@ from launchers import environment, shell, torchrun
 from launchers.base import Launcher
 from launchers.job import Job
 from trainers.config import memory
-from trainers.config.compose import HIDDEN, is_secret
+from trainers.config.hidden import HIDDEN, is_secret
 from trainers.config.layout import check_mesh, describe
 from trainers.config.relevance import ONLINE
 from trainers.config.shape import find_shape
@@ -73,7 +73,7 @@ def variables(job: Job, nodes: int) -> str:
     present = {name: value for name, value in os.environ.items() if name not in environment.PATH_LISTS}
     added = environment.additions(job, present, nodes)
     kept = {name: present[name] for name in hw.env | hw.network_env if name in present and name not in added}
-    shown = {name: HIDDEN if is_secret(name, value) else value for name, value in (added | kept).items()}
+    shown = {name: HIDDEN if is_secret(["hw", "env", name], value) else value for name, value in (added | kept).items()}
     lines = shell.exports(shown, environment.PATH_LISTS)
     lines += [f"# {library} is looked up and preloaded" for library in hw.preload]
     lines += [f"ulimit -n {hw.open_files}"] if hw.open_files else []

@@ -1,5 +1,6 @@
 """The batch script."""
 
+import math
 import re
 
 from launchers import shell
@@ -22,6 +23,9 @@ _RESERVED = {
     "wrap",
     "array",
     "wait",
+    "signal",
+    "test-only",
+    "clusters",
 }
 
 
@@ -29,11 +33,12 @@ def script(job: Job, srun: list[str]) -> str:
     """To be submitted from the run's folder, so that no path of the user's is in a directive."""
     job_file = shell.quote(str(handoff.logs_dir(job.folder) / "job.json"))
     arguments = f'-m launchers.allocation {job_file} "$unsourced" {shell.join(srun)}'
+    ignore = "trap '' USR1  # the warning of the time limit, until Python can take it"
     keep = "exec {unsourced}< <(env -0)  # for srun, since each node sources the set-up scripts itself"
-    options = [
+    lines = [
         f"#SBATCH --{name}{'' if value == 'true' else '=' + _word(value)}" for name, value in directives(job).items()
     ]
-    return "\n".join(["#!/bin/bash", *options, "", keep, *shell.boot(job, arguments), ""])
+    return "\n".join(["#!/bin/bash", *lines, "", ignore, keep, *shell.boot(job, arguments), ""])
 
 
 def directives(job: Job) -> dict[str, str]:
@@ -46,25 +51,31 @@ def directives(job: Job) -> dict[str, str]:
     gres = slurm.gres or (
         f"{hw.gres}:{hw.devices}" if hw.gres and not any("gpus" in name for name in further) else None
     )
+    asked = re.fullmatch(r".*:(\d+)", gres or "")
+    devices = hw.devices or (int(asked[1]) if asked else None)
     values = {
         "job-name": slurm.job_name or job.config.algo.name + ("" if job.number is None else f"-{job.number}"),
         "nodes": job.config.launcher.nodes or 1,
         "ntasks-per-node": 1,
-        "cpus-per-task": slurm.cpus_per_task or (hw.devices or 1) * (1 if hw.device == "cpu" else CPUS_PER_DEVICE),
+        "cpus-per-task": slurm.cpus_per_task or (devices or 1) * (1 if hw.device == "cpu" else CPUS_PER_DEVICE),
         "gres": None if gres == "none" else gres,
         "mem-per-cpu" if is_per_cpu else "mem": slurm.mem_per_cpu if is_per_cpu else slurm.mem,
         **{key: getattr(slurm, key) for key in ("time", "partition", "account", "qos")},
         "output": LOG,
         "open-mode": "append",
         "export": "ALL",
+        "requeue" if slurm.requeue else "no-requeue": "true",
+        "signal": f"B:USR1@{math.ceil(job.config.launcher.grace_seconds)}" if slurm.requeue else None,
     }
-    if hw.vendor == "auto" and not (slurm.cpus_per_task or hw.devices):
+    if hw.vendor == "auto" and not (slurm.cpus_per_task or devices):
         del values["cpus-per-task"]  # the cluster's default
     for name in further:
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise ConfigError(f"slurm.directives.{name} is not a long option of sbatch, such as `constraint`.")
         if any(reserved.startswith(name) for reserved in _RESERVED):  # sbatch takes abbreviations
-            raise ConfigError(f"slurm.directives.{name} is the launcher's to set. For more nodes, set launcher.nodes.")
+            raise ConfigError(
+                f"slurm.directives.{name} is the launcher's to set, or would keep it from following the job."
+            )
     found = {name: str(value) for name, value in (values | further).items() if value not in (None, "false")}
     for name, value in found.items():
         if not value.isprintable():
@@ -72,10 +83,15 @@ def directives(job: Job) -> dict[str, str]:
     return found
 
 
-def output_option(job: Job) -> str:
-    """Slurm reads a `%` in any part of the path as a pattern, unless a backslash is there too."""
+def options(job: Job) -> list[str]:
+    """The directives again, for sbatch's command line. In the script, SBATCH_ variables would beat them."""
+    # Slurm reads a `%` in any part of the path as a pattern, unless a backslash is there too.
     path = str(job.folder / LOG)
-    return "--output=" + (path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%"))
+    output = path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+    return [
+        f"--{name}" + ("" if value == "true" else f"={value}")
+        for name, value in (directives(job) | {"output": output}).items()
+    ]
 
 
 def _word(value: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from launchers.job import Job
 
 BASH = ["bash", "-s"]  # reads the script from its standard input, and leaves what follows to the program it starts
-ERROR = "error: "
+ERROR = "hydra-trainers: error: "  # where other programs write too
 _FAILURES = [
     f"""fail() {{ printf '{ERROR}%s: %s\\n' "$HOSTNAME" "$1" >&2; exit 2; }}""",
     'no_folder() { fail "The working folder $1 is missing. Each node needs it at the same path."; }',

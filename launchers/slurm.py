@@ -16,6 +16,7 @@ from trainers.config.errors import ConfigError, RunError
 from trainers.config.handoff import Failure
 
 LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
+NFS_SECONDS = 65  # for which a client may show a folder as it was
 _ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -83,8 +84,9 @@ class Slurm(Launcher):
                     raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
                 (self._logs / "job.json").write_text(json.dumps(job.to_json()))
                 (job.folder / "job.sbatch").write_bytes(os.fsencode(self._script))
-            options = ("--parsable", sbatch.output_option(job))
-            answer = _call("sbatch", *options, "job.sbatch", cwd=job.folder, env=job.environment())
+            answer = _call(
+                "sbatch", "--parsable", *sbatch.options(job), "job.sbatch", cwd=job.folder, env=job.environment()
+            )
             if answer.returncode:
                 cause = " ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
                 raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. dry_run=true shows what it asks for.")
@@ -102,19 +104,21 @@ class Slurm(Launcher):
 
         def relay() -> None:
             for line in next(lines):
-                if errors or line.startswith(shell.ERROR):
-                    errors.append(line)
+                if shell.ERROR in line:
+                    errors.append(line.partition(shell.ERROR)[2])
                 else:
                     self.say(line)
 
         shown, pause, due = None, 1.0, 0.0
-        while not outcome.exists():
+        while not _is_there(outcome):
             if interrupted.wait(0.2):
                 raise KeyboardInterrupt
             relay()
             if time.monotonic() > due:
                 if not (state := _state(job_id)):
-                    time.sleep(1)  # for a network file system to show the last writes
+                    deadline = time.monotonic() + (NFS_SECONDS if _has_completed(job_id) else 1)
+                    while not _is_there(outcome) and time.monotonic() < deadline:
+                        time.sleep(0.5)
                     break
                 if state != shown and state.startswith("PENDING") and pause > 1:
                     self.say(f"Slurm job {job_id} is waiting: {(shown := state).partition(' ')[2]}")
@@ -126,7 +130,7 @@ class Slurm(Launcher):
                 raise Failure(**found["failure"]).error()
             return found["summary"]
         if errors:  # from the script, before Python started
-            raise ConfigError(errors[0].removeprefix(shell.ERROR))
+            raise ConfigError(errors[0])
         cause = f"See {log}." if log.exists() else f"It wrote no log: check that the nodes share {self.job.folder}."
         raise RunError(f"Slurm job {job_id} has ended without a result. {cause}")
 
@@ -142,6 +146,15 @@ def _state(job_id: str) -> str | None:
         return None if "Invalid job id" in answer.stderr else "UNKNOWN"
     state = answer.stdout.strip()
     return state if state and state.split()[0] not in _ENDED else None
+
+
+def _has_completed(job_id: str) -> bool:
+    return "COMPLETED" in _call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").stdout
+
+
+def _is_there(path: Path) -> bool:
+    """By a listing, since NFS remembers that a name was missing."""
+    return path.parent.is_dir() and path in path.parent.iterdir()
 
 
 def _call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:

@@ -54,8 +54,9 @@ def check_alike(names: Sequence[str], surveys: Sequence[Survey], own_inputs: Map
             raise ConfigError(
                 f"{name} has {survey.vendor} devices, and {names[0]} has {first.vendor}. Check its driver."
             )
-        if odd := _differing(first.versions, survey.versions):
-            one, other = (s.versions.get(odd[0], "none") for s in (survey, first))
+        both = first.versions.keys() & survey.versions.keys()  # a missing one is named when it is needed
+        if odd := [library for library in _differing(first.versions, survey.versions) if library in both]:
+            one, other = (s.versions[odd[0]] for s in (survey, first))
             raise ConfigError(f"{name} has {odd[0]} {one}, and {names[0]} has {other}. Install the same on each.")
         for holder, wanted in (("this machine", own_inputs), *zip(names, (s.inputs for s in surveys), strict=True)):
             for key in wanted.keys() - survey.inputs.keys():

@@ -1,6 +1,8 @@
 """The Hydra launcher behind -m: checks every job, then starts each as soon as its launcher has room."""
 
 import contextlib
+import json
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,24 +21,22 @@ from launchers.job import Job, in_sweep, make_job
 from launchers.ranking import Result, table
 from trainers.config import objective
 from trainers.config.arguments import key_of
-from trainers.config.compose import HIDDEN, is_secret
 from trainers.config.errors import ConfigError, RunError, brief
+from trainers.config.hidden import HIDDEN, is_secret
 from trainers.config.relevance import refuse_idle
 
 
 class SweepLauncher(HydraLauncher):
     # A sweeper may launch many batches, and tells nobody of the last. The command calls `conclude`.
     results: ClassVar[list[Result]] = []
+    folder: ClassVar[Path | None] = None
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._loader, self._config = hydra_context.config_loader, config
-        self._folder = Path(config.hydra.sweep.dir)
+        self._folder = SweepLauncher.folder = Path(config.hydra.sweep.dir)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        # Hydra has just written this, secrets and all. Each job's own config.yaml says the same without them.
-        (self._folder / "multirun.yaml").unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
+        _remove_record(self._folder)
         results, launchers = [], {}
         for number, overrides in enumerate(job_overrides, initial_job_idx):
             results.append(Result(number, self._swept(overrides), *self._objective(self._config)))
@@ -57,9 +57,13 @@ class SweepLauncher(HydraLauncher):
                 preview.show(launcher)
             self.results.clear()
             raise SystemExit(0)
-        _run_all(planned)
-        if self._is_search:
-            self._folder.mkdir(parents=True, exist_ok=True)  # the sweeper writes its result there
+        self._note_settings(results)
+        try:
+            _run_all(planned)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(
+                "" if self._is_search else f"To go on, rerun with output_dir={self._folder}"
+            ) from None
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=result.objective)
             for overrides, result in zip(job_overrides, results, strict=True)
@@ -68,6 +72,25 @@ class SweepLauncher(HydraLauncher):
     @property
     def _is_search(self) -> bool:
         return "direction" in self._config.hydra.sweeper
+
+    def _note_settings(self, results: Sequence[Result]) -> None:
+        """A job resumes by its number, and must not be credited with what other settings have trained."""
+        path = self._folder / "jobs.json"
+        known = json.loads(path.read_text()) if path.exists() else {}
+        for result in results:
+            was = known.get(str(result.number), result.settings)
+            if was != result.settings and (self._folder / str(result.number)).exists():
+                self.results.clear()
+                raise ConfigError(
+                    f"Job {result.number} in {self._folder} was `{was}`, and would now be `{result.settings}`. "
+                    "Keep the sweep's order, or choose another output_dir."
+                )
+            known[str(result.number)] = result.settings
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(known, indent=2))
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {self._folder}: {error.strerror}. Choose another output_dir.") from None
 
     def _job(self, number: int, overrides: Sequence[str]) -> Job:
         composed = self._loader.load_sweep_config(self._config, list(overrides))
@@ -93,15 +116,19 @@ class SweepLauncher(HydraLauncher):
         last = {override.key_or_group: override for override in typed}
         fixed = {key for key, override in last.items() if not override.is_sweep_override()}
         own = {
-            key_of(item): item.partition("=")[2] for item in filter_overrides(overrides) if key_of(item) not in fixed
+            key_of(item): _plain(item.partition("=")[2])
+            for item in filter_overrides(overrides)
+            if key_of(item) not in fixed
         }
-        is_hidden = {key for key, value in own.items() if "env." in key and is_secret(key, value)}
+        is_hidden = {key for key, value in own.items() if is_secret(key.split("."), value)}
         return " ".join(f"{key}={HIDDEN if key in is_hidden else value}" for key, value in own.items())
 
 
 def conclude() -> None:
     """Show the table of the sweep, if there was one. Raises RunError if any job failed."""
     results, SweepLauncher.results = SweepLauncher.results, []
+    if SweepLauncher.folder:
+        _remove_record(SweepLauncher.folder)
     if any(result.summary or result.error for result in results):
         print("\n" + "\n".join(table(results)), flush=True)
     if lost := [r for r in results if r.summary.get("status") == "finished" and r.metric not in r.summary["metrics"]]:
@@ -111,6 +138,17 @@ def conclude() -> None:
         kind = ConfigError if all(isinstance(result.error, ConfigError) for result in failed) else RunError
         numbers = ", ".join(str(result.number) for result in failed)
         raise kind(f"{len(failed)} of {len(results)} jobs failed: {numbers}. See above.")
+
+
+def _plain(value: str) -> str:
+    return match[1] if (match := re.fullmatch(r"'([\w./:+-]+)'", value)) else value
+
+
+def _remove_record(folder: Path) -> None:
+    """Hydra writes one, secrets and all. Each job's own config.yaml says the same without them."""
+    with contextlib.suppress(OSError):
+        (folder / "multirun.yaml").unlink(missing_ok=True)
+        folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
 
 
 def _run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
@@ -132,7 +170,7 @@ def _run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
         interrupted.set()
         for end in ends:
             end.wait()
-        raise KeyboardInterrupt(f"To go on, rerun with output_dir={planned[0][0].job.folder.parent}") from None
+        raise
 
 
 def _run(launcher: Launcher, result: Result, held: contextlib.ExitStack) -> None:

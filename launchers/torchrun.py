@@ -1,14 +1,22 @@
 """A node's workers: started, watched and stopped."""
 
+import contextlib
+import dataclasses
 import functools
+import math
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainers.config import handoff
+import psutil
 
-GRACE_SECONDS = 40  # torchrun itself kills its workers after 30
+from trainers.config import handoff
+from trainers.config.errors import Crash
+from trainers.config.handoff import Failure, Mailbox
+
+ABORT_SECONDS = 5  # for workers to close their logs in, once one has failed
 WORKER = ("-m", "trainers.worker")
 
 
@@ -22,23 +30,84 @@ def command(python: str, nodes: int, index: object, devices: object, address: st
     ]
 
 
-def start(argv: Sequence[str], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
-    """Workers report their own errors. torchrun's account of them, a traceback, goes to `log`."""
-    with log.open("a") as stderr:
-        return subprocess.Popen(
-            argv,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stderr=stderr,
-            start_new_session=True,  # so that a signal reaches it once, from here
-            preexec_fn=functools.partial(handoff.die_with_parent, signal.SIGTERM),
-        )
+class Workers:
+    """Under torchrun, or one alone. They are signalled directly, since torchrun would not wait for a long save."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], mailbox: Mailbox, log: Path) -> None:
+        """Workers report their own errors. torchrun's account of them, a traceback, goes to `log`."""
+        self._mailbox, self._log = mailbox, log
+        self._deadline = math.inf
+        self._known: dict[int, psutil.Process | None] = {}
+        self.is_stopping = self._is_aborted = self._has_failed = False
+        with log.open("a") as stderr:
+            self._process = subprocess.Popen(
+                [*argv, str(mailbox.path)],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stderr=stderr,
+                start_new_session=True,  # so that a signal reaches it once, from here
+                preexec_fn=functools.partial(handoff.die_with_parent, signal.SIGTERM),
+            )
+
+    @property
+    def have_ended(self) -> bool:
+        return self._process.returncode is not None
+
+    @property
+    def have_succeeded(self) -> bool:
+        return self._process.returncode == 0
+
+    def stop(self, grace: float) -> None:
+        """Have them save and end."""
+        if not self.is_stopping:
+            self.is_stopping = True
+            self._signal(signal.SIGTERM, grace)
+
+    def abort(self) -> None:
+        if not self._is_aborted:
+            self._is_aborted = True
+            self._signal(handoff.ABORT, ABORT_SECONDS)
+
+    def poll(self) -> list[Failure]:
+        """The failures since the last call. The first aborts the other workers."""
+        status = self._process.poll()
+        is_unasked = not (self._is_aborted or self.is_stopping)
+        dead = [rank for rank, process in self._workers().items() if not _is_alive(process)]
+        failures = self._mailbox.collect()
+        if is_unasked:
+            for rank in dead:
+                if rank in self._mailbox.signed_in():  # asked again, since it may have left just now
+                    crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See {self._log}.")
+                    failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
+        if status and is_unasked and not (failures or self._has_failed):
+            last = self._log.read_text(errors="replace").strip().rpartition("\n")[2] if self._log.exists() else ""
+            failures.append(Failure.of(Crash(f"The workers ended with status {status}. {self._log} ends: {last}")))
+        if failures:
+            self._has_failed = True
+            self.abort()
+        if time.monotonic() > self._deadline:
+            self._process.kill()  # its workers die with it
+        return failures
+
+    def _workers(self) -> dict[int, psutil.Process | None]:
+        present = self._mailbox.signed_in()
+        for rank in present.keys() - self._known.keys():
+            self._known[rank] = None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._known[rank] = psutil.Process(present[rank])
+        return {rank: self._known[rank] for rank in present}
+
+    def _signal(self, number: int, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        for process in filter(None, self._workers().values()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        if not self._known:  # none has begun
+            self._process.terminate()
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+def _is_alive(process: psutil.Process | None) -> bool:
     try:
-        process.wait(GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()  # its workers die with it
-        process.wait()
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from trainers.config.errors import RunError
+from trainers.config.errors import RunError, interrupt_once_on
 from trainers.config.usage import usage
 
 
@@ -11,7 +11,7 @@ def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(usage())
         return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_once_on(signal.SIGTERM)
     try:
         from trainers.command import run  # Hydra is slow to import, and --help does without it
 

@@ -1,5 +1,6 @@
 """The command: Hydra composes the config, and a launcher starts the workers."""
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def run(argv: list[str]) -> None:
     sys.argv[1:] = [*variables.values(), *typed.overrides, *typed.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, where it would print and exit
     compose.register()
+    _warn_of_shadowed(typed.flags)
     Plugins.instance().register(TrainersLauncher)  # an editable install hides it from Hydra's scan
     errors: list[Exception] = []
     try:
@@ -41,6 +43,14 @@ def run(argv: list[str]) -> None:
         raise ConfigError(explain(error)) from error
     finally:
         sweep.conclude()
+
+
+def _warn_of_shadowed(flags: list[str]) -> None:
+    """Hydra looks in the package first, and says nothing of the user's file with the same name."""
+    words = [part for flag in flags for part in flag.split("=", 1)]
+    for folder in (Path(value) for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")):
+        for file in (file for file in folder.rglob("*.yaml") if (CONF_DIR / file.relative_to(folder)).exists()):
+            print(f"warning: {file} is ignored, since a built-in file has its name. Rename it.", file=sys.stderr)
 
 
 def _single_run(composed: DictConfig, errors: list[Exception]) -> None:

@@ -16,6 +16,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "A100": 312, "A800": 312}
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's has a class of its own."""
+    is_worded = isinstance(error, RuntimeError) and any(
+        w in str(error) for w in ("out of memory", "can't allocate memory")
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_worded
+
+
 @dataclass(frozen=True)
 class Device:
     place: torch.device

@@ -1,10 +1,12 @@
 """The `doctor` command: what each node has, whether its devices compute right, and how fast they are."""
 
+import contextlib
 import importlib.metadata
-import importlib.util
 import itertools
 import platform
 import socket
+import sys
+import traceback
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +44,7 @@ def examine(config: Config, device: Device, peers: Peers) -> None:
     precision = device.settle(config.train.precision)
     versions = {"Python": platform.python_version(), **device.runtime()}
     versions_and_gaps = versions | {name: _version(name) for name in (*NEEDED, *OPTIONAL)}
-    problems = [f"{name} is not installed" for name in NEEDED if not versions_and_gaps[name]]
+    problems = [f"{name} cannot be imported" for name in NEEDED if not versions_and_gaps[name]]
     problems += _check_arithmetic(device, precision)
     described = f"{device.name}, {device.total_bytes() / 2**30:.0f} GiB each"
     own = Findings(socket.gethostname(), described, versions_and_gaps, device.measure_flops(precision), problems)
@@ -75,7 +77,12 @@ def _describe(host: str, ranks: list[Findings], precision: str) -> dict[str, str
 
 
 def _version(distribution: str) -> str | None:
-    if not importlib.util.find_spec(distribution.replace("-", "_")):
+    """None unless it can be imported."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            importlib.import_module(distribution.replace("-", "_"))
+    except Exception:  # a library that does not fit the vendor's torch can fail in any way
+        traceback.print_exc()
         return None
     try:
         return importlib.metadata.version(distribution)

@@ -9,10 +9,11 @@ from trainers.checkpoint.export import export
 from trainers.checkpoint.store import Checkpoints
 from trainers.engines.base import ACTOR, Engine
 from trainers.engines.schedule import learning_rate
+from trainers.peers import Stop
 from trainers.reporting.sink import Metrics, Sink
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     context: Context
     algorithm: Algorithm
@@ -20,57 +21,73 @@ class Loop:
     checkpoints: Checkpoints
     sinks: Sequence[Sink]
     steps: int
+    done: int = 0
+    unreported: Metrics | None = None  # of step `done`, until its evaluation is over
 
     def run(self) -> None:
-        if self.checkpoints.step is None and (before := self.algorithm.evaluate(self.engine)):
-            self._report(0, before)
-        config, done = self.context.config, self.checkpoints.step or 0
+        """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
+        self.done = self.checkpoints.step or 0
+        self.unreported = {} if self.checkpoints.step is None else self.checkpoints.unreported
         try:
-            while done < self.steps:
-                metrics = self._step(done + 1)
-                done += 1
-                try:
-                    if _is_due(done, config.eval.every) or done == self.steps:
-                        metrics |= self.algorithm.evaluate(self.engine)
-                finally:
-                    self._report(done, metrics)
-                if _is_due(done, config.checkpoint.every):
-                    self.checkpoints.save(done, self.engine, self.algorithm.state())
+            self._evaluate_and_report()
+            while self.done < self.steps:
+                self.context.peers.stop_if_asked()
+                self.unreported = self._step(self.done + 1)
+                self.done += 1
+                self._evaluate_and_report()
+                if self.checkpoints.is_due(self.done):
+                    self._save()
+        except Stop:
+            if self.done:
+                self._save()
+            raise
         except CannotLearn as reason:
-            self._finish(done)
-            raise CannotLearn(f"{reason} The run is saved at step {done} in {self.context.folder}.") from None
-        self._finish(done)
+            self._report({})
+            self._finish()
+            raise CannotLearn(f"{reason} The run is saved at step {self.done} in {self.context.folder}.") from None
+        self._finish()
 
     def _step(self, step: int) -> Metrics:
         context, timer = self.context, self.context.timer
         lr = learning_rate(context.config.optim, step, self.steps)
         results = []
-        timer.take()  # an evaluation's time belongs to no step
+        timer.take(), context.peers.take_waited()  # an evaluation's time belongs to no step
         with timer("all"):
             for update in self.algorithm.batches(self.engine, step):
                 with timer("update"):
                     result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
                 results.append(_for_role(update.role, result))
         measured = {"loss": 0.0, "grad_norm": 0.0, "timing/update": 0.0} | _means(results) | timer.take()
+        peaks, waits = zip(
+            *context.peers.world.gather((context.device.peak_bytes(), context.peers.take_waited())), strict=True
+        )
         return self.algorithm.metrics(measured) | {
             "lr": lr,
             "updates": sum("grad_norm" in result for result in results),
-            "world_size": context.peers.world.size,
-            "memory/peak_gib": max(context.peers.world.gather(context.device.peak_bytes())) / 2**30,
+            "skipped_updates": self.engine.take_skipped(),
+            "world_size": len(peaks),
+            "memory/peak_gib": max(peaks) / 2**30,
+            "timing/idle": fmean(waits),
         }
 
-    def _report(self, step: int, metrics: Metrics) -> None:
-        for sink in self.sinks:
-            sink.samples(step, self.algorithm.examples)
-            sink.step(step, metrics, self.algorithm.example)
+    def _evaluate_and_report(self) -> None:
+        every = self.context.config.eval.every
+        is_due = self.done in (0, self.steps) or (every and self.done % every == 0)
+        if self.unreported is not None:
+            self._report(self.algorithm.evaluate(self.engine) if is_due else {})
 
-    def _finish(self, step: int) -> None:
-        self.checkpoints.save(step, self.engine, self.algorithm.state())
+    def _report(self, evaluation: Metrics) -> None:
+        metrics, self.unreported = (self.unreported or {}) | evaluation, None
+        for sink in self.sinks if metrics else ():
+            sink.samples(self.done, self.algorithm.examples)
+            sink.step(self.done, metrics, self.algorithm.example)
+
+    def _save(self) -> None:
+        self.checkpoints.save(self.done, self.engine, self.algorithm.state(), self.unreported)
+
+    def _finish(self) -> None:
+        self._save()
         export(self.context.folder / "final", self.context.peers, self.algorithm.writer(self.engine))
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 def _for_role(role: str, result: Metrics) -> Metrics:

@@ -4,7 +4,9 @@ It keeps to what HCCL has: sums of float32, `all_gather` and `broadcast`.
 """
 
 import contextlib
+import itertools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,22 +16,29 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainers.config.errors import ConfigError, RunError
+from trainers.config.errors import ConfigError, Crash
 from trainers.config.schema import HardwareConfig
 from trainers.devices import Device
 
 T = TypeVar("T")
 
 
+class Stop(Exception):
+    """Raised on all ranks at once, when one has been asked to stop."""
+
+
 class Peers:
     """A data-parallel group. `Peers()` is a process on its own."""
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = 0.0) -> None:
-        self.rank, self.size = rank, size
-        self._store, self._timeout = store, timeout
-        self._meetings = self._questions = 0
-        self._last_beat = 0.0
-        self._beat_every = min(1.0, timeout / 10)
+    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = math.inf) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.is_asked_to_stop = False  # on this rank, or on one that it has heard from
+        self._store = store
+        self._patience = 1.1 * timeout + 3  # with others; a rank that hangs is to say so first
+        self._meetings = self._questions = self._rounds = 0
+        self._progress: float | None = None  # when this rank last made some, once it has met the others
+        self._last_beat = self._waited = 0.0
+        self._beat_every = min(0.5, timeout / 10)
 
     @classmethod
     def connect(cls, hw: HardwareConfig) -> "Peers":
@@ -44,13 +53,15 @@ class Peers:
     def meet(self, backend: str | None, device: Device) -> None:
         """Once every rank has its files, so that no download counts against a collective's timeout."""
         self.wait()
+        self._progress = time.monotonic()
         if self._store is not None and not dist.is_initialized():
-            timeout = timedelta(seconds=device.group_timeout(self._timeout))
+            timeout = timedelta(seconds=device.group_timeout(self._patience))
             store = dist.PrefixStore("group", self._store)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
 
     def leave(self) -> None:
         self.wait()
+        self._progress = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -71,11 +82,41 @@ class Peers:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_launched(self) -> bool:
+        return self.world._store is not None
+
     def beat(self) -> None:
-        """Show progress to ranks that wait. Cheap enough to call for every token."""
-        if self.size > 1 and time.monotonic() - self._last_beat > self._beat_every:
-            self._last_beat = time.monotonic()
+        """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
+        now = time.monotonic()
+        self._progress = self._progress and now
+        if self.size > 1 and now - self._last_beat > self._beat_every:
+            self._last_beat = now
             self._store.add("beats", 1)
+            self.is_asked_to_stop |= self._store.add("stop", int(self.is_asked_to_stop)) > 0
+
+    def silence(self) -> float:
+        """Seconds since this rank last made progress, or waited for others."""
+        return time.monotonic() - self._progress if self._progress else 0.0
+
+    def stop_if_asked(self) -> None:
+        self.wait()
+        if any(self.gather(self.is_asked_to_stop)):
+            raise Stop
+
+    def claims(self) -> Callable[[], int]:
+        """A new counter from 0 that all ranks draw on, each number once. They must all wait before the next."""
+        if self.size == 1:
+            return itertools.count().__next__
+        self._rounds += 1
+        if self.is_first:
+            self._store.delete_key(f"claims/{self._rounds - 1}")
+        return lambda: self._store.add(f"claims/{self._rounds}", 1) - 1
+
+    def take_waited(self) -> float:
+        """The seconds spent in `wait` since the last call."""
+        seconds, self._waited = self._waited, 0.0
+        return seconds
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -83,7 +124,7 @@ class Peers:
         is_over = threading.Event()
 
         def keep_beating() -> None:
-            while self.size > 1 and not is_over.wait(self._beat_every):
+            while not is_over.wait(self._beat_every):
                 self.beat()
 
         threading.Thread(target=keep_beating, daemon=True).start()
@@ -97,7 +138,9 @@ class Peers:
         if self.size > 1:
             self._meetings += 1
             self._store.add("arrivals", 1)
+            start = time.monotonic()
             self._until(lambda: self._store.add("arrivals", 0) >= self._meetings * self.size)
+            self._waited += time.monotonic() - start
 
     def ask_first(self, question: Callable[[], T]) -> T:
         """The first rank's answer, which must be JSON, or the mistake that it finds, on every rank."""
@@ -117,23 +160,32 @@ class Peers:
         return answer
 
     def _until(self, has_happened: Callable[[], bool]) -> None:
-        beats, since, pause = None, time.monotonic(), 0.001
+        beats, since, pause = None, time.monotonic(), 0.0002
         while not has_happened():
             if (latest := self._store.add("beats", 0)) != beats:
                 beats, since = latest, time.monotonic()
-            elif time.monotonic() - since > self._timeout:
-                raise RunError(
-                    f"Rank {self.rank} waited {self._timeout:.0f} s for ranks that showed no progress. "
-                    "If they are slow and not hung, raise hw.timeout_minutes."
-                )
+            elif time.monotonic() - since > self._patience:
+                raise self._hang()
+            self._progress = self._progress and time.monotonic()
             time.sleep(pause)
-            pause = min(2 * pause, 0.05)
+            pause = min(1.5 * pause, 0.02)
+
+    def _hang(self) -> Crash:
+        """For a rank that is too far gone to tell of it. All others give up at about this time."""
+        self._store.set(f"waiting/{self.rank}", "")
+        time.sleep(1)
+        silent = ", ".join(str(rank) for rank in range(self.size) if not self._store.check([f"waiting/{rank}"]))
+        return Crash(
+            f"Rank {silent} has made no progress for {self.timeout:.0f} s. If it is slow and not hung, raise "
+            "hw.timeout_minutes. Its stack is at the end of its file in logs/, unless it is frozen."
+        )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+        self._progress = self._progress and time.monotonic()
         return values
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -173,7 +225,7 @@ class _Part(Peers):
     def __init__(self, world: Peers, members: range) -> None:
         super().__init__(members.index(world.rank), len(members))
         self._world, self._members = world, members
-        for name in ("meet", "beat", "busy", "wait", "ask_first"):
+        for name in ("meet", "beat", "busy", "wait", "ask_first", "stop_if_asked", "take_waited"):
             setattr(self, name, getattr(world, name))
 
     @property

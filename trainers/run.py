@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import math
+import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,14 @@ from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.checkpoint.store import Checkpoints
 from trainers.config import memory
 from trainers.config.compose import to_dict
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, RunError, brief
 from trainers.config.layout import check_mesh, describe
 from trainers.config.schema import Config, TrainConfig
 from trainers.config.targets import load_target
-from trainers.devices import Device
+from trainers.devices import Device, is_out_of_memory
 from trainers.engines.base import Engine
 from trainers.loop import Loop
-from trainers.peers import Peers
+from trainers.peers import Peers, Stop
 from trainers.reporting.console import Display, show_plan
 from trainers.reporting.jsonl import Records
 from trainers.reporting.sink import Sink
@@ -48,17 +49,16 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
     peers = peers.data_parallel(config.engine.tp, config.engine.pp)
     context = Context(config, folder, device, peers, Timer(device))
     with _algorithm(context) as algorithm:
+        checkpoints.confirm(algorithm.sources())
         peers.meet(config.hw.backend, device)
         steps = _length(config.train, algorithm.rows)
         if checkpoints.step and checkpoints.step > steps:
             raise ConfigError(f"{folder} is at step {checkpoints.step}, past this run's {steps}. Raise train.steps.")
         notes = _settle_engine(context, algorithm) | dict(notes or {})
-        device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
-        engine = load_target("engine._target_", config.engine._target_)(config, device, peers, algorithm.roles())
-        context.release()
-        device.allow_tf32(config.train.tf32)
-        if (state := checkpoints.restore(engine)) is not None:
-            algorithm.load_state(state)
+        with peers.busy():
+            engine = _engine(context, algorithm)
+            if (state := checkpoints.restore(engine)) is not None:
+                algorithm.load_state(state)
         peers.wait()  # no rank has found a mistake, so the folder may change
         if peers.is_first:
             if checkpoints.step == steps:
@@ -66,7 +66,12 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
             else:
                 _record(config, folder / "config.yaml", is_resumed=checkpoints.step is not None)
             show_plan(_plan(context, algorithm, engine, steps, checkpoints.step) | notes)
-        with _sinks(context, steps, checkpoints.step) as sinks:
+        with (
+            contextlib.suppress(Stop),
+            _saving_on_signals(peers),
+            _sinks(context, steps, checkpoints) as sinks,
+            _advising(config),
+        ):
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
 
 
@@ -80,6 +85,43 @@ def _algorithm(context: Context) -> Iterator[Algorithm]:
             check_mesh(context.config.engine, None, (algorithm.demand() or [None])[0])
             algorithm.fetch()
         yield algorithm
+
+
+def _engine(context: Context, algorithm: Algorithm) -> Engine:
+    config, device = context.config, context.device
+    device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
+    with _advising(config):
+        engine = load_target("engine._target_", config.engine._target_)(
+            config, device, context.peers, algorithm.roles()
+        )
+    context.release()
+    device.allow_tf32(config.train.tf32)
+    return engine
+
+
+@contextlib.contextmanager
+def _advising(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"Out of memory under engine={config.engine.name} ({brief(error)}). Try {memory.remedies(config)}."
+        ) from error
+
+
+@contextlib.contextmanager
+def _saving_on_signals(peers: Peers) -> Iterator[None]:
+    def ask(*_: object) -> None:
+        peers.world.is_asked_to_stop = True
+
+    before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():  # a second signal must not undo an orderly end
+            signal.signal(number, (lambda *_: None) if peers.world.is_asked_to_stop and peers.is_launched else handler)
 
 
 def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
@@ -147,7 +189,9 @@ def _plan(
 
 
 @contextlib.contextmanager
-def _sinks(context: Context, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
+def _sinks(context: Context, steps: int, checkpoints: Checkpoints) -> Iterator[list[Sink]]:
+    # The last step that the records are to keep.
+    resumed = checkpoints.step and checkpoints.step - (checkpoints.unreported is not None)
     sinks: list[Sink] = []
     status = "failed"
     try:
@@ -165,9 +209,10 @@ def _sinks(context: Context, steps: int, resumed: int | None) -> Iterator[list[S
     except CannotLearn:
         status = "stopped"
         raise
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Stop):
         status = "interrupted"
         raise
     finally:
-        for sink in sinks:
-            sink.close(status)
+        with context.peers.busy(), contextlib.suppress(*[OSError] * (status == "failed")):  # as on a full disk
+            for sink in sinks:
+                sink.close(status)

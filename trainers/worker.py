@@ -1,17 +1,27 @@
 """What torchrun starts for each device. It keeps the terminal clean, and leaves its error for the launcher."""
 
+import contextlib
+import errno
+import faulthandler
 import io
 import logging
 import os
+import re
 import signal
 import sys
-import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 from trainers.config import handoff
-from trainers.config.errors import RunError, brief
+from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
+
+_BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error", re.IGNORECASE)
+
+
+class Aborted(BaseException):
+    """Another rank has failed."""
 
 
 class Worker:
@@ -19,27 +29,27 @@ class Worker:
         self._mailbox, self._rank = mailbox, int(os.environ["RANK"])
         self._log: Path | None = None
 
-    def main(self) -> int:
+    def main(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to save
+        signal.signal(handoff.ABORT, _abort)
+        self._mailbox.sign_in(self._rank)
         try:
             self._work()
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
+        except (KeyboardInterrupt, Aborted):
+            self._end(128 + signal.SIGINT)
         except (Exception, SystemExit) as error:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            traceback.print_exc()
-            if isinstance(error, RunError):
-                failure = Failure.of(error)
-            else:
-                where = f"\nIts traceback is in {self._log}" if self._log else ""
-                failure = Failure(f"Rank {self._rank} failed with {brief(error)}{where}", 1, time.time())
-            self._mailbox.post(self._rank, failure)
-            return failure.exit_status
-        return 0
+            for number in (signal.SIGTERM, handoff.ABORT):
+                signal.signal(number, signal.SIG_IGN)
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            self._fail(self._failure(error))
+        self._end(0)
 
     def _work(self) -> None:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
         from trainers.devices import Device
         from trainers.peers import Peers
+        from trainers.watchdog import watch
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -59,8 +69,33 @@ class Worker:
         else:
             from trainers.run import prepare, train
 
+            watch(peers, self._fail)
             (prepare if config.command == "prepare" else train)(config, folder, device, peers, notes)
         peers.leave()
+
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, RunError):
+            return Failure.of(error)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return Failure.of(RunError(f"The disk is full ({brief(error)}). Make room, and run the command again."))
+        where = f"\nIts traceback is in {self._log}" if self._log else ""
+        return Failure.of(
+            Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), bool(_BROKEN_LINK.search(brief(error)))
+        )
+
+    def _fail(self, failure: Failure) -> NoReturn:
+        try:
+            self._mailbox.post(self._rank, failure)
+        finally:
+            self._end(failure.exit_status)
+
+    def _end(self, status: int) -> NoReturn:
+        try:
+            self._mailbox.sign_out(self._rank)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)  # the interpreter's teardown can hang on a process group whose other ranks are gone
 
     def _open_log(self, folder: Path) -> None:
         from trainers.reporting.console import Notices
@@ -71,6 +106,8 @@ class Worker:
             os.dup2(file.fileno(), sys.stderr.fileno())
             if self._rank > 0:
                 os.dup2(file.fileno(), sys.stdout.fileno())
+        faulthandler.enable()
+        faulthandler.register(handoff.ABORT, chain=True)  # shows where it was, even if Python never runs again
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A response that the terminal cannot show must not end the run.
             sys.stdout.reconfigure(errors="replace", line_buffering=True)
@@ -81,12 +118,11 @@ class Worker:
             logger.addHandler(Notices())
 
 
+def _abort(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise Aborted
+
+
 if __name__ == "__main__":
     handoff.die_with_parent()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = Worker(Mailbox(Path(sys.argv[1]))).main()
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)  # the interpreter's teardown can hang on a process group whose other ranks are gone
+    Worker(Mailbox(Path(sys.argv[1]))).main()

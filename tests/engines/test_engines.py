@@ -13,7 +13,7 @@ pytestmark = pytest.mark.launch
 # Packs so small that ranks have different numbers of them.
 UNEVEN = "train.micro_tokens=24"
 CASES = {
-    "sft": ["SFT", "train.batch_size=5", UNEVEN, "data.eval=${data.train}", "optim.weight_decay=0.1"],
+    "sft": ["SFT", "train.batch_size=5", UNEVEN, "data.eval=${data.train}", "eval.every=1", "optim.weight_decay=0.1"],
     "dapo": ["RL", UNEVEN, "train.mini_batch_size=2", "model.gradient_checkpointing=true"],
     "ppo": [
         "RL",

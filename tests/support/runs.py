@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -77,7 +78,9 @@ def on_ranks(ranks, runs):
         env = os.environ | environment.additions(made, os.environ, 1) | {"OMP_NUM_THREADS": "1"}
         result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=900)
     if result.returncode:
-        trace = [line for line in result.stderr.splitlines() if line.startswith("[rank")] or [result.stderr[-6000:]]
+        trace = [line for line in result.stderr.splitlines() if re.match(r"\[rank\d+\]: +[^ ^~]", line)] or [
+            result.stderr[-6000:]
+        ]
         pytest.fail("\n".join([result.stdout[-1500:], *trace[-120:]]), pytrace=False)
 
 
@@ -145,7 +148,7 @@ def weights(folder):
 
 def results(folder):
     """The metrics that must not depend on the layout."""
-    varying = ("timing/", "memory/", "world_size", "rollout/logprob_gap")
+    varying = ("timing/", "memory/", "world_size", "mfu", "rollout/logprob_gap")
     return [
         {key: value for key, value in row.items() if not key.startswith(varying) and not key.endswith("_tps")}
         for row in metrics(folder)

@@ -117,6 +117,10 @@ class Algorithm(ABC):
         yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).stock, weights)
         deque(weights, maxlen=0)  # the others take their part in gathering it here
 
+    def sources(self) -> dict[str, Any]:
+        """What a resume must find the same, by how a message would call it."""
+        return {"the number of rows": self.rows, "the fingerprint of the model": self.context.model.fingerprint()}
+
     def demand(self) -> tuple[Shape, int] | None:
         """For the estimate of memory: the model's shape, and the longest sequence."""
         shape = self.context.model.shape

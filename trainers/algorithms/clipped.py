@@ -10,9 +10,10 @@ from trainers.algorithms.advantages import overlong_penalty
 from trainers.algorithms.losses import policy_loss, sequence_mean, weigh
 from trainers.algorithms.online import OnlineAlgorithm, spread
 from trainers.algorithms.rollouts import Group
+from trainers.config.memory import remedies
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, share
-from trainers.engines.base import ACTOR, Engine, Role
+from trainers.engines.base import ACTOR, DoesNotFit, Engine, Role
 from trainers.models.causal_lm import Scores
 from trainers.reporting.jsonl import write_rollouts
 
@@ -21,7 +22,14 @@ log = logging.getLogger(__name__)
 REFERENCE = "reference"
 LOSS_METRICS = ("actor/pg_loss", "actor/pg_clipfrac", "actor/ppo_kl", "actor/kl_loss")
 
-Shares = Sequence[list[Sample]]  # this rank's part of each mini-batch
+
+class Share(list[Sample]):
+    """This rank's part of a mini-batch."""
+
+    is_unfit = False  # one of its sequences is too large for the rank's memory
+
+
+Shares = Sequence[Share]
 
 
 class ClippedPolicy(OnlineAlgorithm):
@@ -51,7 +59,7 @@ class ClippedPolicy(OnlineAlgorithm):
 
     def mini_batches(
         self, groups: Sequence[list[Sample]], is_needed: Callable[[Sample], bool] = lambda _: True
-    ) -> list[list[Sample]]:
+    ) -> list[Share]:
         """This rank's share of each mini-batch that has any loss, weighted as parts of the whole.
 
         A sample that is not needed counts in the weights, and is not computed.
@@ -65,17 +73,17 @@ class ClippedPolicy(OnlineAlgorithm):
                 computed = sum(s.loss_mask.sum() for s in samples)
                 for sample in samples:
                     sample.fill("mean_weight", 1 / computed)
-                shares.append(share(samples, peers.rank, peers.size))
+                shares.append(Share(share(samples, peers.rank, peers.size)))
         if groups and not shares:
             log.warning("No response of a step carries loss, so it trains nothing. See algo.mask_truncated.")
         return shares
 
     def record_old(self, engine: Engine, shares: Shares) -> None:
-        self._record(engine, ACTOR, shares, "old_log_prob", "old_log_p")
+        self.record(engine, ACTOR, shares, "old_log_prob", "old_log_p")
 
     def record_reference(self, engine: Engine, shares: Shares) -> None:
         if self.context.config.algo.kl_coef:
-            self._record(engine, REFERENCE, shares, "reference_log_prob", "reference_model")
+            self.record(engine, REFERENCE, shares, "reference_log_prob", "reference_model")
 
     def clipped_loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.context.config.algo
@@ -97,11 +105,23 @@ class ClippedPolicy(OnlineAlgorithm):
             "rollout/logprob_gap": (mean * (old - pack.values("sampled_log_prob")).abs()).sum(),
         }
 
-    def _record(self, engine: Engine, role: str, shares: Shares, name: str, phase: str) -> None:
+    def record(self, engine: Engine, role: str, shares: Shares, name: str, phase: str) -> None:
+        """Keep a role's output in the samples."""
         for mine in shares:  # in the packs of its update, so that rounding alone never moves a ratio from 1
             with self.context.timer(phase):
-                for pack, scores in engine.infer(role, mine):
-                    pack.keep(name, scores.log_probs)
+                try:
+                    for pack, output in engine.infer(role, mine):
+                        pack.keep(name, output.log_probs if isinstance(output, Scores) else output)
+                except DoesNotFit:
+                    mine.is_unfit = True
+
+    def fitting(self, engine: Engine, shares: Shares) -> list[Share]:
+        """Those that every rank could record."""
+        self.context.peers.wait()
+        marks = np.any(self.context.peers.gather([mine.is_unfit for mine in shares]), axis=0)
+        for _ in np.flatnonzero(marks):
+            engine.skip(ACTOR, "one sequence does not fit a device's memory", f"Try {remedies(self.context.config)}.")
+        return [mine for mine, is_unfit in zip(shares, marks, strict=True) if not is_unfit]
 
     def _samples(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[Sample]:
         for i, (response, score) in enumerate(zip(group.responses, group.scores, strict=True)):

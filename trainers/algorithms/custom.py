@@ -102,6 +102,7 @@ class Custom(Algorithm):
         sums: Counter[str] = Counter()
         batches = load_in_order(batcher, self._mine(order), config.data.workers)
         for _ in self._cut(order)[:: peers.size]:  # as often on every rank
+            peers.stop_if_asked()
             for batch, output in engine.infer(ACTOR, list(itertools.islice(batches, 1))):
                 loss, metrics = self.loss(output, batch)
                 sums.update({name: value.item() for name, value in {"loss": loss, **metrics}.items()})
@@ -121,6 +122,9 @@ class Custom(Algorithm):
     def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
         with engine.whole_model(ACTOR) as actor:
             yield actor.save
+
+    def sources(self) -> dict[str, Any]:
+        return {"the number of rows": self.rows}
 
     def demand(self) -> None:
         return None

@@ -27,8 +27,11 @@ class NextToken(Algorithm):
         return -(pack.values("weight") * scores.log_probs).sum(), {}
 
     def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
-        peers = self.context.peers
-        mine = share(samples, peers.rank, peers.size)
-        loss = -sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
+        peers, loss = self.context.peers, 0.0
+        size = max(self.context.config.train.batch_size, 16 * peers.size)
+        for start in range(0, len(samples), size):
+            peers.stop_if_asked()
+            mine = share(samples[start : start + size], peers.rank, peers.size)
+            loss -= sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
         peers.wait()
         return sum(peers.gather(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 TRAIN_STREAM, EVAL_STREAM = 0, 1
 EXAMPLES = 8
-PHASES = ("rollout", "reward", "old_log_p", "reference_model", "idle")
+PHASES = ("rollout", "reward", "old_log_p", "reference_model")
 
 
 @dataclasses.dataclass

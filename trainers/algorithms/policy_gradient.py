@@ -35,7 +35,7 @@ class PolicyGradient(ClippedPolicy):
         self.record_reference(engine, shares)
         # The first update meets the weights that sampled, so its own forward pass gives the old log-probs.
         self.record_old(engine, shares[1:])
-        for mine in shares * algo.epochs_per_rollout:
+        for mine in self.fitting(engine, shares) * algo.epochs_per_rollout:
             yield Update(mine, self.loss)
 
     def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:

@@ -59,17 +59,13 @@ class PPO(ClippedPolicy):
         algo = self.context.config.algo
         groups = self.next_groups(engine, step)
         shares = self.mini_batches(self.samples(step, groups, reward=[self.rewards(group) for group in groups]))
-        if not shares:
-            return
-        mine = [sample for part in shares for sample in part]
         self.record_reference(engine, shares)
         # Without a KL penalty, the first update's own forward pass gives its old log-probs in time.
         self.record_old(engine, shares if algo.kl_coef else shares[1:])
-        with self.context.timer("values"):
-            for pack, values in engine.infer(CRITIC, mine):
-                pack.keep("old_value", values)
-        self.context.peers.wait()
-        self._estimate(mine)
+        self.record(engine, CRITIC, shares, "old_value", "values")
+        if not (shares := self.fitting(engine, shares)):
+            return
+        self._estimate([sample for part in shares for sample in part])
         for part in shares * algo.epochs_per_rollout:
             yield Update(part, self.critic_loss, CRITIC)
             if step > algo.critic_warmup:

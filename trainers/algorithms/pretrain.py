@@ -66,15 +66,17 @@ class Pretrain(NextToken):
         loss = self.mean_loss(engine, self._held_out)
         return {"eval/loss": loss, "eval/perplexity": _exp(loss)}
 
+    def sources(self) -> dict[str, Any]:
+        return super().sources() | {
+            "the number of rows": None,
+            "data.max_length": self.longest,
+            "the number of tokens": self._tokens,
+        }
+
     def state(self) -> dict[str, Any]:
-        return {"counts": self._blend.counts, "length": self.longest}
+        return {"counts": self._blend.counts}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        if state["length"] != self.longest:
-            raise ConfigError(
-                f"This run has read its data in sequences of {state['length']} tokens, and would lose its place at "
-                f"{self.longest}. Restore data.max_length, or start a new run from its final/."
-            )
         self._blend.counts = state["counts"]
 
 

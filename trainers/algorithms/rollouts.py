@@ -12,10 +12,11 @@ from trainers.algorithms.base import CannotLearn, Context
 from trainers.config.targets import load_target
 from trainers.data.prompts import Prompt
 from trainers.engines.base import Engine
+from trainers.peers import Stop
 from trainers.reporting.sink import Example
 from trainers.rewards.base import Attempts
 from trainers.rewards.scorers import open_scorer
-from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling
+from trainers.rollout.base import Claims, Generate, Request, Response, Sampler, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +49,22 @@ class Rollouts:
             with timer("resharding_to_infer"):
                 model = stack.enter_context(engine.sampling())
             with timer("rollout"):
-                generate = stack.enter_context(self._sampler.serve(model, self._context.peers.beat))
+                generate = stack.enter_context(self._sampler.serve(model, self._on_progress))
             yield functools.partial(self._collect, generate, sampling, stream)
             with timer("resharding_to_train"):
                 stack.close()
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer
-        mine = list(prompts)[peers.rank :: peers.size]
-        requests = [Request(prompts[at].ids, (self._context.config.seed, stream, at)) for at in mine]
-        with timer("rollout"):
-            responses = {mine[index]: group for index, group in generate(requests, sampling)}
-        with timer("reward"):
-            results = {at: (group, self._score(prompts[at], group)) for at, group in responses.items()}
-        with timer("idle"):
-            peers.wait()
+        positions, results = list(prompts), {}
+        requests = [Request(prompts[at].ids, (self._context.config.seed, stream, at)) for at in positions]
+        with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
+            with timer("rollout"):
+                groups = dict(generate(requests, sampling, Claims(len(requests), peers.size, peers.claims())))
+            with timer("reward"):
+                for index, group in groups.items():
+                    results[positions[index]] = group, self._score(prompts[positions[index]], group)
+        peers.stop_if_asked()
         results = {at: result for part in peers.gather(results) for at, result in part.items()}
         return [_group(at, prompt, *results[at]) for at, prompt in prompts.items()]
 
@@ -78,8 +80,14 @@ class Rollouts:
 
     def _score(self, prompt: Prompt, responses: list[Response]) -> list[float | str]:
         texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
+        self._on_progress()
+        with self._context.peers.busy():  # it has a timeout of its own
+            return self._reward.score(Attempts(prompt.content, texts, ids, prompt.row.columns))
+
+    def _on_progress(self) -> None:
         self._context.peers.beat()
-        return self._reward.score(Attempts(prompt.content, texts, ids, prompt.row.columns))
+        if self._context.peers.is_asked_to_stop:
+            raise Stop
 
 
 def count_failures(groups: Sequence[Group]) -> int:

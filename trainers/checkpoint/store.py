@@ -2,129 +2,166 @@
 
 import functools
 import json
-import os
-import re
+import logging
 import shutil
+import time
 from collections import deque
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trainers.checkpoint.files import TensorReader, replacing, write_tensors
-from trainers.config.errors import ConfigError, brief
+from trainers.checkpoint import identity
+from trainers.checkpoint.files import TensorReader, checksums, remove, replacing, write_tensors
+from trainers.config.errors import ConfigError, RunError, brief
+from trainers.config.handoff import saved_steps
 from trainers.config.schema import Config
 from trainers.engines.base import Engine
 from trainers.peers import Peers
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
-# The keys that give saved weights and a saved place in the data their meaning.
-IDENTITY = (
-    *("algo.name", "algo.critic_path", "optim.name", "seed"),
-    *(f"model.{key}" for key in ("path", "shape", "config", "quantize", "module")),
-    *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
-    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split")),
-)
 
 
 class Checkpoints:
-    """Opening them checks the newest against the config, before any weights are loaded."""
+    """Opening them checks the newest against the config, before any weights are loaded.
+
+    The first rank keeps them. The others need not see its disk.
+    """
 
     def __init__(self, folder: Path, config: Config, peers: Peers) -> None:
-        self._folder, self._config, self._peers = folder / "checkpoints", config, peers
-        self._record = peers.ask_first(self._newest)  # the first node keeps them, and the others may not see its disk
-        self.step: int | None = self._record["step"] if self._record else None
+        self._run, self._folder, self._config, self._peers = folder, folder / "checkpoints", config, peers
+        self._damaged: list[Path] = []
+        self._identity: dict[str, Any] = {}
+        self._sources: dict[str, Any] = {}
+        with peers.busy():
+            self._record = peers.ask_first(self._newest)
+        self.step: int | None = self._record.get("step")  # of the newest
+        self.unreported: dict[str, float] | None = self._record.get("unreported")  # that step's metrics, if any
+        self._saved_at = time.monotonic()
+
+    def confirm(self, sources: dict[str, Any]) -> None:
+        """`sources` tell the model and the data by what they hold, where they come from the hub."""
+        self._sources, was = sources, self._record.get("sources", {})
+        if changes := [
+            f"{key} was {was[key]}, and is {now}" for key, now in sources.items() if was.get(key, now) != now
+        ]:
+            raise self._different(changes)
 
     def restore(self, engine: Engine) -> dict[str, Any] | None:
         """Load the newest into the engine, if there is one, and return the algorithm's state."""
-        if self.step is None or self._record is None:
+        if self.step is None:
             return None
         path = self._path(self.step)
         if (layout := self._record.get("layout")) and layout != engine.layout:
             raise ConfigError(
                 f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
-                f"Resume with that, or start a new run from the weights in final/."
+                "Resume with the engine and ranks that it had."
             )
-        is_shared = all(self._peers.gather(_text(path / "state.json") == json.dumps(self._record, indent=2)))
-        try:
-            for role in _trained(engine):
-                read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
-                engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
-        except (SafetensorError, KeyError) as error:
-            raise _damaged(path, error) from error
+        is_shared = all(self._peers.gather(_record_in(path) == self._record))
+        for role in (role for role in engine.roles if role in self._record.get("roles", _trained(engine))):
+            read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
+            engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
+        for damaged in self._damaged:  # or it would count as the newest, and outlive the good ones
+            shutil.rmtree(aside := damaged.with_name(f"damaged-{damaged.name}"), ignore_errors=True)
+            damaged.rename(aside)
+        self._saved_at = time.monotonic()
         return self._record["algorithm"]
 
-    def save(self, step: int, engine: Engine, algorithm: dict[str, Any]) -> None:
+    def is_due(self, step: int) -> bool:
+        settings = self._config.checkpoint
+        if settings.every and step % settings.every == 0:
+            return True
+        minutes = settings.every_minutes
+        return bool(minutes and self._peers.gather(time.monotonic() - self._saved_at > 60 * minutes)[0])
+
+    def save(self, step: int, engine: Engine, algorithm: dict[str, Any], unreported: dict[str, float] | None) -> None:
         if step == self.step:
             return
         if self._peers.is_first:
-            with self._peers.busy(), replacing(self._path(step)) as folder:
-                for role in _trained(engine):
-                    write_tensors(folder / role, engine.state(role))
-                record = {
-                    "format_version": FORMAT_VERSION,
-                    "step": step,
-                    "layout": engine.layout,
-                    "algorithm": algorithm,
-                }
-                (folder / "state.json").write_text(json.dumps(record | {"run": _identity(self._config)}, indent=2))
-            for old in self._steps()[: -self._config.checkpoint.keep]:
-                shutil.rmtree(self._path(old))
+            record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm, "unreported": unreported}
+            record |= {"roles": list(engine.roles), "layout": engine.layout, "sources": self._sources, **self._identity}
+            with self._peers.busy():
+                self._write(self._path(step), engine, record)
         else:
-            for role in _trained(engine):
+            for role in engine.roles:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
-        self.step = step
         self._peers.wait()
+        self.step, self._saved_at = step, time.monotonic()
+
+    def _write(self, path: Path, engine: Engine, record: dict[str, Any]) -> None:
+        for stale in self._folder.glob(".step-*"):  # from saves that were cut short
+            shutil.rmtree(stale, ignore_errors=True)
+        try:
+            with replacing(path) as folder:
+                for role in engine.roles:
+                    write_tensors(folder / role, engine.state(role))
+                (folder / "state.json").write_text(json.dumps(record | {"files": checksums(folder)}, indent=2))
+        except (OSError, SafetensorError) as error:
+            kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
+            raise RunError(
+                f"Cannot write the checkpoint {path} ({brief(error)}). {kept} Make room, and run the command again."
+            ) from error
+        for old in saved_steps(self._run)[: -self._config.checkpoint.keep]:
+            remove(self._path(old))
 
     def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
         return self._peers.tensors_of(0, read(name), engine.device.place)
 
-    def _newest(self) -> dict[str, Any] | None:
-        return self._read(self._path(steps[-1])) if (steps := self._steps()) else None
+    def _newest(self) -> dict[str, Any]:
+        """The record of the newest that is whole. With none at all, it is empty."""
+        self._identity = {"run": identity.values(self._config), "contents": identity.contents(self._config)}
+        notices: list[str] = []
+        for path in map(self._path, reversed(saved_steps(self._run))):
+            record = _record_in(path)
+            if record and record["format_version"] > FORMAT_VERSION:
+                raise ConfigError(
+                    f"{path} has format {record['format_version']}, from a newer hydra-trainers. Upgrade."
+                )
+            if record and (changes := list(identity.differences(record, self._identity))):
+                raise self._different(changes)
+            if not (fault := next(_faults(path, record), None)):
+                for notice in notices:
+                    log.warning(f"{notice}, so the run goes on from {path.name}.")
+                return record
+            notices.append(f"{path} is damaged ({fault})")
+            self._damaged.append(path)
+        if notices:
+            raise ConfigError(f"{notices[0]}, and no whole one is older. To start anew, choose another output_dir.")
+        return {}
+
+    def _different(self, changes: list[str]) -> ConfigError:
+        return ConfigError(
+            f"{self._run} holds a different run: {'; '.join(changes)}. "
+            "Restore that to resume it, or choose another output_dir."
+        )
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
-    def _steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        try:
-            record = json.loads((path / "state.json").read_text())
-            version = record["format_version"]
-        except (OSError, ValueError, KeyError) as error:
-            raise _damaged(path, error) from error
-        if version > FORMAT_VERSION:
-            raise ConfigError(f"{path} has format {version}, from a newer hydra-trainers. Upgrade to resume it.")
-        now = _identity(self._config)
-        changes = [f"{key} was {was!r}, and is {now[key]!r}" for key, was in record["run"].items() if was != now[key]]
-        if changes:
-            raise ConfigError(
-                f"{self._folder.parent} holds a different run: {'; '.join(changes)}. "
-                "Restore that to resume it, or choose another output_dir."
-            )
-        return record
+def _record_in(path: Path) -> dict[str, Any] | None:
+    try:
+        record = json.loads((path / "state.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not isinstance(record, dict) or not isinstance(version := record.get("format_version"), int):
+        return None
+    return record if version > FORMAT_VERSION or {"step", "algorithm", "run"} <= record.keys() else None
 
 
-def _text(path: Path) -> str | None:
-    return path.read_text() if path.exists() else None
+def _faults(path: Path, record: dict[str, Any] | None) -> Iterator[str]:
+    if record is None:
+        yield "state.json cannot be read"
+        return
+    found = checksums(path)
+    for name, crc in record.get("files", {}).items():
+        if found.get(name) != crc:
+            yield f"{name} {'has changed' if name in found else 'is missing'}"
 
 
 def _trained(engine: Engine) -> list[str]:
     return [name for name, role in engine.roles.items() if role.trainable]
-
-
-def _identity(config: Config) -> dict[str, Any]:
-    values = {key: attrgetter(key)(config) for key in IDENTITY}
-    # `./model/` is `model`.
-    return {
-        key: os.path.normpath(value) if value and isinstance(value, str) else value for key, value in values.items()
-    }
-
-
-def _damaged(path: Path, error: Exception) -> ConfigError:
-    return ConfigError(f"{path} is damaged ({brief(error)}). Move it away to resume from the one before.")

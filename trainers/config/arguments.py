@@ -29,11 +29,12 @@ _OPEN_MAPS = (
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
 _TEXT_KEYS = re.compile(
     r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path|engine\.deepspeed_json"
-    r"|slurm\.(?!cpus_per_task|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
+    r"|slurm\.(?!cpus_per_task|requeue|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
 )
 # Lists of text, which people write without quotes, and without brackets around a single item.
 _TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.tags")
-_REFERENCE = re.compile(r"\$\{[a-z.][\w.]*[:}]")  # ${HOME} is a shell's spelling, and stays text
+# To a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
+_REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
 _IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
 _FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
@@ -74,7 +75,7 @@ def key_of(override: str) -> str:
 def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
     """The override that each variable in effect stands for, by its name."""
     given = {key_of(override) for override in overrides}
-    if "TORCHELASTIC_RUN_ID" in environ or "launcher=external" in overrides:
+    if "RANK" in environ and "WORLD_SIZE" in environ:
         given.add(VARIABLES["MASTER_PORT"])  # it is the platform's
     if any(key_of(override) == "logger" and "tensorboard" not in override for override in overrides):
         given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
@@ -95,11 +96,13 @@ def _override(key: str, value: str, sweep: bool) -> str:
     elif key == "data.split" and value[:1].isdigit():
         value = f"[{value}]"  # as Megatron takes it
     elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
-        items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        return f"{key}=[{','.join(_quoted(item.strip()) for item in items.split(',') if item.strip())}]"
+        listed = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        return f"{key}=[{','.join(_quoted(item.strip()) for item in listed.split(',') if item.strip())}]"
     is_text = _TEXT_KEYS.fullmatch(key_of(key))
-    if is_text and not (sweep and ("," in value or _SWEEP.fullmatch(value))) and not _is_grammar(key, value):
-        return f"{key}={_quoted(value)}"
+    if is_text and not (_is_grammar(key, value) or (sweep and _SWEEP.fullmatch(value))):
+        # Variables and Slurm's options have commas of their own. `choice(a,b)` sweeps those.
+        items = value.split(",") if sweep and not key_of(key).startswith(("hw.", "slurm.")) else [value]
+        return f"{key}={','.join(item if _is_grammar(key, item) else _quoted(item) for item in items)}"
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
@@ -117,7 +120,7 @@ def _override(key: str, value: str, sweep: bool) -> str:
 
 def _is_grammar(key: str, value: str) -> bool:
     """Whether the value of a text key is meant for Hydra: quoted, null, a list of data, or a reference to a key."""
-    if re.fullmatch(r"""'(\\.|[^'])*'|"(\\.|[^"])*\"""", value, re.DOTALL):
+    if re.fullmatch(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", value, re.DOTALL):
         return True
     if "env." in key:
         return bool(_REFERENCE.search(value))

@@ -1,7 +1,6 @@
 """Between Hydra's configs and the typed Config."""
 
 import dataclasses
-import re
 import secrets
 import time
 from pathlib import Path
@@ -13,11 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config import objective, site
 from trainers.config.errors import ConfigError, brief
+from trainers.config.hidden import hide
 from trainers.config.schema import Config, RewardConfig
-
-HIDDEN = "<hidden>"
-_SECRET = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|(^|_)PAT$", re.IGNORECASE)
-_SECRET_VALUE = re.compile(r"://[^/]*@|(token|key|secret|password)=|bearer |\b(hf_|sk-|ghp_)\w", re.IGNORECASE)
 
 
 def register() -> None:
@@ -49,18 +45,8 @@ def to_config(composed: DictConfig) -> Config:
 
 
 def to_dict(config: Config) -> dict[str, Any]:
-    """The config as plain values, without secrets. Those reach workers by the environment alone."""
-    values = dataclasses.asdict(config)
-    for key in ("env", "network_env"):
-        values["hw"][key] = {
-            name: HIDDEN if is_secret(name, text) else text for name, text in values["hw"][key].items()
-        }
-    return values
-
-
-def is_secret(name: str, value: str) -> bool:
-    """Whether a variable looks like one."""
-    return bool(_SECRET.search(name) or _SECRET_VALUE.search(value))
+    """The config as plain values, without its secrets."""
+    return hide(dataclasses.asdict(config))[0]
 
 
 def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:

@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import os
+import re
 import signal
 import sys
 import time
@@ -9,9 +11,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainers.config.compose import from_dict, to_dict
-from trainers.config.errors import ConfigError, RunError
+from trainers.config.errors import ConfigError, Crash, RunError
+from trainers.config.hidden import reveal
 from trainers.config.schema import Config
 
+ABORT = signal.SIGUSR2  # to a worker: another has failed, so end without saving
 _PR_SET_PDEATHSIG = 1
 
 
@@ -20,13 +24,16 @@ class Failure:
     message: str
     exit_status: int
     time: float
+    is_crash: bool = False
+    is_echo: bool = False  # of another rank's failure, as when a connection breaks
 
     @classmethod
-    def of(cls, error: RunError) -> "Failure":
-        return cls(str(error), error.exit_status, time.time())
+    def of(cls, error: RunError, is_echo: bool = False) -> "Failure":
+        return cls(str(error), error.exit_status, time.time(), isinstance(error, Crash), is_echo)
 
     def error(self) -> RunError:
-        return (ConfigError if self.exit_status == ConfigError.exit_status else RunError)(self.message)
+        is_mistake = self.exit_status == ConfigError.exit_status
+        return (ConfigError if is_mistake else Crash if self.is_crash else RunError)(self.message)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,18 @@ class Mailbox:
 
     def read_job(self) -> tuple[Config, dict[str, str]]:
         job = json.loads((self.path / "job.json").read_text())
-        return from_dict(job["config"]), job["notes"]
+        return from_dict(reveal(job["config"])), job["notes"]
+
+    def sign_in(self, rank: int) -> None:
+        (self.path / f"worker-{rank}-{os.getpid()}").touch()
+
+    def sign_out(self, rank: int) -> None:
+        """A worker that is gone without this has been killed."""
+        (self.path / f"worker-{rank}-{os.getpid()}").unlink(missing_ok=True)
+
+    def signed_in(self) -> dict[int, int]:
+        """Process ids by rank."""
+        return {int(rank): int(pid) for _, rank, pid in (path.name.split("-") for path in self.path.glob("worker-*"))}
 
     def post(self, rank: int, failure: Failure) -> None:
         # Renamed into place, because torchrun may kill this rank at any moment once another has failed.
@@ -58,6 +76,12 @@ class Mailbox:
 
 def logs_dir(folder: Path) -> Path:
     return folder / "logs"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Of a run's checkpoints, the oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "checkpoints").glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def rank_log(folder: Path, rank: int) -> Path:

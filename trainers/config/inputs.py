@@ -1,6 +1,8 @@
 """The files that a config names, and digests by which to tell whether two machines have the same."""
 
+import glob
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from trainers.config.schema import Config
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14
 
+_IS_NOTE = re.compile(r"\..*|.*\.md")
 _DATA_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("data.repo", "data.chat_template", "model.path", "model.tokenizer", "model.lora.init", "algo.critic_path")
 
@@ -26,23 +29,32 @@ def digests(config: Config) -> dict[str, str]:
         is_data = key in _DATA_KEYS and config.data.source == "file"
         is_path = is_data or key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))
         is_code = key.endswith(("._target_", ".function")) and ".py:" in value
-        if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value)):
+        if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value, is_data)):
             found[f"{key}={value}"] = digest
     return found
 
 
-def digest_of(name: str | Path) -> str | None:
-    """Of a file, or of the files at the top of a folder. None if there is no such thing."""
+def digest_of(name: str, is_deep: bool = False) -> str | None:
+    """Of a file, a glob or a folder, whose inner folders and notes count only if `is_deep`. None if there is none."""
     try:
         path = Path(name).expanduser()
-        if not path.is_dir():
+        if path.is_file():
             return _file_digest(path)
-        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
-        return hashlib.sha256(repr([(file.name, _file_digest(file, 2**24)) for file in files]).encode()).hexdigest()[
-            :16
-        ]
+        if not (files := files_of(name) if is_deep else sorted(path.iterdir())):
+            return None
+        kept = [file for file in files if file.is_file() and (is_deep or not _IS_NOTE.fullmatch(file.name))]
+        listing = [(file.name, _file_digest(file, 2**24)) for file in kept]
+        return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
     except (OSError, RuntimeError):
         return None
+
+
+def files_of(pattern: str) -> list[Path]:
+    """A file, all files under a folder, or the matches of a glob."""
+    path = Path(pattern).expanduser()
+    if path.is_dir():
+        return sorted(one for one in path.rglob("*") if one.is_file() and not one.name.startswith("."))
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 
 def _file_digest(path: Path, whole_bytes: int = WHOLE_BYTES) -> str:

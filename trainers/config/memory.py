@@ -80,16 +80,22 @@ def settle(load: Load) -> tuple[str, str | None]:
     found = estimate(load, config.engine)
     if found.total <= room:
         return found.describe(load.capacity), None
-    remedies = {
-        "engine=auto": not was_auto,
-        "rollout.offload=true": found.sampling > room and not config.rollout.offload,
+    advice = remedies(config, has_auto=was_auto)
+    return found.describe(load.capacity), f"By the estimate, this run does not fit its devices. Try {advice}."
+
+
+def remedies(config: Config, has_auto: bool = False) -> str:
+    engine = config.engine
+    helpful = {
+        "a lower train.micro_tokens": True,
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
-        "a lower train.micro_tokens": config.train.micro_tokens > load.longest,
+        "rollout.offload=true": config.algo.kind in ("group", "ppo") and not config.rollout.offload,
+        "engine=zero3": not has_auto and engine.name not in ("zero3", "mesh"),
+        "engine.offload=true": engine.name.startswith("zero") and not engine.offload,
         "LoRA": not config.model.lora.is_on,
         "more devices": True,
     }
-    advice = ", ".join(name for name, helps in remedies.items() if helps)
-    return found.describe(load.capacity), f"By the estimate, this run does not fit its devices. Try {advice}."
+    return ", ".join(name for name, helps in helpful.items() if helps)
 
 
 def named_engine(name: str, offload: bool = False) -> EngineConfig:

@@ -36,7 +36,7 @@ READERS: dict[str, set[str]] = {
 LAUNCHERS = {
     **{f"launcher.{key}": ["ssh"] for key in ("hosts", "hostfile", "ssh_port", "identity", "ssh_config", "options")},
     **{f"launcher.{key}": ["slurm"] for key in ("nodes", "detach")},
-    "launcher.port": ["local", "ssh", "slurm"],
+    **{f"launcher.{key}": ["local", "ssh", "slurm"] for key in ("port", "max_restarts")},
     "sweep.max_jobs": ["local"],
 }
 

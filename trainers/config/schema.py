@@ -66,6 +66,8 @@ class LauncherConfig:
     _target_: str = MISSING  # a subclass of launchers.base.Launcher
     python: str | None = None  # the workers' interpreter; by default the command's own
     port: int = 0  # of the rendezvous; 0 takes a free one
+    max_restarts: int = 0  # from the last checkpoint, after a worker or a node has died or hung
+    grace_seconds: float = 120.0  # to save and stop in, after SIGTERM or Ctrl-C
     hosts: list[str] = field(default_factory=list)  # ssh: each as [user@]host[:port]
     hostfile: str | None = None  # ssh: a host on each line, with `slots=N` if you like
     ssh_port: int | None = None
@@ -87,6 +89,7 @@ class SlurmConfig:
     cpus_per_task: int | None = None  # a node has one task; by default 4 for each accelerator, or 1 for each CPU rank
     mem: str | None = None  # for each node
     mem_per_cpu: str | None = None
+    requeue: bool = True  # save shortly before the time limit, and queue the job again
     directives: dict[str, str] = field(default_factory=dict)  # any other option of sbatch; `true` for a bare flag
 
 
@@ -204,6 +207,9 @@ class TrainConfig:
     micro_rows: int = 8  # rows in one forward pass of your own module
     precision: str = "auto"
     tf32: bool = False
+    max_skipped: int = (
+        5  # this many updates in a row, skipped for memory or a gradient that is not finite, stop the run
+    )
 
 
 @dataclass
@@ -217,6 +223,7 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every: int = 50  # steps; 0 saves only after the last
+    every_minutes: float | None = None  # also after the first step that ends this long after the last save
     keep: int = 2
 
 

@@ -6,20 +6,16 @@ from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config.errors import ConfigError
+from trainers.config.explain import explain
+from trainers.config.schema import Config
 from trainers.config.usage import groups
 
-
-class _Loader(yaml.SafeLoader):
-    """Leaves odd numbers as text. YAML would read the time 72:00:00 as 259200, and 007 as 7."""
-
-
-def _number(loader: yaml.SafeLoader, node: Any) -> Any:
-    return node.value if ":" in node.value or str(number := yaml.safe_load(node.value)) != node.value else number
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+# Read as they are written. YAML would take the time 72:00:00 for 259200, 1.10 for 1.1, and off for False.
+_TEXT = (("hw", "env"), ("hw", "network_env"), ("slurm",))
 
 
 def path() -> Path | None:
@@ -36,7 +32,8 @@ def register() -> None:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(file.read_bytes(), _Loader) or {}
+        content = file.read_bytes()
+        settings, written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read the site's file {file}: {error.strerror}. Correct TRAINERS_SITE.") from None
     except yaml.YAMLError as error:
@@ -45,4 +42,18 @@ def _read(file: Path) -> dict[str, Any]:
     chosen = settings.pop("use", {}) if isinstance(settings, dict) else None
     if not isinstance(chosen, dict) or chosen.keys() - groups().keys():
         raise ConfigError(f"{file} must map config keys to values, and `use` must map groups to options.")
+    for group in (key for key in groups() if not isinstance(settings.get(key, {}), dict)):
+        raise ConfigError(f"{file}: to choose an option, write `use: {{{group}: {settings[group]}}}`.")
+    settings = _with_text(settings, written, ())
+    try:
+        OmegaConf.merge(OmegaConf.structured(Config), settings)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{file}: {explain(error)}") from None
     return {"defaults": ["_self_", *({f"override /{group}": name} for group, name in chosen.items())], **settings}
+
+
+def _with_text(node: Any, written: Any, way: tuple[str, ...]) -> Any:
+    if isinstance(node, dict):
+        return {key: _with_text(value, written.get(key), (*way, key)) for key, value in node.items()}
+    is_text = node is not None and isinstance(written, str) and any(way[: len(start)] == start for start in _TEXT)
+    return written if is_text else node

@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-import glob
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainers.config.errors import ConfigError
+from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.sources import Row, Source, open_source
@@ -61,14 +61,9 @@ class Documents:
 
 
 def _files(key: str, pattern: str) -> list[str]:
-    path = Path(pattern).expanduser()
-    if path.is_dir():
-        found = [str(one) for one in path.rglob("*") if one.is_file() and not one.name.startswith(".")]
-    else:
-        found = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    if not found:
+    if not (found := files_of(pattern)):
         raise ConfigError(f"Cannot read {key}={pattern}: there is no such file. Give a file, a folder or a glob.")
-    return sorted(found)
+    return list(map(str, found))
 
 
 def _cut(path: Path) -> Iterator[tuple[str, bool]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainers.config.errors import ConfigError
+from trainers.config.handoff import die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,9 +23,8 @@ ROW, MICRO_BATCH, FORWARD = range(3)  # what a seed is for
 def load_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
     """`map`, run ahead in that many processes. A mistake in the data arrives without a worker's traceback."""
     context = "fork" if workers else None  # the user's objects need not be picklable
-    loader = DataLoader(
-        _Calls(function), None, sampler=items, num_workers=workers, collate_fn=_same, multiprocessing_context=context
-    )
+    options = {"num_workers": workers, "multiprocessing_context": context, "worker_init_fn": _follow_the_rank}
+    loader: Any = DataLoader(_Calls(function), None, sampler=items, collate_fn=_same, **options)  # type: ignore[arg-type]
     for result in loader:
         if isinstance(result, ConfigError):
             raise result
@@ -39,6 +40,11 @@ class _Calls(Dataset[Any], Generic[T, R]):
             return self._function(item)
         except ConfigError as error:
             return error
+
+
+def _follow_the_rank(_: int) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the rank has yet to save
 
 
 def _same(value: T) -> T:

@@ -37,7 +37,7 @@ class Pack:
         return [int(sample.loss_mask.sum()) for sample in self.samples]
 
     def has(self, name: str) -> bool:
-        return name in self.samples[0].values
+        return all(name in sample.values for sample in self.samples)
 
     def values(self, name: str) -> torch.Tensor:
         return self._join([sample.values[name].astype(np.float32) for sample in self.samples])

@@ -1,6 +1,8 @@
 """What an algorithm may ask of an engine. Every rank makes each call, also with no samples."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,10 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from trainers.config.errors import RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.models.base import Model
 from trainers.peers import Peers
+
+log = logging.getLogger(__name__)
 
 ACTOR = "actor"
 
@@ -21,6 +26,10 @@ Loss = Callable[[Any, Any], tuple[Tensor, Mapping[str, Tensor]]]
 
 # A kind of tensor ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
 StateItem = tuple[str, str, Tensor]
+
+
+class DoesNotFit(RunError):
+    """A single sample is too large for this rank's memory. Other ranks know nothing of it."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,14 @@ class Engine(ABC):
         self.config, self.device, self.peers, self.roles = config, device, peers, roles
         self.precision = device.settle(config.train.precision)
         self.dtype = device.dtype_for(self.precision)
+        self._skipped = 0
+        self._skipped_in_a_row: Counter[str] = Counter()
 
     @abstractmethod
     def update(self, update: Update, lr: float) -> dict[str, float]:
         """Take the step. Returns `loss`, `grad_norm` and the loss's metrics, the same on every rank.
 
-        If the divisor is 0 there is no step, and nothing is returned.
+        If the divisor is 0, or the update is skipped, there is no step and nothing is returned.
         """
 
     @abstractmethod
@@ -66,6 +77,19 @@ class Engine(ABC):
     @abstractmethod
     def whole_model(self, role: str) -> AbstractContextManager[Any]:
         """The model with its current weights, all on this device."""
+
+    def skip(self, role: str, reason: str, advice: str) -> None:
+        """All ranks go without an update. Too many in a row stop the run."""
+        self._skipped += 1
+        self._skipped_in_a_row[role] += 1
+        if (count := self._skipped_in_a_row[role]) >= self.config.train.max_skipped:
+            raise RunError(f"{count} update{'s in a row were' if count > 1 else ' was'} skipped: {reason}. {advice}")
+        log.warning(f"An update is skipped on all ranks: {reason}. {advice}")
+
+    def take_skipped(self) -> int:
+        """Since the last call."""
+        count, self._skipped = self._skipped, 0
+        return count
 
     def sampling(self) -> AbstractContextManager[Any]:
         """The whole actor, with as much room beside it as the engine can make."""
@@ -82,7 +106,10 @@ class Engine(ABC):
 
     @abstractmethod
     def state(self, role: str) -> Iterator[StateItem]:
-        """The fp32 weights and the optimizer's state, however they are laid out."""
+        """The fp32 weights and the optimizer's state, however they are laid out.
+
+        Of a role that is not trained: its values of the weights that the actor trains.
+        """
 
     @abstractmethod
     def load_state(self, role: str, read: Callable[[str], dict[str, Tensor]]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.config.errors import ConfigError, RunError
+from trainers.config.errors import ConfigError
+from trainers.config.memory import remedies
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Engine, Loss, Role, StateItem, Update
@@ -19,6 +20,7 @@ from trainers.models.base import Model
 from trainers.peers import Peers
 
 LOSS = "<loss>"  # stands for a parameter's name in the state of the loss scale
+UNFIT = "<unfit>"  # among the sums of a backward pass: how many ranks had a sample that does not fit
 
 Read = Callable[[str], dict[str, Tensor]]
 # From the norm of the summed gradient to the factor to multiply it by. With None there is no step.
@@ -31,6 +33,7 @@ class Holder(ABC):
     def __init__(self, engine: Engine, model: Model) -> None:
         self.config, self.peers, self.dtype, self.place = engine.config, engine.peers, engine.dtype, engine.device.place
         self.model, self.scale = model, LossScale.of(engine.dtype)
+        self.micro_tokens = self.config.train.micro_tokens
 
     @abstractmethod
     def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
@@ -48,6 +51,17 @@ class Holder(ABC):
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]: ...
+
+    def frozen_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """As it computes with them."""
+        if names:
+            with self.whole() as model:
+                parameters = dict(model.named_weights())
+                yield from ((name, parameters[name].detach()) for name in names)
+
+    @abstractmethod
+    def assign(self, name: str, whole: Tensor) -> None:
+        """Set what this rank computes with, of any parameter, trained or not."""
 
     @abstractmethod
     def optimizer_state(self) -> Iterator[StateItem]: ...
@@ -78,9 +92,12 @@ class HoldingEngine(Engine):
     def hold(self, model: Model, is_trained: bool) -> Holder: ...
 
     def update(self, update: Update, lr: float) -> dict[str, float]:
-        holder = self.holders[update.role]
+        holder, scale = self.holders[update.role], self.holders[update.role].scale.value
         while True:
             totals = holder.backward(update.samples, update.loss)
+            if totals.pop(UNFIT, 0):
+                self.skip(update.role, "one sequence does not fit a device's memory", f"Try {remedies(self.config)}.")
+                return {}
             count = totals.get(update.divisor, 0.0) if update.divisor else 1.0
             clip = _Clip(count * holder.scale.value, self.config.optim.max_grad_norm)
             holder.step(lr, clip)
@@ -88,11 +105,14 @@ class HoldingEngine(Engine):
                 return {}
             if math.isfinite(clip.norm):
                 break
-            if not math.isfinite(totals["loss"]):
-                advice = "Use train.precision=bf16 or fp32" if self.precision == "fp16" else "Lower optim.lr"
-                raise RunError(f"The loss is not finite. {advice}, or check the data, and run again.")
-            if not holder.scale.back_off():
-                raise RunError("The gradient is not finite. Lower optim.lr or the reward's scale, and run again.")
+            is_loss_finite = math.isfinite(totals.get("loss", 0.0))
+            if not (is_loss_finite and holder.scale.back_off()):
+                holder.scale.value = scale
+                fix = "Use train.precision=bf16 or fp32" if self.precision == "fp16" else "Lower optim.lr"
+                what = "gradient" if is_loss_finite else "loss"
+                self.skip(update.role, f"the {what} is not finite", f"{fix}, or check the data and the reward's scale.")
+                return {}
+        self._skipped_in_a_row[update.role] = 0
         holder.scale.succeed()
         self.peers.world.copy_from(0, (tensor for _, tensor in holder.model.named_state()))
         means = {name: value if name == update.divisor else value / count for name, value in totals.items()}
@@ -120,6 +140,9 @@ class HoldingEngine(Engine):
 
     def state(self, role: str) -> Iterator[StateItem]:
         holder = self.holders[role]
+        if not self.roles[role].trainable:
+            yield from (("weight", name, tensor) for name, tensor in holder.frozen_weights(self._frozen_names(role)))
+            return
         yield from (("weight", name, tensor) for name, tensor in holder.weights())
         yield from holder.optimizer_state()
         yield from (("buffer", name, tensor) for name, tensor in holder.model.named_state())
@@ -127,10 +150,18 @@ class HoldingEngine(Engine):
 
     def load_state(self, role: str, read: Read) -> None:
         holder = self.holders[role]
+        if not self.roles[role].trainable:
+            for name in self._frozen_names(role):
+                holder.assign(name, read(name)["weight"])
+            return
         holder.load(read)
         for name, tensor in holder.model.named_state():
             tensor.copy_(read(name)["buffer"])
         holder.scale.load_state(read(LOSS))
+
+    def _frozen_names(self, role: str) -> list[str]:
+        trained = {name for name, parameter in self.holders[ACTOR].model.named_weights() if parameter.requires_grad}
+        return [name for name, _ in self.holders[role].model.named_weights() if name in trained]
 
 
 class _Clip:

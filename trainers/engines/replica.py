@@ -1,17 +1,24 @@
 """A whole model on one device, with what it takes to train it."""
 
 import functools
+import logging
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainers.config.memory import remedies
+from trainers.data.pack import Pack
+from trainers.devices import is_out_of_memory
 from trainers.engines import optimizers
-from trainers.engines.base import Engine, Loss, StateItem
-from trainers.engines.holder import Decide, Holder, Read, add_up, squared_norm
+from trainers.engines.base import DoesNotFit, Engine, Loss, StateItem
+from trainers.engines.holder import UNFIT, Decide, Holder, Read, add_up, squared_norm
 from trainers.models.base import Model
+
+log = logging.getLogger(__name__)
 
 
 class Replica(Holder):
@@ -19,7 +26,7 @@ class Replica(Holder):
 
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
-        parameters = dict(model.named_weights())
+        parameters = self._parameters = dict(model.named_weights())
         masters = fill(model, self.dtype)
         self._masters = {name: masters[name] for name in parameters if name in masters}
         self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
@@ -34,17 +41,36 @@ class Replica(Holder):
             optimizers.keep_exact(self._optimizer, self._masters[name])
 
     def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
-        torch._foreach_zero_(self._gradients)
-        sums: dict[str, Tensor] = {}
-        for pack in self.model.split(samples, self.config.train.micro_tokens):
-            value, metrics = loss(self.model(pack), pack)
-            if value.requires_grad:  # a user's module may have nothing to learn from some rows
-                (value * self.scale.value).backward()
-            add_up(sums, value, metrics)
-            self.peers.beat()
+        while (sums := self._try_backward(samples, loss)) is None:
+            pass
         self.peers.wait()
         self.peers.sum_in_place(self._gradients)
-        return self.peers.total({name: value.item() for name, value in sums.items()})
+        return self.peers.total(sums)
+
+    def _try_backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float] | None:
+        """None if it is to be tried again, from the start: a pass that failed has left a part of its gradient."""
+        torch._foreach_zero_(self._gradients)
+        sums: dict[str, Tensor] = {}
+        for pack in self.model.split(samples, self.micro_tokens):
+            try:
+                self._pass(pack, loss, sums)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                for parameter in (p for name, p in self.model.named_weights() if p is not self._masters.get(name)):
+                    parameter.grad = None
+                return None if _shrink(self, pack) else {UNFIT: 1.0}
+            self.peers.beat()
+        return {name: value.item() for name, value in sums.items()}
+
+    def _pass(self, pack: Any, loss: Loss, sums: dict[str, Tensor]) -> None:
+        value, metrics = loss(self.model(pack), pack)
+        if value.requires_grad:  # a user's module may have nothing to learn from some rows
+            (value * self.scale.value).backward()
+        add_up(sums, value, metrics)
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        self._parameters[name].detach().copy_(whole)
 
     def step(self, lr: float, decide: Decide) -> None:
         if (factor := decide(math.sqrt(squared_norm(self._gradients)))) is not None:
@@ -81,9 +107,33 @@ class Replica(Holder):
 
 def infer(holder: Holder, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     """On a model that is whole, and so needs no other rank."""
-    for pack in holder.model.split(samples, holder.config.train.micro_tokens):
-        yield pack, holder.model(pack)
+    pending = deque(holder.model.split(samples, holder.micro_tokens))
+    while pending:
+        pack = pending.popleft()
+        try:
+            output = holder.model(pack)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not _shrink(holder, pack):
+                raise DoesNotFit(
+                    f"One sequence does not fit a device's memory. Try {remedies(holder.config)}."
+                ) from None
+            pending.extendleft(holder.model.split(pack.samples, holder.micro_tokens))
+            continue
+        yield pack, output
         holder.peers.beat()
+
+
+def _shrink(holder: Holder, pack: Any) -> bool:
+    """After a pack has run out of memory: halve the budget for the rest of the run, if that can help."""
+    if not isinstance(pack, Pack) or len(pack.samples) == 1 or holder.micro_tokens == 1:
+        return False
+    holder.micro_tokens = max(1, min(holder.micro_tokens, len(pack.tree.tokens)) // 2)
+    log.warning(
+        f"Out of memory. This rank goes on as if train.micro_tokens={holder.micro_tokens}, with the same result."
+    )
+    return True
 
 
 def fill(model: Model, dtype: torch.dtype, but_trained: bool = False) -> dict[str, Tensor]:

@@ -1,7 +1,6 @@
 """A model whose optimizer state is in pieces on many ranks, and whole only one parameter at a time."""
 
 import contextlib
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,10 +37,6 @@ class Sharded(Holder):
             torch.float32 if all(model.needs_fp32(name) for name, _ in model.named_weights()) else self.dtype
         )
 
-    @abstractmethod
-    def assign(self, name: str, whole: Tensor) -> None:
-        """Set what this rank computes with, of any parameter, trained or not."""
-
     def shard_weights(self) -> Model:
         """For engines that shard the weights too: a copy to do it to, while `model` keeps only the structure."""
         live = with_new_parameters(self.model, lambda parameter: parameter.data)
@@ -63,7 +58,7 @@ class Sharded(Holder):
             optimizers.begin(self.optimizer, master)
 
     def passes(self, samples: Sequence[Any], at_least: int = 0) -> list[lockstep.Pass]:
-        return lockstep.even_passes(self.model, samples, self.config.train.micro_tokens, self.peers, at_least)
+        return lockstep.even_passes(self.model, samples, self.micro_tokens, self.peers, at_least)
 
     @contextlib.contextmanager
     def lend(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[Model]:

@@ -55,6 +55,8 @@ class Zero(Sharded):
             self.optimizer = optimizers.make_optimizer(trained, self._tables, self.config.optim, self._vectors)
         with self.checking_settings():
             self._engine = self._deepspeed.initialize(model=live, optimizer=self.optimizer, config=self._settings)[0]
+        if self.optimizer:  # the norm tells the same, with no further pass and no reduction of bytes
+            self._engine.optimizer.check_overflow = lambda *_, **__: None
 
     @contextlib.contextmanager
     def checking_settings(self) -> Iterator[None]:
@@ -221,5 +223,8 @@ def _start(device_type: str) -> Any:
         logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
         # On a CPU it would compile for a minute, for an all-reduce that only its inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        accelerator = deepspeed.get_accelerator()
+        accelerator.is_fp64_supported = lambda: False  # or ZeRO-3 would reduce its norm in it, which HCCL cannot
+        accelerator.is_fp16_supported = lambda: True  # it asks a CPU whether fp16 is fast
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
     return deepspeed

@@ -18,7 +18,7 @@ from trainers.models import lora
 from trainers.models.origin import layer_of
 from trainers.models.source import ModelSource
 
-SHARD_BYTES = 2**31  # about as much as is held on the host while writing
+SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 
 Weights = Iterable[tuple[str, Tensor]]
 

@@ -18,7 +18,19 @@ from trainers.config.errors import ConfigError
 from trainers.data.loader import Batch, seed_all
 from trainers.models.base import Model
 
-RESERVED = {"count", "epoch", "global_batch_size", "grad_norm", "loss", "lr", "step", "tokens", "updates", "world_size"}
+RESERVED = {
+    "count",
+    "epoch",
+    "global_batch_size",
+    "grad_norm",
+    "loss",
+    "lr",
+    "skipped_updates",
+    "step",
+    "tokens",
+    "updates",
+    "world_size",
+}
 
 
 class Sums(NamedTuple):

@@ -29,7 +29,14 @@ EVAL_METRICS = {
 }
 EXAMPLE_CHARACTERS = 400
 
-console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The launcher is gone, and the run has yet to save."""
+        self.quiet = True
+
+
+console: Console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class Notices(logging.Handler):

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import math
 import platform
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainers.reporting.sink import Example, Metrics, Sink
+
+log = logging.getLogger(__name__)
 
 
 class Records(Sink):
@@ -18,7 +21,10 @@ class Records(Sink):
         self.history: list[Metrics] = []
         if resumed is not None and self._path.exists():
             whole_lines = self._path.read_text().split("\n")[:-1]
-            self.history = [row for row in map(json.loads, whole_lines) if row["step"] <= resumed]
+            rows = [row for row in map(_parse, whole_lines) if row]
+            self.history = [row for row in rows if row["step"] <= resumed]
+            if rows and rows[-1]["step"] > resumed:
+                log.info(f"The last start reached step {rows[-1]['step']}. Those after step {resumed} are taken again.")
         _replace(self._path, "".join(map(_line, self.history)))
         self._summarize("running")
 
@@ -46,6 +52,13 @@ def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]
     (folder / "rollouts").mkdir(exist_ok=True)
     with (folder / "rollouts" / f"step-{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(map(_line, records))
+
+
+def _parse(line: str) -> Metrics | None:
+    try:
+        return json.loads(line)
+    except ValueError:  # the node went down before its disk had the line
+        return None
 
 
 def _line(record: Mapping[str, Any]) -> str:

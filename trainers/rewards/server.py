@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -54,5 +55,6 @@ def _number(value: Any) -> float | str:
 
 if __name__ == "__main__":
     die_with_parent()
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the rank has yet to save
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

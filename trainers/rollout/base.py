@@ -1,5 +1,7 @@
 """What any sampler is asked, and what it answers."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,10 +35,32 @@ class Response:
     truncated: bool
 
 
-# Yields each request's index and responses as they are finished, in any order.
-Generate = Callable[[Sequence[Request], Sampling], Iterator[tuple[int, list[Response]]]]
+class Claims:
+    """Hands out the indices of requests that all ranks share, each once."""
+
+    def __init__(self, count: int, ranks: int = 1, draw: Callable[[], int] | None = None) -> None:
+        self._count, self._draw = count, draw or itertools.count().__next__
+        self.share = math.ceil(count / ranks)  # no rank has more in hand at once, however much room it has
+        self._is_used_up = False
+
+    def take(self, in_hand: int) -> int | None:
+        """Another request, for a rank that has room and has not finished `in_hand` of those it took."""
+        if self._is_used_up or in_hand >= self.share:
+            return None
+        self._is_used_up = (index := self._draw()) >= self._count
+        return None if self._is_used_up else index
+
+
+class Generate(Protocol):
+    def __call__(
+        self, requests: Sequence[Request], sampling: Sampling, claims: Claims | None = None
+    ) -> Iterator[tuple[int, list[Response]]]:
+        """The index and responses of each request that it claims, by default all, as they are finished."""
 
 
 class Sampler(Protocol):
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
-        """Take the model's weights as they are now, once for all the rounds of a rollout."""
+        """Take the model's weights as they are now, once for all the rounds of a rollout.
+
+        `on_progress` is to be called often. It raises to end a rollout early.
+        """

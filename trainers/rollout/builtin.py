@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,17 +11,19 @@ from torch import Tensor
 
 from trainers.config.schema import Config
 from trainers.data.tree import grow_trees
-from trainers.devices import Device
+from trainers.devices import Device, is_out_of_memory
 from trainers.models import lora
 from trainers.models.attention import Layer
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.rollout import plain
-from trainers.rollout.base import Generate, Request, Response, Sampling
+from trainers.rollout.base import Claims, Generate, Request, Response, Sampling
 from trainers.rollout.cached_attention import Decode, Prefill
 from trainers.rollout.draw import draw
 from trainers.rollout.kv_cache import BLOCK, KVCache, LayerShape, blocks_for
 from trainers.rollout.prepack import prepacked
 from trainers.rollout.scheduler import Row, Scheduler
+
+log = logging.getLogger(__name__)
 
 CACHE_SHARE = 0.4  # of free memory; attention's work space and a prefill need some of the rest
 
@@ -31,6 +34,7 @@ class BuiltinSampler:
         self._max_sequences, self._kv_tokens = config.rollout.max_sequences, config.rollout.kv_tokens
         self._prefill_tokens = config.train.micro_tokens
         self._shapes: list[LayerShape] = []
+        self._last_kv_tokens = 0
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
@@ -41,16 +45,53 @@ class BuiltinSampler:
             else:
                 yield functools.partial(plain.generate, model, on_progress)
 
-    @torch.inference_mode()
     def _generate(
-        self, model: PackedLM, on_progress: Callable[[], None], requests: Sequence[Request], sampling: Sampling
+        self,
+        model: PackedLM,
+        on_progress: Callable[[], None],
+        requests: Sequence[Request],
+        sampling: Sampling,
+        claims: Claims | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
-        if not requests:
-            return
-        cache = self._cache(model, requests, sampling)
-        scheduler = Scheduler(requests, sampling, cache.capacity, self._max_sequences)
-        while not scheduler.is_done:
-            running, entering = scheduler.schedule()
+        """Out of memory, it takes up its unfinished requests again with less at once, and draws the same tokens."""
+        claims, in_hand = claims or Claims(len(requests)), set[int]()
+        again: list[int] = []
+
+        def take() -> int | None:
+            if (index := again.pop() if again else claims.take(len(in_hand))) is not None:
+                in_hand.add(index)
+            return index
+
+        while requests:
+            try:
+                for index, responses in self._decode(model, on_progress, requests, sampling, take, claims.share):
+                    in_hand.remove(index)
+                    yield index, responses
+                return
+            except Exception as error:
+                if not is_out_of_memory(error) or self._max_sequences == 1:
+                    raise
+            again[:] = sorted(in_hand, reverse=True)
+            self._max_sequences = max(1, min(self._max_sequences, claims.share * sampling.samples) // 2)
+            self._kv_tokens, self._prefill_tokens = max(1, self._last_kv_tokens // 2), max(1, self._prefill_tokens // 2)
+            log.warning(
+                f"Out of memory. This rank goes on with {self._max_sequences} sequences at once, with the same result."
+            )
+
+    @torch.inference_mode()
+    def _decode(
+        self,
+        model: PackedLM,
+        on_progress: Callable[[], None],
+        requests: Sequence[Request],
+        sampling: Sampling,
+        take: Callable[[], int | None],
+        most: int,
+    ) -> Iterator[tuple[int, list[Response]]]:
+        cache = self._cache(model, requests, sampling, most)
+        scheduler = Scheduler(requests, sampling, take, cache.capacity, self._max_sequences)
+        while any(scheduled := scheduler.schedule()):
+            running, entering = scheduled
             rows = running + entering
             logits = model.logits(self._run(model, cache, running, entering))
             owners = [i for i, row in enumerate(rows) for _ in row.dice]
@@ -81,16 +122,18 @@ class BuiltinSampler:
             last.update(zip(members, hidden[[int(path[-1]) for path in tree.paths]], strict=True))
         return torch.stack([last[i] for i in range(len(rows))])
 
-    def _cache(self, model: PackedLM, requests: Sequence[Request], sampling: Sampling) -> KVCache:
-        """As large as these requests can use, within the budget. One sequence always fits."""
+    def _cache(self, model: PackedLM, requests: Sequence[Request], sampling: Sampling, most: int) -> KVCache:
+        """As large as `most` of these requests can use, within the budget. One sequence always fits."""
         self._shapes = self._shapes or _measure(model)
         token_bytes = sum(shape.token_bytes for shape in self._shapes)
         budget = self._kv_tokens or int(CACHE_SHARE * self._device.free_bytes() / token_bytes)
         prompts = sorted((blocks_for(len(request.prompt_ids)) for request in requests), reverse=True)
         response = blocks_for(sampling.max_new_tokens)
-        rows = min(len(requests) * sampling.samples, self._max_sequences)
-        useful = sum(prompts[:rows]) + rows * response
-        return KVCache(self._shapes, max(min(useful, budget // BLOCK), prompts[0] + response), model.device)
+        rows = min(most * sampling.samples, self._max_sequences)
+        useful = sum(prompts[: min(rows, most)]) + rows * response
+        blocks = max(min(useful, budget // BLOCK), prompts[0] + response)
+        self._last_kv_tokens = blocks * BLOCK
+        return KVCache(self._shapes, blocks, model.device)
 
 
 def _arrange(cache: KVCache, rows: list[Row]) -> None:

@@ -8,16 +8,21 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from trainers.models.causal_lm import CausalLM
-from trainers.rollout.base import Request, Response, Sampling
+from trainers.rollout.base import Claims, Request, Response, Sampling
 from trainers.rollout.draw import Dice, draw
 
 
 def generate(
-    model: CausalLM, on_progress: Callable[[], None], requests: Sequence[Request], sampling: Sampling
+    model: CausalLM,
+    on_progress: Callable[[], None],
+    requests: Sequence[Request],
+    sampling: Sampling,
+    claims: Claims | None = None,
 ) -> Iterator[tuple[int, list[Response]]]:
     """One group at a time: its rows are equally long, so nothing is padded."""
-    for index, request in enumerate(requests):
-        yield index, _group(model, request, sampling, on_progress)
+    claims = claims or Claims(len(requests))
+    while (index := claims.take(0)) is not None:
+        yield index, _group(model, requests[index], sampling, on_progress)
 
 
 def _group(model: CausalLM, request: Request, sampling: Sampling, on_progress: Callable[[], None]) -> list[Response]:

@@ -1,7 +1,7 @@
 """Which rows are decoded now. Finished rows leave, waiting ones enter, and a full cache sets some aside."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,21 +36,22 @@ class Row:
 
 
 class Scheduler:
-    def __init__(self, requests: Sequence[Request], sampling: Sampling, blocks: int, sequences: int) -> None:
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        take: Callable[[], int | None],
+        blocks: int,
+        sequences: int,
+    ) -> None:
+        """`take` claims the index of a request, and is called only when there is room for more."""
+        self._requests, self._take = requests, take
         self._sampling, self._blocks, self._sequences = sampling, blocks, sequences
         self._running: list[Row] = []
         self._waiting: deque[Row] = deque()
-        for index, request in enumerate(requests):
-            group = Group(index, request.prompt_ids, Lease(len(request.prompt_ids)))
-            dice = [Dice(request, sample) for sample in range(sampling.samples)]
-            self._waiting.extend(Row(group, dice[i : i + sequences]) for i in range(0, len(dice), sequences))
-
-    @property
-    def is_done(self) -> bool:
-        return not self._running and not self._waiting
 
     def schedule(self) -> tuple[list[Row], list[Row]]:
-        """The rows to decode, and those to prefill. Together they fit the cache."""
+        """The rows to decode, and those to prefill. Together they fit the cache. With none, all is done."""
         groups = {row.group for row in self._running}
         while len(self._running) > 1 and _held(self._running) > self._blocks:
             row = self._running.pop()
@@ -92,15 +93,13 @@ class Scheduler:
         return True
 
     def _admit(self) -> list[Row]:
-        if not self._waiting:
-            return []
         groups = {row.group for row in self._running}
         blocks = sum(len(group.lease.blocks) for group in groups) + sum(map(_expected, self._running))
         sequences = sum(len(row.dice) for row in self._running)
         if blocks > REFILL_BELOW * self._blocks or sequences > REFILL_BELOW * self._sequences:
             return []
         entering: list[Row] = []
-        while self._waiting:
+        while self._waiting or (self._has_room(blocks, sequences) and self._claim()):
             row = self._waiting[0]
             blocks += _expected(row) + (row.group not in groups) * blocks_for(row.group.lease.tokens)
             sequences += len(row.dice)
@@ -109,6 +108,20 @@ class Scheduler:
             groups.add(row.group)
             entering.append(self._waiting.popleft())
         return entering
+
+    def _has_room(self, blocks: int, sequences: int) -> bool:
+        """For a further group. One that is claimed and then waits here could have been sampled elsewhere."""
+        wanted = min(self._sampling.samples, self._sequences)
+        return not sequences or (sequences + wanted <= self._sequences and blocks + wanted < self._blocks)
+
+    def _claim(self) -> bool:
+        if (index := self._take()) is None:
+            return False
+        request, size = self._requests[index], self._sequences
+        group = Group(index, request.prompt_ids, Lease(len(request.prompt_ids)))
+        dice = [Dice(request, sample) for sample in range(self._sampling.samples)]
+        self._waiting.extend(Row(group, dice[start : start + size]) for start in range(0, len(dice), size))
+        return True
 
 
 def _held(rows: Sequence[Row]) -> int:

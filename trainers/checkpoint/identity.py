@@ -1,0 +1,43 @@
+"""What gives saved weights, and a saved place in the data, their meaning. A resume must find it unchanged."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+from trainers.config import inputs
+from trainers.config.compose import to_dict
+from trainers.config.schema import Config
+
+KEYS = (
+    *("algo.name", "algo.critic_path", "optim.name", "seed"),
+    *(f"model.{key}" for key in ("path", "tokenizer", "shape", "config", "quantize", "module")),
+    *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
+    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split")),
+)
+
+
+def values(config: Config) -> dict[str, Any]:
+    whole = to_dict(config)
+    found = {key: reduce(dict.__getitem__, key.split("."), whole) for key in KEYS}
+    # `./model/` is `model`.
+    return {key: os.path.normpath(value) if value and isinstance(value, str) else value for key, value in found.items()}
+
+
+def contents(config: Config) -> dict[str, list[str]]:
+    """Digests of the files that those keys name."""
+    found: dict[str, list[str]] = {}
+    for label, digest in inputs.digests(config).items():
+        if (key := label.partition("=")[0]) in KEYS:
+            found.setdefault(key, []).append(digest)
+    return found
+
+
+def differences(record: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Each has `run`, the values, and perhaps `contents`. Files that have only moved make no difference."""
+    for key, was in record["run"].items():
+        before, after = record.get("contents", {}).get(key), now["contents"].get(key)
+        if was != now["run"][key] and not (before and before == after and isinstance(was, str)):
+            yield f"{key} was {was!r}, and is {now['run'][key]!r}"
+        elif before and after and before != after:
+            yield f"the content of {key}={was} has changed"

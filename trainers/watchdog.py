@@ -1,0 +1,30 @@
+"""Ends a rank that has stopped making progress, and says where it stands."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from trainers.config.handoff import Failure
+from trainers.peers import Peers
+
+FRAMES = 8
+
+
+def watch(peers: Peers, fail: Callable[[Failure], object]) -> None:
+    def keep_watch() -> None:
+        while (silence := peers.silence()) <= peers.timeout:
+            time.sleep(min(1.0, peers.timeout / 10))
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        message = (
+            f"Rank {peers.rank} has made no progress for {silence:.0f} s. If it is slow and not hung, raise "
+            f"hw.timeout_minutes. It stands at:\n{''.join(traceback.format_list(stack[-FRAMES:])).rstrip()}"
+        )
+        # Those that a hung rank holds up in a collective stand still too, but since later, and inside torch.
+        is_held_up = any(
+            "torch/distributed/" in frame.filename or "work.wait()" in (frame.line or "") for frame in stack[-2:]
+        )
+        fail(Failure(message, 1, time.time() - silence, is_crash=True, is_echo=is_held_up))
+
+    threading.Thread(target=keep_watch, daemon=True).start()
