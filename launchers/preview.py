@@ -17,7 +17,7 @@ from trainers.config.shape import find_shape
 
 def show(launcher: Launcher) -> None:
     job = launcher.job
-    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes, **_memory(launcher)}
+    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes, **memory_facts(launcher)}
     for label, text in facts.items():
         launcher.say(f"# {label}: {shell.quote(text) if not text.isprintable() else text}")
     for title, text in launcher.preview().items():
@@ -26,7 +26,7 @@ def show(launcher: Launcher) -> None:
             launcher.say(line)
 
 
-def _memory(launcher: Launcher) -> dict[str, str]:
+def memory_facts(launcher: Launcher) -> dict[str, str]:
     """By the profile's typical device, and by the keys where the data would tell the lengths."""
     config = copy.deepcopy(launcher.job.config)
     hw, data = config.hw, config.data

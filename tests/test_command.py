@@ -126,6 +126,11 @@ def test_sft_needs_no_other_argument(tmp_path):
     assert last["eval/loss"] < first["eval/loss"] / 2
 
 
+def test_pretraining_needs_no_other_argument(tmp_path):
+    first, last = first_and_last(tmp_path, "algo=pretrain")
+    assert first["eval/loss"] > 10 and last["eval/loss"] < 1.5 and 0 < last["mfu"] < 1
+
+
 def test_the_flow_matching_example_learns_with_its_groups_swapped(tmp_path):
     words = ["--config-dir", "examples/flow_matching/conf", "experiment=flow_matching", "hw=cpu2"]
     first, last = first_and_last(

@@ -1,12 +1,15 @@
 import json
+import shutil
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import runs, tiny
 from trainers.checkpoint import files
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, RunError
+from trainers.config.handoff import saved_steps
 
 
 @pytest.mark.parametrize(
@@ -41,7 +44,7 @@ def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkey
             raise OSError("No space left on device")
         save_file(tensors, path)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*step 1 is whole"):
         patch.setattr(files, "save_file", fill_the_disk)
         runs.here(tmp_path / "a", *overrides)
     assert [path.name for path in (tmp_path / "a" / "checkpoints").iterdir()] == ["step-1"]
@@ -80,12 +83,6 @@ def test_another_run_is_refused_and_nothing_is_lost(override, message, small, tm
     assert (runs.metrics(tmp_path), (tmp_path / "config.yaml").read_text()) == before
 
 
-def test_a_damaged_checkpoint_is_named(small, tmp_path):
-    (runs.here(tmp_path, *small) / "checkpoints/step-3/actor/weight-0.safetensors").write_bytes(b"cut")
-    with pytest.raises(ConfigError, match="step-3 is damaged"):
-        runs.here(tmp_path, *small)
-
-
 @pytest.mark.parametrize("case", ["llama", "qwen3_moe", "gpt2"])
 def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, tmp_path):
     source = tiny.save(tmp_path / "source", case)
@@ -98,3 +95,60 @@ def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, 
     assert all(torch.equal(parameter, read(name)["weight"]) for name, parameter in model.named_parameters())
     assert AutoTokenizer.from_pretrained(tmp_path / "final").chat_template == tiny.TEMPLATE
     assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("actor/weight-0.safetensors", flip_a_bit),
+        ("actor/exp_avg-0.safetensors", lambda path: path.write_bytes(b"cut")),
+        ("actor/step-0.safetensors", lambda path: path.unlink()),
+        ("state.json", lambda path: path.write_text('{"format_version": 1')),
+    ],
+    ids=["a bit", "cut", "missing", "the record"],
+)
+def test_the_one_before_a_damaged_checkpoint_resumes_with_a_notice(name, damage, sft, tmp_path, caplog):
+    words = [*sft, "checkpoint.every=1", "logger=[tensorboard]"]
+    broken = shutil.copytree(runs.here(tmp_path / "whole", *words), tmp_path / "broken")
+    damage(broken / "checkpoints/step-3" / name)
+    runs.assert_same(runs.here(broken, *words), tmp_path / "whole", tolerance=0)
+    assert "step-3 is damaged" in caplog.text and "goes on from step-2" in caplog.text
+    assert [event.step for event in EventAccumulator(str(broken / "tb")).Reload().Scalars("loss")] == [1, 2, 3]
+    for step in (2, 3):
+        damage(broken / f"checkpoints/step-{step}" / name)
+    with pytest.raises(ConfigError, match="no whole one is older"):
+        runs.here(broken, *words)
+
+
+def test_files_count_by_their_content_and_not_by_their_place(sft, model_folder, rows_file, tmp_path):
+    runs.here(tmp_path / "run", *sft)
+    model, rows = shutil.copytree(model_folder, tmp_path / "model"), shutil.copy(rows_file, tmp_path / "rows.jsonl")
+    moved = [*sft, f"model.path={model}", f"data.train={rows}"]
+    assert runs.summary(runs.here(tmp_path / "run", *moved, "train.steps=4"))["steps"] == 4
+    rows.write_text(rows.read_text().replace("9", "8"))
+    flip_a_bit(model / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"content of model.path=.* has changed; the content of data.train="):
+        runs.here(tmp_path / "run", *moved, "train.steps=5")
+
+
+def test_the_reference_is_saved_and_read_back(small, tmp_path):
+    words = [*small, "algo=grpo", "train.steps=1"]
+    path = runs.here(tmp_path, *words) / "checkpoints/step-1"
+    read = files.TensorReader(path / "reference")
+    assert all(torch.equal(read(name)["weight"], value) for name, value in tiny.model().named_parameters())
+    shutil.copy(path / "actor/weight-0.safetensors", path / "reference")
+    record = json.loads((path / "state.json").read_text())
+    (path / "state.json").write_text(json.dumps(record | {"files": files.checksums(path)}))
+    assert runs.metrics(runs.here(tmp_path, *words, "train.steps=2"))[-1]["actor/kl_loss"] == 0
+
+
+def test_saving_by_the_clock(sft, tmp_path):
+    for minutes, steps in ((1e-9, [1, 2, 3]), (60, [3])):
+        runs.here(tmp_path / str(minutes), *sft, f"checkpoint.every_minutes={minutes}", "checkpoint.keep=9")
+        assert saved_steps(tmp_path / str(minutes)) == steps

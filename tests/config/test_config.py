@@ -1,6 +1,9 @@
+import json
+import os
+
 import pytest
 
-from launchers.job import make_job
+from launchers.job import Job, make_job
 from tests.support import runs
 from trainers.config import arguments
 from trainers.config.compose import from_dict, new_folder, to_dict
@@ -97,11 +100,6 @@ def test_variables_yield_to_the_command_line():
     assert runs.composed(*found.values()).output_dir == "a ${b}"
 
 
-def test_secrets_reach_the_workers_and_no_file(tmp_path):
-    made = runs.prepare(tmp_path, ["hw.env.HF_TOKEN=hf_secret"])
-    assert "hf_secret" in str(made.environment()) and "hf_secret" not in str(made.to_json())
-
-
 def test_runs_started_in_one_second_get_a_folder_each():
     assert len({new_folder("dapo") for _ in range(20)}) == 20
 
@@ -135,3 +133,19 @@ def test_runs_started_in_one_second_get_a_folder_each():
 def test_mistakes_name_the_key_and_the_fix(overrides, message):
     with pytest.raises(ConfigError, match=message):
         runs.job(*overrides)
+
+
+def test_secrets_reach_the_workers_and_no_file(monkeypatch):
+    secrets = ["hw.env.HF_TOKEN=hush", "hw.env.HTTPS_PROXY=me:hush@proxy:3128", "data.dataset.token=hush"]
+    made = runs.job(*CUSTOM, *secrets, "hw.env.HF_HOME=/scratch/hf_cache", "data.dataset.eos_token=end")
+    written = json.dumps(made.to_json())
+    assert "hush" not in written and "/scratch/hf_cache" in written and '"end"' in written
+    monkeypatch.setattr(os, "environ", made.environment())
+    assert Job.from_json(json.loads(written)) == made
+
+
+def test_text_stays_text_in_a_sweep():
+    words = ["-m", "hw.env.A=^docker0,lo", "hw.env.B=cost ${price}", "data.train=007,1.10,true"]
+    assert arguments.parse(words).overrides == [
+        *("++hw.env.A='^docker0,lo'", "++hw.env.B='cost \\${price}'", "data.train='007','1.10','true'")
+    ]

@@ -42,14 +42,6 @@ def test_weight_decay_spares_norms():
     torch.testing.assert_close(weights(engine), {k: v if "norm" in k else 0.95 * v for k, v in before.items()})
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
-    engine = engine_for()
-    before = weights(engine)
-    with pytest.raises(RunError, match="not finite"):
-        engine.update(Update(SAMPLES, lambda scores, _: (torch.inf * scores.log_probs.sum(), {})), lr=0.1)
-    torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -75,7 +67,7 @@ def test_fp16_follows_fp32_where_its_gradients_would_vanish_or_overflow():
 
 def test_fp16_gives_up_on_a_gradient_that_no_scale_mends():
     with pytest.raises(RunError, match="gradient is not finite"):
-        engine_for("train.precision=fp16").update(
+        engine_for("train.precision=fp16", "train.max_skipped=1").update(
             Update(SAMPLES, lambda s, _: ((0 * s.log_probs.sum()).sqrt(), {})), 0.1
         )
 
@@ -88,3 +80,14 @@ def test_8bit_moments_follow_adamw_and_resume_exactly(sft, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
     read = TensorReader(tmp_path / "whole/checkpoints/step-5/actor")
     assert read("model.layers.0.mlp.up_proj.weight")["state1"].dtype == torch.uint8
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_stops_the_run_if_it_persists():
+    engine = engine_for("train.max_skipped=2")
+    bad, good = (Update(SAMPLES, lambda scores, _, k=k: (k * scores.log_probs.sum(), {})) for k in (torch.inf, 1.0))
+    before = weights(engine)
+    assert engine.update(bad, lr=0.1) == {} and engine.take_skipped() == 1
+    torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
+    assert engine.update(good, lr=0.1) and engine.update(bad, lr=0.1) == {}
+    with pytest.raises(RunError, match="2 updates in a row were skipped: the loss is not finite"):
+        engine.update(bad, lr=0.1)

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.support import modules, runs, tiny
 from trainers.config.errors import ConfigError
+from trainers.data.indexed import write_indexed
 
 pytestmark = pytest.mark.launch
 
@@ -133,12 +135,27 @@ def on_two(cases, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_four(cases, tmp_path_factory):
+def on_four(cases, model_folder, rows_file, tmp_path_factory):
     root = tmp_path_factory.mktemp("four")
     planned = {root / name: [*cases[case], *own] for name, (case, own) in MESHES.items()}
     planned[root / "resumed", "first"] = [*cases["sft"], *MESH, "engine.pp=2", "train.steps=1"]
     planned[root / "resumed", "second"] = [*cases["sft"], "engine=zero2", "train.steps=2"]
     planned[root / "resumed"] = [*cases["sft"], *MESH, "engine.pp=2"]
+    scaled = ["hw=cpu", "launcher=local", "train.steps=2", "train.batch_size=4", "checkpoint.every=0"]
+    splits = dict.fromkeys(["train", "test"], runs.lines(rows_file))
+    on_gsm8k = [f"model.path={model_folder}", f"data.repo={tiny.write_repository(root / 'gsm8k', splits)}"]
+    write_indexed(root / "corpus", ((np.arange(5, 20), True) for _ in range(40)), tiny.VOCABULARY)
+    recipes = {
+        "sft_zero3_multinode": [*on_gsm8k, "data.max_length=64", "data.workers=1"],
+        "grpo_qwen25_7b_ascend": [*on_gsm8k, "rollout.max_new_tokens=8", "reward=python", runs.reward("digits")],
+        "pretrain_llama7b_dtk": [
+            "model=llama_tiny",
+            f"model.tokenizer={model_folder}",
+            f"data.train={root}/corpus",
+            "data.max_length=16",
+        ],
+    }
+    planned |= {root / name: [f"experiment={name}", *scaled, *own] for name, own in recipes.items()}
     runs.on_ranks(4, planned)
     return root
 
@@ -192,3 +209,12 @@ def test_8_bit_moments_follow_adamw_and_resume_only_as_they_were_laid_out(engine
     runs.assert_same(on_two / engine / "8-bit, resumed", folder, tolerance=0)
     with pytest.raises(ConfigError, match=f"laid out for engine={engine} .*on 2 ranks, which cannot be resharded"):
         runs.here(folder, *cases["wide"], "optim=adamw_8bit", "train.steps=4")
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [("sft_zero3_multinode", "zero3"), ("grpo_qwen25_7b_ascend", "zero3"), ("pretrain_llama7b_dtk", "mesh")],
+)
+def test_a_recipe_trains_once_it_is_scaled_down(name, engine, on_four):
+    assert (runs.config(on_four / name)["engine"]["name"], runs.summary(on_four / name)["steps"]) == (engine, 2)
+    assert all(row["grad_norm"] > 0 for row in runs.metrics(on_four / name)[1:])

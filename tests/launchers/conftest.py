@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 
@@ -12,9 +11,7 @@ TOKEN, API_KEY = "hf_0123secret", "4567secret"
 
 @pytest.fixture(scope="package")
 def cluster():
-    if obstacle := clusters.obstacle():
-        assert not os.environ.get("REQUIRE_CLUSTER"), obstacle
-        pytest.skip(f"no test cluster: {obstacle}")
+    clusters.require()
     with clusters.Cluster() as started:
         yield started
 

@@ -112,7 +112,7 @@ def test_the_group_outlasts_hccls_own_timeout(monkeypatch):
 def test_a_site_beats_recipes_and_yields_to_the_command_line(tmp_path, monkeypatch):
     (tmp_path / "site.yaml").write_text(
         "use: {launcher: slurm}\nslurm: {partition: gpu, time: 72:00:00, account: 007}\noptim: {lr: 1e-4}\n"
-        "launcher: {hosts: [a]}\nhw: {interface: ib0, env: {NCCL_IB_HCA: mlx5}}\n"
+        "launcher: {hosts: [a]}\nhw: {interface: ib0, env: {NCCL_IB_HCA: mlx5, A: off, B: 1.10}}\n"
     )
     monkeypatch.setenv("TRAINERS_SITE", str(tmp_path / "site.yaml"))
     job = runs.job("experiment=dapo_lora_qwen3_8b", "slurm.partition=debug")
@@ -122,6 +122,11 @@ def test_a_site_beats_recipes_and_yields_to_the_command_line(tmp_path, monkeypat
     assert (
         job.notes["site"] == str(tmp_path / "site.yaml") and runs.job("launcher=local").config.launcher.name == "local"
     )
+    assert (config.hw.env["A"], config.hw.env["B"]) == ("off", "1.10")
+    for text, message in (("slurm: {partiton: a}", "Did you mean slurm.partition"), ("hw: dtk8", "use: {hw: dtk8}")):
+        (tmp_path / "site.yaml").write_text(text)
+        with pytest.raises(ConfigError, match=message):
+            runs.job()
     (tmp_path / "site.yaml").unlink()
     with pytest.raises(ConfigError, match="Cannot read the site's file"):
         runs.job()

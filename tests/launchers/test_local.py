@@ -22,6 +22,28 @@ def test_external_joins_a_platforms_workers_in_one_folder(small, witness, one_pr
 
 
 @pytest.mark.launch
+def test_external_joins_two_nodes_whose_own_names_are_loopback_addresses(cluster, tmp_path):
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "node1", "MASTER_PORT": "29400"}
+    pods = [
+        runs.start(
+            "doctor",
+            "hw=cpu",
+            "launcher=external",
+            cwd=tmp_path,
+            env=env | {"RANK": str(rank)},
+            under=cluster.enter(node, tmp_path),
+        )
+        for rank, node in enumerate(["node1", "node2"])
+    ]
+    try:
+        (shown, _), _ = (pod.communicate(timeout=180) for pod in pods)
+    finally:
+        for pod in pods:
+            pod.kill()
+    assert [pod.returncode for pod in pods] == [0, 0] and "All-reduce over 2 ranks" in shown
+
+
+@pytest.mark.launch
 @pytest.mark.parametrize(
     ("words", "env", "message"),
     [

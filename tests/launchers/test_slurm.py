@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support import runs
+from tests.support import faults, runs
 from trainers.config.errors import ConfigError
 
 on_cluster = pytest.mark.launch
@@ -32,11 +32,28 @@ def wait_for_an_empty_queue(cluster):
 def test_two_nodes_train_what_one_process_does(cluster, small, witness, one_process):
     name = "my \"job\" --hold # $(touch ran) \\ 'x'"
     words = [*small, *TWO_NODES, *witness.words, "slurm.time=10", "slurm.partition=main", f"slurm.job_name={name}"]
-    result = cluster.command(*words, cwd=witness.cwd, env=witness.env)
+    site = {"SBATCH_JOB_NAME": "the site's", "SBATCH_EXPORT": "NONE"}
+    result = cluster.command(*words, cwd=witness.cwd, env=witness.env | site)
     witness.check(result, ranks=2)
     assert [(one["host"], one["env"]["SLURM_JOB_NAME"]) for one in witness.seen()] == [("node1", name), ("node2", name)]
     assert "step 3/3" in result.stdout and "srun --nodes=2" in (witness.folder / "job.sbatch").read_text()
     runs.assert_same(witness.folder, one_process)
+
+
+@on_cluster
+def test_the_warning_of_the_time_limit_saves_and_requeues(cluster, small, one_process, tmp_path):
+    words = [*small, *TWO_NODES, faults.target("rollout", "Endless"), "checkpoint.every=0", "output_dir=run"]
+    with cluster.start(*words, cwd=tmp_path, env={"EVENTS": str(tmp_path)}) as process:
+        try:
+            faults.wait_for_event(tmp_path, process)
+            # As the directive has Slurm send it, which it would check for only twice a minute.
+            assert "#SBATCH --signal=B:USR1@120" in (tmp_path / "run/job.sbatch").read_text()
+            cluster.call("scancel", "--batch", "--signal=USR1", (tmp_path / "run/logs/slurm.id").read_text())
+            stdout, stderr = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == 0 and "queued again" in stdout and "resuming after step 2" in stdout, stderr
+    runs.assert_same(tmp_path / "run", one_process)
 
 
 @on_cluster
@@ -98,6 +115,7 @@ def test_the_script_asks_for_what_the_keys_say():
     wanted = "nodes=4 gres=gpu:8 cpus-per-task=32 time=72:00:00 mem-per-cpu=8G account=007 exclusive"
     assert {f"#SBATCH --{option}" for option in [*wanted.split(), 'constraint="a100|h100"']} <= set(lines)
     assert "--gres=npu:16" in script("hw=ascend16") and "--gres" not in script("hw=cpu")
+    assert "--cpus-per-task=32" in script("hw=auto", "slurm.gres=gpu:a100:8")
     assert "--gres" not in script("hw=cuda8", "slurm.directives.gpus_per_node=8")
 
 

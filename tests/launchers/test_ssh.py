@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from tests.support import runs
+from tests.support import faults, runs
 from trainers.config.errors import ConfigError
+from trainers.config.handoff import saved_steps
 
 on_cluster = pytest.mark.launch
 
@@ -45,12 +46,39 @@ def test_no_worker_outlives_a_killed_launcher(cluster, small, tmp_path):
 
 
 @on_cluster
+def test_workers_save_and_stop_when_the_launcher_falls_silent(cluster, sft, tmp_path):
+    words = [*sft, "hw=cpu", "train.steps=100000", "checkpoint.every=0", "hw.timeout_minutes=0.1", "output_dir=run"]
+    with cluster.start(*words, *cluster.ssh, cwd=tmp_path) as process:
+        try:
+            assert any(line.startswith("step 1/") for line in process.stdout)
+            os.kill(process.pid, signal.SIGSTOP)
+            assert cluster.is_idle(seconds=60) and saved_steps(tmp_path / "run")
+        finally:
+            process.kill()
+
+
+@on_cluster
+def test_a_worker_killed_on_one_host_restarts_the_job_from_its_checkpoint(cluster, small, one_process, tmp_path):
+    words = [*cluster.ssh, faults.target("rollout", "Killed"), "launcher.max_restarts=1", "checkpoint.every=1"]
+    result = cluster.command(*small, "hw=cpu", *words, "output_dir=run", cwd=tmp_path, env={"EVENTS": str(tmp_path)})
+    assert result.returncode == 0 and "warning: node2: Rank 1 was killed" in result.stdout, result.stderr
+    assert "Restart 1 of 1" in result.stdout and "resuming after step 2" in result.stdout
+    runs.assert_same(tmp_path / "run", one_process)
+
+
+@on_cluster
 def test_a_failure_on_one_host_stops_the_other(cluster, small, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import socket\nassert socket.gethostname() != 'node2', 'no licence'\ndef score(**_): pass\n"
     )
-    result = cluster.command(*small, "hw=cpu", *cluster.ssh, "reward.function=mine.py:score", cwd=tmp_path)
-    assert runs.mistake(result).startswith("error: node2: ") and "no licence" in result.stderr
+    result = cluster.command(
+        *small, "hw=cpu", *cluster.ssh, "reward.function=mine.py:score", "launcher.max_restarts=3", cwd=tmp_path
+    )
+    assert (
+        runs.mistake(result).startswith("error: node2: ")
+        and "no licence" in result.stderr
+        and "Restart" not in result.stdout
+    )
     assert cluster.is_idle(seconds=0) and not list(tmp_path.glob("outputs/*"))
 
 

@@ -77,3 +77,14 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
     assert len(tried) == 11 and best == tried[0] == min(tried, key=lambda value: abs(value - 0.3))
     refused = runs.command(*words, "hydra.sweeper.direction=minimize", cwd=tmp_path)
     assert refused.returncode == 2 and "would not maximize eval/reward" in refused.stderr
+
+
+@pytest.mark.launch
+def test_a_sweep_leaves_no_secret_after_a_typo_and_no_result_to_other_settings(tmp_path):
+    (tmp_path / "mine.py").write_text(PARABOLA)
+    words = ["-m", "launcher._target_=mine.py:Parabola", "hw.env.HF_TOKEN=abc", "output_dir=all"]
+    assert "seed is not valid" in runs.mistake(runs.command(*words, "seed=1,x", cwd=tmp_path))
+    assert not (tmp_path / "all").exists()
+    runs.command(*words, "seed=1,2", cwd=tmp_path)
+    (tmp_path / "all" / "0").mkdir()
+    assert "was `seed=1`, and would now be `seed=2`" in runs.mistake(runs.command(*words, "seed=2,1", cwd=tmp_path))

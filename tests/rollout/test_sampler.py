@@ -9,7 +9,7 @@ import torch
 from tests.support import runs, tiny
 from trainers.config.schema import Config, RolloutConfig, TrainConfig
 from trainers.models.paths import choose_path
-from trainers.rollout.base import Request, Sampling
+from trainers.rollout.base import Claims, Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.draw import Dice, draw
 
@@ -131,3 +131,13 @@ def test_draws_follow_the_truncated_distribution(settings, weights):
     drawn, _ = draw(logits, [0] * count, dice, Sampling(count, 1, STOPS, **settings))
     due = {place: weight / sum(weights) for place, weight in zip(places, weights, strict=True)}
     assert_drawn_from(collections.Counter(drawn.tolist()), due)
+
+
+def test_a_rank_claims_a_prompt_only_when_it_has_room_and_the_tokens_are_the_same():
+    model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests() * 3
+    config, draw = Config(rollout=RolloutConfig(max_sequences=4), train=TrainConfig(micro_tokens=99)), itertools.count()
+    with BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate:
+        slow, fast = (generate(asked, sampling, Claims(len(asked), 2, draw.__next__)) for _ in range(2))
+        first, rest = dict([next(slow)]), dict(fast)
+        assert list(first) == [0] and sorted(rest) == list(range(1, len(asked))) and not list(slow)
+    assert tokens([(first | rest)[index] for index in range(len(asked))]) == tokens(sample(model, asked, sampling))

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import runs
 
@@ -58,6 +59,13 @@ def obstacle():
     if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).returncode:
         return "making namespaces needs root"
     return None
+
+
+def require():
+    """Skips the test, but not where REQUIRE_CLUSTER is set."""
+    if found := obstacle():
+        assert not os.environ.get("REQUIRE_CLUSTER"), found
+        pytest.skip(f"no test cluster: {found}")
 
 
 class Cluster:

@@ -1,5 +1,6 @@
 """A worker that trains several prepared folders in turn, since starting workers takes longer than training."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ if __name__ == "__main__":
     peers = Peers.connect(configs[0].hw)
     for config in configs:
         print(folder := Path(config.output_dir), flush=True)
+        logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]
         try:
             train(config, folder, Device.open("cpu", peers.rank, peers.size), peers)
         except RunError as error:

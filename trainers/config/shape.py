@@ -60,7 +60,7 @@ class Shape:
         if not (width and layers and heads and vocabulary):
             return None
         dense, experts = (
-            first("intermediate_size", "n_inner"),
+            first("n_inner" if "n_embd" in values else "intermediate_size"),
             first("num_experts", "num_local_experts", "n_routed_experts"),
         )
         ffn = (experts and first("moe_intermediate_size")) or dense or 4 * width
@@ -90,7 +90,8 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer + self.tables + self.width
+        positions = (self.context or 0) if self.ffn_matrices == 2 else 0  # GPT-2 learns them
+        return self.layers * self.layer + self.tables + (positions + 1) * self.width
 
     def adapter(self, rank: int) -> int:
         """LoRA's parameters, on every linear layer."""

@@ -1,0 +1,128 @@
+"""Parts that fail on the second rank only. Each is chosen by its `_target_`."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from trainers.algorithms.policy_gradient import PolicyGradient
+from trainers.algorithms.supervised import Supervised
+from trainers.rollout.builtin import BuiltinSampler
+
+
+def target(group, name):
+    return f"{group}._target_={__name__}.{name}"
+
+
+def is_second():
+    return os.environ.get("RANK") == "1"
+
+
+def allocate_too_much():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def limit_memory(model, tokens, only_in_backward):
+    """A pass over more tokens than that fails. In the backward pass it does so halfway, with some gradients made."""
+
+    def check(_, arguments, output):
+        if is_second() and arguments[0].shape[1] > tokens and not torch.is_inference_mode_enabled():
+            if not only_in_backward:
+                allocate_too_much()
+            elif output.requires_grad:
+                output.register_hook(lambda _: allocate_too_much())
+
+    model.layers()[0].register_forward_hook(check)
+    return model
+
+
+class Tight(PolicyGradient):
+    """Each sequence fits, and a pack of several does not."""
+
+    tokens = 32
+
+    def role(self, trainable):
+        role = super().role(trainable)
+        return type(role)(lambda: limit_memory(role.build(), self.tokens, trainable), trainable)
+
+
+class TooTight(Tight):
+    """In the second step, nothing fits."""
+
+    def batches(self, engine, step):
+        for holder in engine.holders.values():
+            holder.model.layers()[0]._forward_hooks.clear()
+            limit_memory(holder.model, 0 if step == 2 else 999, only_in_backward=holder is engine.holders["actor"])
+        return super().batches(engine, step)
+
+
+class Poisoned(Supervised):
+    """In the second step, the gradient is NaN."""
+
+    def loss(self, scores, pack):
+        loss, metrics = super().loss(scores, pack)
+        if is_second() and self.state()["cursor"] == 2 * self.context.config.train.batch_size:
+            loss.register_hook(lambda gradient: gradient * torch.nan)
+        return loss, metrics
+
+
+class Omitting(Supervised):
+    """What skipping the second step's update must come to."""
+
+    def batches(self, engine, step):
+        return (update for update in super().batches(engine, step) if step != 2)
+
+
+class Hanging(Supervised):
+    def loss(self, scores, pack):
+        while is_second():
+            time.sleep(0.1)  # waiting for a lock that nobody will release
+        return super().loss(scores, pack)
+
+
+class TightSampler(BuiltinSampler):
+    def _run(self, model, cache, running, entering):
+        if is_second() and len(running) > 2:
+            allocate_too_much()
+        return super()._run(model, cache, running, entering)
+
+
+class Eventful(BuiltinSampler):
+    """Does something in the third rollout, once for each folder EVENTS. Each event leaves a file there."""
+
+    rollouts = 0
+
+    def serve(self, model, on_progress):
+        self.rollouts += 1
+        marker = Path(os.environ["EVENTS"]) / "happened"
+        if self.rollouts == 3 and is_second() and not marker.exists():
+            marker.touch()
+            return self.event(model, on_progress)
+        return super().serve(model, on_progress)
+
+
+class Killed(Eventful):
+    def event(self, model, on_progress):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Endless(Eventful):
+    """A rollout that makes progress, and never ends."""
+
+    def event(self, model, on_progress):
+        def generate(*_):
+            while True:
+                time.sleep(0.05)
+                on_progress()
+
+        return contextlib.nullcontext(generate)
+
+
+def wait_for_event(folder, process):
+    deadline = time.monotonic() + 180
+    while not (folder / "happened").exists():
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()
+        time.sleep(0.05)
