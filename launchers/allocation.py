@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launchers import shell
 from launchers.base import Summary, interrupted
-from launchers.crew import Crew, Stopped
+from launchers.crew import Crew
 from launchers.job import Job
 from launchers.link import Route
 from trainers.config import handoff
@@ -48,12 +48,14 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     failure = summary = None
+    saved = handoff.saved_steps(job.folder)[-1:]
     try:
         summary = run(job, sys.argv[3:], job.config.launcher.nodes or 1, lambda line: print(line.rstrip(), flush=True))
     except RunError as error:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
-        cause = _requeue(interrupt) if interrupted.is_set() else "Slurm has stopped the job."
+        has_saved = handoff.saved_steps(job.folder)[-1:] != saved
+        cause = _requeue(has_saved) if interrupted.is_set() else "Slurm has stopped the job."
         failure = Failure.of(RunError(f"{cause} {interrupt}"))
         if not interrupted.is_set() and _is_requeued():  # as after preemption
             print("Slurm has stopped the job, and queued it again.", flush=True)
@@ -69,9 +71,9 @@ def main() -> None:
     sys.exit(failure.exit_status if failure else 0)
 
 
-def _requeue(interrupt: KeyboardInterrupt) -> str:
+def _requeue(has_saved: bool) -> str:
     """Ends this process. If the job cannot be requeued, it returns why."""
-    if not (isinstance(interrupt, Stopped) and interrupt.has_saved):  # it would go round for ever
+    if not has_saved:  # it would go round for ever
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
     print("The time limit is near. The run is saved, and the job is queued again.", flush=True)

@@ -23,8 +23,6 @@ RESTART_SECONDS = 3
 class Stopped(KeyboardInterrupt):
     """The run was asked to stop, and has."""
 
-    has_saved = False  # a checkpoint, since it last started
-
 
 class Crew:
     def __init__(
@@ -94,7 +92,6 @@ class Crew:
             return answers[0]["summary"]
         saved = "".join(f"It is saved at step {step}. " for step in answers[0]["saved"])
         stopped = Stopped(f"{saved}To go on, rerun with output_dir={shell.quote(str(self._job.folder))}")
-        stopped.has_saved = answers[0]["has_saved"]
         raise stopped if self._job.config.command == "train" else KeyboardInterrupt
 
     def look(self) -> list[survey.Survey]:

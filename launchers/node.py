@@ -117,14 +117,12 @@ class Node:
         logs = [log, *(handoff.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
         if self._index in order["mirrored"]:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
-        saved = handoff.saved_steps(job.folder)[-1:]
         workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
         has_failed = self._watch(workers)
         summary = folder.close_summary(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
         if not has_failed:
-            now = handoff.saved_steps(job.folder)[-1:]
             is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)
-            self._send("done", summary=summary, is_interrupted=is_cut, saved=now, has_saved=now != saved)
+            self._send("done", summary=summary, is_interrupted=is_cut, saved=handoff.saved_steps(job.folder)[-1:])
 
     def _environment(self, order: wire.Message) -> dict[str, str]:
         hw = self._job.config.hw

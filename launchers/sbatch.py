@@ -9,6 +9,7 @@ from trainers.config import handoff
 from trainers.config.errors import ConfigError
 
 CPUS_PER_DEVICE = 4
+REQUEUE_SECONDS = 30
 LOG = "logs/slurm.log"
 # The launcher depends on its own values for these.
 _RESERVED = {
@@ -65,7 +66,7 @@ def directives(job: Job) -> dict[str, str]:
         "open-mode": "append",
         "export": "ALL",
         "requeue" if slurm.requeue else "no-requeue": "true",
-        "signal": f"B:USR1@{math.ceil(job.config.launcher.grace_seconds)}" if slurm.requeue else None,
+        "signal": f"B:USR1@{_warning_seconds(job)}" if slurm.requeue else None,
     }
     if hw.vendor == "auto" and not (slurm.cpus_per_task or devices):
         del values["cpus-per-task"]  # the cluster's default
@@ -92,6 +93,17 @@ def options(job: Job) -> list[str]:
         f"--{name}" + ("" if value == "true" else f"={value}")
         for name, value in (directives(job) | {"output": output}).items()
     ]
+
+
+def _warning_seconds(job: Job) -> int:
+    """Time to save and to requeue, but not so much that a short job would never train."""
+    wanted = job.config.launcher.grace_seconds + REQUEUE_SECONDS
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", job.config.slurm.time or ""):
+        parts = list(map(int, match[2].split(":")))
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        limit = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        wanted = min(wanted, limit / 4 or wanted)  # 0 is no limit
+    return min(math.ceil(wanted), 65535)
 
 
 def _word(value: str) -> str:

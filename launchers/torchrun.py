@@ -77,7 +77,7 @@ class Workers:
         if is_unasked:
             for rank in dead:
                 if rank in self._mailbox.signed_in():  # asked again, since it may have left just now
-                    crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See {self._log}.")
+                    crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See the run's logs/.")
                     failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
         if status and is_unasked and not (failures or self._has_failed):
             last = self._log.read_text(errors="replace").strip().rpartition("\n")[2] if self._log.exists() else ""

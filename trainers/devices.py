@@ -1,7 +1,9 @@
 """The one place that knows what kind of device a rank has."""
 
+import ctypes
 import importlib
 import os
+import platform
 import resource
 import sys
 import time
@@ -12,6 +14,7 @@ import psutil
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # By a part of the device's name; the first that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "A100": 312, "A800": 312}
 
@@ -108,9 +111,19 @@ class Device:
             times.append(time.perf_counter() - start)
         return min(times)
 
+    def spare_memory(self) -> None:
+        """At some cost in speed. On a CPU the profile has glibc keep freed tensors, and the heap grows by half."""
+        if self.is_cpu and platform.libc_ver()[0] == "glibc":
+            for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+                ctypes.CDLL(None).mallopt(option, 2**20)
+
+    def host_bytes(self) -> int:
+        """This rank's share of them."""
+        return psutil.virtual_memory().total // self.neighbours
+
     def total_bytes(self) -> int:
         if self.is_cpu:
-            return psutil.virtual_memory().total // self.neighbours
+            return self.host_bytes()
         return torch.get_device_module(self.place).mem_get_info()[1]
 
     def free_bytes(self) -> int:

@@ -1,8 +1,10 @@
 """The one loop. It never asks which algorithm, engine or vendor it has."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
 from trainers.checkpoint.export import export
@@ -23,17 +25,18 @@ class Loop:
     steps: int
     done: int = 0
     unreported: Metrics | None = None  # of step `done`, until its evaluation is over
+    state: dict[str, Any] = field(default_factory=dict)  # the algorithm's, after step `done`
 
     def run(self) -> None:
         """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
-        self.done = self.checkpoints.step or 0
+        self.done, self.state = self.checkpoints.step or 0, copy.deepcopy(self.algorithm.state())
         self.unreported = {} if self.checkpoints.step is None else self.checkpoints.unreported
         try:
             self._evaluate_and_report()
             while self.done < self.steps:
                 self.context.peers.stop_if_asked()
                 self.unreported = self._step(self.done + 1)
-                self.done += 1
+                self.done, self.state = self.done + 1, copy.deepcopy(self.algorithm.state())
                 self._evaluate_and_report()
                 if self.checkpoints.is_due(self.done):
                     self._save()
@@ -83,7 +86,7 @@ class Loop:
             sink.step(self.done, metrics, self.algorithm.example)
 
     def _save(self) -> None:
-        self.checkpoints.save(self.done, self.engine, self.algorithm.state(), self.unreported)
+        self.checkpoints.save(self.done, self.engine, self.state, self.unreported)
 
     def _finish(self) -> None:
         self._save()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -34,9 +35,9 @@ class Peers:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.is_asked_to_stop = False  # on this rank, or on one that it has heard from
         self._store = store
-        self._patience = 1.1 * timeout + 3  # with others; a rank that hangs is to say so first
+        self._patience = 1.1 * timeout + 5  # with others; a rank that hangs is to say so first
         self._meetings = self._questions = self._rounds = 0
-        self._progress: float | None = None  # when this rank last made some, once it has met the others
+        self._progress = time.monotonic()  # when this rank last made some
         self._last_beat = self._waited = 0.0
         self._beat_every = min(0.5, timeout / 10)
 
@@ -53,15 +54,15 @@ class Peers:
     def meet(self, backend: str | None, device: Device) -> None:
         """Once every rank has its files, so that no download counts against a collective's timeout."""
         self.wait()
-        self._progress = time.monotonic()
         if self._store is not None and not dist.is_initialized():
             timeout = timedelta(seconds=device.group_timeout(self._patience))
+            # The groups that DeepSpeed and the mesh make take these, and not the world's.
+            vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
             store = dist.PrefixStore("group", self._store)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
 
     def leave(self) -> None:
         self.wait()
-        self._progress = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -88,16 +89,31 @@ class Peers:
 
     def beat(self) -> None:
         """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
-        now = time.monotonic()
-        self._progress = self._progress and now
-        if self.size > 1 and now - self._last_beat > self._beat_every:
-            self._last_beat = now
+        self._progress = time.monotonic()
+        if self._exchange_stop():
             self._store.add("beats", 1)
-            self.is_asked_to_stop |= self._store.add("stop", int(self.is_asked_to_stop)) > 0
+
+    def _exchange_stop(self) -> bool:
+        """At most every so often. Returns whether it was time to."""
+        if self.size == 1 or time.monotonic() - self._last_beat < self._beat_every:
+            return False
+        self._last_beat = time.monotonic()
+        if self._store.add("stop", int(self.is_asked_to_stop)):
+            self.is_asked_to_stop = True
+        return True
+
+    def compare(self, topic: str, note: str) -> dict[int, str]:
+        """The notes of all ranks that come here at about the same time. For when some cannot be waited for."""
+        if self.size == 1:
+            return {0: note}
+        self._store.set(f"{topic}/{self.rank}", note)
+        time.sleep(1.5)
+        keys = {rank: f"{topic}/{rank}" for rank in range(self.size)}
+        return {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}
 
     def silence(self) -> float:
         """Seconds since this rank last made progress, or waited for others."""
-        return time.monotonic() - self._progress if self._progress else 0.0
+        return time.monotonic() - self._progress
 
     def stop_if_asked(self) -> None:
         self.wait()
@@ -119,13 +135,18 @@ class Peers:
         return seconds
 
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        """Counts as progress for as long as it lasts. For reading and writing files, which show none of their own."""
+    def busy(self, has_timeout: bool = False) -> Iterator[None]:
+        """For work that cannot beat, as in a library. It counts as progress while the process computes, reads or writes.
+
+        Waiting counts too, if it `has_timeout` of its own.
+        """
         is_over = threading.Event()
 
         def keep_beating() -> None:
+            before = None
             while not is_over.wait(self._beat_every):
-                self.beat()
+                if has_timeout or before != (before := _activity()):
+                    self.beat()
 
         threading.Thread(target=keep_beating, daemon=True).start()
         try:
@@ -166,15 +187,14 @@ class Peers:
                 beats, since = latest, time.monotonic()
             elif time.monotonic() - since > self._patience:
                 raise self._hang()
-            self._progress = self._progress and time.monotonic()
+            self._progress = time.monotonic()
+            self._exchange_stop()
             time.sleep(pause)
             pause = min(1.5 * pause, 0.02)
 
     def _hang(self) -> Crash:
         """For a rank that is too far gone to tell of it. All others give up at about this time."""
-        self._store.set(f"waiting/{self.rank}", "")
-        time.sleep(1)
-        silent = ", ".join(str(rank) for rank in range(self.size) if not self._store.check([f"waiting/{rank}"]))
+        silent = ", ".join(map(str, sorted(set(range(self.size)) - self.compare("waiting", "").keys())))
         return Crash(
             f"Rank {silent} has made no progress for {self.timeout:.0f} s. If it is slow and not hung, raise "
             "hw.timeout_minutes. Its stack is at the end of its file in logs/, unless it is frozen."
@@ -185,7 +205,7 @@ class Peers:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
-        self._progress = self._progress and time.monotonic()
+        self._progress = time.monotonic()
         return values
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -217,6 +237,14 @@ class Peers:
         }
         self.copy_from(source, copies.values())
         return copies
+
+
+def _activity() -> tuple[object, ...]:
+    own, clock = psutil.Process(), time.pthread_getcpuclockid(threading.main_thread().ident or 0)
+    found: list[object] = [time.clock_gettime(clock)]
+    with contextlib.suppress(psutil.Error, AttributeError):
+        found += [own.io_counters().write_chars, *(child.cpu_times() for child in own.children())]
+    return tuple(found)
 
 
 class _Part(Peers):

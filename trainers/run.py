@@ -134,7 +134,9 @@ def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
         world.gather(config.hw.memory_gib * memory.GIB if config.hw.memory_gib else context.device.total_bytes())
     )
     precision = context.device.settle(config.train.precision)
-    line, warning = memory.settle(memory.Load(config, *demand, world.size, precision, capacity))
+    line, warning = memory.settle(
+        memory.Load(config, *demand, world.size, precision, capacity, min(world.gather(context.device.host_bytes())))
+    )
     if warning:
         log.warning(f"{warning} It needs {line}.")
     return {"memory": line}
@@ -213,6 +215,9 @@ def _sinks(context: Context, steps: int, checkpoints: Checkpoints) -> Iterator[l
         status = "interrupted"
         raise
     finally:
-        with context.peers.busy(), contextlib.suppress(*[OSError] * (status == "failed")):  # as on a full disk
+        with (
+            context.peers.busy(has_timeout=True),
+            contextlib.suppress(*[OSError] * (status == "failed")),
+        ):  # as on a full disk
             for sink in sinks:
                 sink.close(status)

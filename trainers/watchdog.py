@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 
 from trainers.config.handoff import Failure
@@ -21,10 +22,12 @@ def watch(peers: Peers, fail: Callable[[Failure], object]) -> None:
             f"Rank {peers.rank} has made no progress for {silence:.0f} s. If it is slow and not hung, raise "
             f"hw.timeout_minutes. It stands at:\n{''.join(traceback.format_list(stack[-FRAMES:])).rstrip()}"
         )
-        # Those that a hung rank holds up in a collective stand still too, but since later, and inside torch.
-        is_held_up = any(
-            "torch/distributed/" in frame.filename or "work.wait()" in (frame.line or "") for frame in stack[-2:]
-        )
-        fail(Failure(message, 1, time.time() - silence, is_crash=True, is_echo=is_held_up))
+        # Those that a hung rank holds up in a collective stand still too: inside torch, or all at the same place.
+        place = str([(frame.filename, frame.lineno) for frame in stack])
+        counts = Counter(peers.compare("stuck", place).values())
+        is_inside = any("torch/distributed/" in f.filename or "work.wait()" in (f.line or "") for f in stack[-2:])
+        is_held_up = is_inside or counts[place] > min(counts.values())
+        fail(Failure(message, 1, time.time() - peers.silence(), is_crash=True, is_echo=is_held_up))
 
+    peers.beat()
     threading.Thread(target=keep_watch, daemon=True).start()

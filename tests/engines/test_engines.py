@@ -53,13 +53,14 @@ MESHES = {
     "tp 2 with sp x dp 2, experts": ("unused experts, and an idle rank", MESH),
     "pp 2 x dp 2, tied": ("sft", ["engine=mesh", "engine.pp=2"]),
     "pp 2 x dp 2, LoRA": ("sft with LoRA", ["engine=mesh", "engine.pp=2"]),
-    "pp 4": ("pretrain", ["engine=mesh", "engine.pp=4"]),
+    "pp 4, in two rounds": ("many passes", ["engine=mesh", "engine.pp=4"]),
     "zero3": ("dapo", ["engine=zero3"]),
 }
 MORE_CASES = {
     "qwen3": ["SFT", "model.path=QWEN", "train.batch_size=5", UNEVEN, "model.gradient_checkpointing=true"],
     "sft with LoRA": ["SFT", "model.lora.rank=2", "train.batch_size=5", UNEVEN],
     "pretrain": ["PRETRAIN", "data.eval=${data.train}"],
+    "many passes": ["PRETRAIN", "train.batch_size=35", "train.steps=1"],
     "wide": ["SFT", "model.path=WIDE", "optim.max_grad_norm=0"],
 }
 # As the examples of transformers have it.

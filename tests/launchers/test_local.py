@@ -36,11 +36,11 @@ def test_external_joins_two_nodes_whose_own_names_are_loopback_addresses(cluster
         for rank, node in enumerate(["node1", "node2"])
     ]
     try:
-        (shown, _), _ = (pod.communicate(timeout=180) for pod in pods)
+        (shown, errors), _ = (pod.communicate(timeout=180) for pod in pods)
     finally:
         for pod in pods:
             pod.kill()
-    assert [pod.returncode for pod in pods] == [0, 0] and "All-reduce over 2 ranks" in shown
+    assert [pod.returncode for pod in pods] == [0, 0] and "All-reduce over 2 ranks" in shown, errors
 
 
 @pytest.mark.launch

@@ -47,7 +47,7 @@ def test_the_warning_of_the_time_limit_saves_and_requeues(cluster, small, one_pr
         try:
             faults.wait_for_event(tmp_path, process)
             # As the directive has Slurm send it, which it would check for only twice a minute.
-            assert "#SBATCH --signal=B:USR1@120" in (tmp_path / "run/job.sbatch").read_text()
+            assert "#SBATCH --signal=B:USR1@150" in (tmp_path / "run/job.sbatch").read_text()
             cluster.call("scancel", "--batch", "--signal=USR1", (tmp_path / "run/logs/slurm.id").read_text())
             stdout, stderr = process.communicate(timeout=300)
         finally:
@@ -115,6 +115,8 @@ def test_the_script_asks_for_what_the_keys_say():
     wanted = "nodes=4 gres=gpu:8 cpus-per-task=32 time=72:00:00 mem-per-cpu=8G account=007 exclusive"
     assert {f"#SBATCH --{option}" for option in [*wanted.split(), 'constraint="a100|h100"']} <= set(lines)
     assert "--gres=npu:16" in script("hw=ascend16") and "--gres" not in script("hw=cpu")
+    for limit, warning in (("4", 60), ("2:40", 40), ("0:08:00", 120), ("1-0", 150)):
+        assert f"--signal=B:USR1@{warning}\n" in script(f"slurm.time={limit}")
     assert "--cpus-per-task=32" in script("hw=auto", "slurm.gres=gpu:a100:8")
     assert "--gres" not in script("hw=cuda8", "slurm.directives.gpus_per_node=8")
 

@@ -94,6 +94,7 @@ class Cluster:
     def enter(self, name, cwd="/"):
         """What runs a command on a machine, when put before it."""
         target = ["nsenter", f"--target={self._pid(name)}", "--net", "--uts", "--mount", f"--wd={cwd}"]
+        target += ["--pid"] * (name in NODES)  # their /proc is their own
         return [*target, "env", f"SLURM_CONF={self.root}/slurm.conf"]
 
     def call(self, *argv):

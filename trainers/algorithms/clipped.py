@@ -108,6 +108,7 @@ class ClippedPolicy(OnlineAlgorithm):
     def record(self, engine: Engine, role: str, shares: Shares, name: str, phase: str) -> None:
         """Keep a role's output in the samples."""
         for mine in shares:  # in the packs of its update, so that rounding alone never moves a ratio from 1
+            self.context.peers.stop_if_asked()
             with self.context.timer(phase):
                 try:
                     for pack, output in engine.infer(role, mine):

@@ -81,7 +81,7 @@ class Rollouts:
     def _score(self, prompt: Prompt, responses: list[Response]) -> list[float | str]:
         texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
         self._on_progress()
-        with self._context.peers.busy():  # it has a timeout of its own
+        with self._context.peers.busy(has_timeout=True):
             return self._reward.score(Attempts(prompt.content, texts, ids, prompt.row.columns))
 
     def _on_progress(self) -> None:

@@ -71,15 +71,17 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_tensors(folder: Path, items: Iterable[StateItem]) -> None:
-    """Files named KIND-N.safetensors, keyed by parameter name."""
+def write_tensors(folder: Path, items: Iterable[StateItem]) -> dict[str, int]:
+    """Files named KIND-N.safetensors, keyed by parameter name. Returns their `checksums`, within the folder's parent."""
+    sums = {}
     folder.mkdir()
     pending: dict[str, dict[str, Tensor]] = defaultdict(dict)
     size = shard = 0
 
     def flush() -> None:
         for kind, tensors in pending.items():
-            save_file(tensors, folder / f"{kind}-{shard}.safetensors")
+            save_file(tensors, path := folder / f"{kind}-{shard}.safetensors")
+            sums[f"{folder.name}/{path.name}"] = _crc(path)  # while it is still in the page cache
         pending.clear()
 
     for kind, name, tensor in items:
@@ -89,6 +91,7 @@ def write_tensors(folder: Path, items: Iterable[StateItem]) -> None:
         pending[kind][name] = tensor.cpu().contiguous()
         size += tensor.nbytes
     flush()
+    return sums
 
 
 class TensorReader:

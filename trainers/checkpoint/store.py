@@ -61,6 +61,7 @@ class Checkpoints:
                 f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
                 "Resume with the engine and ranks that it had."
             )
+        self._peers.wait()
         is_shared = all(self._peers.gather(_record_in(path) == self._record))
         for role in (role for role in engine.roles if role in self._record.get("roles", _trained(engine))):
             read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
@@ -81,6 +82,7 @@ class Checkpoints:
     def save(self, step: int, engine: Engine, algorithm: dict[str, Any], unreported: dict[str, float] | None) -> None:
         if step == self.step:
             return
+        start = time.monotonic()
         if self._peers.is_first:
             record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm, "unreported": unreported}
             record |= {"roles": list(engine.roles), "layout": engine.layout, "sources": self._sources, **self._identity}
@@ -91,15 +93,20 @@ class Checkpoints:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
         self._peers.wait()
         self.step, self._saved_at = step, time.monotonic()
+        if self._saved_at - start > (grace := self._config.launcher.grace_seconds):
+            log.warning(
+                f"A save takes longer than launcher.grace_seconds={grace:g}, so a signal would not save. Raise it."
+            )
 
     def _write(self, path: Path, engine: Engine, record: dict[str, Any]) -> None:
         for stale in self._folder.glob(".step-*"):  # from saves that were cut short
             shutil.rmtree(stale, ignore_errors=True)
         try:
             with replacing(path) as folder:
+                sums = {}
                 for role in engine.roles:
-                    write_tensors(folder / role, engine.state(role))
-                (folder / "state.json").write_text(json.dumps(record | {"files": checksums(folder)}, indent=2))
+                    sums |= write_tensors(folder / role, engine.state(role))
+                (folder / "state.json").write_text(json.dumps(record | {"files": sums}, indent=2))
         except (OSError, SafetensorError) as error:
             kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
             raise RunError(

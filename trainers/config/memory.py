@@ -1,6 +1,7 @@
 """An estimate of the memory that a run needs on each device, and the choice of an engine by it."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import yaml
@@ -15,6 +16,7 @@ GIB = 2**30
 USABLE = 0.9  # of a device; the allocator loses the rest
 FIXED = {"cpu": 0.55 * GIB}  # the interpreter and its libraries
 FIXED_ELSEWHERE = 2 * GIB  # the driver's context, and the buffers of collectives
+PASSES_PER_STAGE = 8  # in one round of a pipeline; each round has its own bubble
 LADDER = [("ddp", False), ("zero1", False), ("zero2", False), ("zero3", False), ("zero3", True)]  # with offload
 
 
@@ -28,6 +30,7 @@ class Load:
     devices: int  # of all nodes
     precision: str
     capacity: float  # bytes on each device
+    host_capacity: float = math.inf  # for each device
 
     @property
     def width(self) -> int:
@@ -46,6 +49,7 @@ class Estimate:
     activations: float
     buffers: float
     sampling: float  # the peak of a rollout, with a KV cache for one group
+    host: float  # what each device's rank keeps there
 
     @property
     def total(self) -> float:
@@ -60,7 +64,8 @@ class Estimate:
         }
         details = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
         rollout = f"; {self.sampling / GIB:.1f} while sampling" if self.sampling else ""
-        return f"about {self.total / GIB:.1f} of {capacity / GIB:.0f} GiB a device ({details}{rollout})"
+        host = f", and {self.host / GIB:.0f} GiB of the host's for each" if self.host else ""
+        return f"about {self.total / GIB:.1f} of {capacity / GIB:.0f} GiB a device ({details}{rollout}){host}"
 
 
 def settle(load: Load) -> tuple[str, str | None]:
@@ -78,6 +83,9 @@ def settle(load: Load) -> tuple[str, str | None]:
         fitting = (engine for engine in choices if estimate(load, engine).total <= room)
         config.engine = next(fitting, min(choices, key=lambda engine: estimate(load, engine).total))
     found = estimate(load, config.engine)
+    if found.host > load.host_capacity:
+        short = f"The host has only {load.host_capacity / GIB:.0f} GiB for each device. Use more nodes."
+        return found.describe(load.capacity), f"By the estimate, what this run offloads does not fit. {short}"
     if found.total <= room:
         return found.describe(load.capacity), None
     advice = remedies(config, has_auto=was_auto)
@@ -126,8 +134,10 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
         "zero3": (master + 4 + moments) / dp,
         "mesh": (4 - width + 4 + moments) / dp,
     }[engine.name]  # fmt: skip
+    host = 0.0
     if is_offloaded:
-        state = trainers * trained * width * (engine.name == "zero1")
+        host = (trainers * trained * (12 + moments) + weights * shards_weights) / dp
+        state = trainers * trained * {"zero1": 4 + 4 / dp, "zero2": 4 / dp, "zero3": 0}[engine.name]  # gradients
     if shards_weights:
         weights = 0 if is_offloaded else weights / dp
 
@@ -149,12 +159,13 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
             if config.rollout.offload
             else weights + state
         )
+        host += (weights + state - resident) * (config.hw.device != "cpu")
         copies = _copy_bytes(load) * (
             shards_weights + (config.hw.device == "cpu") + (lora.is_on and not config.model.quantize)
         )
         tokens = load.longest + (config.rollout.samples - 1) * min(config.rollout.max_new_tokens, 1024)
         sampling = fixed + resident + copies + tokens * shape.layers * 2 * shape.kv_heads * shape.head_width * width
-    return Estimate(weights, state, _activations(load, engine), fixed + table_gradients + passing, sampling)
+    return Estimate(weights, state, _activations(load, engine), fixed + table_gradients + passing, sampling, host)
 
 
 def _activations(load: Load, engine: EngineConfig) -> float:
@@ -168,7 +179,8 @@ def _activations(load: Load, engine: EngineConfig) -> float:
     layer = tokens * (between * (8 + 4 * load.width) + inside * load.width)
     # The first stage holds as many micro-batches as there are stages, so a pipeline saves none of this.
     kept = tokens * between * load.width if config.model.gradient_checkpointing else layer
-    return shape.layers * kept + 2 * layer
+    wire = 2 * PASSES_PER_STAGE * engine.pp * tokens * shape.width * load.width * (engine.pp > 1)
+    return shape.layers * kept + 2 * layer + wire
 
 
 def _copy_bytes(load: Load) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,12 +52,10 @@ class Holder(ABC):
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]: ...
 
-    def frozen_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """As it computes with them."""
-        if names:
-            with self.whole() as model:
-                parameters = dict(model.named_weights())
-                yield from ((name, parameters[name].detach()) for name in names)
+    def gathered(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Those weights as it computes with them, whole, and a few at a time."""
+        parameters = dict(self.model.named_weights())
+        return ((name, parameters[name].detach()) for name in names)
 
     @abstractmethod
     def assign(self, name: str, whole: Tensor) -> None:
@@ -86,7 +84,11 @@ class HoldingEngine(Engine):
         for name, role in roles.items():
             if role.trainable and not any(parameter.requires_grad for parameter in models[name].parameters()):
                 raise ConfigError(f"There is nothing to train: every parameter of the {name} is frozen. Unfreeze some.")
-        self.holders = {name: self.hold(models.pop(name), role.trainable) for name, role in roles.items()}
+        self.holders: dict[str, Holder] = {}
+        for name, role in roles.items():
+            peers.wait()  # ranks read their files at their own pace, and the next may start with a collective
+            self.holders[name] = self.hold(models.pop(name), role.trainable)
+        peers.wait()
 
     @abstractmethod
     def hold(self, model: Model, is_trained: bool) -> Holder: ...
@@ -141,7 +143,7 @@ class HoldingEngine(Engine):
     def state(self, role: str) -> Iterator[StateItem]:
         holder = self.holders[role]
         if not self.roles[role].trainable:
-            yield from (("weight", name, tensor) for name, tensor in holder.frozen_weights(self._frozen_names(role)))
+            yield from (("weight", name, tensor) for name, tensor in holder.gathered(self._frozen_names(role)))
             return
         yield from (("weight", name, tensor) for name, tensor in holder.weights())
         yield from holder.optimizer_state()

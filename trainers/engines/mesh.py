@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -109,7 +109,7 @@ class Meshed(Sharded):
         self._live.reshard()  # the root stays gathered for a backward pass, and would miss the next update
 
     def whole(self) -> contextlib.AbstractContextManager[Any]:
-        return self.lend(self._gathered())
+        return self.lend(self.gathered(self._parameters))
 
     def resident_weights(self) -> Iterable[Tensor]:
         return map(self._local, self._parameters)
@@ -151,15 +151,16 @@ class Meshed(Sharded):
                 whole = whole.narrow(dimension, start, min(size, whole.shape[dimension] - start))
         return whole
 
-    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
+    def gathered(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """A layer at a time, each in one all-gather."""
-        pending = dict(self._places)
+        pending = {name: self._places[name][0] for name in names}
         for unit in self._units:
-            inside = set(unit.modules())
-            unit.unshard()
-            for name in [name for name, found in pending.items() if found[0][0] in inside]:
-                yield name, getattr(*pending.pop(name)[0]).detach()
-            unit.reshard()
+            modules = set(unit.modules())
+            if inside := [name for name, (module, _) in pending.items() if module in modules]:
+                self.peers.wait()
+                unit.unshard()
+                yield from ((name, getattr(*pending.pop(name)).detach().clone()) for name in inside)
+                unit.reshard()
 
 
 def _places(model: Model) -> dict[str, list[tuple[torch.nn.Module, str]]]:

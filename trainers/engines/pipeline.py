@@ -3,6 +3,7 @@
 Each stage runs the stock body, which knows the positions and masks. The layers of other stages are emptied out.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from trainers.config.errors import ConfigError
+from trainers.config.memory import PASSES_PER_STAGE
 from trainers.data.pack import Pack
 from trainers.engines.lockstep import Pass
 from trainers.models.causal_lm import PackedLM, Scores
@@ -47,6 +49,12 @@ class Pipeline:
             _empty(head, lambda hidden, _: (hidden, hidden.new_empty(0)))  # so `log_probs` holds the hidden states
 
     def train(self, passes: Sequence[Pass], forward: Forward, loss: Callable[[Any, Pass], Tensor]) -> None:
+        """In rounds, since a stage keeps buffers for every pass of a schedule."""
+        rounds = math.ceil(len(passes) / (PASSES_PER_STAGE * self._count))
+        for index in range(rounds):
+            self._round(passes[index::rounds], forward, loss)
+
+    def _round(self, passes: Sequence[Pass], forward: Forward, loss: Callable[[Any, Pass], Tensor]) -> None:
         """The schedule wants one shape, so hidden states are padded on the wire, and only there."""
         length = max(len(pack.tree.tokens) for pack, _ in passes) + SPARE
 

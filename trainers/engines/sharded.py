@@ -1,6 +1,7 @@
 """A model whose optimizer state is in pieces on many ranks, and whole only one parameter at a time."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from trainers.engines import lockstep, optimizers
 from trainers.engines.base import Engine, StateItem
 from trainers.engines.holder import Holder, Read
 from trainers.models.base import Model, with_new_parameters
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Sharded(Holder):
 
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
+        engine.device.spare_memory()
         self.shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
         self.pieces: dict[str, Piece] = {}
         self.masters: list[Tensor] = []
@@ -36,6 +40,13 @@ class Sharded(Holder):
         self.stored_dtype = (
             torch.float32 if all(model.needs_fp32(name) for name, _ in model.named_weights()) else self.dtype
         )
+        names = [
+            name for name, _ in self.model.named_weights() if self.model.needs_fp32(name) and "value_head" not in name
+        ]
+        if names and self.stored_dtype != torch.float32:
+            log.warning(
+                f"This model wants {names[0]} in fp32, and this engine may compute with it in 16 bits. ddp does not."
+            )
 
     def shard_weights(self) -> Model:
         """For engines that shard the weights too: a copy to do it to, while `model` keeps only the structure."""
@@ -62,12 +73,11 @@ class Sharded(Holder):
 
     @contextlib.contextmanager
     def lend(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[Model]:
-        """The structure, with copies of those weights for the time being."""
+        """The structure, with those weights for the time being."""
         parameters = dict(self.model.named_weights())
         try:
-            self.peers.wait()
             for name, whole in weights:
-                parameters[name].data = whole.to(self.place, copy=True)
+                parameters[name].data = whole
             yield self.model
         finally:
             for parameter in parameters.values():

@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -164,7 +164,7 @@ class ShardedWeights(Zero):
                 yield pack, output
 
     def whole(self) -> contextlib.AbstractContextManager[Any]:
-        return self.lend(self._gathered())
+        return self.lend(self.gathered(self._parameters))
 
     def resident_weights(self) -> Iterable[Tensor]:
         return [parameter.ds_tensor for parameter in self._parameters.values()]
@@ -197,15 +197,16 @@ class ShardedWeights(Zero):
         start = min(size * self.peers.rank, parameter.ds_numel)
         return start, min(size, parameter.ds_numel - start)
 
-    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
-        buckets: list[dict[str, Any]] = [{}]
-        for name, parameter in self._parameters.items():
-            if sum(one.ds_numel * one.element_size() for one in buckets[-1].values()) > BUCKET_BYTES:
+    def gathered(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        buckets: list[dict[str, Any]] = []
+        for name, parameter in ((name, self._parameters[name]) for name in names):
+            if not buckets or sum(one.ds_numel * one.element_size() for one in buckets[-1].values()) > BUCKET_BYTES:
                 buckets.append({})
             buckets[-1][name] = parameter
         for bucket in buckets:
+            self.peers.wait()
             with self._deepspeed.zero.GatheredParameters(list(bucket.values())):
-                yield from ((name, parameter.data) for name, parameter in bucket.items())
+                yield from ((name, parameter.data.to(self.place, copy=True)) for name, parameter in bucket.items())
 
 
 def _flat_part(start: int, count: int, whole: Tensor) -> Tensor:

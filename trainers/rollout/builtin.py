@@ -73,7 +73,8 @@ class BuiltinSampler:
                     raise
             again[:] = sorted(in_hand, reverse=True)
             self._max_sequences = max(1, min(self._max_sequences, claims.share * sampling.samples) // 2)
-            self._kv_tokens, self._prefill_tokens = max(1, self._last_kv_tokens // 2), max(1, self._prefill_tokens // 2)
+            self._kv_tokens = self._last_kv_tokens // 2 or self._kv_tokens
+            self._prefill_tokens = max(1, self._prefill_tokens // 2)
             log.warning(
                 f"Out of memory. This rank goes on with {self._max_sequences} sequences at once, with the same result."
             )
