@@ -1,6 +1,7 @@
 # Each target builds .venv when it is missing. ARGS goes to the command: make train ARGS="hw=cpu2".
 BIN := .venv/bin
 READY := .venv/.installed
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: train test quick lint bench
 
@@ -8,10 +9,10 @@ train: $(READY)
 	$(BIN)/python -m trainers $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 quick: $(READY)
-	$(BIN)/python -m pytest -m "not launch" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not launch" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ def pytest_configure():
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     for name in VARIABLES:
         os.environ.pop(name, None)
+    os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and threads that share a core spin
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TRAINERS_SITE=os.devnull)
 
 

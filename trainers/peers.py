@@ -136,7 +136,7 @@ class Peers:
 
     @contextlib.contextmanager
     def busy(self, has_timeout: bool = False) -> Iterator[None]:
-        """For work that cannot beat, as in a library. It counts as progress while the process computes, reads or writes.
+        """For work that cannot beat, as in a library. It counts as progress while the process computes or writes.
 
         Waiting counts too, if it `has_timeout` of its own.
         """

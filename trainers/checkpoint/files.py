@@ -72,7 +72,7 @@ def _flush(path: Path) -> None:
 
 
 def write_tensors(folder: Path, items: Iterable[StateItem]) -> dict[str, int]:
-    """Files named KIND-N.safetensors, keyed by parameter name. Returns their `checksums`, within the folder's parent."""
+    """Files named KIND-N.safetensors, keyed by parameter name. Returns their `checksums` in the folder's parent."""
     sums = {}
     folder.mkdir()
     pending: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -103,7 +103,7 @@ class Checkpoints:
             shutil.rmtree(stale, ignore_errors=True)
         try:
             with replacing(path) as folder:
-                sums = {}
+                sums: dict[str, int] = {}
                 for role in engine.roles:
                     sums |= write_tensors(folder / role, engine.state(role))
                 (folder / "state.json").write_text(json.dumps(record | {"files": sums}, indent=2))
@@ -133,7 +133,7 @@ class Checkpoints:
             if not (fault := next(_faults(path, record), None)):
                 for notice in notices:
                     log.warning(f"{notice}, so the run goes on from {path.name}.")
-                return record
+                return record or {}
             notices.append(f"{path} is damaged ({fault})")
             self._damaged.append(path)
         if notices:
