@@ -60,7 +60,11 @@ class Launcher(ABC):
 
 
 def open_launcher(job: Job) -> Launcher:
-    if job.config.command in ("prepare", "tokenize"):  # they run where they are typed, whatever will run the training
+    if job.config.command in (
+        "prepare",
+        "tokenize",
+        "preview",
+    ):  # they run where they are typed, whatever will run the training
         return load_target("command", "launchers.local.Preparing")(job)
     launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
     if job.config.command == "train":  # before any wait in a queue

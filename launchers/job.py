@@ -61,6 +61,11 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
     given = {arguments.key_of(override) for override in overrides}
     config = to_config(composed)
     _settle_length(config.train, given)
+    if config.command == "evaluate" and not config.data.dataset:  # either names the rows
+        config.data.train, config.data.eval = (
+            config.data.train or config.data.eval,
+            config.data.eval or config.data.train,
+        )
     check(config)
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
     python = config.launcher.python or sys.executable

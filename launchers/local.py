@@ -34,7 +34,7 @@ class Local(Launcher):
 
 
 class Preparing(Local):
-    """`prepare` and `tokenize`: one worker on the CPU, since a login node has no devices and may lack their scripts."""
+    """For commands that only read: one worker on the CPU, since a login node may lack devices and their scripts."""
 
     def __init__(self, job: Job) -> None:
         job = copy.deepcopy(job)

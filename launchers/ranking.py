@@ -28,7 +28,7 @@ class Result:
         return worst if self.value is None else self.value
 
 
-def table(results: Sequence[Result]) -> list[str]:
+def table(results: Sequence[Result]) -> list[list[str]]:
     """The best first. Jobs with different metrics are ranked apart."""
     metrics = list(dict.fromkeys(result.metric for result in results))
     rows = [["rank", "job", "status", "steps", *metrics, "settings"]]
@@ -40,5 +40,9 @@ def table(results: Sequence[Result]) -> list[str]:
             value = "-" if result.value is None else f"{result.value:.4g}"
             cells = ["-" if result.value is None else rank, result.number, status, result.summary.get("steps", "-")]
             rows.append([*map(str, cells), *(value if other == metric else "" for other in metrics), result.settings])
+    return rows
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,7 +18,7 @@ from omegaconf import DictConfig, open_dict
 from launchers import preview
 from launchers.base import Launcher, interrupted, open_launcher
 from launchers.job import Job, in_sweep, make_job
-from launchers.ranking import Result, table
+from launchers.ranking import Result, aligned, table
 from trainers.config import objective
 from trainers.config.arguments import key_of
 from trainers.config.errors import ConfigError, RunError, brief
@@ -124,13 +124,15 @@ class SweepLauncher(HydraLauncher):
         return " ".join(f"{key}={HIDDEN if key in is_hidden else value}" for key, value in own.items())
 
 
-def conclude() -> None:
+def conclude(write_report: Callable[[Path, list[list[str]]], Path]) -> None:
     """Show the table of the sweep, if there was one. Raises RunError if any job failed."""
     results, SweepLauncher.results = SweepLauncher.results, []
     if SweepLauncher.folder:
         _remove_record(SweepLauncher.folder)
     if any(result.summary or result.error for result in results):
-        print("\n" + "\n".join(table(results)), flush=True)
+        print("\n" + "\n".join(aligned(table(results))), flush=True)
+        if SweepLauncher.folder and any(SweepLauncher.folder.glob("*/metrics.jsonl")):
+            print(f"Their curves are in {write_report(SweepLauncher.folder, table(results))}")
     if lost := [r for r in results if r.summary.get("status") == "finished" and r.metric not in r.summary["metrics"]]:
         known = ", ".join(lost[0].summary["metrics"])
         print(f"warning: Job {lost[0].number} has no {lost[0].metric}. Set sweep.metric to one of {known}.")

@@ -22,6 +22,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.explain import explain
 from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
+from trainers.reporting.report import write_sweep
 
 
 def run(argv: list[str]) -> None:
@@ -42,7 +43,7 @@ def run(argv: list[str]) -> None:
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(explain(error)) from error
     finally:
-        sweep.conclude()
+        sweep.conclude(write_sweep)
 
 
 def _warn_of_shadowed(flags: list[str]) -> None:

@@ -26,6 +26,7 @@ from trainers.loop import Loop
 from trainers.peers import Peers, Stop
 from trainers.reporting.console import Display, show_plan
 from trainers.reporting.jsonl import Records
+from trainers.reporting.report import Report
 from trainers.reporting.sink import Sink
 from trainers.reporting.wandb import Wandb
 from trainers.timing import Timer
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 def prepare(config: Config, folder: Path, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     context = Context(config, folder, device, peers, Timer(device))
-    with _algorithm(context) as algorithm:
+    with open_algorithm(context) as algorithm:
         show_plan(algorithm.plan() | {"cache": str(context.cache.folder), **notes})
     log.info("Prepared. Runs that share this cache and the hub's will not ask the hub for any of it.")
 
@@ -48,7 +49,7 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
     checkpoints = Checkpoints(folder, config, peers)
     peers = peers.data_parallel(config.engine.tp, config.engine.pp)
     context = Context(config, folder, device, peers, Timer(device))
-    with _algorithm(context) as algorithm:
+    with open_algorithm(context) as algorithm:
         checkpoints.confirm(algorithm.sources())
         peers.meet(config.hw.backend, device)
         steps = _length(config.train, algorithm.rows)
@@ -76,14 +77,15 @@ def train(config: Config, folder: Path, device: Device, peers: Peers, notes: Map
 
 
 @contextlib.contextmanager
-def _algorithm(context: Context) -> Iterator[Algorithm]:
+def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Algorithm]:
     log.info("Loading the data and the model...")
     with contextlib.ExitStack() as stack:
         with context.peers.busy():
             algorithm = load_target("algo._target_", context.config.algo._target_)(context)
             stack.callback(algorithm.close)
             check_mesh(context.config.engine, None, (algorithm.demand() or [None])[0])
-            algorithm.fetch()
+            if needs_weights:
+                algorithm.fetch()
         yield algorithm
 
 
@@ -199,7 +201,7 @@ def _sinks(context: Context, steps: int, checkpoints: Checkpoints) -> Iterator[l
     try:
         if context.peers.is_first:
             records = Records(context.folder, resumed)
-            sinks += [records, Display(context.folder, steps, records.history)]
+            sinks += [records, Display(context.folder, steps, records.history), Report(context.folder)]
             if tensorboard := context.config.logger.tensorboard:
                 from trainers.reporting.tensorboard import TensorBoard
 

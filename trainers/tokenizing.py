@@ -18,8 +18,10 @@ def tokenize(config: Config, device: Device) -> None:
     folder, data = Path(str(config.output_dir)).parent, config.data
     if data.source == "megatron":
         raise ConfigError("data=megatron is tokenized already. Give text, with data=file data.train=FILE.")
+    if isinstance(data.train, list) or isinstance(data.eval, list):
+        raise ConfigError("tokenize takes one file, folder or glob. Tokenize each part of a blend by itself.")
     splits = {
-        split: Documents(data, split, Cache())
+        split: Documents(data, split, getattr(data, split), Cache())
         for split in ("train", "eval")
         if getattr(data, split) not in (None, "split")
     }

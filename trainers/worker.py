@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -67,10 +68,14 @@ class Worker:
 
             tokenize(config, device)
         else:
+            from trainers.evaluating import evaluate, preview
             from trainers.run import prepare, train
 
             watch(peers, self._fail)
-            (prepare if config.command == "prepare" else train)(config, folder, device, peers, notes)
+            commands: dict[str, Callable[..., None]] = {
+                one.__name__: one for one in (train, prepare, preview, evaluate)
+            }
+            commands[config.command](config, folder, device, peers, notes)
         peers.leave()
 
     def _failure(self, error: BaseException) -> Failure:

@@ -1,3 +1,3 @@
-# JSONL in data.train, and optionally in data.eval. Pretraining also reads text files, folders and globs.
+# A file, folder, glob or hub id in data.train, and optionally in data.eval.
 source: file
 eval: ${if_equal:${data.split},null,null,split}

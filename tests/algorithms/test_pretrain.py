@@ -15,8 +15,8 @@ from trainers.data.indexed import Indexed
 from trainers.models.files import sentencepiece_tokenizer
 from trainers.tokenizing import tokenize
 
-# A folder with a real data set that Megatron's own tools made, named ag_news_prompt_inputs_document.
-MEGATRON_DATA = Path(os.environ.get("MEGATRON_DATA", "/absent"))
+# A folder with a real data set that Megatron's own tools made, in megatron/ag_news_prompt_inputs_document.
+REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))
 
 
 def write_as_megatron_does(prefix, sequences, code=4, kind="i"):
@@ -128,7 +128,7 @@ def test_tokenize_writes_what_pretraining_on_the_text_reads(pretrain, tmp_path):
         ((".bin", lambda content: content[:-4] + struct.pack("<i", 24)), [], "token id 24, and the model has 24"),
         ((".bin", lambda content: struct.pack("<i", -1) + content[4:]), [], "token id -1"),
         (None, ["data.split=[999,1]"], "left to hold out"),
-        (None, ["data.train=[1,a,b]"], "weight,prefix"),
+        (None, ["data.train=[1,a,b]"], "weight,name"),
         (None, ["data.train=absent"], "Cannot read absent.idx"),
         (None, ["data.max_length=9999"], "exceeds the model's context"),
     ],
@@ -156,12 +156,12 @@ def test_a_sentencepiece_file_is_a_tokenizer(tmp_path):
     tokenizer.save_pretrained(tmp_path / "saved")
 
 
-@pytest.mark.skipif(not MEGATRON_DATA.exists(), reason="MEGATRON_DATA names no folder")
+@pytest.mark.skipif(not REAL_DATA.exists(), reason="REAL_DATA names no folder")
 def test_real_megatron_data_trains_once_the_vocabulary_is_large_enough(pretrain, tmp_path):
     words = [
         *pretrain,
         "data=megatron",
-        f"data.train={MEGATRON_DATA}/ag_news_prompt_inputs_document",
+        f"data.train={REAL_DATA}/megatron/ag_news_prompt_inputs_document",
         "data.max_length=64",
     ]
     with pytest.raises(ConfigError, match="token id 250,627"):

@@ -18,7 +18,7 @@ TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(tmp_path, content):
     (tmp_path / "rows.jsonl").write_bytes(content)
-    return list(open_source(DataConfig("file", train=str(tmp_path / "rows.jsonl")), "train", Cache()).rows())
+    return list(open_source(DataConfig("file"), "train", str(tmp_path / "rows.jsonl"), Cache()).rows())
 
 
 def prompt_text(columns, **settings):
@@ -62,7 +62,7 @@ def test_gsm8k_is_read_by_subset_and_split(tmp_path):
     rows = {split: [{"question": f"{split}?", "answer": "So.\n#### 72"}] for split in ("train", "test")}
     tiny.write_repository(tmp_path, rows)
     data = runs.job("data=gsm8k", f"data.repo={tmp_path}").config.data
-    sources = [open_source(data, key, Cache()) for key in ("train", "eval")]
+    sources = [open_source(data, key, getattr(data, key), Cache()) for key in ("train", "eval")]
     assert [[row.columns for row in source.rows()] for source in sources] == list(rows.values())
 
 

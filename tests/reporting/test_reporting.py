@@ -1,12 +1,14 @@
 import io
+import re
 
 import pytest
 import yaml
 from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import runs
+from tests.support import runs, tiny
 from trainers.reporting import console
+from trainers.reporting.chart import Chart
 from trainers.reporting.sink import Example
 
 NAMES = """
@@ -56,3 +58,17 @@ def test_a_terminal_gets_a_bar_and_no_commands_from_a_response(tmp_path, monkeyp
     display.close("finished")
     assert "1/4" in screen.getvalue() and "1:30 left" in screen.getvalue() and "step 1/4" not in screen.getvalue()
     assert "[bold]q" in screen.getvalue() and "\x1b]0" not in screen.getvalue()
+
+
+def test_the_report_stands_alone_and_shows_text_as_text(small, tmp_path):
+    attack = "</td><script>alert(1)</script><img src=x>"
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": attack, "n": 1}])
+    page = (runs.here(tmp_path / "run", *small, f"data.train={rows}") / "report.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page and not re.search(r"<(script|img|link)|https?://", page)
+    assert all(text in page for text in ("Responses at step 1", "Responses at step 3", "<th>rollout<", ">grad_norm<"))
+
+
+def test_a_chart_has_round_marks_and_puts_points_on_them():
+    chart = Chart.of("loss", [[(1, 0.93), (10, 0.4)]])
+    assert [label for _, label in chart.y_ticks] == ["0.4", "0.6", "0.8", "1"]
+    assert chart.lines[0][1] == (chart.x_ticks[-1][0], chart.y_ticks[0][0]) and chart.x_ticks[-1][1] == "10"

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainers.config.errors import RunError
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.config.shape import Shape
 from trainers.data.cache import Cache
+from trainers.data.mixture import Mixture
 from trainers.data.prompts import check_vocabulary
-from trainers.data.sources import open_source
-from trainers.data.table import Encoding, Table
+from trainers.data.table import Encoding
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.saving import save_language_model
 from trainers.models.source import ModelSource
 from trainers.peers import Peers
+from trainers.reporting.preview import Preview
 from trainers.reporting.sink import Example
 from trainers.timing import Timer
 
@@ -44,10 +45,10 @@ class Context:
         if "model" in vars(self):
             self.model.release()
 
-    def table(self, split: str, encoding: Encoding[T]) -> Table[T]:
+    def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
         """The tokenized rows of `data.train` or `data.eval`."""
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
-        table = Table.of(open_source(data, split, self.cache), encoding, self.cache, limit, data.workers)
+        table = Mixture.of(data, split, encoding, self.cache, limit)
         check_vocabulary(table, self.model.vocabulary)
         return table
 
@@ -116,6 +117,10 @@ class Algorithm(ABC):
         weights = engine.weights(ACTOR)
         yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).stock, weights)
         deque(weights, maxlen=0)  # the others take their part in gathering it here
+
+    def preview(self, count: int) -> Preview:
+        """The first rows, as the model will see them."""
+        raise ConfigError(f"algo={self.context.config.algo.name} has no rows of tokens to preview.")
 
     def sources(self) -> dict[str, Any]:
         """What a resume must find the same, by how a message would call it."""

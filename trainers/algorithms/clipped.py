@@ -127,7 +127,8 @@ class ClippedPolicy(OnlineAlgorithm):
     def _samples(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[Sample]:
         for i, (response, score) in enumerate(zip(group.responses, group.scores, strict=True)):
             is_masked = np.isnan(score) or (response.truncated and self.context.config.algo.mask_truncated)
-            sample = Sample(group.prompt.ids, response.ids, np.full(len(response.ids), not is_masked))
+            mask = np.full(len(response.ids), not is_masked) & (True if response.is_own is None else response.is_own)
+            sample = Sample(group.prompt.ids, response.ids, mask)
             sample.values["sampled_log_prob"] = response.log_probs
             for name, column in columns.items():
                 sample.fill(name, column[i])
@@ -141,6 +142,7 @@ class ClippedPolicy(OnlineAlgorithm):
                 "response": self.rollouts.text(response),
                 "prompt_ids": group.prompt.ids.tolist(),
                 "response_ids": response.ids.tolist(),
+                **({} if response.is_own is None else {"loss_mask": response.is_own.astype(int).tolist()}),
                 "score": float(group.scores[i]),
                 **{name: float(column[i]) for name, column in columns.items()},
             }

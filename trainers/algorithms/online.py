@@ -1,6 +1,7 @@
 """What all algorithms that learn from their own samples share: prompts, rollouts, evaluation, statistics."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -9,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.base import Algorithm, CannotLearn, Context
-from trainers.algorithms.rollouts import Group, Rollouts, count_failures
+from trainers.algorithms.rollouts import Group, Rollouts, count_failures, mean_parts
 from trainers.algorithms.selection import Selection, select_informative
 from trainers.config.compose import parts_of
 from trainers.data.chat import Chat
+from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompt, Prompter, check_prompts
 from trainers.data.sources import source_name
-from trainers.data.stream import Stream
-from trainers.data.table import Table
 from trainers.engines.base import Engine, Role
+from trainers.reporting.preview import Preview
 from trainers.rollout.base import Sampling
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class OnlineAlgorithm(Algorithm):
         self._chat = Chat(config.data, context.model.tokenizer)
         train = self._prompts("train")
         self._held_out = list(self._prompts("eval")) if config.data.eval else []
-        self.rows, self._stream = len(train), Stream(train, config.seed, config.data.shuffle)
+        self.rows, self._stream = len(train), train.stream(config.seed, config.data.shuffle)
         self._longest_prompt = max([int(train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.longest = self._longest_prompt + rollout.max_new_tokens
         self._chat.adopt(bool(train.column("has_messages").any()))
@@ -51,7 +52,8 @@ class OnlineAlgorithm(Algorithm):
         )
         self._progress = Progress()
         self._has_warned_of_cuts = False
-        self.rollouts = Rollouts(context, [*train, *self._held_out])
+        self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
+        self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat)
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""
@@ -101,6 +103,7 @@ class OnlineAlgorithm(Algorithm):
             "sampling/kept_fraction": len(kept) / len(seen),
             "sampling/score": float(np.nanmean(scores)),
             "reward/failures": failures,
+            **mean_parts("reward/parts", seen),
         }
         return kept
 
@@ -121,10 +124,19 @@ class OnlineAlgorithm(Algorithm):
         count_failures(groups)
         self.example = self.rollouts.example(groups[0])
         scores = np.concatenate([group.scores for group in groups])
-        metrics = {"eval/reward": float(np.nanmean(scores))}
+        metrics = {"eval/reward": float(np.nanmean(scores)), **mean_parts("eval/parts", groups)}
         if self.context.config.reward.name in ("model", "mix"):
             return metrics  # no score of theirs means "right"
-        return {"eval/accuracy": float(np.mean(scores >= 1))} | metrics
+        accuracy, count = float(np.mean(scores >= 1)), settings.samples
+        if count > 1:
+            right = [int(np.sum(group.scores >= 1)) for group in groups]
+            sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
+            metrics |= {f"eval/avg@{count}": accuracy, **{f"eval/pass@{k}": pass_at(k, count, right) for k in sizes}}
+        return {"eval/accuracy": accuracy} | metrics
+
+    def preview(self, count: int) -> Preview:
+        rows = [(one.row.origin, one.ids, np.zeros(len(one.ids), bool)) for one in itertools.islice(self._train, count)]
+        return Preview(rows, {"prompt tokens": self._train.column("length")})
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self._progress)
@@ -135,7 +147,7 @@ class OnlineAlgorithm(Algorithm):
     def close(self) -> None:
         self.rollouts.close()
 
-    def _prompts(self, split: str) -> Table[Prompt]:
+    def _prompts(self, split: str) -> Mixture[Prompt]:
         config, model = self.context.config, self.context.model
         prompts = self.context.table(split, Prompter(config.data.prompt_key, self._chat))
         check_prompts(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
@@ -162,6 +174,11 @@ class OnlineAlgorithm(Algorithm):
                 f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
+
+
+def pass_at(k: int, samples: int, right: Sequence[int]) -> float:
+    """The chance that k of a prompt's samples include a right one, without bias (Chen et al. 2021)."""
+    return float(np.mean([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in right]))
 
 
 def spread(name: str, values: np.ndarray) -> dict[str, float]:

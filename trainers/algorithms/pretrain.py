@@ -13,6 +13,7 @@ from trainers.data.corpus import Blend, open_corpus
 from trainers.data.sample import Sample
 from trainers.data.sources import source_name
 from trainers.engines.base import Engine, Update
+from trainers.reporting.preview import Preview
 
 LENGTH = 4096  # by default, if the model's context allows
 HELD_OUT = 1024  # windows, by default; a share of a real corpus would take days
@@ -65,6 +66,10 @@ class Pretrain(NextToken):
             return {}
         loss = self.mean_loss(engine, self._held_out)
         return {"eval/loss": loss, "eval/perplexity": _exp(loss)}
+
+    def preview(self, count: int) -> Preview:
+        windows = [self._blend.next() for _ in range(count)]
+        return Preview([(f"sequence {n}", ids, np.arange(len(ids)) > 0) for n, ids in enumerate(windows, 1)], {})
 
     def sources(self) -> dict[str, Any]:
         return super().sources() | {

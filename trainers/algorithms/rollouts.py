@@ -4,19 +4,22 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainers.algorithms.base import CannotLearn, Context
 from trainers.config.targets import load_target
+from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt
 from trainers.engines.base import Engine
 from trainers.peers import Stop
 from trainers.reporting.sink import Example
-from trainers.rewards.base import Attempts
+from trainers.rewards.base import Attempts, Score
 from trainers.rewards.scorers import open_scorer
 from trainers.rollout.base import Claims, Generate, Request, Response, Sampler, Sampling
+from trainers.rollout.environment import Environment
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class Group:
     responses: list[Response]
     scores: np.ndarray  # NaN where the reward failed
     failures: list[str]  # why
+    parts: list[dict[str, float]] = field(default_factory=list)  # of the scores that have any
 
 
 # From prompts by their positions to their groups, all of them on every rank.
@@ -35,11 +39,15 @@ Collect = Callable[[dict[int, Prompt]], list[Group]]
 
 
 class Rollouts:
-    def __init__(self, context: Context, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: Chat) -> None:
+        """`prompts` stand for all, when the reward checks its rows."""
         self._context = context
         config = context.config
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
+        self._environment = Environment(config.rollout, chat) if config.rollout.environment else None
+        # One thread for the whole run: a reward's process ends with the thread that has started it.
+        self._beside = ThreadPoolExecutor(1)
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
@@ -56,33 +64,49 @@ class Rollouts:
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer
-        positions, results = list(prompts), {}
-        requests = [Request(prompts[at].ids, (self._context.config.seed, stream, at)) for at in positions]
+        positions, results, pending = list(prompts), {}, {}
+        requests = [self._request(prompts[at], stream, at) for at in positions]
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
             with timer("rollout"):
-                groups = dict(generate(requests, sampling, Claims(len(requests), peers.size, peers.claims())))
+                for index, group in generate(requests, sampling, Claims(len(requests), peers.size, peers.claims())):
+                    pending[positions[index]] = group, self._begin_scoring(prompts[positions[index]], group)
             with timer("reward"):
-                for index, group in groups.items():
-                    results[positions[index]] = group, self._score(prompts[positions[index]], group)
+                results = {at: (group, finish()) for at, (group, finish) in pending.items()}
         peers.stop_if_asked()
         results = {at: result for part in peers.gather(results) for at, result in part.items()}
         return [_group(at, prompt, *results[at]) for at, prompt in prompts.items()]
 
     def text(self, response: Response) -> str:
-        ids = response.ids if response.truncated else response.ids[:-1]
+        ids = response.ids[:-1] if response.ids[-1] in self._context.model.stop_ids else response.ids
         return self._context.model.tokenizer.decode(ids.tolist(), skip_special_tokens=True)
 
     def example(self, group: Group) -> Example:
         return Example(group.prompt.question, self.text(group.responses[0]), float(group.scores[0]))
 
     def close(self) -> None:
+        self._beside.shutdown(wait=False, cancel_futures=True)
         self._reward.close()
 
-    def _score(self, prompt: Prompt, responses: list[Response]) -> list[float | str]:
+    def _request(self, prompt: Prompt, stream: int, position: int) -> Request:
+        reply = self._environment.for_row(prompt.row) if self._environment else None
+        return Request(prompt.ids, (self._context.config.seed, stream, position), reply)
+
+    def _begin_scoring(self, prompt: Prompt, responses: list[Response]) -> Callable[[], list[float | str]]:
+        """Beside the sampling of other groups, where it can be. Returns what waits for the scores."""
         texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
-        self._on_progress()
-        with self._context.peers.busy(has_timeout=True):
-            return self._reward.score(Attempts(prompt.content, texts, ids, prompt.row.columns))
+        decode = self._context.model.tokenizer.decode
+        attempts = Attempts(
+            prompt.content, texts, ids, prompt.row.columns, decode(prompt.ids.tolist()), [*map(decode, ids)]
+        )
+        future = None if self._reward.uses_device else self._beside.submit(self._reward.score, attempts)
+
+        def finish() -> list[float | str]:
+            self._on_progress()
+            while future and not wait([future], timeout=0.1).done:
+                self._on_progress()  # it has a timeout of its own
+            return future.result() if future else self._reward.score(attempts)
+
+        return finish
 
     def _on_progress(self) -> None:
         self._context.peers.beat()
@@ -105,4 +129,12 @@ def count_failures(groups: Sequence[Group]) -> int:
 
 def _group(position: int, prompt: Prompt, responses: list[Response], results: list[float | str]) -> Group:
     scores = np.array([np.nan if isinstance(result, str) else result for result in results])
-    return Group(position, prompt, responses, scores, [r for r in results if isinstance(r, str)])
+    failures = [result for result in results if isinstance(result, str)]
+    return Group(position, prompt, responses, scores, failures, [r.parts for r in results if isinstance(r, Score)])
+
+
+def mean_parts(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
+    """Each over the responses that it applies to."""
+    found = [parts for group in groups for parts in group.parts]
+    names = dict.fromkeys(name for parts in found for name in parts)
+    return {f"{prefix}/{name}": float(np.mean([parts[name] for parts in found if name in parts])) for name in names}

@@ -9,12 +9,12 @@ from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstration, Demonstrator
+from trainers.data.mixture import Mixture
 from trainers.data.sample import Sample
 from trainers.data.sources import source_name
-from trainers.data.stream import Stream
-from trainers.data.table import Table
 from trainers.data.turns import Turns
 from trainers.engines.base import Engine, Update
+from trainers.reporting.preview import Preview
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Supervised(NextToken):
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
         self.longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
-        self.rows, self._stream = len(self._train), Stream(self._train, config.seed, config.data.shuffle)
+        self.rows, self._stream = len(self._train), self._train.stream(config.seed, config.data.shuffle)
         self._cursor = 0
         turns.chat.adopt(has_messages := bool(self._train.column("is_chat").any()))
         if has_messages and turns.closing_token:
@@ -65,13 +65,20 @@ class Supervised(NextToken):
     def evaluate(self, engine: Engine) -> dict[str, float]:
         return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))} if self._held_out else {}
 
+    def preview(self, count: int) -> Preview:
+        rows = [
+            (self._train.origin(i), self._train[i].ids, self._train[i].is_target)
+            for i in range(len(self._train))[:count]
+        ]
+        return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
+
     def state(self) -> dict[str, Any]:
         return {"cursor": self._cursor}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._cursor = state["cursor"]
 
-    def _read(self, split: str) -> Table[Demonstration]:
+    def _read(self, split: str) -> Mixture[Demonstration]:
         table, key = self.context.table(split, self._demonstrator), f"data.{split}"
         limit = f"data.max_length={self._demonstrator.max_length}"
         cut, empty = table.column("is_cut"), table.column("targets") == 0

@@ -13,7 +13,7 @@ KEYS = (
     *("algo.name", "algo.critic_path", "optim.name", "seed"),
     *(f"model.{key}" for key in ("path", "tokenizer", "shape", "config", "quantize", "module")),
     *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
-    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split")),
+    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split", "system_prompt")),
 )
 
 

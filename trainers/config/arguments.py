@@ -29,6 +29,7 @@ _OPEN_MAPS = (
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
 _TEXT_KEYS = re.compile(
     r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path|engine\.deepspeed_json"
+    r"|data\.system_prompt|reward\.(.+\.)?url|eval\.checkpoint"
     r"|slurm\.(?!cpus_per_task|requeue|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
 )
 # Lists of text, which people write without quotes, and without brackets around a single item.
@@ -124,7 +125,11 @@ def _is_grammar(key: str, value: str) -> bool:
         return True
     if "env." in key:
         return bool(_REFERENCE.search(value))
-    return value == "null" or bool(_REFERENCE.search(value)) or (key.startswith("data.") and value.startswith("["))
+    return (
+        value == "null"
+        or bool(_REFERENCE.search(value))
+        or (key in ("data.train", "data.eval") and value.startswith("["))
+    )
 
 
 def _quoted(text: str) -> str:

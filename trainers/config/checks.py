@@ -6,9 +6,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from trainers.config.blend import weighted_prefixes
+from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.compose import parts_of
 from trainers.config.errors import ConfigError
+from trainers.config.hidden import HIDDEN
 from trainers.config.layout import check_pairings
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
@@ -81,7 +82,7 @@ RULES: dict[str, Rule] = {
     "data.source": one_of("arithmetic", "hub", "file", "megatron", "custom"),
     "data.max_length": POSITIVE,
     "data.workers": NOT_NEGATIVE,
-    "reward.name": one_of("math", "python", "model", "mix"),
+    "reward.name": one_of("math", "python", "http", "model", "mix"),
     "reward.timeout_seconds": POSITIVE,
     "rollout.samples": POSITIVE,
     "rollout.max_new_tokens": POSITIVE,
@@ -90,6 +91,9 @@ RULES: dict[str, Rule] = {
     "rollout.top_k": ("above 0, or null, 0 or -1 for no limit", lambda value: value >= -1),
     "rollout.max_sequences": POSITIVE,
     "rollout.kv_tokens": POSITIVE,
+    "rollout.max_turns": ("2 or more", lambda value: value > 1),
+    "rollout.max_reply_tokens": POSITIVE,
+    "preview_rows": NOT_NEGATIVE,
     "optim.name": one_of("adamw", "adamw_8bit"),
     "optim.lr": NOT_NEGATIVE,
     "optim.betas": ("two numbers from 0 to below 1", lambda b: len(b) == 2 and all(0 <= x < 1 for x in b)),
@@ -152,11 +156,11 @@ def check(config: Config) -> None:
     if config.reward.name == "mix" and not config.reward.parts:
         raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
     for name, part in parts_of(config.reward).items():
-        if part.name not in ("math", "python", "model"):
-            raise ConfigError(f"reward.parts.{name} needs a `function`, a `path`, or `name=math`.")
+        if part.name not in ("math", "python", "http", "model"):
+            raise ConfigError(f"reward.parts.{name} needs a `function`, a `url`, a `path`, or `name=math`.")
         if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
             raise ConfigError(f"reward.parts.{name} needs a finite `weight`, and `timeout_seconds` above 0.")
-        for field, reader in (("function", "python"), ("path", "model"), ("label", "model")):
+        for field, reader in (("function", "python"), ("url", "http"), ("path", "model"), ("label", "model")):
             if getattr(part, field) and part.name != reader:
                 raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")
         _check_reward(f"reward.parts.{name}", part)
@@ -206,16 +210,20 @@ def _check_data(config: Config) -> None:
     data = config.data
     if data.source == "custom" or not data.train:
         raise ConfigError("data.train has no value. Write data=file data.train=FILE, or choose other data.")
-    if data.source == "megatron":
-        if config.algo.kind != "pretrain":
-            raise ConfigError("data=megatron has tokens and no prompts, so it serves algo=pretrain only. Add that.")
-        weighted_prefixes(data, "train")
-    elif not all(isinstance(value, str | None) for value in (data.train, data.eval)):
-        raise ConfigError("data.train and data.eval each take one name. Only data=megatron blends a list.")
+    if data.source == "megatron" and config.algo.kind != "pretrain":
+        raise ConfigError("data=megatron has tokens and no prompts, so it serves algo=pretrain only. Add that.")
+    for split in ("train", "eval"):
+        weighted_names(data, split)
+    if data.eval == FROM_SPLIT and not data.split:
+        raise ConfigError("data.eval=split needs data.split, such as [95,5].")
+    if data.split and data.eval not in (None, FROM_SPLIT) and data.source != "megatron":
+        raise ConfigError(
+            "data.split holds rows out, and data.eval names others. Add data.eval=split, or leave it out."
+        )
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
     for key, value in (("data.train", data.train), ("data.eval", data.eval)):
-        is_split = value in (None, "train", "test")
+        is_split = value in (None, "train", "test", FROM_SPLIT)
         if data.source == "arithmetic" and not is_split:
             raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
 
@@ -223,5 +231,7 @@ def _check_data(config: Config) -> None:
 def _check_reward(key: str, reward: RewardConfig) -> None:
     if reward.name == "python" and ":" not in (reward.function or ""):
         raise ConfigError(f"reward=python needs {key}.function=FILE.py:NAME or module:NAME.")
+    if reward.name == "http" and not (reward.url or "").startswith(("http://", "https://", HIDDEN)):
+        raise ConfigError(f"reward=http needs {key}.url=http://HOST:PORT/PATH.")
     if reward.name == "model" and not reward.path:
         raise ConfigError(f"reward=model needs {key}.path, a hub id or a folder.")

@@ -15,6 +15,8 @@ from trainers.config.errors import ConfigError, brief
 from trainers.config.hidden import hide
 from trainers.config.schema import Config, RewardConfig
 
+_KINDS = {"function": "python", "url": "http", "path": "model"}  # of a mix's part, by the key that it has
+
 
 def register() -> None:
     """Give Hydra the schema and the resolvers that conf/ uses."""
@@ -65,7 +67,7 @@ def parts_of(mix: RewardConfig) -> dict[str, RewardConfig]:
     for name, keys in mix.parts.items():
         if not isinstance(keys, dict) or "parts" in keys:
             raise ConfigError(f"reward.parts.{name} must be one reward, set as in reward.parts.{name}.weight=1.")
-        kind = "python" if keys.get("function") else "model" if keys.get("path") else name
+        kind = next((kind for key, kind in _KINDS.items() if keys.get(key)), name)
         defaults = OmegaConf.structured(RewardConfig(kind, timeout_seconds=mix.timeout_seconds))
         try:
             parts[name] = cast(RewardConfig, OmegaConf.to_object(OmegaConf.merge(defaults, keys)))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainers.config.blend import weighted_prefixes
+from trainers.config.blend import weighted_names, weighted_prefixes
 from trainers.config.compose import to_dict
 from trainers.config.schema import Config
 
@@ -15,7 +15,6 @@ WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14
 
 _IS_NOTE = re.compile(r"\..*|.*\.md")
-_DATA_KEYS = ("data.train", "data.eval")
 _PATH_KEYS = ("data.repo", "data.chat_template", "model.path", "model.tokenizer", "model.lora.init", "algo.critic_path")
 
 
@@ -25,11 +24,13 @@ def digests(config: Config) -> dict[str, str]:
     for split in ("train", "eval") if config.data.source == "megatron" else ():
         for name in (prefix + end for _, prefix in weighted_prefixes(config.data, split) for end in (".bin", ".idx")):
             found |= {f"data.{split}={name}": digest} if (digest := digest_of(name)) else {}
+    for split in ("train", "eval") if config.data.source == "file" else ():
+        for _, name in weighted_names(config.data, split):
+            found |= {f"data.{split}={name}": digest} if (digest := digest_of(name, is_deep=True)) else {}
     for key, value in _leaves(to_dict(config)):
-        is_data = key in _DATA_KEYS and config.data.source == "file"
-        is_path = is_data or key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))
-        is_code = key.endswith(("._target_", ".function")) and ".py:" in value
-        if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value, is_data)):
+        is_path = key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))
+        is_code = key.endswith(("._target_", ".function", ".environment")) and ".py:" in value
+        if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value)):
             found[f"{key}={value}"] = digest
     return found
 

@@ -23,10 +23,10 @@ READERS: dict[str, set[str]] = {
     "model.module": {"custom"},
     "data": LANGUAGE,
     **{f"data.{key}": {"custom"} for key in ("dataset", "eval_dataset", "collator")},
-    **{f"data.{key}": CHAT for key in ("answer_key", "chat_template", "chat_template_kwargs")},
-    **dict.fromkeys(["data.split", "hw.peak_tflops"], {"pretrain"}),  # noqa: RUF024
+    **{f"data.{key}": CHAT for key in ("answer_key", "system_prompt", "chat_template", "chat_template_kwargs")},
+    "hw.peak_tflops": {"pretrain"},
     "data.shuffle": KINDS,
-    "data.workers": {"sft", "custom"},
+    "data.workers": {*CHAT, "custom"},
     **dict.fromkeys(["reward", "rollout", "eval.samples", "eval.temperature", "train.mini_batch_size"], ONLINE),
     "train.micro_tokens": LANGUAGE,
     "train.micro_rows": {"custom"},
@@ -83,7 +83,12 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"
     yield ["reward.weight"], False, "a place in reward.parts"
-    yield ["data.repo", "data.subset"], data.source == "hub", "data=gsm8k"
+    yield ["reward.url"], reward.name == "http", "reward=http"
+    yield ["data.repo"], data.source == "hub", "data=gsm8k"
+    yield ["data.subset"], data.source in ("hub", "file"), "data from the hub"
+    yield ["rollout.max_turns", "rollout.max_reply_tokens"], config.rollout.environment, "rollout.environment"
+    yield ["eval.checkpoint"], config.command == "evaluate", "the `evaluate` command"
+    yield ["preview_rows"], config.command == "preview", "the `preview` command"
     yield ["optim.min_lr"], config.optim.schedule != "constant", "optim.schedule=linear or cosine"
     lora = [f"model.lora.{key}" for key in ("alpha", "targets", "merge")]
     yield lora, config.model.lora.is_on, "a model.lora.rank above 0"

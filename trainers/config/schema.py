@@ -142,9 +142,9 @@ class DataConfig:
     source: str = "custom"
     repo: str | None = None  # of a hub data set
     subset: str | None = None
-    train: Any = ""  # a file, or the name of a split; for megatron a prefix, or [weight,prefix,...]
-    eval: Any = None  # likewise; in pretraining, `split` is the second share of data.split
-    split: list[float] | None = None  # pretraining: shares of each source to train on, to validate on and to leave
+    train: Any = ""  # a file, folder, glob, hub id, split or Megatron prefix; or [weight,name,...]
+    eval: Any = None  # likewise; `split` is the second share of data.split
+    split: list[float] | None = None  # shares of each source to train on, to validate on and to leave
     shuffle: bool = True
     max_length: int | None = (
         None  # tokens; SFT cuts rows to it, RL refuses longer prompts, and pretraining reads this many
@@ -152,6 +152,7 @@ class DataConfig:
     workers: int = 0  # loader processes for each rank
     prompt_key: str | None = None  # by default `prompt` or `question`
     answer_key: str = "answer"
+    system_prompt: str | None = None  # for rows that have none of their own
     chat_template: str | None = None  # Jinja text or a file of it; `none` sends text as it is
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     dataset: dict[str, Any] = field(default_factory=dict)  # your own Dataset: `_target_` and its arguments
@@ -163,6 +164,7 @@ class DataConfig:
 class RewardConfig:
     name: str = MISSING
     function: str | None = None  # FILE.py:NAME or module:NAME
+    url: str | None = None  # of an OpenRLHF reward server
     path: str | None = None  # of a sequence classifier
     label: str | None = None  # its class to reward, if it has several
     timeout_seconds: float = 60.0  # for the responses to one prompt
@@ -178,6 +180,9 @@ class RolloutConfig:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+    environment: str | None = None  # FILE.py:NAME or module:NAME of a function that answers the model's turns
+    max_turns: int = 4  # of the model, in one response
+    max_reply_tokens: int = 256  # of each of the environment's replies
     dump: bool = False
     offload: bool = False  # the optimizer, critic and reference wait on the host while the actor samples
     max_sequences: int = 256  # decoded at once on one rank
@@ -218,6 +223,7 @@ class EvalConfig:
     samples: int = 1
     temperature: float | None = None  # by default 0 for one sample, else rollout.temperature
     max_rows: int | None = None
+    checkpoint: str | None = None  # for `evaluate`: a run's checkpoints/step-N
 
 
 @dataclass
@@ -267,7 +273,8 @@ class Config:
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
-    command: str = "train"  # `prepare`, `doctor` or `tokenize`, as the command line's first word, sets it
+    command: str = "train"  # the command line's first word, such as `doctor`, sets it
+    preview_rows: int = 3  # that `preview` shows
     dry_run: bool = False  # print what would be started, and start nothing
     seed: int = 0
     output_dir: str | None = None  # by default a new folder under outputs/

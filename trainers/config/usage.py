@@ -7,13 +7,15 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds conf/ inside the package; a checkout holds it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-COMMANDS = ("train", "prepare", "doctor", "tokenize")
+COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate")
 
 _TEXT = """\
 Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
 
 Commands, which all take the same settings:
   train       the default
+  preview     show the first rows as the model will see them, and their lengths
+  evaluate    score a model or eval.checkpoint on data.eval, and train nothing
   prepare     fetch the model and data and tokenize, for nodes with no internet
   doctor      check each node's versions, devices and libraries, and time an all-reduce
   tokenize    write the text of data.train as Megatron's .bin and .idx, into output_dir

@@ -41,10 +41,11 @@ class Chat:
     def __init__(self, data: DataConfig, tokenizer: Any) -> None:
         self.tokenizer, self._variables = tokenizer, data.chat_template_kwargs
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
+        self._system = data.system_prompt
 
     def key(self) -> Any:
         """All that decides the tokens of a conversation."""
-        return [tokenizer_key(self.tokenizer), self.template, self._variables]
+        return [tokenizer_key(self.tokenizer), self.template, self._variables, self._system]
 
     def adopt(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
@@ -58,7 +59,16 @@ class Chat:
         ):
             self.tokenizer.chat_template = self.template
 
+    def lead(self, row: Row) -> str:
+        """The system prompt, before text that gets no template."""
+        return f"{system}\n\n" if (system := self._system_for(row)) else ""
+
+    def _system_for(self, row: Row) -> str | None:
+        return own if isinstance(own := row.columns.get("system"), str) and own else self._system
+
     def render(self, messages: Messages, row: Row, **options: bool) -> str:
+        if (system := self._system_for(row)) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         try:
             tools = row.columns.get("tools") or None
             settings = {"tools": json.loads(tools) if isinstance(tools, str) else tools, **self._variables, **options}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainers.config.blend import FROM_SPLIT, weighted_prefixes
+from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
@@ -60,7 +60,10 @@ def open_corpus(
         if data.source == "megatron":
             sources = [(weight, Indexed.open(prefix)) for weight, prefix in weighted_prefixes(data, split)]
         else:
-            sources = [(1.0, _tokenized(Documents(data, split, cache), tokenizer, cache))]
+            sources = [
+                (weight, _tokenized(Documents(data, split, name, cache), tokenizer, cache))
+                for weight, name in weighted_names(data, split)
+            ]
         found = []
         for weight, source in sources:
             _check_ids(source, vocabulary, cache)

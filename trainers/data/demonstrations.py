@@ -71,7 +71,9 @@ class Demonstrator:
         prompt, (key, answer) = prompt_of(row, self.data.prompt_key), self._answer(row)
         if self.turns.chat.template is None and isinstance(prompt, str) and isinstance(answer, str):
             # A completion continues its prompt, and an answer starts a line of its own.
-            return self._from_text(prompt, answer if key == "completion" else f"\n{answer}", row)
+            return self._from_text(
+                self.turns.chat.lead(row) + prompt, answer if key == "completion" else f"\n{answer}", row
+            )
         asked = as_messages(prompt, "user")
         return self._from_messages(asked + as_messages(answer, "assistant"), len(asked), row)
 

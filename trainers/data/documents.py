@@ -1,7 +1,6 @@
 """Text as token sequences. A row's `text` is a document, and so is a whole .txt or .md file."""
 
 import codecs
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,12 +20,10 @@ BATCH = 512  # texts that the tokenizer takes at once, on all cores
 
 
 class Documents:
-    def __init__(self, data: DataConfig, split: str, cache: Cache) -> None:
+    def __init__(self, data: DataConfig, split: str, name: str, cache: Cache) -> None:
         self._text_key = data.prompt_key or "text"
-        names = _files(f"data.{split}", getattr(data, split)) if data.source == "file" else [getattr(data, split)]
-        self._sources = {
-            name: open_source(dataclasses.replace(data, train=name, eval=name), split, cache) for name in names
-        }
+        names = list(map(str, files_of(name) if data.source == "file" else [])) or [name]
+        self._sources = {one: open_source(data, split, one, cache) for one in names}
         self.key = [self._text_key, [source.key for source in self._sources.values()]]
 
     def sequences(self, tokenizer: Any) -> Iterator[tuple[np.ndarray, bool]]:
@@ -58,12 +55,6 @@ class Documents:
         except UnicodeEncodeError:
             raise ConfigError(f"{row.origin}: the text is not valid Unicode. Correct the row.") from None
         return text
-
-
-def _files(key: str, pattern: str) -> list[str]:
-    if not (found := files_of(pattern)):
-        raise ConfigError(f"Cannot read {key}={pattern}: there is no such file. Give a file, a folder or a glob.")
-    return list(map(str, found))
 
 
 def _cut(path: Path) -> Iterator[tuple[str, bool]]:

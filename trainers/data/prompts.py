@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,8 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat, Messages, is_chat
+from trainers.data.mixture import Mixture
 from trainers.data.sources import Row
-from trainers.data.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +35,44 @@ class Prompter:
     prompt_key: str | None
     chat: Chat
 
-    fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_()}  # noqa: RUF012
+    fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_(), "form": pa.uint32()}  # noqa: RUF012
 
     def key(self) -> Any:
         return ["prompts", self.prompt_key, self.chat.key()]
 
     def encode(self, row: Row) -> dict[str, Any]:
+        row = self._without_reply(row)
         content, chat = prompt_of(row, self.prompt_key), self.chat
         messages = as_messages(content, "user")
         is_begun = messages[-1]["role"] == "assistant"
         if isinstance(content, str) and chat.template is None:
-            ids = chat.encode(content, row.origin, is_rendered=False)
+            ids = chat.encode(chat.lead(row) + content, row.origin, is_rendered=False)
         else:
             text = chat.render(messages, row, add_generation_prompt=not is_begun, continue_final_message=is_begun)
             ids = chat.encode(text, row.origin, is_rendered=True)
         if not ids:
             raise ConfigError(f"{row.origin}: the prompt has no tokens. Check the row and model.tokenizer.")
-        flags = {"has_messages": not isinstance(content, str), "is_begun": is_begun}
+        # Rows of one form have the same columns, of the same types, and blank or not. A reward checks one of each.
+        kinds = [
+            (name, type(v).__name__, v != v or (isinstance(v, str) and not v.strip()))
+            for name, v in row.columns.items()
+        ]
+        flags = {
+            "form": zlib.crc32(ascii(kinds).encode()),
+            "has_messages": not isinstance(content, str),
+            "is_begun": is_begun,
+        }
         return {"ids": np.array(ids, dtype=np.int32), "columns": json.dumps(row.columns, default=str), **flags}
+
+    def _without_reply(self, row: Row) -> Row:
+        """A whole conversation is a prompt up to the assistant's last turn, which is then its answer."""
+        messages = row.columns.get("messages")
+        if self.prompt_key or row.find(["prompt", "question"]) or not is_chat(messages):
+            return row
+        assert messages
+        if len(messages) == 1 or messages[-1]["role"] != "assistant":
+            return Row(row.columns | {"prompt": messages}, row.origin)
+        return Row({"answer": messages[-1].get("content")} | row.columns | {"prompt": messages[:-1]}, row.origin)
 
     def decode(self, record: dict[str, Any]) -> Prompt:
         row = Row(json.loads(record["columns"]), record["origin"])
@@ -76,7 +97,7 @@ def as_messages(content: str | Messages, role: str) -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def check_vocabulary(table: Table[Any], vocabulary: int) -> None:
+def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:
     if (highest := table.column("highest").max()) >= vocabulary:
         raise ConfigError(
             f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
@@ -84,7 +105,7 @@ def check_vocabulary(table: Table[Any], vocabulary: int) -> None:
         )
 
 
-def check_prompts(prompts: Table[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:
+def check_prompts(prompts: Mixture[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:
     """Refuse prompts that the model cannot read or answer in full. None is ever cut or dropped."""
     lengths = prompts.column("length")
     worst = f"The longest ({prompts.origin(lengths.argmax())}) has {lengths.max()} tokens."

@@ -1,20 +1,22 @@
-"""Where rows come from: the embedded task, the hub, or a JSONL file."""
+"""Where rows come from: the embedded task, the hub, or files."""
 
-import codecs
 import functools
 import hashlib
-import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet
-
 from trainers.config.errors import ConfigError, brief
+from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
 from trainers.data.cache import Cache
+from trainers.data.files import SUFFIXES, Record, read_file, read_parquet, suffix_of
+from trainers.data.forms import Forms
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 @dataclass(frozen=True)
@@ -42,77 +44,60 @@ class Source:
 
 
 def source_name(data: DataConfig) -> str:
-    return {"file": data.train, "megatron": str(data.train), "hub": str(data.repo)}.get(data.source, data.source)
+    return {"hub": str(data.repo), "arithmetic": data.source}.get(data.source, str(data.train))
 
 
-def open_source(data: DataConfig, split: str, cache: Cache) -> Source:
-    """`data.train` or `data.eval`, as `split` names the key."""
-    key, name = f"data.{split}", getattr(data, split)
-    if data.source == "file":
-        path = Path(name).expanduser()
-        return Source(f"{key}={name}", [str(path), _digest(path, key)], lambda: _jsonl(path))
+def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source:
+    """One of the names in `data.train` or `data.eval`, as `split` calls the key."""
+    label, forms = f"data.{split}={name}", Forms(data)
+
+    def source(key: Any, records: Callable[[], Iterable[Record]]) -> Source:
+        return Source(label, [key, forms.spellings], lambda: (Row(forms(*record), record[1]) for record in records()))
+
+    if data.source == "arithmetic":
+        return source(name, lambda: ((row, f"arithmetic {name}, row {n}") for n, row in enumerate(arithmetic(name), 1)))
     if data.source == "hub":
-        download = functools.partial(_download, data, name, key, cache)
-        is_local = Path(str(data.repo)).is_dir()
-        path = download() if is_local else cache.fetch(["data", data.repo, data.subset, name], download)
-        return Source(
-            f"{key}={name}", [data.repo, name, path.name], lambda: _numbered(_parquet(path), f"{data.repo} {name}")
-        )
-    return Source(f"{key}={name}", name, lambda: _numbered(arithmetic(name), f"arithmetic {name}"))
+        repo, part = str(data.repo), name
+    elif paths := _files(name, label):
+        key = [[str(path), _digest(path, label)] for path in paths]
+        return source(key, lambda: (record for path in paths for record in read_file(path, forms.spellings)))
+    elif (found := _HUB_ID.fullmatch(name)) and suffix_of(Path(name)) not in (*SUFFIXES, ".txt"):
+        repo, part = found[1], found[2] or ("train" if split == "train" else "test")
+    else:
+        raise ConfigError(f"Cannot read {label}: there is no such file. Give a file, a folder, a glob or a hub id.")
+    download = functools.partial(_download, repo, data.subset, part, label, cache)
+    path = download() if Path(repo).is_dir() else cache.fetch(["data", repo, data.subset, part], download)
+    return source([repo, part, path.name], lambda: read_parquet(path, f"{repo} {part}"))
 
 
-def _numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
-    return (Row(record, f"{name}, row {number}") for number, record in enumerate(records, 1))
+def _files(name: str, label: str) -> list[Path]:
+    paths = files_of(name)
+    if Path(name).expanduser().is_dir():
+        paths = [path for path in paths if path.suffix.lower() != ".md" and not path.name.startswith("LICENSE")]
+        for path in (path for path in paths if suffix_of(path) not in SUFFIXES):
+            raise ConfigError(f"{label} holds {path}, which is no file of rows. Give a glob of those that are.")
+    return paths
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
-        yield from batch.to_pylist()
-
-
-def _download(data: DataConfig, split: str, key: str, cache: Cache) -> Path:
+def _download(repo: str, subset: str | None, split: str, label: str, cache: Cache) -> Path:
     """As a file of our own, which can be read with no word to the hub."""
     import datasets  # takes seconds
 
     try:
-        found = datasets.load_dataset(data.repo, data.subset, split=split)
+        found = datasets.load_dataset(repo, subset, split=split)
     except Exception as error:  # the hub's client, the network and Arrow share no base class
         raise ConfigError(
-            f"Cannot load {key}={split} of {data.repo} ({brief(error)}). "
-            "Check the connection to the hub, or read a JSONL file with data=file data.train=FILE."
+            f"Cannot load {label}: it is no file, and the hub does not serve the split {split} of {repo} "
+            f"({brief(error)}). Check the name, data.subset and the connection."
         ) from error
-    return cache.file("hub", [data.repo, data.subset, split, found._fingerprint], found.to_parquet)
+    return cache.file("hub", [repo, subset, split, found._fingerprint], found.to_parquet)
 
 
-def _digest(path: Path, key: str) -> str:
+def _digest(path: Path, label: str) -> str:
     try:
+        if not path.is_file():  # as a pipe, which each rank could not read again
+            raise ConfigError(f"Cannot read {label}: {path} is not a regular file.")
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise ConfigError(f"Cannot read {key}={path}: {error.strerror}. Give the path of a JSONL file.") from None
-
-
-def _jsonl(path: Path) -> Iterator[Row]:
-    content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line_number = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line_number} is not UTF-8 text. Save it as UTF-8 JSONL.") from None
-    # Not splitlines(): that also breaks at characters which JSON allows inside a string.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line.strip():
-            origin = f"{path}, line {number}"
-            yield Row(_json_object(line, origin), origin)
-
-
-def _json_object(line: str, origin: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else brief(error)
-        raise ConfigError(f"{origin} is not valid JSON ({cause}). Write one object on each line.") from None
-    if not isinstance(record, dict):
-        raise ConfigError(f"{origin} is not a JSON object. Write one {{...}} on each line.")
-    return record
+        raise ConfigError(f"Cannot read {label}: {error.strerror}.") from None

@@ -47,7 +47,7 @@ class Notices(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := _printable(record.getMessage())) not in self._shown:
+        if (message := printable(record.getMessage())) not in self._shown:
             self._shown.add(message)
             is_warning = record.levelno >= logging.WARNING
             console.print(f"warning: {message}" if is_warning else message, style="yellow" if is_warning else "dim")
@@ -56,7 +56,7 @@ class Notices(logging.Handler):
 def show_plan(plan: Mapping[str, str]) -> None:
     width = max(map(len, plan))
     for label, text in plan.items():
-        console.print(Text.assemble((f"{label:<{width}}  ", "bold"), _printable(text)))
+        console.print(Text.assemble((f"{label:<{width}}  ", "bold"), printable(text)))
     console.print()
 
 
@@ -106,7 +106,7 @@ class Display(Sink):
                 if key in first and key in last:
                     console.print(f"Held-out {label}: {first[key]:{form}} -> {last[key]:{form}}", style="bold")
         elapsed = _duration(time.monotonic() - self._start)
-        console.print(f"Finished in {elapsed}. The model is in {_printable(str(self._folder / 'final'))}")
+        console.print(f"Finished in {elapsed}. The model is in {printable(str(self._folder / 'final'))}")
 
 
 def _evaluation(metrics: Metrics) -> Metrics:
@@ -121,7 +121,7 @@ def _show_example(title: str, example: Example) -> None:
     for label, text in (("prompt  ", example.prompt), ("response", example.response)):
         half = EXAMPLE_CHARACTERS // 2
         short = text if len(text) <= EXAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-        console.print(Text.assemble((f"  {label}  ", "dim"), _printable(short).replace("\n", "\n" + " " * 12)))
+        console.print(Text.assemble((f"  {label}  ", "dim"), printable(short).replace("\n", "\n" + " " * 12)))
     console.print()
 
 
@@ -134,6 +134,6 @@ def _duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A model or a data file could otherwise send the terminal commands."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)

@@ -1,7 +1,7 @@
 """What a reward is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 NOT_APPLICABLE = "returned None"  # a failure, unless another part of a mix has a score
@@ -15,6 +15,19 @@ class Attempts:
     texts: list[str]
     ids: list[list[int]]
     columns: dict[str, Any]
+    rendered: str = ""  # the prompt as the model has read it
+    raw_texts: list[str] = field(default_factory=list)  # the responses with their special tokens
+
+
+class Score(float):
+    """With the named numbers that it is made of, which are logged."""
+
+    parts: dict[str, float]
+
+    @classmethod
+    def of(cls, total: float, parts: dict[str, float]) -> "Score":
+        (score := cls(total)).parts = parts
+        return score
 
 
 class Reward(Protocol):
@@ -29,6 +42,8 @@ class Reward(Protocol):
 
 class Scorer(Protocol):
     """A rank's handle on a reward, wherever that runs."""
+
+    uses_device: bool  # then it must wait until the sampler has done with that
 
     def score(self, attempts: Attempts) -> list[float | str]:
         """For each response, its score or why it has none."""

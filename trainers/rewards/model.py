@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class RewardModel:
+    uses_device = True
+
     def __init__(self, config: Config, key: str, device: Device, open_files: Callable[[str, str], ModelFiles]) -> None:
         files = open_files(f"{key}.path", str(config.reward.path))
         settings, dtype = files.config({}), device.dtype_for(config.train.precision)
@@ -33,8 +35,9 @@ class RewardModel:
                 f"{files.label} reads {self._longest} tokens, so it cannot score the longest responses, and they "
                 f"will be left out. Lower rollout.max_new_tokens={config.rollout.max_new_tokens}."
             )
-        if config.command == "prepare":  # a login node may have no room for it
+        if config.command == "prepare":
             files.fetch_weights()
+        if config.command in ("prepare", "preview"):  # a login node may have no room for it
             return
         self._model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.place).eval()
 

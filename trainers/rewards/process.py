@@ -12,37 +12,48 @@ from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.data.sources import Row
 from trainers.rewards.base import Attempts
+from trainers.rewards.openrlhf import FIRST_PAUSE, TRIES
 
 HOPELESS_TIMEOUTS = 3  # with no answer before them; waiting out a whole batch could take hours
 
 
 class RewardProcess:
+    uses_device = False
+
     def __init__(self, config: Config, rows: Sequence[Row]) -> None:
         self._setup = config, [(row.origin, row.columns) for row in rows]
         self._timeout = config.reward.timeout_seconds
+        if config.reward.name == "http":  # there it is the time of each try
+            self._timeout = TRIES * self._timeout + FIRST_PAUSE * 2**TRIES
         self._start_timeout = config.hw.timeout_minutes * 60  # importing may load a model
-        self._has_answered, self._timeouts = False, 0
+        self._has_answered, self._is_closed, self._timeouts = False, False, 0
         self._start()
 
     def score(self, attempts: Attempts) -> list[float | str]:
+        connection = self._connection
         try:
-            self._connection.send(attempts)
-            if self._connection.poll(self._timeout):
-                scores = self._connection.recv()
+            connection.send(attempts)
+            if connection.poll(self._timeout):
+                scores = connection.recv()
                 self._has_answered = True
                 return scores
             self._timeouts += 1
-            failure = f"did not return within reward.timeout_seconds={self._timeout:g}"
+            failure = f"did not return within reward.timeout_seconds={self._setup[0].reward.timeout_seconds:g}"
         except (EOFError, ConnectionError):
             failure = "ended its process"
-        self.close()
+        self._end()
+        if self._is_closed:  # by another thread, as the run ends
+            return []
         if not self._has_answered and self._timeouts >= HOPELESS_TIMEOUTS:
             raise RunError(f"The reward {failure} on any of its first calls. Mend it, or allow it more time.")
         self._start()
         return [failure] * len(attempts.texts)
 
     def close(self) -> None:
-        self._connection.close()
+        self._is_closed = True
+        self._end()
+
+    def _end(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # its group holds whatever the reward started

@@ -1,51 +1,83 @@
-"""reward=python: the user's function, called as TRL calls it."""
+"""reward=python: the user's function, called as TRL, verl or OpenRLHF would call it. Its signature tells which."""
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
-from trainers.rewards.base import Attempts
+from trainers.rewards import openrlhf
+from trainers.rewards.base import Attempts, Score
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+TRL = ("prompts", "completions", "completion_ids")
+VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+OPENRLHF = ("queries", "prompts", "labels")
 
 
 class PythonReward:
     def __init__(self, config: Config) -> None:
-        self._name = str(config.reward.function)
+        self._name, self._answer_key = str(config.reward.function), config.data.answer_key
         self._function = load_target("reward.function", self._name)
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._given = VERL if "solution_str" in self._named else OPENRLHF if "queries" in self._named else TRL
         self._columns: set[str] = set()
         self._loop = asyncio.new_event_loop()  # one for the run, since a user's client may be bound to it
 
     def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
-        self._columns = {name for _, columns in rows for name in columns}
-        if clash := self._columns.intersection(_ALWAYS_GIVEN):
+        if self._given is TRL:
+            self._columns = {name for _, columns in rows for name in columns}
+        if clash := self._columns.intersection(TRL):
             raise ConfigError(f"The column `{clash.pop()}` would hide an argument of the reward. Rename it.")
-        for parameter in self._named:
-            if parameter.default is parameter.empty and parameter.name not in {
-                *self._columns,
-                *_ALWAYS_GIVEN,
-            }:
+        for name, parameter in self._named.items():
+            if parameter.default is parameter.empty and name not in {*self._columns, *self._given}:
                 raise ConfigError(
-                    f"reward.function={self._name} needs `{parameter.name}`, which is none of the data's columns "
-                    f"{sorted(self._columns)}. Write it as f(prompts, completions, completion_ids, **columns)."
+                    f"reward.function={self._name} needs `{name}`, which is none of the data's columns "
+                    f"{sorted(rows[0][1])}. Write it as f(prompts, completions, completion_ids, **columns), "
+                    f"f({', '.join(VERL)}) or f({', '.join(OPENRLHF)})."
+                )
+        for origin, columns in rows if self._given is VERL and "ground_truth" in self._named else ():
+            if columns.get(self._answer_key) is None:
+                raise ConfigError(
+                    f"{origin} has no ground truth in `{self._answer_key}` or `reward_model.ground_truth`. "
+                    "Name its column with data.answer_key."
                 )
 
     def __call__(self, attempts: Attempts) -> Any:
-        count = len(attempts.texts)
+        columns, count = attempts.columns, len(attempts.texts)
+        if self._given is VERL:
+            row = {"data_source": columns.get("data_source"), "extra_info": columns.get("extra_info") or {}}
+            calls = [
+                row | {"solution_str": text, "ground_truth": columns.get(self._answer_key)} for text in attempts.texts
+            ]
+            return [_verl_score(result) for result in self._call(calls)]
+        if self._given is OPENRLHF:
+            arguments = dict(zip(OPENRLHF, openrlhf.request(attempts, self._answer_key).values(), strict=True))
+            return openrlhf.scores(*self._call([arguments]))
         is_chat = not isinstance(attempts.prompt, str)
-        arguments = {name: [attempts.columns.get(name)] * count for name in self._columns} | {
+        arguments = {name: [columns.get(name)] * count for name in self._columns} | {
             "prompts": [attempts.prompt] * count,
             "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in attempts.texts],
             "completion_ids": attempts.ids,
         }
-        if not self._takes_all:
-            arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
-        result = self._function(**arguments)
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        return self._call([arguments])[0]
+
+    def _call(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
+        results = [
+            self._function(**{k: v for k, v in one.items() if self._takes_all or k in self._named}) for one in calls
+        ]
+        return self._loop.run_until_complete(_together(results)) if inspect.isawaitable(results[0]) else results
+
+
+async def _together(awaitables: Sequence[Any]) -> list[Any]:
+    return await asyncio.gather(*awaitables)
+
+
+def _verl_score(result: Any) -> Any:
+    if not (isinstance(result, Mapping) and isinstance(result.get("score"), Real)):
+        return result
+    return Score.of(result["score"], {k: float(v) for k, v in result.items() if k != "score" and isinstance(v, Real)})

@@ -9,7 +9,7 @@ from trainers.config.schema import Config
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles
-from trainers.rewards.base import NOT_APPLICABLE, Attempts, Scorer
+from trainers.rewards.base import NOT_APPLICABLE, Attempts, Score, Scorer
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
 
@@ -36,19 +36,22 @@ class Mix:
 
     def __init__(self, parts: dict[str, tuple[float, Scorer]]) -> None:
         self._parts = parts
+        self.uses_device = any(scorer.uses_device for _, scorer in parts.values())
 
     def score(self, attempts: Attempts) -> list[float | str]:
         columns = [scorer.score(attempts) for _, scorer in self._parts.values()]
         return [self._total(results) for results in zip(*columns, strict=True)]
 
     def _total(self, results: Sequence[float | str]) -> float | str:
-        terms = []
+        terms: list[float] = []
+        parts: dict[str, float] = {}
         for (name, (weight, _)), result in zip(self._parts.items(), results, strict=True):
             if not isinstance(result, str):
                 terms.append(weight * result)
+                parts |= {name: float(result)} | {f"{name}/{k}": v for k, v in getattr(result, "parts", {}).items()}
             elif result != NOT_APPLICABLE:
                 return f"{result} (in part {name})"
-        return sum(terms) if terms else NOT_APPLICABLE
+        return Score.of(sum(terms), parts) if terms else NOT_APPLICABLE
 
     def close(self) -> None:
         for _, scorer in self._parts.values():

@@ -12,11 +12,12 @@ from typing import Any
 from trainers.config.errors import ConfigError, brief
 from trainers.config.handoff import die_with_parent
 from trainers.config.schema import Config
-from trainers.rewards.base import NOT_APPLICABLE, Attempts, Reward
+from trainers.rewards.base import NOT_APPLICABLE, Attempts, Reward, Score
 from trainers.rewards.math import MathReward
+from trainers.rewards.openrlhf import HttpReward
 from trainers.rewards.python import PythonReward
 
-REWARDS: dict[str, Callable[[Config], Reward]] = {"math": MathReward, "python": PythonReward}
+REWARDS: dict[str, Callable[[Config], Reward]] = {"math": MathReward, "python": PythonReward, "http": HttpReward}
 
 
 def serve(rank: Connection) -> None:
@@ -49,7 +50,7 @@ def _score(reward: Reward, attempts: Attempts) -> list[float | str]:
 def _number(value: Any) -> float | str:
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(value):
-            return float(value)
+            return value if isinstance(value, Score) else float(value)
     return NOT_APPLICABLE if value is None else f"returned {value!r:.60}"
 
 

@@ -26,6 +26,8 @@ class Sampling:
 class Request:
     prompt_ids: np.ndarray
     key: tuple[int, ...]  # with a sample's index, the only source of its randomness
+    # From the model's turns so far to the ids that an environment adds. With none of those, the response is over.
+    reply: Callable[[Sequence[list[int]]], list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Response:
     ids: np.ndarray  # with the token that ended it
     log_probs: np.ndarray  # at the temperature, before top-k and top-p
     truncated: bool
+    is_own: np.ndarray | None = None  # which ids the model has drawn, if an environment has added any
 
 
 class Claims:

@@ -30,9 +30,16 @@ class Row:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     lease: Lease = field(default_factory=Lease)
+    replies: tuple[range, ...] = ()  # where an environment's tokens are
+    pending: deque[int] = field(default_factory=deque)  # of its reply; they go through the cache one by one
 
     def fork(self, dice: list[Dice]) -> "Row":
-        return Row(self.group, dice, [*self.tokens], [*self.log_probs], Lease(self.lease.tokens, self.lease.blocks))
+        lease = Lease(self.lease.tokens, self.lease.blocks)
+        return Row(self.group, dice, [*self.tokens], [*self.log_probs], lease, self.replies)
+
+    def turns(self) -> list[list[int]]:
+        starts, stops = [0, *(reply.stop for reply in self.replies)], [*(reply.start for reply in self.replies), None]
+        return [self.tokens[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
 
 class Scheduler:
@@ -70,12 +77,14 @@ class Scheduler:
             branches: dict[tuple[int, float], list[Dice]] = {}
             for die in row.dice:
                 branches.setdefault(next(draws), []).append(die)
+            if is_reply := bool(row.pending):
+                branches = {(row.pending.popleft(), 0.0): row.dice}
             for (token, log_prob), dice in branches.items():
                 branch = row if len(branches) == 1 else row.fork(dice)
                 branch.tokens.append(token)
                 branch.log_probs.append(log_prob)
                 branch.lease.tokens += 1
-                if not self._finish(branch):
+                if is_reply or not self._finish(branch):
                     self._running.append(branch)
                 elif len(row.group.responses) == self._sampling.samples:
                     finished.append(row.group)
@@ -87,9 +96,17 @@ class Scheduler:
         has_stopped = row.tokens[-1] in self._sampling.stop_ids
         if not has_stopped and len(row.tokens) < self._sampling.max_new_tokens:
             return False
+        answer = self._requests[row.group.index].reply
+        if has_stopped and answer and (reply := answer(row.turns())):
+            if len(row.tokens) + len(reply) < self._sampling.max_new_tokens:
+                row.replies += (range(len(row.tokens), len(row.tokens) + len(reply)),)
+                row.pending.extend(reply)
+                return False
+            has_stopped = False  # it had more to say, and no room
+        is_own = ~np.isin(np.arange(len(row.tokens)), [i for one in row.replies for i in one]) if row.replies else None
         ids, log_probs = np.array(row.tokens, dtype=np.int32), np.array(row.log_probs, dtype=np.float32)
         for die in row.dice:
-            row.group.responses[die.index] = Response(ids, log_probs, truncated=not has_stopped)
+            row.group.responses[die.index] = Response(ids, log_probs, not has_stopped, is_own)
         return True
 
     def _admit(self) -> list[Row]:

@@ -1,0 +1,2 @@
+# An OpenRLHF reward server, in reward.url.
+name: http

@@ -1,0 +1,172 @@
+"""Each form of file and of row, and what is refused."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.support import runs, tiny
+from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
+from trainers.data import files
+from trainers.data.cache import Cache
+from trainers.data.chat import Chat
+from trainers.data.demonstrations import Demonstrator
+from trainers.data.mixture import Mixture
+from trainers.data.prompts import Prompter
+from trainers.data.sources import open_source
+from trainers.data.turns import Turns
+
+ROWS = [
+    {"question": 'caf\xe9, "a"; b\nc', "answer": "007"},
+    {"question": "[{1} + 1]", "answer": "1.50"},
+    {"question": "nothing?", "answer": "NA"},
+]
+
+
+def as_table(rows, delimiter=",", header=("question", "answer"), end="\n"):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator=end).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def as_parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+def read(name, **settings):
+    return [row.columns for row in open_source(DataConfig("file", **settings), "train", str(name), Cache()).rows()]
+
+
+def write(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+FORMS = {
+    "a.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
+    "lines.json": as_lines(ROWS),
+    "array.jsonl": json.dumps(ROWS),
+    "other case.jsonl": as_lines([{"Question": row["question"], "ANSWER": row["answer"]} for row in ROWS]),
+    "a.csv": as_table(ROWS),
+    "a.tsv": as_table(ROWS, "\t"),
+    "EXCEL.CSV": as_table(ROWS, ";", end="\r\n").encode("utf-8-sig"),
+    "sep.csv": "sep=;\n" + as_table(ROWS, ";"),
+    "utf16.csv": as_table(ROWS, "\t").encode("utf-16"),
+    "title.csv": "Sums for Tuesday,\n,\n" + as_table(ROWS, header=(" Question", "ANSWER ")) + ",\n\n",
+    "joined.csv": as_table(ROWS[:1]) + as_table(ROWS[1:]),
+    "a.parquet": as_parquet(ROWS),
+    "a.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
+    "a.csv.gz": gzip.compress(as_table(ROWS).encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gives_the_rows_of_a_clean_file(name, tmp_path):
+    assert read(write(tmp_path / name, FORMS[name])) == ROWS
+
+
+def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):
+    for name, content in {"1.csv": as_table(ROWS[:1]), "2.parquet": as_parquet(ROWS[1:]), "README.md": "About"}.items():
+        write(tmp_path / name, content)
+    assert read(tmp_path) == read(tmp_path / "[12].*") == ROWS
+    write(tmp_path / "notes.docx", "")
+    with pytest.raises(ConfigError, match=r"notes\.docx, which is no file of rows"):
+        read(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    tiny.write_repository(tmp_path / "org/name", {"train": ROWS[:1], "hard": ROWS[1:]})
+    assert read("org/name:hard", subset="main") == ROWS[1:]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_text_survives_every_form(seed, tmp_path):
+    dice = random.Random(seed)
+
+    def text():
+        return "x" + "".join(dice.choices("ab01 ,;|\t\n\"'\\[]{}:\u2028\U0001f600", k=dice.choice([0, 9, 9, 30000])))
+
+    rows = [{"question": text(), "answer": text()} for _ in range(dice.randint(1, 30))]
+    indented = json.dumps(rows, indent=dice.choice([None, 1]), ensure_ascii=seed % 2)
+    forms = {"a.jsonl": as_lines(rows), "a.json": indented, "a.csv": as_table(rows, dice.choice(",;\t|"))}
+    for name, content in forms.items():
+        assert read(write(tmp_path / name, content)) == rows, name
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer\n1,2\nWhat is 1,000?,3\n", "line 3 has 3 cells, and the header has 2"),
+        ("a.csv", 'question,answer\n"a\nb",2\nc\n', "line 4 has 1 cells"),
+        ("a.csv", 'question,answer\n"open,2\nb,3\n', "line 2 is not valid CSV"),
+        ("a.csv", "q,a\n1,2\n", "no header .* data.prompt_key"),
+        ("a.csv", "1+1,2\nquestion,answer\n2+2,4\n", "line 1 looks like a row"),
+        ("a.csv", "question,Question\n1,2\n", "`question` twice"),
+        ("a.csv", b"question\ncaf\xe9\n", "line 2 is not UTF-8"),
+        ("a.csv", b"PK\x03\x04", "workbook"),
+        ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: the file ends before its array does"),
+        ("a.json", '[{"a": 1},\n\n{"a": tru}, ' + '{"a": 1},' * 9 + "]", "line 3 is not valid JSON"),
+        ("a.jsonl", '{"a": 1, "a": 2}', "`a` is there twice"),
+        ("a.jsonl", '{"a":' * 70 + "1" + "}" * 70, "nested more than 64 deep"),
+        ("a.jsonl", '{"a": 1}\n{"a": "' + "x" * 2**17, "line 2 has more than 100,000 characters"),
+        ("a.json", '[{"a": "' + "x" * 2**18, "line 1 has more than 100,000 characters"),
+        ("a.jsonl.gz", gzip.compress(as_lines(ROWS).encode())[:-9], "damaged or cut short"),
+        ("a.parquet", as_parquet(ROWS)[:-9], "damaged or cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
+)
+def test_a_broken_file_is_named_with_its_line_and_the_cause(name, content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "ROW_CHARACTERS", 100_000)
+    with pytest.raises(ConfigError, match=message):
+        read(write(tmp_path / name, content))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"prompt": [user("1+1?")], "reward_model": {"ground_truth": "2"}, "data_source": "sums"}, {}),
+        ({"instruction": "1+1?", "input": "", "output": "2"}, {}),
+        ({"conversations": [{"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]}, {}),
+        ({"messages": json.dumps([user("1+1?"), {"role": "assistant", "content": "2"}])}, {}),
+        ({"problem": "1+1?", "answer": "2"}, {}),
+        ({"Q": "1+1?", "meta": {"gold": "2"}}, {"prompt_key": "q", "answer_key": "meta.gold"}),
+    ],
+    ids=["verl", "Alpaca", "ShareGPT", "messages in a cell", "problem", "own keys"],
+)
+def test_each_form_of_row_serves_rl_and_sft(row, settings, tmp_path):
+    data = DataConfig("file", train=str(tiny.write_rows(tmp_path / "a.jsonl", [row])), system_prompt="ab", **settings)
+    chat = Chat(
+        data,
+        tiny.tokenizer("{% for m in messages %}{{ m.role[0] in 'sa' and '-' or '+' }}{{ m.content }}<eos>{% endfor %}"),
+    )
+    (prompt,) = Mixture.of(data, "train", Prompter(data.prompt_key, chat), Cache(), None)
+    assert chat.tokenizer.decode(prompt.ids) == "-ab<eos>+1+1?<eos>" and prompt.row.columns[data.answer_key] == "2"
+    chat = Chat(data, tiny.tokenizer())
+    (shown,) = Mixture.of(data, "train", Demonstrator(data, Turns(chat, [tiny.EOS]), None), Cache(), None)
+    assert chat.tokenizer.decode(shown.ids[shown.is_target]) == "2<eos>"
+
+
+def test_a_weighted_mix_keeps_its_shares_and_a_held_out_share_is_never_trained_on(tmp_path):
+    paths = [tiny.write_rows(tmp_path / f"{c}.jsonl", [{"prompt": f"{c}{n}"} for n in range(20)]) for c in "ab"]
+    data = runs.job("data=file", f"data.train=[3,{paths[0]},1,{paths[1]}]", "data.split=4,1").config.data
+    train, held_out = (
+        Mixture.of(data, key, Prompter(None, Chat(data, tiny.tokenizer())), Cache(), None) for key in ("train", "eval")
+    )
+    stream = train.stream(seed=0, shuffle=True)
+    drawn = [stream[position].content for position in range(9968, 10032)]
+    assert sum(text[0] == "a" for text in drawn) == 48 and len({text for text in drawn if text[0] == "a"}) == 16
+    assert (len(train), len(held_out)) == (32, 8) and not {p.content for p in held_out} & {p.content for p in train}

@@ -1,0 +1,41 @@
+"""The `preview` and `evaluate` commands."""
+
+import pytest
+
+from tests.support import runs
+from trainers.algorithms.online import pass_at
+from trainers.config.errors import ConfigError
+from trainers.evaluating import evaluate, preview
+from trainers.peers import Peers
+
+
+def call(command, folder, *words):
+    job = runs.prepare(folder, [command.__name__, *words])
+    job.folder.mkdir(exist_ok=True)
+    command(job.config, job.folder, runs.CPU, Peers(), {})
+    return job.folder
+
+
+def test_preview_marks_the_trained_tokens_and_counts_lengths(sft, tmp_path, capsys):
+    call(preview, tmp_path, *sft, "preview_rows=2")
+    shown = capsys.readouterr().out
+    assert "<user>add 1+1?<eos><assistant>\u27e61<eos>\u27e7" in shown and "line 3" not in shown
+    assert "least 12, median 16, 90% 20, 99% 21, most 21; mean 16.5" in shown
+
+
+@pytest.mark.parametrize("more", [[], ["model.lora.rank=2"]], ids=["whole", "LoRA"])
+def test_a_checkpoint_scores_what_its_run_reported(more, small, tmp_path):
+    words = [*small, *more, "data.eval=${data.train}", "eval.every=1", "eval.samples=4", "checkpoint.every=2"]
+    reported = runs.metrics(runs.here(tmp_path, *words))
+    for step, chosen in ((0, []), (2, [f"eval.checkpoint={tmp_path}/checkpoints/step-2"])):
+        (row,) = runs.metrics(call(evaluate, tmp_path, *words, *chosen))
+        assert row == {"step": 0} | {key: value for key, value in reported[step].items() if key.startswith("eval/")}
+        assert row["eval/pass@1"] == pytest.approx(row["eval/avg@4"]) and row["eval/pass@4"] >= row["eval/pass@2"]
+    assert reported[0]["eval/reward"] != reported[2]["eval/reward"] and runs.metrics(tmp_path) == reported
+    with pytest.raises(ConfigError, match=r"was trained with model\.lora\.rank="):
+        call(evaluate, tmp_path, *words, *chosen, "model.lora.rank=7")
+
+
+def test_pass_at_k():
+    # Of the six pairs among four samples, one right sample is in three, and one of two is in five.
+    assert pass_at(2, 4, [0, 1, 2, 4]) == pytest.approx((0 + 3 / 6 + 5 / 6 + 1) / 4)

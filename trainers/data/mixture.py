@@ -1,0 +1,99 @@
+"""The rows of `data.train` or `data.eval`: one table or several, whole or a share of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from trainers.config.blend import FROM_SPLIT, weighted_names
+from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
+from trainers.data.cache import Cache
+from trainers.data.sources import open_source
+from trainers.data.stream import Stream
+from trainers.data.table import Encoding, Table
+
+T = TypeVar("T")
+PERIOD = 10_000  # positions, after which the order of a mix's sources repeats
+
+
+@dataclass(frozen=True)
+class Part:
+    weight: float | None
+    table: Table[Any]
+    rows: Sequence[int]  # of the table
+
+
+class Mixture(Sequence[T], Generic[T]):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+
+    @classmethod
+    def of(cls, data: DataConfig, split: str, encoding: Encoding[T], cache: Cache, limit: int | None) -> "Mixture[T]":
+        """With `limit`, of about that many rows in all: the first of each source."""
+        read = "train" if data.eval == FROM_SPLIT else split
+        names, parts = weighted_names(data, read), []
+        for weight, name in names:
+            most = limit and -(-limit // len(names))
+            table = Table.of(
+                open_source(data, read, name, cache), encoding, cache, most if read == split else None, data.workers
+            )
+            rows = (
+                _share(len(table), data.split, split == "eval") if data.split and read == "train" else range(len(table))
+            )
+            if not len(rows):
+                raise ConfigError(
+                    f"data.split={data.split} leaves none of the {len(table)} rows of {name} for data.{split}."
+                )
+            parts.append(Part(weight, table, rows[:most]))
+        return cls(parts)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        table, row = self._locate(index)
+        return table[row]
+
+    def origin(self, index: int | np.integer) -> str:
+        table, row = self._locate(int(index))
+        return table.origin(row)
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.table.column(name)[np.asarray(part.rows)] for part in self._parts])
+
+    def stream(self, seed: int, shuffle: bool) -> "Stream[T] | Weighted[T]":
+        if self._parts[0].weight is None:
+            return Stream(self, seed, shuffle)
+        streams = [Stream(Mixture[T]([part]), seed + index, shuffle) for index, part in enumerate(self._parts)]
+        return Weighted(streams, [part.weight or 0 for part in self._parts])
+
+    def _locate(self, index: int) -> tuple[Table[Any], int]:
+        index = range(len(self))[index]
+        place = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._parts[place].table, int(self._parts[place].rows[index - self._starts[place]])
+
+
+class Weighted(Generic[T]):
+    """Each position goes to the source that is furthest behind its share. Each source has its own epochs."""
+
+    def __init__(self, streams: Sequence[Stream[T]], weights: Sequence[float]) -> None:
+        self._streams, self._counts, self._order = streams, np.zeros(len(streams), dtype=int), []
+        shares = np.array(weights) / sum(weights)
+        for position in range(PERIOD):
+            source = int(np.argmax(shares * max(position, 1) - self._counts))
+            self._order.append((source, int(self._counts[source])))
+            self._counts[source] += 1
+
+    def __getitem__(self, position: int) -> T:
+        periods, offset = divmod(position, PERIOD)
+        source, count = self._order[offset]
+        return self._streams[source][periods * int(self._counts[source]) + count]
+
+
+def _share(size: int, shares: Sequence[float], is_held_out: bool) -> Any:
+    """The same random rows whatever the run's seed, in the file's order."""
+    start, stop = (round(size * sum(shares[:index]) / sum(shares)) for index in (is_held_out, is_held_out + 1))
+    return np.sort(np.random.RandomState(0).permutation(size)[start:stop])
