@@ -111,6 +111,11 @@ class Device:
             times.append(time.perf_counter() - start)
         return min(times)
 
+    def release_cache(self) -> None:
+        """For another allocator on the same device."""
+        if not self.is_cpu:
+            torch.get_device_module(self.place).empty_cache()
+
     def spare_memory(self) -> None:
         """At some cost in speed. On a CPU the profile has glibc keep freed tensors, and the heap grows by half."""
         if self.is_cpu and platform.libc_ver()[0] == "glibc":

@@ -59,7 +59,7 @@ def test_auto_takes_the_simplest_engine_that_fits(words, engine):
 
 def test_what_cannot_fit_is_said_before_starting(sft, tmp_path, caplog):
     assert "does not fit" in facts("algo=sft", "hw=cuda8", "model=qwen3_8b", "engine=ddp")["warning"]
-    with pytest.raises(ConfigError, match=r"sampler needs a whole copy .* 129 GiB, and a device has 80"):
+    with pytest.raises(ConfigError, match=r"sampler needs its copy .* 129 GiB, and a device has 80"):
         facts("hw=cuda8", "model=llama_70b", "engine=zero3")
     assert "GiB of the host's" in facts("algo=sft", "hw=cuda8", "model=llama_70b")["memory"]
     assert "cannot be had" in facts("hw=cuda8", "model.path=./absent")["memory"]

@@ -96,6 +96,8 @@ class ClippedPolicy(OnlineAlgorithm):
         per_token, is_clipped = policy_loss(
             log_ratio, pack.values("advantage"), algo.clip_low, algo.clip_high, algo.clip_dual
         )
+        if cap := self.context.config.rollout.importance_cap:  # the samples came from a slightly different policy
+            per_token = per_token * (old - pack.values("sampled_log_prob")).exp().clamp(max=cap)
         loss = (weights * per_token).sum()
         return loss, {
             "actor/pg_loss": loss,

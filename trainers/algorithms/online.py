@@ -53,7 +53,7 @@ class OnlineAlgorithm(Algorithm):
         self._progress = Progress()
         self._has_warned_of_cuts = False
         self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
-        self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat)
+        self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat, self.longest)
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from trainers.algorithms.base import CannotLearn, Context
 from trainers.config.targets import load_target
 from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt
-from trainers.engines.base import Engine
+from trainers.engines.base import ACTOR, Engine
+from trainers.models.saving import as_in_files
 from trainers.peers import Stop
 from trainers.reporting.sink import Example
 from trainers.rewards.base import Attempts, Score
 from trainers.rewards.scorers import open_scorer
-from trainers.rollout.base import Claims, Generate, Request, Response, Sampler, Sampling
+from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampler, Sampling
 from trainers.rollout.environment import Environment
 
 log = logging.getLogger(__name__)
@@ -39,9 +41,9 @@ Collect = Callable[[dict[int, Prompt]], list[Group]]
 
 
 class Rollouts:
-    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: Chat) -> None:
+    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: Chat, longest: int) -> None:
         """`prompts` stand for all, when the reward checks its rows."""
-        self._context = context
+        self._context, self._longest = context, longest
         config = context.config
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
@@ -55,12 +57,23 @@ class Rollouts:
         timer = self._context.timer
         with contextlib.ExitStack() as stack:
             with timer("resharding_to_infer"):
-                model = stack.enter_context(engine.sampling())
-            with timer("rollout"):
+                model = stack.enter_context(self._actor(engine))
+            with timer("resharding_to_infer" if isinstance(model, Lent) else "rollout"):
                 generate = stack.enter_context(self._sampler.serve(model, self._on_progress))
             yield functools.partial(self._collect, generate, sampling, stream)
             with timer("resharding_to_train"):
                 stack.close()
+
+    @contextlib.contextmanager
+    def _actor(self, engine: Engine) -> Iterator[Any]:
+        if not getattr(self._sampler, "keeps_own_weights", False):
+            with engine.sampling() as model:
+                yield model
+            return
+        files, stock = self._context.model.files, engine.structure(ACTOR).stock
+        assert files
+        with engine.lending() as fetch:
+            yield Lent(files.folder, self._longest, lambda: as_in_files(stock, fetch), self._context.peers.busy)
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer

@@ -23,7 +23,7 @@ VARIABLES = {
 
 _OPEN_MAPS = (
     *("hw.env.", "hw.network_env.", "slurm.directives."),
-    *("model.config.", "model.shape.", "data.chat_template_kwargs.", "reward.parts."),
+    *("model.config.", "model.shape.", "rollout.options.", "data.chat_template_kwargs.", "reward.parts."),
     *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
 )
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.

@@ -16,6 +16,10 @@ def check_pairings(config: Config) -> None:
         raise ConfigError("engine.tp cannot split adapted layers. Leave it at 1, or train without LoRA.")
     if model.quantize and engine.name in ("zero3", "mesh"):
         raise ConfigError(f"engine={engine.name} cannot shard quantized weights. Use ddp, or leave out model.quantize.")
+    if config.rollout.name == "vllm" and (model.quantize or not model.path):
+        raise ConfigError("rollout=vllm needs a model.path, and no model.quantize. Use rollout=builtin.")
+    if (config.hw.devices or config.rollout.tp) % config.rollout.tp:
+        raise ConfigError(f"rollout.tp={config.rollout.tp} does not divide a node's {config.hw.devices} devices.")
     if engine.deepspeed_json and engine.name.startswith("zero"):
         deepspeed_json.read(config)
 

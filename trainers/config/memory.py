@@ -71,10 +71,10 @@ class Estimate:
 def settle(load: Load) -> tuple[str, str | None]:
     """Replace `engine=auto` with the simplest that fits. Returns the plan's line, and a warning if none does."""
     config, room = load.config, USABLE * load.capacity
-    if load.samples and (copy := _copy_bytes(load)) > load.capacity:
+    if load.samples and (copy := _copy_bytes(load) / config.rollout.tp) > load.capacity:
         raise ConfigError(
-            f"The sampler needs a whole copy of the model on each device, {copy / GIB:.0f} GiB, and a device has "
-            f"{load.capacity / GIB:.0f}. Use a smaller model, or LoRA with model.quantize=nf4."
+            f"The sampler needs its copy of the model on each device, {copy / GIB:.0f} GiB, and a device has "
+            f"{load.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4."
         )
     if not config.engine._target_.startswith("trainers."):
         return "not estimated for an engine of your own", None
@@ -165,6 +165,12 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
         )
         tokens = load.longest + (config.rollout.samples - 1) * min(config.rollout.max_new_tokens, 1024)
         sampling = fixed + resident + copies + tokens * shape.layers * 2 * shape.kv_heads * shape.head_width * width
+        if config.rollout.name == "vllm":
+            sampling = (
+                fixed
+                + resident
+                + max(config.rollout.memory_share * load.capacity, _copy_bytes(load) / config.rollout.tp)
+            )
     return Estimate(weights, state, _activations(load, engine), fixed + table_gradients + passing, sampling, host)
 
 

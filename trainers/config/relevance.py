@@ -83,6 +83,8 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"
     yield ["reward.weight"], False, "a place in reward.parts"
+    yield ["rollout.tp", "rollout.memory_share", "rollout.options"], config.rollout.name == "vllm", "rollout=vllm"
+    yield ["rollout.kv_tokens"], config.rollout.name != "vllm", "rollout=builtin"
     yield ["reward.url"], reward.name == "http", "reward=http"
     yield ["data.repo"], data.source == "hub", "data=gsm8k"
     yield ["data.subset"], data.source in ("hub", "file"), "data from the hub"

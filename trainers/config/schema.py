@@ -174,6 +174,7 @@ class RewardConfig:
 
 @dataclass
 class RolloutConfig:
+    name: str = "builtin"
     _target_: str = MISSING  # a trainers.rollout.base.Sampler, built from the config and the device
     samples: int = 8  # per prompt
     max_new_tokens: int = 512
@@ -187,6 +188,10 @@ class RolloutConfig:
     offload: bool = False  # the optimizer, critic and reference wait on the host while the actor samples
     max_sequences: int = 256  # decoded at once on one rank
     kv_tokens: int | None = None  # size of a rank's KV cache; by default from free memory
+    importance_cap: float | None = None  # weighs a token by its probability here over the sampler's, up to this
+    tp: int = 1  # vllm: ranks that share one copy of the model
+    memory_share: float = 0.5  # vllm: of a device, for its weights and KV cache
+    options: dict[str, Any] = field(default_factory=dict)  # vllm: further arguments of vllm.LLM
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,13 @@ class Engine(ABC):
     def sampling(self) -> AbstractContextManager[Any]:
         """The whole actor, with as much room beside it as the engine can make."""
         return self.whole_model(ACTOR)
+
+    @contextmanager
+    def lending(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
+        """As `sampling`, but what it gives fetches some of the actor's weights, a few at a time."""
+        with self.sampling() as model:
+            parameters = dict(model.named_weights())
+            yield lambda names: ((name, parameters[name].detach()) for name in names)
 
     def structure(self, role: str) -> Any:
         """The model's modules, config and buffers. Its parameters may be empty."""

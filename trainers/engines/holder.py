@@ -129,10 +129,15 @@ class HoldingEngine(Engine):
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[Any]:
+        with self.lending(), self.whole_model(ACTOR) as model:
+            yield model
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
         holders = self.holders.values() if self.config.rollout.offload else ()
         idle = [tensor for holder in holders for tensor in (*holder.resident_weights(), *holder.resident_state())]
-        with on_host(idle, but=self.holders[ACTOR].resident_weights()), self.whole_model(ACTOR) as model:
-            yield model
+        with on_host(idle, but=self.holders[ACTOR].resident_weights()):
+            yield self.holders[ACTOR].gathered
 
     def structure(self, role: str) -> Any:
         return self.holders[role].model

@@ -69,8 +69,7 @@ def merged(stock: Any, free_bytes: int) -> Iterator[None]:
         log.warning(f"There is no room for {needed / 2**30:.1f} GiB of merged weights, so sampling is slower.")
         layers = {}
     largest = max((layer.in_features * layer.out_features for layer in layers.values()), default=0)
-    dither = torch.randint(2**16, [largest], generator=torch.Generator().manual_seed(0), dtype=torch.int32)
-    dither = dither.to(stock.device)
+    dither = _dither(largest, stock.device)
     try:
         for name, layer in layers.items():
             stock.set_submodule(name, _merge(layer, dither))
@@ -98,8 +97,13 @@ def merge_into(
     layers = adapted_layers(stock)
     for name, weight in base:
         if layer := layers.get(prefix := name.removesuffix(".weight")):
-            change = adapter[f"{prefix}.lora_B.{NAME}.weight"] @ adapter[f"{prefix}.lora_A.{NAME}.weight"]
-            weight = weight + layer.scaling[NAME] * (change.T if isinstance(layer.get_base_layer(), Conv1D) else change)
+            change = (
+                adapter[f"{prefix}.lora_B.{NAME}.weight"].float() @ adapter[f"{prefix}.lora_A.{NAME}.weight"].float()
+            )
+            change = change.T if isinstance(layer.get_base_layer(), Conv1D) else change
+            weight = _rounded(
+                weight.float() + layer.scaling[NAME] * change, weight.dtype, _dither(weight.numel(), weight.device)
+            )
         yield name, weight
 
 
@@ -109,13 +113,23 @@ def _merge(layer: Any, dither: Tensor) -> torch.nn.Linear:
     weight = nf4.dequantize(base) if nf4.is_quantized(base) else base.weight
     weight = weight.T if isinstance(base, Conv1D) else weight
     total = torch.addmm(weight.to(down.dtype).float(), up.float(), down.float(), alpha=layer.scaling[NAME])
-    if down.dtype == torch.bfloat16:
+    plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+    plain.weight, plain.bias = torch.nn.Parameter(_rounded(total, down.dtype, dither), requires_grad=False), base.bias
+    return plain
+
+
+def _dither(count: int, device: torch.device) -> Tensor:
+    return torch.randint(
+        2**16, [count], generator=torch.Generator(device).manual_seed(0), dtype=torch.int32, device=device
+    )
+
+
+def _rounded(total: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
+    if dtype == torch.bfloat16:
         # The base lies on bf16's grid, so rounding to the nearest would erase every change below half a step.
         # Random bits under the 16 that are cut off make the rounding right on average.
-        total.view(torch.int32).add_(dither[: total.numel()].view_as(total)).bitwise_and_(-(2**16))
-    plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-    plain.weight, plain.bias = torch.nn.Parameter(total.to(down.dtype), requires_grad=False), base.bias
-    return plain
+        total.view(torch.int32).add_(dither[: total.numel()].view(total.shape)).bitwise_and_(-(2**16))
+    return total.to(dtype)
 
 
 def _check_shapes(adapter: Adapter, layers: Mapping[str, Any]) -> None:

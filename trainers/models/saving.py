@@ -3,7 +3,7 @@
 import copy
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,7 @@ Weights = Iterable[tuple[str, Tensor]]
 def save_language_model(source: ModelSource, stock: Any, weights: Weights, folder: Path) -> None:
     """Always in fp32: rounding to bf16 would undo much of what a low learning rate has done."""
     if not source.settings.lora.is_on:
-        parameters = dict(stock.named_parameters(remove_duplicate=False))
-        buffers = [(name, tensor) for name, tensor in stock.state_dict().items() if name not in parameters]
-        _save_whole(source, stock, itertools.chain(weights, buffers), folder)
+        _save_whole(source, stock, itertools.chain(weights, _saved_buffers(stock)), folder)
         return
     source.tokenizer.save_pretrained(folder)
     local, adapter = Path(source.settings.path).expanduser(), {name: tensor.cpu() for name, tensor in weights}
@@ -37,6 +35,23 @@ def save_language_model(source: ModelSource, stock: Any, weights: Weights, folde
     if source.settings.lora.merge:
         plain, own = _unadapted(source)  # the source's own weights: those in memory may be rounded or quantized
         _save_whole(source, plain, lora.merge_into(own, stock, adapter), folder / "merged")
+
+
+def as_in_files(stock: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
+    """The weights that `fetch` gives, a layer at a time, named as in the model's files, any adapter merged."""
+    names = [name for name, _ in stock.named_parameters()]
+    adapter = dict(fetch([name for name in names if ".lora_" in name]))
+    base = (
+        (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
+    )
+    for _, layer in itertools.groupby(lora.merge_into(base, stock, adapter), lambda item: layer_of(item[0])):
+        yield from revert_weight_conversion(stock, dict(layer)).items()
+    yield from revert_weight_conversion(stock, dict(_saved_buffers(stock))).items()
+
+
+def _saved_buffers(stock: Any) -> Weights:
+    parameters = dict(stock.named_parameters(remove_duplicate=False))
+    return [(name, tensor) for name, tensor in stock.state_dict().items() if name not in parameters]
 
 
 def _unadapted(source: ModelSource) -> tuple[Any, Weights]:

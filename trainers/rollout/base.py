@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
-
-from trainers.models.causal_lm import CausalLM
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,20 @@ class Generate(Protocol):
         """The index and responses of each request that it claims, by default all, as they are finished."""
 
 
+@dataclass(frozen=True)
+class Lent:
+    """The actor, for a sampler that keeps weights of its own. It is never whole on one device."""
+
+    folder: Path  # with its config
+    longest: int  # tokens in a sample
+    weights: Callable[[], Iterator[tuple[str, Tensor]]]  # named as in its files, any adapter merged; a collective
+    busy: Callable[[], AbstractContextManager[None]]  # for a long start
+
+
 class Sampler(Protocol):
-    def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
+    """It is served the whole model, or a `Lent` if it has the attribute `keeps_own_weights`."""
+
+    def serve(self, model: Any, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
         """Take the model's weights as they are now, once for all the rounds of a rollout.
 
         `on_progress` is to be called often. It raises to end a rollout early.

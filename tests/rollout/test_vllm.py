@@ -1,0 +1,78 @@
+"""rollout=vllm. What needs vLLM itself is opt-in: `pytest -m vllm`, with an interpreter that has it."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import runs, tiny
+from trainers.rollout.builtin import BuiltinSampler
+
+
+class Shifted(BuiltinSampler):
+    """Reports log-probs that are lower than the trainer's by 0.5."""
+
+    @contextlib.contextmanager
+    def serve(self, model, on_progress):
+        def shifted(*arguments):
+            for index, responses in generate(*arguments):
+                yield index, [dataclasses.replace(one, log_probs=one.log_probs - 0.5) for one in responses]
+
+        with super().serve(model, on_progress) as generate:
+            yield shifted
+
+
+class Receiving:
+    """Keeps the weights that a sampler like vLLM would be given, and samples nothing."""
+
+    keeps_own_weights = True
+
+    def __init__(self, *_):
+        pass
+
+    def serve(self, model, on_progress):
+        raise EOFError({name: tensor.clone() for name, tensor in model.weights()})
+
+
+def test_importance_weights_are_the_ratio_up_to_the_cap(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainers.rollout.builtin.BuiltinSampler", Shifted)
+    words = [*small, "train.steps=1"]
+    plain, free, capped = (
+        runs.metrics(runs.here(tmp_path / cap, *words, f"rollout.importance_cap={cap}"))[0]["grad_norm"]
+        for cap in ("null", "2", "1.2")
+    )
+    assert (free / plain, capped / plain) == pytest.approx((1.648721, 1.2), rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe"])
+def test_the_weights_that_are_pushed_are_those_of_the_merged_export(case, small, tmp_path, monkeypatch):
+    words = [*small, f"model.path={tiny.save(tmp_path / 'model', case)}", "model.lora.rank=2", "model.lora.merge=true"]
+    runs.here(tmp_path / "run", *words, "train.steps=1")
+    monkeypatch.setattr("trainers.rollout.builtin.BuiltinSampler", Receiving)
+    with pytest.raises(EOFError) as pushed:
+        runs.here(tmp_path / "run", *words)
+    torch.testing.assert_close(pushed.value.args[0], load_file(tmp_path / "run/final/merged/model.safetensors"))
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "more", [["hw.devices=1", "model.lora.rank=4"], ["hw.devices=2", "rollout.tp=2", "engine=mesh"]], ids=" ".join
+)
+def test_vllm_follows_the_trainer_as_its_weights_move(more, small, tmp_path):
+    model = tiny.save(tmp_path / "model", hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    (tmp_path / "mine.py").write_text("def reply(turns):\n    return 'ab' if len(turns) < 2 else None\n")
+    words = [
+        *small,
+        f"model.path={model}",
+        "rollout=vllm",
+        "rollout.options.enforce_eager=true",
+        "rollout.temperature=0.7",
+    ]
+    words += ["rollout.environment=mine.py:reply", "rollout.max_new_tokens=24", "algo=grpo", "output_dir=run"]
+    result = runs.command(*words, *more, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = runs.metrics(tmp_path / "run")
+    assert all(row["rollout/logprob_gap"] < 1e-3 for row in rows) and rows[-1]["actor/kl_loss"] > 0.01
+    assert any("loss_mask" in sample for sample in runs.rollouts(tmp_path / "run")[0])
