@@ -86,7 +86,7 @@ def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_
     with runs.start(*words, *slow, cwd=tmp_path, env={"EVENTS": str(tmp_path)}) as process:
         try:
             faults.wait_for_event(tmp_path, process)
-            time.sleep(8)
+            time.sleep(11)  # longer than a rank waits for others that show no progress
             assert process.poll() is None
             process.terminate()
             _, stderr = process.communicate(timeout=60)

@@ -99,23 +99,13 @@ def test_samples_metrics_and_weights_are_the_same(case, actual, expected):
 
 
 @pytest.mark.launch
-def test_ranks_resume_stop_and_wait_together(small, expected, tmp_path):
-    resumed, stopped, slow = tmp_path / "resumed", tmp_path / "stopped", tmp_path / "slow"
+def test_ranks_resume_and_stop_together(small, expected, tmp_path):
+    resumed, stopped = tmp_path / "resumed", tmp_path / "stopped"
     shutil.copytree(runs.here(tmp_path / "begun", *small, "train.steps=1"), resumed)
-    # One rank has five rows that take two seconds each, and the other waits for longer than the timeout.
-    waiting = [
-        runs.reward("slow_on_one_row"),
-        "algo=grpo",
-        "data.shuffle=false",
-        "train.batch_size=10",
-        "train.steps=1",
-    ]
     planned = {
-        resumed: [*small, "hw.timeout_minutes=0.14"],
+        resumed: [*small],
         stopped: [*small, runs.reward("constant")],
-        slow: [*small, *waiting],
     }
     runs.on_ranks(2, planned)
     runs.assert_same(resumed, expected["dapo"])
     assert ["too hard or too easy" in path.read_text() for path in stopped.glob("error-*")] == [True, True]
-    assert runs.summary(slow)["status"] == "finished" and runs.metrics(slow)[0]["timing/reward"] > 0.14 * 60

@@ -53,7 +53,9 @@ def test_the_weights_that_are_pushed_are_those_of_the_merged_export(case, small,
     monkeypatch.setattr("trainers.rollout.builtin.BuiltinSampler", Receiving)
     with pytest.raises(EOFError) as pushed:
         runs.here(tmp_path / "run", *words)
-    torch.testing.assert_close(pushed.value.args[0], load_file(tmp_path / "run/final/merged/model.safetensors"))
+    exported = load_file(tmp_path / "run/final/merged/model.safetensors")
+    exported.setdefault("lm_head.weight", exported["model.embed_tokens.weight"])
+    torch.testing.assert_close(pushed.value.args[0], exported)
 
 
 @pytest.mark.vllm

@@ -37,11 +37,6 @@ def flaky(completions, n, **_):
     return [float("nan"), None, *scores[2:]] if n[0] == 3 else scores
 
 
-def slow_on_one_row(completions, n, **_):
-    time.sleep(2.0 * (n[0] % 2 == 0))
-    return digits(completions)
-
-
 def witness(completions, **_):
     """Leaves what its rank can see in the folder WITNESS."""
     seen = {

@@ -38,14 +38,19 @@ def save_language_model(source: ModelSource, stock: Any, weights: Weights, folde
 
 
 def as_in_files(stock: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
-    """The weights that `fetch` gives, a layer at a time, named as in the model's files, any adapter merged."""
+    """The weights that `fetch` gives, a layer at a time, named as in the model's files, any adapter merged.
+
+    A tied weight comes under each of its names.
+    """
     names = [name for name, _ in stock.named_parameters()]
     adapter = dict(fetch([name for name in names if ".lora_" in name]))
     base = (
         (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
     )
     for _, layer in itertools.groupby(lora.merge_into(base, stock, adapter), lambda item: layer_of(item[0])):
-        yield from revert_weight_conversion(stock, dict(layer)).items()
+        tensors = dict(layer)
+        tensors |= {alias: tensors[name] for alias, name in stock.all_tied_weights_keys.items() if name in tensors}
+        yield from revert_weight_conversion(stock, tensors).items()
     yield from revert_weight_conversion(stock, dict(_saved_buffers(stock))).items()
 
 

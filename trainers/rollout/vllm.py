@@ -83,7 +83,8 @@ class VllmSampler:
             "enable_sleep_mode": self._can_sleep,
             "enable_prefix_caching": True,
             "trust_remote_code": config.model.trust_remote_code,
-            "hf_overrides": config.model.config,
+            # vLLM does not refresh what it has derived from a tied head, so it gets one of its own.
+            "hf_overrides": config.model.config | {"tie_word_embeddings": False},
         }
         self._llm = vllm.LLM(
             str(model.folder),
