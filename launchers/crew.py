@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import queue
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -85,7 +86,7 @@ class Crew:
         try:
             self._hear("done", answers, is_patient=True)
         except KeyboardInterrupt:
-            self._say("Saving and stopping. Ctrl-C again stops at once.")
+            self._say("Saving and stopping." + " Ctrl-C again stops at once." * sys.stdout.isatty())
             self._send("stop")
             self._hear("done", answers, is_patient=True, is_stopping=True)
         if not any(answer["is_interrupted"] for answer in answers.values()):

@@ -120,7 +120,7 @@ class Slurm(Launcher):
                     while not _is_there(outcome) and time.monotonic() < deadline:
                         time.sleep(0.5)
                     break
-                if state != shown and state.startswith("PENDING") and pause > 1:
+                if state != shown and state.startswith("PENDING") and not state.endswith("None"):
                     self.say(f"Slurm job {job_id} is waiting: {(shown := state).partition(' ')[2]}")
                 due, pause = time.monotonic() + (1 if errors else pause), min(1.5 * pause, LONGEST_PAUSE)
         relay()

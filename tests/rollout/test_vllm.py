@@ -78,3 +78,29 @@ def test_vllm_follows_the_trainer_as_its_weights_move(more, small, tmp_path):
     rows = runs.metrics(tmp_path / "run")
     assert all(row["rollout/logprob_gap"] < 1e-3 for row in rows) and rows[-1]["actor/kl_loss"] > 0.01
     assert any("loss_mask" in sample for sample in runs.rollouts(tmp_path / "run")[0])
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", ["ppo_qwen25_32b_ascend", "dapo_qwen25_32b"])
+def test_a_recipe_trains_once_it_is_scaled_down(name, rows_file, tmp_path):
+    model = tiny.save(tmp_path / "model", hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    words = [
+        f"experiment={name}",
+        "hw=cpu2",
+        "launcher=local",
+        f"model.path={model}",
+        "data=file",
+        f"data.train={rows_file}",
+    ]
+    words += ["rollout.tp=2", "rollout.options.enforce_eager=true", "rollout.max_new_tokens=12", "logger=[]"]
+    words += [
+        "train.steps=2",
+        "train.batch_size=4",
+        "train.mini_batch_size=2",
+        "train.precision=fp32",
+        "output_dir=run",
+    ]
+    result = runs.command(*words, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = runs.metrics(tmp_path / "run")
+    assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in rows)

@@ -86,7 +86,11 @@ def _times(rows: Sequence[Metrics]) -> list[tuple[str, float, float]]:
     seconds = {name.removeprefix("timing/"): fmean(row.get(name, 0.0) for row in steps) for name in names}
     whole = fmean(row["timing/all"] for row in steps)
     seconds["other"] = max(0.0, whole - math.fsum(seconds.values()))
-    return [(name, time, time / whole) for name, time in sorted(seconds.items(), key=lambda item: -item[1]) if time]
+    return [
+        (name, time, time / whole)
+        for name, time in sorted(seconds.items(), key=lambda item: -item[1])
+        if time > whole / 200
+    ]
 
 
 def _write(path: Path, **content: Any) -> None:
