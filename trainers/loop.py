@@ -74,6 +74,7 @@ class Loop:
         }
 
     def _evaluate_and_report(self) -> None:
+        self.context.steps[:] = self.done, self.steps
         every = self.context.config.eval.every
         is_due = self.done in (0, self.steps) or (every and self.done % every == 0)
         if self.unreported is not None:

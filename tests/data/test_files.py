@@ -66,6 +66,7 @@ FORMS = {
     "utf16.csv": as_table(ROWS, "\t").encode("utf-16"),
     "title.csv": "Sums for Tuesday,\n,\n" + as_table(ROWS, header=(" Question", "ANSWER ")) + ",\n\n",
     "joined.csv": as_table(ROWS[:1]) + as_table(ROWS[1:]),
+    "joined from Excel.csv": as_table(ROWS[:1]).encode("utf-8-sig") + as_table(ROWS[1:]).encode("utf-8-sig"),
     "a.parquet": as_parquet(ROWS),
     "a.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
     "a.csv.gz": gzip.compress(as_table(ROWS).encode()),
@@ -74,12 +75,25 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_gives_the_rows_of_a_clean_file(name, tmp_path):
-    assert read(write(tmp_path / name, FORMS[name])) == ROWS
+    assert [{key: row[key] for key in ROWS[0]} for row in read(write(tmp_path / name, FORMS[name]))] == ROWS
+
+
+def test_nothing_is_added_to_a_row_and_nothing_lost(tmp_path):
+    assert read(write(tmp_path / "a.csv", "prompt,completion\nIt is, Paris\n"))[0]["completion"] == " Paris"
+    calls = [{"prompt": "a", "call": {"x": 1}}, {"prompt": "b", "call": {"y": 2}}]
+    assert read(write(tmp_path / "a.parquet", as_parquet(calls))) == calls
+    row = {"instruction": "c", "context": "d", "history": [["a", "b"]], "Response": "e"}
+    (found,) = read(tiny.write_rows(tmp_path / "a.jsonl", [row]))
+    assert [turn["content"] for turn in found["prompt"]] == ["a", "b", "c\n\nd"] and found["Response"] == found[
+        "answer"
+    ]
 
 
 def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):
     for name, content in {"1.csv": as_table(ROWS[:1]), "2.parquet": as_parquet(ROWS[1:]), "README.md": "About"}.items():
         write(tmp_path / name, content)
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    write(tmp_path / ".ipynb_checkpoints" / "1.csv", as_table(ROWS))
     assert read(tmp_path) == read(tmp_path / "[12].*") == ROWS
     write(tmp_path / "notes.docx", "")
     with pytest.raises(ConfigError, match=r"notes\.docx, which is no file of rows"):
@@ -109,6 +123,9 @@ def test_random_text_survives_every_form(seed, tmp_path):
         ("a.csv", "question,answer\n1,2\nWhat is 1,000?,3\n", "line 3 has 3 cells, and the header has 2"),
         ("a.csv", 'question,answer\n"a\nb",2\nc\n', "line 4 has 1 cells"),
         ("a.csv", 'question,answer\n"open,2\nb,3\n', "line 2 is not valid CSV"),
+        ("a.csv", "question,answer\n1,2\nanswer,question\n", "line 3 repeats the header in another order"),
+        ("a.tsv", 'question\tanswer\n"Who\t1\nb\t2\nlong as 5"\t3\n', "line 2 opens a quote"),
+        ("a.jsonl", '{"conversations": [{"from": "bard", "value": "a"}]}', "from `bard`"),
         ("a.csv", "q,a\n1,2\n", "no header .* data.prompt_key"),
         ("a.csv", "1+1,2\nquestion,answer\n2+2,4\n", "line 1 looks like a row"),
         ("a.csv", "question,Question\n1,2\n", "`question` twice"),
@@ -138,14 +155,15 @@ def user(text):
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"prompt": [user("1+1?")], "reward_model": {"ground_truth": "2"}, "data_source": "sums"}, {}),
+        ({"prompt": [user("1+1?")], "reward_model": {"ground_truth": "2"}, "answer": "worked"}, {}),
         ({"instruction": "1+1?", "input": "", "output": "2"}, {}),
         ({"conversations": [{"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]}, {}),
         ({"messages": json.dumps([user("1+1?"), {"role": "assistant", "content": "2"}])}, {}),
+        ({"prompt": str([user("1+1?")]), "answer": "2"}, {}),
         ({"problem": "1+1?", "answer": "2"}, {}),
         ({"Q": "1+1?", "meta": {"gold": "2"}}, {"prompt_key": "q", "answer_key": "meta.gold"}),
     ],
-    ids=["verl", "Alpaca", "ShareGPT", "messages in a cell", "problem", "own keys"],
+    ids=["verl", "Alpaca", "ShareGPT", "messages in a cell", "as pandas writes them", "problem", "own keys"],
 )
 def test_each_form_of_row_serves_rl_and_sft(row, settings, tmp_path):
     data = DataConfig("file", train=str(tiny.write_rows(tmp_path / "a.jsonl", [row])), system_prompt="ab", **settings)

@@ -26,6 +26,12 @@ def verl(data_source, solution_str, ground_truth, extra_info=None):
 async def short(solution_str, ground_truth, **_):
     return float(solution_str == ground_truth)
 
+def fussy(solution_str):
+    return 1 / (len(solution_str) - 1)
+
+def annealed(completions, trainer_state):
+    return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
 def openrlhf(queries, prompts, labels, **_):
     right = [query.removeprefix(prompt) == label + "<eos>" for query, prompt, label in zip(queries, prompts, labels)]
     return {"rewards": np.array(right, dtype=float), "scores": right, "extra_logs": {"size": [1, 2]}}
@@ -48,6 +54,10 @@ def score(*words):
 
 def test_a_function_is_told_by_its_signature(functions):
     assert score("reward=python", f"reward.function={functions}:short") == [1, 0]
+    assert score("reward=python", f"reward.function={functions}:fussy") == [
+        "raised ZeroDivisionError: division by zero",
+        1,
+    ]
     scores = score("reward=python", f"reward.function={functions}:openrlhf")
     assert scores == [1, 0] and [one.parts for one in scores] == [{"size": 1}, {"size": 2}]
 
@@ -70,6 +80,16 @@ def test_verl_rows_train_with_a_verl_reward_and_each_part_of_a_mix_is_logged(com
     last = runs.metrics(runs.here(tmp_path / "run", *common, *words, "algo=grpo"))[-1]
     assert 100 < last["reward/parts/mine"] <= 106 and 0 <= last["reward/parts/mine/right"] < 1 and last["grad_norm"] > 0
     assert last["reward/mean"] == pytest.approx(last["reward/parts/mine"] + 0.5 * last["reward/parts/math"])
+
+
+def test_a_function_can_follow_the_steps(small, functions, tmp_path):
+    rows = runs.metrics(runs.here(tmp_path / "run", *small, "algo=grpo", f"reward.function={functions}:annealed"))
+    assert [row["reward/mean"] for row in rows] == pytest.approx([0, 1 / 3, 2 / 3])
+
+
+@pytest.mark.parametrize("response", ["\\boxed{3 million}", "#### 3 or maybe 4"])
+def test_math_gives_nothing_for_a_scaled_or_hedged_answer(response):
+    assert not is_correct(response, "3")
 
 
 @pytest.fixture

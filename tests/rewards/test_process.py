@@ -29,6 +29,7 @@ def score(reward, prompt="q"):
 def test_a_function_gets_the_arguments_that_trl_gives(tmp_path):
     source = """
         def f(prompts, completions, completion_ids, **columns):
+            assert columns.pop("trainer_state").global_step == 0
             assert completion_ids == [[1], [2, 2]] and columns == {"answer": ["7", "7"], "level": [2, 2]}
             if prompts == ["q", "q"]:
                 return [len(text) for text in completions]

@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 from tests.support import runs, tiny
 from trainers.rollout.builtin import BuiltinSampler
 
+# On a CPU, a tensor-parallel group leaves shared memory behind under a fixed name, and the next then fails.
+OWN_SHM = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "-"]
+
 
 class Shifted(BuiltinSampler):
     """Reports log-probs that are lower than the trainer's by 0.5."""
@@ -73,7 +76,7 @@ def test_vllm_follows_the_trainer_as_its_weights_move(more, small, tmp_path):
         "rollout.temperature=0.7",
     ]
     words += ["rollout.environment=mine.py:reply", "rollout.max_new_tokens=24", "algo=grpo", "output_dir=run"]
-    result = runs.command(*words, *more, cwd=tmp_path)
+    result = runs.command(*words, *more, cwd=tmp_path, under=OWN_SHM)
     assert result.returncode == 0, result.stderr
     rows = runs.metrics(tmp_path / "run")
     assert all(row["rollout/logprob_gap"] < 1e-3 for row in rows) and rows[-1]["actor/kl_loss"] > 0.01
@@ -100,7 +103,7 @@ def test_a_recipe_trains_once_it_is_scaled_down(name, rows_file, tmp_path):
         "train.precision=fp32",
         "output_dir=run",
     ]
-    result = runs.command(*words, cwd=tmp_path)
+    result = runs.command(*words, cwd=tmp_path, under=OWN_SHM)
     assert result.returncode == 0, result.stderr
     rows = runs.metrics(tmp_path / "run")
     assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in rows)

@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class Context:
     device: Device
     peers: Peers
     timer: Timer
+    steps: list[int] = field(default_factory=lambda: [0, 0])  # taken so far, and in all; the loop keeps it
 
     @property
     def cache(self) -> Cache:

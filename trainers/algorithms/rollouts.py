@@ -1,6 +1,7 @@
 """Prompts in, scored groups out, on all ranks together."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -111,6 +112,7 @@ class Rollouts:
         attempts = Attempts(
             prompt.content, texts, ids, prompt.row.columns, decode(prompt.ids.tolist()), [*map(decode, ids)]
         )
+        attempts = dataclasses.replace(attempts, steps=(self._context.steps[0], self._context.steps[1]))
         future = None if self._reward.uses_device else self._beside.submit(self._reward.score, attempts)
 
         def finish() -> list[float | str]:

@@ -51,10 +51,11 @@ def digest_of(name: str, is_deep: bool = False) -> str | None:
 
 
 def files_of(pattern: str) -> list[Path]:
-    """A file, all files under a folder, or the matches of a glob."""
+    """A file, all files under a folder that are not hidden, or the matches of a glob."""
     path = Path(pattern).expanduser()
     if path.is_dir():
-        return sorted(one for one in path.rglob("*") if one.is_file() and not one.name.startswith("."))
+        files = (one for one in path.rglob("*") if one.is_file())
+        return sorted(one for one in files if not any(part.startswith(".") for part in one.relative_to(path).parts))
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 

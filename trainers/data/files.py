@@ -51,7 +51,14 @@ def read_file(path: Path, known: Collection[str]) -> Iterator[Record]:
 def read_parquet(source: Any, name: str) -> Iterator[Record]:
     batches = pyarrow.parquet.ParquetFile(source).iter_batches(256)
     for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-        yield record, f"{name}, row {number}"
+        yield {key: _unpadded(value) for key, value in record.items()}, f"{name}, row {number}"
+
+
+def _unpadded(value: Any) -> Any:
+    """Parquet gives every map of a column the keys of all, with nulls, which a chat template would write out."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return [_unpadded(item) for item in value] if isinstance(value, list) else value
 
 
 @contextlib.contextmanager
@@ -157,7 +164,11 @@ def _table(path: Path, lines: Iterator[str], known: Collection[str]) -> Iterator
     csv.field_size_limit(ROW_CHARACTERS)
     top = list(itertools.islice(lines, TITLE_LINES))
     skipped, delimiter = _find_header(path, top, known)
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    is_spaced = delimiter != "\t" and f"{delimiter} " in top[skipped]  # else a cell's own spaces are text
+    unmarked = (
+        line.removeprefix("\ufeff") for line in itertools.chain(top[skipped:], lines)
+    )  # where files were joined
+    reader = csv.reader(unmarked, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     header: list[str] = []
     while True:
         origin = f"{path}, line {skipped + reader.line_num + 1}"
@@ -171,7 +182,13 @@ def _table(path: Path, lines: Iterator[str], known: Collection[str]) -> Iterator
             header = [cell.strip() for cell in cells]
             for name in (name for name in header if name and header.count(name) > 1):
                 raise ConfigError(f"{origin} has the column `{name}` twice. Rename one.")
-        elif any(map(str.strip, cells)) and list(map(str.strip, cells)) != header:  # as where files were joined
+        elif sorted(_names(cells)) == sorted(_names(header)):  # that of a further file
+            if _names(cells) != _names(header):
+                raise ConfigError(f"{origin} repeats the header in another order. Give the files apart.")
+        elif any(map(str.strip, cells)):
+            tabs = [line.count("\t") for line in "\t".join(cells).split("\n")] if delimiter == "\t" else []
+            if len(tabs) > 1 and len(header) > 1 and set(tabs) == {len(header) - 1}:  # much TSV knows no quoting
+                raise ConfigError(f'{origin} opens a quote that swallows further rows. Quote the cell, with "" for ".')
             if len(cells) < _width(header) or _width(cells) > len(header):
                 raise ConfigError(
                     f"{origin} has {len(cells)} cells, and the header has {len(header)}. "
@@ -200,6 +217,10 @@ def _find_header(path: Path, top: list[str], known: Collection[str]) -> tuple[in
         f"{path} has no header with a column such as `prompt`, `question` or `text`; it begins with {first!r}. "
         "Add one, or name its columns with data.prompt_key and data.answer_key."
     )
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
 
 
 def _width(cells: Iterable[str]) -> int:

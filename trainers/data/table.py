@@ -40,7 +40,8 @@ class Encoding(Protocol[T]):
 class Table(Sequence[T], Generic[T]):
     def __init__(self, path: Path, encoding: Encoding[T]) -> None:
         self._file, self._encoding = pa.ipc.open_file(pa.memory_map(str(path))), encoding
-        self._size = self._file.read_all().num_rows  # which copies nothing
+        self._path = path
+        self._size = len(self.column("length"))
 
     @classmethod
     def of(cls, source: Source, encoding: Encoding[T], cache: Cache, limit: int | None, workers: int) -> "Table[T]":
@@ -65,7 +66,9 @@ class Table(Sequence[T], Generic[T]):
 
     def column(self, name: str) -> np.ndarray:
         """A number or a flag for each row. All tables have `length`, and the `highest` token id."""
-        return self._file.read_all()[name].to_numpy()
+        options = pa.ipc.IpcReadOptions(included_fields=[self._file.schema.get_field_index(name)])
+        with pa.OSFile(str(self._path)) as file:  # not through the map, which would bring in the whole file
+            return pa.ipc.open_file(file, options=options).read_all()[name].to_numpy()
 
     def origin(self, index: int | np.integer) -> str:
         return self._read(int(index))["origin"]

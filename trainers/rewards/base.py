@@ -17,6 +17,7 @@ class Attempts:
     columns: dict[str, Any]
     rendered: str = ""  # the prompt as the model has read it
     raw_texts: list[str] = field(default_factory=list)  # the responses with their special tokens
+    steps: tuple[int, int] = (0, 0)  # taken so far, and in all
 
 
 class Score(float):

@@ -14,8 +14,11 @@ _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _SIGN = r"(?:(?<![\w)])-)?"
 _NUMBER = rf"{_SIGN}(?:\\?\$)?{_DIGITS}"
 _NUMBER_OR_FRACTION = re.compile(rf"{_SIGN}\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_NUMBER}(?:/\d+(?!\.?\d))?")
-_NUMBER_WITH_UNIT = re.compile(rf"({_NUMBER})(?:\s*\\?%|(?:\s+(?!pi\b)[^\W\d]{{2,}})*)\.?")
+_NUMBER_WITH_UNIT = re.compile(
+    rf"({_NUMBER})(?:\s*\\?%|(?:\s+(?!(?:pi|hundred|thousand|[mb]illion|trillion)\b)[^\W\d]{{2,}})*)\.?"
+)
 _WORD = re.compile(r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d]{3,}")
+_HEDGE = re.compile(r"\d.*\bor\b.*\d|\d\s+(hundred|thousand|[mb]illion|trillion)\b")
 _MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)|\\(?:boxed|fbox)\s*\{")
 
 
@@ -70,7 +73,7 @@ def marked_answer(text: str) -> str | None:
 def _without_prose(line: str) -> str:
     """`72 clips, in total` and `The answer is 72` both mean 72."""
     numbers = list(_NUMBER_OR_FRACTION.finditer(_tidy(line)))
-    if not (numbers and _WORD.search(line)):
+    if not (numbers and _WORD.search(line)) or _HEDGE.search(line):
         return line
     return numbers[0 if numbers[0].start() == 0 else -1][0]
 

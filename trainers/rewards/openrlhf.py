@@ -14,6 +14,7 @@ from trainers.config.schema import Config
 from trainers.rewards.base import Attempts, Score
 
 TRIES = 5
+UNREACHABLE = f"the server failed {TRIES} times"
 FIRST_PAUSE = 0.25  # seconds; each is twice the one before
 
 
@@ -65,4 +66,4 @@ class HttpReward:
                 problem = f"it answers {found!r:.60} to {len(attempts.texts)} queries"
             except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
                 problem = brief(error)
-        raise ConnectionError(f"the server failed {TRIES} times; last, {problem}")
+        raise ConnectionError(f"{UNREACHABLE}; last, {problem}")

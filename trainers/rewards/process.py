@@ -12,9 +12,10 @@ from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.data.sources import Row
 from trainers.rewards.base import Attempts
-from trainers.rewards.openrlhf import FIRST_PAUSE, TRIES
+from trainers.rewards.openrlhf import FIRST_PAUSE, TRIES, UNREACHABLE
 
-HOPELESS_TIMEOUTS = 3  # with no answer before them; waiting out a whole batch could take hours
+# In a row, after which the run stops, since waiting out a whole batch could take days. Fewer if none has answered.
+HOPELESS_TIMEOUTS, HOPELESS_AT_FIRST = 10, 3
 
 
 class RewardProcess:
@@ -35,7 +36,11 @@ class RewardProcess:
             connection.send(attempts)
             if connection.poll(self._timeout):
                 scores = connection.recv()
-                self._has_answered = True
+                if UNREACHABLE not in str(scores[0]):
+                    self._has_answered, self._timeouts = True, 0
+                    return scores
+                self._timeouts += 1
+                self._stop_if_hopeless(str(scores[0]))
                 return scores
             self._timeouts += 1
             failure = f"did not return within reward.timeout_seconds={self._setup[0].reward.timeout_seconds:g}"
@@ -44,10 +49,14 @@ class RewardProcess:
         self._end()
         if self._is_closed:  # by another thread, as the run ends
             return []
-        if not self._has_answered and self._timeouts >= HOPELESS_TIMEOUTS:
-            raise RunError(f"The reward {failure} on any of its first calls. Mend it, or allow it more time.")
+        self._stop_if_hopeless(failure)
         self._start()
         return [failure] * len(attempts.texts)
+
+    def _stop_if_hopeless(self, failure: str) -> None:
+        if self._timeouts >= (HOPELESS_TIMEOUTS if self._has_answered else HOPELESS_AT_FIRST):
+            calls = f"its last {self._timeouts} calls" if self._has_answered else "any of its first calls"
+            raise RunError(f"The reward {failure} on {calls}. Mend it, or allow it more time.")
 
     def close(self) -> None:
         self._is_closed = True

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 from trainers.config.errors import ConfigError
@@ -12,7 +13,7 @@ from trainers.config.targets import load_target
 from trainers.rewards import openrlhf
 from trainers.rewards.base import Attempts, Score
 
-TRL = ("prompts", "completions", "completion_ids")
+TRL = ("prompts", "completions", "completion_ids", "trainer_state")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 OPENRLHF = ("queries", "prompts", "labels")
 
@@ -54,27 +55,42 @@ class PythonReward:
             calls = [
                 row | {"solution_str": text, "ground_truth": columns.get(self._answer_key)} for text in attempts.texts
             ]
-            return [_verl_score(result) for result in self._call(calls)]
+            return list(map(_verl_score, self._each(calls)))
         if self._given is OPENRLHF:
-            arguments = dict(zip(OPENRLHF, openrlhf.request(attempts, self._answer_key).values(), strict=True))
-            return openrlhf.scores(*self._call([arguments]))
+            arguments: dict[str, Any] = dict(
+                zip(OPENRLHF, openrlhf.request(attempts, self._answer_key).values(), strict=True)
+            )
+            return openrlhf.scores(self._result(arguments))
         is_chat = not isinstance(attempts.prompt, str)
         arguments = {name: [columns.get(name)] * count for name in self._columns} | {
             "prompts": [attempts.prompt] * count,
             "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in attempts.texts],
             "completion_ids": attempts.ids,
+            "trainer_state": SimpleNamespace(global_step=attempts.steps[0], max_steps=attempts.steps[1]),
         }
-        return self._call([arguments])[0]
+        return self._result(arguments)
 
-    def _call(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
-        results = [
-            self._function(**{k: v for k, v in one.items() if self._takes_all or k in self._named}) for one in calls
-        ]
-        return self._loop.run_until_complete(_together(results)) if inspect.isawaitable(results[0]) else results
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        return self._function(
+            **{key: value for key, value in arguments.items() if self._takes_all or key in self._named}
+        )
 
+    def _result(self, arguments: dict[str, Any]) -> Any:
+        result = self._call(arguments)
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-async def _together(awaitables: Sequence[Any]) -> list[Any]:
-    return await asyncio.gather(*awaitables)
+    def _each(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
+        """The result of each call, or its error, which must not fail the others."""
+        if inspect.iscoroutinefunction(self._function):
+            tasks = [self._loop.create_task(self._call(one)) for one in calls]
+            return self._loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        results = []
+        for one in calls:
+            try:
+                results.append(self._result(one))
+            except Exception as error:  # the user's code can raise anything
+                results.append(error)
+        return results
 
 
 def _verl_score(result: Any) -> Any:

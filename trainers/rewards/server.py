@@ -48,6 +48,8 @@ def _score(reward: Reward, attempts: Attempts) -> list[float | str]:
 
 
 def _number(value: Any) -> float | str:
+    if isinstance(value, Exception):
+        return f"raised {brief(value)}"
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(value):
             return value if isinstance(value, Score) else float(value)

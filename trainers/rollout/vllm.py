@@ -140,7 +140,9 @@ class VllmSampler:
                 return
             for output in (output for output in engine.step() if output.finished):
                 draft = drafts.pop(output.request_id)
-                if (response := _advance(draft, output.outputs[0], requests[draft.index], sampling)) is None:
+                reply = requests[draft.index].reply
+                ask = reply and functools.partial(_ask_once, group, reply)
+                if (response := _advance(draft, output.outputs[0], ask, sampling)) is None:
                     drafts[self._submit(draft, requests, sampling)] = draft
                     continue
                 done[draft.index][draft.sample] = response
@@ -171,13 +173,18 @@ class VllmSampler:
         return name
 
 
-def _advance(draft: _Draft, turn: Any, request: Request, sampling: Sampling) -> Response | None:
+def _ask_once(group: Any, reply: Callable[..., list[int]], turns: Sequence[list[int]]) -> list[int]:
+    """An environment may not answer alike twice, and the group's ranks must have the same tokens."""
+    return group.broadcast_object(reply(turns) if group.is_first_rank else None)
+
+
+def _advance(draft: _Draft, turn: Any, ask: Any, sampling: Sampling) -> Response | None:
     """Add the turn. Returns the response if that ends it."""
     ids = list(turn.token_ids)
     draft.extend(ids, [found[token].logprob for token, found in zip(ids, turn.logprobs, strict=True)])
     draft.turns.append(ids)
     has_stopped = ids[-1] in sampling.stop_ids
-    if has_stopped and request.reply and (reply := request.reply(draft.turns)):
+    if has_stopped and ask and (reply := ask(draft.turns)):
         if len(draft.ids) + len(reply) < sampling.max_new_tokens:
             draft.extend(reply, None)
             return None
