@@ -50,7 +50,7 @@ def evaluate(config: Config, folder: Path, device: Device, peers: Peers, notes: 
             records.step(0, metrics, None)
             records.close("finished")
             scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
-            facts = {key: text for key, text in algorithm.plan().items() if key in ("model", "data", "reward")}
+            facts = {key: text for key, text in algorithm.plan().items() if key == "model"}
             show_plan(
                 facts
                 | ({"checkpoint": str(config.eval.checkpoint)} if saved else {})
