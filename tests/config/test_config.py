@@ -16,6 +16,7 @@ NEEDS = {
     "data=file": ["data.train=rows.jsonl"],
     "data=megatron": ["algo=pretrain", "data.train=corpus"],
     "reward=python": ["reward.function=my.py:f"],
+    **{f"experiment={name}": ["hw.devices=8"] for name in ("dapo_qwen25_32b", "ppo_qwen25_32b_ascend")},
     "reward=http": ["reward.url=http://127.0.0.1:5000/get_reward"],
     "reward=model": ["reward.path=scorer"],
     "reward=mix": ["reward.parts.math.weight=1", "reward.parts.style.path=scorer"],

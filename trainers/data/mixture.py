@@ -62,7 +62,7 @@ class Mixture(Sequence[T], Generic[T]):
         return table.origin(row)
 
     def column(self, name: str) -> np.ndarray:
-        return np.concatenate([part.table.column(name)[np.asarray(part.rows)] for part in self._parts])
+        return np.concatenate([part.table.column(name)[_index(part.rows)] for part in self._parts])
 
     def stream(self, seed: int, shuffle: bool) -> "Stream[T] | Weighted[T]":
         if self._parts[0].weight is None:
@@ -97,3 +97,7 @@ def _share(size: int, shares: Sequence[float], is_held_out: bool) -> Any:
     """The same random rows whatever the run's seed, in the file's order."""
     start, stop = (round(size * sum(shares[:index]) / sum(shares)) for index in (is_held_out, is_held_out + 1))
     return np.sort(np.random.RandomState(0).permutation(size)[start:stop])
+
+
+def _index(rows: Sequence[int]) -> Any:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows

@@ -1,5 +1,6 @@
 """Tokenized rows in the cache, as an Arrow file that all ranks map and none loads whole."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -38,9 +39,9 @@ class Encoding(Protocol[T]):
 
 
 class Table(Sequence[T], Generic[T]):
-    def __init__(self, path: Path, encoding: Encoding[T]) -> None:
-        self._file, self._encoding = pa.ipc.open_file(pa.memory_map(str(path))), encoding
-        self._path = path
+    def __init__(self, folder: Path, encoding: Encoding[T]) -> None:
+        self._folder, self._encoding = folder, encoding
+        self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
         self._size = len(self.column("length"))
 
     @classmethod
@@ -51,10 +52,17 @@ class Table(Sequence[T], Generic[T]):
         def encode(rows: list[Row]) -> pa.RecordBatch:
             return pa.RecordBatch.from_pylist([_record(encoding.encode(row), row) for row in rows], schema)
 
-        def write(path: Path) -> None:
-            with pa.ipc.new_file(str(path), schema) as file:
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(pa.ipc.new_file(str(folder / "rows.arrow"), schema))
+                # Each small column is also kept by itself, so that checking all rows reads none of them.
+                names = [field.name for field in schema if pa.types.is_primitive(field.type)]
+                columns = {name: stack.enter_context((folder / name).open("wb")) for name in names}
                 for batch in load_in_order(encode, _chunks(itertools.islice(source.rows(), limit)), workers):
                     file.write_batch(batch)
+                    for name, column in columns.items():
+                        column.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
 
         return cls(cache.file("tokens", [source.key, encoding.key(), limit, code_key()], write), encoding)
 
@@ -66,9 +74,8 @@ class Table(Sequence[T], Generic[T]):
 
     def column(self, name: str) -> np.ndarray:
         """A number or a flag for each row. All tables have `length`, and the `highest` token id."""
-        options = pa.ipc.IpcReadOptions(included_fields=[self._file.schema.get_field_index(name)])
-        with pa.OSFile(str(self._path)) as file:  # not through the map, which would bring in the whole file
-            return pa.ipc.open_file(file, options=options).read_all()[name].to_numpy()
+        kind = pa.array([], self._file.schema.field(name).type).to_numpy(zero_copy_only=False).dtype
+        return np.fromfile(self._folder / name, kind)
 
     def origin(self, index: int | np.integer) -> str:
         return self._read(int(index))["origin"]
