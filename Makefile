@@ -1,7 +1,7 @@
 # Each target builds .venv when it is missing. ARGS goes to the command: make train ARGS="hw=cpu2".
 BIN := .venv/bin
 READY := .venv/.installed
-PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: train test quick lint bench
 

@@ -15,6 +15,11 @@ def pytest_configure():
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TRAINERS_SITE=os.devnull)
 
 
+def pytest_collection_modifyitems(items):
+    # The longest file starts first, so that no worker is left with it at the end.
+    items.sort(key=lambda item: item.path.name != "test_learning.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

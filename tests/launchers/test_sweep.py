@@ -34,7 +34,8 @@ def test_jobs_run_side_by_side_and_a_failure_stops_no_other(small, witness):
     assert result.returncode == 2 and result.stderr.endswith("error: 2 of 4 jobs failed: 1, 3. See above.\n")
     scores = {job: runs.metrics(witness.folder / str(job))[-1]["sampling/score"] for job in (0, 2)}
     assert scores[2] > scores[0]
-    *_, header, best, second, failed, _, _ = (line.split() for line in result.stdout.splitlines())
+    ranking = result.stdout.partition("Their curves are in")[0].splitlines()
+    *_, header, best, second, failed, _ = (line.split() for line in ranking)
     assert header == ["rank", "job", "status", "steps", "sampling/score", "settings"]
     assert best == ["1", "2", "finished", "8", f"{scores[2]:.4g}", "optim.lr=0.03", "data.max_length=99"]
     assert (witness.folder / "report.html").read_text().count("optim.lr=0.03") == 2
