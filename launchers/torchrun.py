@@ -85,6 +85,9 @@ class Workers:
         if failures:
             self._has_failed = True
             self.abort()
+        if self.is_stopping and self._known and not self._mailbox.signed_in():
+            # torchrun would wait five minutes for a node whose workers have ended in another way.
+            self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
         if time.monotonic() > self._deadline:
             self._process.kill()  # its workers die with it
         return failures

@@ -117,6 +117,13 @@ def test_a_save_that_outlasts_the_grace_time_harms_nothing(sft, tmp_path):
 
 
 @launch
+def test_a_signal_that_reaches_one_rank_late_does_not_disturb_the_stop(sft, tmp_path):
+    words = [*sft, "hw=cpu2", faults.target("algo", "SignalledLate"), "output_dir=run"]
+    result = runs.command(*words, cwd=tmp_path)
+    assert result.returncode == 130 and "It is saved at step 2" in result.stderr, result.stderr
+
+
+@launch
 def test_a_hung_rank_is_named_with_its_stack(sft, tmp_path):
     words = [*sft, "hw=cpu2", "engine=mesh", faults.target("algo", "Hanging"), "hw.timeout_minutes=0.1"]
     result = runs.command(*words, "output_dir=run", cwd=tmp_path)

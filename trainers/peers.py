@@ -118,6 +118,7 @@ class Peers:
     def stop_if_asked(self) -> None:
         self.wait()
         if any(self.gather(self.is_asked_to_stop)):
+            self.is_asked_to_stop = True  # its own signal may still be on the way
             raise Stop
 
     def claims(self) -> Callable[[], int]:

@@ -1,13 +1,16 @@
 """launcher=local and external, dry runs, and the commands beside `train`."""
 
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 
-from launchers import shell, wire
+from launchers import shell, torchrun, wire
 from tests.launchers.conftest import ODD
 from tests.support import runs
+from trainers.config.handoff import Mailbox
 
 
 @pytest.mark.launch
@@ -91,3 +94,18 @@ def test_long_messages_of_two_nodes_survive_being_interleaved_with_noise():
     found = list(filter(None, map(decoder.feed, ["a banner\n", "no line break" + lines[0], *lines[1:]])))
     assert found == list(enumerate(messages)) and decoder.noise == ["a banner", "no line break"]
     assert max(map(len, lines)) < 1024
+
+
+def test_a_stop_does_not_wait_for_a_torchrun_whose_workers_have_all_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(torchrun, "ABORT_SECONDS", 0.1)
+    script = """bash -c 'trap "rm $0/worker-0-$$; exit" TERM; touch $0/worker-0-$$; while sleep 0.05; do :; done' "$0"
+    exec sleep 600"""
+    mailbox = Mailbox(tmp_path)
+    workers = torchrun.Workers(["bash", "-c", script], os.environ, mailbox, tmp_path / "log")
+    while not mailbox.signed_in():
+        time.sleep(0.01)
+    workers.stop(grace=600)
+    deadline = time.monotonic() + 60
+    while not workers.have_ended:
+        assert not workers.poll() and time.monotonic() < deadline
+        time.sleep(0.01)

@@ -76,6 +76,20 @@ class Omitting(Supervised):
         return (update for update in super().batches(engine, step) if step != 2)
 
 
+class SignalledLate(Supervised):
+    """The first rank is asked to stop in its second step, and the second only when both have saved."""
+
+    def batches(self, engine, step):
+        self.context.peers._exchange_stop = lambda: False  # as when the save is over before the next beat
+        if step == 2 and not is_second():
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().batches(engine, step)
+
+    def close(self):
+        if is_second():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
 class Hanging(Supervised):
     def loss(self, scores, pack):
         while is_second():
