@@ -1,8 +1,11 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support import modules, runs
 from trainers.config.errors import ConfigError
+from trainers.models.state_dict import StoredState, without_values
+from trainers.models.user_module import UserModule
 
 POINTS = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Points')}"]
 FLOWING = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Flowing')}"]
@@ -47,6 +50,44 @@ def test_it_resumes_with_its_random_numbers_and_running_statistics(overrides, tm
 def test_16_bits_follow_fp32(precision, tmp_path):
     half, full = (runs.metrics(runs.here(tmp_path / p, *POINTS, f"train.precision={p}")) for p in (precision, "fp32"))
     assert half[-1]["loss"] == pytest.approx(full[-1]["loss"], rel=0.05) and half[-1]["loss"] != full[-1]["loss"]
+
+
+def test_a_module_from_a_file_trains_as_plain_torch_does_after_loading_it(tmp_path):
+    stack = modules.save_stack(tmp_path / "start.safetensors")
+    folder = runs.here(tmp_path / "run", *POINTS, *stack, "train.batch_size=10", "optim.max_grad_norm=0")
+    model, points = modules.Stack(), modules.Points()
+    model.load_state_dict(load_file(tmp_path / "start.safetensors"))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, eps=1e-3, weight_decay=0)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (model((points.inputs, points.targets))[0] / 10).backward()
+        optimizer.step()
+    torch.testing.assert_close(runs.weights(folder), model.state_dict())
+
+
+def test_a_module_from_a_file_takes_the_room_of_one_tensor_until_an_engine_fills_it(tmp_path):
+    modules.save_stack(tmp_path / "start.safetensors", width=64, depth=9)
+    with without_values():
+        module = modules.Stack(width=64, depth=9)
+    assert all(parameter.is_meta for parameter in module.parameters())
+    model = UserModule(module, runs.CPU.place, StoredState(str(tmp_path)))
+    storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
+    assert sum(storages.values()) == 4 * 64 * 64
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model.module.width=7", r"gain is \[6\], and model.module's is \[7\]"),
+        ("model.module.depth=4", "lacks blocks.3.weight"),
+        ("model.module.depth=2", "has blocks.2.bias, which model.module lacks"),
+        ("model.weights=absent", "has no tensors"),
+        ("model.blocks=[Blok]", "names Blok"),
+    ],
+)
+def test_a_file_that_does_not_fit_the_module(word, message, tmp_path):
+    with pytest.raises(ConfigError, match=message):
+        runs.here(tmp_path / "run", *POINTS, *modules.save_stack(tmp_path / "start.safetensors"), word)
 
 
 def test_a_batch_that_counts_nothing_makes_no_update(tmp_path):

@@ -36,6 +36,7 @@ CASES = {
         "data.shuffle=false",
     ],
     "own module": ["OWN", f"model.module._target_={runs.module('Choosing')}", "eval.max_rows=5"],
+    "own module, from a file and in blocks": ["OWN", "STACK", "eval.max_rows=5"],
 }
 ENGINES = {
     "zero1": ["engine=zero1"],
@@ -90,6 +91,7 @@ def cases(common, small, sft, model_folder, tmp_path_factory):
             *modules.SETTINGS,
             *(f"data.{key}._target_={runs.module('Noisy')}" for key in ("dataset", "eval_dataset")),
         ],
+        "STACK": modules.save_stack(tmp_path_factory.mktemp("stack") / "start.safetensors"),
         "PRETRAIN": [
             *common[1:],
             "algo=pretrain",

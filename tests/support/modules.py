@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 SETTINGS = [
@@ -46,6 +47,34 @@ class Choosing(nn.Module):
         inputs, targets = batch
         layer = self.layers[int(inputs[0, 1].round().clamp(0, 2))]
         return (layer(self.shared(inputs))[:, 0] - targets).square().sum(), len(targets)
+
+
+class Block(nn.Linear):
+    def forward(self, hidden):
+        return hidden + super().forward(hidden).tanh()
+
+
+class Stack(nn.Module):
+    """With a tie, a frozen layer, and a buffer that is saved and one that is not."""
+
+    def __init__(self, dropout=0.0, width=6, depth=3):
+        super().__init__()
+        self.first, self.last = nn.Linear(2, width), nn.Linear(width, 2, bias=False).requires_grad_(False)
+        self.blocks = nn.Sequential(*(Block(width, width) for _ in range(depth)))
+        self.gain = self.same_gain = nn.Parameter(torch.rand(width))
+        self.register_buffer("shift", torch.randint(2, [2]))
+        self.register_buffer("mix", torch.tensor([1.0, -2.0]), persistent=False)
+
+    def forward(self, batch):
+        inputs, targets = batch
+        hidden = self.blocks(self.first(inputs + self.shift) * self.gain) * self.same_gain
+        return (self.last(hidden) @ self.mix - targets).square().sum(), len(targets)
+
+
+def save_stack(path, **sizes):
+    torch.manual_seed(5)
+    save_file({key: tensor.clone() for key, tensor in Stack(**sizes).state_dict().items()}, path)
+    return [f"model.module._target_={Path(__file__)}:Stack", f"model.weights={path}", "model.blocks=[Block]"]
 
 
 class Points(torch.utils.data.Dataset):

@@ -1,9 +1,10 @@
 """algo=custom: the user's own module, with its own loss, on the user's own dataset."""
 
 import contextlib
+import functools
 import itertools
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from trainers.config.targets import instantiate, load_target
 from trainers.data.loader import Batch, Batcher, is_iterable, load_in_order, seed_all
 from trainers.data.stream import Stream
 from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.models.state_dict import StoredState, without_values
 from trainers.models.user_module import Sums, UserModule
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Custom(Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, data = context.config, context.config.data
+        self._stored = StoredState(config.model.weights) if config.model.weights else None
         self._dataset = self._build("data.dataset", data.dataset)
         self._held_out = self._build("data.eval_dataset", data.eval_dataset) if data.eval_dataset else None
         self._collate = _collator(data.collator)
@@ -54,9 +57,12 @@ class Custom(Algorithm):
 
     def roles(self) -> dict[str, Role]:
         def build() -> UserModule:
-            model = UserModule(self._build("model.module", self.context.config.model.module), self.context.device.place)
+            settings = self.context.config.model
+            with without_values() if self._stored else contextlib.nullcontext():
+                module = self._build("model.module", settings.module)
+            model = UserModule(module, self.context.device.place, self._stored, settings.blocks)
             # Its constructor may draw from a generator that no seed of ours reaches.
-            self.context.peers.copy_from(0, [*model.parameters(), *model.buffers()])
+            self.context.peers.copy_from(0, [*(() if self._stored else model.parameters()), *model.buffers()])
             return model
 
         return {ACTOR: Role(build, trainable=True)}
@@ -120,8 +126,11 @@ class Custom(Algorithm):
 
     @contextlib.contextmanager
     def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
-        with engine.whole_model(ACTOR) as actor:
-            yield actor.save
+        actor = engine.structure(ACTOR)
+        with engine.lending() as fetch:
+            weights = fetch([name for name, _ in actor.named_weights()])
+            yield functools.partial(actor.save, weights)
+            deque(weights, maxlen=0)  # the others take their part in gathering it here
 
     def sources(self) -> dict[str, Any]:
         return {"the number of rows": self.rows}

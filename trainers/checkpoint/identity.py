@@ -11,7 +11,7 @@ from trainers.config.schema import Config
 
 KEYS = (
     *("algo.name", "algo.critic_path", "optim.name", "seed"),
-    *(f"model.{key}" for key in ("path", "tokenizer", "shape", "config", "quantize", "module")),
+    *(f"model.{key}" for key in ("path", "tokenizer", "shape", "config", "quantize", "module", "weights")),
     *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
     *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split", "system_prompt")),
 )

@@ -15,7 +15,10 @@ WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14
 
 _IS_NOTE = re.compile(r"\..*|.*\.md")
-_PATH_KEYS = ("data.repo", "data.chat_template", "model.path", "model.tokenizer", "model.lora.init", "algo.critic_path")
+_PATH_KEYS = (
+    *("data.repo", "data.chat_template", "algo.critic_path"),
+    *("model.path", "model.tokenizer", "model.lora.init", "model.weights"),
+)
 
 
 def digests(config: Config) -> dict[str, str]:

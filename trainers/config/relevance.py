@@ -20,7 +20,7 @@ READERS: dict[str, set[str]] = {
     **{f"algo.{key}": {"ppo"} for key in ("gamma", "lam", "clip_value", "kl_target", "kl_horizon")},
     **{f"algo.critic_{key}": {"ppo"} for key in ("path", "lr", "warmup")},
     "model": LANGUAGE,
-    "model.module": {"custom"},
+    **{f"model.{key}": {"custom"} for key in ("module", "weights", "blocks")},
     "data": LANGUAGE,
     **{f"data.{key}": {"custom"} for key in ("dataset", "eval_dataset", "collator")},
     **{f"data.{key}": CHAT for key in ("answer_key", "system_prompt", "chat_template", "chat_template_kwargs")},

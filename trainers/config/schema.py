@@ -135,6 +135,8 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     quantize: str | None = None  # nf4, under LoRA
     module: dict[str, Any] = field(default_factory=dict)  # your own nn.Module: `_target_` and its arguments
+    weights: str | None = None  # of that module: safetensors of its state dict, read a tensor at a time
+    blocks: list[str] = field(default_factory=list)  # classes within it that a sharded engine gathers one at a time
 
 
 @dataclass

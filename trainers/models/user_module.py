@@ -2,21 +2,23 @@
 
 import copy
 import dataclasses
-from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from trainers.config.errors import ConfigError
 from trainers.data.loader import Batch, seed_all
+from trainers.models import state_dict
 from trainers.models.base import Model
+from trainers.models.state_dict import StoredState
 
 RESERVED = {
     "count",
@@ -42,23 +44,40 @@ class Sums(NamedTuple):
 
 
 class UserModule(Model):
-    def __init__(self, module: Any, device: torch.device) -> None:
+    def __init__(
+        self, module: Any, device: torch.device, stored: StoredState | None = None, blocks: Collection[str] = ()
+    ) -> None:
+        """With `stored`, the module was built without values. `blocks` are names of classes."""
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise ConfigError(f"model.module builds a {type(module).__name__}, and not a torch.nn.Module.")
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise ConfigError("model.module has lazy parameters. Give their sizes, or run it once in its constructor.")
+        if absent := set(blocks) - {type(part).__name__ for part in module.modules() if part is not module}:
+            raise ConfigError(f"model.blocks names {min(absent)}, and model.module holds no module of that class.")
+        if stored:
+            stored.adopt(module, device)
+        self._stored, self._blocks = stored, blocks
         self._call, self._device, self._dtype = _Call(module.to(device)), device, torch.float32
         for parameter in module.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()  # it is its own master
+        self._forms = {key: (tensor.shape, tensor.dtype) for key, tensor in module.state_dict().items()}
 
     @property
     def module(self) -> torch.nn.Module:
         return self._call.module
 
+    def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        return self._stored.read(wanted) if self._stored else super().initial_weights(wanted)
+
+    def layers(self) -> list[torch.nn.Module]:
+        found = [part for part in self.module.modules() if type(part).__name__ in self._blocks]
+        inner = {part for block in found for part in block.modules() if part is not block}
+        return [block for block in found if block not in inner and block is not self.module]
+
     def branching(self) -> list[torch.nn.Module]:
-        return [self._call]  # nothing is known of it
+        return [] if self._blocks else [self._call]  # with no blocks, nothing is known of it
 
     def split(self, samples: Sequence[Batch], micro_tokens: int) -> Iterator[Batch]:
         return iter(samples)
@@ -83,10 +102,15 @@ class UserModule(Model):
     def compute_in(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def save(self, folder: Path) -> None:
-        # Copies, because safetensors refuses tensors that are tied, or views of one buffer.
-        tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.module.state_dict().items()}
-        save_file(tensors, folder / "model.safetensors")
+    def save(self, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+        """`weights` are the values of its parameters. A tied one is written under each of its keys."""
+        names = {id(parameter): name for name, parameter in self.named_weights()}
+        state, keys = self.module.state_dict(keep_vars=True), defaultdict(list)
+        for key, tensor in state.items():
+            keys[names.get(id(tensor))].append(key)
+        parameters = ((key, tensor) for name, tensor in weights for key in keys[name])
+        buffers = [(key, state[key]) for key in keys[None]]
+        state_dict.write(folder / "model.safetensors", self._forms, itertools.chain(parameters, buffers))
 
 
 class _Call(torch.nn.Module):
