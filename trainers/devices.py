@@ -1,5 +1,6 @@
 """The one place that knows what kind of device a rank has."""
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -7,7 +8,8 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -25,6 +27,39 @@ def is_out_of_memory(error: BaseException) -> bool:
         w in str(error) for w in ("out of memory", "can't allocate memory")
     )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_worded
+
+
+class Recorder:
+    """Records kernels into graphs. These share their memory, so one's results last until another is replayed."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Within it, whatever would wait for the device raises, which is safer before a recording than during one."""
+        torch.cuda.synchronize()
+        with warnings.catch_warnings(action="ignore"), torch.cuda.stream(self._stream):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                if self._graph:
+                    self.end()
+        torch.cuda.synchronize()
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has a thread of its own
+
+    def end(self) -> Callable[[], None]:
+        """Returns what replays the kernels since `begin`."""
+        graph, self._graph = self._graph, None
+        assert graph
+        graph.capture_end()
+        return graph.replay
 
 
 @dataclass(frozen=True)
@@ -51,6 +86,13 @@ class Device:
             threads = torch.get_num_threads()
             return f"CPU ({threads} thread{'s' * (threads > 1)})"
         return torch.get_device_module(self.place).get_device_name(self.place)
+
+    @property
+    def has_triton(self) -> bool:
+        return self.place.type == "cuda"
+
+    def recorder(self) -> "Recorder | None":
+        return Recorder() if self.place.type == "cuda" else None
 
     def has_bf16(self) -> bool:
         """Whether bf16 is native here. Emulated, it is several times slower than fp32."""

@@ -218,9 +218,13 @@ class Peers:
         return totals
 
     def sum_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
-        if self.size > 1:
-            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                work.wait()
+        for wait in [self.begin_sum(tensor) for tensor in tensors]:
+            wait()
+
+    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """In place. Returns what waits for it."""
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+        return lambda: work and work.wait()
 
     def copy_from(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:

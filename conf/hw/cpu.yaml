@@ -2,7 +2,7 @@ vendor: cpu
 device: cpu
 backend: gloo
 devices: 1
-micro_tokens: 1024
+micro_tokens: 2048
 env:
   # By default glibc returns each large tensor to the kernel, and the page faults halve the speed.
   MALLOC_MMAP_THRESHOLD_: "4000000000"

@@ -16,6 +16,7 @@ GIB = 2**30
 USABLE = 0.9  # of a device; the allocator loses the rest
 FIXED = {"cpu": 0.55 * GIB}  # the interpreter and its libraries
 FIXED_ELSEWHERE = 2 * GIB  # the driver's context, and the buffers of collectives
+KEPT_LOGITS = 2**26  # at most, from a forward pass for its backward pass
 PASSES_PER_STAGE = 8  # in one round of a pipeline; each round has its own bubble
 LADDER = [("ddp", False), ("zero1", False), ("zero2", False), ("zero3", False), ("zero3", True)]  # with offload
 
@@ -180,13 +181,15 @@ def _activations(load: Load, engine: EngineConfig) -> float:
     on_rank = -(-batch * engine.tp * engine.pp // load.devices) * load.longest
     tokens = min(max(config.train.micro_tokens, load.longest), on_rank)
     between = shape.width / (engine.tp if engine.sp else 1)
-    # Two norms keep their input in fp32, and two more copies. Attention keeps its keys and values for every head.
+    # For a model with no fused blocks: two norms keep their input in fp32, and two more copies. Attention keeps its
+    # keys and values for every head.
     inside = (4 * shape.heads * shape.head_width + (shape.ffn_matrices + 1) * shape.active_ffn) / engine.tp
     layer = tokens * (between * (8 + 4 * load.width) + inside * load.width)
     # The first stage holds as many micro-batches as there are stages, so a pipeline saves none of this.
     kept = tokens * between * load.width if config.model.gradient_checkpointing else layer
     wire = 2 * PASSES_PER_STAGE * engine.pp * tokens * shape.width * load.width * (engine.pp > 1)
-    return shape.layers * kept + 2 * layer + wire
+    logits = 4 * min(tokens * shape.table // shape.width, KEPT_LOGITS)
+    return shape.layers * kept + 2 * layer + wire + logits
 
 
 def _copy_bytes(load: Load) -> float:

@@ -9,6 +9,8 @@ import torch
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree, grow_trees
 
+CPU_ENOUGH = 768  # tokens; a CPU's products gain nothing from more, so a larger pack must save a prompt
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -53,5 +55,6 @@ class Pack:
 
 
 def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
-    for members, tree in grow_trees([sample.inputs for sample in samples], budget):
+    enough = CPU_ENOUGH if device.type == "cpu" else budget
+    for members, tree in grow_trees([sample.inputs for sample in samples], budget, enough):
         yield Pack([samples[i] for i in members], tree, device)

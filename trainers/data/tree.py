@@ -3,10 +3,13 @@
 That covers a group's prompt, the system prompt that all groups have, and responses that start alike.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+LITTLE = 1 / 16  # of a tree's tokens
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,20 @@ class Tree:
         return cls(np.concatenate(tokens).astype(np.int64), np.concatenate(positions), ends, paths)
 
 
-def grow_trees(sequences: Sequence[np.ndarray], budget: int) -> Iterator[tuple[list[int], Tree]]:
-    """Trees of at most `budget` tokens, each with the indices of its sequences. A longer one goes alone."""
+def grow_trees(
+    sequences: Sequence[np.ndarray], budget: int, enough: float = math.inf
+) -> Iterator[tuple[list[int], Tree]]:
+    """Trees of at most `budget` tokens, each with the indices of its sequences. A longer one goes alone.
+
+    One that has `enough` tokens ends where the next has little to repeat.
+    """
     members: list[int] = []
     size = 0
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
         sequence = sequences[index]
         added = len(sequence) - (common_length(sequences[members[-1]], sequence) if members else 0)
-        if members and size + added > budget:
+        is_cheap_to_end = size >= enough and len(sequence) - added <= LITTLE * size
+        if members and (size + added > budget or is_cheap_to_end):
             yield members, Tree.of([sequences[i] for i in members])
             members, size, added = [], 0, len(sequence)
         members.append(index)

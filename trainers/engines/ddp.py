@@ -1,4 +1,4 @@
-"""engine=ddp: a whole replica on each rank, and gradients summed once for each update.
+"""engine=ddp: a whole replica on each rank, and gradients summed once for each update, during its last pass.
 
 torch's DistributedDataParallel is not used: it averages, and wants a backward pass from every rank.
 """

@@ -16,9 +16,13 @@ from trainers.devices import is_out_of_memory
 from trainers.engines import optimizers
 from trainers.engines.base import DoesNotFit, Engine, Loss, StateItem
 from trainers.engines.holder import UNFIT, Decide, Holder, Read, add_up, squared_norm
+from trainers.engines.reduction import Reduction
 from trainers.models.base import Model
+from trainers.models.causal_lm import PackedLM
 
 log = logging.getLogger(__name__)
+
+AGAIN = "<again>"  # among the sums of a backward pass: how many ranks have run out of memory and can use less
 
 
 class Replica(Holder):
@@ -30,44 +34,61 @@ class Replica(Holder):
         masters = fill(model, self.dtype)
         self._masters = {name: masters[name] for name in parameters if name in masters}
         self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
-        for name, master in self._masters.items():
+        for index, (name, master) in enumerate(self._masters.items()):
             master.grad = torch.zeros_like(master)  # kept: a rank with no samples must still sum it
-            if master is not parameters[name]:
-                parameters[name].register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+            parameters[name].register_post_accumulate_grad_hook(functools.partial(self._collect, index, master))
         self._gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+        self._reduction = Reduction(self._gradients, self.peers)
         tables = optimizers.tables_of(model)
+        for module in model.modules() if engine.device.is_cpu and isinstance(model, PackedLM) else ():
+            if type(module) is torch.nn.Embedding:
+                module.sparse = True  # or each pass would fill and add a gradient as large as the table
         self._optimizer = self._masters and optimizers.make_optimizer(self._masters, tables, self.config.optim)
         for name in tables:
             optimizers.keep_exact(self._optimizer, self._masters[name])
 
     def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
-        while (sums := self._try_backward(samples, loss)) is None:
-            pass
-        self.peers.wait()
-        self.peers.sum_in_place(self._gradients)
-        return self.peers.total(sums)
+        """A pass that fails leaves a part of its gradient, which may be summed already. So all ranks start again."""
+        while True:
+            self._reduction = Reduction(self._gradients, self.peers)
+            sums = self._try_backward(samples, loss)
+            self._reduction.finish()
+            if AGAIN not in (totals := self.peers.total(sums)):
+                return totals
 
-    def _try_backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float] | None:
-        """None if it is to be tried again, from the start: a pass that failed has left a part of its gradient."""
+    def _try_backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
         torch._foreach_zero_(self._gradients)
         sums: dict[str, Tensor] = {}
-        for pack in self.model.split(samples, self.micro_tokens):
+        packs = list(self.model.split(samples, self.micro_tokens))
+        # A user's module may give a parameter several gradients in one pass, so none is known to be complete.
+        if overlaps := all(isinstance(pack, Pack) for pack in packs):
+            packs.reverse()  # a full one comes last, and hides the most
+        for pack in packs:
             try:
-                self._pass(pack, loss, sums)
+                self._pass(pack, loss, sums, is_last=overlaps and pack is packs[-1])
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 for parameter in (p for name, p in self.model.named_weights() if p is not self._masters.get(name)):
                     parameter.grad = None
-                return None if _shrink(self, pack) else {UNFIT: 1.0}
+                return {AGAIN if _shrink(self, pack) else UNFIT: 1.0}
             self.peers.beat()
         return {name: value.item() for name, value in sums.items()}
 
-    def _pass(self, pack: Any, loss: Loss, sums: dict[str, Tensor]) -> None:
+    def _pass(self, pack: Any, loss: Loss, sums: dict[str, Tensor], is_last: bool) -> None:
         value, metrics = loss(self.model(pack), pack)
+        if is_last:
+            self._reduction.begin()
         if value.requires_grad:  # a user's module may have nothing to learn from some rows
             (value * self.scale.value).backward()
         add_up(sums, value, metrics)
+
+    def _collect(self, index: int, master: Tensor, parameter: Tensor) -> None:
+        if master is not parameter:  # summing packs in 16 bits would make the result depend on their number
+            assert master.grad is not None and parameter.grad is not None
+            master.grad.add_(parameter.grad)
+            parameter.grad = None
+        self._reduction.complete(index)
 
     def assign(self, name: str, whole: Tensor) -> None:
         self._parameters[name].detach().copy_(whole)
@@ -155,10 +176,3 @@ def fill(model: Model, dtype: torch.dtype, but_trained: bool = False) -> dict[st
             masters[name] = parameter if own == torch.float32 else value.to(parameter.device, torch.float32, copy=True)
     model.compute_in(dtype)
     return masters
-
-
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    """Summing packs in 16 bits would make the result depend on their number."""
-    assert master.grad is not None and parameter.grad is not None
-    master.grad.add_(parameter.grad)
-    parameter.grad = None

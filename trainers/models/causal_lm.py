@@ -16,8 +16,9 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
-from trainers.models import nf4
-from trainers.models.attention import Attend
+from trainers.devices import Device
+from trainers.models import block_sparse, nf4
+from trainers.models.attention import Attend, Layer
 from trainers.models.base import Model
 from trainers.models.head import Head, LogitRule
 from trainers.models.tree_attention import TreeAttention
@@ -110,6 +111,13 @@ class PackedLM(CausalLM):
         super().__init__(stock, temperature)
         self._rule = LogitRule.of(stock.config.get_text_config())
         stock.get_output_embeddings().__class__ = Head
+        self.demands: frozenset[block_sparse.Demand] = frozenset()  # of its layers, on attention
+        self.attention: Callable[[Tree], Attend] = TreeAttention
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        super().compute_in(dtype)
+        if self.demands and dtype != torch.float32 and Device(self.device).has_triton:
+            self.attention = block_sparse.choose(self.demands, dtype, self.device)
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
@@ -119,13 +127,28 @@ class PackedLM(CausalLM):
         return Scores(*head(self.states(pack), (rule, pack.sources, pack.targets)))
 
     def states(self, pack: Pack) -> Tensor:
-        return self.hidden(pack.tree.tokens, pack.tree.positions, TreeAttention(pack.tree))
+        return self.hidden(pack.tree.tokens, pack.tree.positions, self.attention(pack.tree))
 
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""
         tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
-        output = self.body()(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+        mask = torch.ones_like(tokens)  # with none, the model would have the host look for packed sequences
+        output = self.body()(
+            input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False, attend=attend
+        )
         return output.last_hidden_state.squeeze(0)
+
+    @torch.no_grad()
+    def survey(self) -> list[tuple[Tensor, Tensor, Tensor, Layer]]:
+        """What each layer passes to attention. Configs say it in too many ways, so this runs one token to see."""
+        calls = []
+
+        def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            calls.append((query, key, value, layer))
+            return value.new_zeros(*query.shape[:2], value.shape[2])
+
+        self.hidden([0], [0], record)
+        return calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, at temperature 1."""

@@ -1,6 +1,6 @@
 """From hidden states to log-probs, a slice of the vocabulary at a time.
 
-No tokens x vocabulary tensor is ever whole: the backward pass computes each slice's logits again.
+The backward pass finds the first slices kept, up to a fixed size, and computes the others again.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers.config.memory import KEPT_LOGITS
 from trainers.models.attention import soft_cap
 
 CPU_LOGITS = 2**20  # a slice stays in the cache
@@ -37,10 +38,12 @@ class LogitRule:
         logits = soft_cap(_times(raw.float(), self.scale), self.softcap)
         return _times(logits, 1 / self.temperature)
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The rule's derivative, from its output."""
+    def slope(self, logits: Tensor | None) -> Tensor | float:
+        """The rule's derivative. Under a soft cap it depends on the rule's output."""
         linear = self.scale / self.temperature
-        return linear * (1 - (logits * (self.temperature / self.softcap)) ** 2) if self.softcap else linear
+        if logits is None or not self.softcap:
+            return linear
+        return linear * (1 - (logits * (self.temperature / self.softcap)) ** 2)
 
 
 class Head(torch.nn.Linear):
@@ -52,7 +55,8 @@ class Head(torch.nn.Linear):
             return super().forward(hidden)
         rule, sources, targets = scoring
         needed, rows = sources.unique(return_inverse=True)
-        return _LogProbs.apply(hidden.index_select(0, needed), self.weight, self.bias, rule, rows, targets)
+        hidden = hidden.index_select(0, needed)
+        return _LogProbs.apply(hidden, self.weight, self.bias, rule, rows, targets, torch.is_grad_enabled())
 
 
 class _LogProbs(torch.autograd.Function):
@@ -65,17 +69,22 @@ class _LogProbs(torch.autograd.Function):
         rule: LogitRule,
         rows: Tensor,
         targets: Tensor,
+        keeps: bool,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(len(targets), dtype=torch.float32)
         totals, means = [], []  # each slice's log-sum-exp, and its mean logit under its own softmax
-        for part, logits in _slices(hidden, weight, bias, rule):
+        ctx.kept = {}
+        for part in _slices(hidden, weight):
+            logits = _logits(hidden, weight, bias, rule, part)
             inside, columns = _locate(targets, part)
             picked += logits[rows, columns] * inside
             top = logits.amax(-1, keepdim=True)
-            weights = (logits.sub_(top) * LOG2_E).exp2_()
+            weights = torch.add(top * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2()
             mass = weights.sum(-1)
             totals.append(top[:, 0] + mass.log())
-            means.append(top[:, 0] + weights.mul_(logits).sum(-1) / mass)
+            means.append(top[:, 0] + logits.mul_(weights).sum(-1) / (mass * LOG2_E))
+            if keeps and not rule.softcap and part.stop * len(hidden) <= KEPT_LOGITS:
+                ctx.kept[part.start] = weights, top
         total = torch.stack(totals).logsumexp(0)
         entropy = (torch.stack(totals).softmax(0) * (total - torch.stack(means))).sum(0)[rows]
         ctx.save_for_backward(hidden, weight, bias, rows, targets, total)
@@ -90,26 +99,36 @@ class _LogProbs(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for part, logits in _slices(hidden, weight, bias, ctx.rule):
-            slope = ctx.rule.slope(logits)
+        for part in _slices(hidden, weight):
+            if part.start in ctx.kept:
+                weights, top = ctx.kept.pop(part.start)
+                slope, logit_grad = ctx.rule.slope(None), weights.mul_((top - total[:, None]).exp() * -row_grad)
+            else:
+                logits = _logits(hidden, weight, bias, ctx.rule, part)
+                slope = ctx.rule.slope(logits)
+                logit_grad = logits.sub_(total[:, None]).mul_(LOG2_E).exp2_().mul_(-row_grad)
             inside, columns = _locate(targets, part)
-            logit_grad = logits.sub_(total[:, None]).mul_(LOG2_E).exp2_().mul_(-row_grad)
             logit_grad.index_put_((rows, columns), grad * inside, accumulate=True)
             raw_grad = _times(logit_grad, slope).to(hidden.dtype)
-            hidden_grad += raw_grad @ weight[part]
+            if raw_grad.dtype == torch.float32:
+                hidden_grad.addmm_(raw_grad, weight[part])
+            else:
+                hidden_grad += raw_grad @ weight[part]
             if weight_grad is not None:
                 torch.mm(raw_grad.T, hidden, out=weight_grad[part])
             if bias_grad is not None:
                 bias_grad[part] = raw_grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
 
 
-def _slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule) -> Iterator[tuple[slice, Tensor]]:
+def _slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     budget = CPU_LOGITS if hidden.is_cpu else ACCELERATOR_LOGITS
     width = max(1, budget // max(len(hidden), 1) // MIN_WIDTH) * MIN_WIDTH
-    for start in range(0, len(weight), width):
-        part = slice(start, min(start + width, len(weight)))
-        yield part, rule(F.linear(hidden, weight[part], None if bias is None else bias[part]))
+    return (slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width))
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule, part: slice) -> Tensor:
+    return rule(F.linear(hidden, weight[part], None if bias is None else bias[part]))
 
 
 def _locate(targets: Tensor, part: slice) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -52,8 +53,16 @@ def attach(stock: Any, adapter: Adapter, trainable: bool) -> None:
     for layer in adapted_layers(stock).values():
         layer.lora_A.float().requires_grad_(trainable)
         layer.lora_B.float().requires_grad_(trainable)
+        if not nf4.is_quantized(layer.get_base_layer()):
+            layer.forward = MethodType(_adapted, layer)
     for (name, side), tensor in adapter.weights.items():
         stock.get_parameter(f"{name}.{side}.{NAME}.weight").detach().copy_(tensor)
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's forward, but scaled where it is narrow."""
+    down, up, base = layer.lora_A[NAME], layer.lora_B[NAME], layer.base_layer(x)
+    return base + up(down(x.to(down.weight.dtype)) * layer.scaling[NAME]).to(base.dtype)
 
 
 def adapted_layers(stock: Any) -> dict[str, Any]:

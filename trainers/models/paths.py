@@ -8,7 +8,8 @@ import torch
 
 from trainers.config.errors import brief
 from trainers.data.sample import Sample
-from trainers.models import attention
+from trainers.models import attention, fused
+from trainers.models.block_sparse import Demand
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.head import Head
 
@@ -23,9 +24,12 @@ def choose_path(stock: Any, temperature: float, longest: int) -> CausalLM:
     original = stock.config._attn_implementation
     obstacle = _known_obstacle(stock, longest) or _probe(stock)
     if obstacle is None:
-        return PackedLM(stock, temperature)
+        model = PackedLM(stock, temperature)
+        model.demands = frozenset(Demand.of(*call) for call in model.survey())
+        return model
     log.warning(f"This model takes the plain path, which is exact but several times slower: {obstacle}.")
     stock.set_attn_implementation(original)
+    fused.undo(stock)
     return CausalLM(stock, temperature)
 
 
@@ -49,7 +53,7 @@ def _known_obstacle(stock: Any, longest: int) -> str | None:
 
 @torch.no_grad()
 def _probe(stock: Any) -> str | None:
-    """Compare the fast path with the stock forward on a small tree. Leaves our attention switched on."""
+    """Compare the fast path with the stock forward on a small tree. Leaves the fast one switched on."""
     ids = np.random.default_rng(0).integers(stock.get_input_embeddings().weight.shape[0], size=24)
     pairs = [(ids[:5], ids[5:9]), (ids[:5], ids[9:15]), (ids[15:18], ids[18:])]
     samples = [Sample(prompt, response, np.ones(len(response), dtype=bool)) for prompt, response in pairs]
@@ -61,6 +65,7 @@ def _probe(stock: Any) -> str | None:
         stock.set_attn_implementation(attention.NAME)
         if stock.config.get_text_config()._attn_implementation != attention.NAME:
             return "it does not use the attention interface of transformers"
+        fused.fuse(stock)
         gap = (packed(pack).log_probs - expected).abs().max().item()
     except Exception as error:  # an unknown model can fail in any way, and the plain path still serves it
         return f"the fast path fails on it ({brief(error)})"

@@ -1,65 +1,50 @@
-"""Attention over a prefix tree with plain SDPA, at the cost of its branches and not of the whole pack.
+"""Attention over a prefix tree on any device, at the cost of its branches and not of the whole pack."""
 
-The tree is cut into tiles of neighbouring queries. In depth-first order, all that a tile reads outside
-itself is the way from the root to its first token.
-"""
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from trainers.data.tree import Tree
-from trainers.models.attention import Layer, Reach, as_bias, soft_cap
+from trainers.models import tiles
+from trainers.models.attention import Layer, Reach, soft_cap
+from trainers.models.tiles import Tile
 
-MERGED_QUERIES = 128  # short branches share a tile up to this size, to save calls
-MASKED_QUERIES = 1024  # a tile that needs a mask is cut to this size, to bound it
-BY_HAND_QUERIES = 256  # and to this size where its scores are whole
-
-
-@dataclass(frozen=True)
-class Tiling:
-    queries: list[int]  # how many in each tile
-    keys: list[int]
-    key_index: Tensor  # the keys of all tiles, one tile after another
-    biases: list[Tensor | None]  # None where the tile is simply causal
+SDPA_QUERIES = 1024  # in a tile that needs a mask, to bound it
+BY_HAND_QUERIES = 256  # in a tile whose scores are whole
 
 
 class TreeAttention:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._tilings: dict[tuple[Reach, bool], Tiling] = {}
+        self._tiles: dict[tuple[Reach, bool], list[Tile]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         # SDPA has neither soft caps nor sinks, and on a CPU its bf16 is three times slower than two products.
         is_slow = query.is_cpu and query.dtype == torch.bfloat16
         by_hand = layer.softcap is not None or layer.sinks is not None or is_slow
-        if (layer.reach, by_hand) not in self._tilings:
-            self._tilings[layer.reach, by_hand] = _tile(self._tree, layer.reach, by_hand, query)
-        tiling = self._tilings[layer.reach, by_hand]
-        # One gather and one split: slicing for each tile would give each a gradient as large as the pack.
-        keys = key.index_select(0, tiling.key_index).split(tiling.keys)
-        values = value.index_select(0, tiling.key_index).split(tiling.keys)
-        tiles = zip(query.split(tiling.queries), keys, values, tiling.biases, strict=True)
+        if (layer.reach, by_hand) not in self._tiles:
+            size = BY_HAND_QUERIES if by_hand else SDPA_QUERIES
+            self._tiles[layer.reach, by_hand] = list(tiles.cut(self._tree, layer.reach, size, query, not by_hand))
+        tiling = self._tiles[layer.reach, by_hand]
         if by_hand:
-            recomputed = functools.partial(checkpoint, _by_hand, use_reentrant=False, preserve_rng_state=False)
-            attend: Callable[..., Tensor] = recomputed if torch.is_grad_enabled() else _by_hand
-            return torch.cat([attend(*tile, layer) for tile in tiles])
-        return torch.cat([_fused(*tile, layer) for tile in tiles])
+            return _ByHand.apply(query, key, value, layer.sinks, tiling, layer)
+        # One gather and one split: slicing for each tile would give each a gradient as large as the pack.
+        index, sizes = torch.cat([tile.keys for tile in tiling]), [len(tile.keys) for tile in tiling]
+        queries = query.split([tile.queries.stop - tile.queries.start for tile in tiling])
+        keys, values = key.index_select(0, index).split(sizes), value.index_select(0, index).split(sizes)
+        return torch.cat([_sdpa(*parts, layer) for parts in zip(queries, keys, values, tiling, strict=True)])
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
-    count = len(query)
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, tile: Tile, layer: Layer) -> Tensor:
+    count, bias = len(query), tile.bias
     if bias is None:
         # SDPA aligns a causal mask at the top left, so idle queries stand in for the earlier tokens.
         query = F.pad(query, (0, 0, 0, 0, len(key) - count, 0))
     if not query.is_cpu:  # elsewhere, grouped heads can send SDPA to its slowest kernel
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
     grouped = key.shape[1] != query.shape[1]
     output = F.scaled_dot_product_attention(
@@ -68,60 +53,66 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, layer
     return output.squeeze(0).transpose(0, 1)[-count:]
 
 
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, layer: Layer) -> Tensor:
-    (count, heads, width), kv_heads = query.shape, key.shape[1]
-    grouped = (query * layer.scale).transpose(0, 1).reshape(kv_heads, -1, width)
-    scores = torch.bmm(grouped, key.permute(1, 2, 0)).view(heads, count, -1)
-    scores = soft_cap(scores, layer.softcap) + bias
-    if layer.sinks is None:
-        weights = scores.softmax(-1)
-    else:
-        sinks = layer.sinks.to(scores.dtype).view(-1, 1, 1).expand(-1, count, 1)
-        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-    output = torch.bmm(weights.reshape(kv_heads, -1, len(key)), value.transpose(0, 1))
-    return output.view(heads, count, -1).transpose(0, 1)
+class _ByHand(torch.autograd.Function):
+    """It keeps only its inputs. The heads that share keys are rows of one product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tiling: Sequence[Tile], layer: Layer
+    ) -> Tensor:
+        output = value.new_empty(*query.shape[:2], value.shape[2])
+        grouped = _grouped(output, key.shape[1])
+        for tile, _, _, values, _, weights in _weigh(query, key, value, sinks, tiling, layer):
+            part = grouped[:, tile.queries]
+            part.copy_(torch.bmm(weights, values).view_as(part))
+        ctx.save_for_backward(query, key, value, sinks)
+        ctx.tiling, ctx.layer = tiling, layer
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks = ctx.saved_tensors
+        layer, kv_heads = ctx.layer, key.shape[1]
+        query_grad = query.new_empty(query.shape)
+        # In fp32, since a prompt's keys collect from every tile of its group.
+        key_grad, value_grad = (torch.zeros(states.shape, device=states.device) for states in (key, value))
+        sinks_grad = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
+        for tile, queries, keys, values, slope, weights in _weigh(query, key, value, sinks, ctx.tiling, layer):
+            part, own = _grouped(query_grad, kv_heads)[:, tile.queries], _grouped(grad, kv_heads)[:, tile.queries]
+            own = own.flatten(1, 2)
+            value_grad.index_add_(0, tile.keys, torch.bmm(weights.mT, own).transpose(0, 1).float())
+            scores_grad = torch.ops.aten._softmax_backward_data(torch.bmm(own, values.mT), weights, -1, weights.dtype)
+            if sinks_grad is not None:  # raising all scores and the sink alike would change nothing
+                sinks_grad -= scores_grad.view(*part.shape[:3], -1).sum((1, 3), dtype=torch.float32).flatten()
+            if slope is not None:
+                scores_grad *= slope
+            torch.mul(torch.bmm(scores_grad, keys).view_as(part), layer.scale, out=part)
+            key_grad.index_add_(0, tile.keys, torch.bmm(scores_grad.mT, queries).transpose(0, 1).float())
+        return query_grad, key_grad, value_grad, sinks_grad, None, None
 
 
-def _for_each_head(states: Tensor, query: Tensor) -> Tensor:
-    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+def _weigh(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tiling: Sequence[Tile], layer: Layer
+) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor, Tensor | None, Tensor]]:
+    """Each tile with its scaled queries, its keys and values, the soft cap's slope, and its weights."""
+    grouped = _grouped(query, key.shape[1])
+    scaled = torch.mul(grouped, layer.scale, out=grouped.new_empty(grouped.shape))
+    key, value = key.contiguous(), value.contiguous()
+    for tile in tiling:
+        queries = scaled[:, tile.queries]
+        keys, values = (states.index_select(0, tile.keys).transpose(0, 1) for states in (key, value))
+        scores = soft_cap(torch.bmm(queries.flatten(1, 2), keys.mT), layer.softcap).view(*queries.shape[:3], -1)
+        slope = 1 - (scores.flatten(1, 2) / layer.softcap) ** 2 if layer.softcap else None
+        if tile.bias is not None:
+            scores[..., len(tile.keys) - tile.bias.shape[1] :] += tile.bias[:, None]
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            column = sinks.to(scores.dtype).view(len(scores), 1, -1, 1).expand(*scores.shape[:3], 1)
+            weights = torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1].contiguous()
+        yield tile, queries.flatten(1, 2), keys, values, slope, weights.flatten(1, 2)
 
 
-def _tile(tree: Tree, reach: Reach, by_hand: bool, like: Tensor) -> Tiling:
-    positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
-    first = reach.first(positions)
-    queries: list[Tensor] = []
-    keys: list[Tensor] = []
-    biases: list[Tensor | None] = []
-
-    def read_by(start: int, stop: int) -> Tensor:
-        return torch.nonzero((ends[:stop] > start) & (positions[:stop] >= first[start:stop].min()))[:, 0]
-
-    for start, stop, is_chain in _spans(tree):
-        before = int(positions[start])
-        # The causal kernel needs no mask and skips half its work, which pays for some idle queries.
-        is_worth_it = before == 0 or stop - start > max(MASKED_QUERIES, before // 3)
-        is_causal = is_chain and is_worth_it and not by_hand and first[stop - 1] == 0
-        size = stop - start if is_causal else BY_HAND_QUERIES if by_hand else MASKED_QUERIES
-        for tile in torch.arange(start, stop).split(size):
-            read = read_by(int(tile[0]), int(tile[-1]) + 1)
-            queries.append(tile)
-            keys.append(read)
-            if is_causal:
-                biases.append(None)
-            else:
-                query = tile[:, None]
-                allowed = (read <= query) & (query < ends[read]) & (positions[read] >= first[query])
-                biases.append(as_bias(allowed.to(like.device), like.dtype))
-    return Tiling(list(map(len, queries)), list(map(len, keys)), torch.cat(keys).to(like.device), biases)
-
-
-def _spans(tree: Tree) -> Iterator[tuple[int, int, bool]]:
-    """Runs of whole branches, and whether each is a single unbranched chain."""
-    edges = [*np.flatnonzero(np.diff(tree.positions) != 1) + 1, len(tree.positions)]
-    start = stop = branches = 0
-    for edge in map(int, edges):
-        if branches and edge - start > MERGED_QUERIES:
-            yield start, stop, branches == 1
-            start, branches = stop, 0
-        stop, branches = edge, branches + 1
-    yield start, stop, branches == 1
+def _grouped(states: Tensor, kv_heads: int) -> Tensor:
+    """A view of [tokens, heads, width] as [kv_heads, tokens, heads of each, width]."""
+    return states.unflatten(1, (kv_heads, -1)).transpose(0, 1)

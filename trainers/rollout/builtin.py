@@ -13,12 +13,12 @@ from trainers.config.schema import Config
 from trainers.data.tree import grow_trees
 from trainers.devices import Device, is_out_of_memory
 from trainers.models import lora
-from trainers.models.attention import Layer
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.rollout import plain
 from trainers.rollout.base import Claims, Generate, Request, Response, Sampling
 from trainers.rollout.cached_attention import Decode, Prefill
 from trainers.rollout.draw import draw
+from trainers.rollout.graphs import Graphs
 from trainers.rollout.kv_cache import BLOCK, KVCache, LayerShape, blocks_for
 from trainers.rollout.prepack import prepacked
 from trainers.rollout.scheduler import Row, Scheduler
@@ -35,15 +35,26 @@ class BuiltinSampler:
         self._prefill_tokens = config.train.micro_tokens
         self._shapes: list[LayerShape] = []
         self._last_kv_tokens = 0
+        self._graphs: Graphs | None = None
+        self._may_record = True
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
         with lora.merged(model.stock, self._device.free_bytes()):
             if isinstance(model, PackedLM):
-                with prepacked(model):
+                with prepacked(model), self._recording(model):
                     yield functools.partial(self._generate, model, on_progress)
             else:
                 yield functools.partial(plain.generate, model, on_progress)
+
+    @contextlib.contextmanager
+    def _recording(self, model: PackedLM) -> Iterator[None]:
+        recorder = self._device.recorder() if self._may_record else None
+        self._graphs = Graphs(model, recorder) if recorder else None
+        try:
+            yield
+        finally:
+            self._may_record, self._graphs = bool(self._graphs and not self._graphs.has_failed), None
 
     def _generate(
         self,
@@ -108,7 +119,7 @@ class BuiltinSampler:
         if running:
             _arrange(cache, running)
             decode = Decode(cache, [(row.group.lease, row.lease) for row in running])
-            hidden.append(model.hidden([row.tokens[-1] for row in running], decode.positions, decode))
+            hidden.append((self._graphs or model).hidden([row.tokens[-1] for row in running], decode.positions, decode))
         if entering:
             _arrange(cache, running + entering)
             hidden.append(self._prefill(model, cache, entering))
@@ -125,7 +136,9 @@ class BuiltinSampler:
 
     def _cache(self, model: PackedLM, requests: Sequence[Request], sampling: Sampling, most: int) -> KVCache:
         """As large as `most` of these requests can use, within the budget. One sequence always fits."""
-        self._shapes = self._shapes or _measure(model)
+        self._shapes = self._shapes or [
+            LayerShape(k.shape[1], k.shape[2], v.shape[2], v.dtype) for _, k, v, _ in model.survey()
+        ]
         token_bytes = sum(shape.token_bytes for shape in self._shapes)
         budget = self._kv_tokens or int(CACHE_SHARE * self._device.free_bytes() / token_bytes)
         prompts = sorted((blocks_for(len(request.prompt_ids)) for request in requests), reverse=True)
@@ -139,15 +152,3 @@ class BuiltinSampler:
 
 def _arrange(cache: KVCache, rows: list[Row]) -> None:
     cache.arrange(list(dict.fromkeys(row.group.lease for row in rows)), [row.lease for row in rows])
-
-
-def _measure(model: PackedLM) -> list[LayerShape]:
-    """What each layer will store. Configs say it in too many ways, so this runs one token to see."""
-    shapes = []
-
-    def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2], value.dtype))
-        return value.new_zeros(*query.shape[:2], value.shape[2])
-
-    model.hidden([0], [0], record)
-    return shapes

@@ -36,17 +36,18 @@ class _Shelf:
     """One end of the cache."""
 
     blocks: slice
-    readers: Tensor  # [blocks, seats]: the rows that read each block; -1 is an empty seat
-    positions: Tensor  # [blocks, BLOCK]: of the keys; -1 is an empty slot
+    readers: np.ndarray  # [blocks, seats]: the rows that read each block; -1 is an empty seat
+    positions: np.ndarray  # [blocks, BLOCK]: of the keys; -1 is an empty slot
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """The indices and masks that all layers of one shape and reach share."""
+    """What all layers of one shape and reach share. A line is one head of one seat at one block."""
 
-    queries: list[Tensor]  # for each shelf
-    biases: list[Tensor]
-    partials: Tensor  # [rows x heads, most blocks of a row]: where a head's result for each block is
+    lines: list[int]  # on each shelf
+    queries: Tensor  # for each block, head of keys and seat
+    bias: Tensor  # [lines, BLOCK]
+    partials: Tensor  # [rows x heads, most blocks of a row]: a head's lines
     partials_bias: Tensor
 
 
@@ -55,15 +56,16 @@ class Decode:
 
     Each block is attended to on its own, by all the rows that read it at once, and a row's results are
     merged by their log-sum-exps. So a prompt's keys are read once for its group, and a row costs its length.
+    The indices are worked out on the host, so that nothing here waits for the device.
     """
 
     def __init__(self, cache: KVCache, rows: Sequence[Held]) -> None:
-        self.positions = torch.tensor([p.tokens + r.tokens - 1 for p, r in rows], device=cache.device)
+        self.positions, self._device = torch.tensor([p.tokens + r.tokens - 1 for p, r in rows]), cache.device
         newest = [r.blocks[-1] * BLOCK + (r.tokens - 1) % BLOCK for _, r in rows]
         self._write = Writer(cache, np.array(newest))
         self._shelves = [
-            _shelf([(prompt, 0) for prompt, _ in rows], cache.device),
-            _shelf([(response, prompt.tokens) for prompt, response in rows], cache.device),
+            _shelf([(prompt, 0) for prompt, _ in rows]),
+            _shelf([(response, prompt.tokens) for prompt, response in rows]),
         ]
         self._plans: dict[tuple[int, int, Reach], _Plan] = {}
 
@@ -74,46 +76,57 @@ class Decode:
             self._plans[heads, kv_heads, layer.reach] = self._plan(heads, kv_heads, layer.reach)
         plan = self._plans[heads, kv_heads, layer.reach]
 
-        query = (query * layer.scale).reshape(rows * kv_heads, -1)
-        outputs, totals = [], []
-        for shelf, wanted, bias in zip(self._shelves, plan.queries, plan.biases, strict=True):
-            seated = query.index_select(0, wanted).view(len(bias), -1, width)
-            scores = torch.bmm(seated, keys[shelf.blocks].flatten(0, 1)).float()
-            scores = soft_cap(scores, layer.softcap).add_(bias)
-            weights = scores.softmax(-1)
-            totals.append((scores.amax(-1) - weights.amax(-1).log_()).view(-1))
-            outputs.append(torch.bmm(weights.to(value.dtype), values[shelf.blocks].flatten(0, 1)).flatten(0, 1))
+        seated = query.reshape(rows * kv_heads, -1).index_select(0, plan.queries).view(-1, width)
+        scores = self._products(seated, keys, plan)
+        if layer.softcap:
+            scores = soft_cap(scores.float() * layer.scale, layer.softcap).add_(plan.bias)
+        else:
+            scores = torch.add(plan.bias, scores.float(), alpha=layer.scale)
+        weights = scores.softmax(-1)
+        totals = scores.amax(-1).sub_(weights.amax(-1).log_())
+        outputs = self._products(weights.to(value.dtype), values, plan)
 
-        shares = torch.cat(totals).take(plan.partials).add_(plan.partials_bias)
+        shares = totals.take(plan.partials).add_(plan.partials_bias)
         if layer.sinks is None:
             shares = shares.softmax(-1)
         else:
             shares = torch.cat([shares, layer.sinks.float().repeat(rows)[:, None]], dim=1).softmax(-1)[:, :-1]
-        merged = F.embedding_bag(plan.partials, torch.cat(outputs).float(), per_sample_weights=shares, mode="sum")
+        merged = F.embedding_bag(plan.partials, outputs.float(), per_sample_weights=shares, mode="sum")
         return merged.view(rows, heads, -1).to(value.dtype)
 
+    def _products(self, lines: Tensor, store: Tensor, plan: _Plan) -> Tensor:
+        """Of each line with its block."""
+        output = lines.new_empty(len(lines), store.shape[-1])
+        for shelf, part, own in zip(self._shelves, lines.split(plan.lines), output.split(plan.lines), strict=True):
+            blocks = store[shelf.blocks].flatten(0, 1)
+            count, inner, outer = blocks.shape
+            torch.bmm(part.view(count, -1, inner), blocks, out=own.view(count, -1, outer))
+        return output
+
     def _plan(self, heads: int, kv_heads: int, reach: Reach) -> _Plan:
-        group = heads // kv_heads
-        first = reach.first(self.positions)
-        kv_head = torch.arange(kv_heads, device=first.device)[:, None]
-        queries, biases, owners, places = [], [], [], []
-        start = 0
+        group, first = heads // kv_heads, reach.first(self.positions).numpy()
+        lines: list[int] = []
+        queries, biases, places = [], [], []
         for shelf in self._shelves:
             blocks, seats = shelf.readers.shape
-            readers = shelf.readers.clamp(min=0)  # an empty seat computes for row 0, and nobody reads it
-            queries.append((readers[:, None] * kv_heads + kv_head).flatten())
-            bias = as_bias(shelf.positions[:, None] >= first[readers][:, :, None], torch.float32)
-            biases.append(bias[:, None, :, None].expand(-1, kv_heads, -1, group, -1).flatten(2, 3).flatten(0, 1))
-            place = torch.arange(start, start + blocks * seats * heads, device=first.device)
-            places.append(place.view(blocks, kv_heads, seats, group).transpose(1, 2).reshape(-1, heads))
-            owners.append(shelf.readers.flatten())
-            start += len(place)
-        table = _by_row(torch.cat(owners), len(first))
-        partials = torch.cat(places)[table.clamp(min=0)].transpose(1, 2).flatten(0, 1).contiguous()
-        return _Plan(queries, biases, partials, as_bias(table >= 0, torch.float32).repeat_interleave(heads, 0))
+            readers = shelf.readers.clip(min=0)  # an empty seat computes for row 0, and nobody reads it
+            queries.append((readers[:, None] * kv_heads + np.arange(kv_heads)[:, None]).ravel())
+            bias = as_bias(self._moved(shelf.positions[:, None] >= first[readers][:, :, None]), torch.float32)
+            biases.append(bias[:, None, :, None].expand(-1, kv_heads, -1, group, -1).reshape(-1, BLOCK))
+            place = sum(lines) + np.arange(blocks * seats * heads).reshape(blocks, kv_heads, seats, group)
+            places.append(place.swapaxes(1, 2).reshape(-1, heads))
+            lines.append(place.size)
+        table = _by_row(np.concatenate([shelf.readers.ravel() for shelf in self._shelves]), len(first))
+        partials = np.concatenate(places)[table.clip(min=0)].swapaxes(1, 2).reshape(len(first) * heads, -1)
+        is_used = self._moved((table >= 0).repeat(heads, 0))
+        indices = self._moved(np.concatenate(queries)), self._moved(partials)
+        return _Plan(lines, indices[0], torch.cat(biases), indices[1], as_bias(is_used, torch.float32))
+
+    def _moved(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
 
-def _shelf(held: Sequence[tuple[Lease, int]], device: torch.device) -> _Shelf:
+def _shelf(held: Sequence[tuple[Lease, int]]) -> _Shelf:
     """From each row's lease on this shelf, and the position of that lease's first token."""
     rows_of: dict[tuple[Lease, int], list[int]] = {}
     for row, item in enumerate(held):
@@ -125,16 +138,13 @@ def _shelf(held: Sequence[tuple[Lease, int]], device: torch.device) -> _Shelf:
     for (lease, offset), rows in rows_of.items():
         readers[lease.blocks - start, : len(rows)] = rows
         positions[lease.slots() - start * BLOCK] = np.arange(offset, offset + lease.tokens)
-    return _Shelf(
-        slice(start, start + len(blocks)),
-        torch.from_numpy(readers).to(device),
-        torch.from_numpy(positions).view(-1, BLOCK).to(device),
-    )
+    return _Shelf(slice(start, start + len(blocks)), readers, positions.reshape(-1, BLOCK))
 
 
-def _by_row(owners: Tensor, rows: int) -> Tensor:
+def _by_row(owners: np.ndarray, rows: int) -> np.ndarray:
     """[rows, most]: the indices at which `owners` names each row, padded with -1."""
-    order = owners.argsort(stable=True)[int((owners < 0).sum()) :]
-    counts = torch.bincount(owners[order], minlength=rows)
-    is_used = torch.arange(int(counts.max()), device=owners.device) < counts[:, None]
-    return torch.full_like(is_used, -1, dtype=torch.int64).masked_scatter_(is_used, order)
+    order = owners.argsort(kind="stable")[(owners < 0).sum() :]
+    counts = np.bincount(owners[order], minlength=rows)
+    table = np.full((rows, counts.max()), -1)
+    table[np.arange(counts.max()) < counts[:, None]] = order
+    return table

@@ -1,0 +1,58 @@
+"""A prefix tree cut into tiles of neighbouring queries, each with the keys that it reads.
+
+In depth-first order, all that a tile reads outside itself is the way from the root to its first token.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers.data.tree import Tree
+from trainers.models.attention import Reach, as_bias
+
+MERGED_QUERIES = 128  # short branches share a tile up to this size, to save calls
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: slice
+    keys: Tensor
+    bias: Tensor | None  # for the last of its keys, since every query reads the others; None if simply causal
+
+
+def cut(tree: Tree, reach: Reach, size: int, like: Tensor, for_sdpa: bool) -> Iterator[Tile]:
+    """Tiles of up to `size` queries. `for_sdpa`, biases are whole, and so is a branch that is simply causal."""
+    positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
+    first = reach.first(positions)
+
+    def read_by(start: int, stop: int) -> Tensor:
+        return torch.nonzero((ends[:stop] > start) & (positions[:stop] >= first[start:stop].min()))[:, 0]
+
+    for start, stop, is_chain in _spans(tree):
+        before = int(positions[start])
+        # The causal kernel needs no mask and skips half its work, which pays for some idle queries.
+        is_worth_it = before == 0 or stop - start > max(size, before // 3)
+        if for_sdpa and is_chain and is_worth_it and first[stop - 1] == 0:
+            yield Tile(slice(start, stop), read_by(start, stop).to(like.device), None)
+            continue
+        for query in torch.arange(start, stop)[:, None].tensor_split(-(-(stop - start) // size)):
+            queries = slice(int(query[0]), int(query[-1]) + 1)
+            read = read_by(queries.start, queries.stop)
+            allowed = (read <= query) & (query < ends[read]) & (positions[read] >= first[query])
+            open_to_all = 0 if for_sdpa else int(allowed.all(0).cumprod(0).sum())
+            yield Tile(queries, read.to(like.device), as_bias(allowed[:, open_to_all:].to(like.device), like.dtype))
+
+
+def _spans(tree: Tree) -> Iterator[tuple[int, int, bool]]:
+    """Runs of whole branches, and whether each is a single unbranched chain."""
+    edges = [*np.flatnonzero(np.diff(tree.positions) != 1) + 1, len(tree.positions)]
+    start = stop = branches = 0
+    for edge in map(int, edges):
+        if branches and edge - start > MERGED_QUERIES:
+            yield start, stop, branches == 1
+            start, branches = stop, 0
+        stop, branches = edge, branches + 1
+    yield start, stop, branches == 1
