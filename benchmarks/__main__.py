@@ -1,92 +1,165 @@
-"""Times this trainer and TRL on the same work: python -m benchmarks DATA. See docs/performance.md."""
+"""Times this trainer beside its peers on the same work: python -m benchmarks DATA. See docs/performance.md."""
 
 import argparse
 import dataclasses
 import importlib.metadata
+import importlib.util
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-import torch
+from benchmarks import growth
+from benchmarks.limit import Flops
+from benchmarks.runs import (
+    ALLOCATOR,
+    DEVICE,
+    FOLDER,
+    Run,
+    Setting,
+    measure,
+    run_ours,
+    run_peer,
+    tokens_per_second,
+    total,
+)
+from benchmarks.workloads import MODEL, WORKLOADS, Workload
 
-from benchmarks.runs import Run, Setting, run_ours, run_peer, tokens_per_second
-from benchmarks.workloads import WORKLOADS, Workload
-from trainers.devices import Device
-
-SHORT_STEPS = 3  # of the runs that only give a rate or a peak
 REWARD_STEPS = 5  # averaged at each end of a learning run
+EVERY, WARM = slice(None), slice(1, None)
+HEADER = ("Workload", "Measure", "Ours", "Peer", "Ratio", "As installed", "Peak GiB: ours, peer", "Share of the limit")
+VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+VLLM |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
-Line = tuple[str, str, str, float | None]  # what, ours, the peer's, and their ratio
+Line = tuple[str, ...]
 
 
-def tune_peer(work: Workload, data: Path) -> list[Setting]:
-    """Its settings, fastest first: each precision at one micro-batch size, then each size at the best of those."""
-    pilot = dataclasses.replace(work, prompts=work.pilot_prompts, steps=2)
+def peak_flops() -> float:
+    """The best of many tries, since a busy machine can only be slower."""
+    return max(DEVICE.measure_flops("auto") for _ in range(30))
+
+
+def try_settings(pilot: Workload, data: Path) -> dict[Setting, float]:
+    """The peer's speeds: each precision at one size, then each size at the best of those."""
     precisions = ["fp32"]
-    if Device(torch.device("cpu")).has_bf16():
-        precisions += ["autocast"] if work.must_learn else ["autocast", "bf16"]
+    if DEVICE.has_bf16():
+        precisions += ["autocast"] if pilot.must_learn else ["autocast", "bf16"]
     speeds: dict[Setting, float] = {}
 
-    def fastest_first(more: Sequence[Setting]) -> list[Setting]:
-        speeds.update({setting: tokens_per_second([run_peer(pilot, data, setting)]) for setting in more})
-        return sorted(speeds, key=speeds.__getitem__, reverse=True)
+    def fastest(more: Sequence[Setting]) -> Setting:
+        speeds.update({one: tokens_per_second([run_peer(pilot, data, one)], slice(-1, None)) for one in more})
+        return max(speeds, key=speeds.__getitem__)
 
-    best = fastest_first([Setting(precision, work.micro_batches[0]) for precision in precisions])[0]
-    return fastest_first([Setting(best.precision, size) for size in work.micro_batches[1:]])
+    precision = fastest([Setting(precision, pilot.sizes[0]) for precision in precisions]).precision
+    fastest([Setting(precision, size) for size in pilot.sizes[1:]])
+    return speeds
 
 
-def compare(work: Workload, data: Path) -> Iterator[Line]:
-    settings = tune_peer(work, data)
-    best, short = settings[0], dataclasses.replace(work, steps=SHORT_STEPS)
+def beside_trl(work: Workload, data: Path, limit: float) -> Iterator[Line]:
+    pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1 if DEVICE.is_cpu else 2)
+    speeds = try_settings(pilot, data)
+    best = max(speeds, key=speeds.__getitem__)
+    installed = tokens_per_second([run_peer(pilot, data, best, as_installed=True)], slice(-1, None))
     # Ours runs before and after the peer, and both count, so that a drift in the machine's speed cancels.
     before, peer, after = run_ours(work, data), run_peer(work, data, best), run_ours(work, data)
-    ours = [before, after]
-    if work.must_learn:
-        mine, theirs = fmean(sum(run.seconds) for run in ours), sum(peer.seconds)
-        yield f"seconds for {work.steps} steps", f"{mine:.0f}", f"{theirs:.0f} ({best})", theirs / mine
-        yield f"reward, first and last {REWARD_STEPS} steps", _rise(before), _rise(peer), None
+    ours, steps, flops = [before, after], EVERY if work.must_learn else WARM, Flops.of(MODEL)
+    if work.new_tokens:
+        needed = sum(flops.rl_step(samples) for run in ours for samples in run.rollouts[steps])
     else:
-        yield _rates("tokens/s", ours, peer, best)
-    yield _rates("tokens/s, TRL as installed", ours, run_peer(short, data, best, as_installed=True), best)
+        needed = sum(flops.sft_step(row, bool(work.lora_rank)) for run in ours for row in run.steps[steps])
+    if work.must_learn:
+        what, mine, theirs = "seconds", total(ours, "timing/all", steps) / 2, total([peer], "timing/all", steps)
+    else:
+        what, mine, theirs = "tokens/s", tokens_per_second(ours), tokens_per_second([peer])
+    ratio, peak = theirs / mine if work.must_learn else mine / theirs, max(run.peak_gib for run in ours)
+    yield (
+        *(what, f"{mine:.0f}", f"{theirs:.0f} (TRL: {best})", f"{ratio:.2f}x"),
+        *(f"{ratio * speeds[best] / installed:.1f}x", f"{peak:.2f}, {peer.peak_gib:.2f}"),
+        f"{needed / limit / total(ours, 'timing/all', steps):.0%}",
+    )
+    if work.must_learn:
+        yield f"reward, first and last {REWARD_STEPS} steps", _rise(before), _rise(peer)
     if work.compare_memory:
-        exact = next(setting for setting in settings if setting.precision != "bf16")
-        mine, theirs = (
-            max(run.peak_gib for run in ours),
-            (peer if exact == best else run_peer(short, data, exact)).peak_gib,
+        exact = max((setting for setting in speeds if setting.precision != "bf16"), key=speeds.__getitem__)
+        theirs = (peer if exact == best else run_peer(work, data, exact)).peak_gib
+        yield "peak GiB, with fp32 weights", f"{peak:.2f}", f"{theirs:.2f} (TRL: {exact})", f"{peak / theirs:.2f}x"
+
+
+def beside_samplers(data: Path, vllm_python: str | None, limit: float) -> Iterator[Line]:
+    def run(name: str, python: str = sys.executable) -> Run:
+        return measure(name, [python, "-m", "benchmarks.samplers", name, str(data), FOLDER], ALLOCATOR | VLLM)
+
+    before, peers = run("ours"), {"generate": run("generate")}
+    try:
+        peers |= {"vLLM": run("vllm", vllm_python)} if vllm_python else {}
+    except ChildProcessError as error:
+        print(error, file=sys.stderr)
+    ours, flops = [before, run("ours")], Flops.of(MODEL)
+    needed = sum(flops.forward(samples) for one in ours for samples in one.rollouts[WARM])
+    mine, share = tokens_per_second(ours), needed / limit / total(ours, "timing/all", WARM)
+    for name, peer in peers.items():
+        theirs, peaks = tokens_per_second([peer]), f"{before.peak_gib:.2f}, {peer.peak_gib:.2f}"
+        yield (
+            "new tokens/s",
+            f"{mine:.0f}",
+            f"{theirs:.0f} ({name})",
+            f"{mine / theirs:.2f}x",
+            "",
+            peaks,
+            f"{share:.0%}",
         )
-        yield "peak GiB, with fp32 weights", f"{mine:.2f}", f"{theirs:.2f} ({exact})", mine / theirs
-
-
-def _rates(what: str, ours: Sequence[Run], peer: Run, setting: Setting) -> Line:
-    steps = slice(1, len(peer.seconds))
-    mine, theirs = tokens_per_second(ours, steps), tokens_per_second([peer], steps)
-    return what, f"{mine:.0f}", f"{theirs:.0f} ({setting})", mine / theirs
+    if "vLLM" not in peers:
+        yield "new tokens/s", f"{mine:.0f}", "vLLM failed" if vllm_python else "vLLM is not installed"
 
 
 def _rise(run: Run) -> str:
-    return f"{fmean(run.rewards[:REWARD_STEPS]):.2f} to {fmean(run.rewards[-REWARD_STEPS:]):.2f}"
+    rewards = [row["reward/mean"] for row in run.steps]
+    return f"{fmean(rewards[:REWARD_STEPS]):.2f} to {fmean(rewards[-REWARD_STEPS:]):.2f}"
+
+
+def _show(*cells: str) -> None:
+    print(f"| {' | '.join([*cells, *[''] * (len(HEADER) - len(cells))])} |", flush=True)
+
+
+def _arguments() -> argparse.Namespace:
+    parser, parts = (
+        argparse.ArgumentParser("python -m benchmarks", description=__doc__),
+        [*WORKLOADS, "sampler", "growth"],
+    )
+    files = ", ".join(dict.fromkeys(work.file for work in WORKLOADS.values()))
+    parser.add_argument("data", type=lambda name: Path(name).absolute(), help=f"a folder with {files}")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    own = sys.executable if importlib.util.find_spec("vllm") else None
+    parser.add_argument("--vllm-python", default=own, help="an interpreter that has vLLM and this package")
+    arguments = parser.parse_args()
+    for name in set(arguments.only) - {"growth"}:
+        if not (path := arguments.data / WORKLOADS.get(name, WORKLOADS["gsm8k"]).file).is_file():
+            parser.error(f"{name} needs {path}")
+    if not importlib.util.find_spec("trl"):
+        parser.error("TRL is not installed: pip install '.[bench]'")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    files = ", ".join(work.file for work in WORKLOADS.values())
-    parser.add_argument("data", type=Path, help=f"a folder with {files}")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        if not (path := arguments.data / WORKLOADS[name].file).is_file():
-            parser.error(f"the {name} workload needs {path}")
-    try:
-        print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")))
-    except importlib.metadata.PackageNotFoundError:
-        parser.error("TRL is not installed: pip install '.[bench]'")
-    table = ["| Workload | Measure | Ours | TRL | Ratio |", "|---|---|---|---|---|"]
-    for name in arguments.only:
-        print(name, flush=True)
-        for what, ours, peer, ratio in compare(WORKLOADS[name], arguments.data.absolute()):
-            table.append(f"| {name} | {what} | {ours} | {peer} | {'' if ratio is None else f'{ratio:.2f}x'} |")
-    print("\n".join(["", *table]))
+    """The tables go to standard output, and each run's own figures to standard error."""
+    arguments, limit = _arguments(), peak_flops()
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl"))
+    print(f"{DEVICE.name}, {limit / 1e9:,.0f} GFLOP/s in {DEVICE.settle('auto')}; {versions}\n")
+    _show(*HEADER)
+    print(f"{'|---' * len(HEADER)}|")
+    for name in (name for name in arguments.only if name != "growth"):
+        if name == "sampler":
+            lines = beside_samplers(arguments.data, arguments.vllm_python, limit)
+        else:
+            lines = beside_trl(WORKLOADS[name], arguments.data, limit)
+        for line in lines:
+            _show(name, *line)
+    if "growth" in arguments.only:
+        print("\n".join(["", *growth.table()]))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ChildProcessError as failure:
+        sys.exit(str(failure))

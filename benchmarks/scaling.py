@@ -1,30 +1,19 @@
 """Memory and idle time over several ranks: python -m benchmarks.scaling. See docs/performance.md."""
 
 import argparse
-import json
-import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import long_tail, rewards
+from benchmarks import long_tail, rewards, runs
 from benchmarks.workloads import MODEL
 
 LAYOUTS = [("ddp", 1), ("zero1", 2), ("zero2", 2), ("zero3", 1), ("zero3", 2), ("zero3", 4), ("mesh", 2)]
-Row = dict[str, float]
 
 
-def train(folder: Path, *overrides: str) -> tuple[str, list[Row]]:
-    """What the command shows, and the metrics of its steps."""
-    with tempfile.TemporaryDirectory(dir=folder) as output:
-        command = [sys.executable, "-m", "trainers", "hw=cpu", "logger=[]", "checkpoint.every=0", *overrides]
-        result = subprocess.run([*command, f"output_dir={output}"], capture_output=True, text=True, check=False)
-        if result.returncode:
-            sys.exit(result.stderr)
-        return result.stdout, [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
+def train(*overrides: str) -> runs.Run:
+    return runs.train(overrides[-1], "hw=cpu", "logger=[]", "checkpoint.every=0", *overrides)
 
 
 def memory(folder: Path) -> Iterator[str]:
@@ -39,8 +28,8 @@ def memory(folder: Path) -> Iterator[str]:
     work += ["data.max_length=128", "train.micro_tokens=128", "train.batch_size=4", "train.steps=2"]
     yield "| Engine | Ranks | Peak GiB of a rank | Estimate | Error |\n|---|---|---|---|---|"
     for engine, ranks in LAYOUTS:
-        shown, rows = train(folder, *work, f"engine={engine}", f"hw.devices={ranks}")
-        peak, estimate = rows[-1]["memory/peak_gib"], float(re.findall(r"about ([\d.]+) of", shown)[0])
+        run = train(*work, f"engine={engine}", f"hw.devices={ranks}")
+        peak, estimate = run.steps[-1]["memory/peak_gib"], run.estimate_gib
         yield f"| {engine} | {ranks} | {peak:.2f} | {estimate:.1f} | {estimate / peak - 1:+.0%} |"
 
 
@@ -55,7 +44,7 @@ def idle(folder: Path) -> Iterator[str]:
     work += ["rollout.max_new_tokens=512", "rollout.max_sequences=16"]
     yield "| Prompts | Seconds a step | Idle share | Response length: mean, longest |\n|---|---|---|---|"
     for label, more in (("claimed", []), ("in a fixed split", [f"rollout._target_={long_tail.__name__}.FixedSplit"])):
-        rows = train(folder, *work, *more)[1][1:]
+        rows = train(*work, *more).steps[1:]
         seconds, waited, length = (
             fmean(row[key] for row in rows) for key in ("timing/all", "timing/idle", "response_length/mean")
         )
@@ -65,7 +54,7 @@ def idle(folder: Path) -> Iterator[str]:
 
 def flat(folder: Path) -> Iterator[str]:
     work = [*_long_tail_work(folder, 64), "train.steps=500", "train.batch_size=4", "rollout.max_new_tokens=16"]
-    rows = train(folder, *work, "checkpoint.every=50")[1]
+    rows = train(*work, "checkpoint.every=50").steps
     steps = (10, 100, 200, 300, 400, 500)
     yield f"| Step | {' | '.join(map(str, steps))} |\n{'|---' * (len(steps) + 1)}|"
     peaks = (f"{1024 * rows[step - 1]['memory/peak_gib']:.1f}" for step in steps)

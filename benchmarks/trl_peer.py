@@ -1,17 +1,22 @@
-"""One run of TRL's GRPOTrainer. It writes metrics.jsonl with our names, so that one reader serves both."""
+"""One run of TRL's GRPOTrainer or SFTTrainer. It writes metrics.jsonl with our names, so one reader serves both."""
 
 import json
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import datasets
+import peft
+import torch
 import transformers
 import trl
 
 from benchmarks import rewards
 from benchmarks.workloads import MODEL, SAMPLES, Workload
+
+HAS_GPU = torch.cuda.is_available()
 
 
 class Recorder(transformers.TrainerCallback):
@@ -22,33 +27,62 @@ class Recorder(transformers.TrainerCallback):
         self._start = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if HAS_GPU:
+            torch.cuda.synchronize()
         self._seconds = time.perf_counter() - self._start
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-        if "reward" in logs:
+        if "grad_norm" in logs:
             tokens, self._tokens = logs["num_tokens"] - self._tokens, logs["num_tokens"]
+            row = {"timing/all": self._seconds, "tokens": tokens, "reward/mean": logs.get("reward")}
+            row["memory/peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if HAS_GPU else None
             with self._path.open("a") as file:
-                row = {"timing/all": self._seconds, "tokens": tokens, "reward/mean": logs["reward"]}
                 print(json.dumps(row), file=file)
 
 
-def train(work: Workload, data: Path, folder: Path, precision: str, micro_batch: int) -> None:
-    rows = datasets.Dataset.from_json(str(data / work.file), cache_dir=str(folder))
-    rows = rows.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]})
+def grpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
     settings = trl.GRPOConfig(
-        str(folder),
-        max_steps=work.steps,
         num_generations=SAMPLES,
         max_completion_length=work.new_tokens,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=work.prompts * SAMPLES // micro_batch,
+        gradient_accumulation_steps=work.rows * SAMPLES // micro_batch,
         shuffle_dataset=False,
         loss_type="dapo",
         beta=0.0,
         epsilon_high=0.28,
+        **common,
+    )
+    return trl.GRPOTrainer(MODEL, getattr(rewards, work.reward), settings, rows)
+
+
+def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:
+    """Packed without padding, with about as many tokens in a step as ours has."""
+    rows = rows.map(lambda row: {"completion": [{"role": "assistant", "content": row["answer"]}]})
+    tokenizer, some = transformers.AutoTokenizer.from_pretrained(MODEL), rows.select(range(work.rows))
+    mean = fmean(len(tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"]) for row in some)
+    settings = trl.SFTConfig(
+        packing=True,
+        max_length=length,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=max(1, round(work.rows * mean / length)),
+        **common,
+    )
+    rank = work.lora_rank
+    adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return trl.SFTTrainer(MODEL, settings, train_dataset=rows, peft_config=adapter if rank else None)
+
+
+def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -> None:
+    rows = datasets.Dataset.from_json(str(data / work.file), cache_dir=str(folder))
+    trainer = (grpo if work.new_tokens else sft)(
+        work,
+        rows.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]}),
+        size,
+        output_dir=str(folder),
+        max_steps=work.steps,
         learning_rate=work.lr,
         lr_scheduler_type="constant",
-        use_cpu=True,
+        use_cpu=not HAS_GPU,
         model_init_kwargs={"dtype": "bfloat16" if precision == "bf16" else "float32"},
         bf16=precision == "autocast",
         gradient_checkpointing=False,  # on by default, and slower
@@ -56,10 +90,10 @@ def train(work: Workload, data: Path, folder: Path, precision: str, micro_batch:
         save_strategy="no",
         report_to="none",
     )
-    recorder = Recorder(folder / "metrics.jsonl")
-    trl.GRPOTrainer(MODEL, getattr(rewards, work.reward), settings, rows, callbacks=[recorder]).train()
+    trainer.add_callback(Recorder(folder / "metrics.jsonl"))
+    trainer.train()
 
 
 if __name__ == "__main__":
-    fields, data, folder, precision, micro_batch = sys.argv[1:]
-    train(Workload(**json.loads(fields)), Path(data), Path(folder), precision, int(micro_batch))
+    fields, data, folder, precision, size = sys.argv[1:]
+    train(Workload(**json.loads(fields)), Path(data), Path(folder), precision, int(size))

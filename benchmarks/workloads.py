@@ -1,4 +1,4 @@
-"""The work that both trainers do: the DAPO loss, no dynamic sampling, no KL, one update a step."""
+"""The work that both trainers do. In RL: the DAPO loss, no dynamic sampling, no KL, one update a step."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,22 @@ SAMPLES = 8
 @dataclass(frozen=True)
 class Workload:
     file: str  # in the data folder; rows of `question` and `answer`
-    prompts: int
-    new_tokens: int
-    reward: str  # a function in rewards.py
-    micro_batches: tuple[int, ...]  # that the peer may use, the likeliest first
-    pilot_prompts: int  # of the short runs that choose among them
+    rows: int  # in a step
+    sizes: tuple[int, ...]  # that the peer may use, the likeliest first: of a micro-batch, or in SFT of a pack
+    pilot_rows: int  # of the short runs that choose among them
+    new_tokens: int = 0  # with none, it is SFT
+    reward: str = "distinct"  # a function in rewards.py
+    lora_rank: int = 0
     steps: int = 3  # the first is warm-up
     lr: float = 1e-6
     must_learn: bool = False  # then every step is timed, and the peer keeps fp32 weights
-    compare_memory: bool = False
+    compare_memory: bool = False  # with the peer on fp32 weights, even if that takes another run
 
 
 WORKLOADS = {
-    "gsm8k": Workload("gsm8k/train.jsonl", 4, 128, "distinct", (4, 2, 8), 1, compare_memory=True),
-    "four-shot": Workload("gsm8k/four_shot.jsonl", 2, 64, "distinct", (2, 1, 4), 1),
-    "learn": Workload("arithmetic.jsonl", 8, 32, "correct", (16, 8, 32), 4, steps=20, lr=2e-5, must_learn=True),
+    "gsm8k": Workload("gsm8k/train.jsonl", 4, (4, 2, 8), 1, 128, compare_memory=True),
+    "four-shot": Workload("gsm8k/four_shot.jsonl", 2, (2, 1, 4), 1, 64),
+    "learn": Workload("arithmetic.jsonl", 8, (16, 8, 32), 4, 32, "correct", steps=20, lr=2e-5, must_learn=True),
+    "sft": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11),
+    "sft-lora": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11, lora_rank=16),
 }

@@ -1,10 +1,8 @@
 """The one place that knows what kind of device a rank has."""
 
 import contextlib
-import ctypes
 import importlib
 import os
-import platform
 import resource
 import sys
 import time
@@ -15,8 +13,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from trainers import heap
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # By a part of the device's name; the first that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "A100": 312, "A800": 312}
 
@@ -160,9 +159,8 @@ class Device:
 
     def spare_memory(self) -> None:
         """At some cost in speed. On a CPU the profile has glibc keep freed tensors, and the heap grows by half."""
-        if self.is_cpu and platform.libc_ver()[0] == "glibc":
-            for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-                ctypes.CDLL(None).mallopt(option, 2**20)
+        if self.is_cpu:
+            heap.spare()
 
     def host_bytes(self) -> int:
         """This rank's share of them."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import faulthandler
+import gc
 import io
 import logging
 import os
@@ -48,6 +49,7 @@ class Worker:
 
     def _work(self) -> None:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
+        gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
         from trainers.devices import Device
         from trainers.peers import Peers
         from trainers.watchdog import watch
@@ -62,15 +64,19 @@ class Worker:
         if config.command == "doctor":
             from trainers.doctor import examine  # it must do without the libraries that it finds missing
 
+            gc.enable()
             examine(config, device, peers)
         elif config.command == "tokenize":
             from trainers.tokenizing import tokenize
 
+            gc.enable()
             tokenize(config, device)
         else:
             from trainers.evaluating import evaluate, preview
             from trainers.run import prepare, train
 
+            gc.freeze()
+            gc.enable()
             watch(peers, self._fail)
             commands: dict[str, Callable[..., None]] = {
                 one.__name__: one for one in (train, prepare, preview, evaluate)

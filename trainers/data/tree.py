@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-LITTLE = 1 / 16  # of a tree's tokens
-
 
 @dataclass(frozen=True)
 class Tree:
@@ -46,15 +44,14 @@ def grow_trees(
 ) -> Iterator[tuple[list[int], Tree]]:
     """Trees of at most `budget` tokens, each with the indices of its sequences. A longer one goes alone.
 
-    One that has `enough` tokens ends where the next has little to repeat.
+    One ends earlier once it has `enough` tokens, and twice as many more as the next would repeat.
     """
     members: list[int] = []
     size = 0
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
         sequence = sequences[index]
         added = len(sequence) - (common_length(sequences[members[-1]], sequence) if members else 0)
-        is_cheap_to_end = size >= enough and len(sequence) - added <= LITTLE * size
-        if members and (size + added > budget or is_cheap_to_end):
+        if members and (size + added > budget or size >= enough + 2 * (len(sequence) - added)):
             yield members, Tree.of([sequences[i] for i in members])
             members, size, added = [], 0, len(sequence)
         members.append(index)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainers import heap
 from trainers.models.head import Head
 
 TYPICAL_ROWS = 32
@@ -63,6 +64,7 @@ def _can_pack(layer: Any) -> bool:
 
 
 @torch.no_grad()
+@heap.not_growing()  # MKL asks for several times what it fills
 def _product(layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])

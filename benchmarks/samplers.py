@@ -1,0 +1,90 @@
+"""One run of a sampler alone: ours, `generate` or vLLM. Only new tokens count."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.workloads import MODEL, SAMPLES, WORKLOADS
+from trainers.config.schema import Config, TrainConfig
+from trainers.devices import Device
+
+Ids = list[int]
+Sample = Callable[[list[Ids], int], list[Ids]]  # from prompts and a limit to each one's responses in turn
+
+DEVICE = Device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+DTYPE = DEVICE.dtype_for("auto")
+
+
+def ours(eos: int) -> Sample:
+    from trainers.models.paths import choose_path
+    from trainers.rollout.base import Request, Sampling
+    from trainers.rollout.builtin import BuiltinSampler
+
+    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.place)
+    model = choose_path(stock, 1.0, 1024)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DTYPE)
+    sampler = BuiltinSampler(Config(train=TrainConfig(micro_tokens=2048)), DEVICE)
+
+    def sample(prompts: list[Ids], limit: int) -> list[Ids]:
+        requests = [Request(np.array(ids, dtype=np.int32), (index,)) for index, ids in enumerate(prompts)]
+        with sampler.serve(model, lambda: None) as generate:
+            groups = dict(generate(requests, Sampling(SAMPLES, limit, frozenset([eos]))))
+        return [response.ids.tolist() for index in sorted(groups) for response in groups[index]]
+
+    return sample
+
+
+def generate(eos: int) -> Sample:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE.place)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+
+    def sample(prompts: list[Ids], limit: int) -> list[Ids]:
+        batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE.place)
+        output = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=limit, num_return_sequences=SAMPLES)
+        rows = output[:, batch["input_ids"].shape[1] :].tolist()
+        return [row[: row.index(eos) + 1] if eos in row else row for row in rows]
+
+    return sample
+
+
+def vllm(eos: int) -> Sample:
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(MODEL, dtype=DTYPE, max_model_len=1024, enforce_eager=DEVICE.is_cpu, generation_config="vllm")
+
+    def sample(prompts: list[Ids], limit: int) -> list[Ids]:
+        settings = SamplingParams(n=SAMPLES, max_tokens=limit, logprobs=0, detokenize=False, stop_token_ids=[eos])
+        results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
+        return [list(output.token_ids) for result in results for output in result.outputs]
+
+    return sample
+
+
+def main(name: str, data: Path, folder: Path) -> None:
+    work, tokenizer = WORKLOADS["gsm8k"], AutoTokenizer.from_pretrained(MODEL)
+    sample = {one.__name__: one for one in (ours, generate, vllm)}[name](tokenizer.eos_token_id)
+    lines = (data / work.file).read_text().splitlines()
+    (folder / "rollouts").mkdir()
+    for step in range(work.steps):
+        chats = [
+            [{"role": "user", "content": json.loads(x)["question"]}] for x in lines[step * work.rows :][: work.rows]
+        ]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        start = time.perf_counter()
+        responses = sample(prompts, work.new_tokens if step else 8)  # the first is warm-up
+        row = {"timing/all": time.perf_counter() - start, "tokens": sum(map(len, responses))}
+        with (folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps(row | {"memory/peak_gib": DEVICE.peak_bytes() / 2**30}), file=file)
+        records = ({"prompt_ids": prompts[i // SAMPLES], "response_ids": ids} for i, ids in enumerate(responses))
+        (folder / "rollouts" / f"step-{step + 1}.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
