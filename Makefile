@@ -12,7 +12,7 @@ test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 quick: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m "not launch and not vllm" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not launch and not vllm and not gpu" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

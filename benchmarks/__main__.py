@@ -31,12 +31,14 @@ HEADER = ("Workload", "Measure", "Ours", "Peer", "Ratio", "As installed", "Peak 
 VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 VLLM |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
-Line = tuple[str, ...]
+Line = tuple[str | float, ...]  # a number is our rate of necessary products, to be shown as a share
+_rates: list[float] = []
 
 
 def peak_flops() -> float:
-    """The best of many tries, since a busy machine can only be slower."""
-    return max(DEVICE.measure_flops("auto") for _ in range(30))
+    """The best of all tries so far, since a busy machine can only be slower."""
+    _rates.extend(DEVICE.measure_flops("auto") for _ in range(30))
+    return max(_rates)
 
 
 def try_settings(pilot: Workload, data: Path) -> dict[Setting, float]:
@@ -55,7 +57,7 @@ def try_settings(pilot: Workload, data: Path) -> dict[Setting, float]:
     return speeds
 
 
-def beside_trl(work: Workload, data: Path, limit: float) -> Iterator[Line]:
+def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
     pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1 if DEVICE.is_cpu else 2)
     speeds = try_settings(pilot, data)
     best = max(speeds, key=speeds.__getitem__)
@@ -75,7 +77,7 @@ def beside_trl(work: Workload, data: Path, limit: float) -> Iterator[Line]:
     yield (
         *(what, f"{mine:.0f}", f"{theirs:.0f} (TRL: {best})", f"{ratio:.2f}x"),
         *(f"{ratio * speeds[best] / installed:.1f}x", f"{peak:.2f}, {peer.peak_gib:.2f}"),
-        f"{needed / limit / total(ours, 'timing/all', steps):.0%}",
+        needed / total(ours, "timing/all", steps),
     )
     if work.must_learn:
         yield f"reward, first and last {REWARD_STEPS} steps", _rise(before), _rise(peer)
@@ -85,7 +87,7 @@ def beside_trl(work: Workload, data: Path, limit: float) -> Iterator[Line]:
         yield "peak GiB, with fp32 weights", f"{peak:.2f}", f"{theirs:.2f} (TRL: {exact})", f"{peak / theirs:.2f}x"
 
 
-def beside_samplers(data: Path, vllm_python: str | None, limit: float) -> Iterator[Line]:
+def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Line]:
     def run(name: str, python: str = sys.executable) -> Run:
         return measure(name, [python, "-m", "benchmarks.samplers", name, str(data), FOLDER], ALLOCATOR | VLLM)
 
@@ -96,7 +98,7 @@ def beside_samplers(data: Path, vllm_python: str | None, limit: float) -> Iterat
         print(error, file=sys.stderr)
     ours, flops = [before, run("ours")], Flops.of(MODEL)
     needed = sum(flops.forward(samples) for one in ours for samples in one.rollouts[WARM])
-    mine, share = tokens_per_second(ours), needed / limit / total(ours, "timing/all", WARM)
+    mine, rate = tokens_per_second(ours), needed / total(ours, "timing/all", WARM)
     for name, peer in peers.items():
         theirs, peaks = tokens_per_second([peer]), f"{before.peak_gib:.2f}, {peer.peak_gib:.2f}"
         yield (
@@ -106,7 +108,7 @@ def beside_samplers(data: Path, vllm_python: str | None, limit: float) -> Iterat
             f"{mine / theirs:.2f}x",
             "",
             peaks,
-            f"{share:.0%}",
+            rate,
         )
     if "vLLM" not in peers:
         yield "new tokens/s", f"{mine:.0f}", "vLLM failed" if vllm_python else "vLLM is not installed"
@@ -142,18 +144,21 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     """The tables go to standard output, and each run's own figures to standard error."""
-    arguments, limit = _arguments(), peak_flops()
+    arguments, lines = _arguments(), []
+    for name in (name for name in arguments.only if name != "growth"):
+        print(f"{name}, at {peak_flops() / 1e9:,.0f} GFLOP/s so far", file=sys.stderr)
+        if name == "sampler":
+            lines += [(name, *line) for line in beside_samplers(arguments.data, arguments.vllm_python)]
+        else:
+            lines += [(name, *line) for line in beside_trl(WORKLOADS[name], arguments.data)]
+        print(*lines[-2:], sep="\n", file=sys.stderr)
+    limit = peak_flops()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl"))
     print(f"{DEVICE.name}, {limit / 1e9:,.0f} GFLOP/s in {DEVICE.settle('auto')}; {versions}\n")
     _show(*HEADER)
     print(f"{'|---' * len(HEADER)}|")
-    for name in (name for name in arguments.only if name != "growth"):
-        if name == "sampler":
-            lines = beside_samplers(arguments.data, arguments.vllm_python, limit)
-        else:
-            lines = beside_trl(WORKLOADS[name], arguments.data, limit)
-        for line in lines:
-            _show(name, *line)
+    for line in lines:
+        _show(*(cell if isinstance(cell, str) else f"{cell / limit:.0%}" for cell in line))
     if "growth" in arguments.only:
         print("\n".join(["", *growth.table()]))
 

@@ -7,6 +7,7 @@ from trainers.checkpoint.files import TensorReader
 from trainers.config.errors import RunError
 from trainers.config.schema import OptimConfig
 from trainers.data.sample import Sample
+from trainers.engines import optimizers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.engines.schedule import learning_rate
@@ -14,6 +15,7 @@ from trainers.models.paths import choose_path
 from trainers.peers import Peers
 
 SAMPLES = [Sample(np.arange(5, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
+OTHER = [Sample(np.arange(6, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
 
 
 def engine_for(*overrides):
@@ -33,6 +35,19 @@ def test_bf16_keeps_updates_that_are_too_small_for_it():
     assert moved.median().item() == pytest.approx(1e-4, rel=0.05)
     with engine.whole_model(ACTOR) as model:
         assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_are_complete(monkeypatch):
+    engine, events = engine_for("train.precision=fp32", "train.micro_tokens=1"), []
+    layer = engine.structure(ACTOR).layers()[0]
+    layer.register_full_backward_pre_hook(lambda *_: events.append("first layer"))
+    monkeypatch.setattr(Peers, "begin_sum", lambda _, tensor: events.append((tensor, tensor.clone())) or (lambda: None))
+    monkeypatch.setattr(optimizers, "step", lambda *_: None)
+    engine.update(Update(SAMPLES * 2 + OTHER, lambda scores, _: (-scores.log_probs.sum(), {})), lr=0.1)
+    marks = [index for index, event in enumerate(events) if event == "first layer"]
+    sums = [event for event in events if event != "first layer"]
+    assert marks[:-1] == list(range(len(marks) - 1)) and marks[-1] == len(marks) - 1 + 10  # the second layer, the norm
+    assert len(sums) == len(weights(engine)) and all(torch.equal(*pair) and pair[0].any() for pair in sums)
 
 
 def test_weight_decay_spares_norms():

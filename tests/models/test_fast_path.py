@@ -72,7 +72,9 @@ def test_sequences_that_span_many_tiles(case):
 
 
 @pytest.mark.parametrize("case", ["phi_head_bias", "gemma2_soft_caps"])
-def test_a_vocabulary_of_many_slices(case, monkeypatch):
+@pytest.mark.parametrize("kept", [0, 40_000, 2**26], ids=["none kept", "some kept", "all kept"])
+def test_a_vocabulary_of_many_slices(case, kept, monkeypatch):
+    monkeypatch.setattr(head, "KEPT_LOGITS", kept)
     monkeypatch.setattr(head, "CPU_LOGITS", 1)
     stock, samples = tiny.model(case, vocab_size=1000), make_samples(vocabulary=1000)
     model = choose_path(copy.deepcopy(stock), 0.7, 64)
@@ -118,6 +120,25 @@ def test_changing_one_sample_of_a_pack_does_not_move_another():
         (pack,) = model.split([Sample(prompt, np.array(ids), mask) for ids in (neighbour, [7, 8, 9, 10])], 64)
         found.append(model(pack).log_probs.view(2, 4))
     assert torch.equal(found[0][1], found[1][1]) and not torch.equal(found[0][0], found[1][0])
+
+
+@pytest.mark.parametrize(
+    ("case", "parts"),
+    [
+        ("llama", {"input_layernorm", "post_attention_layernorm", "mlp", "self_attn"}),
+        ("gemma2_soft_caps", {"self_attn"}),  # its norms add 1 to the weight, and its gate is a GELU
+        ("cohere_scaled_logits", {"mlp"}),  # it rotates neighbours, and not halves
+    ],
+)
+def test_only_blocks_that_are_llamas_are_fused(case, parts):
+    layer = choose_path(tiny.model(case), 1.0, 64).layers()[0]
+    assert {name for name, module in layer.named_modules() if "forward" in vars(module)} == parts
+
+
+@pytest.mark.parametrize(("prompt", "sizes"), [(10, [810, 810, 410]), (600, [2000, 1200])])
+def test_a_pack_on_a_cpu_grows_only_to_save_a_long_prompt(prompt, sizes):
+    samples = [Sample(np.arange(prompt), np.full(101, i), np.ones(101, dtype=bool)) for i in range(20)]
+    assert [len(pack.tree.tokens) for pack in choose_path(tiny.model(), 1.0, 64).split(samples, 2048)] == sizes
 
 
 def test_a_prompt_is_in_its_pack_once():

@@ -1,0 +1,67 @@
+"""What only a GPU can run: pytest -m gpu. A fallback fails these tests, though it would not fail a run."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from tests.models.test_fast_path import gradients, make_samples
+from tests.rollout.test_sampler import STOPS, requests
+from tests.support import runs, tiny
+from trainers.config.schema import Config, TrainConfig
+from trainers.devices import Device
+from trainers.models.block_sparse import BlockSparseAttention
+from trainers.models.paths import choose_path
+from trainers.rollout.base import Sampling
+from trainers.rollout.builtin import BuiltinSampler
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+GPU = Device(torch.device("cuda", 0))
+CASES = ["llama", "qwen3", "mistral_window", "gemma2_soft_caps"]
+
+
+def passes(model, samples):
+    """The log-probs of the targets, and the gradient of their weighted sum."""
+    found = []
+    for pack in model.split(samples, 4096):
+        found.append(model(pack).log_probs)
+        (found[-1] * pack.values("weight")).sum().backward()
+    return torch.cat(found).detach().cpu(), torch.cat(
+        [g.float().flatten().cpu() for g in gradients(model.stock).values()]
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_block_sparse_attention_is_as_close_to_the_cpus_fp32_as_the_portable_one(case):
+    stock, samples = tiny.model(case, head_dim=64), make_samples((300, 3), (2, 140, 400))
+    exact = passes(choose_path(copy.deepcopy(stock), 1.0, 1024), samples)
+    sparse, portable = (choose_path(copy.deepcopy(stock).to(GPU.place), 1.0, 1024) for _ in range(2))
+    for parameter in (*sparse.parameters(), *portable.parameters()):
+        parameter.data = parameter.data.bfloat16()
+    sparse.compute_in(torch.bfloat16)
+    assert sparse.attention is BlockSparseAttention
+    for due, got, other in zip(exact, passes(sparse, samples), passes(portable, samples), strict=True):
+        assert (got - due).norm() < 1.5 * (other - due).norm()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_graphs_record_the_stock_models_log_probs(case, caplog):
+    stock, asked = tiny.model(case), requests()
+    model = choose_path(copy.deepcopy(stock).to(GPU.place), 1.0, 128)
+    with BuiltinSampler(Config(train=TrainConfig(micro_tokens=4096)), GPU).serve(model, lambda: None) as generate:
+        groups = dict(generate(asked, Sampling(4, 40, STOPS)))
+    assert not caplog.text
+    for index, group in groups.items():
+        for response in group:
+            expected = tiny.stock_log_probs(stock, asked[index].prompt_ids, response.ids).detach()
+            np.testing.assert_allclose(response.log_probs, expected, atol=1e-4)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "mesh"])
+def test_all_gpus_train_what_one_cpu_does(engine, small, tmp_path):
+    result = runs.command(*small, "hw=auto", f"engine={engine}", "output_dir=run", cwd=tmp_path)
+    assert result.returncode == 0 and "without graphs" not in result.stdout, result.stderr
+    runs.assert_same(tmp_path / "run", runs.here(tmp_path / "cpu", *small), tolerance=2e-4)
