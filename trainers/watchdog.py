@@ -11,6 +11,7 @@ from trainers.config.handoff import Failure
 from trainers.peers import Peers
 
 FRAMES = 8
+DEFERENCE_SECONDS = 2  # for the hung rank to speak first, since the first failure ends all others
 
 
 def watch(peers: Peers, fail: Callable[[Failure], object]) -> None:
@@ -27,6 +28,7 @@ def watch(peers: Peers, fail: Callable[[Failure], object]) -> None:
         counts = Counter(peers.compare("stuck", place).values())
         is_inside = any("torch/distributed/" in f.filename or "work.wait()" in (f.line or "") for f in stack[-2:])
         is_held_up = is_inside or counts[place] > min(counts.values())
+        time.sleep(DEFERENCE_SECONDS * is_held_up)
         fail(Failure(message, 1, time.time() - peers.silence(), is_crash=True, is_echo=is_held_up))
 
     peers.beat()

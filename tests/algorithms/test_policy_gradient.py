@@ -118,8 +118,9 @@ def test_a_run_equals_the_formulas_on_the_stock_model(case, small, model_folder,
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_reward_rises(precision, small, tmp_path):
-    runs.here(tmp_path, *small, "train.steps=20", "algo.overlong_buffer=0", f"train.precision={precision}")
-    rewards = [row["reward/mean"] for row in runs.metrics(tmp_path)]
+    words = ["train.steps=20", "algo.overlong_buffer=0", "algo.max_empty_steps=20", f"train.precision={precision}"]
+    runs.here(tmp_path, *small, *words)  # once it has learned all, a step may keep no group
+    rewards = [row["sampling/score"] for row in runs.metrics(tmp_path)]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.25
 
 
