@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import growth
-from benchmarks.limit import Flops
+from benchmarks.limit import Flops, shared_start
 from benchmarks.runs import (
     ALLOCATOR,
     DEVICE,
@@ -23,11 +23,20 @@ from benchmarks.runs import (
     tokens_per_second,
     total,
 )
-from benchmarks.workloads import MODEL, WORKLOADS, Workload
+from benchmarks.workloads import MODEL, SAMPLES, WORKLOADS, Workload
 
 REWARD_STEPS = 5  # averaged at each end of a learning run
 EVERY, WARM = slice(None), slice(1, None)
-HEADER = ("Workload", "Measure", "Ours", "Peer", "Ratio", "As installed", "Peak GiB: ours, peer", "Share of the limit")
+HEADER = (
+    "Workload",
+    "Measure",
+    "Ours",
+    "Peer",
+    "Ratio",
+    "As installed",
+    "Peak GiB: ours, peer, as installed",
+    "Share of the limit",
+)
 VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 VLLM |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
@@ -58,17 +67,22 @@ def try_settings(pilot: Workload, data: Path) -> dict[Setting, float]:
 
 
 def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
-    pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1 if DEVICE.is_cpu else 2)
+    pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1)
+    if not DEVICE.is_cpu:  # where a trial is cheap, and the whole batch may be best in one pass
+        whole = work.rows * SAMPLES if work.new_tokens else 4096
+        pilot = dataclasses.replace(work, sizes=(whole, whole // 2, *work.sizes), steps=2)
     speeds = try_settings(pilot, data)
     best = max(speeds, key=speeds.__getitem__)
-    installed = tokens_per_second([run_peer(pilot, data, best, as_installed=True)], slice(-1, None))
     # Ours runs before and after the peer, and both count, so that a drift in the machine's speed cancels.
     before, peer, after = run_ours(work, data), run_peer(work, data, best), run_ours(work, data)
+    installed, second = run_peer(dataclasses.replace(work, steps=2), data, best, as_installed=True), slice(1, 2)
     ours, steps, flops = [before, after], EVERY if work.must_learn else WARM, Flops.of(MODEL)
     if work.new_tokens:
         needed = sum(flops.rl_step(samples) for run in ours for samples in run.rollouts[steps])
     else:
-        needed = sum(flops.sft_step(row, bool(work.lora_rank)) for run in ours for row in run.steps[steps])
+        needed = sum(
+            flops.sft_step(row, shared_start(MODEL), bool(work.lora_rank)) for run in ours for row in run.steps[steps]
+        )
     if work.must_learn:
         what, mine, theirs = "seconds", total(ours, "timing/all", steps) / 2, total([peer], "timing/all", steps)
     else:
@@ -76,7 +90,8 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
     ratio, peak = theirs / mine if work.must_learn else mine / theirs, max(run.peak_gib for run in ours)
     yield (
         *(what, f"{mine:.0f}", f"{theirs:.0f} (TRL: {best})", f"{ratio:.2f}x"),
-        *(f"{ratio * speeds[best] / installed:.1f}x", f"{peak:.2f}, {peer.peak_gib:.2f}"),
+        f"{tokens_per_second(ours, second) / tokens_per_second([installed]):.1f}x",
+        f"{peak:.2f}, {peer.peak_gib:.2f}, {installed.peak_gib:.2f}",
         needed / total(ours, "timing/all", steps),
     )
     if work.must_learn:

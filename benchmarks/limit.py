@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from trainers.config.shape import Shape
-from trainers.data.tree import Tree
+from trainers.data.tree import Tree, common_length
 
 
 class Flops(NamedTuple):
@@ -37,6 +37,13 @@ class Flops(NamedTuple):
     def rl_step(self, samples: Sequence[Mapping[str, Any]]) -> float:
         return self.forward(samples) + 3 * self.forward([sample for sample in samples if sample["advantage"]])
 
-    def sft_step(self, metrics: Mapping[str, float], is_lora: bool) -> float:
-        """Frozen weights need no gradient."""
-        return (2 if is_lora else 3) * (metrics["tokens"] * self.body + metrics["data/target_tokens"] * self.head)
+    def sft_step(self, metrics: Mapping[str, float], shared: int, is_lora: bool) -> float:
+        """Without attention. All rows begin with `shared` tokens, and frozen weights need no gradient."""
+        tokens = metrics["tokens"] - metrics["global_batch_size"] * (shared + 1) + shared
+        return (2 if is_lora else 3) * (tokens * self.body + metrics["data/target_tokens"] * self.head)
+
+
+def shared_start(model: str) -> int:
+    """The tokens that the chat template puts before every question."""
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    return common_length(*map(np.array, AutoTokenizer.from_pretrained(model).apply_chat_template(chats)["input_ids"]))

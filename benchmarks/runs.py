@@ -88,6 +88,8 @@ def run_peer(work: Workload, data: Path, setting: Setting, as_installed: bool = 
 def measure(label: str, command: Sequence[str], variables: Mapping[str, str]) -> Run:
     """The command writes metrics.jsonl, with our names."""
     env = {name: value for name, value in os.environ.items() if name not in ALLOCATOR} | dict(variables)
+    if not DEVICE.is_cpu:  # TRL would take all that it sees
+        env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         argv = [word.replace(FOLDER, folder) for word in command]
         process, peak = psutil.Popen(argv, env=env, stdout=output, stderr=output), 0

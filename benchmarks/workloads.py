@@ -23,7 +23,7 @@ class Workload:
 
 WORKLOADS = {
     "gsm8k": Workload("gsm8k/train.jsonl", 4, (4, 2, 8), 1, 128, compare_memory=True),
-    "four-shot": Workload("gsm8k/four_shot.jsonl", 2, (2, 1, 4), 1, 64),
+    "four-shot": Workload("gsm8k/four_shot.jsonl", 2, (2, 1, 4), 1, 64, steps=2),
     "learn": Workload("arithmetic.jsonl", 8, (16, 8, 32), 4, 32, "correct", steps=20, lr=2e-5, must_learn=True),
     "sft": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11),
     "sft-lora": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11, lora_rank=16),
