@@ -65,3 +65,17 @@ def test_all_gpus_train_what_one_cpu_does(engine, small, tmp_path):
     result = runs.command(*small, "hw=auto", f"engine={engine}", "output_dir=run", cwd=tmp_path)
     assert result.returncode == 0 and "without graphs" not in result.stdout, result.stderr
     runs.assert_same(tmp_path / "run", runs.here(tmp_path / "cpu", *small), tolerance=2e-4)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    "words",
+    [["model.lora.rank=2"], ["engine=zero3", "model.gradient_checkpointing=true"], ["engine=mesh"]],
+    ids=" ".join,
+)
+def test_bf16_takes_every_fast_path_and_its_sampler_agrees_with_its_update(words, small, tmp_path):
+    own = [f"model.path={tiny.save(tmp_path / 'model', head_dim=64)}", "train.precision=bf16", "algo=grpo", *words]
+    result = runs.command(*small, *own, "hw=auto", "output_dir=run", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert not any(notice in result.stdout for notice in ("portable path", "without graphs", "rounds attention"))
+    assert all(row["rollout/logprob_gap"] < 0.05 and row["grad_norm"] > 0 for row in runs.metrics(tmp_path / "run"))

@@ -1,6 +1,7 @@
 """The one place that knows what kind of device a rank has."""
 
 import contextlib
+import functools
 import importlib
 import os
 import resource
@@ -32,13 +33,14 @@ class Recorder:
     """Records kernels into graphs. These share their memory, so one's results last until another is replayed."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), _side_stream()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Within it, whatever would wait for the device raises, which is safer before a recording than during one."""
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the allocator cannot do so during a recording, and earlier pools are dead
         with warnings.catch_warnings(action="ignore"), torch.cuda.stream(self._stream):
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -61,6 +63,12 @@ class Recorder:
         return graph.replay
 
 
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for the process, since libraries keep work space for each."""
+    return torch.cuda.Stream()
+
+
 @dataclass(frozen=True)
 class Device:
     place: torch.device
@@ -72,6 +80,8 @@ class Device:
             return cls(torch.device("cpu"), neighbours)
         if kind == "npu":
             importlib.import_module("torch_npu")  # which makes `npu` a device, and `hccl` a backend
+        else:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and tiles have many
         torch.get_device_module(kind).set_device(index)
         return cls(torch.device(kind, index), neighbours)
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import modules, runs
 from trainers.config.errors import ConfigError
@@ -73,6 +73,21 @@ def test_a_module_from_a_file_takes_the_room_of_one_tensor_until_an_engine_fills
     model = UserModule(module, runs.CPU.place, StoredState(str(tmp_path)))
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
     assert sum(storages.values()) == 4 * 64 * 64
+
+
+def test_a_module_from_a_file_keeps_its_recurrent_layers_its_frozen_types_and_its_marks(tmp_path):
+    def build():
+        module = torch.nn.ModuleDict({"gru": torch.nn.GRU(2, 3), "frozen": torch.nn.Linear(2, 2, dtype=torch.bfloat16)})
+        module.frozen.requires_grad_(False).weight.mark = "mine"
+        return module
+
+    whole, inputs = build(), torch.randn(5, 2)
+    save_file(whole.state_dict(), tmp_path / "start.safetensors")
+    with without_values():
+        module = build()
+    UserModule(module, runs.CPU.place, StoredState(str(tmp_path))).load()
+    torch.testing.assert_close([module.state_dict(), module.gru(inputs)], [whole.state_dict(), whole.gru(inputs)])
+    assert module.frozen.weight.mark == "mine"
 
 
 @pytest.mark.parametrize(

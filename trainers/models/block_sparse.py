@@ -119,7 +119,9 @@ def _compare(demand: Demand, dtype: torch.dtype, device: torch.device) -> str | 
         for kind, precision in ((TreeAttention, torch.float32), (BlockSparseAttention, dtype)):
             query, key, value = (states.detach().to(precision).requires_grad_() for states in inputs)
             output = kind(tree)(query, key, value, demand.layer)
-            results.append([output, *torch.autograd.grad(output, (query, key, value), grad.to(precision))])
+            with torch.no_grad():  # which is compiled on its own
+                inferred = kind(tree)(query, key, value, demand.layer)
+            results.append([inferred, output, *torch.autograd.grad(output, (query, key, value), grad.to(precision))])
         gap = torch.stack([(got - due).norm() / due.norm() for due, got in zip(*results, strict=True)]).max().item()
         if not gap < TOLERANCE:
             return f"its results differ by {gap:.2g}"

@@ -23,11 +23,17 @@ def without_values() -> Iterator[None]:
 
     def empty(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> None:
         if not (parameter.is_meta or torch.nn.parameter.is_lazy(parameter)):
-            hollow = torch.nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, hollow)
+            _refill(parameter, torch.empty_like(parameter, device="meta"))
 
     with register_module_parameter_registration_hook(empty):
         yield
+
+
+def _refill(parameter: torch.nn.Parameter, value: Tensor) -> None:
+    """Setting `data` cannot cross to or from the meta device. It keeps its identity, class and attributes."""
+    other = torch.nn.Parameter(value, parameter.requires_grad)
+    other.__class__, other.__dict__ = type(parameter), dict(vars(parameter))
+    torch.utils.swap_tensors(parameter, other)
 
 
 class StoredState:
@@ -63,17 +69,19 @@ class StoredState:
         self._keys = {name: keys[id(parameter)] for name, parameter in module.named_parameters()}
         for buffer in (buffer for buffer in module.buffers() if id(buffer) in keys):
             buffer.copy_(self._read(keys[id(buffer)]))
-        room = torch.zeros(max((parameter.numel() for parameter in module.parameters()), default=0), device=device)
+        for part in (part for part in module.modules() if isinstance(part, torch.nn.RNNBase)):
+            part._flat_weight_refs = []  # they would forbid the swap; moving the module makes them anew
+        self._dtypes = {name: torch.float32 if p.requires_grad else p.dtype for name, p in module.named_parameters()}
+        size = max((parameter.numel() for parameter in module.parameters()), default=0)
+        room = {dtype: torch.zeros(size, dtype=dtype, device=device) for dtype in set(self._dtypes.values())}
         for name, parameter in module.named_parameters():
-            view = room[: parameter.numel()].view(parameter.shape)
-            if not parameter.is_floating_point():  # engines take these for loaded
-                view = self._read(self._keys[name]).to(device, copy=True)
-            torch.utils.swap_tensors(parameter, torch.nn.Parameter(view, parameter.requires_grad))
+            if parameter.is_floating_point():
+                _refill(parameter, room[self._dtypes[name]][: parameter.numel()].view(parameter.shape))
+            else:  # engines take these for loaded
+                _refill(parameter, self._read(self._keys[name]).to(device, copy=True))
 
     def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        for name in (name for name in self._keys if name in wanted):
-            tensor = self._read(self._keys[name])
-            yield name, tensor.float() if tensor.is_floating_point() else tensor
+        return ((name, self._read(key).to(self._dtypes[name])) for name, key in self._keys.items() if name in wanted)
 
     def _read(self, key: str) -> Tensor:
         # Opened each time, so that what has been read does not stay mapped.

@@ -54,7 +54,8 @@ class BuiltinSampler:
         try:
             yield
         finally:
-            self._may_record, self._graphs = bool(self._graphs and not self._graphs.has_failed), None
+            graphs, self._graphs = self._graphs, None
+            self._may_record = graphs is not None and (graphs.lacks_room or not graphs.has_failed)
 
     def _generate(
         self,

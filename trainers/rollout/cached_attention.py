@@ -1,7 +1,11 @@
 """The sampler's two attentions: a prefill that fills the cache, and a decode that reads it in place."""
 
+import contextlib
+import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +16,8 @@ from trainers.data.tree import Tree
 from trainers.models.attention import Layer, Reach, as_bias, soft_cap
 from trainers.models.tree_attention import TreeAttention
 from trainers.rollout.kv_cache import BLOCK, KVCache, Lease, Writer
+
+log = logging.getLogger(__name__)
 
 Held = tuple[Lease, Lease]  # a row's prompt and response
 
@@ -76,15 +82,12 @@ class Decode:
             self._plans[heads, kv_heads, layer.reach] = self._plan(heads, kv_heads, layer.reach)
         plan = self._plans[heads, kv_heads, layer.reach]
 
-        seated = query.reshape(rows * kv_heads, -1).index_select(0, plan.queries).view(-1, width)
-        scores = self._products(seated, keys, plan)
-        if layer.softcap:
-            scores = soft_cap(scores.float() * layer.scale, layer.softcap).add_(plan.bias)
-        else:
-            scores = torch.add(plan.bias, scores.float(), alpha=layer.scale)
+        seated = (query * layer.scale).reshape(rows * kv_heads, -1).index_select(0, plan.queries).view(-1, width)
+        scores = self._products(seated, keys, plan, _score_dtype(query.dtype, query.device))
+        scores = soft_cap(scores.float(), layer.softcap).add_(plan.bias)
         weights = scores.softmax(-1)
         totals = scores.amax(-1).sub_(weights.amax(-1).log_())
-        outputs = self._products(weights.to(value.dtype), values, plan)
+        outputs = self._products(weights.to(value.dtype), values, plan, value.dtype)
 
         shares = totals.take(plan.partials).add_(plan.partials_bias)
         if layer.sinks is None:
@@ -94,13 +97,14 @@ class Decode:
         merged = F.embedding_bag(plan.partials, outputs.float(), per_sample_weights=shares, mode="sum")
         return merged.view(rows, heads, -1).to(value.dtype)
 
-    def _products(self, lines: Tensor, store: Tensor, plan: _Plan) -> Tensor:
+    def _products(self, lines: Tensor, store: Tensor, plan: _Plan, dtype: torch.dtype) -> Tensor:
         """Of each line with its block."""
-        output = lines.new_empty(len(lines), store.shape[-1])
+        output = lines.new_empty(len(lines), store.shape[-1], dtype=dtype)
+        wider: Any = {} if dtype == lines.dtype else {"out_dtype": dtype}
         for shelf, part, own in zip(self._shelves, lines.split(plan.lines), output.split(plan.lines), strict=True):
             blocks = store[shelf.blocks].flatten(0, 1)
             count, inner, outer = blocks.shape
-            torch.bmm(part.view(count, -1, inner), blocks, out=own.view(count, -1, outer))
+            torch.bmm(part.view(count, -1, inner), blocks, **wider, out=own.view(count, -1, outer))
         return output
 
     def _plan(self, heads: int, kv_heads: int, reach: Reach) -> _Plan:
@@ -124,6 +128,19 @@ class Decode:
 
     def _moved(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+
+
+@functools.cache
+def _score_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """fp32, as in the kernels of the update, where a product can give it. Some models' scores need it."""
+    if dtype == torch.float32 or device.type == "cpu":  # there the update rounds them too, as the stock eager one does
+        return dtype
+    line, total = torch.tensor([[[256.0, 1.0]]], dtype=dtype, device=device), torch.empty(1, 1, 1, device=device)
+    with contextlib.suppress(RuntimeError, TypeError):
+        if torch.bmm(line, line.mT, out_dtype=torch.float32, out=total).item() == 256**2 + 1:
+            return torch.float32
+    log.warning("This device rounds attention's scores to 16 bits while decoding. Watch rollout/logprob_gap.")
+    return dtype
 
 
 def _shelf(held: Sequence[tuple[Lease, int]]) -> _Shelf:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import brief
-from trainers.devices import Recorder
+from trainers.devices import Recorder, is_out_of_memory
 from trainers.models.attention import Attend, Layer
 from trainers.models.causal_lm import PackedLM
 
@@ -27,7 +27,7 @@ class Graphs:
     def __init__(self, model: PackedLM, recorder: Recorder) -> None:
         self._model, self._recorder = model, recorder
         self._recordings: dict[int, _Recording] = {}
-        self.has_failed = False
+        self.has_failed = self.lacks_room = False
 
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """As the model's own."""
@@ -44,7 +44,7 @@ class Graphs:
             gap = ((got - due).norm() / due.norm()).item()
             obstacle = None if gap < TOLERANCE else f"their results differ by {gap:.2g}"
         except Exception as error:  # as where a mixture of experts asks the host which to run
-            obstacle = f"recording fails ({brief(error)})"
+            obstacle, self.lacks_room = f"recording fails ({brief(error)})", is_out_of_memory(error)
         if obstacle:
             log.warning(f"Decoding goes on without graphs, with the same result and slower: {obstacle}.")
             self.has_failed, self._recordings = True, {}
