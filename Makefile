@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: train test quick lint bench
+.PHONY: train test quick lint docs bench
 
 train: $(READY)
 	$(BIN)/python -m trainers $(ARGS)
@@ -19,6 +19,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python docs/reference.py > docs/config.md
 
 bench: $(READY)
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from transformers import AutoModelForCausalLM
 
+from docs import reference
 from tests.support import runs, tiny
 
 
@@ -15,12 +16,38 @@ def commands(page):
 
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
-SINGLE_RUNS = [words for page in PAGES for words in commands(page) if words[0][0] not in "-["]
+SINGLE_RUNS = [words for page in PAGES for words in commands(page) if not "".join(words).startswith(("-", "["))]
 
 
 @pytest.mark.parametrize("words", SINGLE_RUNS, ids=" ".join)
 def test_each_command_is_valid(words):
     assert runs.previewed(*words)
+
+
+def test_the_config_reference_is_the_schemas_and_explains_every_key():
+    page = (runs.ROOT / "docs" / "config.md").read_text()
+    assert page == reference.page(), "Run `make docs`."
+    assert all(line.split("|")[3].strip() for line in page.splitlines() if line.startswith("| `"))
+
+
+@pytest.mark.parametrize("page", [*PAGES, runs.ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_algorithm_of_the_page_on_extending(small, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (runs.ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
+    (tmp_path / "restless.py").write_text(code)
+    words = [*small, "algo=grpo", "train.steps=1"]
+    (plain,) = runs.metrics(runs.here(tmp_path / "plain", *words))
+    (own,) = runs.metrics(runs.here(tmp_path / "own", *words, f"algo._target_={tmp_path}/restless.py:Restless"))
+    assert own["actor/likelihood"] < -1 and own["loss"] == pytest.approx(
+        plain["loss"] + 0.01 * own["actor/likelihood"], abs=1e-6
+    )
 
 
 def test_the_pipeline_from_sft_to_dapo(model_folder, rows_file, tmp_path, monkeypatch):

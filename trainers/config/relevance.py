@@ -41,14 +41,17 @@ LAUNCHERS = {
 }
 
 
+def readers_of(key: str) -> set[str]:
+    parts = key.replace("/", ".").split(".")
+    entries = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((READERS[entry] for entry in entries if entry in READERS), KINDS)
+
+
 def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     """Why each key that has no effect has none. `given` are the keys and groups on the command line."""
     idle = {}
     for key in sorted(set(given) - {"algo", "model", "data"}):
-        parts = key.replace("/", ".").split(".")
-        entries = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-        readers = next((READERS[entry] for entry in entries if entry in READERS), KINDS)
-        if config.algo.kind not in readers and ("." not in key or not _is_default(config, key)):
+        if config.algo.kind not in readers_of(key) and ("." not in key or not _is_default(config, key)):
             idle[key] = f"{key} has no effect under algo={config.algo.name}. Leave it out, or change algo."
     for keys, is_met, needed in _needs(config, given):
         for key in keys:
