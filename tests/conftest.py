@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from trainers.config.arguments import VARIABLES
 
 def pytest_configure():
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
     for name in VARIABLES:
         os.environ.pop(name, None)
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and threads that share a core spin
