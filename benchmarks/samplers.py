@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.runs import DEVICE
 from benchmarks.workloads import MODEL, SAMPLES, WORKLOADS
 from trainers.config.schema import Config, TrainConfig
-from trainers.devices import Device
 
 Ids = list[int]
 Sample = Callable[[list[Ids], int], list[Ids]]  # from prompts and a limit to each one's responses in turn
 
-DEVICE = Device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 DTYPE = DEVICE.dtype_for("auto")
 
 
