@@ -14,9 +14,10 @@ from launchers.base import Summary, interrupted
 from launchers.crew import Crew
 from launchers.job import Job
 from launchers.link import Route
-from trainers.config import handoff
-from trainers.config.errors import RunError, interrupt_once_on
+from trainers.config import run_files
+from trainers.config.errors import RunError
 from trainers.config.handoff import Failure
+from trainers.config.signals import interrupt_once_on
 
 NODE_INDEX = '"$SLURM_PROCID"'
 
@@ -36,7 +37,7 @@ def run(job: Job, argv: list[str], nodes: int, say: Callable[[str], None]) -> Su
 
 def outcome_file(job: Job, job_id: str) -> Path:
     """For the launcher that follows the job: it has a `summary` or a `failure`."""
-    return handoff.logs_dir(job.folder) / f"slurm-{job_id}.json"
+    return run_files.logs_dir(job.folder) / f"slurm-{job_id}.json"
 
 
 def main() -> None:
@@ -48,13 +49,13 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     failure = summary = None
-    saved = handoff.saved_steps(job.folder)[-1:]
+    saved = run_files.saved_steps(job.folder)[-1:]
     try:
         summary = run(job, sys.argv[3:], job.config.launcher.nodes or 1, lambda line: print(line.rstrip(), flush=True))
     except RunError as error:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
-        has_saved = handoff.saved_steps(job.folder)[-1:] != saved
+        has_saved = run_files.saved_steps(job.folder)[-1:] != saved
         cause = _requeue(has_saved) if interrupted.is_set() else "Slurm has stopped the job."
         failure = Failure.of(RunError(f"{cause} {interrupt}"))
         if not interrupted.is_set() and _is_requeued():  # as after preemption
@@ -64,10 +65,7 @@ def main() -> None:
         print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
     path = outcome_file(job, os.environ["SLURM_JOB_ID"])
     if path.parent.exists():
-        path.with_suffix(".partial").write_text(
-            json.dumps({"summary": summary, "failure": failure and asdict(failure)})
-        )
-        path.with_suffix(".partial").replace(path)
+        run_files.write_whole(path, json.dumps({"summary": summary, "failure": failure and asdict(failure)}))
     sys.exit(failure.exit_status if failure else 0)
 
 

@@ -8,9 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from launchers.job import Job
-from trainers.config.layout import check_mesh
-from trainers.config.shape import find_shape
-from trainers.config.targets import load_target
 
 Summary = dict[str, Any]  # as in summary.json
 
@@ -25,6 +22,7 @@ class Launcher(ABC):
     """Its constructor checks the launcher's own keys, and reaches no node."""
 
     nodes: int | None = None
+    has_queue = False  # where a sweep's jobs can wait
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -57,16 +55,3 @@ class Launcher(ABC):
         with contextlib.suppress(BrokenPipeError):
             sys.stdout.write(f"{self.prefix}{line}".rstrip() + "\n")  # in one piece, since threads share it
             sys.stdout.flush()
-
-
-def open_launcher(job: Job) -> Launcher:
-    if job.config.command in (
-        "prepare",
-        "tokenize",
-        "preview",
-    ):  # they run where they are typed, whatever will run the training
-        return load_target("command", "launchers.local.Preparing")(job)
-    launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
-    if job.config.command == "train":  # before any wait in a queue
-        check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
-    return launcher

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launchers.job import Job
-from trainers.config import handoff
+from trainers.config import run_files
 from trainers.config.hidden import HIDDEN
 from trainers.config.schema import HardwareConfig
 
@@ -29,7 +29,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
     hw = job.config.hw
     wanted = (hw.network_env if nodes > 1 else {}) | hw.env
     if "TORCH_FR_BUFFER_SIZE" in wanted:
-        wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(handoff.logs_dir(job.folder) / "flight-"))
+        wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(run_files.logs_dir(job.folder) / "flight-"))
     if hw.interface:
         wanted |= {name: hw.interface for name in _INTERFACE_VARIABLES if name not in hw.env}
     added = {}

@@ -6,7 +6,7 @@ from launchers import preview, shell
 from launchers.base import Launcher, Summary
 from launchers.crew import Crew
 from launchers.job import Job
-from launchers.local import route
+from launchers.link import Route
 from trainers.config.errors import ConfigError
 
 NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -17,6 +17,8 @@ class External(Launcher):
         super().__init__(job)
         if job.config.dry_run:
             return
+        if job.number is not None:
+            raise ConfigError("launcher=external joins one run, and cannot sweep. Have the platform start each job.")
         if missing := [name for name in NEEDED if not os.environ.get(name)]:
             raise ConfigError(
                 f"launcher=external joins workers that are already started, and {missing[0]} is not set. "
@@ -34,7 +36,7 @@ class External(Launcher):
         }
 
     def run(self) -> Summary:
-        return Crew(self.job, [route(self.job)], self.say, is_relayed=False, is_joining=True).run()
+        return Crew(self.job, [Route.here(self.job)], self.say, is_relayed=False, is_joining=True).run()
 
 
 def refuse_under_torchrun(job: Job) -> None:

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainers.config import handoff
+from trainers.config import run_files
 from trainers.config.errors import ConfigError
 
 
 def make_logs(folder: Path) -> Path:
     try:
-        handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
+        run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from None
-    return handoff.logs_dir(folder)
+    return run_files.logs_dir(folder)
 
 
 @contextlib.contextmanager
@@ -55,8 +55,7 @@ def close_summary(folder: Path, status: str) -> dict[str, Any]:
     if summary.get("status") == "running":
         summary["status"] = status
         with contextlib.suppress(OSError):
-            (partial := path.with_name(".summary.json.partial")).write_text(json.dumps(summary, indent=2) + "\n")
-            partial.replace(path)
+            run_files.write_whole(path, json.dumps(summary, indent=2) + "\n")
     return summary
 
 
@@ -67,7 +66,7 @@ def discard(folder: Path) -> None:
 
 
 def _token_file(folder: Path) -> Path:
-    return handoff.logs_dir(folder) / "launcher.id"
+    return run_files.logs_dir(folder) / "launcher.id"
 
 
 def _unwritable(folder: Path, error: OSError) -> ConfigError:

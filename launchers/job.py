@@ -30,7 +30,7 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        return Path(str(self.config.output_dir))
+        return self.config.folder
 
     @property
     def python(self) -> str:

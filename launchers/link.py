@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launchers import shell, wire
+from launchers.job import Job
 from trainers.config.errors import ConfigError
 
 Inbox = queue.SimpleQueue[tuple[int, wire.Message]]
@@ -21,6 +22,10 @@ class Route:
     script: str
     nodes: range
     host: str | None = None  # as the user calls it
+
+    @classmethod
+    def here(cls, job: Job) -> "Route":
+        return cls(shell.BASH, shell.node_script(job, "0"), range(1))
 
 
 class Link:

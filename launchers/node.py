@@ -21,7 +21,7 @@ from typing import Any
 
 from launchers import environment, folder, hardware, network, survey, torchrun, wire
 from launchers.job import Job
-from trainers.config import handoff, inputs
+from trainers.config import inputs, run_files
 from trainers.config.errors import RunError
 from trainers.config.handoff import Failure, Mailbox
 
@@ -114,7 +114,7 @@ class Node:
             log = folder.make_logs(job.folder) / f"torchrun-{self._index}.log"
         if self._door:
             self._door.leave_ajar()
-        logs = [log, *(handoff.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
+        logs = [log, *(run_files.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
         if self._index in order["mirrored"]:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
         workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
@@ -122,7 +122,7 @@ class Node:
         summary = folder.close_summary(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
         if not has_failed:
             is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)
-            self._send("done", summary=summary, is_interrupted=is_cut, saved=handoff.saved_steps(job.folder)[-1:])
+            self._send("done", summary=summary, is_interrupted=is_cut, saved=run_files.saved_steps(job.folder)[-1:])
 
     def _environment(self, order: wire.Message) -> dict[str, str]:
         hw = self._job.config.hw

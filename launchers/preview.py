@@ -1,61 +1,23 @@
 """dry_run=true."""
 
-import copy
 import os
-
-import psutil
 
 from launchers import environment, shell, torchrun
 from launchers.base import Launcher
 from launchers.job import Job
-from trainers.config import memory
+from trainers.config import fit
 from trainers.config.hidden import HIDDEN, is_secret
-from trainers.config.layout import check_mesh, describe
-from trainers.config.relevance import ONLINE
-from trainers.config.shape import find_shape
 
 
 def show(launcher: Launcher) -> None:
-    job = launcher.job
-    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes, **memory_facts(launcher)}
+    job, estimate = launcher.job, fit.forecast(launcher.job.config, launcher.devices)
+    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes, **estimate}
     for label, text in facts.items():
         launcher.say(f"# {label}: {shell.quote(text) if not text.isprintable() else text}")
     for title, text in launcher.preview().items():
         launcher.say("")
         for line in [f"# --- {title}", *text.splitlines()]:
             launcher.say(line)
-
-
-def memory_facts(launcher: Launcher) -> dict[str, str]:
-    """By the profile's typical device, and by the keys where the data would tell the lengths."""
-    config = copy.deepcopy(launcher.job.config)
-    hw, data = config.hw, config.data
-    if config.command != "train" or config.algo.kind == "custom":
-        return {}
-    if hw.vendor == "auto":
-        return {"memory": "not estimated under hw=auto; name a profile, such as hw=cuda8"}
-    if not (shape := find_shape(config.model, may_ask_hub=True)):
-        return {"memory": "not estimated, since the model's config.json cannot be had"}
-    devices = launcher.devices or hw.devices or 1
-    check_mesh(config.engine, launcher.devices, shape)
-    gib = hw.memory_gib or hw.typical_gib or psutil.virtual_memory().total / (hw.devices or 1) / memory.GIB
-    is_online = config.algo.kind in ONLINE
-    longest = (
-        (data.max_length or 512) + config.rollout.max_new_tokens
-        if is_online
-        else data.max_length or min(shape.context or 4096, 4096)
-    )
-    precision = config.train.precision.replace("auto", "fp32" if hw.device == "cpu" else "bf16")
-    line, warning = memory.settle(
-        memory.Load(
-            config, shape, longest, max(devices, config.engine.tp * config.engine.pp), precision, gib * memory.GIB
-        )
-    )
-    facts = {
-        "engine": f"{describe(config.engine)} on {devices} x {hw.vendor}",
-        "memory": f"{line}, for sequences of {longest} tokens",
-    }
-    return facts | ({"warning": warning} if warning else {})
 
 
 def on_each_node(job: Job, nodes: int) -> dict[str, str]:

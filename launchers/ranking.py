@@ -1,6 +1,7 @@
 """How a sweep's jobs ended, and their closing table."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,10 @@ class Result:
     goal: str
     summary: Summary = field(default_factory=dict)
     error: RunError | None = None
+
+    def fail(self, error: RunError) -> None:
+        self.error = error
+        sys.stderr.write(f"Job {self.number} failed: {error}\n")
 
     @property
     def value(self) -> float | None:

@@ -5,7 +5,7 @@ import re
 
 from launchers import shell
 from launchers.job import Job
-from trainers.config import handoff
+from trainers.config import run_files
 from trainers.config.errors import ConfigError
 
 CPUS_PER_DEVICE = 4
@@ -13,26 +13,14 @@ REQUEUE_SECONDS = 30
 LOG = "logs/slurm.log"
 # The launcher depends on its own values for these.
 _RESERVED = {
-    "nodes",
-    "ntasks",
-    "ntasks-per-node",
-    "output",
-    "error",
-    "open-mode",
-    "chdir",
-    "export",
-    "wrap",
-    "array",
-    "wait",
-    "signal",
-    "test-only",
-    "clusters",
-}
+    "nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "chdir", "export", "wrap", "array", "wait",
+    "signal", "test-only", "clusters",
+}  # fmt: skip
 
 
 def script(job: Job, srun: list[str]) -> str:
     """To be submitted from the run's folder, so that no path of the user's is in a directive."""
-    job_file = shell.quote(str(handoff.logs_dir(job.folder) / "job.json"))
+    job_file = shell.quote(str(run_files.logs_dir(job.folder) / "job.json"))
     arguments = f'-m launchers.allocation {job_file} "$unsourced" {shell.join(srun)}'
     ignore = "trap '' USR1  # the warning of the time limit, until Python can take it"
     keep = "exec {unsourced}< <(env -0)  # for srun, since each node sources the set-up scripts itself"

@@ -11,29 +11,23 @@ from pathlib import Path
 from launchers import allocation, folder, preview, sbatch, shell
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
-from trainers.config import handoff
+from trainers.config import run_files
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.handoff import Failure
 
 LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
 NFS_SECONDS = 65  # for which a client may show a folder as it was
 _ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "TIMEOUT",
-    "PREEMPTED",
-}
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED",
+}  # fmt: skip
 
 
 class Slurm(Launcher):
+    has_queue = True
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._logs, settings = handoff.logs_dir(job.folder), job.config.launcher
+        self._logs, settings = run_files.logs_dir(job.folder), job.config.launcher
         self._allocated = _allocated_nodes()
         self.nodes: int = settings.nodes or self._allocated or 1
         self._srun = allocation.srun(self.nodes)

@@ -1,10 +1,8 @@
-"""The Hydra launcher behind -m: checks every job, then starts each as soon as its launcher has room."""
+"""The Hydra launcher behind -m: checks every job, runs them, and shows how they compare."""
 
 import contextlib
 import json
 import re
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -16,12 +14,14 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from launchers import preview
-from launchers.base import Launcher, interrupted, open_launcher
+from launchers.base import interrupted
+from launchers.batch import run_all
+from launchers.dispatch import open_launcher
 from launchers.job import Job, in_sweep, make_job
 from launchers.ranking import Result, aligned, table
 from trainers.config import objective
 from trainers.config.arguments import key_of
-from trainers.config.errors import ConfigError, RunError, brief
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.hidden import HIDDEN, is_secret
 from trainers.config.relevance import refuse_idle
 
@@ -46,7 +46,7 @@ class SweepLauncher(HydraLauncher):
             except ConfigError as error:
                 if not (initial_job_idx and self._is_search):
                     raise
-                _record(results[-1], error)  # a search has drawn a value that is not valid
+                results[-1].fail(error)  # a search has drawn a value that is not valid
         if not initial_job_idx:
             refuse_idle([launcher.job.idle_keys for launcher in launchers.values()])
         self.results.extend(results)
@@ -59,7 +59,7 @@ class SweepLauncher(HydraLauncher):
             raise SystemExit(0)
         self._note_settings(results)
         try:
-            _run_all(planned)
+            run_all(planned)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(
                 "" if self._is_search else f"To go on, rerun with output_dir={self._folder}"
@@ -97,8 +97,6 @@ class SweepLauncher(HydraLauncher):
         with open_dict(composed):
             del composed["hydra"]
         job = in_sweep(make_job(composed, overrides, self._folder / str(number)), number)
-        if job.config.launcher.name == "external" and not job.config.dry_run:
-            raise ConfigError("launcher=external joins one run, and cannot sweep. Have the platform start each job.")
         if self._is_search and job.config.launcher.detach:
             raise ConfigError("A search needs each job's result to choose the next. Leave out launcher.detach.")
         return job
@@ -151,40 +149,3 @@ def _remove_record(folder: Path) -> None:
     with contextlib.suppress(OSError):
         (folder / "multirun.yaml").unlink(missing_ok=True)
         folder.rmdir()  # if it is empty, so that a mistake leaves nothing behind
-
-
-def _run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
-    kinds = dict.fromkeys(type(launcher) for launcher, _ in planned)
-    turns = {kind: kind.turns([launcher for launcher, _ in planned if type(launcher) is kind]) for kind in kinds}
-    ends: list[threading.Event] = []  # not Thread.join, which Ctrl-C can leave believing that the thread has ended
-    try:
-        # Queues first: a job that waits for room here must not keep them from being filled.
-        for launcher, result in sorted(planned, key=lambda pair: pair[0].job.config.launcher.name != "slurm"):
-            turns[type(launcher)](launcher, held := contextlib.ExitStack())
-            launcher.prefix = f"[{result.number}] "
-            launcher.say(f"Job {result.number}: {result.settings}")
-            ends.append(threading.Event())
-            held.callback(ends[-1].set)
-            threading.Thread(target=_run, args=[launcher, result, held], daemon=True).start()
-        for end in ends:
-            end.wait()
-    except KeyboardInterrupt:
-        interrupted.set()
-        for end in ends:
-            end.wait()
-        raise
-
-
-def _run(launcher: Launcher, result: Result, held: contextlib.ExitStack) -> None:
-    with held:
-        try:
-            result.summary = launcher.run()
-        except KeyboardInterrupt:
-            result.summary = {"status": "interrupted"}
-        except Exception as error:  # one job's fault, of whatever kind, must not stop the rest
-            _record(result, error if isinstance(error, RunError) else RunError(brief(error)))
-
-
-def _record(result: Result, error: RunError) -> None:
-    result.error = error
-    sys.stderr.write(f"Job {result.number} failed: {error}\n")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from trainers.config import handoff
+from trainers.config import signals
 from trainers.config.errors import Crash
 from trainers.config.handoff import Failure, Mailbox
 
@@ -46,7 +46,7 @@ class Workers:
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
                 start_new_session=True,  # so that a signal reaches it once, from here
-                preexec_fn=functools.partial(handoff.die_with_parent, signal.SIGTERM),
+                preexec_fn=functools.partial(signals.die_with_parent, signal.SIGTERM),
             )
 
     @property
@@ -66,7 +66,7 @@ class Workers:
     def abort(self) -> None:
         if not self._is_aborted:
             self._is_aborted = True
-            self._signal(handoff.ABORT, ABORT_SECONDS)
+            self._signal(signals.ABORT, ABORT_SECONDS)
 
     def poll(self) -> list[Failure]:
         """The failures since the last call. The first aborts the other workers."""

@@ -3,16 +3,16 @@
 import pytest
 
 from tests.support import runs
-from trainers.algorithms.online import pass_at
+from trainers.algorithms.statistics import pass_at
+from trainers.commands import evaluate, preview
 from trainers.config.errors import ConfigError
-from trainers.evaluating import evaluate, preview
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 
 def call(command, folder, *words):
-    job = runs.prepare(folder, [command.__name__, *words])
+    job = runs.prepare(folder, [command.__name__.rpartition(".")[2], *words])
     job.folder.mkdir(exist_ok=True)
-    command(job.config, job.folder, runs.CPU, Peers(), {})
+    command.run(job.config, runs.CPU, Peers(), {})
     return job.folder
 
 

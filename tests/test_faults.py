@@ -12,10 +12,10 @@ import torch
 
 from tests.support import cluster, faults, runs
 from trainers.algorithms.next_token import NextToken
+from trainers.commands import train
 from trainers.config.errors import RunError
-from trainers.config.handoff import saved_steps
-from trainers.peers import Peers
-from trainers.run import train
+from trainers.config.run_files import saved_steps
+from trainers.ranks.peers import Peers
 
 launch = pytest.mark.launch
 
@@ -28,7 +28,7 @@ def test_kills_at_random_moments_lose_nothing(small, tmp_path):
     step_seconds = runs.metrics(whole)[-1]["timing/all"]
     for attempt in range(8):
         before = saved_steps(folder)
-        child = multiprocessing.get_context("fork").Process(target=train, args=(config, folder, runs.CPU, Peers()))
+        child = multiprocessing.get_context("fork").Process(target=train.run, args=(config, runs.CPU, Peers(), {}))
         child.start()
         while child.is_alive() and saved_steps(folder)[-1:] == before[-1:]:  # so that each attempt gets somewhere
             time.sleep(0.001)

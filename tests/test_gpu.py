@@ -10,7 +10,7 @@ from tests.models.test_fast_path import gradients, make_samples
 from tests.rollout.test_sampler import STOPS, requests
 from tests.support import runs, tiny
 from trainers.config.schema import Config, TrainConfig
-from trainers.devices import Device
+from trainers.devices import device_at
 from trainers.models.block_sparse import BlockSparseAttention
 from trainers.models.paths import choose_path
 from trainers.rollout.base import Sampling
@@ -18,7 +18,7 @@ from trainers.rollout.builtin import BuiltinSampler
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
-GPU = Device(torch.device("cuda", 0))
+GPU = device_at(torch.device("cuda", 0))
 CASES = ["llama", "qwen3", "mistral_window", "gemma2_soft_caps"]
 
 

@@ -3,7 +3,8 @@
 import signal
 import sys
 
-from trainers.config.errors import RunError, interrupt_once_on
+from trainers.config.errors import RunError
+from trainers.config.signals import interrupt_once_on
 from trainers.config.usage import usage
 
 
@@ -13,7 +14,7 @@ def main() -> None:
         return
     interrupt_once_on(signal.SIGTERM)
     try:
-        from trainers.command import run  # Hydra is slow to import, and --help does without it
+        from trainers.cli import run  # Hydra is slow to import, and --help does without it
 
         run(sys.argv[1:])
     except RunError as error:

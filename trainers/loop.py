@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from trainers.algorithms.base import Algorithm, CannotLearn, Context
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.context import Context
 from trainers.checkpoint.export import export
 from trainers.checkpoint.store import Checkpoints
+from trainers.config.errors import CannotLearn
 from trainers.engines.base import ACTOR, Engine
 from trainers.engines.schedule import learning_rate
-from trainers.peers import Stop
-from trainers.reporting.sink import Metrics, Sink
+from trainers.ranks.peers import Stop
+from trainers.reporting.base import Metrics, Sink
 
 
 @dataclass
@@ -51,10 +53,11 @@ class Loop:
         self._finish()
 
     def _step(self, step: int) -> Metrics:
-        context, timer = self.context, self.context.timer
+        context, timer, roster = self.context, self.context.timer, self.context.peers.roster
         lr = learning_rate(context.config.optim, step, self.steps)
         results = []
-        timer.take(), context.peers.take_waited()  # an evaluation's time belongs to no step
+        timer.take()  # an evaluation's time belongs to no step
+        roster.take_waited()
         with timer("all"):
             for update in self.algorithm.batches(self.engine, step):
                 with timer("update"):
@@ -62,7 +65,7 @@ class Loop:
                 results.append(_for_role(update.role, result))
         measured = {"loss": 0.0, "grad_norm": 0.0, "timing/update": 0.0} | _means(results) | timer.take()
         peaks, waits = zip(
-            *context.peers.world.gather((context.device.peak_bytes(), context.peers.take_waited())), strict=True
+            *context.peers.world.gather((context.device.peak_bytes(), roster.take_waited())), strict=True
         )
         return self.algorithm.metrics(measured) | {
             "lr": lr,
@@ -74,7 +77,7 @@ class Loop:
         }
 
     def _evaluate_and_report(self) -> None:
-        self.context.steps[:] = self.done, self.steps
+        self.context.steps = self.done, self.steps
         every = self.context.config.eval.every
         is_due = self.done in (0, self.steps) or (every and self.done % every == 0)
         if self.unreported is not None:

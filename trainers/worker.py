@@ -4,6 +4,7 @@ import contextlib
 import errno
 import faulthandler
 import gc
+import importlib
 import io
 import logging
 import os
@@ -11,14 +12,14 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from trainers.config import handoff
+from trainers.config import run_files, signals
 from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
 
+_UNWATCHED = ("doctor", "tokenize")  # they show no progress as they go
 _BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error", re.IGNORECASE)
 
 
@@ -33,14 +34,14 @@ class Worker:
 
     def main(self) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to save
-        signal.signal(handoff.ABORT, _abort)
+        signal.signal(signals.ABORT, _abort)
         self._mailbox.sign_in(self._rank)
         try:
             self._work()
         except (KeyboardInterrupt, Aborted):
             self._end(128 + signal.SIGINT)
         except (Exception, SystemExit) as error:
-            for number in (signal.SIGTERM, handoff.ABORT):
+            for number in (signal.SIGTERM, signals.ABORT):
                 signal.signal(number, signal.SIG_IGN)
             with contextlib.suppress(OSError):
                 traceback.print_exc()
@@ -50,38 +51,24 @@ class Worker:
     def _work(self) -> None:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
         gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
-        from trainers.devices import Device
-        from trainers.peers import Peers
-        from trainers.watchdog import watch
+        from trainers.devices import claim_device
+        from trainers.ranks.peers import Peers
+        from trainers.ranks.roster import Roster
+        from trainers.ranks.watchdog import watch
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        peers = Peers.connect(config.hw)
+        peers = Peers(Roster.connect(config.hw.timeout_minutes * 60))
         config.output_dir = peers.ask_first(lambda: config.output_dir)  # a platform's workers each thought of one
-        folder = Path(str(config.output_dir))
-        self._open_log(folder)
-        device = Device.open(config.hw.device, *local)
-        if config.command == "doctor":
-            from trainers.doctor import examine  # it must do without the libraries that it finds missing
-
-            gc.enable()
-            examine(config, device, peers)
-        elif config.command == "tokenize":
-            from trainers.tokenizing import tokenize
-
-            gc.enable()
-            tokenize(config, device)
-        else:
-            from trainers.evaluating import evaluate, preview
-            from trainers.run import prepare, train
-
-            gc.freeze()
-            gc.enable()
-            watch(peers, self._fail)
-            commands: dict[str, Callable[..., None]] = {
-                one.__name__: one for one in (train, prepare, preview, evaluate)
-            }
-            commands[config.command](config, folder, device, peers, notes)
+        self._open_log(config.folder)
+        device = claim_device(config.hw.device, *local)
+        # No other command's module, since `doctor` must do without the libraries that it finds missing.
+        command = importlib.import_module(f"trainers.commands.{config.command}")
+        gc.freeze()
+        gc.enable()
+        if config.command not in _UNWATCHED:
+            watch(peers.roster, self._fail)
+        command.run(config, device, peers, notes)
         peers.leave()
 
     def _failure(self, error: BaseException) -> Failure:
@@ -90,9 +77,8 @@ class Worker:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return Failure.of(RunError(f"The disk is full ({brief(error)}). Make room, and run the command again."))
         where = f"\nIts traceback is in {self._log}" if self._log else ""
-        return Failure.of(
-            Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), bool(_BROKEN_LINK.search(brief(error)))
-        )
+        is_echo = bool(_BROKEN_LINK.search(brief(error)))
+        return Failure.of(Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), is_echo)
 
     def _fail(self, failure: Failure) -> NoReturn:
         try:
@@ -111,14 +97,14 @@ class Worker:
     def _open_log(self, folder: Path) -> None:
         from trainers.reporting.console import Notices
 
-        handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
-        self._log = handoff.rank_log(folder, self._rank)
+        run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
+        self._log = run_files.rank_log(folder, self._rank)
         with self._log.open("a") as file:
             os.dup2(file.fileno(), sys.stderr.fileno())
             if self._rank > 0:
                 os.dup2(file.fileno(), sys.stdout.fileno())
         faulthandler.enable()
-        faulthandler.register(handoff.ABORT, chain=True)  # shows where it was, even if Python never runs again
+        faulthandler.register(signals.ABORT, chain=True)  # shows where it was, even if Python never runs again
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A response that the terminal cannot show must not end the run.
             sys.stdout.reconfigure(errors="replace", line_buffering=True)
@@ -135,5 +121,5 @@ def _abort(*_: object) -> None:
 
 
 if __name__ == "__main__":
-    handoff.die_with_parent()
+    signals.die_with_parent()
     Worker(Mailbox(Path(sys.argv[1]))).main()

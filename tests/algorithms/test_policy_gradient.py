@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import runs, tiny
-from trainers.algorithms.base import CannotLearn
+from trainers.config.errors import CannotLearn
 
 DAPO = {"low": 0.2, "high": 0.28, "dual": 10, "kl": 0, "buffer": 2, "aggregation": "token-mean"}
 GRPO = {"low": 0.2, "high": 0.2, "dual": 3, "kl": 0.001, "buffer": 0, "aggregation": "seq-mean-token-mean"}

@@ -9,11 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import runs, tiny
+from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
 from trainers.data.corpus import Blend, Windows
 from trainers.data.indexed import Indexed
 from trainers.models.files import sentencepiece_tokenizer
-from trainers.tokenizing import tokenize
+from trainers.ranks.peers import Peers
 
 # A folder with a real data set that Megatron's own tools made, in megatron/ag_news_prompt_inputs_document.
 REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))
@@ -96,7 +97,7 @@ def test_tokenize_writes_what_pretraining_on_the_text_reads(pretrain, tmp_path):
     (tmp_path / "text" / "a.txt").write_bytes(long.replace("\n", "\r\n").encode("utf-16"))
     tiny.write_rows(tmp_path / "text" / "b.jsonl", [{"text": "1+2"}, {"text": "abc"}])
     on_text = [*pretrain, "data=file", f"data.train={tmp_path / 'text'}"]
-    tokenize(runs.job("tokenize", *on_text, f"output_dir={tmp_path / 'out'}").config, runs.CPU)
+    tokenize.run(runs.job("tokenize", *on_text, f"output_dir={tmp_path / 'out'}").config, runs.CPU, Peers(), {})
     written, tokenizer = (
         Indexed.open(tmp_path / "out" / "train"),
         AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer"),

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import runs, tiny
 from trainers.checkpoint import files
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.handoff import saved_steps
+from trainers.config.run_files import saved_steps
 
 
 @pytest.mark.parametrize(

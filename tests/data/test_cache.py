@@ -7,12 +7,12 @@ import datasets
 import pytest
 
 from tests.support import runs, tiny
-from trainers import run
+from trainers.commands import prepare
 from trainers.config.errors import ConfigError
 from trainers.data.cache import Cache
 from trainers.data.demonstrations import Demonstrator
 from trainers.models import files
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_rows_are_tokenized_again_only_when_their_tokens_could_differ(sft, rows_
 
     def encoded(*words):
         calls.clear()
-        run.prepare(runs.job(*sft, f"data.train={path}", *words).config, tmp_path, runs.CPU, Peers(), {})
+        prepare.run(runs.job(*sft, f"data.train={path}", *words).config, runs.CPU, Peers(), {})
         return len(calls)
 
     path.write_text(rows_file.read_text())
@@ -70,7 +70,7 @@ def test_after_prepare_a_run_does_not_ask_the_hub(common, model_folder, reward_m
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *rest, **options: load(str(repository), *rest, **options))
     words = [*(word for word in common if not word.startswith("data")), "data=gsm8k", "rollout.max_new_tokens=4"]
     words += ["algo=ppo", "model.path=a/policy", "algo.critic_path=a/scorer", "reward=model", "reward.path=a/scorer"]
-    run.prepare(runs.job("prepare", *words).config, tmp_path, runs.CPU, Peers(), {})
+    prepare.run(runs.job("prepare", *words).config, runs.CPU, Peers(), {})
     assert {(name, "model*.safetensors") for name in folders} <= fetched
     monkeypatch.setattr(files.huggingface_hub, "snapshot_download", None)
     monkeypatch.setattr(datasets, "load_dataset", None)

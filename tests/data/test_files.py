@@ -13,12 +13,13 @@ import pytest
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data import files
 from trainers.data.cache import Cache
 from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstrator
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompter
+from trainers.data.readers import objects, tables
+from trainers.data.readers import text as reading
 from trainers.data.sources import open_source
 from trainers.data.turns import Turns
 
@@ -143,7 +144,8 @@ def test_random_text_survives_every_form(seed, tmp_path):
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )
 def test_a_broken_file_is_named_with_its_line_and_the_cause(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "ROW_CHARACTERS", 100_000)
+    for module in (objects, tables, reading):
+        monkeypatch.setattr(module, "ROW_CHARACTERS", 100_000)
     with pytest.raises(ConfigError, match=message):
         read(write(tmp_path / name, content))
 

@@ -12,7 +12,7 @@ from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.engines.schedule import learning_rate
 from trainers.models.paths import choose_path
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 SAMPLES = [Sample(np.arange(5, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
 OTHER = [Sample(np.arange(6, 9), np.arange(9, 12), np.ones(3, dtype=bool))]

@@ -5,10 +5,9 @@ import json
 import pytest
 import torch
 
-from launchers import preview
-from launchers.base import open_launcher
+from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
-from trainers.config import deepspeed_json
+from trainers.config import deepspeed_json, fit
 from trainers.config.errors import ConfigError
 from trainers.config.shape import Shape, find_shape
 from trainers.config.usage import groups
@@ -16,7 +15,8 @@ from trainers.engines.offload import on_host
 
 
 def facts(*words):
-    return preview.memory_facts(open_launcher(runs.job(*words, "dry_run=true")))
+    launcher = open_launcher(runs.job(*words, "dry_run=true"))
+    return fit.forecast(launcher.job.config, launcher.devices)
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3", "qwen3_moe", "gpt2", "qwen2_moe_window_in_mask"])
@@ -72,7 +72,7 @@ def test_each_recipe_renders_and_fits_its_hardware(name):
     job = runs.make_job(runs.composed(f"experiment={name}", "dry_run=true"), [])
     launcher = open_launcher(job)
     assert "torch.distributed.run" in str(launcher.preview()) and not job.idle_keys
-    assert preview.memory_facts(launcher).keys() == {"engine", "memory"}
+    assert fit.forecast(launcher.job.config, launcher.devices).keys() == {"engine", "memory"}
 
 
 @pytest.mark.parametrize(

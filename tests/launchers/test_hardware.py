@@ -12,7 +12,7 @@ from launchers import environment, hardware
 from tests.support import hccl, runs
 from trainers.config.compose import to_dict
 from trainers.config.errors import ConfigError
-from trainers.devices import Device
+from trainers.devices import device_at
 
 
 def settled(monkeypatch, found, *words):
@@ -105,7 +105,7 @@ def test_a_library_is_looked_up():
 
 
 def test_the_group_outlasts_hccls_own_timeout(monkeypatch):
-    npu = Device(type("Place", (), {"type": "npu"})())
+    npu = device_at(type("Place", (), {"type": "npu"})())
     assert npu.group_timeout(1200) > 1836 and runs.CPU.group_timeout(1200) == 1200
 
 

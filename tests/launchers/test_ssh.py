@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import faults, runs
 from trainers.config.errors import ConfigError
-from trainers.config.handoff import saved_steps
+from trainers.config.run_files import saved_steps
 
 on_cluster = pytest.mark.launch
 

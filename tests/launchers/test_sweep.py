@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from launchers import local
-from launchers.base import open_launcher
+from launchers.crew import Crew
+from launchers.dispatch import open_launcher
 from tests.support import runs
 
 # Trains nothing, and so lets a search of many trials take seconds.
@@ -50,7 +51,7 @@ def test_jobs_run_side_by_side_and_a_failure_stops_no_other(small, witness):
 
 
 def test_jobs_get_disjoint_devices_and_ports_and_wait_for_them(monkeypatch):
-    monkeypatch.setattr(local.Crew, "look", lambda _: [SimpleNamespace(vendor="cuda", devices=8)])
+    monkeypatch.setattr(Crew, "look", lambda _: [SimpleNamespace(vendor="cuda", devices=8)])
     launchers = [open_launcher(runs.job("hw=cuda1", f"hw.devices={n}", "launcher.port=9000")) for n in (4, 2, 2, 3)]
     take, held = local.Local.turns(launchers), [contextlib.ExitStack() for _ in launchers]
     for pair in zip(launchers[:3], held, strict=False):

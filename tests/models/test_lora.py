@@ -9,24 +9,23 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support import runs, tiny
-from trainers.algorithms.base import Context
+from trainers.algorithms.context import Context
 from trainers.algorithms.ppo import PPO
 from trainers.checkpoint.files import TensorReader
 from trainers.config.errors import ConfigError
 from trainers.data.sample import Sample
 from trainers.engines.ddp import DDPEngine
-from trainers.models import lora
+from trainers.models import lora, merging
 from trainers.models.causal_lm import PackedLM
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 from trainers.rollout.base import Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
-from trainers.timing import Timer
 
 PROMPT, RESPONSE = np.arange(5, 12), np.arange(12, 20)
 
 
 def context(folder, *overrides):
-    return Context(runs.prepare(folder, overrides).config, folder, runs.CPU, Peers(), Timer(runs.CPU))
+    return Context(runs.prepare(folder, overrides).config, runs.CPU, Peers())
 
 
 def log_probs(model):
@@ -137,7 +136,7 @@ def test_all_roles_share_one_base_which_sampling_never_touches(overrides, small,
 
 def test_without_room_to_merge_it_samples_unmerged_with_a_notice(sft, adapter, tmp_path, caplog):
     model = context(tmp_path, *sft, f"model.lora.init={adapter}").model.policy(1.0, 64).load()
-    with lora.merged(model.stock, free_bytes=100):
+    with merging.merged(model.stock, free_bytes=100):
         assert lora.adapted_layers(model.stock) and "no room" in caplog.text
 
 
@@ -207,5 +206,5 @@ def test_merging_in_bf16_keeps_changes_below_half_a_step(sft, tmp_path):
     torch.nn.init.ones_(layer.base_layer.weight)
     torch.nn.init.ones_(layer.lora_A["default"].weight)
     torch.nn.init.constant_(layer.lora_B["default"].weight, 2**-9)  # a quarter of the step above 1
-    with lora.merged(stock, free_bytes=2**40):
+    with merging.merged(stock, free_bytes=2**40):
         assert (stock.model.layers[0].mlp.up_proj.weight.float() - 1).mean().item() == pytest.approx(2**-9, rel=0.15)

@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import runs, tiny
 from trainers.reporting import console
+from trainers.reporting.base import Example
 from trainers.reporting.chart import Chart
-from trainers.reporting.sink import Example
 
 NAMES = """
     step loss grad_norm lr tokens timing/all timing/update update_tps world_size global_batch_size memory/peak_gib

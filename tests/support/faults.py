@@ -80,7 +80,7 @@ class SignalledLate(Supervised):
     """The first rank is asked to stop in its second step, and the second only when both have saved."""
 
     def batches(self, engine, step):
-        self.context.peers._exchange_stop = lambda: False  # as when the save is over before the next beat
+        self.context.peers.roster._exchange_stop = lambda: False  # as when the save is over before the next beat
         if step == 2 and not is_second():
             os.kill(os.getpid(), signal.SIGTERM)
         return super().batches(engine, step)

@@ -5,21 +5,22 @@ import sys
 from pathlib import Path
 
 from tests.support import hccl
+from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.config.handoff import Mailbox
-from trainers.devices import Device
-from trainers.peers import Peers
-from trainers.run import train
+from trainers.devices import claim_device
+from trainers.ranks.peers import Peers
+from trainers.ranks.roster import Roster
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
     configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
-    peers = Peers.connect(configs[0].hw)
+    peers = Peers(Roster.connect(configs[0].hw.timeout_minutes * 60))
     for config in configs:
         print(folder := Path(config.output_dir), flush=True)
         logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]
         try:
-            train(config, folder, Device.open("cpu", peers.rank, peers.size), peers)
+            train.run(config, claim_device("cpu", peers.rank, peers.size), peers, {})
         except RunError as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
     peers.leave()

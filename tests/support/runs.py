@@ -17,18 +17,18 @@ import yaml
 from safetensors.torch import load_file
 
 from launchers import environment, hardware, torchrun
-from launchers.base import open_launcher
+from launchers.dispatch import open_launcher
 from launchers.job import make_job
-from trainers.config import arguments, compose, handoff
+from trainers.commands import train
+from trainers.config import arguments, compose, run_files
 from trainers.config.handoff import Mailbox
 from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
-from trainers.devices import Device
-from trainers.peers import Peers
-from trainers.run import train
+from trainers.devices import device_at
+from trainers.ranks.peers import Peers
 
 ROOT = CONF_DIR.parent
-CPU = Device(torch.device("cpu"))
+CPU = device_at(torch.device("cpu"))
 
 
 def reward(name):
@@ -58,7 +58,7 @@ def previewed(*overrides):
 
 def here(folder, *overrides):
     """Train in this process, and return the folder."""
-    train(prepare(folder, overrides).config, folder, CPU, Peers())
+    train.run(prepare(folder, overrides).config, CPU, Peers(), {})
     return folder
 
 
@@ -86,7 +86,7 @@ def on_ranks(ranks, runs):
 
 def prepare(folder, overrides):
     made = job(*overrides, f"output_dir={folder}")
-    handoff.logs_dir(folder).mkdir(parents=True, exist_ok=True)
+    run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
     hardware.settle(made.config)
     return made
 

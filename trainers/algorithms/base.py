@@ -5,62 +5,16 @@ import functools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from trainers.config.errors import ConfigError, RunError
-from trainers.config.schema import Config
+from trainers.algorithms.context import Context
+from trainers.config.errors import ConfigError
 from trainers.config.shape import Shape
-from trainers.data.cache import Cache
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import check_vocabulary
-from trainers.data.table import Encoding
-from trainers.devices import Device
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.saving import save_language_model
-from trainers.models.source import ModelSource
-from trainers.peers import Peers
+from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
-from trainers.reporting.sink import Example
-from trainers.timing import Timer
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Context:
-    config: Config
-    folder: Path
-    device: Device
-    peers: Peers
-    timer: Timer
-    steps: list[int] = field(default_factory=lambda: [0, 0])  # taken so far, and in all; the loop keeps it
-
-    @property
-    def cache(self) -> Cache:
-        return Cache(is_preparing=self.config.command == "prepare")
-
-    def release(self) -> None:
-        """Once an engine has the models."""
-        if "model" in vars(self):
-            self.model.release()
-
-    def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
-        """The tokenized rows of `data.train` or `data.eval`."""
-        data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
-        table = Mixture.of(data, split, encoding, self.cache, limit)
-        check_vocabulary(table, self.model.vocabulary)
-        return table
-
-    @functools.cached_property
-    def model(self) -> ModelSource:
-        """The language model, for algorithms that train one."""
-        return ModelSource(self.config.model, self.config.seed, self.device, self.cache)
-
-
-class CannotLearn(RunError):
-    """Raised on all ranks at once, before a step has changed anything. The run is saved and stopped."""
 
 
 class Algorithm(ABC):

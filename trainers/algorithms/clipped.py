@@ -8,14 +8,15 @@ from torch import Tensor
 
 from trainers.algorithms.advantages import overlong_penalty
 from trainers.algorithms.losses import policy_loss, sequence_mean, weigh
-from trainers.algorithms.online import OnlineAlgorithm, spread
+from trainers.algorithms.online import OnlineAlgorithm
 from trainers.algorithms.rollouts import Group
-from trainers.config.memory import remedies
+from trainers.algorithms.statistics import spread
+from trainers.config.fit import remedies
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, share
 from trainers.engines.base import ACTOR, DoesNotFit, Engine, Role
 from trainers.models.causal_lm import Scores
-from trainers.reporting.jsonl import write_rollouts
+from trainers.reporting.records import write_rollouts
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainers.algorithms.base import Algorithm, Context
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.config.targets import instantiate, load_target
 from trainers.data.loader import Batch, Batcher, is_iterable, load_in_order, seed_all

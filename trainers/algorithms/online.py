@@ -1,4 +1,4 @@
-"""What all algorithms that learn from their own samples share: prompts, rollouts, evaluation, statistics."""
+"""What all algorithms that learn from their own samples share: prompts, rollouts and evaluation."""
 
 import dataclasses
 import itertools
@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from trainers.algorithms.base import Algorithm, CannotLearn, Context
-from trainers.algorithms.rollouts import Group, Rollouts, count_failures, mean_parts
+from trainers.algorithms import statistics
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.context import Context
+from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
-from trainers.config.compose import parts_of
+from trainers.config.errors import CannotLearn
 from trainers.data.chat import Chat
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompt, Prompter, check_prompts
 from trainers.data.sources import source_name
 from trainers.engines.base import Engine, Role
 from trainers.reporting.preview import Preview
+from trainers.rewards.scorers import describe
 from trainers.rollout.base import Sampling
 
 log = logging.getLogger(__name__)
@@ -61,14 +64,13 @@ class OnlineAlgorithm(Algorithm):
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
-        train, reward = config.train, config.reward
-        mix = " + ".join(f"{part.weight:g} x {name}" for name, part in parts_of(reward).items())
+        train = config.train
         updates = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
         updates *= config.algo.epochs_per_rollout
         return {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
-            "reward": mix or reward.function or reward.path or reward.name,
+            "reward": describe(config.reward),
             "batch": f"{train.batch_size} prompt{'s' * (train.batch_size > 1)} x {config.rollout.samples} responses, "
             f"{updates} update{'s' * (updates > 1)} a step",
             "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",
@@ -96,14 +98,14 @@ class OnlineAlgorithm(Algorithm):
         self.examples = [self.rollouts.example(group) for group in seen[:EXAMPLES]]
         if not self._held_out:
             self.example = self.examples[0]
-        self.step_metrics = _lengths(kept) | {
+        self.step_metrics = statistics.lengths(kept) | {
             "global_batch_size": len(kept),
             "n_samples_per_prompt": config.rollout.samples,
             "sampling/rounds": math.ceil(len(seen) / size),
             "sampling/kept_fraction": len(kept) / len(seen),
             "sampling/score": float(np.nanmean(scores)),
             "reward/failures": failures,
-            **mean_parts("reward/parts", seen),
+            **statistics.mean_parts("reward/parts", seen),
         }
         return kept
 
@@ -123,16 +125,7 @@ class OnlineAlgorithm(Algorithm):
             groups = collect(dict(enumerate(self._held_out)))
         count_failures(groups)
         self.example = self.rollouts.example(groups[0])
-        scores = np.concatenate([group.scores for group in groups])
-        metrics = {"eval/reward": float(np.nanmean(scores)), **mean_parts("eval/parts", groups)}
-        if self.context.config.reward.name in ("model", "mix"):
-            return metrics  # no score of theirs means "right"
-        accuracy, count = float(np.mean(scores >= 1)), settings.samples
-        if count > 1:
-            right = [int(np.sum(group.scores >= 1)) for group in groups]
-            sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
-            metrics |= {f"eval/avg@{count}": accuracy, **{f"eval/pass@{k}": pass_at(k, count, right) for k in sizes}}
-        return {"eval/accuracy": accuracy} | metrics
+        return statistics.held_out(groups, self.rollouts.scores_are_verdicts)
 
     def preview(self, count: int) -> Preview:
         rows = [(one.row.origin, one.ids, np.zeros(len(one.ids), bool)) for one in itertools.islice(self._train, count)]
@@ -174,31 +167,3 @@ class OnlineAlgorithm(Algorithm):
                 f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
-
-
-def pass_at(k: int, samples: int, right: Sequence[int]) -> float:
-    """The chance that k of a prompt's samples include a right one, without bias (Chen et al. 2021)."""
-    return float(np.mean([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in right]))
-
-
-def spread(name: str, values: np.ndarray) -> dict[str, float]:
-    if not len(values):
-        return {}
-    return {
-        f"{name}/mean": float(values.mean()),
-        f"{name}/min": values.min().item(),
-        f"{name}/max": values.max().item(),
-    }
-
-
-def _lengths(groups: Sequence[Group]) -> dict[str, float]:
-    if not groups:
-        return {"tokens": 0}
-    samples = [(len(g.prompt.ids), len(r.ids), r.truncated) for g in groups for r in g.responses]
-    prompts, responses, truncated = np.array(samples).T
-    return {
-        "tokens": int(prompts.sum() + responses.sum()),
-        **spread("prompt_length", prompts),
-        **spread("response_length", responses),
-        "rollout/truncated_fraction": float(truncated.mean()),
-    }

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from trainers.algorithms.advantages import adapt_kl_coef, gae
-from trainers.algorithms.base import Context
 from trainers.algorithms.clipped import ClippedPolicy
+from trainers.algorithms.context import Context
 from trainers.algorithms.losses import value_loss
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample

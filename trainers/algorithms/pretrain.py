@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainers.algorithms.base import Context
+from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
 from trainers.data.corpus import Blend, open_corpus
@@ -33,7 +33,7 @@ class Pretrain(NextToken):
         total, limit = sum(part.weight for part in held_out), config.eval.max_rows or HELD_OUT
         shares = [(part, min(len(part), math.ceil(limit * part.weight / total))) for part in held_out]
         self._held_out = [_sample(part[index]) for part, count in shares for index in range(count)][:limit]
-        self._peak = 0.0
+        self._peak = (config.hw.peak_tflops or 0) * 1e12
 
     def plan(self) -> dict[str, str]:
         config, count = self.context.config, sum(len(sample.response_ids) for sample in self._held_out)
@@ -46,7 +46,7 @@ class Pretrain(NextToken):
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         config = self.context.config
-        self._peak = self._peak or self.context.device.peak_flops(engine.precision, config.hw.peak_tflops)
+        self._peak = self._peak or self.context.device.peak_flops(engine.precision)
         samples = [_sample(self._blend.next()) for _ in range(config.train.batch_size)]
         self.step_metrics = {
             "tokens": sum(len(sample.response_ids) for sample in samples),

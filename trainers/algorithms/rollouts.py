@@ -1,7 +1,6 @@
 """Prompts in, scored groups out, on all ranks together."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from trainers.algorithms.base import CannotLearn, Context
+from trainers.algorithms.context import Context
+from trainers.config.errors import CannotLearn
 from trainers.config.targets import load_target
 from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt
 from trainers.engines.base import ACTOR, Engine
 from trainers.models.saving import as_in_files
-from trainers.peers import Stop
-from trainers.reporting.sink import Example
+from trainers.ranks.peers import Stop
+from trainers.reporting.base import Example
 from trainers.rewards.base import Attempts, Score
 from trainers.rewards.scorers import open_scorer
 from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampler, Sampling
@@ -48,6 +48,7 @@ class Rollouts:
         config = context.config
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
+        self.scores_are_verdicts = self._reward.gives_verdicts
         self._environment = Environment(config.rollout, chat) if config.rollout.environment else None
         # One thread for the whole run: a reward's process ends with the thread that has started it.
         self._beside = ThreadPoolExecutor(1)
@@ -82,7 +83,9 @@ class Rollouts:
         requests = [self._request(prompts[at], stream, at) for at in positions]
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
             with timer("rollout"):
-                for index, group in generate(requests, sampling, Claims(len(requests), peers.size, peers.claims())):
+                for index, group in generate(
+                    requests, sampling, Claims(len(requests), peers.size, peers.roster.claims())
+                ):
                     pending[positions[index]] = group, self._begin_scoring(prompts[positions[index]], group)
             with timer("reward"):
                 results = {at: (group, finish()) for at, (group, finish) in pending.items()}
@@ -109,10 +112,8 @@ class Rollouts:
         """Beside the sampling of other groups, where it can be. Returns what waits for the scores."""
         texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
         decode = self._context.model.tokenizer.decode
-        attempts = Attempts(
-            prompt.content, texts, ids, prompt.row.columns, decode(prompt.ids.tolist()), [*map(decode, ids)]
-        )
-        attempts = dataclasses.replace(attempts, steps=(self._context.steps[0], self._context.steps[1]))
+        rendered, raw_texts = decode(prompt.ids.tolist()), [*map(decode, ids)]
+        attempts = Attempts(prompt.content, texts, ids, prompt.row.columns, rendered, raw_texts, self._context.steps)
         future = None if self._reward.uses_device else self._beside.submit(self._reward.score, attempts)
 
         def finish() -> list[float | str]:
@@ -125,7 +126,7 @@ class Rollouts:
 
     def _on_progress(self) -> None:
         self._context.peers.beat()
-        if self._context.peers.is_asked_to_stop:
+        if self._context.peers.roster.is_asked_to_stop:
             raise Stop
 
 
@@ -146,10 +147,3 @@ def _group(position: int, prompt: Prompt, responses: list[Response], results: li
     scores = np.array([np.nan if isinstance(result, str) else result for result in results])
     failures = [result for result in results if isinstance(result, str)]
     return Group(position, prompt, responses, scores, failures, [r.parts for r in results if isinstance(r, Score)])
-
-
-def mean_parts(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
-    """Each over the responses that it applies to."""
-    found = [parts for group in groups for parts in group.parts]
-    names = dict.fromkeys(name for parts in found for name in parts)
-    return {f"{prefix}/{name}": float(np.mean([parts[name] for parts in found if name in parts])) for name in names}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainers.algorithms.base import Context
+from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trainers.checkpoint.files import replacing
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 
 def export(folder: Path, peers: Peers, gathered: AbstractContextManager[Callable[[Path], None]]) -> None:

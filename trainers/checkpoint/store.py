@@ -16,10 +16,10 @@ from torch import Tensor
 from trainers.checkpoint import identity
 from trainers.checkpoint.files import TensorReader, checksums, remove, replacing, write_tensors
 from trainers.config.errors import ConfigError, RunError, brief
-from trainers.config.handoff import saved_steps
+from trainers.config.run_files import saved_steps
 from trainers.config.schema import Config
 from trainers.engines.base import Engine
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,11 @@ class Checkpoints:
         self.step: int | None = self._record.get("step")  # of the newest
         self.unreported: dict[str, float] | None = self._record.get("unreported")  # that step's metrics, if any
         self._saved_at = time.monotonic()
+
+    @property
+    def reported_step(self) -> int | None:
+        """The last one whose metrics were out when the newest was saved."""
+        return self.step and self.step - (self.unreported is not None)
 
     def confirm(self, sources: dict[str, Any]) -> None:
         """`sources` tell the model and the data by what they hold, where they come from the hub."""

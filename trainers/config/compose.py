@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,6 +50,12 @@ def to_config(composed: DictConfig) -> Config:
 def to_dict(config: Config) -> dict[str, Any]:
     """The config as plain values, without its secrets."""
     return hide(dataclasses.asdict(config))[0]
+
+
+def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested maps, by dotted keys."""
+    for key, value in node.items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:

@@ -1,10 +1,10 @@
 """DeepSpeed's settings: ours, under those of a file that the user already has."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainers.config.compose import flatten
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 
@@ -20,14 +20,9 @@ _UNSERVED = (
 _PASSED = (ZERO, "steps_per_print", "wall_clock_breakdown", "communication_data_type", "comms_logger", "flops_profiler")
 _OURS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 _SECTIONS = (
-    "bf16",
-    "fp16",
-    "optimizer",
-    "scheduler",
-    "data_types",
-    "zero_allow_untested_optimizer",
+    "bf16", "fp16", "optimizer", "scheduler", "data_types", "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
-)
+)  # fmt: skip
 
 
 def bucket_size(width: int) -> int:
@@ -80,7 +75,7 @@ def read(config: Config, precision: str | None = None) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {label}: {getattr(error, 'strerror', None) or error}.") from None
     if not isinstance(given, dict):
         raise ConfigError(f"{label} is not a JSON object.")
-    flat = dict(_flatten(given))
+    flat = dict(flatten(given))
     for path in _UNSERVED:
         if any(value for key, value in flat.items() if f"{key}.".startswith(f"{path}.")):
             raise ConfigError(f"{label} turns on `{path}`, which would change the result. Take it out.")
@@ -134,11 +129,6 @@ def _agreements(config: Config, precision: str) -> dict[str, tuple[str, list[Any
         "scheduler.params.warmup_type": ("a linear warm-up", ["linear"]),
         "scheduler.params.total_num_steps": same("train.steps", train.steps),
     }
-
-
-def _flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _without_auto(node: dict[str, Any]) -> dict[str, Any]:

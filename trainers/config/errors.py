@@ -1,7 +1,5 @@
 """Errors that reach the user as one message, without a traceback."""
 
-import signal
-
 
 class RunError(Exception):
     """The run cannot go on. The message says why, and what to do."""
@@ -15,18 +13,12 @@ class ConfigError(RunError):
     exit_status = 2
 
 
+class CannotLearn(RunError):
+    """Raised on all ranks at once, before a step has changed anything. The run is saved and stopped."""
+
+
 class Crash(RunError):
     """A process or a node has failed, through no fault of the config. Starting again may help."""
-
-
-def interrupt_once_on(number: int) -> None:
-    """As Ctrl-C would. Slurm sends a signal twice, and a second Ctrl-C would not wait for the save."""
-
-    def interrupt(*_: object) -> None:
-        signal.signal(number, lambda *_: None)
-        raise KeyboardInterrupt
-
-    signal.signal(number, interrupt)
 
 
 def brief(error: BaseException) -> str:

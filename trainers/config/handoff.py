@@ -1,11 +1,7 @@
 """What passes between a node and its workers, in a temporary folder: the job down, and errors up."""
 
-import ctypes
 import json
 import os
-import re
-import signal
-import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,10 +9,8 @@ from pathlib import Path
 from trainers.config.compose import from_dict, to_dict
 from trainers.config.errors import ConfigError, Crash, RunError
 from trainers.config.hidden import reveal
+from trainers.config.run_files import write_whole
 from trainers.config.schema import Config
-
-ABORT = signal.SIGUSR2  # to a worker: another has failed, so end without saving
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -60,10 +54,7 @@ class Mailbox:
         return {int(rank): int(pid) for _, rank, pid in (path.name.split("-") for path in self.path.glob("worker-*"))}
 
     def post(self, rank: int, failure: Failure) -> None:
-        # Renamed into place, because torchrun may kill this rank at any moment once another has failed.
-        partial = self.path / f"error-{rank}.partial"
-        partial.write_text(json.dumps(asdict(failure)))
-        partial.replace(partial.with_suffix(".json"))
+        write_whole(self.path / f"error-{rank}.json", json.dumps(asdict(failure)))
 
     def collect(self) -> list[Failure]:
         """The failures posted since the last call."""
@@ -72,23 +63,3 @@ class Mailbox:
         for path in paths:
             path.unlink()
         return failures
-
-
-def logs_dir(folder: Path) -> Path:
-    return folder / "logs"
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """Of a run's checkpoints, the oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "checkpoints").glob("step-*"))
-    return sorted(int(match[1]) for match in matches if match)
-
-
-def rank_log(folder: Path, rank: int) -> Path:
-    return logs_dir(folder) / f"rank-{rank}.log"
-
-
-def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
-    """Have Linux end this process when its parent ends, even by SIGKILL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by))

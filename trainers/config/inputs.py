@@ -3,12 +3,10 @@
 import glob
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trainers.config.blend import weighted_names, weighted_prefixes
-from trainers.config.compose import to_dict
+from trainers.config.compose import flatten, to_dict
 from trainers.config.schema import Config
 
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
@@ -30,7 +28,9 @@ def digests(config: Config) -> dict[str, str]:
     for split in ("train", "eval") if config.data.source == "file" else ():
         for _, name in weighted_names(config.data, split):
             found |= {f"data.{split}={name}": digest} if (digest := digest_of(name, is_deep=True)) else {}
-    for key, value in _leaves(to_dict(config)):
+    for key, value in flatten(to_dict(config)):
+        if not (value and isinstance(value, str)):
+            continue
         is_path = key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))
         is_code = key.endswith(("._target_", ".function", ".environment")) and ".py:" in value
         if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value)):
@@ -73,11 +73,3 @@ def _file_digest(path: Path, whole_bytes: int = WHOLE_BYTES) -> str:
             file.seek((size - SAMPLE_BYTES) * index // (SAMPLES - 1))
             digest.update(file.read(SAMPLE_BYTES))
         return digest.hexdigest()[:16]
-
-
-def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(node, dict):
-        for name, value in node.items():
-            yield from _leaves(value, f"{key}.{name}".lstrip("."))
-    elif isinstance(node, str) and node:
-        yield key, node

@@ -1,24 +1,18 @@
-"""An estimate of the memory that a run needs on each device, and the choice of an engine by it."""
+"""An estimate of the memory that a run needs on each device."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
-import yaml
-
 from trainers.config.deepspeed_json import bucket_size
-from trainers.config.errors import ConfigError
+from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config, EngineConfig
 from trainers.config.shape import Shape
-from trainers.config.usage import CONF_DIR
 
 GIB = 2**30
-USABLE = 0.9  # of a device; the allocator loses the rest
 FIXED = {"cpu": 0.55 * GIB}  # the interpreter and its libraries
 FIXED_ELSEWHERE = 2 * GIB  # the driver's context, and the buffers of collectives
 KEPT_LOGITS = 2**26  # at most, from a forward pass for its backward pass
 PASSES_PER_STAGE = 8  # in one round of a pipeline; each round has its own bubble
-LADDER = [("ddp", False), ("zero1", False), ("zero2", False), ("zero3", False), ("zero3", True)]  # with offload
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,13 @@ class Load:
 
     @property
     def samples(self) -> bool:
-        return self.config.algo.kind in ("group", "ppo")
+        return self.config.algo.kind in ONLINE
+
+    @property
+    def copy_bytes(self) -> float:
+        """Of one whole model, as it computes."""
+        per_weight = 0.56 if self.config.model.quantize else self.width
+        return self.shape.layers * self.shape.layer * per_weight + self.shape.tables * self.width
 
 
 @dataclass(frozen=True)
@@ -69,50 +69,6 @@ class Estimate:
         return f"about {self.total / GIB:.1f} of {capacity / GIB:.0f} GiB a device ({details}{rollout}){host}"
 
 
-def settle(load: Load) -> tuple[str, str | None]:
-    """Replace `engine=auto` with the simplest that fits. Returns the plan's line, and a warning if none does."""
-    config, room = load.config, USABLE * load.capacity
-    if load.samples and (copy := _copy_bytes(load) / config.rollout.tp) > load.capacity:
-        raise ConfigError(
-            f"The sampler needs its copy of the model on each device, {copy / GIB:.0f} GiB, and a device has "
-            f"{load.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4."
-        )
-    if not config.engine._target_.startswith("trainers."):
-        return "not estimated for an engine of your own", None
-    if was_auto := config.engine.name == "auto":
-        choices = [named_engine(name, offload) for name, offload in LADDER if _is_possible(load, name, offload)]
-        fitting = (engine for engine in choices if estimate(load, engine).total <= room)
-        config.engine = next(fitting, min(choices, key=lambda engine: estimate(load, engine).total))
-    found = estimate(load, config.engine)
-    if found.host > load.host_capacity:
-        short = f"The host has only {load.host_capacity / GIB:.0f} GiB for each device. Use more nodes."
-        return found.describe(load.capacity), f"By the estimate, what this run offloads does not fit. {short}"
-    if found.total <= room:
-        return found.describe(load.capacity), None
-    advice = remedies(config, has_auto=was_auto)
-    return found.describe(load.capacity), f"By the estimate, this run does not fit its devices. Try {advice}."
-
-
-def remedies(config: Config, has_auto: bool = False) -> str:
-    engine = config.engine
-    helpful = {
-        "a lower train.micro_tokens": True,
-        "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
-        "rollout.offload=true": config.algo.kind in ("group", "ppo") and not config.rollout.offload,
-        "engine=zero3": not has_auto and engine.name not in ("zero3", "mesh"),
-        "engine.offload=true": engine.name.startswith("zero") and not engine.offload,
-        "LoRA": not config.model.lora.is_on,
-        "more devices": True,
-    }
-    return ", ".join(name for name, helps in helpful.items() if helps)
-
-
-def named_engine(name: str, offload: bool = False) -> EngineConfig:
-    return dataclasses.replace(
-        EngineConfig(**yaml.safe_load((CONF_DIR / "engine" / f"{name}.yaml").read_text())), offload=offload
-    )
-
-
 def estimate(load: Load, engine: EngineConfig) -> Estimate:
     config, shape, width = load.config, load.shape, load.width
     lora, is_offloaded = config.model.lora, engine.offload and config.hw.device != "cpu"
@@ -125,7 +81,7 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
     roles = trainers + bool(load.samples and config.algo.kl_coef)
     moments = 8 if config.optim.name == "adamw" else 2 + 6 * (0 if lora.is_on else shape.table / part)
 
-    one_copy = part * width if shards_weights else _copy_bytes(load)
+    one_copy = part * width if shards_weights else load.copy_bytes
     weights = one_copy * (1 if lora.is_on and not shards_weights else roles) + roles * trained * width * lora.is_on
     master = 4 * (width < 4)
     state = trainers * trained * {
@@ -142,37 +98,41 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
     if shards_weights:
         weights = 0 if is_offloaded else weights / dp
 
-    fixed = FIXED.get(config.hw.device, FIXED_ELSEWHERE)
-    table_gradients = 0 if lora.is_on else shape.table * width * (2 if shape.is_tied else 1)
+    sampling = 0.0
+    if load.samples:
+        actor = weights if lora.is_on and not shards_weights else weights / roles
+        resident = actor if config.rollout.offload else weights + state
+        host += (weights + state - resident) * (config.hw.device != "cpu")
+        sampling = _fixed(load) + resident + _sampler(load, shards_weights)
+    return Estimate(weights, state, _activations(load, engine), _fixed(load) + _buffers(load, engine), sampling, host)
+
+
+def _fixed(load: Load) -> float:
+    return FIXED.get(load.config.hw.device, FIXED_ELSEWHERE)
+
+
+def _buffers(load: Load, engine: EngineConfig) -> float:
+    """What exists whole for a moment: gathered weights, and gradients on their way."""
+    shape, width, trains_tables = load.shape, load.width, not load.config.model.lora.is_on
     buckets = 2 * bucket_size(shape.width) * 4
     passing = {
         "ddp": 0,
         "zero1": buckets,
-        "zero2": buckets + shape.table * 4 * (not lora.is_on),
-        "zero3": buckets + (2 * shape.layer + 2 * shape.table) * width + shape.table * 4 * (not lora.is_on),
-        "mesh": 3 * shape.layer / engine.tp * width + shape.tables * (width + 4 * (not lora.is_on)),
+        "zero2": buckets + shape.table * 4 * trains_tables,
+        "zero3": buckets + (2 * shape.layer + 2 * shape.table) * width + shape.table * 4 * trains_tables,
+        "mesh": 3 * shape.layer / engine.tp * width + shape.tables * (width + 4 * trains_tables),
     }[engine.name]
+    return passing + shape.table * width * (2 if shape.is_tied else 1) * trains_tables
 
-    sampling = 0.0
-    if load.samples:
-        resident = (
-            (weights / roles if not lora.is_on or shards_weights else weights)
-            if config.rollout.offload
-            else weights + state
-        )
-        host += (weights + state - resident) * (config.hw.device != "cpu")
-        copies = _copy_bytes(load) * (
-            shards_weights + (config.hw.device == "cpu") + (lora.is_on and not config.model.quantize)
-        )
-        tokens = load.longest + (config.rollout.samples - 1) * min(config.rollout.max_new_tokens, 1024)
-        sampling = fixed + resident + copies + tokens * shape.layers * 2 * shape.kv_heads * shape.head_width * width
-        if config.rollout.name == "vllm":
-            sampling = (
-                fixed
-                + resident
-                + max(config.rollout.memory_share * load.capacity, _copy_bytes(load) / config.rollout.tp)
-            )
-    return Estimate(weights, state, _activations(load, engine), fixed + table_gradients + passing, sampling, host)
+
+def _sampler(load: Load, shards_weights: bool) -> float:
+    """Its copies of the model, and a KV cache for one group."""
+    config, shape, rollout = load.config, load.shape, load.config.rollout
+    if rollout.name == "vllm":
+        return max(rollout.memory_share * load.capacity, load.copy_bytes / rollout.tp)
+    copies = shards_weights + (config.hw.device == "cpu") + (config.model.lora.is_on and not config.model.quantize)
+    tokens = load.longest + (rollout.samples - 1) * min(rollout.max_new_tokens, 1024)
+    return copies * load.copy_bytes + tokens * shape.layers * 2 * shape.kv_heads * shape.head_width * load.width
 
 
 def _activations(load: Load, engine: EngineConfig) -> float:
@@ -190,15 +150,3 @@ def _activations(load: Load, engine: EngineConfig) -> float:
     wire = 2 * PASSES_PER_STAGE * engine.pp * tokens * shape.width * load.width * (engine.pp > 1)
     logits = 4 * min(tokens * shape.table // shape.width, KEPT_LOGITS)
     return shape.layers * kept + 2 * layer + wire + logits
-
-
-def _copy_bytes(load: Load) -> float:
-    shape = load.shape
-    per_weight = 0.56 if load.config.model.quantize else load.width
-    return shape.layers * shape.layer * per_weight + shape.tables * load.width
-
-
-def _is_possible(load: Load, name: str, offload: bool) -> bool:
-    if name == "zero3" and load.config.model.quantize:
-        return False
-    return load.config.hw.device != "cpu" if offload else name == "ddp" or load.devices > 1

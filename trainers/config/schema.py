@@ -1,6 +1,7 @@
 """Every config key, with its type and default. The files in conf/ choose among them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING
@@ -284,3 +285,8 @@ class Config:
     dry_run: bool = False  # print what would be started, and start nothing
     seed: int = 0  # of the data's order, the samples and new weights
     output_dir: str | None = None  # by default a new folder under outputs/
+
+    @property
+    def folder(self) -> Path:
+        """Once a launcher has settled it."""
+        return Path(str(self.output_dir))

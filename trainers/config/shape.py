@@ -14,13 +14,9 @@ HUB_SECONDS = 5
 NEW_VOCABULARY = 49152  # that of the default tokenizer
 
 _KEYS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "intermediate_size",
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size",
     "vocab_size",
-)
+)  # fmt: skip
 # The presets', so that a dry run of a recipe needs no hub.
 _KNOWN = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": dict(

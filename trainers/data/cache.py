@@ -59,9 +59,7 @@ class Cache:
             lock.release()
 
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
-        partial = path.with_suffix(
-            f".{secrets.token_hex(4)}.partial"
-        )  # its own, for file systems whose locks are local
+        partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")  # its own, since some locks are local to a node
         try:
             with self._writing():
                 write(partial)

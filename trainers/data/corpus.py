@@ -16,6 +16,7 @@ from trainers.data.cache import Cache
 from trainers.data.chat import tokenizer_key
 from trainers.data.documents import Documents
 from trainers.data.indexed import Indexed, write_indexed
+from trainers.data.shares import edges, furthest_behind
 from trainers.data.stream import Stream
 from trainers.data.table import code_key
 
@@ -42,11 +43,11 @@ class Blend:
 
     def __init__(self, sources: Sequence[Windows], seed: int, shuffle: bool) -> None:
         self._streams = [Stream(source, seed + index, shuffle) for index, source in enumerate(sources)]
-        self._shares = np.array([source.weight for source in sources]) / sum(source.weight for source in sources)
+        self._weights = [source.weight for source in sources]
         self.counts = [0] * len(sources)  # the place in the data
 
     def next(self) -> np.ndarray:
-        source = int(np.argmax(self._shares * max(sum(self.counts), 1) - self.counts))
+        source = furthest_behind(self._weights, self.counts)
         self.counts[source] += 1
         return self._streams[source][self.counts[source] - 1]
 
@@ -67,7 +68,9 @@ def open_corpus(
         found = []
         for weight, source in sources:
             _check_ids(source, vocabulary, cache)
-            tokens = source.tokens if part is None else _part(source, data.split or [1], part)
+            tokens = source.tokens
+            if data.split and part is not None:
+                tokens = source.between(*edges(len(source.offsets), data.split, part))
             found.append(Windows(tokens, length, weight or len(tokens)))
             if len(tokens) < 2:
                 fix = "Give more data" if part is None else "Change data.split, or give more data"
@@ -81,11 +84,6 @@ def open_corpus(
     if data.eval == FROM_SPLIT:
         return train, windows("train", 1) if data.split and data.split[1] else []
     return train, windows("eval", None) if data.eval else []
-
-
-def _part(source: Indexed, shares: Sequence[float], part: int) -> np.ndarray:
-    start, stop = (round(len(source.offsets) * sum(shares[:index]) / sum(shares)) for index in (part, part + 1))
-    return source.between(start, stop)
 
 
 def _tokenized(documents: Documents, tokenizer: Any, cache: Cache) -> Indexed:

@@ -1,6 +1,5 @@
 """Text as token sequences. A row's `text` is a document, and so is a whole .txt or .md file."""
 
-import codecs
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.readers.text import encoding_of
 from trainers.data.sources import Row, Source, open_source
 
 PLAIN_TEXT = (".txt", ".md")
@@ -59,7 +59,7 @@ class Documents:
 
 def _cut(path: Path) -> Iterator[tuple[str, bool]]:
     with path.open("rb") as raw:
-        encoding = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        encoding = encoding_of(raw)
     piece = ""
     try:
         with path.open(encoding=encoding) as file:

@@ -12,21 +12,10 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 
 NAMES = (
-    *(
-        "prompt",
-        "question",
-        "problem",
-        "instruction",
-        "input",
-        "context",
-        "history",
-        "messages",
-        "conversations",
-        "text",
-        "system",
-    ),
-    *("answer", "completion", "output", "response", "tools", "data_source", "reward_model", "extra_info"),
-)
+    "prompt", "question", "problem", "instruction", "input", "context", "history", "messages", "conversations",
+    "text", "system", "answer", "completion", "output", "response", "tools", "data_source", "reward_model",
+    "extra_info",
+)  # fmt: skip
 GROUND_TRUTH = "reward_model.ground_truth"
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}

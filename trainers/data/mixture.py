@@ -10,6 +10,7 @@ from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.shares import edges, furthest_behind
 from trainers.data.sources import open_source
 from trainers.data.stream import Stream
 from trainers.data.table import Encoding, Table
@@ -80,22 +81,21 @@ class Weighted(Generic[T]):
     """Each position goes to the source that is furthest behind its share. Each source has its own epochs."""
 
     def __init__(self, streams: Sequence[Stream[T]], weights: Sequence[float]) -> None:
-        self._streams, self._counts, self._order = streams, np.zeros(len(streams), dtype=int), []
-        shares = np.array(weights) / sum(weights)
-        for position in range(PERIOD):
-            source = int(np.argmax(shares * max(position, 1) - self._counts))
-            self._order.append((source, int(self._counts[source])))
+        self._streams, self._counts, self._order = streams, [0] * len(streams), []
+        for _ in range(PERIOD):
+            source = furthest_behind(weights, self._counts)
+            self._order.append((source, self._counts[source]))
             self._counts[source] += 1
 
     def __getitem__(self, position: int) -> T:
         periods, offset = divmod(position, PERIOD)
         source, count = self._order[offset]
-        return self._streams[source][periods * int(self._counts[source]) + count]
+        return self._streams[source][periods * self._counts[source] + count]
 
 
 def _share(size: int, shares: Sequence[float], is_held_out: bool) -> Any:
     """The same random rows whatever the run's seed, in the file's order."""
-    start, stop = (round(size * sum(shares[:index]) / sum(shares)) for index in (is_held_out, is_held_out + 1))
+    start, stop = edges(size, shares, int(is_held_out))
     return np.sort(np.random.RandomState(0).permutation(size)[start:stop])
 
 

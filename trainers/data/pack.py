@@ -8,8 +8,7 @@ import torch
 
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree, grow_trees
-
-CPU_ENOUGH = 768  # tokens; a CPU's products gain nothing from more, so a larger pack must save a prompt
+from trainers.devices import device_at
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,6 @@ class Pack:
 
 
 def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
-    enough = CPU_ENOUGH if device.type == "cpu" else budget
+    enough = device_at(device).enough_tokens
     for members, tree in grow_trees([sample.inputs for sample in samples], budget, enough):
         yield Pack([samples[i] for i in members], tree, device)

@@ -13,8 +13,9 @@ from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
 from trainers.data.cache import Cache
-from trainers.data.files import SUFFIXES, Record, read_file, read_parquet, suffix_of
 from trainers.data.forms import Forms
+from trainers.data.readers.files import SUFFIXES, read_file, read_parquet, suffix_of
+from trainers.data.readers.text import Record
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 

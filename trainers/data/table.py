@@ -105,5 +105,5 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 @functools.cache
 def code_key() -> str:
     """So that no upgrade is served tokens that it would not have made itself."""
-    sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(json.dumps([sources, version("transformers")]).encode()).hexdigest()

@@ -14,7 +14,7 @@ from trainers.config.errors import RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.models.base import Model
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import ConfigError
-from trainers.config.memory import remedies
+from trainers.config.fit import remedies
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Engine, Loss, Role, StateItem, Update
 from trainers.engines.loss_scale import LossScale
 from trainers.engines.offload import on_host
 from trainers.models.base import Model
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 LOSS = "<loss>"  # stands for a parameter's name in the state of the loss scale
 UNFIT = "<unfit>"  # among the sums of a backward pass: how many ranks had a sample that does not fit

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trainers.engines.base import Loss
 from trainers.engines.holder import add_up
 from trainers.models.base import Model
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 
 Pass = tuple[Any, bool]  # a pack, and whether it is real and not filler
 

@@ -54,13 +54,13 @@ class Meshed(Sharded):
         }
         self._parameters: dict[str, Any] = {name: getattr(*found[0]) for name, found in self._places.items()}
         self._tied = [name for name in self.shapes if 0 < len(self._places.get(name, ())) < len(places[name])]
-        for name in self.shapes.keys() & self._parameters.keys():
+        for name in (name for name in self.shapes if name in self._parameters):  # a set's order would round the norm
             is_copy = (name in self._tied and mesh["pp"].get_local_rank() > 0) or (
                 self._tp_dimension(name) is None and mesh["tp"].get_local_rank() > 0
             )
             self.pieces[name] = Piece(functools.partial(self._cut, name), self._local(name), is_original=not is_copy)
         self.fill(model.initial_weights(self._parameters))
-        if masters := {name: self._local_piece(name) for name in self.shapes if name in self.pieces}:
+        if masters := {name: piece.master for name, piece in self.pieces.items()}:
             tables = optimizers.tables_of(model) & masters.keys()
             self.optimizer = optimizers.make_optimizer(masters, tables, self.config.optim)
             self.masters = list(masters.values())
@@ -88,8 +88,8 @@ class Meshed(Sharded):
         return self.peers.world.total({name: value.item() for name, value in sums.items() if is_counted})
 
     def step(self, lr: float, decide: Decide) -> None:
-        for name in (name for name in self.shapes if name in self.pieces):
-            parameter, master = self._parameters[name], self._local_piece(name)
+        for name, piece in self.pieces.items():
+            parameter, master = self._parameters[name], piece.master
             master.grad = torch.zeros_like(master) if parameter.grad is None else parameter.grad.to_local()
             if self._tensors and self._tp_dimension(name) is None:
                 self._tensors.complete(self._places[name][0][0], master.grad)
@@ -134,9 +134,6 @@ class Meshed(Sharded):
 
     def _local(self, name: str) -> Tensor:
         return self._parameters[name].to_local().detach()
-
-    def _local_piece(self, name: str) -> Tensor:
-        return self.pieces[name].master
 
     def _tp_dimension(self, name: str) -> int | None:
         parameter = self._parameters[name]

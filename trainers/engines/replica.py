@@ -1,26 +1,21 @@
 """A whole model on one device, with what it takes to train it."""
 
 import functools
-import logging
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainers.config.memory import remedies
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
-from trainers.engines import optimizers
-from trainers.engines.base import DoesNotFit, Engine, Loss, StateItem
+from trainers.engines import optimizers, whole
+from trainers.engines.base import Engine, Loss, StateItem
 from trainers.engines.holder import UNFIT, Decide, Holder, Read, add_up, squared_norm
 from trainers.engines.reduction import Reduction
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
-
-log = logging.getLogger(__name__)
 
 AGAIN = "<again>"  # among the sums of a backward pass: how many ranks have run out of memory and can use less
 
@@ -31,7 +26,7 @@ class Replica(Holder):
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
         parameters = self._parameters = dict(model.named_weights())
-        masters = fill(model, self.dtype)
+        masters = whole.fill(model, self.dtype)
         self._masters = {name: masters[name] for name in parameters if name in masters}
         self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
         for index, (name, master) in enumerate(self._masters.items()):
@@ -71,7 +66,7 @@ class Replica(Holder):
                     raise
                 for parameter in (p for name, p in self.model.named_weights() if p is not self._masters.get(name)):
                     parameter.grad = None
-                return {AGAIN if _shrink(self, pack) else UNFIT: 1.0}
+                return {AGAIN if whole.shrink(self, pack) else UNFIT: 1.0}
             self.peers.beat()
         return {name: value.item() for name, value in sums.items()}
 
@@ -90,8 +85,8 @@ class Replica(Holder):
             parameter.grad = None
         self._reduction.complete(index)
 
-    def assign(self, name: str, whole: Tensor) -> None:
-        self._parameters[name].detach().copy_(whole)
+    def assign(self, name: str, value: Tensor) -> None:
+        self._parameters[name].detach().copy_(value)
 
     def step(self, lr: float, decide: Decide) -> None:
         if (factor := decide(math.sqrt(squared_norm(self._gradients)))) is not None:
@@ -99,7 +94,7 @@ class Replica(Holder):
             self._refresh()
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        return infer(self, samples)
+        return whole.infer(self, samples)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, master.detach()) for name, master in self._masters.items())
@@ -124,55 +119,3 @@ class Replica(Holder):
     def _refresh(self) -> None:
         for copy, master in self._copies:
             copy.copy_(master)
-
-
-def infer(holder: Holder, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    """On a model that is whole, and so needs no other rank."""
-    pending = deque(holder.model.split(samples, holder.micro_tokens))
-    while pending:
-        pack = pending.popleft()
-        try:
-            output = holder.model(pack)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if not _shrink(holder, pack):
-                raise DoesNotFit(
-                    f"One sequence does not fit a device's memory. Try {remedies(holder.config)}."
-                ) from None
-            pending.extendleft(holder.model.split(pack.samples, holder.micro_tokens))
-            continue
-        yield pack, output
-        holder.peers.beat()
-
-
-def _shrink(holder: Holder, pack: Any) -> bool:
-    """After a pack has run out of memory: halve the budget for the rest of the run, if that can help."""
-    if not isinstance(pack, Pack) or len(pack.samples) == 1 or holder.micro_tokens == 1:
-        return False
-    holder.micro_tokens = max(1, min(holder.micro_tokens, len(pack.tree.tokens)) // 2)
-    log.warning(
-        f"Out of memory. This rank goes on as if train.micro_tokens={holder.micro_tokens}, with the same result."
-    )
-    return True
-
-
-def fill(model: Model, dtype: torch.dtype, but_trained: bool = False) -> dict[str, Tensor]:
-    """Give the parameters their values in `dtype`, once each however many roles share them. Returns the masters."""
-    parameters = {
-        name: parameter
-        for name, parameter in model.named_weights()
-        if not (hasattr(parameter, "is_filled") or (but_trained and parameter.requires_grad))
-    }
-    masters = {}
-    for name, value in model.initial_weights(parameters):
-        parameter: Any = parameters[name]
-        parameter.is_filled = True
-        if not value.is_floating_point():  # quantized, and so loaded already
-            continue
-        own = value.dtype if model.needs_fp32(name) else dtype
-        parameter.data = value.to(parameter.device, own, copy=True)  # or it might stay a view of its file
-        if parameter.requires_grad:
-            masters[name] = parameter if own == torch.float32 else value.to(parameter.device, torch.float32, copy=True)
-    model.compute_in(dtype)
-    return masters

@@ -13,6 +13,7 @@ from trainers.engines import lockstep, optimizers
 from trainers.engines.base import Engine, StateItem
 from trainers.engines.holder import Holder, Read
 from trainers.models.base import Model, with_new_parameters
+from trainers.models.critic import VALUE_HEAD
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,7 @@ class Sharded(Holder):
         self.stored_dtype = (
             torch.float32 if all(model.needs_fp32(name) for name, _ in model.named_weights()) else self.dtype
         )
-        names = [
-            name for name, _ in self.model.named_weights() if self.model.needs_fp32(name) and "value_head" not in name
-        ]
+        names = [name for name, _ in model.named_weights() if model.needs_fp32(name) and VALUE_HEAD not in name]
         if names and self.stored_dtype != torch.float32:
             log.warning(
                 f"This model wants {names[0]} in fp32, and this engine may compute with it in 16 bits. ddp does not."

@@ -21,6 +21,7 @@ from trainers.engines import lockstep, optimizers, replica
 from trainers.engines.base import Engine, Loss
 from trainers.engines.holder import Decide, Holder, HoldingEngine
 from trainers.engines.sharded import Piece, Sharded
+from trainers.engines.whole import fill, infer
 from trainers.models.base import Model, with_new_parameters
 
 BUCKET_BYTES = 2**28  # of weights on their way to the sampler
@@ -103,7 +104,7 @@ class WholeWeights(Zero):
 
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
-        replica.fill(model, self.dtype, but_trained=True)
+        fill(model, self.dtype, but_trained=True)
         source = with_new_parameters(model, lambda parameter: parameter.data)  # DeepSpeed will cast the model's own
         self.start(model)
         groups = self.optimizer.param_groups
@@ -122,7 +123,7 @@ class WholeWeights(Zero):
         self._parameters[name].data.copy_(whole)
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        return replica.infer(self, samples)
+        return infer(self, samples)
 
     def resident_weights(self) -> Iterable[Tensor]:
         return self._parameters.values()

@@ -16,7 +16,7 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
-from trainers.devices import Device
+from trainers.devices import device_at
 from trainers.models import block_sparse, nf4
 from trainers.models.attention import Attend, Layer
 from trainers.models.base import Model
@@ -116,7 +116,7 @@ class PackedLM(CausalLM):
 
     def compute_in(self, dtype: torch.dtype) -> None:
         super().compute_in(dtype)
-        if self.demands and dtype != torch.float32 and Device(self.device).has_triton:
+        if self.demands and dtype != torch.float32 and device_at(self.device).has_triton:
             self.attention = block_sparse.choose(self.demands, dtype, self.device)
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:

@@ -10,7 +10,7 @@ from trainers.data.sample import Sample
 from trainers.models.base import Model
 from trainers.models.causal_lm import CausalLM
 
-HEAD = "value_head"
+VALUE_HEAD = "value_head"
 
 
 class Critic(Model):
@@ -31,11 +31,11 @@ class Critic(Model):
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         yield from self.body.named_weights()
-        yield from self.head.named_parameters(HEAD)
+        yield from self.head.named_parameters(VALUE_HEAD)
 
     def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         yield from self.body.initial_weights(wanted)
-        yield from ((name, value.detach()) for name, value in self.head.named_parameters(HEAD) if name in wanted)
+        yield from ((name, value.detach()) for name, value in self.head.named_parameters(VALUE_HEAD) if name in wanted)
 
     def filler(self) -> Sample:
         return self.body.filler()
@@ -47,7 +47,7 @@ class Critic(Model):
         return self.body.branching()
 
     def needs_fp32(self, name: str) -> bool:
-        return name.startswith(HEAD) or self.body.needs_fp32(name)
+        return name.startswith(VALUE_HEAD) or self.body.needs_fp32(name)
 
     def compute_in(self, dtype: torch.dtype) -> None:
         self.body.compute_in(dtype)

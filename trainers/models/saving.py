@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainers.models import lora
+from trainers.models import lora, merging
 from trainers.models.origin import layer_of
 from trainers.models.source import ModelSource
 
@@ -34,7 +34,7 @@ def save_language_model(source: ModelSource, stock: Any, weights: Weights, folde
     lora.save(stock, adapter, folder, base, source.fingerprint())
     if source.settings.lora.merge:
         plain, own = _unadapted(source)  # the source's own weights: those in memory may be rounded or quantized
-        _save_whole(source, plain, lora.merge_into(own, stock, adapter), folder / "merged")
+        _save_whole(source, plain, merging.merge_into(own, stock, adapter), folder / "merged")
 
 
 def as_in_files(stock: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
@@ -47,7 +47,7 @@ def as_in_files(stock: Any, fetch: Callable[[Collection[str]], Weights]) -> Iter
     base = (
         (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
     )
-    for _, layer in itertools.groupby(lora.merge_into(base, stock, adapter), lambda item: layer_of(item[0])):
+    for _, layer in itertools.groupby(merging.merge_into(base, stock, adapter), lambda item: layer_of(item[0])):
         tensors = dict(layer)
         tensors |= {alias: tensors[name] for alias, name in stock.all_tied_weights_keys.items() if name in tensors}
         yield from revert_weight_conversion(stock, tensors).items()

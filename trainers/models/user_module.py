@@ -21,18 +21,9 @@ from trainers.models.base import Model
 from trainers.models.state_dict import StoredState
 
 RESERVED = {
-    "count",
-    "epoch",
-    "global_batch_size",
-    "grad_norm",
-    "loss",
-    "lr",
-    "skipped_updates",
-    "step",
-    "tokens",
-    "updates",
+    "count", "epoch", "global_batch_size", "grad_norm", "loss", "lr", "skipped_updates", "step", "tokens", "updates",
     "world_size",
-}
+}  # fmt: skip
 
 
 class Sums(NamedTuple):

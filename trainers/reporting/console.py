@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from trainers.reporting.sink import Example, Metrics, Sink
+from trainers.reporting.base import Example, Metrics, Sink
 
 # Each metric's label and format, for those that the algorithm has.
 KEY_METRICS = {

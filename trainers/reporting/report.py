@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import yaml
 
+from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.chart import COLOURS, Chart
-from trainers.reporting.sink import Example, Metrics, Sink
 
 CURVES = (
     *("eval/accuracy", "eval/reward", "eval/loss", "sampling/score", "reward/mean", "loss", "grad_norm", "lr"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from trainers.reporting.sink import Example, Metrics, Sink
+from trainers.reporting.base import Example, Metrics, Sink
 
 
 class TensorBoard(Sink):

@@ -13,7 +13,7 @@ from typing import Any
 from trainers.config.compose import to_dict
 from trainers.config.errors import brief
 from trainers.config.schema import Config
-from trainers.reporting.sink import Example, Metrics, Sink
+from trainers.reporting.base import Example, Metrics, Sink
 
 log = logging.getLogger(__name__)
 

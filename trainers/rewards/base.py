@@ -45,6 +45,7 @@ class Scorer(Protocol):
     """A rank's handle on a reward, wherever that runs."""
 
     uses_device: bool  # then it must wait until the sampler has done with that
+    gives_verdicts: bool  # whether a score of 1 or more means "right"
 
     def score(self, attempts: Attempts) -> list[float | str]:
         """For each response, its score or why it has none."""

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class RewardModel:
-    uses_device = True
+    uses_device, gives_verdicts = True, False
 
     def __init__(self, config: Config, key: str, device: Device, open_files: Callable[[str, str], ModelFiles]) -> None:
         files = open_files(f"{key}.path", str(config.reward.path))

@@ -19,7 +19,7 @@ HOPELESS_TIMEOUTS, HOPELESS_AT_FIRST = 10, 3
 
 
 class RewardProcess:
-    uses_device = False
+    uses_device, gives_verdicts = False, True
 
     def __init__(self, config: Config, rows: Sequence[Row]) -> None:
         self._setup = config, [(row.origin, row.columns) for row in rows]

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from trainers.config.compose import parts_of
-from trainers.config.schema import Config
+from trainers.config.schema import Config, RewardConfig
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles
@@ -31,8 +31,15 @@ def open_scorer(
     return Mix(parts)
 
 
+def describe(reward: RewardConfig) -> str:
+    mix = " + ".join(f"{part.weight:g} x {name}" for name, part in parts_of(reward).items())
+    return mix or reward.function or reward.path or reward.name
+
+
 class Mix:
     """A weighted sum of the parts that apply. A response that any part fails on has no score."""
+
+    gives_verdicts = False
 
     def __init__(self, parts: dict[str, tuple[float, Scorer]]) -> None:
         self._parts = parts

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
-from trainers.config.handoff import die_with_parent
 from trainers.config.schema import Config
+from trainers.config.signals import die_with_parent
 from trainers.rewards.base import NOT_APPLICABLE, Attempts, Reward, Score
 from trainers.rewards.math import MathReward
 from trainers.rewards.openrlhf import HttpReward

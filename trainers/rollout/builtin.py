@@ -12,7 +12,7 @@ from torch import Tensor
 from trainers.config.schema import Config
 from trainers.data.tree import grow_trees
 from trainers.devices import Device, is_out_of_memory
-from trainers.models import lora
+from trainers.models import merging
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.rollout import plain
 from trainers.rollout.base import Claims, Generate, Request, Response, Sampling
@@ -40,7 +40,7 @@ class BuiltinSampler:
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
-        with lora.merged(model.stock, self._device.free_bytes()):
+        with merging.merged(model.stock, self._device.free_bytes()):
             if isinstance(model, PackedLM):
                 with prepacked(model), self._recording(model):
                     yield functools.partial(self._generate, model, on_progress)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers import heap
+from trainers.devices import heap
 from trainers.models.head import Head
 
 TYPICAL_ROWS = 32

@@ -1,4 +1,4 @@
-"""The `preview` and `evaluate` commands: a run's own data and scoring, with no training."""
+"""`evaluate`: a run's own data and scoring, with no training."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -7,56 +7,39 @@ from typing import Any
 
 from torch import Tensor
 
-from trainers.algorithms.base import Context
+from trainers.algorithms.context import Context
 from trainers.checkpoint import identity
 from trainers.checkpoint.files import TensorReader
+from trainers.commands.parts import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
-from trainers.config.targets import load_target
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 from trainers.reporting.console import show_plan
-from trainers.reporting.jsonl import Records
-from trainers.run import open_algorithm
-from trainers.timing import Timer
+from trainers.reporting.records import Records
 
 
-def preview(config: Config, folder: Path, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
-    context = Context(config, folder, device, peers, Timer(device))
-    with open_algorithm(context, needs_weights=False) as algorithm:
-        found = algorithm.preview(config.preview_rows)
-        show_plan(algorithm.plan())
-        found.show(context.model.tokenizer)
-
-
-def evaluate(config: Config, folder: Path, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
+def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     saved = _open_checkpoint(config) if config.eval.checkpoint else None
-    peers = peers.data_parallel(config.engine.tp, config.engine.pp)
-    context = Context(config, folder, device, peers, Timer(device))
+    context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp))
     with open_algorithm(context) as algorithm:
         peers.meet(config.hw.backend, device)
         build = algorithm.roles()[ACTOR].build
-        roles = {ACTOR: Role(lambda: _frozen(build(), saved), trainable=False)}
         with peers.busy():
-            engine = load_target("engine._target_", config.engine._target_)(config, device, peers, roles)
+            engine = build_engine(context, {ACTOR: Role(lambda: _frozen(build(), saved), trainable=False)})
         if not (metrics := algorithm.evaluate(engine)):
             raise ConfigError(
-                "There is nothing to evaluate on. Set data.eval, or data.eval_dataset for your own module."
+                "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
             )
         if peers.is_first:
-            records = Records(folder, None)
+            records = Records(config.folder, None)
             records.step(0, metrics, None)
             records.close("finished")
+            facts = {"model": algorithm.plan().get("model"), "checkpoint": config.eval.checkpoint}
             scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
-            facts = {key: text for key, text in algorithm.plan().items() if key == "model"}
-            show_plan(
-                facts
-                | ({"checkpoint": str(config.eval.checkpoint)} if saved else {})
-                | scores
-                | {"folder": str(folder)}
-            )
+            show_plan({k: text for k, text in facts.items() if text} | scores | {"folder": str(config.folder), **notes})
 
 
 def _open_checkpoint(config: Config) -> TensorReader:

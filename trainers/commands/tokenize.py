@@ -1,6 +1,6 @@
-"""The `tokenize` command: text into Megatron's format."""
+"""`tokenize`: text into Megatron's format."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 from trainers.checkpoint.files import replacing
 from trainers.config.errors import ConfigError
@@ -10,12 +10,13 @@ from trainers.data.documents import Documents
 from trainers.data.indexed import Indexed, write_indexed
 from trainers.devices import Device
 from trainers.models.source import ModelSource
+from trainers.ranks.peers import Peers
 from trainers.reporting.console import show_plan
 
 
-def tokenize(config: Config, device: Device) -> None:
+def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     """The job's own folder is inside the one that the user has named."""
-    folder, data = Path(str(config.output_dir)).parent, config.data
+    folder, data = config.folder.parent, config.data
     if data.source == "megatron":
         raise ConfigError("data=megatron is tokenized already. Give text, with data=file data.train=FILE.")
     if isinstance(data.train, list) or isinstance(data.eval, list):
@@ -40,6 +41,5 @@ def tokenize(config: Config, device: Device) -> None:
         for split in splits
     }
     keys = [f"data.{split}={folder / split}" for split in splits]
-    show_plan(
-        lines | {"to train": f"algo=pretrain data=megatron {' '.join(keys)} model.tokenizer={folder / 'tokenizer'}"}
-    )
+    to_train = f"algo=pretrain data=megatron {' '.join(keys)} model.tokenizer={folder / 'tokenizer'}"
+    show_plan({**lines, "to train": to_train, **notes})

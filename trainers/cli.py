@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.trainers_launcher import TrainersLauncher
 from launchers import preview, sweep
-from launchers.base import open_launcher
+from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
 from launchers.job import make_job
 from trainers.config import arguments, compose

@@ -8,28 +8,28 @@ from collections import Counter
 from collections.abc import Callable
 
 from trainers.config.handoff import Failure
-from trainers.peers import Peers
+from trainers.ranks.roster import Roster
 
 FRAMES = 8
 DEFERENCE_SECONDS = 2  # for the hung rank to speak first, since the first failure ends all others
 
 
-def watch(peers: Peers, fail: Callable[[Failure], object]) -> None:
+def watch(roster: Roster, fail: Callable[[Failure], object]) -> None:
     def keep_watch() -> None:
-        while (silence := peers.silence()) <= peers.timeout:
-            time.sleep(min(1.0, peers.timeout / 10))
+        while (silence := roster.silence()) <= roster.timeout:
+            time.sleep(min(1.0, roster.timeout / 10))
         stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
         message = (
-            f"Rank {peers.rank} has made no progress for {silence:.0f} s. If it is slow and not hung, raise "
+            f"Rank {roster.rank} has made no progress for {silence:.0f} s. If it is slow and not hung, raise "
             f"hw.timeout_minutes. It stands at:\n{''.join(traceback.format_list(stack[-FRAMES:])).rstrip()}"
         )
         # Those that a hung rank holds up in a collective stand still too: inside torch, or all at the same place.
         place = str([(frame.filename, frame.lineno) for frame in stack])
-        counts = Counter(peers.compare("stuck", place).values())
+        counts = Counter(roster.compare("stuck", place).values())
         is_inside = any("torch/distributed/" in f.filename or "work.wait()" in (f.line or "") for f in stack[-2:])
         is_held_up = is_inside or counts[place] > min(counts.values())
         time.sleep(DEFERENCE_SECONDS * is_held_up)
-        fail(Failure(message, 1, time.time() - peers.silence(), is_crash=True, is_echo=is_held_up))
+        fail(Failure(message, 1, time.time() - roster.silence(), is_crash=True, is_echo=is_held_up))
 
-    peers.beat()
+    roster.beat()
     threading.Thread(target=keep_watch, daemon=True).start()

@@ -1,4 +1,4 @@
-"""The `doctor` command: what each node has, whether its devices compute right, and how fast they are."""
+"""`doctor`: what each node has, whether its devices compute right, and how fast they are."""
 
 import contextlib
 import importlib.metadata
@@ -7,6 +7,7 @@ import platform
 import socket
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from trainers.config.errors import RunError, brief
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.peers import Peers
+from trainers.ranks.peers import Peers
 from trainers.reporting.console import console, show_plan
 
 NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "math-verify")
@@ -40,7 +41,7 @@ class Findings:
     problems: list[str]
 
 
-def examine(config: Config, device: Device, peers: Peers) -> None:
+def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     precision = device.settle(config.train.precision)
     versions = {"Python": platform.python_version(), **device.runtime()}
     versions_and_gaps = versions | {name: _version(name) for name in (*NEEDED, *OPTIONAL)}
@@ -52,6 +53,8 @@ def examine(config: Config, device: Device, peers: Peers) -> None:
     all_reduce = _all_reduce(device, peers, problems)
     ranks = peers.gather(own)
     if peers.is_first:
+        if notes:
+            show_plan(notes)
         for host, group in itertools.groupby(ranks, lambda rank: rank.host):
             show_plan(_describe(host, list(group), precision))
         console.print(f"All-reduce over {peers.size} rank{'s' * (peers.size > 1)} on {config.hw.backend}: {all_reduce}")
@@ -108,9 +111,8 @@ def _check_arithmetic(device: Device, precision: str) -> list[str]:
         error = float((gradient(device.place, device.dtype_for(precision)) - expected).norm() / expected.norm())
     except Exception as failure:  # a vendor's build can fail in any way
         return [f"a training step fails with {brief(failure)}"]
-    return (
-        [] if error < (1e-3 if precision == "fp32" else 5e-2) else [f"a gradient in {precision} is off by {error:.1%}"]
-    )
+    tolerance = 1e-3 if precision == "fp32" else 5e-2
+    return [] if error < tolerance else [f"a gradient in {precision} is off by {error:.1%}"]
 
 
 def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:

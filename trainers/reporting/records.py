@@ -1,15 +1,20 @@
-"""The records in a run's folder: metrics.jsonl, summary.json and rollouts/."""
+"""The records in a run's folder: config.yaml, metrics.jsonl, summary.json and rollouts/."""
 
 import importlib.metadata
 import json
 import logging
 import math
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainers.reporting.sink import Example, Metrics, Sink
+import yaml
+
+from trainers.config.compose import to_dict
+from trainers.config.run_files import write_whole
+from trainers.config.schema import Config
+from trainers.reporting.base import Example, Metrics, Sink
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +30,7 @@ class Records(Sink):
             self.history = [row for row in rows if row["step"] <= resumed]
             if rows and rows[-1]["step"] > resumed:
                 log.info(f"The last start reached step {rows[-1]['step']}. Those after step {resumed} are taken again.")
-        _replace(self._path, "".join(map(_line, self.history)))
+        write_whole(self._path, "".join(map(_line, self.history)))
         self._summarize("running")
 
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
@@ -45,7 +50,22 @@ class Records(Sink):
             "metrics": _finite(last),
             "versions": {"python": platform.python_version(), **versions},
         }
-        _replace(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+
+def write_config(config: Config, is_resumed: bool) -> None:
+    now, path = to_dict(config), config.folder / "config.yaml"
+    if is_resumed and path.exists() and (changes := list(_changes(yaml.safe_load(path.read_text()), now))):
+        log.info(f"Changed since the last start: {', '.join(changes)}.")
+    path.write_text(yaml.safe_dump(now, sort_keys=False))
+
+
+def _changes(was: Any, now: Any, key: str = "") -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for name in (name for name in now if name in was):
+            yield from _changes(was[name], now[name], f"{key}.{name}".lstrip("."))
+    elif was != now:
+        yield f"{key} {was} -> {now}"
 
 
 def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
@@ -68,12 +88,6 @@ def _line(record: Mapping[str, Any]) -> str:
 def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-
-
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
 
 
 def _version(distribution: str) -> str | None:

@@ -1,0 +1,46 @@
+"""What an algorithm is given: the config, its rank's device and peers, and the configured data and model."""
+
+import functools
+from dataclasses import dataclass
+from typing import TypeVar
+
+from trainers.config.schema import Config
+from trainers.data.cache import Cache
+from trainers.data.mixture import Mixture
+from trainers.data.prompts import check_vocabulary
+from trainers.data.table import Encoding
+from trainers.devices import Device
+from trainers.models.source import ModelSource
+from trainers.ranks.peers import Peers
+from trainers.timing import Timer
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    config: Config
+    device: Device
+    peers: Peers
+    steps: tuple[int, int] = (0, 0)  # taken so far, and in all; the loop keeps it
+
+    def __post_init__(self) -> None:
+        self.folder, self.timer = self.config.folder, Timer(self.device)
+        self.cache = Cache(is_preparing=self.config.command == "prepare")
+
+    @functools.cached_property
+    def model(self) -> ModelSource:
+        """The language model, for algorithms that train one."""
+        return ModelSource(self.config.model, self.config.seed, self.device, self.cache)
+
+    def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
+        """The tokenized rows of `data.train` or `data.eval`."""
+        data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
+        table = Mixture.of(data, split, encoding, self.cache, limit)
+        check_vocabulary(table, self.model.vocabulary)
+        return table
+
+    def release(self) -> None:
+        """Once an engine has the models."""
+        if "model" in vars(self):
+            self.model.release()

@@ -1,0 +1,53 @@
+"""The algorithm and the engine that a config names."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.context import Context
+from trainers.config import fit
+from trainers.config.errors import RunError, brief
+from trainers.config.layout import check_mesh
+from trainers.config.schema import Config
+from trainers.config.targets import load_target
+from trainers.devices import is_out_of_memory
+from trainers.engines.base import Engine, Role
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Algorithm]:
+    log.info("Loading the data and the model...")
+    with contextlib.ExitStack() as stack:
+        with context.peers.busy():
+            algorithm = load_target("algo._target_", context.config.algo._target_)(context)
+            stack.callback(algorithm.close)
+            if demand := algorithm.demand():
+                check_mesh(context.config.engine, None, demand[0])
+            if needs_weights:
+                algorithm.fetch()
+        yield algorithm
+
+
+def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
+    config, device = context.config, context.device
+    device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
+    with advising(config):
+        engine = load_target("engine._target_", config.engine._target_)(config, device, context.peers, roles)
+    context.release()
+    device.allow_tf32(config.train.tf32)
+    return engine
+
+
+@contextlib.contextmanager
+def advising(config: Config) -> Iterator[None]:
+    """A lack of memory gets a message with its remedies, and is not retried as a crash would be."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = f"Out of memory under engine={config.engine.name} ({brief(error)})."
+        raise RunError(f"{cause} Try {fit.remedies(config)}.") from error

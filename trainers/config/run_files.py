@@ -1,0 +1,25 @@
+"""Where things are in a run's folder, for launchers and workers alike."""
+
+import re
+from pathlib import Path
+
+
+def logs_dir(folder: Path) -> Path:
+    return folder / "logs"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Of a run's checkpoints, the oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "checkpoints").glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def rank_log(folder: Path, rank: int) -> Path:
+    return logs_dir(folder) / f"rank-{rank}.log"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """So that no reader finds a half of it, even if the writer is killed."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text)
+    partial.replace(path)

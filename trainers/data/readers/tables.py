@@ -1,0 +1,78 @@
+"""CSV and TSV, as spreadsheets save them."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from trainers.config.errors import ConfigError
+from trainers.data.readers.text import ROW_CHARACTERS, Record
+
+TITLE_LINES = 20  # that may stand above a header
+DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the likeliest first
+
+
+def read_table(path: Path, lines: Iterator[str], delimiters: str, known: Collection[str]) -> Iterator[Record]:
+    """Every cell stays text, and an empty one has no value."""
+    csv.field_size_limit(ROW_CHARACTERS)
+    top = list(itertools.islice(lines, TITLE_LINES))
+    skipped, delimiter = _find_header(path, top, delimiters, known)
+    is_spaced = delimiter != "\t" and f"{delimiter} " in top[skipped]  # else a cell's own spaces are text
+    # Files that were joined have a byte-order mark at each seam.
+    unmarked = (line.removeprefix("\ufeff") for line in itertools.chain(top[skipped:], lines))
+    reader = csv.reader(unmarked, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    header: list[str] = []
+    while True:
+        origin = f"{path}, line {skipped + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise ConfigError(f'{origin} is not valid CSV ({error}). In a quoted cell, write a quote as "".') from None
+        if cells is None:
+            return
+        if not header:
+            header = [cell.strip() for cell in cells]
+            for name in (name for name in header if name and header.count(name) > 1):
+                raise ConfigError(f"{origin} has the column `{name}` twice. Rename one.")
+        elif sorted(_names(cells)) == sorted(_names(header)):  # that of a further file
+            if _names(cells) != _names(header):
+                raise ConfigError(f"{origin} repeats the header in another order. Give the files apart.")
+        elif any(map(str.strip, cells)):
+            tabs = [line.count("\t") for line in "\t".join(cells).split("\n")] if delimiter == "\t" else []
+            if len(tabs) > 1 and len(header) > 1 and set(tabs) == {len(header) - 1}:  # much TSV knows no quoting
+                raise ConfigError(f'{origin} opens a quote that swallows further rows. Quote the cell, with "" for ".')
+            if len(cells) < _width(header) or _width(cells) > len(header):
+                raise ConfigError(
+                    f"{origin} has {len(cells)} cells, and the header has {len(header)}. "
+                    f"Put quotes around a cell that holds {delimiter!r} or a line break."
+                )
+            pairs = enumerate(zip(header, cells, strict=False), 1)
+            yield {name or f"column {n}": cell or None for n, (name, cell) in pairs if name or cell}, origin
+
+
+def _find_header(path: Path, top: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
+    def cells(line: str, delimiter: str) -> list[str]:
+        return [
+            cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+
+    for index, line in enumerate(top):
+        if found := [delimiter for delimiter in delimiters if set(cells(line, delimiter)) & set(known)]:
+            delimiter = max(found, key=lambda one: len(cells(line, one)))
+            for number, above in enumerate(top[:index], 1):
+                if sum(map(bool, cells(above, delimiter))) >= max(2, len(cells(line, delimiter))):
+                    raise ConfigError(f"{path}, line {number} looks like a row, and stands above the header. Move it.")
+            return index, delimiter
+    first = next((line.strip()[:200] for line in top if line.strip()), "")
+    raise ConfigError(
+        f"{path} has no header with a column such as `prompt`, `question` or `text`; it begins with {first!r}. "
+        "Add one, or name its columns with data.prompt_key and data.answer_key."
+    )
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
+
+
+def _width(cells: Iterable[str]) -> int:
+    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)

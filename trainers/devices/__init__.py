@@ -1,0 +1,20 @@
+"""All that differs between vendors once a worker runs: a file for each kind of device."""
+
+import torch
+
+from trainers.devices.base import DTYPES, Device, Recorder, is_out_of_memory
+from trainers.devices.cpu import Cpu
+from trainers.devices.cuda import Cuda
+from trainers.devices.npu import Npu
+
+__all__ = ["DTYPES", "Device", "Recorder", "claim_device", "device_at", "is_out_of_memory"]
+
+_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
+
+
+def claim_device(kind: str, index: int, neighbours: int) -> Device:
+    return _KINDS[kind].claim(kind, index, neighbours)
+
+
+def device_at(place: torch.device) -> Device:
+    return _KINDS[place.type](place)

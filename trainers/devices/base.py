@@ -1,0 +1,122 @@
+"""What the trainer asks of a device. The answers here hold for any accelerator that torch has a module for."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import psutil
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's has a class of its own."""
+    is_worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and is_worded)
+
+
+class Recorder(Protocol):
+    """Records kernels into graphs. These share their memory, so one's results last until another is replayed."""
+
+    def session(self) -> AbstractContextManager[None]:
+        """Around all the recordings of one pass."""
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], None]:
+        """Returns what replays the kernels since `begin`."""
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    neighbours: int = 1  # ranks on this node, this one included
+
+    is_cpu: ClassVar[bool] = False
+    has_triton: ClassVar[bool] = False
+    enough_tokens: ClassVar[float] = math.inf  # in a pack, beyond which its products are no faster
+    trial_width: ClassVar[int] = 8192  # of a matrix whose product shows the device's rate
+
+    @classmethod
+    def claim(cls, kind: str, index: int, neighbours: int) -> "Device":
+        """Make it this process's own."""
+        torch.get_device_module(kind).set_device(index)
+        return cls(torch.device(kind, index), neighbours)
+
+    @property
+    def module(self) -> Any:
+        return torch.get_device_module(self.place)
+
+    @property
+    def name(self) -> str:
+        return self.module.get_device_name(self.place)
+
+    def runtime(self) -> dict[str, str]:
+        """The versions of the vendor's software under torch."""
+        return {}
+
+    def recorder(self) -> Recorder | None:
+        return None
+
+    def group_timeout(self, seconds: float) -> float:
+        """For collectives."""
+        return seconds
+
+    def has_bf16(self) -> bool:
+        """Whether bf16 is native here. Emulated, it is several times slower than fp32."""
+        return self.module.is_bf16_supported()
+
+    def settle(self, precision: str) -> str:
+        return ("bf16" if self.has_bf16() else "fp32") if precision == "auto" else precision
+
+    def dtype_for(self, precision: str) -> torch.dtype:
+        return DTYPES[self.settle(precision)]
+
+    def allow_tf32(self, allowed: bool) -> None:
+        """Where the device has such a format."""
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def peak_flops(self, precision: str) -> float:
+        """The maker's figure where it is known here, else what a large product reaches."""
+        return self.measure_flops(precision)
+
+    def measure_flops(self, precision: str) -> float:
+        size = self.trial_width
+        matrix = torch.full((size, size), 1 / size, device=self.place, dtype=self.dtype_for(precision))
+        return 2 * size**3 / self.least_seconds(lambda: matrix @ matrix)
+
+    def least_seconds(self, work: Callable[[], object], repeats: int = 3) -> float:
+        times = []
+        for _ in range(repeats):
+            self.synchronize()
+            start = time.perf_counter()
+            work()
+            self.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def release_cache(self) -> None:
+        """For another allocator on the same device."""
+        self.module.empty_cache()
+
+    def spare_memory(self) -> None:
+        """From now on, where that can be had for some speed."""
+
+    def host_bytes(self) -> int:
+        """This rank's share of them."""
+        return psutil.virtual_memory().total // self.neighbours
+
+    def total_bytes(self) -> int:
+        return self.module.mem_get_info()[1]
+
+    def free_bytes(self) -> int:
+        return self.module.mem_get_info()[0] + self.module.memory_reserved() - self.module.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        return self.module.max_memory_allocated()

@@ -1,0 +1,43 @@
+"""The host's own cores and memory."""
+
+import resource
+
+import psutil
+import torch
+
+from trainers.devices import heap
+from trainers.devices.base import Device
+
+
+class Cpu(Device):
+    is_cpu = True
+    enough_tokens = 768
+    trial_width = 1024
+
+    @classmethod
+    def claim(cls, kind: str, index: int, neighbours: int) -> Device:
+        return cls(torch.device("cpu"), neighbours)
+
+    @property
+    def name(self) -> str:
+        threads = torch.get_num_threads()
+        return f"CPU ({threads} thread{'s' * (threads > 1)})"
+
+    def has_bf16(self) -> bool:
+        return torch.cpu._is_avx512_bf16_supported()
+
+    def release_cache(self) -> None:
+        """It has none."""
+
+    def spare_memory(self) -> None:
+        """The profile has glibc keep freed tensors, and the heap grows by half."""
+        heap.spare()
+
+    def total_bytes(self) -> int:
+        return self.host_bytes()
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available // self.neighbours
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

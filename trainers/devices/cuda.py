@@ -1,0 +1,77 @@
+"""NVIDIA's GPUs, and those of AMD and Hygon, which torch also calls `cuda`."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+from trainers.devices.base import Device, Recorder
+
+# For dense 16-bit products, by a part of the device's name; the first that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "A100": 312, "A800": 312}
+
+
+class Cuda(Device):
+    has_triton = True
+
+    @classmethod
+    def claim(cls, kind: str, index: int, neighbours: int) -> Device:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and tiles have many
+        return super().claim(kind, index, neighbours)
+
+    def runtime(self) -> dict[str, str]:
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        found = {"CUDA": torch.version.cuda, "HIP": torch.version.hip, "NCCL": nccl}
+        return {name: version for name, version in found.items() if version}
+
+    def recorder(self) -> Recorder:
+        return GraphRecorder()
+
+    def has_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def allow_tf32(self, allowed: bool) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+
+    def peak_flops(self, precision: str) -> float:
+        listed = [rate for name, rate in PEAK_TFLOPS.items() if name in self.name and precision != "fp32"]
+        return listed[0] * 1e12 if listed else self.measure_flops(precision)
+
+
+class GraphRecorder:
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), _side_stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Within it, whatever would wait for the device raises, which is safer before a recording than during one."""
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the allocator cannot do so during a recording, and earlier pools are dead
+        with warnings.catch_warnings(action="ignore"), torch.cuda.stream(self._stream):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                if self._graph:
+                    self.end()
+        torch.cuda.synchronize()
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has a thread of its own
+
+    def end(self) -> Callable[[], None]:
+        graph, self._graph = self._graph, None
+        assert graph
+        graph.capture_end()
+        return graph.replay
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for the process, since libraries keep work space for each."""
+    return torch.cuda.Stream()

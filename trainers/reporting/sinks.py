@@ -1,0 +1,56 @@
+"""The sinks that a config asks for."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainers.config.errors import CannotLearn, ConfigError
+from trainers.config.schema import Config
+from trainers.ranks.peers import Peers, Stop
+from trainers.reporting.base import Sink
+from trainers.reporting.console import Display
+from trainers.reporting.records import Records
+from trainers.reporting.report import Report
+from trainers.reporting.wandb import Wandb
+
+
+def require_loggers(config: Config) -> None:
+    for name, is_on in vars(config.logger).items():
+        if is_on and not importlib.util.find_spec(name):
+            raise ConfigError(f"logger=[{name}] needs the package {name}. Install it, or choose other loggers.")
+
+
+@contextlib.contextmanager
+def open_sinks(config: Config, peers: Peers, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
+    """The first rank's, which are told how the block has ended. `resumed` is the last step that they are to keep."""
+    sinks: list[Sink] = []
+    status = "failed"
+    try:
+        for sink in _sinks(config, steps, resumed) if peers.is_first else ():
+            sinks.append(sink)
+        yield sinks
+        status = "finished"
+    except CannotLearn:
+        status = "stopped"
+        raise
+    except (KeyboardInterrupt, Stop):
+        status = "interrupted"
+        raise
+    finally:
+        excused = [OSError] if status == "failed" else []  # as on a full disk, which the failure itself will name
+        with peers.busy(has_timeout=True), contextlib.suppress(*excused):
+            for sink in sinks:
+                sink.close(status)
+
+
+def _sinks(config: Config, steps: int, resumed: int | None) -> Iterator[Sink]:
+    yield (records := Records(config.folder, resumed))
+    yield Display(config.folder, steps, records.history)
+    yield Report(config.folder)
+    if tensorboard := config.logger.tensorboard:
+        from trainers.reporting.tensorboard import TensorBoard
+
+        yield TensorBoard(Path(tensorboard.dir or config.folder / "tb").expanduser(), resumed)
+    if config.logger.wandb:
+        yield Wandb(config, config.folder)
