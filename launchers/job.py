@@ -15,7 +15,7 @@ from trainers.config import arguments, hidden, site
 from trainers.config.checks import check
 from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
-from trainers.config.relevance import idle_keys
+from trainers.config.relevance import idle_keys, moot_keys
 from trainers.config.schema import Config, TrainConfig
 
 
@@ -74,6 +74,7 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
 
     candidates = arguments.from_variables(os.environ, [])
     notes = {
+        "no effect": moot_keys(config, given),
         "site": str(site.path() or ""),
         "from environment": " ".join(
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides

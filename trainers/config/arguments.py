@@ -22,7 +22,7 @@ VARIABLES = {
 }
 
 _OPEN_MAPS = (
-    *("hw.env.", "hw.network_env.", "slurm.directives."),
+    *("algo.options.", "hw.env.", "hw.network_env.", "slurm.directives."),
     *("model.config.", "model.shape.", "rollout.options.", "data.chat_template_kwargs.", "reward.parts."),
     *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
 )

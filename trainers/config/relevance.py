@@ -3,8 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 
+from trainers.config.blend import weighted_names
 from trainers.config.errors import ConfigError
+from trainers.config.inputs import files_of
 from trainers.config.schema import Config
+from trainers.config.usage import groups
 
 ONLINE = {"group", "ppo"}
 CHAT = {*ONLINE, "sft"}
@@ -14,7 +17,7 @@ KINDS = {*LANGUAGE, "custom"}
 # The kinds of algorithm that read a key, or all keys of a block. The closest entry decides; with none, all do.
 READERS: dict[str, set[str]] = {
     "algo": ONLINE,
-    **dict.fromkeys(["algo.name", "algo.kind", "algo._target_", "algo.default_lr"], KINDS),
+    **dict.fromkeys(["algo.name", "algo.kind", "algo._target_", "algo.options", "algo.default_lr"], KINDS),
     "algo.loss_aggregation": LANGUAGE,
     **{f"algo.{key}": {"group"} for key in ("kl_estimator", "baseline", "scale_advantages")},
     **{f"algo.{key}": {"ppo"} for key in ("gamma", "lam", "clip_value", "kl_target", "kl_horizon")},
@@ -25,6 +28,7 @@ READERS: dict[str, set[str]] = {
     **{f"data.{key}": {"custom"} for key in ("dataset", "eval_dataset", "collator")},
     **{f"data.{key}": CHAT for key in ("answer_key", "system_prompt", "chat_template", "chat_template_kwargs")},
     "hw.peak_tflops": {"pretrain"},
+    **{f"hw.{key}": LANGUAGE for key in ("micro_tokens", "typical_gib", "memory_gib")},
     "data.shuffle": KINDS,
     "data.workers": {*CHAT, "custom"},
     **dict.fromkeys(["reward", "rollout", "eval.samples", "eval.temperature", "train.mini_batch_size"], ONLINE),
@@ -53,11 +57,25 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     for key in sorted(set(given) - {"algo", "model", "data"}):
         if config.algo.kind not in readers_of(key) and ("." not in key or not _is_default(config, key)):
             idle[key] = f"{key} has no effect under algo={config.algo.name}. Leave it out, or change algo."
+    for group in ("algo", "engine", "launcher", "rollout"):
+        name = getattr(config, group).name
+        if f"{group}.name" in given and name in groups()[group] and not {group, f"{group}._target_"} & set(given):
+            idle[f"{group}.name"] = f"{group}.name is only a label. To choose that option, write {group}={name}."
     for keys, is_met, needed in _needs(config, given):
         for key in keys:
             if not is_met and not _is_default(config, key):
                 idle.setdefault(key, f"{key} has no effect without {needed}. Add that, or leave it out.")
     return idle
+
+
+def moot_keys(config: Config, given: Collection[str]) -> str:
+    """The plan's line on keys that are read, and can change nothing while every ratio is 1."""
+    train, algo = config.train, config.algo
+    keys = [f"algo.{key}" for key in ("clip_low", "clip_high", "clip_dual", "clip_value", "ratio")]
+    has_one_update = algo.epochs_per_rollout == 1 and train.mini_batch_size in (None, train.batch_size)
+    if not (has_one_update and (moot := [key for key in keys if key in given])):
+        return ""
+    return f"{', '.join(moot)}, with one update a step. Set train.mini_batch_size or algo.epochs_per_rollout."
 
 
 def refuse_idle(jobs: Sequence[Mapping[str, str]]) -> None:
@@ -74,12 +92,13 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
         is_own = not config.launcher._target_.startswith("launchers.")
         yield [key], is_own or config.launcher.name in LAUNCHERS[key], f"launcher={' or '.join(LAUNCHERS[key])}"
     engine, is_own = config.engine, not config.engine._target_.startswith("trainers.")
-    yield (
-        ["engine.offload", "engine.deepspeed_json"],
-        is_own or engine.name.startswith("zero"),
-        "engine=zero1, zero2 or zero3",
-    )
+    is_zero = is_own or engine.name.startswith("zero")
+    yield ["engine.offload", "engine.deepspeed_json"], is_zero, "engine=zero1, zero2 or zero3"
     yield ["engine.tp", "engine.pp"], is_own or engine.name == "mesh", "engine=mesh"
+    yield ["model.blocks"], is_own or engine.name in ("zero3", "mesh"), "engine=zero3 or mesh"
+    yield ["algo.options"], not algo._target_.startswith("trainers."), "an algo._target_ of your own"
+    if any(key.startswith("model.shape") for key in given):  # a preset's yields to a path
+        yield ["model.shape"], not config.model.path, "model.path='', which starts from scratch"
     yield ["engine.sp"], engine.tp > 1, "an engine.tp above 1"
     yield ["data.prompt_key"], data.source != "megatron", "data that has columns"
     yield ["reward.function"], reward.name == "python", "reward=python"
@@ -90,7 +109,9 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     yield ["rollout.kv_tokens"], config.rollout.name != "vllm", "rollout=builtin"
     yield ["reward.url"], reward.name == "http", "reward=http"
     yield ["data.repo"], data.source == "hub", "data=gsm8k"
-    yield ["data.subset"], data.source in ("hub", "file"), "data from the hub"
+    names = (name for split in ("train", "eval") for _, name in weighted_names(data, split))
+    may_be_hub = data.source == "hub" or (data.source == "file" and data.subset and not all(map(files_of, names)))
+    yield ["data.subset"], may_be_hub, "data from the hub"
     yield ["rollout.max_turns", "rollout.max_reply_tokens"], config.rollout.environment, "rollout.environment"
     yield ["eval.checkpoint"], config.command == "evaluate", "the `evaluate` command"
     yield ["preview_rows"], config.command == "preview", "the `preview` command"

@@ -12,6 +12,7 @@ class AlgoConfig:
     name: str = MISSING  # as the plan and the folder call it
     kind: str = MISSING  # group, ppo, sft, pretrain or custom: which keys it reads
     _target_: str = MISSING  # a subclass of trainers.algorithms.base.Algorithm
+    options: dict[str, Any] = field(default_factory=dict)  # the settings of an algorithm of your own
     default_lr: float = 1e-6  # of optim.lr
     clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: float = 0.2  # and above at 1 plus this

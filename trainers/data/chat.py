@@ -42,6 +42,8 @@ class Chat:
         self.tokenizer, self._variables = tokenizer, data.chat_template_kwargs
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
         self._system = data.system_prompt
+        for name in (name for name in self._variables if name not in (self.template or PLAIN)):
+            log.warning(f"data.chat_template_kwargs.{name} has no effect, since the chat template never reads it.")
 
     def key(self) -> Any:
         """All that decides the tokens of a conversation."""

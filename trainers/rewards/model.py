@@ -1,6 +1,7 @@
 """reward=model: a sequence classifier's score. It runs on the rank's own device."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -24,6 +25,7 @@ class RewardModel:
     def __init__(self, config: Config, key: str, device: Device, open_files: Callable[[str, str], ModelFiles]) -> None:
         files = open_files(f"{key}.path", str(config.reward.path))
         settings, dtype = files.config({}), device.dtype_for(config.train.precision)
+        self._timeout = config.reward.timeout_seconds
         self._chat = Chat(DataConfig(), files.tokenizer("Save it with the model."))
         kind = "a reward model, a sequence classifier with a score head"
         if settings.architectures and not any(name.endswith("Classification") for name in settings.architectures):
@@ -44,7 +46,9 @@ class RewardModel:
     @torch.inference_mode()
     def score(self, attempts: Attempts) -> list[float | str]:
         # One at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
-        scores = {text: self._score(attempts, text) for text in dict.fromkeys(attempts.texts)}
+        deadline, late = time.monotonic() + self._timeout, f"ran out of reward.timeout_seconds={self._timeout:g}"
+        texts = dict.fromkeys(attempts.texts)
+        scores = {text: self._score(attempts, text) if time.monotonic() < deadline else late for text in texts}
         return [scores[text] for text in attempts.texts]
 
     def close(self) -> None:
