@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import shell
+from launchers import folder, shell
 from launchers.base import Summary, interrupted
 from launchers.crew import Crew
 from launchers.job import Job
@@ -35,6 +36,10 @@ def run(job: Job, argv: list[str], nodes: int, say: Callable[[str], None]) -> Su
     return Crew(job, [Route(argv, shell.node_script(job, NODE_INDEX), range(nodes))], say, is_remote=True).run()
 
 
+def id_file(job: Job) -> Path:
+    return run_files.logs_dir(job.folder) / "slurm.id"
+
+
 def outcome_file(job: Job, job_id: str) -> Path:
     """For the launcher that follows the job: it has a `summary` or a `failure`."""
     return run_files.logs_dir(job.folder) / f"slurm-{job_id}.json"
@@ -48,6 +53,9 @@ def main() -> None:
         pairs = [entry.partition(b"=")[::2] for entry in unsourced.read().split(b"\0") if entry]
     os.environ.clear()
     os.environb.update(pairs)
+    job_id = os.environ["SLURM_JOB_ID"]
+    run_files.write_whole(id_file(job), job_id)  # the script may have been submitted by hand
+    print(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.", flush=True)
     failure = summary = None
     saved = run_files.saved_steps(job.folder)[-1:]
     try:
@@ -62,8 +70,9 @@ def main() -> None:
             print("Slurm has stopped the job, and queued it again.", flush=True)
             return
     if failure:
+        folder.close_summary(job.folder, "failed")
         print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
-    path = outcome_file(job, os.environ["SLURM_JOB_ID"])
+    path = outcome_file(job, job_id)
     if path.parent.exists():
         run_files.write_whole(path, json.dumps({"summary": summary, "failure": failure and asdict(failure)}))
     sys.exit(failure.exit_status if failure else 0)

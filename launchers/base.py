@@ -26,6 +26,7 @@ class Launcher(ABC):
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.warnings: list[str] = []  # of its keys, for a dry run too
         self.prefix = ""  # of each line that it shows, where jobs share the terminal
 
     @property

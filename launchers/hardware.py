@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from packaging.version import Version
 
+from launchers import survey
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config, HardwareConfig
 from trainers.config.usage import CONF_DIR
 
 PROFILES = {"cpu": "cpu", "cuda": "cuda1", "rocm": "rocm8", "dtk": "dtk8", "ascend": "ascend8"}
+OLDEST_TORCH = (2, 9)
 DEVICE_FILES = ("/dev/nvidia0", "/dev/kfd", "/dev/davinci0")
 
 # Asks the workers' own torch: a driver's tools know neither its build nor the device mask.
@@ -35,6 +38,7 @@ print(json.dumps([vendor, count]))
 def settle(config: Config) -> list[str]:
     """Check the profile against this node's devices, or under `hw=auto` choose it. Returns warnings."""
     hw = config.hw
+    build = _require_torch()
     if hw.vendor == "cpu":
         return []
     vendor, count = probe()
@@ -53,11 +57,21 @@ def settle(config: Config) -> list[str]:
         )
     hw.devices = hw.devices or count or 1
     if hw.vendor != "cpu" and count < hw.devices:
-        fix = (
-            f"hw.devices={count} or hw=auto" if count else f"hw=cpu, or check the driver and torch's {hw.vendor} build"
+        needed = "torch_npu" if hw.vendor == "ascend" else f"a {hw.vendor} build of torch"
+        fix = f"hw.devices={count} or hw=auto" if count else f"hw=cpu, or check the driver and that there is {needed}"
+        raise ConfigError(
+            f"hw.devices={hw.devices} needs as many devices, and torch sees {count} ({build}). Use {fix}."
         )
-        raise ConfigError(f"hw.devices={hw.devices} needs as many devices, and torch sees {count}. Use {fix}.")
     return warnings
+
+
+def _require_torch() -> str:
+    """Returns which there is. The package names no version, since pip would then replace a vendor's older build."""
+    version = survey.versions().get("torch")
+    build = f"{sys.executable} has torch {version or 'of no known version'}"
+    if version and Version(version).release < OLDEST_TORCH:
+        raise ConfigError(f"{build}, and {'.'.join(map(str, OLDEST_TORCH))} or later is needed. Install your vendor's.")
+    return build
 
 
 def probe() -> tuple[str, int]:

@@ -23,10 +23,15 @@ from trainers.config.schema import Config, TrainConfig
 class Job:
     config: Config
     workdir: str
-    given: list[str]  # the keys on the command line
+    words: list[str]  # the command line's overrides, without the values of secrets
     notes: dict[str, str]  # lines for the plan
     number: int | None = None  # in a sweep
     places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
+
+    @property
+    def given(self) -> list[str]:
+        """The keys on the command line."""
+        return [arguments.key_of(word) for word in self.words]
 
     @property
     def folder(self) -> Path:
@@ -80,7 +85,9 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    return Job(config, str(Path.cwd()), sorted(given), {label: text for label, text in notes.items() if text})
+    secret = [".".join(map(str, way)) + "." for way, _ in hidden.hide(dataclasses.asdict(config))[1]]
+    words = [_without(secret, override) for override in overrides]
+    return Job(config, str(Path.cwd()), words, {label: text for label, text in notes.items() if text})
 
 
 def in_sweep(job: Job, number: int) -> Job:
@@ -91,6 +98,11 @@ def in_sweep(job: Job, number: int) -> Job:
     config.wandb.name = f"{config.wandb.name or sweep}-{number}"
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep
     return dataclasses.replace(job, number=number)
+
+
+def _without(secret: Sequence[str], override: str) -> str:
+    key = arguments.key_of(override)
+    return f"{key}={hidden.HIDDEN}" if any(way.startswith(f"{key}.") for way in secret) and "." in key else override
 
 
 def _folder(config: Config, chosen: Path | None) -> Path:

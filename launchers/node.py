@@ -106,6 +106,8 @@ class Node:
         job = self._job
         mailbox = Mailbox(Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="hydra-trainers-"))))
         mailbox.write_job(job.config, job.notes)
+        if self._is_first:
+            folder.note_command(job)
         if self._is_joining:
             argv, log = [sys.executable, *torchrun.WORKER], mailbox.path / "worker.log"
         else:

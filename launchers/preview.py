@@ -5,14 +5,16 @@ import os
 from launchers import environment, shell, torchrun
 from launchers.base import Launcher
 from launchers.job import Job
-from trainers.config import fit
+from trainers.config import fit, run_files
 from trainers.config.hidden import HIDDEN, is_secret
 
 
 def show(launcher: Launcher) -> None:
     job, estimate = launcher.job, fit.forecast(launcher.job.config, launcher.devices)
-    facts = {"algorithm": job.config.algo.name, "folder": str(job.folder), **job.notes, **estimate}
-    for label, text in facts.items():
+    config, saved = job.config, run_files.saved_steps(job.folder)
+    facts = {"algorithm": config.algo.name} if config.command == "train" else {"command": config.command}
+    facts["folder"] = str(job.folder) + (f", to resume after step {saved[-1]}" if saved else "")
+    for label, text in [*(facts | job.notes | estimate).items(), *(("warning", text) for text in launcher.warnings)]:
         launcher.say(f"# {label}: {shell.quote(text) if not text.isprintable() else text}")
     for title, text in launcher.preview().items():
         launcher.say("")

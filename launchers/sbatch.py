@@ -11,6 +11,8 @@ from trainers.config.errors import ConfigError
 CPUS_PER_DEVICE = 4
 REQUEUE_SECONDS = 30
 LOG = "logs/slurm.log"
+_USE = "# To submit this again by hand, do so from the run's folder. It reads its keys from logs/job.json."
+_RESOURCES = ("partition", "nodes", "cpus-per-task", "gres", "mem", "mem-per-cpu", "time")
 # The launcher depends on its own values for these.
 _RESERVED = {
     "nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "chdir", "export", "wrap", "array", "wait",
@@ -27,7 +29,7 @@ def script(job: Job, srun: list[str]) -> str:
     lines = [
         f"#SBATCH --{name}{'' if value == 'true' else '=' + _word(value)}" for name, value in directives(job).items()
     ]
-    return "\n".join(["#!/bin/bash", *lines, "", ignore, keep, *shell.boot(job, arguments), ""])
+    return "\n".join(["#!/bin/bash", *lines, "", _USE, ignore, keep, *shell.boot(job, arguments, job.folder), ""])
 
 
 def directives(job: Job) -> dict[str, str]:
@@ -70,6 +72,12 @@ def directives(job: Job) -> dict[str, str]:
         if not value.isprintable():
             raise ConfigError(f"The value of Slurm's --{name} has a line break or a control character. Take it out.")
     return found
+
+
+def request(job: Job) -> str:
+    """For a message."""
+    asked = ", ".join(f"{name}={value}" for name, value in directives(job).items() if name in _RESOURCES)
+    return f"It asks for {asked}, which launcher.nodes and the `slurm` keys set."
 
 
 def options(job: Job) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from launchers.job import Job
 
@@ -38,7 +39,7 @@ def node_script(job: Job, index: str, before: Sequence[str] = ()) -> str:
     return "\n".join(["{", *before, *boot(job, f"-m launchers.node {index}"), "}", ""])
 
 
-def boot(job: Job, arguments: str) -> list[str]:
+def boot(job: Job, arguments: str, only_from: Path | None = None) -> list[str]:
     """Lines that source the set-up scripts and then become Python. `arguments` is shell code."""
     enter, python = f"cd {quote(job.workdir)} 2>/dev/null || no_folder {quote(job.workdir)}", quote(job.python)
     lines = [enter]
@@ -49,6 +50,12 @@ def boot(job: Job, arguments: str) -> list[str]:
             lines += [f"{'elif' if index else 'if'} [ -f {path} ]; then", f"  . {path} </dev/null >&2 || broken {path}"]
         lines += ["fi"] if None in choices else ["else", f"  no_script {quote(' or '.join(paths))}", "fi"]
     lines += [enter] if len(lines) > 1 else []
+    if only_from:  # a copy of a run's folder would otherwise train the original
+        advice = "This script belongs to the run in $1. For a copy, give the command its output_dir."
+        lines[:0] = [
+            f'elsewhere() {{ fail "{advice}"; }}',
+            f"[ . -ef {(own := quote(str(only_from)))} ] || elsewhere {own}",
+        ]
     lines.insert(0, "HOSTNAME=$(uname -n)  # Slurm hands down the first node's")
     return [*_FAILURES, *lines, f"command -v {python} >/dev/null || no_python {python}", f"exec {python} {arguments}"]
 

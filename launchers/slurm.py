@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from trainers.config.handoff import Failure
 
 LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
 NFS_SECONDS = 65  # for which a client may show a folder as it was
+_BEYOND_LIMITS = re.compile(r"Partition(Config|\w+Limit)|PerJob|BadConstraints")  # reasons to wait
 _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED",
 }  # fmt: skip
@@ -32,6 +34,8 @@ class Slurm(Launcher):
         self.nodes: int = settings.nodes or self._allocated or 1
         self._srun = allocation.srun(self.nodes)
         self._script = sbatch.script(job, self._srun)
+        if job.config.hw.vendor == "auto" and not (job.config.slurm.gres or self._allocated):
+            self.warnings.append("hw=auto asks Slurm for no devices. To ask, name a profile such as hw=cuda8.")
         if self._allocated and not job.config.dry_run:
             if self.nodes > self._allocated:
                 raise ConfigError(f"launcher.nodes={self.nodes}, and this allocation has {self._allocated}. Lower it.")
@@ -50,13 +54,14 @@ class Slurm(Launcher):
     def run(self) -> Summary:
         if self._allocated:
             return allocation.run(self.job, self._srun, self.nodes, self.say)
-        if self.job.config.hw.vendor == "auto" and not self.job.config.slurm.gres:
-            self.say("warning: hw=auto asks Slurm for no devices. To ask, name a profile such as hw=cuda8.")
+        for warning in self.warnings:
+            self.say(f"warning: {warning}")
         log = self.job.folder / sbatch.LOG
         lines = _tail(log, log.stat().st_size if log.exists() else 0)
         job_id = self._submit()
         self.say(f"Submitted Slurm job {job_id}. Its output goes to {log}")
         if self.job.config.launcher.detach:
+            self.say(f"`squeue -j {job_id}` shows it, and `scancel {job_id}` has it save and stop.")
             return {"status": "queued"}
         try:
             return self._follow(job_id, lines)
@@ -70,24 +75,21 @@ class Slurm(Launcher):
         return super().turns(launchers) if _allocated_nodes() else lambda *_: None  # the queue decides
 
     def _submit(self) -> str:
-        job, record = self.job, self._logs / "slurm.id"
-        is_new = not job.folder.exists()
-        try:
+        """A job that is refused leaves the folder as it was."""
+        job, record = self.job, allocation.id_file(self.job)
+        if record.exists() and _is_using(earlier := record.read_text(), job.folder):
+            raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
+        job_file, script = self._logs / "job.json", job.folder / "job.sbatch"
+        with folder.undoing(job.folder, [job_file, script, job.folder / "summary.json"]):
             with folder.claim(job.folder):
-                if record.exists() and _state(earlier := record.read_text()):
-                    raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
-                (self._logs / "job.json").write_text(json.dumps(job.to_json()))
-                (job.folder / "job.sbatch").write_bytes(os.fsencode(self._script))
-            answer = _call(
-                "sbatch", "--parsable", *sbatch.options(job), "job.sbatch", cwd=job.folder, env=job.environment()
-            )
+                job_file.write_text(json.dumps(job.to_json()))
+                script.write_bytes(os.fsencode(self._script))
+                folder.set_status(job.folder, "queued")
+            options = ["--parsable", *sbatch.options(job), script.name]
+            answer = _call("sbatch", *options, cwd=job.folder, env=job.environment())
             if answer.returncode:
-                cause = " ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
-                raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. dry_run=true shows what it asks for.")
-        except ConfigError:
-            if is_new:
-                folder.discard(job.folder)
-            raise
+                cause = "; ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
+                raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. {sbatch.request(job)}")
         job_id = answer.stdout.split()[-1].partition(";")[0]
         record.write_text(job_id)
         return job_id
@@ -115,7 +117,9 @@ class Slurm(Launcher):
                         time.sleep(0.5)
                     break
                 if state != shown and state.startswith("PENDING") and not state.endswith("None"):
-                    self.say(f"Slurm job {job_id} is waiting: {(shown := state).partition(' ')[2]}")
+                    reason = (shown := state).partition(" ")[2]
+                    hint = f" It may never start. {sbatch.request(self.job)}" * bool(_BEYOND_LIMITS.search(reason))
+                    self.say(f"Slurm job {job_id} is waiting: {reason}.{hint}")
                 due, pause = time.monotonic() + (1 if errors else pause), min(1.5 * pause, LONGEST_PAUSE)
         relay()
         if outcome.exists():
@@ -123,8 +127,11 @@ class Slurm(Launcher):
             if found["failure"]:
                 raise Failure(**found["failure"]).error()
             return found["summary"]
+        folder.close_summary(self.job.folder, "failed")
         if errors:  # from the script, before Python started
             raise ConfigError(errors[0])
+        if log.exists() and "No module named" in log.read_text(errors="replace")[-200:]:
+            raise ConfigError(f"{self.job.python} lacks a module on the nodes. Install hydra-trainers for it.")
         cause = f"See {log}." if log.exists() else f"It wrote no log: check that the nodes share {self.job.folder}."
         raise RunError(f"Slurm job {job_id} has ended without a result. {cause}")
 
@@ -140,6 +147,14 @@ def _state(job_id: str) -> str | None:
         return None if "Invalid job id" in answer.stderr else "UNKNOWN"
     state = answer.stdout.strip()
     return state if state and state.split()[0] not in _ENDED else None
+
+
+def _is_using(job_id: str, folder: Path) -> bool:
+    """A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own."""
+    if not (state := _state(job_id)):
+        return False
+    place = _call("squeue", "--noheader", "--states=all", "--format=%Z", f"--jobs={job_id}").stdout.removesuffix("\n")
+    return state == "UNKNOWN" or Path(place).resolve() == folder.resolve()
 
 
 def _has_completed(job_id: str) -> bool:

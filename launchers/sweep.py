@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -20,7 +19,7 @@ from launchers.dispatch import open_launcher
 from launchers.job import Job, in_sweep, make_job
 from launchers.ranking import Result, aligned, table
 from trainers.config import objective
-from trainers.config.arguments import key_of
+from trainers.config.arguments import key_of, plain
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.hidden import HIDDEN, is_secret
 from trainers.config.relevance import refuse_idle
@@ -114,7 +113,7 @@ class SweepLauncher(HydraLauncher):
         last = {override.key_or_group: override for override in typed}
         fixed = {key for key, override in last.items() if not override.is_sweep_override()}
         own = {
-            key_of(item): _plain(item.partition("=")[2])
+            key_of(item): plain(item).partition("=")[2]
             for item in filter_overrides(overrides)
             if key_of(item) not in fixed
         }
@@ -138,10 +137,6 @@ def conclude(write_report: Callable[[Path, list[list[str]]], Path]) -> None:
         kind = ConfigError if all(isinstance(result.error, ConfigError) for result in failed) else RunError
         numbers = ", ".join(str(result.number) for result in failed)
         raise kind(f"{len(failed)} of {len(results)} jobs failed: {numbers}. See above.")
-
-
-def _plain(value: str) -> str:
-    return match[1] if (match := re.fullmatch(r"'([\w./:+-]+)'", value)) else value
 
 
 def _remove_record(folder: Path) -> None:

@@ -16,10 +16,15 @@ from trainers.models.paths import choose_path
 from trainers.rollout.base import Sampling
 from trainers.rollout.builtin import BuiltinSampler
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+pytestmark = pytest.mark.gpu
 
 GPU = device_at(torch.device("cuda", 0))
 CASES = ["llama", "qwen3", "mistral_window", "gemma2_soft_caps"]
+
+
+@pytest.fixture(autouse=True)
+def has_gpu():
+    assert torch.cuda.is_available(), "torch sees no GPU."  # a skip would pass for an acceptance
 
 
 def passes(model, samples):

@@ -4,7 +4,6 @@ import signal
 import sys
 
 from trainers.config.errors import RunError
-from trainers.config.signals import interrupt_once_on
 from trainers.config.usage import usage
 
 
@@ -12,6 +11,10 @@ def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(usage())
         return
+    if sys.platform != "linux":
+        sys.exit("error: hydra-trainers needs Linux. On Windows use WSL, and on a Mac a Linux container.")
+    from trainers.config.signals import interrupt_once_on  # other systems lack its signals
+
     interrupt_once_on(signal.SIGTERM)
     try:
         from trainers.cli import run  # Hydra is slow to import, and --help does without it

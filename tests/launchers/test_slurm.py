@@ -1,7 +1,9 @@
 """launcher=slurm, against a real controller and two nodes."""
 
 import re
+import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -38,6 +40,8 @@ def test_two_nodes_train_what_one_process_does(cluster, small, witness, one_proc
     assert [(one["host"], one["env"]["SLURM_JOB_NAME"]) for one in witness.seen()] == [("node1", name), ("node2", name)]
     assert "step 3/3" in result.stdout and "srun --nodes=2" in (witness.folder / "job.sbatch").read_text()
     runs.assert_same(witness.folder, one_process)
+    noted = (witness.folder / "logs/commands.log").read_text().splitlines()[1]
+    assert " launcher.nodes=2 " in noted and "'hw.env.HF_TOKEN=<hidden>'" in noted
 
 
 @on_cluster
@@ -103,10 +107,25 @@ def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_pat
 
 
 @on_cluster
-def test_a_detached_job_stays_in_the_queue(cluster, small, tmp_path):
-    result = cluster.command(*small, *TWO_NODES, "launcher.detach=true", "slurm.directives.hold=true", cwd=tmp_path)
-    assert result.returncode == 0 and queue(cluster) == ["dapo"]
-    cluster.call("scancel", re.search(r"job (\d+)", result.stdout)[1])
+def test_a_detached_job_its_folder_and_a_copy_of_that(cluster, small, tmp_path):
+    def submit(name, *more):
+        words = [*small, *TWO_NODES, "train.steps=4", "launcher.detach=true", f"output_dir={name}", *more]
+        return cluster.command(*words, cwd=tmp_path)
+
+    run, copy = runs.here(tmp_path / "run", *small), tmp_path / "copy"
+    assert "It asks for nodes=2, cpus-per-task=1, partition=gpu" in runs.mistake(submit("run", "slurm.partition=gpu"))
+    assert runs.summary(run)["status"] == "finished" and not (run / "job.sbatch").exists()
+    job_id = re.search(r"scancel (\d+)", submit("run", "slurm.directives.hold=true").stdout)[1]
+    assert queue(cluster) == ["dapo"] and runs.summary(run)["status"] == "queued"
+
+    shutil.copytree(run, copy)
+    by_hand = subprocess.check_output([*cluster.enter("login", copy), "sbatch", "--parsable", "job.sbatch"], text=True)
+    assert submit("copy", "hw.setup_scripts=absent.sh").returncode == 0  # though the id in it is a live job's
+    cluster.call("scontrol", "release", by_hand.strip())
+    cluster.call("scancel", job_id)
+    wait_for_an_empty_queue(cluster)
+    assert "This script belongs to the run in" in (copy / "logs/slurm.log").read_text()
+    assert runs.summary(run)["steps"] == 3 and runs.summary(copy)["status"] != "finished"
 
 
 def test_the_script_asks_for_what_the_keys_say():

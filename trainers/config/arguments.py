@@ -73,6 +73,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def plain(override: str) -> str:
+    """As a user would type it, without the quotes that `parse` has added in vain."""
+    return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
+
+
 def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
     """The override that each variable in effect stands for, by its name."""
     given = {key_of(override) for override in overrides}

@@ -69,13 +69,18 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
 
 
 def moot_keys(config: Config, given: Collection[str]) -> str:
-    """The plan's line on keys that are read, and can change nothing while every ratio is 1."""
+    """The plan's line on keys that were typed in vain, and are allowed."""
     train, algo = config.train, config.algo
-    keys = [f"algo.{key}" for key in ("clip_low", "clip_high", "clip_dual", "clip_value", "ratio")]
     has_one_update = algo.epochs_per_rollout == 1 and train.mini_batch_size in (None, train.batch_size)
-    if not (has_one_update and (moot := [key for key in keys if key in given])):
-        return ""
-    return f"{', '.join(moot)}, with one update a step. Set train.mini_batch_size or algo.epochs_per_rollout."
+    cases = {
+        "with one update a step, since every ratio is 1 (see train.mini_batch_size)": (
+            has_one_update and ("algo.clip_", "algo.ratio")
+        ),
+        "without launcher=slurm": config.launcher.name in ("local", "ssh", "external") and "slurm.",
+        "without logger=[wandb]": not config.logger.wandb and "wandb.",
+    }
+    found = {why: sorted(key for key in given if starts and key.startswith(starts)) for why, starts in cases.items()}
+    return "; ".join(f"{', '.join(keys)} {why}" for why, keys in found.items() if keys)
 
 
 def refuse_idle(jobs: Sequence[Mapping[str, str]]) -> None:

@@ -38,12 +38,15 @@ def _read(file: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the site's file {file}: {error.strerror}. Correct TRAINERS_SITE.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a secret
-        raise ConfigError(f"{file} is not valid YAML{f', at line {mark.line + 1}' if mark else ''}.") from None
+        where = f", at line {mark.line + 1} ({getattr(error, 'problem', '')})" if mark else ""
+        raise ConfigError(f"{file} is not valid YAML{where}.") from None
     chosen = settings.pop("use", {}) if isinstance(settings, dict) else None
     if not isinstance(chosen, dict) or chosen.keys() - groups().keys():
         raise ConfigError(f"{file} must map config keys to values, and `use` must map groups to options.")
     for group in (key for key in groups() if not isinstance(settings.get(key, {}), dict)):
         raise ConfigError(f"{file}: to choose an option, write `use: {{{group}: {settings[group]}}}`.")
+    for block, _, key in (str(name).partition(".") for name in settings if "." in str(name)):
+        raise ConfigError(f"{file}: keys are nested there, as in `{block}: {{{key}: ...}}`.")
     settings = _with_text(settings, written, ())
     try:
         OmegaConf.merge(OmegaConf.structured(Config), settings)

@@ -64,8 +64,8 @@ def _changes(was: Any, now: Any, key: str = "") -> Iterator[str]:
     if isinstance(was, dict) and isinstance(now, dict):
         for name in (name for name in now if name in was):
             yield from _changes(was[name], now[name], f"{key}.{name}".lstrip("."))
-    elif was != now:
-        yield f"{key} {was} -> {now}"
+    elif was != now and not key.endswith("._target_"):  # the part's name says the same
+        yield key if len(values := f"{was} -> {now}") > 60 else f"{key} {values}"
 
 
 def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
