@@ -97,12 +97,12 @@ def test_a_module_from_a_file_keeps_its_recurrent_layers_its_frozen_types_and_it
         ("model.module.depth=4", "lacks blocks.3.weight"),
         ("model.module.depth=2", "has blocks.2.bias, which model.module lacks"),
         ("model.weights=absent", "has no tensors"),
-        ("model.blocks=[Blok]", "names Blok"),
+        ("model.blocks=[Blok] engine=mesh", "names Blok"),
     ],
 )
 def test_a_file_that_does_not_fit_the_module(word, message, tmp_path):
     with pytest.raises(ConfigError, match=message):
-        runs.here(tmp_path / "run", *POINTS, *modules.save_stack(tmp_path / "start.safetensors"), word)
+        runs.here(tmp_path / "run", *POINTS, *modules.save_stack(tmp_path / "start.safetensors"), *word.split())
 
 
 def test_a_batch_that_counts_nothing_makes_no_update(tmp_path):

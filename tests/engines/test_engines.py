@@ -120,6 +120,8 @@ def on_two(cases, tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
     (root / "users.json").write_text(json.dumps(USERS_JSON))
     planned = {root / engine / case: [*cases[case], *own] for engine, own in ENGINES.items() for case in CASES}
+    for engine in ("zero3", "mesh"):
+        planned[root / engine / "own module, from a file and in blocks"].append("model.blocks=[Block]")
     planned |= {root / engine / "offload": [*cases["sft"], *own] for engine, own in OFFLOADED.items()}
     planned[root / "json"] = [*cases["sft"], "engine=zero3", f"engine.deepspeed_json={root}/users.json"]
     planned[root / "auto"] = [*cases["sft"], "hw.memory_gib=0.001"]

@@ -74,7 +74,7 @@ class Stack(nn.Module):
 def save_stack(path, **sizes):
     torch.manual_seed(5)
     save_file({key: tensor.clone() for key, tensor in Stack(**sizes).state_dict().items()}, path)
-    return [f"model.module._target_={Path(__file__)}:Stack", f"model.weights={path}", "model.blocks=[Block]"]
+    return [f"model.module._target_={Path(__file__)}:Stack", f"model.weights={path}"]
 
 
 class Points(torch.utils.data.Dataset):

@@ -72,6 +72,8 @@ class Pipeline:
             output_args=(torch.empty(1, device="meta", requires_grad=True) if self._is_last else wire,),
             group=self._mesh.get_group(),
         )
+        if self._place.type == "cpu":  # only NCCL needs this greeting, and in torch 2.9 its two ends differ in size
+            vars(stage)["_get_init_p2p_neighbors_ops"] = list
         schedule = Schedule1F1B(stage, len(passes), lambda value, _: value[0], scale_grads=False)
         schedule.step(*[nothing] * self._is_first, number=number, target=nothing if self._is_last else None)
 
