@@ -93,7 +93,7 @@ class Crew:
         if not any(answer["is_interrupted"] for answer in answers.values()):
             return answers[0]["summary"]
         saved = "".join(f"It is saved at step {step}. " for step in answers[0]["saved"])
-        stopped = Stopped(f"{saved}To go on, rerun with output_dir={shell.quote(str(self._job.folder))}")
+        stopped = Stopped(f"{saved}To go on, run the same command with output_dir={shell.quote(str(self._job.folder))}")
         raise stopped if self._job.config.command == "train" else KeyboardInterrupt
 
     def _address(self, first: survey.Survey, answers: Sequence[wire.Message]) -> str:

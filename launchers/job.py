@@ -11,7 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from trainers.config import arguments, hidden, site
+from trainers.config import arguments, hidden, run_files, site
 from trainers.config.checks import check
 from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
@@ -73,6 +73,8 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
         )
     check(config)
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
+    if config.command == "evaluate" and "eval.checkpoint" not in given:
+        _require_a_result(config, config.folder.parent)
     python = config.launcher.python or sys.executable
     config.launcher.python = _absolute(python) if "/" in python else python  # a bare name is for each node's PATH
     config.hw.setup_scripts = [_absolute(entry) for entry in config.hw.setup_scripts]
@@ -98,6 +100,17 @@ def in_sweep(job: Job, number: int) -> Job:
     config.wandb.name = f"{config.wandb.name or sweep}-{number}"
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep
     return dataclasses.replace(job, number=number)
+
+
+def _require_a_result(config: Config, run: Path) -> None:
+    """An evaluation in a run's folder would pass for one of what that run has trained."""
+    named = [Path(path).expanduser().resolve() for path in (config.model.path, config.model.lora.init) if path]
+    is_own = config.eval.checkpoint or any(path.is_relative_to(run.resolve()) for path in named)
+    if (saved := run_files.saved_steps(run)) and not is_own:
+        raise ConfigError(
+            f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
+            f"and eval.checkpoint={run}/checkpoints/step-{saved[-1]}; or eval.checkpoint=null for an untrained model."
+        )
 
 
 def _without(secret: Sequence[str], override: str) -> str:

@@ -27,6 +27,10 @@ class Result:
         return None if self.error else self.summary.get("metrics", {}).get(self.metric)
 
     @property
+    def start(self) -> float | None:
+        return self.summary.get("start", {}).get(self.metric)
+
+    @property
     def objective(self) -> float:
         """The worst there is where there is none, since a sweeper cannot take NaN."""
         worst = math.inf if self.goal == "minimize" else -math.inf
@@ -36,16 +40,24 @@ class Result:
 def table(results: Sequence[Result]) -> list[list[str]]:
     """The best first. Jobs with different metrics are ranked apart."""
     metrics = list(dict.fromkeys(result.metric for result in results))
-    rows = [["rank", "job", "status", "steps", *metrics, "settings"]]
+    has_starts = any(result.start is not None for result in results)
+    rows = [["rank", "job", "status", "steps", *metrics, *["before"] * has_starts, "settings"]]
     for metric in metrics:
         alike = [result for result in results if result.metric == metric]
         alike.sort(key=lambda result: result.objective * (1 if result.goal == "minimize" else -1))
-        for rank, result in enumerate(alike, 1):
+        for result in alike:
+            rank = "-" if result.value is None else 1 + [one.value for one in alike].index(result.value)
             status = "failed" if result.error else result.summary.get("status", "not run")
-            value = "-" if result.value is None else f"{result.value:.4g}"
-            cells = ["-" if result.value is None else rank, result.number, status, result.summary.get("steps", "-")]
-            rows.append([*map(str, cells), *(value if other == metric else "" for other in metrics), result.settings])
+            values = [_cell(result.value) if other == metric else "" for other in metrics]
+            values += [_cell(result.start)] * has_starts
+            rows.append(
+                [*map(str, (rank, result.number, status, result.summary.get("steps", "-"))), *values, result.settings]
+            )
     return rows
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

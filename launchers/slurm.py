@@ -68,7 +68,9 @@ class Slurm(Launcher):
         except KeyboardInterrupt:
             _call("scancel", job_id)
             resume = f"output_dir={shell.quote(str(self.job.folder))}"
-            raise KeyboardInterrupt(f"Slurm job {job_id} is cancelled. To go on, rerun with {resume}") from None
+            raise KeyboardInterrupt(
+                f"Slurm job {job_id} is cancelled. To go on, run the same command with {resume}"
+            ) from None
 
     @classmethod
     def turns(cls, launchers: Sequence[Launcher]) -> Turn:

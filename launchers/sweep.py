@@ -61,7 +61,7 @@ class SweepLauncher(HydraLauncher):
             run_all(planned)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(
-                "" if self._is_search else f"To go on, rerun with output_dir={self._folder}"
+                "" if self._is_search else f"To go on, run the same command with output_dir={self._folder}"
             ) from None
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=result.objective)

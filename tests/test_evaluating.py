@@ -23,15 +23,27 @@ def test_preview_marks_the_trained_tokens_and_counts_lengths(sft, tmp_path, caps
     assert "least 12, median 16, 90% 20, 99% 21, most 21; mean 16.5" in shown
 
 
+def test_preview_tries_the_reward_on_the_answers_of_a_spreadsheet(small, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("My Text,My Label\nab,c\ncd,e\n")
+    (tmp_path / "my.py").write_text("def f(completions, answer):\n    return [{'c': 2}[answer[0]]]")
+    words = [f"data.train={tmp_path}/rows.csv", "data.prompt_key=My Text", "data.answer_key=My Label"]
+    call(preview, tmp_path, *small, *words, f"reward.function={tmp_path}/my.py:f")
+    shown = capsys.readouterr().out
+    assert "On the answer, 'c', the reward gives 2." in shown and "raised KeyError: 'e' (at my.py:2)" in shown
+
+
 @pytest.mark.parametrize("more", [[], ["model.lora.rank=2"]], ids=["whole", "LoRA"])
 def test_a_checkpoint_scores_what_its_run_reported(more, small, tmp_path):
     words = [*small, *more, "data.eval=${data.train}", "eval.every=1", "eval.samples=4", "checkpoint.every=2"]
     reported = runs.metrics(runs.here(tmp_path, *words))
-    for step, chosen in ((0, []), (2, [f"eval.checkpoint={tmp_path}/checkpoints/step-2"])):
+    for step, chosen in ((0, ["eval.checkpoint=null"]), (2, [f"eval.checkpoint={tmp_path}/checkpoints/step-2"])):
         (row,) = runs.metrics(call(evaluate, tmp_path, *words, *chosen))
         assert row == {"step": 0} | {key: value for key, value in reported[step].items() if key.startswith("eval/")}
         assert row["eval/pass@1"] == pytest.approx(row["eval/avg@4"]) and row["eval/pass@4"] >= row["eval/pass@2"]
     assert reported[0]["eval/reward"] != reported[2]["eval/reward"] and runs.metrics(tmp_path) == reported
+    assert runs.config(tmp_path / "evaluate")["eval"]["checkpoint"].endswith("step-2")
+    with pytest.raises(ConfigError, match="would not score what it has trained"):
+        call(evaluate, tmp_path, *words)
     with pytest.raises(ConfigError, match=r"was trained with model\.lora\.rank="):
         call(evaluate, tmp_path, *words, *chosen, "model.lora.rank=7")
 

@@ -20,6 +20,8 @@ def main() -> None:
         from trainers.cli import run  # Hydra is slow to import, and --help does without it
 
         run(sys.argv[1:])
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {sys.executable} lacks {error.name}. Run `source .venv/bin/activate`, or `pip install .`.")
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -33,6 +33,7 @@ class Loop:
         """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
         self.done, self.state = self.checkpoints.step or 0, copy.deepcopy(self.algorithm.state())
         self.unreported = {} if self.checkpoints.step is None else self.checkpoints.unreported
+        self.context.show = self._show
         try:
             self._evaluate_and_report()
             while self.done < self.steps:
@@ -48,6 +49,8 @@ class Loop:
             raise
         except CannotLearn as reason:
             self._report({})
+            if not self.done:
+                raise
             self._finish()
             raise CannotLearn(f"{reason} The run is saved at step {self.done} in {self.context.folder}.") from None
         self._finish()
@@ -60,6 +63,7 @@ class Loop:
         roster.take_waited()
         with timer("all"):
             for update in self.algorithm.batches(self.engine, step):
+                context.show("updating", 0, 0)
                 with timer("update"):
                     result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
                 results.append(_for_role(update.role, result))
@@ -88,6 +92,10 @@ class Loop:
         for sink in self.sinks if metrics else ():
             sink.samples(self.done, self.algorithm.examples)
             sink.step(self.done, metrics, self.algorithm.example)
+
+    def _show(self, what: str, done: int, total: int) -> None:
+        for sink in self.sinks:
+            sink.progress(what, done, total)
 
     def _save(self) -> None:
         self.checkpoints.save(self.done, self.engine, self.state, self.unreported)

@@ -191,6 +191,13 @@ def test_a_reward_that_fails_is_counted_and_never_a_zero(small, tmp_path, caplog
 def test_a_reward_that_always_fails_stops_the_run(small, tmp_path):
     with pytest.raises(CannotLearn, match=r"failed on all .* raised KeyError"):
         runs.here(tmp_path, *small, runs.reward("broken"))
+    assert not (tmp_path / "checkpoints").exists()  # nothing was trained
+
+
+def test_a_run_that_updates_nothing_says_so_and_why_it_may_be(small, tmp_path, caplog, capsys):
+    rows = tiny.write_rows(tmp_path / "words.jsonl", [{"question": "a?", "answer": "positive"}])
+    runs.here(tmp_path / "run", *small, "reward=math", "reward.function=null", f"data.train={rows}", "train.steps=1")
+    assert "an answer such as 'positive' only after" in caplog.text and "No step has made" in capsys.readouterr().out
 
 
 def test_evaluation_is_greedy_and_leaves_training_alone(small, rows_file, model_folder, tmp_path):

@@ -11,6 +11,7 @@ import yaml
 from launchers import local
 from launchers.crew import Crew
 from launchers.dispatch import open_launcher
+from launchers.ranking import Result, table
 from tests.support import runs
 
 # Trains nothing, and so lets a search of many trials take seconds.
@@ -40,6 +41,7 @@ def test_jobs_run_side_by_side_and_a_failure_stops_no_other(small, witness):
     assert header == ["rank", "job", "status", "steps", "sampling/score", "settings"]
     assert best == ["1", "2", "finished", "8", f"{scores[2]:.4g}", "optim.lr=0.03", "data.max_length=99"]
     assert (witness.folder / "report.html").read_text().count("optim.lr=0.03") == 2
+    assert (witness.folder / "ranking.csv").read_text().splitlines()[1].startswith("1,2,finished,8,")
     assert second[:2] == ["2", "0"] and failed[:3] == ["-", "1", "failed"]
     assert result.stdout.index("[1] Job 1") < result.stdout.index("[0] step 1/8")
     assert all(len(one["cores"]) < len(os.sched_getaffinity(0)) for one in witness.seen())
@@ -48,6 +50,15 @@ def test_jobs_run_side_by_side_and_a_failure_stops_no_other(small, witness):
     }
     written = [path.read_bytes() for path in witness.cwd.rglob("*") if path.is_file()]
     assert not any(b"0123secret" in content or b"4567secret" in content for content in written)
+
+
+def test_the_table_shows_where_jobs_began_and_ties_share_a_rank():
+    summaries = [{"status": "finished", "steps": 2, "metrics": {"m": m}, "start": {"m": 0.5}} for m in (0.25, 1, 1)]
+    rows = table([Result(number, "s", "m", "maximize", one) for number, one in enumerate(summaries)])
+    assert [" ".join(row) for row in rows] == [
+        *("rank job status steps m before settings", "1 1 finished 2 1 0.5 s"),
+        *("1 2 finished 2 1 0.5 s", "3 0 finished 2 0.25 0.5 s"),
+    ]
 
 
 def test_jobs_get_disjoint_devices_and_ports_and_wait_for_them(monkeypatch):

@@ -60,6 +60,13 @@ def test_a_terminal_gets_a_bar_and_no_commands_from_a_response(tmp_path, monkeyp
     assert "[bold]q" in screen.getvalue() and "\x1b]0" not in screen.getvalue()
 
 
+def test_a_long_step_shows_how_far_it_is(small, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
+    runs.here(tmp_path, *small, "algo=grpo", "train.steps=1", "rollout.max_sequences=4")
+    shown = list(dict.fromkeys(re.findall(r"^\.\.\. (.*)", capsys.readouterr().out, re.MULTILINE)))
+    assert shown == [*(f"sampling, {done} of 3 prompts done" for done in range(4)), "updating"]
+
+
 def test_the_report_stands_alone_and_shows_text_as_text(small, tmp_path):
     attack = "</td><script>alert(1)</script><img src=x>"
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": attack, "n": 1}])

@@ -55,7 +55,7 @@ def score(*words):
 def test_a_function_is_told_by_its_signature(functions):
     assert score("reward=python", f"reward.function={functions}:short") == [1, 0]
     assert score("reward=python", f"reward.function={functions}:fussy") == [
-        "raised ZeroDivisionError: division by zero",
+        "raised ZeroDivisionError: division by zero (at mine.py:11)",
         1,
     ]
     scores = score("reward=python", f"reward.function={functions}:openrlhf")

@@ -51,7 +51,7 @@ def test_an_async_function_that_names_only_what_it_needs(tmp_path):
         ("['1', None]", ["returned '1'", "returned None"]),
         ("1.0", ["returned 1.0 and not a list of 2 numbers"] * 2),
         ("[1]", ["returned [1] and not a list of 2 numbers"] * 2),
-        ("1 / 0", ["raised ZeroDivisionError: division by zero"] * 2),
+        ("1 / 0", ["raised ZeroDivisionError: division by zero (at mine.py:1)"] * 2),
     ],
 )
 def test_what_is_no_score_is_a_failure_with_its_cause(result, expected, tmp_path):

@@ -1,6 +1,7 @@
 """What an algorithm is given: the config, its rank's device and peers, and the configured data and model."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ class Context:
     device: Device
     peers: Peers
     steps: tuple[int, int] = (0, 0)  # taken so far, and in all; the loop keeps it
+    show: Callable[[str, int, int], None] = lambda *_: None  # as Sink.progress; the loop sets it
 
     def __post_init__(self) -> None:
         self.folder, self.timer = self.config.folder, Timer(self.device)

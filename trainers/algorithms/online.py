@@ -54,7 +54,7 @@ class OnlineAlgorithm(Algorithm):
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
-        self._has_warned_of_cuts = False
+        self._has_warned_of_cuts = config.data.source == "arithmetic"  # whose limit is short on purpose
         self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
         self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat, self.longest)
 
@@ -128,8 +128,9 @@ class OnlineAlgorithm(Algorithm):
         return statistics.held_out(groups, self.rollouts.scores_are_verdicts)
 
     def preview(self, count: int) -> Preview:
-        rows = [(one.row.origin, one.ids, np.zeros(len(one.ids), bool)) for one in itertools.islice(self._train, count)]
-        return Preview(rows, {"prompt tokens": self._train.column("length")})
+        prompts = list(itertools.islice(self._train, count))
+        rows = [(one.row.origin, one.ids, np.zeros(len(one.ids), bool)) for one in prompts]
+        return Preview(rows, {"prompt tokens": self._train.column("length")}, [*map(self.rollouts.try_reward, prompts)])
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self._progress)

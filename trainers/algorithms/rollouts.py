@@ -45,6 +45,7 @@ class Rollouts:
     def __init__(self, context: Context, prompts: Sequence[Prompt], chat: Chat, longest: int) -> None:
         """`prompts` stand for all, when the reward checks its rows."""
         self._context, self._longest = context, longest
+        self._shown = ("sampling", 0, 0)  # this rank's finished prompts, of about as many as it will take
         config = context.config
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
@@ -81,12 +82,13 @@ class Rollouts:
         peers, timer = self._context.peers, self._context.timer
         positions, results, pending = list(prompts), {}, {}
         requests = [self._request(prompts[at], stream, at) for at in positions]
+        claims = Claims(len(requests), peers.size, peers.roster.claims())
+        self._shown = "sampling", 0, claims.share
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
             with timer("rollout"):
-                for index, group in generate(
-                    requests, sampling, Claims(len(requests), peers.size, peers.roster.claims())
-                ):
+                for index, group in generate(requests, sampling, claims):
                     pending[positions[index]] = group, self._begin_scoring(prompts[positions[index]], group)
+                    self._shown = "sampling", len(pending), max(len(pending), claims.share)
             with timer("reward"):
                 results = {at: (group, finish()) for at, (group, finish) in pending.items()}
         peers.stop_if_asked()
@@ -100,6 +102,16 @@ class Rollouts:
     def example(self, group: Group) -> Example:
         return Example(group.prompt.question, self.text(group.responses[0]), float(group.scores[0]))
 
+    def try_reward(self, prompt: Prompt) -> str:
+        """For a preview: how it scores the row's own answer, unless that takes a model's weights."""
+        answer = prompt.row.columns.get(self._context.config.data.answer_key)
+        label, text = ("an empty response", "") if answer is None else (f"the answer, {answer!r:.80},", str(answer))
+        if self._reward.uses_device:
+            return ""
+        ids = self._context.model.tokenizer.encode(text, add_special_tokens=False)
+        (score,) = self._reward.score(self._attempts(prompt, [text], [ids]))
+        return f"On {label} the reward " + (f"{score}." if isinstance(score, str) else f"gives {score:g}.")
+
     def close(self) -> None:
         self._beside.shutdown(wait=False, cancel_futures=True)
         self._reward.close()
@@ -108,12 +120,14 @@ class Rollouts:
         reply = self._environment.for_row(prompt.row) if self._environment else None
         return Request(prompt.ids, (self._context.config.seed, stream, position), reply)
 
-    def _begin_scoring(self, prompt: Prompt, responses: list[Response]) -> Callable[[], list[float | str]]:
-        """Beside the sampling of other groups, where it can be. Returns what waits for the scores."""
-        texts, ids = [self.text(r) for r in responses], [r.ids.tolist() for r in responses]
+    def _attempts(self, prompt: Prompt, texts: list[str], ids: list[list[int]]) -> Attempts:
         decode = self._context.model.tokenizer.decode
         rendered, raw_texts = decode(prompt.ids.tolist()), [*map(decode, ids)]
-        attempts = Attempts(prompt.content, texts, ids, prompt.row.columns, rendered, raw_texts, self._context.steps)
+        return Attempts(prompt.content, texts, ids, prompt.row.columns, rendered, raw_texts, self._context.steps)
+
+    def _begin_scoring(self, prompt: Prompt, responses: list[Response]) -> Callable[[], list[float | str]]:
+        """Beside the sampling of other groups, where it can be. Returns what waits for the scores."""
+        attempts = self._attempts(prompt, [self.text(r) for r in responses], [r.ids.tolist() for r in responses])
         future = None if self._reward.uses_device else self._beside.submit(self._reward.score, attempts)
 
         def finish() -> list[float | str]:
@@ -126,6 +140,7 @@ class Rollouts:
 
     def _on_progress(self) -> None:
         self._context.peers.beat()
+        self._context.show(*self._shown)
         if self._context.peers.roster.is_asked_to_stop:
             raise Stop
 

@@ -17,8 +17,8 @@ from trainers.devices import Device
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
 from trainers.ranks.peers import Peers
-from trainers.reporting.console import show_plan
-from trainers.reporting.records import Records
+from trainers.reporting.console import show_example, show_plan
+from trainers.reporting.records import Records, write_config
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -37,7 +37,11 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             records = Records(config.folder, None)
             records.step(0, metrics, None)
             records.close("finished")
-            facts = {"model": algorithm.plan().get("model"), "checkpoint": config.eval.checkpoint}
+            write_config(config, is_resumed=False)
+            if algorithm.example:
+                show_example("The first response", algorithm.example)
+            plan = algorithm.plan()
+            facts = {"model": plan.get("model"), "checkpoint": config.eval.checkpoint, "data": plan.get("data")}
             scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
             show_plan({k: text for k, text in facts.items() if text} | scores | {"folder": str(config.folder), **notes})
 

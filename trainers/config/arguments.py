@@ -65,6 +65,10 @@ def parse(argv: Sequence[str]) -> Arguments:
             arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
         else:
             key = previous.lstrip("-") if previous.startswith("--") else "KEY"
+            if "=" in previous and key == "KEY" and not previous.startswith("-"):
+                raise ConfigError(
+                    f'Cannot read `{word}`. Write it as KEY=VALUE, or quote a space: "{previous} {word}".'
+                )
             raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
     return arguments
 

@@ -58,7 +58,7 @@ RULES: dict[str, Rule] = {
     "hw.peak_tflops": POSITIVE,
     "engine.tp": POSITIVE,
     "engine.pp": POSITIVE,
-    "data.split": ("two or three shares, the first above 0", lambda s: len(s) in (2, 3) and min(s) >= 0 and s[0] > 0),
+    "data.split": ("two or three shares, such as [80,20]", lambda s: len(s) in (2, 3) and min(s) >= 0 and s[0] > 0),
     "hw.devices": POSITIVE,
     "hw.timeout_minutes": POSITIVE,
     "launcher.port": PORT,

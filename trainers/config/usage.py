@@ -14,7 +14,7 @@ Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VAL
 
 Commands, which all take the same settings:
   train       the default
-  preview     show the first rows as the model will see them, and their lengths
+  preview     show the first rows as the model will see them, and try the reward on them
   evaluate    score a model or eval.checkpoint on data.eval, and train nothing
   prepare     fetch the model and data and tokenize, for nodes with no internet
   doctor      check each node's versions, devices and libraries, and time an all-reduce
@@ -39,6 +39,7 @@ Examples:
 
 Common keys:
   train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
+  data.train  data.eval  data.split  data.prompt_key  data.answer_key  reward.function
   model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir  dry_run
 
 --cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""

@@ -56,7 +56,8 @@ class ModelFiles:
     def config(self, overrides: Mapping[str, Any]) -> Any:
         """Messages name the overrides from here on, since they may be what does not fit."""
         if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
-            raise ConfigError(f"{self.label} is an adapter. Give its base model, and the adapter as model.lora.init.")
+            base = json.loads((self.folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+            raise ConfigError(f"{self.label} is an adapter. Write model.path={base} model.lora.init={self._name}.")
         if overrides:
             self.label += f" with model.config={dict(overrides)}"
         try:

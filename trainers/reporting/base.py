@@ -16,6 +16,9 @@ class Example:
 class Sink:
     """Sinks exist on the first rank only. Each overrides what it has a use for."""
 
+    def progress(self, what: str, done: int, total: int) -> None:
+        """Within a step or an evaluation. It may come for every token."""
+
     def samples(self, step: int, examples: Sequence[Example]) -> None:
         """A few of the step's responses, if it has any. They come before its metrics."""
 

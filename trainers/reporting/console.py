@@ -16,7 +16,7 @@ from trainers.reporting.base import Example, Metrics, Sink
 KEY_METRICS = {
     "sampling/score": ("score", ".3f"),
     "response_length/mean": ("length", ".1f"),
-    "loss": ("loss", ".4f"),
+    "loss": ("loss", "z.4f"),
     "grad_norm": ("grad", ".3g"),
     "e2e_tps": ("tok/s", ",.0f"),
     "mfu": ("MFU", ".1%"),
@@ -28,6 +28,7 @@ EVAL_METRICS = {
     "eval/reward": ("reward", ".3f"),
 }
 EXAMPLE_CHARACTERS = 400
+QUIET_SECONDS = 60  # after which a log, which has no bar, is told what a step is doing
 
 
 class _Console(Console):
@@ -65,6 +66,7 @@ class Display(Sink):
         self._folder, self._steps = folder, steps
         self._evaluations = list(filter(None, map(_evaluation, history)))
         self._example: Example | None = None
+        self._shown: Example | None = None
         self._seconds: list[float] = []
         self._start = time.monotonic()
         columns = (
@@ -74,10 +76,21 @@ class Display(Sink):
         )
         self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stderr=False)
         self._task = self._bar.add_task("", total=steps, completed=int(history[-1]["step"]) if history else 0)
+        self._part = self._bar.add_task("", visible=False)
+        self._last_line = self._start
+        self._has_updated = any(row.get("updates") for row in history)
         if console.is_interactive:
             self._bar.start()
 
+    def progress(self, what: str, done: int, total: int) -> None:
+        self._bar.update(self._part, completed=done, total=total or 1, description=what, visible=True)
+        if not console.is_interactive and time.monotonic() - self._last_line > QUIET_SECONDS:
+            self._last_line = time.monotonic()
+            console.print(f"... {what}" + f", {done} of {total} prompts done" * bool(total))
+
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        self._bar.update(self._part, visible=False)
+        self._last_line, self._has_updated = time.monotonic(), self._has_updated or bool(metrics.get("updates"))
         if step:
             self._seconds.append(metrics["timing/all"])
             recent = self._seconds[-20:]
@@ -90,23 +103,31 @@ class Display(Sink):
             self._evaluations.append(evaluation)
             console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}")
         if example and self._example is None:
-            _show_example("Before training" if step == 0 else f"At step {step}", example)
+            self._shown = example
+            show_example("Before training" if step == 0 else f"At step {step}", example)
         self._example = example
 
     def close(self, status: str) -> None:
+        self._bar.update(self._part, visible=False)
         if console.is_interactive:
             self._bar.stop()
         if status != "finished":
             return
-        if self._example and self._seconds:
-            _show_example("After training" if self._evaluations else "At the last step", self._example)
+        if self._example and self._example is not self._shown:
+            show_example("After training" if self._evaluations else "At the last step", self._example)
         if len(self._evaluations) > 1:
             first, last = self._evaluations[0], self._evaluations[-1]
             for key, (label, form) in EVAL_METRICS.items():
                 if key in first and key in last:
                     console.print(f"Held-out {label}: {first[key]:{form}} -> {last[key]:{form}}", style="bold")
         elapsed = _duration(time.monotonic() - self._start)
-        console.print(f"Finished in {elapsed}. The model is in {printable(str(self._folder / 'final'))}")
+        final = self._folder / "final"
+        merged = ", and merged with its base in merged/ there" * (final / "merged").exists()
+        console.print(f"Finished in {elapsed}. The model is in {printable(str(final))}{merged}")
+        if not self._has_updated:
+            console.print(
+                "warning: No step has made an update, so it is the model that the run began with.", style="yellow"
+            )
 
 
 def _evaluation(metrics: Metrics) -> Metrics:
@@ -116,7 +137,7 @@ def _evaluation(metrics: Metrics) -> Metrics:
     return found
 
 
-def _show_example(title: str, example: Example) -> None:
+def show_example(title: str, example: Example) -> None:
     console.print(f"\n{title} (score {example.score:g})", style="bold")
     for label, text in (("prompt  ", example.prompt), ("response", example.response)):
         half = EXAMPLE_CHARACTERS // 2

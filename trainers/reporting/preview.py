@@ -1,6 +1,7 @@
 """What the `preview` command shows."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,18 @@ OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIG
 class Preview:
     rows: list[tuple[str, np.ndarray, np.ndarray]]  # where each is from, its ids, and which are trained on
     lengths: dict[str, np.ndarray]  # of all rows, by what is counted
+    remarks: Sequence[str] = ()  # under each row
 
     def show(self, tokenizer: Any) -> None:
-        for origin, ids, is_trained in self.rows:
-            console.print(f"{printable(origin)}: {len(ids)} tokens, {is_trained.sum()} trained", style="bold")
+        for index, (origin, ids, is_trained) in enumerate(self.rows):
+            trained = "" if self.remarks else f", {is_trained.sum()} trained"
+            console.print(f"{printable(origin)}: {len(ids)} tokens{trained}", style="bold")
             text = Text()
             for is_marked, run in itertools.groupby(zip(ids.tolist(), is_trained, strict=True), lambda pair: pair[1]):
                 words = printable(tokenizer.decode([token for token, _ in run]))
                 text.append(f"{OPEN}{words}{CLOSE}" if is_marked else words, "green" if is_marked else None)
+            if self.remarks and self.remarks[index]:
+                text.append(f"\n{printable(self.remarks[index])}", "cyan")
             console.print(text, end="\n\n")
         if any(is_trained.any() for _, _, is_trained in self.rows):
             console.print(f"The loss is on what stands in {OPEN} {CLOSE}.\n", style="dim")

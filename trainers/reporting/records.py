@@ -42,12 +42,13 @@ class Records(Sink):
         self._summarize(status)
 
     def _summarize(self, status: str) -> None:
-        last = dict(self.history[-1]) if self.history else {}
+        first, last = (dict(self.history[index]) if self.history else {} for index in (0, -1))
         versions = {name: _version(name) for name in ("hydra-trainers", "torch", "transformers")}
         summary = {
             "status": status,
             "steps": last.pop("step", 0),
             "metrics": _finite(last),
+            "start": _finite(first) if first.pop("step", None) == 0 else {},
             "versions": {"python": platform.python_version(), **versions},
         }
         write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")

@@ -1,5 +1,6 @@
 """report.html: one file with no script and no link, for a run or for a sweep."""
 
+import csv
 import json
 import math
 from collections.abc import Sequence
@@ -32,12 +33,7 @@ class Report(Sink):
 
     def close(self, status: str) -> None:
         rows, path = _rows(self._folder), self._folder / "report.html"
-        if (
-            not self._samples
-            and path.exists()
-            and status == "finished"
-            and _is_newer(path, self._folder / "config.yaml")
-        ):
+        if status == "finished" and not self._samples and _is_newer(path, self._folder / "config.yaml"):
             return  # a finished run was started again, and has no samples to show this time
         config = (self._folder / "config.yaml").read_text()
         settings = yaml.safe_load(config)
@@ -52,13 +48,15 @@ class Report(Sink):
 
 
 def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
-    """`table` has a header, and then a row for each job, with its number second."""
+    """`table` has a header, and then a row for each job, with its number second. It is also kept as ranking.csv."""
+    with (folder / "ranking.csv").open("w", newline="", errors="surrogateescape") as file:
+        csv.writer(file).writerows(table)
     _write(folder / "report.html", table=table, charts=_charts([_rows(folder / row[1]) for row in table[1:]]))
     return folder / "report.html"
 
 
 def _is_newer(path: Path, other: Path) -> bool:
-    return path.stat().st_mtime_ns > other.stat().st_mtime_ns
+    return path.exists() and path.stat().st_mtime_ns > other.stat().st_mtime_ns
 
 
 def _rows(folder: Path) -> list[Metrics]:
@@ -68,10 +66,11 @@ def _rows(folder: Path) -> list[Metrics]:
 
 def _charts(runs: Sequence[Sequence[Metrics]]) -> list[Chart]:
     parts = dict.fromkeys(name for rows in runs for row in rows for name in row if name.startswith("reward/parts/"))
-    charts = []
+    charts, shown = [], []
     for name in (*CURVES, *parts):
         lines = [[(row["step"], row[name]) for row in rows if row.get(name) is not None] for rows in runs]
-        if any(value for line in lines for _, value in line):
+        if any(value for line in lines for _, value in line) and lines not in shown:  # as a reward of 0 or 1 would be
+            shown.append(lines)
             charts.append(Chart.of(name, lines))
     return charts
 

@@ -26,13 +26,15 @@ class PythonReward:
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self._given = VERL if "solution_str" in self._named else OPENRLHF if "queries" in self._named else TRL
-        self._columns: set[str] = set()
+        self._columns: dict[str, str] = {}  # by the arguments that they arrive in
         self._loop = asyncio.new_event_loop()  # one for the run, since a user's client may be bound to it
 
     def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
         if self._given is TRL:
-            self._columns = {name for _, columns in rows for name in columns}
-        if clash := self._columns.intersection(TRL):
+            self._columns = {name: name for _, columns in rows for name in columns}
+            if self._answer_key in self._columns:  # its own name may be none that a parameter can have
+                self._columns.setdefault("answer", self._answer_key)
+        if clash := self._columns.keys() & TRL:
             raise ConfigError(f"The column `{clash.pop()}` would hide an argument of the reward. Rename it.")
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in {*self._columns, *self._given}:
@@ -62,7 +64,7 @@ class PythonReward:
             )
             return openrlhf.scores(self._result(arguments))
         is_chat = not isinstance(attempts.prompt, str)
-        arguments = {name: [columns.get(name)] * count for name in self._columns} | {
+        arguments = {name: [columns.get(key)] * count for name, key in self._columns.items()} | {
             "prompts": [attempts.prompt] * count,
             "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in attempts.texts],
             "completion_ids": attempts.ids,

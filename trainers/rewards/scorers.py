@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import logging
+import re
 from collections.abc import Callable, Sequence
 
 from trainers.config.compose import parts_of
@@ -13,6 +15,8 @@ from trainers.rewards.base import NOT_APPLICABLE, Attempts, Score, Scorer
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
 
+log = logging.getLogger(__name__)
+
 
 def open_scorer(
     config: Config, rows: Sequence[Row], device: Device, open_files: Callable[[str, str], ModelFiles]
@@ -20,6 +24,12 @@ def open_scorer(
     def open_one(key: str, one: Config) -> Scorer:
         return RewardModel(one, key, device, open_files) if one.reward.name == "model" else RewardProcess(one, rows)
 
+    answers = [str(row.columns.get(config.data.answer_key) or 0) for row in rows]
+    if config.reward.name == "math" and not re.search(r"[\d\\]", "".join(answers)):
+        log.warning(
+            f"reward=math finds an answer such as {answers[0][:40]!r} only after #### or in \\boxed{{}}. "
+            "For another rule, use reward=python."
+        )
     if config.reward.name != "mix":
         return open_one("reward", config)
     parts = {}

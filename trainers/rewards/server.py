@@ -4,9 +4,11 @@ import contextlib
 import math
 import signal
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
@@ -40,7 +42,7 @@ def _score(reward: Reward, attempts: Attempts) -> list[float | str]:
         result = reward(attempts)
     except Exception as error:  # the user's code can raise anything
         traceback.print_exc()
-        return [f"raised {brief(error)}"] * count
+        return [_raised(error)] * count
     with contextlib.suppress(TypeError):
         if len(result) == count and not isinstance(result, dict):
             return [_number(value) for value in result]
@@ -49,11 +51,19 @@ def _score(reward: Reward, attempts: Attempts) -> list[float | str]:
 
 def _number(value: Any) -> float | str:
     if isinstance(value, Exception):
-        return f"raised {brief(value)}"
+        return _raised(value)
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(value):
             return value if isinstance(value, Score) else float(value)
     return NOT_APPLICABLE if value is None else f"returned {value!r:.60}"
+
+
+def _raised(error: Exception) -> str:
+    """With the place in the user's function, if it was there."""
+    ours = str(Path(__file__).parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((ours, sysconfig.get_path("stdlib")))]
+    return f"raised {brief(error)}" + (f" (at {Path(own[0].filename).name}:{own[0].lineno})" if own else "")
 
 
 if __name__ == "__main__":
