@@ -16,12 +16,37 @@ def commands(page):
 
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
-SINGLE_RUNS = [words for page in PAGES for words in commands(page) if not "".join(words).startswith(("-", "["))]
+ALL = list(dict.fromkeys(tuple(words) for page in PAGES for words in commands(page) if words[:1] != ["[preview"]))
+WITH_FLAGS = [words for words in ALL if any(word.startswith("-") for word in words)]
+SINGLE_RUNS = [words for words in ALL if words not in WITH_FLAGS]
+
+
+def code(page):
+    return re.findall(r"```python\n(.*?)```", (runs.ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("words", SINGLE_RUNS, ids=" ".join)
 def test_each_command_is_valid(words):
     assert runs.previewed(*words)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("words", WITH_FLAGS, ids=" ".join)
+def test_each_command_with_flags_has_a_dry_run(words, tmp_path):
+    result = runs.command(*words, "dry_run=true", f"output_dir={tmp_path}/run", cwd=runs.ROOT)
+    assert result.returncode == 0 and ("torch.distributed.run" in result.stdout or "--help" in words), result.stderr
+
+
+def test_the_readmes_own_data(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    reward, use = code("README.md")
+    (tmp_path / "my.py").write_text(reward)
+    (tmp_path / "reviews.csv").write_text("review,label\n" + "".join(f"{n}?,{n % 2}\n" for n in range(20)))
+    (words,) = (words for words in ALL if "output_dir=outputs/reviews" in words)
+    rows = runs.metrics(runs.here(tmp_path / "outputs/reviews", *words, f"model.path={model_folder}", "logger=[]"))
+    assert len(rows) == 9 and "eval/accuracy" in rows[-1] and rows[1]["grad_norm"] > 0
+    exec(use)
+    assert "'role': 'assistant'" in capsys.readouterr().out
 
 
 def test_the_config_reference_is_the_schemas_and_explains_every_key():
@@ -40,11 +65,11 @@ def test_each_link_leads_somewhere(page):
 
 
 def test_the_algorithm_of_the_page_on_extending(small, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (runs.ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
-    (tmp_path / "restless.py").write_text(code)
+    (tmp_path / "restless.py").write_text(code("docs/extending.md")[0])
     words = [*small, "algo=grpo", "train.steps=1"]
     (plain,) = runs.metrics(runs.here(tmp_path / "plain", *words))
-    (own,) = runs.metrics(runs.here(tmp_path / "own", *words, f"algo._target_={tmp_path}/restless.py:Restless"))
+    mine = [f"algo._target_={tmp_path}/restless.py:Restless", "algo.options.pull=0.01"]
+    (own,) = runs.metrics(runs.here(tmp_path / "own", *words, *mine))
     assert own["actor/likelihood"] < -1 and own["loss"] == pytest.approx(
         plain["loss"] + 0.01 * own["actor/likelihood"], abs=1e-6
     )
@@ -54,7 +79,7 @@ def test_the_pipeline_from_sft_to_dapo(model_folder, rows_file, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     repository = tiny.write_repository(tmp_path / "gsm8k", dict.fromkeys(["train", "test"], runs.lines(rows_file)))
     scaled = [f"model.path={model_folder}", f"data.repo={repository}", "train.steps=2"]
-    sft, dapo = commands(runs.ROOT / "docs" / "lora.md")
+    sft, dapo = (words for words in ALL if {"output_dir=outputs/sft", "output_dir=outputs/dapo"} & set(words))
     runs.here(tmp_path / "outputs/sft", *sft, *scaled)
     rows = runs.metrics(runs.here(tmp_path / "outputs/dapo", *dapo, *scaled))
     assert rows[1]["actor/kl_loss"] == 0 and rows[1]["grad_norm"] > 0
