@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from trainers.reporting.base import Example, Metrics, Sink
@@ -70,20 +70,22 @@ class Display(Sink):
         self._seconds: list[float] = []
         self._start = time.monotonic()
         columns = (
-            MofNCompleteColumn(),
+            TextColumn("{task.fields[count]}", justify="right", style="progress.download"),
             BarColumn(bar_width=20),
             TextColumn("{task.description}", markup=False),
         )
         self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stderr=False)
-        self._task = self._bar.add_task("", total=steps, completed=int(history[-1]["step"]) if history else 0)
-        self._part = self._bar.add_task("", visible=False)
+        done = int(history[-1]["step"]) if history else 0
+        self._task = self._bar.add_task("", total=steps, completed=done, count=f"{done}/{steps}")
+        self._part = self._bar.add_task("", visible=False, count="")
         self._last_line = self._start
         self._has_updated = any(row.get("updates") for row in history)
         if console.is_interactive:
             self._bar.start()
 
     def progress(self, what: str, done: int, total: int) -> None:
-        self._bar.update(self._part, completed=done, total=total or 1, description=what, visible=True)
+        count = f"{done}/{total}" if total else ""
+        self._bar.update(self._part, completed=done, total=total or 1, count=count, description=what, visible=True)
         if not console.is_interactive and time.monotonic() - self._last_line > QUIET_SECONDS:
             self._last_line = time.monotonic()
             console.print(f"... {what}" + f", {done} of {total} prompts done" * bool(total))
@@ -96,7 +98,7 @@ class Display(Sink):
             recent = self._seconds[-20:]
             left = _duration((self._steps - step) * sum(recent) / len(recent))
             line = f"{left} left  {_format(metrics, KEY_METRICS)}"
-            self._bar.update(self._task, completed=step, description=line)
+            self._bar.update(self._task, completed=step, count=f"{step}/{self._steps}", description=line)
             if not console.is_interactive:
                 console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
         if evaluation := _evaluation(metrics):
