@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.support import cluster, faults, runs
+from trainers.algorithms.clipped import ClippedPolicy
 from trainers.algorithms.next_token import NextToken
 from trainers.commands import train
 from trainers.config.errors import RunError
@@ -58,6 +59,21 @@ def test_a_signal_during_an_evaluation_loses_neither_the_step_nor_the_evaluation
     monkeypatch.setattr(NextToken, "mean_loss", mean_loss)
     folder = runs.here(tmp_path / "stopped", *words)
     assert runs.summary(folder)["status"] == "interrupted" and saved_steps(folder) == [2]
+    runs.assert_same(runs.here(folder, *words), runs.here(tmp_path / "whole", *words), tolerance=0)
+
+
+def test_a_signal_between_a_rollout_and_its_updates_loses_no_prompt(small, tmp_path, monkeypatch):
+    words, real, calls = [*small, "algo=grpo", "checkpoint.every=0"], ClippedPolicy.record_reference, []
+
+    def record_reference(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        real(*arguments)
+
+    monkeypatch.setattr(ClippedPolicy, "record_reference", record_reference)
+    folder = runs.here(tmp_path / "stopped", *words)
+    assert saved_steps(folder) == [1]
     runs.assert_same(runs.here(folder, *words), runs.here(tmp_path / "whole", *words), tolerance=0)
 
 

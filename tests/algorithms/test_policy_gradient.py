@@ -178,7 +178,7 @@ def test_grpo_says_when_it_has_nothing_to_learn_from(small, tmp_path, caplog):
     assert "nothing to learn" in caplog.text
 
 
-def test_a_reward_that_fails_is_counted_and_never_a_zero(small, tmp_path, caplog):
+def test_a_reward_that_fails_is_counted_and_never_a_zero(small, model_folder, tmp_path, caplog):
     overrides = ["algo=grpo", "data.shuffle=false", "train.batch_size=5", "train.steps=1", "reward.timeout_seconds=1"]
     runs.here(tmp_path, *small, runs.reward("flaky"), *overrides)
     (row,), (samples,) = runs.metrics(tmp_path), runs.rollouts(tmp_path)
@@ -186,6 +186,15 @@ def test_a_reward_that_fails_is_counted_and_never_a_zero(small, tmp_path, caplog
     assert row["reward/failures"] == 14
     assert row["reward/mean"] == pytest.approx(fmean(s["reward"] for s in samples[14:]))
     assert "line 1, it raised ValueError: bad row" in caplog.text
+    _, ((loss, norm),) = replay(model_folder, [samples[14:]], **GRPO)  # as if the others had never been drawn
+    assert [row["loss"], row["grad_norm"]] == pytest.approx([loss, norm], rel=1e-3, abs=1e-5)
+
+
+def test_a_prompt_that_comes_again_gets_new_samples(small, tmp_path):
+    rows = tiny.write_rows(tmp_path / "one.jsonl", [{"question": "1+1?"}])
+    steps = runs.rollouts(runs.here(tmp_path / "run", *small, f"data.train={rows}", "algo=grpo", "optim.lr=0"))
+    groups = [str([s["response_ids"] for s in step[start : start + 4]]) for step in steps for start in (0, 4, 8)]
+    assert len(set(groups)) == 9
 
 
 def test_a_reward_that_always_fails_stops_the_run(small, tmp_path):

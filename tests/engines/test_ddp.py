@@ -71,6 +71,13 @@ def test_schedules(settings, expected):
     assert rates == pytest.approx(expected, abs=1e-6)
 
 
+def test_each_step_is_taken_at_its_own_rate(sft, tmp_path, monkeypatch):
+    rates = []
+    monkeypatch.setattr(optimizers, "step", lambda _, lr, factor: rates.append(lr))
+    runs.here(tmp_path, *sft, "train.steps=4", "optim.warmup=2", "optim.schedule=linear")
+    assert rates == [row["lr"] for row in runs.metrics(tmp_path)] == pytest.approx([0.005, 0.01, 0.01, 0.005])
+
+
 def test_fp16_follows_fp32_where_its_gradients_would_vanish_or_overflow():
     for size in (1e-9, 1e4):
         norms = []
