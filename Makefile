@@ -2,6 +2,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+QUICK := tests/algorithms tests/data tests/engines/test_ddp.py tests/models/test_fast_path.py tests/test_design.py
 
 .PHONY: train test quick lint docs bench
 
@@ -12,7 +13,7 @@ test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 quick: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m "not launch and not vllm and not gpu" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not launch" $(QUICK) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
