@@ -208,3 +208,14 @@ def test_merging_in_bf16_keeps_changes_below_half_a_step(sft, tmp_path):
     torch.nn.init.constant_(layer.lora_B["default"].weight, 2**-9)  # a quarter of the step above 1
     with merging.merged(stock, free_bytes=2**40):
         assert (stock.model.layers[0].mlp.up_proj.weight.float() - 1).mean().item() == pytest.approx(2**-9, rel=0.15)
+
+
+def test_a_new_adapter_depends_on_the_seed_and_on_nothing_drawn_before_it(sft, tmp_path, monkeypatch):
+    def first_matrix(*words):
+        model = context(tmp_path, *sft, "model.lora.rank=2", *words).model.policy(1.0, 64)
+        return next(weight for name, weight in model.named_weights() if "lora_A" in name)
+
+    assert torch.equal(first_matrix(), first_matrix()) and not torch.equal(first_matrix(), first_matrix("seed=1"))
+    monkeypatch.setenv("TRAINERS_CACHE", str(tmp_path / "cache"))
+    cold, warm = (runs.here(tmp_path / name, *sft, "model.lora.rank=2") for name in ("cold", "warm"))
+    runs.assert_same(cold, warm, tolerance=0)

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -25,7 +26,7 @@ def sharing_weights(stock: Any) -> Any:
     return copy.deepcopy(stock, {id(item): item for item in shared})
 
 
-def attach(stock: Any, adapter: Adapter, trainable: bool) -> None:
+def attach(stock: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
     import peft  # takes seconds
 
     layers = linear_layers(stock)
@@ -37,7 +38,9 @@ def attach(stock: Any, adapter: Adapter, trainable: bool) -> None:
         **adapter.settings,
     )
     try:
-        peft.inject_adapter_in_model(config, stock, NAME)
+        with torch.random.fork_rng(devices=[]):  # every rank must draw the same, whatever it has drawn before
+            torch.default_generator.manual_seed(seed)
+            peft.inject_adapter_in_model(config, stock, NAME)
     except ValueError as error:
         raise ConfigError(
             f"PEFT refuses these layers. Choose others with model.lora.targets. ({brief(error)})"

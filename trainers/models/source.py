@@ -101,7 +101,7 @@ class ModelSource:
                 self._base = self._build(origin, self.files, self.config).requires_grad_(False)
             stock = lora.sharing_weights(self._base)
             if trainable or self.start:
-                lora.attach(stock, self.start or new_adapter(self.settings.lora, stock), trainable)
+                lora.attach(stock, self.start or new_adapter(self.settings.lora, stock), trainable, self._seed)
             if self.start and is_first:  # after `attach`, whose check of shapes says more
                 self.start.check_base(self.settings.path, self.fingerprint())
         return self._wrap(stock, origin, temperature, longest)
@@ -116,7 +116,7 @@ class ModelSource:
         if self.settings.lora.is_on:
             settings = self.settings.lora
             adapter = new_adapter(settings, stock, self.start.settings["r"] if self.start else None)
-            lora.attach(stock.requires_grad_(False), adapter, trainable=True)
+            lora.attach(stock.requires_grad_(False), adapter, trainable=True, seed=self._seed)
         heads = [tensor[:] for name, tensor in files.tensors() if name == "score.weight" and tensor.get_shape()[0] == 1]
         return Critic(self._wrap(stock, origin, 1.0, longest), *heads)
 
