@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import folder, shell
+from launchers import folder, shell, status
 from launchers.base import Summary, interrupted
 from launchers.crew import Crew
 from launchers.job import Job
@@ -54,7 +54,8 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     job_id = os.environ["SLURM_JOB_ID"]
-    run_files.write_whole(id_file(job), job_id)  # the script may have been submitted by hand
+    if not folder.is_claimed(job.folder):
+        run_files.write_whole(id_file(job), job_id)  # the script may have been submitted by hand
     print(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.", flush=True)
     failure = summary = None
     saved = run_files.saved_steps(job.folder)[-1:]
@@ -64,13 +65,14 @@ def main() -> None:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
         has_saved = run_files.saved_steps(job.folder)[-1:] != saved
-        cause = _requeue(has_saved) if interrupted.is_set() else "Slurm has stopped the job."
+        cause = _requeue(job, has_saved) if interrupted.is_set() else "Slurm has stopped the job."
         failure = Failure.of(RunError(f"{cause} {interrupt}"))
         if not interrupted.is_set() and _is_requeued():  # as after preemption
+            status.write(job.folder, "queued")
             print("Slurm has stopped the job, and queued it again.", flush=True)
             return
     if failure:
-        folder.close_summary(job.folder, "failed")
+        status.close_from_outside(job.folder, "failed")
         print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
     path = outcome_file(job, job_id)
     if path.parent.exists():
@@ -78,7 +80,7 @@ def main() -> None:
     sys.exit(failure.exit_status if failure else 0)
 
 
-def _requeue(has_saved: bool) -> str:
+def _requeue(job: Job, has_saved: bool) -> str:
     """Ends this process. If the job cannot be requeued, it returns why."""
     if not has_saved:  # it would go round for ever
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
@@ -86,6 +88,7 @@ def _requeue(has_saved: bool) -> str:
     print("The time limit is near. The run is saved, and the job is queued again.", flush=True)
     answer = subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], capture_output=True, text=True)
     if answer.returncode == 0:
+        status.write(job.folder, "queued")
         sys.exit(0)
     return f"Slurm does not requeue the job ({answer.stderr.strip()})."
 

@@ -15,7 +15,7 @@ from trainers.config import arguments, hidden, run_files, site
 from trainers.config.checks import check
 from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
-from trainers.config.relevance import idle_keys, moot_keys
+from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
 
 
@@ -24,6 +24,7 @@ class Job:
     config: Config
     workdir: str
     words: list[str]  # the command line's overrides, without the values of secrets
+    flags: list[str]  # those of its flags that name config files
     notes: dict[str, str]  # lines for the plan
     number: int | None = None  # in a sweep
     places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
@@ -81,15 +82,14 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
 
     candidates = arguments.from_variables(os.environ, [])
     notes = {
-        "no effect": moot_keys(config, given),
+        "no effect": harmless_keys(config, given),
         "site": str(site.path() or ""),
         "from environment": " ".join(
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    secret = [".".join(map(str, way)) + "." for way, _ in hidden.hide(dataclasses.asdict(config))[1]]
-    words = [_without(secret, override) for override in overrides]
-    return Job(config, str(Path.cwd()), words, {label: text for label, text in notes.items() if text})
+    words, flags = [*map(arguments.without_secrets, overrides)], [*map("=".join, arguments.config_flags(sys.argv))]
+    return Job(config, str(Path.cwd()), words, flags, {label: text for label, text in notes.items() if text})
 
 
 def in_sweep(job: Job, number: int) -> Job:
@@ -111,11 +111,6 @@ def _require_a_result(config: Config, run: Path) -> None:
             f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
             f"and eval.checkpoint={run}/checkpoints/step-{saved[-1]}; or eval.checkpoint=null for an untrained model."
         )
-
-
-def _without(secret: Sequence[str], override: str) -> str:
-    key = arguments.key_of(override)
-    return f"{key}={hidden.HIDDEN}" if any(way.startswith(f"{key}.") for way in secret) and "." in key else override
 
 
 def _folder(config: Config, chosen: Path | None) -> Path:

@@ -19,9 +19,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from launchers import environment, folder, hardware, network, survey, torchrun, wire
+from launchers import environment, folder, hardware, network, status, survey, torchrun, wire
 from launchers.job import Job
 from trainers.config import inputs, run_files
+from trainers.config.checks import check_secrets
 from trainers.config.errors import RunError
 from trainers.config.handoff import Failure, Mailbox
 
@@ -56,6 +57,7 @@ class Node:
 
     def _survey(self, order: wire.Message) -> None:
         job = self._job = Job.from_json(order["job"])
+        check_secrets(job.config)  # its batch script may have been submitted by hand
         self._nodes, self._token, self._is_joining = order["nodes"], order["token"], order["is_joining"]
         hw = job.config.hw
         if self._is_joining:
@@ -121,7 +123,7 @@ class Node:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
         workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
         has_failed = self._watch(workers)
-        summary = folder.close_summary(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
+        summary = status.close(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
         if not has_failed:
             is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)
             self._send("done", summary=summary, is_interrupted=is_cut, saved=run_files.saved_steps(job.folder)[-1:])

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launchers import allocation, folder, preview, sbatch, shell
+from launchers import allocation, folder, preview, sbatch, shell, status
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
 from trainers.config import run_files
@@ -67,6 +67,7 @@ class Slurm(Launcher):
             return self._follow(job_id, lines)
         except KeyboardInterrupt:
             _call("scancel", job_id)
+            status.close_from_outside(self.job.folder, "interrupted")  # if it was still waiting
             resume = f"output_dir={shell.quote(str(self.job.folder))}"
             raise KeyboardInterrupt(
                 f"Slurm job {job_id} is cancelled. To go on, run the same command with {resume}"
@@ -82,19 +83,30 @@ class Slurm(Launcher):
         if record.exists() and _is_using(earlier := record.read_text(), job.folder):
             raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
         job_file, script = self._logs / "job.json", job.folder / "job.sbatch"
-        with folder.undoing(job.folder, [job_file, script, job.folder / "summary.json"]):
-            with folder.claim(job.folder):
-                job_file.write_text(json.dumps(job.to_json()))
-                script.write_bytes(os.fsencode(self._script))
-                folder.set_status(job.folder, "queued")
-            options = ["--parsable", *sbatch.options(job), script.name]
-            answer = _call("sbatch", *options, cwd=job.folder, env=job.environment())
-            if answer.returncode:
-                cause = "; ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
-                raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. {sbatch.request(job)}")
-        job_id = answer.stdout.split()[-1].partition(";")[0]
+        is_new, files = not job.folder.exists(), [job_file, script, job.folder / "summary.json"]
+        with folder.claim(job.folder):
+            before = {path: path.read_bytes() for path in files if path.is_file()}
+            job_file.write_text(json.dumps(job.to_json()))
+            script.write_bytes(os.fsencode(self._script))
+            status.write(job.folder, "queued")
+        try:
+            job_id = self._call_sbatch(script)
+        except ConfigError:
+            for path in files:
+                path.write_bytes(before[path]) if path in before else path.unlink(missing_ok=True)
+            if is_new:
+                folder.discard(job.folder)
+            raise
         record.write_text(job_id)
         return job_id
+
+    def _call_sbatch(self, script: Path) -> str:
+        options = ["--parsable", *sbatch.options(self.job), script.name]
+        answer = _call("sbatch", *options, cwd=script.parent, env=self.job.environment())
+        if answer.returncode:
+            cause = "; ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
+            raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. {sbatch.request(self.job)}")
+        return answer.stdout.split()[-1].partition(";")[0]
 
     def _follow(self, job_id: str, lines: Iterator[list[str]]) -> Summary:
         outcome, log = allocation.outcome_file(self.job, job_id), self.job.folder / sbatch.LOG
@@ -129,7 +141,7 @@ class Slurm(Launcher):
             if found["failure"]:
                 raise Failure(**found["failure"]).error()
             return found["summary"]
-        folder.close_summary(self.job.folder, "failed")
+        status.close_from_outside(self.job.folder, "failed")
         if errors:  # from the script, before Python started
             raise ConfigError(errors[0])
         if log.exists() and "No module named" in log.read_text(errors="replace")[-200:]:
@@ -156,7 +168,7 @@ def _is_using(job_id: str, folder: Path) -> bool:
     if not (state := _state(job_id)):
         return False
     place = _call("squeue", "--noheader", "--states=all", "--format=%Z", f"--jobs={job_id}").stdout.removesuffix("\n")
-    return state == "UNKNOWN" or Path(place).resolve() == folder.resolve()
+    return state == "UNKNOWN" or not place or Path(place).resolve() == folder.resolve()  # in doubt, it is
 
 
 def _has_completed(job_id: str) -> bool:

@@ -14,14 +14,14 @@ from omegaconf import DictConfig, open_dict
 
 from launchers import preview
 from launchers.base import interrupted
-from launchers.batch import run_all
 from launchers.dispatch import open_launcher
 from launchers.job import Job, in_sweep, make_job
 from launchers.ranking import Result, aligned, table
+from launchers.sweep_jobs import run_all
 from trainers.config import objective
-from trainers.config.arguments import key_of, plain
+from trainers.config.arguments import key_of, plain, without_secrets
+from trainers.config.compose import typed_overrides
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.hidden import HIDDEN, is_secret
 from trainers.config.relevance import refuse_idle
 
 
@@ -109,16 +109,11 @@ class SweepLauncher(HydraLauncher):
         return metric, goal
 
     def _swept(self, overrides: Sequence[str]) -> str:
-        typed = OverridesParser.create().parse_overrides(list(self._config.hydra.overrides.task))
+        typed = OverridesParser.create().parse_overrides(typed_overrides(self._config.hydra))
         last = {override.key_or_group: override for override in typed}
         fixed = {key for key, override in last.items() if not override.is_sweep_override()}
-        own = {
-            key_of(item): plain(item).partition("=")[2]
-            for item in filter_overrides(overrides)
-            if key_of(item) not in fixed
-        }
-        is_hidden = {key for key, value in own.items() if is_secret(key.split("."), value)}
-        return " ".join(f"{key}={HIDDEN if key in is_hidden else value}" for key, value in own.items())
+        own = {key_of(item): plain(without_secrets(item)).partition("=")[2] for item in filter_overrides(overrides)}
+        return " ".join(f"{key}={value}" for key, value in own.items() if key not in fixed)
 
 
 def conclude(write_report: Callable[[Path, list[list[str]]], Path]) -> None:

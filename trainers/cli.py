@@ -1,6 +1,5 @@
 """The command: Hydra composes the config, and a launcher starts the workers."""
 
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -48,8 +47,7 @@ def run(argv: list[str]) -> None:
 
 def _warn_of_shadowed(flags: list[str]) -> None:
     """Hydra looks in the package first, and says nothing of the user's file with the same name."""
-    words = [part for flag in flags for part in flag.split("=", 1)]
-    for folder in (Path(value) for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")):
+    for folder in (Path(value) for flag, value in arguments.config_flags(flags) if flag in ("--config-dir", "-cd")):
         for file in (file for file in folder.rglob("*.yaml") if (CONF_DIR / file.relative_to(folder)).exists()):
             print(f"warning: {file} is ignored, since a built-in file has its name. Rename it.", file=sys.stderr)
 
@@ -59,7 +57,7 @@ def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
     settings = HydraConfig.get()
     try:
         folder = None if settings.run.dir == "." or composed.output_dir else Path(settings.run.dir)
-        job = make_job(composed, settings.overrides.task, folder)
+        job = make_job(composed, compose.typed_overrides(settings), folder)
         refuse_under_torchrun(job)
         refuse_idle([job.idle_keys])
         if typed := [key for key in job.given if key.startswith("sweep.")]:

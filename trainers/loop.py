@@ -33,7 +33,7 @@ class Loop:
         """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
         self.done, self.state = self.checkpoints.step or 0, copy.deepcopy(self.algorithm.state())
         self.unreported = {} if self.checkpoints.step is None else self.checkpoints.unreported
-        self.context.show = self._show
+        self.context.progress = self._show
         try:
             self._evaluate_and_report()
             while self.done < self.steps:
@@ -63,7 +63,7 @@ class Loop:
         roster.take_waited()
         with timer("all"):
             for update in self.algorithm.batches(self.engine, step):
-                context.show("updating", 0, 0)
+                context.progress("updating", 0, 0)
                 with timer("update"):
                     result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
                 results.append(_for_role(update.role, result))

@@ -1,8 +1,10 @@
 import json
 import os
+import sys
 
 import pytest
 
+from launchers.folder import note_command
 from launchers.job import Job, make_job
 from tests.support import runs
 from trainers.config import arguments
@@ -144,6 +146,37 @@ def test_secrets_reach_the_workers_and_no_file(monkeypatch):
     assert "hush" not in written and "/scratch/hf_cache" in written and '"end"' in written
     monkeypatch.setattr(os, "environ", made.environment())
     assert Job.from_json(json.loads(written)) == made
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["reward=http", "reward={url:'http://me:hush@server'}"],
+        ["reward=http", "reward.url=http://me:hush@server", "reward.url=http://server"],
+        ["hw.env={HF_TOKEN:hush}"],
+        ["reward=mix", "reward.parts={a:{url:'http://server?key=hush'}}"],
+    ],
+)
+def test_no_spelling_of_a_secret_is_stored(words):
+    assert "hush" not in json.dumps(runs.job(*words).to_json())
+
+
+def test_a_secret_is_not_echoed_and_its_placeholder_is_refused():
+    with pytest.raises(ConfigError, match=r'"hw.env.AUTH=\.\.\. more"'):
+        arguments.parse(["hw.env.AUTH=hush", "more"])
+    for words in (["hw.env.HF_TOKEN=<hidden>"], ["reward=http", "reward.url=<hidden>"]):
+        with pytest.raises(ConfigError, match="no file keeps a secret"):
+            runs.job(*words)
+
+
+def test_the_noted_command_names_its_config_files_and_the_folder_to_give(tmp_path, monkeypatch):
+    def noted(*words):
+        note_command(job := runs.job(*words, f"output_dir={tmp_path}"))
+        return (job.folder / "logs/commands.log").read_text().splitlines()[1].split()[3:]
+
+    monkeypatch.setattr(sys, "argv", ["trainers", "seed=1", "--config-dir", "mine", "-m", "-cn=other"])
+    assert noted("seed=1") == ["--config-dir=mine", "-cn=other", "seed=1", f"output_dir={tmp_path}"]
+    assert noted("evaluate")[2:] == ["command=evaluate", f"output_dir={tmp_path}"]
 
 
 def test_text_stays_text_in_a_sweep():

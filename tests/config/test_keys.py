@@ -287,6 +287,9 @@ def test_no_key_is_left_out():
     [
         ("algo.name=grpo", "write algo=grpo"),
         ("engine.name=zero3", "write engine=zero3"),
+        ("engine=ddp engine.name=zero3", "write engine=zero3"),
+        ("engine.name=mine", "write engine=OPTION"),
+        ("algo=grpo algo.name=dapo", "write algo=dapo"),
         ("launcher.name=slurm", "write launcher=slurm"),
         ("rollout.name=vllm", "write rollout=vllm"),
         ("algo.options.scale=2", "without an algo._target_ of your own"),

@@ -1,13 +1,18 @@
 """launcher=slurm, against a real controller and two nodes."""
 
+import contextlib
+import json
+import os
 import re
 import shutil
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 
+from launchers import allocation, folder, sbatch, status
 from tests.support import faults, runs
 from trainers.config.errors import ConfigError
 
@@ -40,8 +45,10 @@ def test_two_nodes_train_what_one_process_does(cluster, small, witness, one_proc
     assert [(one["host"], one["env"]["SLURM_JOB_NAME"]) for one in witness.seen()] == [("node1", name), ("node2", name)]
     assert "step 3/3" in result.stdout and "srun --nodes=2" in (witness.folder / "job.sbatch").read_text()
     runs.assert_same(witness.folder, one_process)
-    noted = (witness.folder / "logs/commands.log").read_text().splitlines()[1]
-    assert " launcher.nodes=2 " in noted and "'hw.env.HF_TOKEN=<hidden>'" in noted
+    noted = (witness.folder / "logs/commands.log").read_text().splitlines()[1].removeprefix("python -m trainers")
+    again = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {noted}"], text=True).split("\0")[:-1]
+    with contextlib.chdir(witness.cwd), mock.patch.dict(os.environ, witness.env):
+        assert runs.job(*again).config == runs.job(*words).config
 
 
 @on_cluster
@@ -92,6 +99,7 @@ def test_a_fault_is_named(words, message, cluster, small, tmp_path):
 @on_cluster
 def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_path):
     words = ["-m", *small, *TWO_NODES, "slurm.directives.hold=true", "seed=1,2,3", "output_dir=all"]
+    earlier = runs.here(tmp_path / "all/0", *small, "seed=1", "train.steps=1")
     with cluster.start(*words, cwd=tmp_path) as process:
         try:
             submitted = (line for line in process.stdout if "Submitted" in line)
@@ -104,6 +112,7 @@ def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_pat
         finally:
             process.kill()
     wait_for_an_empty_queue(cluster)
+    assert runs.summary(earlier)["status"] == "interrupted"
 
 
 @on_cluster
@@ -126,6 +135,27 @@ def test_a_detached_job_its_folder_and_a_copy_of_that(cluster, small, tmp_path):
     wait_for_an_empty_queue(cluster)
     assert "This script belongs to the run in" in (copy / "logs/slurm.log").read_text()
     assert runs.summary(run)["steps"] == 3 and runs.summary(copy)["status"] != "finished"
+
+
+@on_cluster
+def test_a_script_submitted_by_hand_spares_a_live_run_and_asks_for_its_secrets(cluster, small, tmp_path):
+    def by_hand():
+        subprocess.run([*cluster.enter("login", run), "sbatch", "--wait", "job.sbatch"], capture_output=True)
+        return (run / "logs/slurm.log").read_text().splitlines()[-1]
+
+    def prepare(*more):
+        job = runs.job(*small, *TWO_NODES, f"output_dir={run}", *more)
+        (run / "logs/job.json").write_text(json.dumps(job.to_json()))
+        (run / "job.sbatch").write_text(sbatch.script(job, allocation.srun(2)))
+
+    run = runs.here(tmp_path / "run", *small)
+    prepare()
+    with folder.claim(run):
+        status.write(run, "running")
+        assert "Another run is using" in by_hand()
+    assert runs.summary(run)["status"] == "running" and not (run / "logs/slurm.id").exists()
+    prepare("hw.env.HF_TOKEN=hush")
+    assert "hw.env.HF_TOKEN is <hidden>" in by_hand() and runs.summary(run)["status"] == "failed"
 
 
 def test_the_script_asks_for_what_the_keys_say():

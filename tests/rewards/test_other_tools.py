@@ -32,6 +32,9 @@ def fussy(solution_str):
 def annealed(completions, trainer_state):
     return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
 
+def is_labelled(completions, answer):
+    return [float(one == "the label") for one in answer]
+
 def openrlhf(queries, prompts, labels, **_):
     right = [query.removeprefix(prompt) == label + "<eos>" for query, prompt, label in zip(queries, prompts, labels)]
     return {"rewards": np.array(right, dtype=float), "scores": right, "extra_logs": {"size": [1, 2]}}
@@ -85,6 +88,14 @@ def test_verl_rows_train_with_a_verl_reward_and_each_part_of_a_mix_is_logged(com
 def test_a_function_can_follow_the_steps(small, functions, tmp_path):
     rows = runs.metrics(runs.here(tmp_path / "run", *small, "algo=grpo", f"reward.function={functions}:annealed"))
     assert [row["reward/mean"] for row in rows] == pytest.approx([0, 1 / 3, 2 / 3])
+
+
+def test_the_named_column_is_the_answer_and_math_warns_of_words(common, functions, tmp_path, caplog):
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "Well?", "response": "a draft", "label": "the label"}])
+    words = [f"data.train={rows}", "data.answer_key=label", "reward=mix", "reward.parts.math.weight=1", "algo=grpo"]
+    words += [f"reward.parts.mine.function={functions}:is_labelled", "rollout.max_new_tokens=2", "train.steps=1"]
+    assert runs.metrics(runs.here(tmp_path / "run", *common, *words))[-1]["reward/parts/mine"] == 1
+    assert "such as 'the label' only after ####" in caplog.text
 
 
 @pytest.mark.parametrize("response", ["\\boxed{3 million}", "#### 3 or maybe 4"])

@@ -24,7 +24,7 @@ class Context:
     device: Device
     peers: Peers
     steps: tuple[int, int] = (0, 0)  # taken so far, and in all; the loop keeps it
-    show: Callable[[str, int, int], None] = lambda *_: None  # as Sink.progress; the loop sets it
+    progress: Callable[[str, int, int], None] = lambda *_: None  # as a Sink's; the loop sets it
 
     def __post_init__(self) -> None:
         self.folder, self.timer = self.config.folder, Timer(self.device)

@@ -54,7 +54,7 @@ class OnlineAlgorithm(Algorithm):
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
-        self._has_warned_of_cuts = config.data.source == "arithmetic"  # whose limit is short on purpose
+        self._may_warn_of_cuts = config.data.source != "arithmetic"  # whose limit is short on purpose
         self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
         self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat, self.longest)
 
@@ -162,8 +162,8 @@ class OnlineAlgorithm(Algorithm):
 
     def _warn_of_cuts(self, groups: Sequence[Group]) -> None:
         cut = np.mean([response.truncated for group in groups for response in group.responses])
-        if cut > 0.5 and not self._has_warned_of_cuts:
-            self._has_warned_of_cuts = True
+        if cut > 0.5 and self._may_warn_of_cuts:
+            self._may_warn_of_cuts = False
             log.warning(
                 f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
                 "Raise it, unless the model is meant to learn to be brief."

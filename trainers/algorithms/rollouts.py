@@ -140,7 +140,7 @@ class Rollouts:
 
     def _on_progress(self) -> None:
         self._context.peers.beat()
-        self._context.show(*self._shown)
+        self._context.progress(*self._shown)
         if self._context.peers.roster.is_asked_to_stop:
             raise Stop
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainers.algorithms.context import Context
 from trainers.checkpoint import identity
 from trainers.checkpoint.files import TensorReader
-from trainers.commands.parts import build_engine, open_algorithm
+from trainers.commands.build import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trainers.algorithms.context import Context
-from trainers.commands.parts import open_algorithm
+from trainers.commands.build import open_algorithm
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.ranks.peers import Peers

@@ -11,7 +11,7 @@ import torch
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.checkpoint.store import Checkpoints
-from trainers.commands.parts import advising, build_engine, open_algorithm
+from trainers.commands.build import advising, build_engine, open_algorithm
 from trainers.config import fit, memory
 from trainers.config.errors import ConfigError
 from trainers.config.layout import check_mesh, describe

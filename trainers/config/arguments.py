@@ -1,14 +1,17 @@
 """The command line as people type it, rewritten into Hydra's grammar."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
+from trainers.config.hidden import HIDDEN, hide
 from trainers.config.usage import COMMANDS, groups
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
@@ -38,8 +41,8 @@ _TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.
 _REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
 _IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
-_FLAGS_WITH_VALUE = ("--cfg", "--package", "--config-path", "--config-name", "--config-dir", "--info")
-_SHORT_FLAGS_WITH_VALUE = ("-c", "-p", "-cp", "-cn", "-cd", "-i")
+_CONFIG_FLAGS = ("--config-path", "--config-name", "--config-dir", "-cp", "-cn", "-cd")
+_FLAGS_WITH_VALUE = (*_CONFIG_FLAGS, "--cfg", "--package", "--info", "-c", "-p", "-i")
 
 
 @dataclass
@@ -55,7 +58,7 @@ def parse(argv: Sequence[str]) -> Arguments:
     for previous, word in zip(["", *argv], argv, strict=False):
         key, equals, value = word.partition("=")
         is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
-        if is_flag or (previous in _FLAGS_WITH_VALUE + _SHORT_FLAGS_WITH_VALUE and not equals):
+        if is_flag or (previous in _FLAGS_WITH_VALUE and not equals):
             arguments.flags.append(word)
         elif equals:
             arguments.overrides.append(_override(key.removeprefix("--"), value, sweep))
@@ -66,9 +69,8 @@ def parse(argv: Sequence[str]) -> Arguments:
         else:
             key = previous.lstrip("-") if previous.startswith("--") else "KEY"
             if "=" in previous and key == "KEY" and not previous.startswith("-"):
-                raise ConfigError(
-                    f'Cannot read `{word}`. Write it as KEY=VALUE, or quote a space: "{previous} {word}".'
-                )
+                quoted = f'"{key_of(previous)}=... {word}"'  # without the value, which may be a secret
+                raise ConfigError(f"Cannot read `{word}`. Write it as KEY=VALUE, or quote a space: {quoted}.")
             raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
     return arguments
 
@@ -80,6 +82,23 @@ def key_of(override: str) -> str:
 def plain(override: str) -> str:
     """As a user would type it, without the quotes that `parse` has added in vain."""
     return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
+
+
+def without_secrets(override: str) -> str:
+    """With its value hidden, if any part of that looks like a secret. A reference to one stays."""
+    key, _, value = override.partition("=")
+    if not value or re.fullmatch(r"\$\{(oc\.env:)?[\w.]+\}", value):
+        return override
+    tree: Any = OverridesParser.create().parse_override(f"key={value}").value()
+    for name in reversed(key_of(key).split(".")):
+        tree = {name: tree}
+    return f"{key}={HIDDEN}" if hide(tree)[1] else override
+
+
+def config_flags(argv: Sequence[str]) -> list[tuple[str, str]]:
+    """Those of Hydra's flags that say where the config files are, each with its value."""
+    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    return [(flag, value) for flag, value in itertools.pairwise(words) if flag in _CONFIG_FLAGS]
 
 
 def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the schema's types cannot say: ranges, choices, and keys that must agree."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from trainers.config.blend import FROM_SPLIT, weighted_names
-from trainers.config.compose import parts_of
+from trainers.config.compose import flatten, parts_of
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import HIDDEN
 from trainers.config.layout import check_pairings
@@ -132,6 +133,7 @@ LIMITS = [
 
 def check(config: Config) -> None:
     """Raise ConfigError for the first mistake that shows without the model or the data."""
+    check_secrets(config)
     for key, (wanted, holds) in RULES.items():
         value = attrgetter(key)(config)
         if value is not None and not holds(value):
@@ -167,6 +169,13 @@ def check(config: Config) -> None:
             if getattr(part, field) and part.name != reader:
                 raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")
         _check_reward(f"reward.parts.{name}", part)
+
+
+def check_secrets(config: Config) -> None:
+    """A command or a job that was taken from a run's files lacks them."""
+    for key, value in flatten(dataclasses.asdict(config)):
+        if value == HIDDEN or (isinstance(value, list) and HIDDEN in value):
+            raise ConfigError(f"{key} is {HIDDEN}, since no file keeps a secret. Run the command with its value.")
 
 
 def _is_script(entry: Any) -> bool:
@@ -234,7 +243,7 @@ def _check_data(config: Config) -> None:
 def _check_reward(key: str, reward: RewardConfig) -> None:
     if reward.name == "python" and ":" not in (reward.function or ""):
         raise ConfigError(f"reward=python needs {key}.function=FILE.py:NAME or module:NAME.")
-    if reward.name == "http" and not (reward.url or "").startswith(("http://", "https://", HIDDEN)):
+    if reward.name == "http" and not (reward.url or "").startswith(("http://", "https://")):
         raise ConfigError(f"reward=http needs {key}.url=http://HOST:PORT/PATH.")
     if reward.name == "model" and not reward.path:
         raise ConfigError(f"reward=model needs {key}.path, a hub id or a folder.")

@@ -34,6 +34,11 @@ def register() -> None:
         OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 
+def typed_overrides(hydra: Any) -> list[str]:
+    """As Hydra was given them. Reading its list would resolve the references in them."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+
+
 def new_folder(label: str) -> Path:
     """A name that no other run has, even one started in the same second."""
     return Path("outputs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{label}_{secrets.token_hex(3)}"

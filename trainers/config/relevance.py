@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
 from trainers.config.blend import weighted_names
 from trainers.config.errors import ConfigError
@@ -58,9 +59,11 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
         if config.algo.kind not in readers_of(key) and ("." not in key or not _is_default(config, key)):
             idle[key] = f"{key} has no effect under algo={config.algo.name}. Leave it out, or change algo."
     for group in ("algo", "engine", "launcher", "rollout"):
-        name = getattr(config, group).name
-        if f"{group}.name" in given and name in groups()[group] and not {group, f"{group}._target_"} & set(given):
-            idle[f"{group}.name"] = f"{group}.name is only a label. To choose that option, write {group}={name}."
+        block = getattr(config, group)
+        is_option = block.name in groups()[group]
+        if f"{group}.name" in given and not _is_own(block) and (is_option or group != "algo"):  # a run may be named
+            choice = block.name if is_option else "OPTION"
+            idle[f"{group}.name"] = f"{group}.name is only a label. To choose an option, write {group}={choice}."
     for keys, is_met, needed in _needs(config, given):
         for key in keys:
             if not is_met and not _is_default(config, key):
@@ -68,7 +71,7 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     return idle
 
 
-def moot_keys(config: Config, given: Collection[str]) -> str:
+def harmless_keys(config: Config, given: Collection[str]) -> str:
     """The plan's line on keys that were typed in vain, and are allowed."""
     train, algo = config.train, config.algo
     has_one_update = algo.epochs_per_rollout == 1 and train.mini_batch_size in (None, train.batch_size)
@@ -94,14 +97,14 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     """Keys, whether they have what they need, and what that is."""
     algo, data, reward = config.algo, config.data, config.reward
     for key in LAUNCHERS.keys() & set(given):
-        is_own = not config.launcher._target_.startswith("launchers.")
-        yield [key], is_own or config.launcher.name in LAUNCHERS[key], f"launcher={' or '.join(LAUNCHERS[key])}"
-    engine, is_own = config.engine, not config.engine._target_.startswith("trainers.")
+        is_read = _is_own(config.launcher) or config.launcher.name in LAUNCHERS[key]
+        yield [key], is_read, f"launcher={' or '.join(LAUNCHERS[key])}"
+    engine, is_own = config.engine, _is_own(config.engine)
     is_zero = is_own or engine.name.startswith("zero")
     yield ["engine.offload", "engine.deepspeed_json"], is_zero, "engine=zero1, zero2 or zero3"
     yield ["engine.tp", "engine.pp"], is_own or engine.name == "mesh", "engine=mesh"
     yield ["model.blocks"], is_own or engine.name in ("zero3", "mesh"), "engine=zero3 or mesh"
-    yield ["algo.options"], not algo._target_.startswith("trainers."), "an algo._target_ of your own"
+    yield ["algo.options"], _is_own(algo), "an algo._target_ of your own"
     if any(key.startswith("model.shape") for key in given):  # a preset's yields to a path
         yield ["model.shape"], not config.model.path, "model.path='', which starts from scratch"
     yield ["engine.sp"], engine.tp > 1, "an engine.tp above 1"
@@ -129,6 +132,11 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     # `data.eval=null` turns evaluation off on purpose, whatever its other keys say.
     evaluation = [f"eval.{key}" for key in vars(config.eval)]
     yield evaluation, data.eval or data.eval_dataset or "data.eval" in given, "data.eval"
+
+
+def _is_own(block: Any) -> bool:
+    """Whether its class is the user's."""
+    return not block._target_.startswith(("trainers.", "launchers."))
 
 
 def _is_default(config: Config, key: str) -> bool:

@@ -24,8 +24,8 @@ def load_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) 
     """`map`, run ahead in that many processes. A mistake in the data arrives without a worker's traceback."""
     context = "fork" if workers else None  # the user's objects need not be picklable
     options = {"num_workers": workers, "multiprocessing_context": context, "worker_init_fn": _follow_the_rank}
-    options["generator"] = torch.Generator()  # or it would draw from torch's own, on those ranks that load
-    loader: Any = DataLoader(_Calls(function), None, sampler=items, collate_fn=_same, **options)  # type: ignore[arg-type]
+    own = torch.Generator()  # or it would draw from torch's, on those ranks that load
+    loader: Any = DataLoader(_Calls(function), None, sampler=items, collate_fn=_same, generator=own, **options)  # type: ignore[arg-type]
     for result in loader:
         if isinstance(result, ConfigError):
             raise result

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
-from trainers.engines import optimizers, whole
+from trainers.engines import optimizers, unsharded
 from trainers.engines.base import Engine, Loss, StateItem
 from trainers.engines.holder import UNFIT, Decide, Holder, Read, add_up, squared_norm
 from trainers.engines.reduction import Reduction
@@ -26,7 +26,7 @@ class Replica(Holder):
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
         parameters = self._parameters = dict(model.named_weights())
-        masters = whole.fill(model, self.dtype)
+        masters = unsharded.fill(model, self.dtype)
         self._masters = {name: masters[name] for name in parameters if name in masters}
         self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
         for index, (name, master) in enumerate(self._masters.items()):
@@ -66,7 +66,7 @@ class Replica(Holder):
                     raise
                 for parameter in (p for name, p in self.model.named_weights() if p is not self._masters.get(name)):
                     parameter.grad = None
-                return {AGAIN if whole.shrink(self, pack) else UNFIT: 1.0}
+                return {AGAIN if unsharded.shrink(self, pack) else UNFIT: 1.0}
             self.peers.beat()
         return {name: value.item() for name, value in sums.items()}
 
@@ -94,7 +94,7 @@ class Replica(Holder):
             self._refresh()
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        return whole.infer(self, samples)
+        return unsharded.infer(self, samples)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, master.detach()) for name, master in self._masters.items())

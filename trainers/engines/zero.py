@@ -21,7 +21,7 @@ from trainers.engines import lockstep, optimizers, replica
 from trainers.engines.base import Engine, Loss
 from trainers.engines.holder import Decide, Holder, HoldingEngine
 from trainers.engines.sharded import Piece, Sharded
-from trainers.engines.whole import fill, infer
+from trainers.engines.unsharded import fill, infer
 from trainers.models.base import Model, with_new_parameters
 
 BUCKET_BYTES = 2**28  # of weights on their way to the sampler

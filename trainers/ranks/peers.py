@@ -85,11 +85,13 @@ class Peers:
 
     def begin_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """In place. Returns what waits for it."""
+        assert self.world is self or self.size == 1, "only the world sends tensors"
         work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
         return lambda: work and work.wait()
 
     def copy_from(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
+            assert self.world is self, "only the world sends tensors"
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
                 dist.broadcast(dense.view(-1).view(torch.uint8), source)  # as bytes, since HCCL lacks some types

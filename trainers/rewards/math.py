@@ -1,5 +1,6 @@
 """reward=math: 1 if a response's final answer equals the row's, else 0."""
 
+import logging
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -8,6 +9,8 @@ from typing import Any
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.rewards.base import Attempts
+
+log = logging.getLogger(__name__)
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A minus after a digit or a bracket subtracts; it is not a sign.
@@ -39,6 +42,15 @@ class MathReward:
         answer = attempts.columns[self._key]
         answer = answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
         return [float(is_correct(text, answer)) for text in attempts.texts]
+
+
+def warn_of_words(answers: Sequence[Any]) -> None:
+    """A response that is right, and marks no answer, would score 0 on all of them."""
+    if not re.search(r"[\d\\]", "".join(str(answer or 0) for answer in answers)):
+        log.warning(
+            f"reward=math finds an answer such as {answers[0]!r:.40} only after #### or in \\boxed{{}}. "
+            "For another rule, use reward=python."
+        )
 
 
 def is_correct(response: str, answer: str) -> bool:

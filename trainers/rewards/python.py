@@ -33,7 +33,7 @@ class PythonReward:
         if self._given is TRL:
             self._columns = {name: name for _, columns in rows for name in columns}
             if self._answer_key in self._columns:  # its own name may be none that a parameter can have
-                self._columns.setdefault("answer", self._answer_key)
+                self._columns["answer"] = self._answer_key
         if clash := self._columns.keys() & TRL:
             raise ConfigError(f"The column `{clash.pop()}` would hide an argument of the reward. Rename it.")
         for name, parameter in self._named.items():

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
-import re
 from collections.abc import Callable, Sequence
 
 from trainers.config.compose import parts_of
@@ -12,24 +10,19 @@ from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles
 from trainers.rewards.base import NOT_APPLICABLE, Attempts, Score, Scorer
+from trainers.rewards.math import warn_of_words
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
-
-log = logging.getLogger(__name__)
 
 
 def open_scorer(
     config: Config, rows: Sequence[Row], device: Device, open_files: Callable[[str, str], ModelFiles]
 ) -> Scorer:
     def open_one(key: str, one: Config) -> Scorer:
+        if one.reward.name == "math":
+            warn_of_words([row.columns.get(config.data.answer_key) for row in rows])
         return RewardModel(one, key, device, open_files) if one.reward.name == "model" else RewardProcess(one, rows)
 
-    answers = [str(row.columns.get(config.data.answer_key) or 0) for row in rows]
-    if config.reward.name == "math" and not re.search(r"[\d\\]", "".join(answers)):
-        log.warning(
-            f"reward=math finds an answer such as {answers[0][:40]!r} only after #### or in \\boxed{{}}. "
-            "For another rule, use reward=python."
-        )
     if config.reward.name != "mix":
         return open_one("reward", config)
     parts = {}
