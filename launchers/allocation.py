@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import folder, shell, status
+from launchers import controller, folder, shell, status
 from launchers.base import Summary, interrupted
 from launchers.crew import Crew
 from launchers.job import Job
@@ -40,6 +39,13 @@ def id_file(job: Job) -> Path:
     return run_files.logs_dir(job.folder) / "slurm.id"
 
 
+def other_job(job: Job) -> str | None:
+    """The id of one that waits for the job's folder, or runs in it."""
+    found = id_file(job).read_text() if id_file(job).exists() else None
+    is_other = found and found != os.environ.get("SLURM_JOB_ID")
+    return found if found and is_other and controller.is_using(found, job.folder) else None
+
+
 def outcome_file(job: Job, job_id: str) -> Path:
     """For the launcher that follows the job: it has a `summary` or a `failure`."""
     return run_files.logs_dir(job.folder) / f"slurm-{job_id}.json"
@@ -54,8 +60,9 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     job_id = os.environ["SLURM_JOB_ID"]
-    if not folder.is_claimed(job.folder):
-        run_files.write_whole(id_file(job), job_id)  # the script may have been submitted by hand
+    # The script may have been submitted by hand, and even beside another job.
+    if is_alone := not (folder.is_claimed(job.folder) or other_job(job)):
+        run_files.write_whole(id_file(job), job_id)
     print(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.", flush=True)
     failure = summary = None
     saved = run_files.saved_steps(job.folder)[-1:]
@@ -72,7 +79,8 @@ def main() -> None:
             print("Slurm has stopped the job, and queued it again.", flush=True)
             return
     if failure:
-        status.close_from_outside(job.folder, "failed")
+        if is_alone:
+            status.close_from_outside(job.folder, "failed")
         print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
     path = outcome_file(job, job_id)
     if path.parent.exists():
@@ -86,7 +94,7 @@ def _requeue(job: Job, has_saved: bool) -> str:
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
     print("The time limit is near. The run is saved, and the job is queued again.", flush=True)
-    answer = subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], capture_output=True, text=True)
+    answer = controller.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
     if answer.returncode == 0:
         status.write(job.folder, "queued")
         sys.exit(0)
@@ -95,7 +103,7 @@ def _requeue(job: Job, has_saved: bool) -> str:
 
 def _is_requeued() -> bool:
     argv = ["squeue", "--noheader", "--Format=RestartCnt", f"--jobs={os.environ['SLURM_JOB_ID']}"]
-    count = subprocess.run(argv, capture_output=True, text=True).stdout.strip()
+    count = controller.call(*argv).stdout.strip()
     return count.isdigit() and int(count) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 

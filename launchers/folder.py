@@ -12,8 +12,9 @@ from typing import IO
 from launchers import shell
 from launchers.job import Job
 from trainers.config import run_files
-from trainers.config.arguments import key_of, plain
+from trainers.config.arguments import key_of
 from trainers.config.errors import ConfigError
+from trainers.config.words import plain
 
 _LOCK = "launcher.lock"
 
@@ -61,9 +62,9 @@ def is_shared(folder: Path, token: str) -> bool:
 
 def note_command(job: Job) -> None:
     """For whoever takes the run up again."""
-    words = [*job.flags, *map(plain, job.words)]
-    if job.config.command == "train":  # the others write into a folder within the one they are given
-        words = [word for word in words if key_of(word) != "output_dir"] + [f"output_dir={job.folder}"]
+    kept = [plain(word) for word in job.words if key_of(word).split(".")[0] not in ("output_dir", "sweep")]
+    is_within = job.config.command == job.folder.name != "train"  # as other commands are, in the one they are given
+    words = [*job.flags, *kept, f"output_dir={job.folder.parent if is_within else job.folder}"]
     text = f"# {time.strftime('%F %T')}, in {shell.quote(job.workdir)}\npython -m trainers {shell.join(words)}\n"
     with contextlib.suppress(OSError), (make_logs(job.folder) / "commands.log").open("ab") as file:
         file.write(os.fsencode(text))

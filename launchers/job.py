@@ -17,6 +17,7 @@ from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
+from trainers.config.words import requoted, without_secrets
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Job:
     config: Config
     workdir: str
     words: list[str]  # the command line's overrides, without the values of secrets
-    flags: list[str]  # those of its flags that name config files
     notes: dict[str, str]  # lines for the plan
+    flags: list[str] = field(default_factory=list)  # those of the command line that name config files
     number: int | None = None  # in a sweep
     places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
 
@@ -88,8 +89,9 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    words, flags = [*map(arguments.without_secrets, overrides)], [*map("=".join, arguments.config_flags(sys.argv))]
-    return Job(config, str(Path.cwd()), words, flags, {label: text for label, text in notes.items() if text})
+    words = [without_secrets(requoted(override)) for override in overrides]
+    flags = ["=".join(pair) for pair in arguments.config_flags(sys.argv)]
+    return Job(config, str(Path.cwd()), words, {label: text for label, text in notes.items() if text}, flags)
 
 
 def in_sweep(job: Job, number: int) -> Job:

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launchers import allocation, folder, preview, sbatch, shell, status
+from launchers import allocation, controller, folder, preview, sbatch, shell, status
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
 from trainers.config import run_files
@@ -19,9 +18,6 @@ from trainers.config.handoff import Failure
 LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
 NFS_SECONDS = 65  # for which a client may show a folder as it was
 _BEYOND_LIMITS = re.compile(r"Partition(Config|\w+Limit)|PerJob|BadConstraints")  # reasons to wait
-_ENDED = {
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED",
-}  # fmt: skip
 
 
 class Slurm(Launcher):
@@ -66,7 +62,7 @@ class Slurm(Launcher):
         try:
             return self._follow(job_id, lines)
         except KeyboardInterrupt:
-            _call("scancel", job_id)
+            controller.call("scancel", job_id)
             status.close_from_outside(self.job.folder, "interrupted")  # if it was still waiting
             resume = f"output_dir={shell.quote(str(self.job.folder))}"
             raise KeyboardInterrupt(
@@ -79,8 +75,8 @@ class Slurm(Launcher):
 
     def _submit(self) -> str:
         """A job that is refused leaves the folder as it was."""
-        job, record = self.job, allocation.id_file(self.job)
-        if record.exists() and _is_using(earlier := record.read_text(), job.folder):
+        job = self.job
+        if earlier := allocation.other_job(job):
             raise ConfigError(f"Slurm job {earlier} is using {job.folder}. Cancel it, or change output_dir.")
         job_file, script = self._logs / "job.json", job.folder / "job.sbatch"
         is_new, files = not job.folder.exists(), [job_file, script, job.folder / "summary.json"]
@@ -97,12 +93,12 @@ class Slurm(Launcher):
             if is_new:
                 folder.discard(job.folder)
             raise
-        record.write_text(job_id)
+        run_files.write_whole(allocation.id_file(job), job_id)
         return job_id
 
     def _call_sbatch(self, script: Path) -> str:
         options = ["--parsable", *sbatch.options(self.job), script.name]
-        answer = _call("sbatch", *options, cwd=script.parent, env=self.job.environment())
+        answer = controller.call("sbatch", *options, cwd=script.parent, env=self.job.environment())
         if answer.returncode:
             cause = "; ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
             raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. {sbatch.request(self.job)}")
@@ -125,8 +121,8 @@ class Slurm(Launcher):
                 raise KeyboardInterrupt
             relay()
             if time.monotonic() > due:
-                if not (state := _state(job_id)):
-                    deadline = time.monotonic() + (NFS_SECONDS if _has_completed(job_id) else 1)
+                if not (state := controller.state_of(job_id)):
+                    deadline = time.monotonic() + (NFS_SECONDS if controller.has_completed(job_id) else 1)
                     while not _is_there(outcome) and time.monotonic() < deadline:
                         time.sleep(0.5)
                     break
@@ -154,39 +150,9 @@ def _allocated_nodes() -> int | None:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if os.environ.get("SLURM_JOB_ID") else None
 
 
-def _state(job_id: str) -> str | None:
-    """With its reason, or None once the job has ended. A controller that does not answer ends no job."""
-    answer = _call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={job_id}")
-    if answer.returncode:
-        return None if "Invalid job id" in answer.stderr else "UNKNOWN"
-    state = answer.stdout.strip()
-    return state if state and state.split()[0] not in _ENDED else None
-
-
-def _is_using(job_id: str, folder: Path) -> bool:
-    """A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own."""
-    if not (state := _state(job_id)):
-        return False
-    place = _call("squeue", "--noheader", "--states=all", "--format=%Z", f"--jobs={job_id}").stdout.removesuffix("\n")
-    return state == "UNKNOWN" or not place or Path(place).resolve() == folder.resolve()  # in doubt, it is
-
-
-def _has_completed(job_id: str) -> bool:
-    return "COMPLETED" in _call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").stdout
-
-
 def _is_there(path: Path) -> bool:
     """By a listing, since NFS remembers that a name was missing."""
     return path.parent.is_dir() and path in path.parent.iterdir()
-
-
-def _call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True
-        )
-    except FileNotFoundError:
-        raise ConfigError(f"{argv[0]} is not on PATH. Run this on a Slurm login node, or add dry_run=true.") from None
 
 
 def _tail(path: Path, position: int) -> Iterator[list[str]]:

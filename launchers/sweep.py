@@ -19,10 +19,11 @@ from launchers.job import Job, in_sweep, make_job
 from launchers.ranking import Result, aligned, table
 from launchers.sweep_jobs import run_all
 from trainers.config import objective
-from trainers.config.arguments import key_of, plain, without_secrets
+from trainers.config.arguments import key_of
 from trainers.config.compose import typed_overrides
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.relevance import refuse_idle
+from trainers.config.words import plain, requoted, without_secrets
 
 
 class SweepLauncher(HydraLauncher):
@@ -112,7 +113,8 @@ class SweepLauncher(HydraLauncher):
         typed = OverridesParser.create().parse_overrides(typed_overrides(self._config.hydra))
         last = {override.key_or_group: override for override in typed}
         fixed = {key for key, override in last.items() if not override.is_sweep_override()}
-        own = {key_of(item): plain(without_secrets(item)).partition("=")[2] for item in filter_overrides(overrides)}
+        words = [plain(without_secrets(requoted(item))) for item in filter_overrides(overrides)]
+        own = {key_of(word): word.partition("=")[2] for word in words}
         return " ".join(f"{key}={value}" for key, value in own.items() if key not in fixed)
 
 

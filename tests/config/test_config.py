@@ -1,8 +1,11 @@
 import json
 import os
+import re
 import sys
 
 import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from launchers.folder import note_command
 from launchers.job import Job, make_job
@@ -154,19 +157,33 @@ def test_secrets_reach_the_workers_and_no_file(monkeypatch):
         ["reward=http", "reward={url:'http://me:hush@server'}"],
         ["reward=http", "reward.url=http://me:hush@server", "reward.url=http://server"],
         ["hw.env={HF_TOKEN:hush}"],
+        ["hw.env={HF_TOKEN:918273}"],
         ["reward=mix", "reward.parts={a:{url:'http://server?key=hush'}}"],
     ],
 )
 def test_no_spelling_of_a_secret_is_stored(words):
-    assert "hush" not in json.dumps(runs.job(*words).to_json())
+    assert not re.search("hush|918273", json.dumps(runs.job(*words).to_json()))
 
 
-def test_a_secret_is_not_echoed_and_its_placeholder_is_refused():
-    with pytest.raises(ConfigError, match=r'"hw.env.AUTH=\.\.\. more"'):
-        arguments.parse(["hw.env.AUTH=hush", "more"])
-    for words in (["hw.env.HF_TOKEN=<hidden>"], ["reward=http", "reward.url=<hidden>"]):
-        with pytest.raises(ConfigError, match="no file keeps a secret"):
-            runs.job(*words)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "hw.env.AUTH=hush more",
+        "hw.env.A=Bearer hush",
+        "--hw.env.HF_TOKEN=hush more",
+        "data.train=[http://a?token=hush]",
+    ],
+)
+def test_a_mistake_does_not_echo_a_secret(line):
+    with pytest.raises(ConfigError, match="Cannot read") as caught:
+        arguments.parse(line.split())
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("key", ["hw.env.HF_TOKEN", "hw.env", "reward.url", "reward"])
+def test_the_placeholder_of_a_secret_is_refused(key):
+    with pytest.raises(ConfigError, match=f"{key} is <hidden>, since no file keeps a secret"):
+        runs.job(f"{key}=<hidden>")
 
 
 def test_the_noted_command_names_its_config_files_and_the_folder_to_give(tmp_path, monkeypatch):
@@ -175,8 +192,22 @@ def test_the_noted_command_names_its_config_files_and_the_folder_to_give(tmp_pat
         return (job.folder / "logs/commands.log").read_text().splitlines()[1].split()[3:]
 
     monkeypatch.setattr(sys, "argv", ["trainers", "seed=1", "--config-dir", "mine", "-m", "-cn=other"])
-    assert noted("seed=1") == ["--config-dir=mine", "-cn=other", "seed=1", f"output_dir={tmp_path}"]
+    assert noted("seed=1", "sweep.metric=loss") == [
+        "--config-dir=mine",
+        "-cn=other",
+        "seed=1",
+        f"output_dir={tmp_path}",
+    ]
     assert noted("evaluate")[2:] == ["command=evaluate", f"output_dir={tmp_path}"]
+
+
+def test_a_sweeps_job_can_be_typed_again(monkeypatch):
+    monkeypatch.setenv("GIVEN", "hush")
+    typed = ["hw=cpu", "output_dir=a", "++hw.env.HF_TOKEN=${oc.env:GIVEN}", "data.system_prompt=a\\ b,c"]
+    ((written, _),) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(typed), None)
+    job = make_job(runs.composed("hw=cpu"), written)
+    again = runs.job(*job.words).config
+    assert "hush" not in str(job.words) and (again.hw.env["HF_TOKEN"], again.data.system_prompt) == ("hush", "a b")
 
 
 def test_text_stays_text_in_a_sweep():

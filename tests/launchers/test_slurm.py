@@ -155,6 +155,11 @@ def test_a_script_submitted_by_hand_spares_a_live_run_and_asks_for_its_secrets(c
         assert "Another run is using" in by_hand()
     assert runs.summary(run)["status"] == "running" and not (run / "logs/slurm.id").exists()
     prepare("hw.env.HF_TOKEN=hush")
+    held = [*cluster.enter("login", run), "sbatch", "--parsable", "--hold", "job.sbatch"]
+    (run / "logs/slurm.id").write_text(waiting := subprocess.check_output(held, text=True).strip())
+    assert "hw.env.HF_TOKEN is <hidden>" in by_hand()
+    assert runs.summary(run)["status"] == "running" and (run / "logs/slurm.id").read_text() == waiting
+    cluster.call("scancel", waiting)
     assert "hw.env.HF_TOKEN is <hidden>" in by_hand() and runs.summary(run)["status"] == "failed"
 
 

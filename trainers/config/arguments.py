@@ -4,14 +4,13 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN, hide
+from trainers.config.hidden import HIDDEN, is_secret, unknown_secret
 from trainers.config.usage import COMMANDS, groups
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
@@ -67,32 +66,12 @@ def parse(argv: Sequence[str]) -> Arguments:
         elif word in COMMANDS and not previous.startswith("--"):
             arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
         else:
-            key = previous.lstrip("-") if previous.startswith("--") else "KEY"
-            if "=" in previous and key == "KEY" and not previous.startswith("-"):
-                quoted = f'"{key_of(previous)}=... {word}"'  # without the value, which may be a secret
-                raise ConfigError(f"Cannot read `{word}`. Write it as KEY=VALUE, or quote a space: {quoted}.")
-            raise ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
+            raise ConfigError(_advice(previous, word))
     return arguments
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def plain(override: str) -> str:
-    """As a user would type it, without the quotes that `parse` has added in vain."""
-    return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
-
-
-def without_secrets(override: str) -> str:
-    """With its value hidden, if any part of that looks like a secret. A reference to one stays."""
-    key, _, value = override.partition("=")
-    if not value or re.fullmatch(r"\$\{(oc\.env:)?[\w.]+\}", value):
-        return override
-    tree: Any = OverridesParser.create().parse_override(f"key={value}").value()
-    for name in reversed(key_of(key).split(".")):
-        tree = {name: tree}
-    return f"{key}={HIDDEN}" if hide(tree)[1] else override
 
 
 def config_flags(argv: Sequence[str]) -> list[tuple[str, str]]:
@@ -115,7 +94,26 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
     }
 
 
+def _advice(previous: str, word: str) -> str:
+    """On a word that is no setting."""
+    key, equals, value = previous.lstrip("-").partition("=")
+    if equals:
+        is_hidden = _shown(key, f"{value} {word}") == HIDDEN
+        name, whole = (f"the word after {key}", "A B") if is_hidden else (f"`{word}`", f"{value} {word}")
+        return f'Cannot read {name}. Write it as KEY=VALUE, or quote a space: "{key}={whole}".'
+    key = key if previous.startswith("--") else "KEY"
+    word = _shown(key, word)
+    return f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples."
+
+
+def _shown(key: str, value: str) -> str:
+    return HIDDEN if is_secret(key_of(key).split("."), value) else value
+
+
 def _override(key: str, value: str, sweep: bool) -> str:
+    if value == HIDDEN:
+        raise unknown_secret(key_of(key))
+    shown = f"{key}={_shown(key, value)}"
     if f"{key}.".startswith(_OPEN_MAPS):
         key = "++" + key
     elif key.lstrip("+") in groups():
@@ -136,11 +134,11 @@ def _override(key: str, value: str, sweep: bool) -> str:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         if value.startswith("[") or (sweep and "," in value):
-            raise ConfigError(f"Cannot read {key}={value}. Put each of its items in quotes: \"'a b'\".") from None
+            raise ConfigError(f"Cannot read {shown}. Put each of its items in quotes: \"'a b'\".") from None
         return f"{key}={_quoted(value)}"
     if parsed.is_sweep_override() and not sweep:
         if not is_text:
-            raise ConfigError(f"{key}={value} has several values. Add -m to run each, or write a list as [a,b].")
+            raise ConfigError(f"{shown} has several values. Add -m to run each, or write a list as [a,b].")
         return f"{key}={_quoted(value)}"
     if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
         raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")

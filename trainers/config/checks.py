@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Callable
 from operator import attrgetter
@@ -10,7 +11,7 @@ from typing import Any
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.compose import flatten, parts_of
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN
+from trainers.config.hidden import HIDDEN, unknown_secret
 from trainers.config.layout import check_pairings
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
@@ -174,8 +175,10 @@ def check(config: Config) -> None:
 def check_secrets(config: Config) -> None:
     """A command or a job that was taken from a run's files lacks them."""
     for key, value in flatten(dataclasses.asdict(config)):
-        if value == HIDDEN or (isinstance(value, list) and HIDDEN in value):
-            raise ConfigError(f"{key} is {HIDDEN}, since no file keeps a secret. Run the command with its value.")
+        block, _, name = key.rpartition(".")
+        is_exported = block in ("hw.env", "hw.network_env") and name in os.environ
+        if HIDDEN in (value if isinstance(value, list) else [value]) and not is_exported:
+            raise unknown_secret(key)
 
 
 def _is_script(entry: Any) -> bool:

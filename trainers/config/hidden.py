@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+from trainers.config.errors import ConfigError
+
 HIDDEN = "<hidden>"
 VARIABLE = "TRAINERS_SECRETS"
 
@@ -26,6 +28,10 @@ def is_secret(path: list[Any], value: str) -> bool:
         return False
     names = _VARIABLE_NAME.search if path[:2] in (["hw", "env"], ["hw", "network_env"]) else _KEY_NAME.fullmatch
     return bool(names(str(path[-1])) or _VALUE.search(value))
+
+
+def unknown_secret(key: str) -> ConfigError:
+    return ConfigError(f"{key} is {HIDDEN}, since no file keeps a secret. Run the command with its value.")
 
 
 def hide(values: dict[str, Any]) -> tuple[dict[str, Any], Secrets]:

@@ -63,7 +63,7 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
         is_option = block.name in groups()[group]
         if f"{group}.name" in given and not _is_own(block) and (is_option or group != "algo"):  # a run may be named
             choice = block.name if is_option else "OPTION"
-            idle[f"{group}.name"] = f"{group}.name is only a label. To choose an option, write {group}={choice}."
+            idle[f"{group}.name"] = f"{group}.name is only a label. Leave it out; to choose, write {group}={choice}."
     for keys, is_met, needed in _needs(config, given):
         for key in keys:
             if not is_met and not _is_default(config, key):

@@ -1,0 +1,40 @@
+"""Questions and orders to Slurm's controller."""
+
+import subprocess
+from pathlib import Path
+
+from trainers.config.errors import ConfigError
+
+_ENDED = {
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED",
+}  # fmt: skip
+
+
+def call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True
+        )
+    except FileNotFoundError:
+        raise ConfigError(f"{argv[0]} is not on PATH. Run this on a Slurm login node, or add dry_run=true.") from None
+
+
+def state_of(job_id: str) -> str | None:
+    """With its reason, or None once the job has ended. A controller that does not answer ends no job."""
+    answer = call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={job_id}")
+    if answer.returncode:
+        return None if "Invalid job id" in answer.stderr else "UNKNOWN"
+    state = answer.stdout.strip()
+    return state if state and state.split()[0] not in _ENDED else None
+
+
+def is_using(job_id: str, folder: Path) -> bool:
+    """A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own."""
+    if not (state := state_of(job_id)):
+        return False
+    place = call("squeue", "--noheader", "--states=all", "--format=%Z", f"--jobs={job_id}").stdout.removesuffix("\n")
+    return state == "UNKNOWN" or not place or Path(place).resolve() == folder.resolve()  # in doubt, it is
+
+
+def has_completed(job_id: str) -> bool:
+    return "COMPLETED" in call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").stdout
