@@ -42,8 +42,9 @@ def id_file(job: Job) -> Path:
 def other_job(job: Job) -> str | None:
     """The id of one that waits for the job's folder, or runs in it."""
     found = id_file(job).read_text() if id_file(job).exists() else None
-    is_other = found and found != os.environ.get("SLURM_JOB_ID")
-    return found if found and is_other and controller.is_using(found, job.folder) else None
+    if not found or found == os.environ.get("SLURM_JOB_ID"):
+        return None
+    return found if controller.is_using(found, job.folder) else None
 
 
 def outcome_file(job: Job, job_id: str) -> Path:

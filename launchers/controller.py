@@ -21,7 +21,7 @@ def call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None)
 
 def state_of(job_id: str) -> str | None:
     """With its reason, or None once the job has ended. A controller that does not answer ends no job."""
-    answer = call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={job_id}")
+    answer = _squeue(job_id, "%T %r")
     if answer.returncode:
         return None if "Invalid job id" in answer.stderr else "UNKNOWN"
     state = answer.stdout.strip()
@@ -32,9 +32,13 @@ def is_using(job_id: str, folder: Path) -> bool:
     """A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own."""
     if not (state := state_of(job_id)):
         return False
-    place = call("squeue", "--noheader", "--states=all", "--format=%Z", f"--jobs={job_id}").stdout.removesuffix("\n")
+    place = _squeue(job_id, "%Z").stdout.removesuffix("\n")
     return state == "UNKNOWN" or not place or Path(place).resolve() == folder.resolve()  # in doubt, it is
 
 
 def has_completed(job_id: str) -> bool:
-    return "COMPLETED" in call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").stdout
+    return "COMPLETED" in _squeue(job_id, "%T").stdout
+
+
+def _squeue(job_id: str, fields: str) -> subprocess.CompletedProcess[str]:
+    return call("squeue", "--noheader", "--states=all", f"--format={fields}", f"--jobs={job_id}")

@@ -17,7 +17,7 @@ from trainers.config.compose import from_dict, new_folder, to_config, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
-from trainers.config.words import requoted, without_secrets
+from trainers.config.words import storable
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    words = [without_secrets(requoted(override)) for override in overrides]
+    words = [storable(override) for override in overrides]
     flags = ["=".join(pair) for pair in arguments.config_flags(sys.argv)]
     return Job(config, str(Path.cwd()), words, {label: text for label, text in notes.items() if text}, flags)
 

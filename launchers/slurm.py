@@ -89,7 +89,10 @@ class Slurm(Launcher):
             job_id = self._call_sbatch(script)
         except ConfigError:
             for path in files:
-                path.write_bytes(before[path]) if path in before else path.unlink(missing_ok=True)
+                if path in before:
+                    path.write_bytes(before[path])
+                else:
+                    path.unlink(missing_ok=True)
             if is_new:
                 folder.discard(job.folder)
             raise

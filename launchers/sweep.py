@@ -23,7 +23,7 @@ from trainers.config.arguments import key_of
 from trainers.config.compose import typed_overrides
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.relevance import refuse_idle
-from trainers.config.words import plain, requoted, without_secrets
+from trainers.config.words import plain, storable
 
 
 class SweepLauncher(HydraLauncher):
@@ -113,7 +113,7 @@ class SweepLauncher(HydraLauncher):
         typed = OverridesParser.create().parse_overrides(typed_overrides(self._config.hydra))
         last = {override.key_or_group: override for override in typed}
         fixed = {key for key, override in last.items() if not override.is_sweep_override()}
-        words = [plain(without_secrets(requoted(item))) for item in filter_overrides(overrides)]
+        words = [plain(storable(item)) for item in filter_overrides(overrides)]
         own = {key_of(word): word.partition("=")[2] for word in words}
         return " ".join(f"{key}={value}" for key, value in own.items() if key not in fixed)
 

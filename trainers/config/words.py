@@ -16,7 +16,11 @@ def plain(override: str) -> str:
     return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
 
 
-def requoted(override: str) -> str:
+def storable(override: str) -> str:
+    return _without_secrets(_requoted(override))
+
+
+def _requoted(override: str) -> str:
     """With quotes in place of the backslashes that a sweeper writes, which would be taken for text."""
     key, _, value = override.partition("=")
     if "\\" in value and value[0] not in "'\"" and isinstance(text := _read(value), str):
@@ -24,7 +28,7 @@ def requoted(override: str) -> str:
     return override
 
 
-def without_secrets(override: str) -> str:
+def _without_secrets(override: str) -> str:
     """With its value hidden, if any part of that looks like a secret. A reference to one stays."""
     key, _, value = override.partition("=")
     if not value or re.fullmatch(r"'?\$\{(oc\.env:)?[\w.]+\}'?", value):
