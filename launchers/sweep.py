@@ -2,15 +2,17 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
+from hydra.errors import HydraException
 from hydra.plugins.launcher import Launcher as HydraLauncher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 from launchers import preview
 from launchers.base import interrupted
@@ -21,22 +23,30 @@ from launchers.sweep_jobs import run_all
 from trainers.config import objective
 from trainers.config.arguments import key_of
 from trainers.config.compose import typed_overrides
-from trainers.config.errors import ConfigError, RunError
+from trainers.config.errors import ConfigError, RunError, brief
+from trainers.config.hidden import is_secret
 from trainers.config.relevance import refuse_idle
 from trainers.config.words import plain, storable
+
+_ADVICE = "Check the swept values and the hydra.sweeper keys."
 
 
 class SweepLauncher(HydraLauncher):
     # A sweeper may launch many batches, and tells nobody of the last. The command calls `conclude`.
     results: ClassVar[list[Result]] = []
     folder: ClassVar[Path | None] = None
+    awaits_jobs: ClassVar[bool] = False  # while the sweeper works out its first
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._loader, self._config = hydra_context.config_loader, config
         self._folder = SweepLauncher.folder = Path(config.hydra.sweep.dir)
+        SweepLauncher.awaits_jobs = True
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        SweepLauncher.awaits_jobs = False
         _remove_record(self._folder)
+        if not job_overrides:
+            raise ConfigError(f"The sweep has no jobs. {_ADVICE}")
         results, launchers = [], {}
         for number, overrides in enumerate(job_overrides, initial_job_idx):
             results.append(Result(number, self._swept(overrides), *self._objective(self._config)))
@@ -116,6 +126,20 @@ class SweepLauncher(HydraLauncher):
         words = [plain(storable(item)) for item in filter_overrides(overrides)]
         own = {key_of(word): word.partition("=")[2] for word in words}
         return " ".join(f"{key}={value}" for key, value in own.items() if key not in fixed)
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """A sweeper refuses its settings with whatever its libraries raise."""
+    try:
+        yield
+    except (RunError, HydraException, OmegaConfBaseException):
+        raise
+    except Exception as error:
+        if not SweepLauncher.awaits_jobs:
+            raise
+        cause = type(error).__name__ if is_secret(["error"], brief(error)) else brief(error)  # it may quote a URL
+        raise ConfigError(f"The sweeper cannot start ({cause.rstrip('.')}). {_ADVICE}") from error
 
 
 def conclude(write_report: Callable[[Path, list[list[str]]], Path]) -> None:

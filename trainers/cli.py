@@ -36,7 +36,8 @@ def run(argv: list[str]) -> None:
     Plugins.instance().register(TrainersLauncher)  # an editable install hides it from Hydra's scan
     errors: list[Exception] = []
     try:
-        hydra.main(str(CONF_DIR), "config", version_base="1.3")(lambda composed: _single_run(composed, errors))()
+        with sweep.explaining():
+            hydra.main(str(CONF_DIR), "config", version_base="1.3")(lambda composed: _single_run(composed, errors))()
         if errors:
             raise errors[0]
     except (HydraException, OmegaConfBaseException) as error:

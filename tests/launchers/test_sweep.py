@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sqlite3
 import threading
 from types import SimpleNamespace
 
@@ -84,13 +85,31 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
     (tmp_path / "mine.py").write_text(PARABOLA)
     words = ["-m", "hydra/sweeper=optuna", "launcher._target_=mine.py:Parabola", "algo.clip_high=interval(0,1)"]
     words += ["hydra.sweeper.n_trials=12", "hydra.sweeper.n_jobs=4", "hydra.sweeper.sampler.seed=0", "output_dir=all"]
+    words += ["hydra.sweeper.storage=sqlite:///study.db"]
     result = runs.command(*words, cwd=tmp_path)
     assert result.returncode == 1 and result.stderr.endswith("error: 1 of 12 jobs failed: 1. See above.\n")
     tried = [float(line.rpartition("=")[2]) for line in result.stdout.splitlines() if " finished " in line]
     best = yaml.safe_load((tmp_path / "all/optimization_results.yaml").read_text())["best_params"]["algo.clip_high"]
     assert len(tried) == 11 and best == tried[0] == min(tried, key=lambda value: abs(value - 0.3))
+    with contextlib.closing(sqlite3.connect(tmp_path / "study.db")) as study:
+        assert study.execute("SELECT COUNT(*) FROM trials").fetchone() == (12,)
     refused = runs.command(*words, "hydra.sweeper.direction=minimize", cwd=tmp_path)
     assert refused.returncode == 2 and "would not maximize eval/reward" in refused.stderr
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["seed=range(1,1)"], "The sweep has no jobs."),
+        (["hydra/sweeper=optuna", "optim.lr=tag(log,interval(0,1))"], "larger than 0 for a log distribution"),
+        (["hydra/sweeper=optuna", "hydra.sweeper.storage=-://me:secret@db"], "cannot start (ArgumentError)."),
+    ],
+    ids=["empty", "range", "storage"],
+)
+def test_a_sweep_that_cannot_start_is_one_message(words, message, tmp_path):
+    assert message in runs.mistake(runs.command("-m", *words, "output_dir=all", cwd=tmp_path))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.launch
