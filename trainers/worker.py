@@ -52,6 +52,7 @@ class Worker:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
         gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
         from trainers.devices import claim_device
+        from trainers.ranks.likeness import check_alike
         from trainers.ranks.peers import Peers
         from trainers.ranks.roster import Roster
         from trainers.ranks.watchdog import watch
@@ -61,6 +62,8 @@ class Worker:
         peers = Peers(Roster.connect(config.hw.timeout_minutes * 60))
         config.output_dir = peers.ask_first(lambda: config.output_dir)  # a platform's workers each thought of one
         self._open_log(config.folder)
+        if config.launcher.name == "external":  # each has read its own command line and files
+            check_alike(config, peers.roster, speaks_for_node=local[0] == 0)
         device = claim_device(config.hw.device, *local)
         # No other command's module, since `doctor` must do without the libraries that it finds missing.
         command = importlib.import_module(f"trainers.commands.{config.command}")

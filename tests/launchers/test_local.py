@@ -1,9 +1,11 @@
 """launcher=local and external, dry runs, and the commands beside `train`."""
 
+import json
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,6 +46,32 @@ def test_external_joins_two_nodes_whose_own_names_are_loopback_addresses(cluster
         for pod in pods:
             pod.kill()
     assert [pod.returncode for pod in pods] == [0, 0] and "All-reduce over 2 ranks" in shown, errors
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    ("rate", "row", "message"),
+    [
+        ("0.5", "a", "optim.lr is 0.5 on rank 1, and 0.25 on rank 0."),
+        ("0.25", "b", "data.train=rows.jsonl differs between the nodes of ranks 0 and 1."),
+        ("0.25", None, "data.train=rows.jsonl is missing on the node of rank 1."),
+    ],
+    ids=["key", "content", "missing"],
+)
+def test_external_ranks_that_were_given_different_runs_all_stop(rate, row, message, small, tmp_path):
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(runs.free_port())}
+
+    def pod(rank, rate, row):
+        (disk := tmp_path / str(rank)).mkdir()
+        if row:
+            (disk / "rows.jsonl").write_text(json.dumps({"prompt": row}))
+        words = [*small, "hw=cpu", "launcher=external", "data.train=rows.jsonl", f"optim.lr={rate}"]
+        return runs.command(*words, f"hw.env.POD={rank}", cwd=disk, env=env | {"RANK": str(rank)})
+
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(pod, (0, 1), ("0.25", rate), ("a", row)):
+            assert message in runs.mistake(result)
+    assert not list(tmp_path.glob("0/outputs/*"))
 
 
 @pytest.mark.launch

@@ -134,6 +134,19 @@ class Roster:
             raise ConfigError(mistake)
         return answer
 
+    def raise_any(self, mistake: str | None) -> None:
+        """A barrier, after which all ranks raise a mistake that one has found."""
+        if self.size > 1:
+            if mistake:
+                self.store.compare_set("mistake", "", mistake)
+            self.wait()
+            if self.store.check(["mistake"]):
+                mistake = self.store.get("mistake").decode()
+                with contextlib.suppress(dist.DistError):  # the store ends with the first rank
+                    self.wait()
+        if mistake:
+            raise ConfigError(mistake)
+
     def _until(self, has_happened: Callable[[], bool]) -> None:
         beats, since, pause = None, time.monotonic(), 0.0002
         while not has_happened():

@@ -1,0 +1,39 @@
+"""Whether ranks that no launcher of ours has surveyed were given the same run."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from trainers.config import inputs
+from trainers.config.compose import flatten, to_dict
+from trainers.config.schema import Config
+from trainers.ranks.roster import Roster
+
+_OF_A_NODE = ("hw", "launcher", "slurm", "logger", "wandb", "output_dir")
+
+Given = Mapping[str, Mapping[str, str]]  # `keys` with their values, and `files` with their digests
+
+
+def check_alike(config: Config, roster: Roster, speaks_for_node: bool) -> None:
+    """One rank reads the files for its node, and all ranks raise what any finds."""
+    with roster.busy():
+        own = _given(config) if speaks_for_node or roster.rank == 0 else None
+    first = roster.ask_first(lambda: own)
+    roster.raise_any(next(_differences(roster.rank, own, first), None) if own and first else None)
+
+
+def _given(config: Config) -> Given:
+    values = {block: value for block, value in to_dict(config).items() if block not in _OF_A_NODE}
+    return {"keys": {key: json.dumps(value) for key, value in flatten(values)}, "files": inputs.digests(config)}
+
+
+def _differences(rank: int, own: Given, first: Given) -> Iterator[str]:
+    for key in sorted(own["keys"].keys() | first["keys"].keys()):
+        here, there = (given["keys"].get(key, "unset") for given in (own, first))
+        if here != there:
+            yield f"{key} is {here} on rank {rank}, and {there} on rank 0. Give each the same command and site file."
+    for name in sorted(own["files"].keys() | first["files"].keys()):
+        here, there = (given["files"].get(name, "") for given in (own, first))
+        if not (here and there):
+            yield f"{name} is missing on the node of rank {0 if here else rank}. Copy it there, to the same path."
+        elif here != there:
+            yield f"{name} differs between the nodes of ranks 0 and {rank}. Copy the right one to both."
