@@ -7,6 +7,7 @@ from launchers import hardware
 from launchers.base import Launcher, Summary
 from launchers.job import Job
 from launchers.local import Local
+from trainers.config import identity
 from trainers.config.layout import check_mesh
 from trainers.config.schema import HardwareConfig
 from trainers.config.shape import find_shape
@@ -21,6 +22,8 @@ def open_launcher(job: Job) -> Launcher:
     launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
     if job.config.command == "train":  # before any wait in a queue
         check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
+        if launcher.has_queue or job.config.dry_run:
+            identity.check_early(job.config)
     return launcher
 
 

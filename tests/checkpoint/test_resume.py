@@ -6,6 +6,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
 from trainers.checkpoint import files
 from trainers.config.errors import ConfigError, RunError
@@ -81,6 +82,22 @@ def test_another_run_is_refused_and_nothing_is_lost(override, message, small, tm
     with pytest.raises(ConfigError, match=message):
         runs.here(tmp_path, *small, override)
     assert (runs.metrics(tmp_path), (tmp_path / "config.yaml").read_text()) == before
+
+
+@pytest.mark.parametrize("way", ["dry_run=true", "launcher=slurm"])
+def test_another_run_is_refused_before_any_queue(way, sft, rows_file, tmp_path):
+    def ask(*more):
+        return open_launcher(runs.job(*sft, way, f"output_dir={run}", *more))
+
+    run, moved = runs.here(tmp_path / "run", *sft), shutil.copy(rows_file, tmp_path / "moved.jsonl")
+    ask("optim.lr=0.5", f"data.train={moved}")
+    ask("data.train=/only/on/the/nodes.jsonl")
+    moved.write_text(moved.read_text().replace("add", "sum"))
+    for change, message in [("seed=1", "seed was 0, and is 1"), (f"data.train={moved}", "data.train was")]:
+        with pytest.raises(ConfigError, match=f"holds a different run: {message}"):
+            ask(change)
+    (run / "checkpoints/step-3/state.json").write_text("[]")
+    ask()  # an older one may be whole
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3_moe", "gpt2"])

@@ -13,10 +13,10 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trainers.checkpoint import identity
 from trainers.checkpoint.files import TensorReader, checksums, remove, replacing, write_tensors
+from trainers.config import identity
 from trainers.config.errors import ConfigError, RunError, brief
-from trainers.config.run_files import saved_steps
+from trainers.config.run_files import checkpoint_dir, saved_steps
 from trainers.config.schema import Config
 from trainers.engines.base import Engine
 from trainers.ranks.peers import Peers
@@ -54,7 +54,7 @@ class Checkpoints:
         if changes := [
             f"{key} was {was[key]}, and is {now}" for key, now in sources.items() if was.get(key, now) != now
         ]:
-            raise self._different(changes)
+            raise identity.different_run(self._run, changes)
 
     def restore(self, engine: Engine) -> dict[str, Any] | None:
         """Load the newest into the engine, if there is one, and return the algorithm's state."""
@@ -125,7 +125,7 @@ class Checkpoints:
 
     def _newest(self) -> dict[str, Any]:
         """The record of the newest that is whole. With none at all, it is empty."""
-        self._identity = {"run": identity.values(self._config), "contents": identity.contents(self._config)}
+        self._identity = identity.of(self._config)
         notices: list[str] = []
         for path in map(self._path, reversed(saved_steps(self._run))):
             record = _record_in(path)
@@ -134,7 +134,7 @@ class Checkpoints:
                     f"{path} has format {record['format_version']}, from a newer hydra-trainers. Upgrade."
                 )
             if record and (changes := list(identity.differences(record, self._identity))):
-                raise self._different(changes)
+                raise identity.different_run(self._run, changes)
             if not (fault := next(_faults(path, record), None)):
                 for notice in notices:
                     log.warning(f"{notice}, so the run goes on from {path.name}.")
@@ -145,14 +145,8 @@ class Checkpoints:
             raise ConfigError(f"{notices[0]}, and no whole one is older. To start anew, choose another output_dir.")
         return {}
 
-    def _different(self, changes: list[str]) -> ConfigError:
-        return ConfigError(
-            f"{self._run} holds a different run: {'; '.join(changes)}. "
-            "Restore that to resume it, or choose another output_dir."
-        )
-
     def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step}"
+        return checkpoint_dir(self._run, step)
 
 
 def _record_in(path: Path) -> dict[str, Any] | None:

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.checkpoint import identity
 from trainers.checkpoint.files import TensorReader
 from trainers.commands.build import build_engine, open_algorithm
+from trainers.config import identity
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device

@@ -8,6 +8,10 @@ def logs_dir(folder: Path) -> Path:
     return folder / "logs"
 
 
+def checkpoint_dir(folder: Path, step: int) -> Path:
+    return folder / "checkpoints" / f"step-{step}"
+
+
 def saved_steps(folder: Path) -> list[int]:
     """Of a run's checkpoints, the oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "checkpoints").glob("step-*"))

@@ -1,12 +1,15 @@
 """What gives saved weights, and a saved place in the data, their meaning. A resume must find it unchanged."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
-from trainers.config import inputs
+from trainers.config import inputs, run_files
 from trainers.config.compose import to_dict
+from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 
 KEYS = (
@@ -15,6 +18,11 @@ KEYS = (
     *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
     *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split", "system_prompt")),
 )
+
+
+def of(config: Config) -> dict[str, Any]:
+    """As a checkpoint's record has it."""
+    return {"run": values(config), "contents": contents(config)}
 
 
 def values(config: Config) -> dict[str, Any]:
@@ -41,3 +49,24 @@ def differences(record: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[s
             yield f"{key} was {was!r}, and is {now['run'][key]!r}"
         elif before and after and before != after:
             yield f"the content of {key}={was} has changed"
+
+
+def different_run(folder: Path, changes: list[str]) -> ConfigError:
+    advice = "Restore that to resume it, or choose another output_dir."
+    return ConfigError(f"{folder} holds a different run: {'; '.join(changes)}. {advice}")
+
+
+def check_early(config: Config) -> None:
+    """Where the command is typed. The workers judge a damaged record, and files that only they can see."""
+    if not (saved := run_files.saved_steps(config.folder)):
+        return
+    path, now = run_files.checkpoint_dir(config.folder, saved[-1]) / "state.json", of(config)
+    try:
+        record = json.loads(path.read_bytes())
+        unseen = record.get("contents", {}).keys() - now["contents"].keys()
+        record["run"] = {key: was for key, was in record["run"].items() if key not in unseen}
+        changes = list(differences(record, now))
+    except (OSError, ValueError, LookupError, AttributeError):
+        return
+    if changes:
+        raise different_run(config.folder, changes)
