@@ -22,6 +22,9 @@ defaults:
 hydra:
   # The launcher makes the run's folder, once the config is known to be valid.
   output_subdir: null
+  callbacks:
+    dry_run:
+      _target_: launchers.sweep.SpareTheStudy
   run:
     dir: .
   sweep:

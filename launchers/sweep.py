@@ -4,11 +4,12 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
 from hydra.plugins.launcher import Launcher as HydraLauncher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
@@ -91,9 +92,10 @@ class SweepLauncher(HydraLauncher):
             was = known.get(str(result.number), result.settings)
             if was != result.settings and (self._folder / str(result.number)).exists():
                 self.results.clear()
+                fix = "A search draws new values, so" if self._is_search else "Keep the sweep's order, or"
                 raise ConfigError(
                     f"Job {result.number} in {self._folder} was `{was}`, and would now be `{result.settings}`. "
-                    "Keep the sweep's order, or choose another output_dir."
+                    f"{fix} choose another output_dir."
                 )
             known[str(result.number)] = result.settings
         try:
@@ -126,6 +128,14 @@ class SweepLauncher(HydraLauncher):
         words = [plain(storable(item)) for item in filter_overrides(overrides)]
         own = {key_of(word): word.partition("=")[2] for word in words}
         return " ".join(f"{key}={value}" for key, value in own.items() if key not in fixed)
+
+
+class SpareTheStudy(Callback):
+    """A dry run would leave trials that never end in a stored study."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if config.dry_run and "storage" in config.hydra.sweeper:
+            config.hydra.sweeper.storage = None
 
 
 @contextlib.contextmanager

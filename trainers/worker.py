@@ -62,7 +62,8 @@ class Worker:
         peers = Peers(Roster.connect(config.hw.timeout_minutes * 60))
         config.output_dir = peers.ask_first(lambda: config.output_dir)  # a platform's workers each thought of one
         self._open_log(config.folder)
-        if config.launcher.name == "external":  # each has read its own command line and files
+        # Each has read its own command line and files. `doctor` is there to show how the nodes differ.
+        if config.launcher.name == "external" and config.command != "doctor":
             check_alike(config, peers.roster, speaks_for_node=local[0] == 0)
         device = claim_device(config.hw.device, *local)
         # No other command's module, since `doctor` must do without the libraries that it finds missing.

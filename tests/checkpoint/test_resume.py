@@ -100,6 +100,14 @@ def test_another_run_is_refused_before_any_queue(way, sft, rows_file, tmp_path):
     ask()  # an older one may be whole
 
 
+def test_a_login_node_lets_a_run_resume_whose_files_it_sees_in_part(sft, rows_file, tmp_path):
+    other = shutil.copy(rows_file, tmp_path / "other.jsonl")
+    words = [*sft, f"data.train=[{rows_file},{other}]", "model.config.id2label={0:a,1:b}"]  # JSON has no such keys
+    run = runs.here(tmp_path / "run", *words)
+    other.unlink()
+    assert open_launcher(runs.job(*words, "launcher=slurm", f"output_dir={run}")).has_queue
+
+
 @pytest.mark.parametrize("case", ["llama", "qwen3_moe", "gpt2"])
 def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, tmp_path):
     source = tiny.save(tmp_path / "source", case)

@@ -34,6 +34,7 @@ def test_external_joins_two_nodes_whose_own_names_are_loopback_addresses(cluster
             "doctor",
             "hw=cpu",
             "launcher=external",
+            f"seed={rank}",  # which would stop a run
             cwd=tmp_path,
             env=env | {"RANK": str(rank)},
             under=cluster.enter(node, tmp_path),

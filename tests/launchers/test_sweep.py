@@ -86,6 +86,7 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
     words = ["-m", "hydra/sweeper=optuna", "launcher._target_=mine.py:Parabola", "algo.clip_high=interval(0,1)"]
     words += ["hydra.sweeper.n_trials=12", "hydra.sweeper.n_jobs=4", "hydra.sweeper.sampler.seed=0", "output_dir=all"]
     words += ["hydra.sweeper.storage=sqlite:///study.db"]
+    assert runs.command(*words, "dry_run=true", cwd=tmp_path).returncode == 0 and not (tmp_path / "study.db").exists()
     result = runs.command(*words, cwd=tmp_path)
     assert result.returncode == 1 and result.stderr.endswith("error: 1 of 12 jobs failed: 1. See above.\n")
     tried = [float(line.rpartition("=")[2]) for line in result.stdout.splitlines() if " finished " in line]

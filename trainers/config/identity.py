@@ -21,8 +21,8 @@ KEYS = (
 
 
 def of(config: Config) -> dict[str, Any]:
-    """As a checkpoint's record has it."""
-    return {"run": values(config), "contents": contents(config)}
+    """As a checkpoint's record has it, where a map's keys are text."""
+    return json.loads(json.dumps({"run": values(config), "contents": contents(config)}))
 
 
 def values(config: Config) -> dict[str, Any]:
@@ -63,7 +63,9 @@ def check_early(config: Config) -> None:
     path, now = run_files.checkpoint_dir(config.folder, saved[-1]) / "state.json", of(config)
     try:
         record = json.loads(path.read_bytes())
-        unseen = record.get("contents", {}).keys() - now["contents"].keys()
+        unseen = {
+            key for key, was in record.get("contents", {}).items() if len(was) > len(now["contents"].get(key, []))
+        }
         record["run"] = {key: was for key, was in record["run"].items() if key not in unseen}
         changes = list(differences(record, now))
     except (OSError, ValueError, LookupError, AttributeError):
