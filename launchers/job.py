@@ -111,7 +111,8 @@ def _require_a_result(config: Config, run: Path) -> None:
     if (saved := run_files.saved_steps(run)) and not is_own:
         raise ConfigError(
             f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
-            f"and eval.checkpoint={run}/checkpoints/step-{saved[-1]}; or eval.checkpoint=null for an untrained model."
+            f"and eval.checkpoint={run_files.checkpoint_dir(run, saved[-1])}; "
+            "or eval.checkpoint=null for an untrained model."
         )
 
 

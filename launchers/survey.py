@@ -10,6 +10,7 @@ from pathlib import Path
 import launchers
 import trainers
 from trainers.config.errors import ConfigError
+from trainers.config.inputs import differing
 
 LIBRARIES = ("torch", "transformers", "peft", "deepspeed")
 
@@ -41,7 +42,7 @@ def versions() -> dict[str, str]:
 
 
 def check_code(name: str, digests: Mapping[str, str]) -> None:
-    if odd := _differing(code_digests(), digests):
+    if odd := differing(code_digests(), digests):
         more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
         raise ConfigError(f"{name} has other code than this machine, in {odd[0]}{more}. Install the same on each.")
 
@@ -55,7 +56,7 @@ def check_alike(names: Sequence[str], surveys: Sequence[Survey], own_inputs: Map
                 f"{name} has {survey.vendor} devices, and {names[0]} has {first.vendor}. Check its driver."
             )
         both = first.versions.keys() & survey.versions.keys()  # a missing one is named when it is needed
-        if odd := [library for library in _differing(first.versions, survey.versions) if library in both]:
+        if odd := [library for library in differing(first.versions, survey.versions) if library in both]:
             one, other = (s.versions[odd[0]] for s in (survey, first))
             raise ConfigError(f"{name} has {odd[0]} {one}, and {names[0]} has {other}. Install the same on each.")
         for holder, wanted in (("this machine", own_inputs), *zip(names, (s.inputs for s in surveys), strict=True)):
@@ -65,7 +66,3 @@ def check_alike(names: Sequence[str], surveys: Sequence[Survey], own_inputs: Map
             holder, wanted = ("this machine", own_inputs) if key in own_inputs else (names[0], first.inputs)
             if digest != wanted[key]:
                 raise ConfigError(f"{key} on {name} differs from that on {holder}. Copy the right one to both.")
-
-
-def _differing(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
-    return sorted(key for key in a.keys() | b.keys() if a.get(key) != b.get(key))

@@ -21,12 +21,12 @@ KEYS = (
 
 
 def of(config: Config) -> dict[str, Any]:
-    """As a checkpoint's record has it, where a map's keys are text."""
-    return json.loads(json.dumps({"run": values(config), "contents": contents(config)}))
+    """As a checkpoint's record has it."""
+    return {"run": values(config), "contents": contents(config)}
 
 
 def values(config: Config) -> dict[str, Any]:
-    whole = to_dict(config)
+    whole = json.loads(json.dumps(to_dict(config)))  # as in a record, where a map's keys are text
     found = {key: reduce(dict.__getitem__, key.split("."), whole) for key in KEYS}
     # `./model/` is `model`.
     return {key: os.path.normpath(value) if value and isinstance(value, str) else value for key, value in found.items()}

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from trainers.config.blend import weighted_names, weighted_prefixes
@@ -36,6 +37,10 @@ def digests(config: Config) -> dict[str, str]:
         if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value)):
             found[f"{key}={value}"] = digest
     return found
+
+
+def differing(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
+    return sorted(key for key in a.keys() | b.keys() if a.get(key) != b.get(key))
 
 
 def digest_of(name: str, is_deep: bool = False) -> str | None:

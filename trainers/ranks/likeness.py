@@ -27,13 +27,12 @@ def _given(config: Config) -> Given:
 
 
 def _differences(rank: int, own: Given, first: Given) -> Iterator[str]:
-    for key in sorted(own["keys"].keys() | first["keys"].keys()):
+    for key in inputs.differing(own["keys"], first["keys"]):
         here, there = (given["keys"].get(key, "unset") for given in (own, first))
-        if here != there:
-            yield f"{key} is {here} on rank {rank}, and {there} on rank 0. Give each the same command and site file."
-    for name in sorted(own["files"].keys() | first["files"].keys()):
-        here, there = (given["files"].get(name, "") for given in (own, first))
-        if not (here and there):
-            yield f"{name} is missing on the node of rank {0 if here else rank}. Copy it there, to the same path."
-        elif here != there:
+        yield f"{key} is {here} on rank {rank}, and {there} on rank 0. Give each the same command and site file."
+    for name in inputs.differing(own["files"], first["files"]):
+        is_here = name in own["files"]
+        if is_here and name in first["files"]:
             yield f"{name} differs between the nodes of ranks 0 and {rank}. Copy the right one to both."
+        else:
+            yield f"{name} is missing on the node of rank {0 if is_here else rank}. Copy it there, to the same path."
