@@ -54,6 +54,7 @@ RULES: dict[str, Rule] = {
     "algo.epochs_per_rollout": POSITIVE,
     "hw.vendor": one_of("auto", "cpu", "cuda", "rocm", "dtk", "ascend"),
     "hw.device": one_of("auto", "cpu", "cuda", "npu"),
+    "hw.kernels": one_of("auto", "native", "portable"),
     "hw.setup_scripts": ("a list of paths", lambda scripts: all(map(_is_script, scripts))),
     "hw.open_files": POSITIVE,
     "hw.memory_gib": POSITIVE,

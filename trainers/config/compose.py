@@ -1,6 +1,9 @@
 """Between Hydra's configs and the typed Config."""
 
 import dataclasses
+import functools
+import operator
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config import objective, site
@@ -63,14 +66,50 @@ def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
         yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
-def from_dict(values: dict[str, Any], schema: Any = Config) -> Any:
-    """The inverse of `to_dict`. It bypasses OmegaConf, which would resolve `${` in users' text again."""
+def from_dict(values: dict[str, Any]) -> Config:
+    """Return the config that `to_dict` stored. A key that it lacks, as an older release's does, takes its default.
+
+    This bypasses OmegaConf, which would resolve `${` in users' text again.
+    """
+    return _read_block(Config, values, prefix="", stored=values)
+
+
+def _read_block(schema: Any, values: dict[str, Any], prefix: str, stored: dict[str, Any]) -> Any:
+    """Build one dataclass from its `values`. `stored` is the whole config, which defaults may refer to."""
     fields = {}
     for field in dataclasses.fields(schema):
-        value = values[field.name]
-        nested = [t for t in getattr(field.type, "__args__", [field.type]) if dataclasses.is_dataclass(t)]
-        fields[field.name] = from_dict(value, nested[0]) if nested and value is not None else value
+        key = prefix + field.name
+        types = getattr(field.type, "__args__", [field.type])
+        block = next(filter(dataclasses.is_dataclass, types), None)
+        if field.name in values:
+            value = values[field.name]
+        elif field.default_factory is block:
+            value = {}  # Each key of a missing block takes its own default.
+        else:
+            value = _default(key, stored)
+        if block and value is not None:
+            value = _read_block(block, value, f"{key}.", stored)
+        fields[field.name] = value
     return schema(**fields)
+
+
+def _default(key: str, stored: dict[str, Any]) -> Any:
+    """Return the key's default. One that refers to another key takes that key's stored value, or else its default."""
+    *blocks, name = key.split(".")
+    schema: Any = Config
+    for block in blocks:
+        annotation = schema.__annotations__[block]
+        schema = getattr(annotation, "__args__", [annotation])[0]
+    value = getattr(schema(), name)
+    if value == MISSING:
+        raise ConfigError(f"The stored job lacks {key}, which has no default. Run the command that made it again.")
+    reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
+    if not reference:
+        return value
+    try:
+        return functools.reduce(operator.getitem, reference[1].split("."), stored)
+    except KeyError:
+        return _default(reference[1], stored)
 
 
 def parts_of(mix: RewardConfig) -> dict[str, RewardConfig]:

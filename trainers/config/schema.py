@@ -46,6 +46,9 @@ class HardwareConfig:
     backend: str | None = None  # of torch's collectives
     devices: int | None = None  # per node
     micro_tokens: int = 0  # the default of train.micro_tokens on this hardware; 0 until hw=auto has found it
+    # `auto` takes native kernels where they build and pass their check, else portable ones with a notice;
+    # `native` stops rather than fall back; `portable` is plain torch
+    kernels: str = "auto"
     # Sourced on each node before Python starts. Of a list within, the first that exists; null there allows none.
     setup_scripts: list[Any] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)  # variables for the workers
