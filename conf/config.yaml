@@ -19,6 +19,13 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
+# `unset` marks a default. A value from any other file, or from the command line, replaces the mark, and engine=auto
+# then leaves that key alone.
+model:
+  gradient_checkpointing: ${unset:false}
+train:
+  micro_tokens: ${unset:${hw.micro_tokens}}
+
 hydra:
   # The launcher makes the run's folder, once the config is known to be valid.
   output_subdir: null

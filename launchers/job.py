@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from trainers.config import arguments, hidden, run_files, site
 from trainers.config.checks import check
-from trainers.config.compose import from_dict, new_folder, to_config, to_dict
+from trainers.config.compose import from_dict, new_folder, to_config, to_dict, unset_keys
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
@@ -74,6 +74,8 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             config.data.eval or config.data.train,
         )
     check(config)
+    unset = unset_keys(composed)
+    config.engine.adjustable = [key for key in config.engine.adjustable if key in unset]
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
     if config.command == "evaluate" and "eval.checkpoint" not in given:
         _require_a_result(config, config.folder.parent)

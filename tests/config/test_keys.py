@@ -70,6 +70,7 @@ DRY_RUN = {
         algo.name=mine hw.devices=2 hw.setup_scripts=set.sh hw.env.A=b hw.network_env.A=b hw.interface=ib0
         hw.preload=[libx.so] hw.open_files=9 hw.typical_gib=40 hw.memory_gib=40 hw.gres=dcu hw.vendor=rocm hw.device=cpu
         launcher.python=python3 launcher.port=9000 launcher.grace_seconds=9 launcher.nodes=3 output_dir=there
+        engine.adjustable=[]
         slurm.partition=a slurm.account=a slurm.qos=a slurm.time=9 slurm.job_name=a slurm.gres=none slurm.mem=1G
         slurm.cpus_per_task=9 slurm.mem_per_cpu=1G slurm.requeue=false slurm.directives.constraint=a
     """,

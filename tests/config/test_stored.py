@@ -53,6 +53,7 @@ def test_a_job_that_the_first_release_queued_still_runs(model_folder, rows_file,
         text = text.replace(f"/queued/{name}", str(path))
     job = Job.from_json(json.loads(text))
     check(job.config)
+    assert job.config.engine.adjustable == []  # It does not say which keys its user has set.
     train.run(job.config, runs.CPU, Peers(), job.notes)
     assert runs.summary(tmp_path)["steps"] == 1
 

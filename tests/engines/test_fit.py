@@ -7,7 +7,7 @@ import torch
 
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
-from trainers.config import deepspeed_json, fit
+from trainers.config import deepspeed_json, fit, memory
 from trainers.config.errors import ConfigError
 from trainers.config.shape import Shape, find_shape
 from trainers.config.usage import groups
@@ -55,6 +55,68 @@ def test_the_presets_have_their_published_sizes(model, billions):
 def test_auto_takes_the_simplest_engine_that_fits(words, engine):
     found = facts("algo=sft", "data=gsm8k", "model.gradient_checkpointing=true", *words)
     assert found["engine"].startswith(f"{engine} on") and "warning" not in found
+
+
+@pytest.mark.parametrize(
+    ("words", "engine", "adjusted"),
+    [
+        ([], "zero2", "train.micro_tokens=4096"),
+        (["model=qwen25_7b"], "zero2", "train.micro_tokens=4096"),
+        (["model=smollm2_135m"], "ddp", ""),
+        (["rollout.max_new_tokens=8000"], "zero2", "model.gradient_checkpointing=true"),  # one sample fills a pack
+        (["train.micro_tokens=8192"], "zero2", "model.gradient_checkpointing=true"),
+        (["train.micro_tokens=8192", "model.gradient_checkpointing=false"], "zero3 (offload)", ""),
+        (["engine.adjustable=[]"], "zero3 (offload)", ""),
+        (["engine=zero2"], "zero2", ""),
+        (["algo=sft", "model=qwen25_32b"], "zero3 (offload)", "model.gradient_checkpointing=true"),
+    ],
+)
+def test_auto_shrinks_packs_and_then_checkpoints_before_it_offloads(words, engine, adjusted):
+    found = facts("hw=cuda8", "data=gsm8k", "model=qwen3_8b", *words)
+    assert found["engine"].startswith(f"{engine} on")
+    assert found.get("adjusted", "").partition(",")[0] == adjusted
+
+
+def test_auto_leaves_alone_what_a_recipe_or_a_site_sets(tmp_path, monkeypatch):
+    def adjustable(*words):
+        return runs.make_job(runs.composed(*words), []).config.engine.adjustable
+
+    assert adjustable() == ["train.micro_tokens", "model.gradient_checkpointing"]
+    assert adjustable("experiment=pretrain_llama7b_dtk", "engine=auto") == ["model.gradient_checkpointing"]
+    (tmp_path / "site.yaml").write_text("model: {gradient_checkpointing: false}\n")
+    monkeypatch.setenv("TRAINERS_SITE", str(tmp_path / "site.yaml"))
+    assert adjustable() == ["train.micro_tokens"]
+
+
+def test_a_run_takes_and_shows_what_auto_has_adjusted(sft, tmp_path, capsys):
+    def passes(folder, *words):
+        seen = []
+        with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(None)):
+            runs.here(tmp_path / folder, *sft, "train.steps=1", *words)
+        return len(seen)
+
+    assert passes("tight", "hw.memory_gib=0.1") > passes("roomy")  # Its layers are computed twice.
+    assert capsys.readouterr().out.count("model.gradient_checkpointing=true, by engine=auto") == 1
+    runs.assert_same(tmp_path / "tight", tmp_path / "roomy")
+
+
+@pytest.mark.parametrize(
+    ("words", "overlaps"),
+    [("hw=cuda8 engine=zero1", False), ("hw=cuda8 engine=zero2", True), ("hw=cpu2 engine=zero2", False)],
+)
+def test_zero2_overlaps_its_reduction_on_an_accelerator(words, overlaps):
+    settings = deepspeed_json.settings(runs.job(*words.split()).config, "bf16", "bf16", width=4096, parameters=10**9)
+    assert settings["zero_optimization"]["overlap_comm"] is overlaps
+
+
+def test_the_estimate_counts_the_buffers_of_the_overlap():
+    def buffers(hw):
+        config = runs.job(f"hw={hw}", "algo=sft", "engine=zero2", "model=qwen3_8b").config
+        load = memory.Load(config, find_shape(config.model, may_ask_hub=False), 1024, 8, "bf16", 80 * memory.GIB)
+        return memory.estimate(load, config.engine).buffers - memory.FIXED.get(hw, memory.FIXED_ELSEWHERE)
+
+    bucket, head = 4096 * 4096, 151936 * 4096
+    assert buffers("cuda8") - buffers("cpu") == pytest.approx(2 * (bucket + head))
 
 
 def test_what_cannot_fit_is_said_before_starting(sft, tmp_path, caplog):

@@ -70,17 +70,17 @@ def _length(settings: TrainConfig, rows: int | None) -> int:
 
 
 def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
-    """Returns the plan's line on memory, if there is an estimate."""
+    """Returns the plan's lines on memory, if there is an estimate."""
     config, device, world = context.config, context.device, context.peers.world
     if not (demand := algorithm.demand()):
         fit.settle_unknown(config)
         return {}
     capacity = min(world.gather((config.hw.memory_gib or 0) * memory.GIB or device.total_bytes()))
     precision, host_capacity = device.settle(config.train.precision), min(world.gather(device.host_bytes()))
-    line, warning = fit.settle(memory.Load(config, *demand, world.size, precision, capacity, host_capacity))
+    lines, warning = fit.settle(memory.Load(config, *demand, world.size, precision, capacity, host_capacity))
     if warning:
-        log.warning(f"{warning} It needs {line}.")
-    return {"memory": line}
+        log.warning(f"{warning} It needs {lines['memory']}.")
+    return lines
 
 
 def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, resumed: int | None) -> dict[str, str]:

@@ -23,6 +23,7 @@ POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE: Rule = ("0 or more", lambda value: 0 <= value < math.inf)
 FRACTION: Rule = ("from 0 to 1", lambda value: 0 <= value <= 1)
 PORT: Rule = ("from 0 to 65535", lambda value: 0 <= value <= 65535)
+ADJUSTABLE = ("train.micro_tokens", "model.gradient_checkpointing")
 
 
 def one_of(*choices: str) -> Rule:
@@ -59,6 +60,7 @@ RULES: dict[str, Rule] = {
     "hw.open_files": POSITIVE,
     "hw.memory_gib": POSITIVE,
     "hw.peak_tflops": POSITIVE,
+    "engine.adjustable": (f"a list from {', '.join(ADJUSTABLE)}", lambda keys: all(key in ADJUSTABLE for key in keys)),
     "engine.tp": POSITIVE,
     "engine.pp": POSITIVE,
     "data.split": ("two or three shares, such as [80,20]", lambda s: len(s) in (2, 3) and min(s) >= 0 and s[0] > 0),

@@ -30,6 +30,7 @@ def register() -> None:
     resolvers: dict[str, Any] = {
         "floor_div": lambda a, b: int(a) // int(b),
         "if_equal": lambda a, b, then, otherwise: then if a == b else otherwise,
+        "unset": lambda default: default,
         "sweep_goal": lambda _root_: objective.goal(_root_),
         "sweep_folder": lambda given: str(Path(given).expanduser()) if given else sweep,
     }
@@ -53,6 +54,12 @@ def to_config(composed: DictConfig) -> Config:
     if missing := sorted(OmegaConf.missing_keys(typed)):
         raise ConfigError(f"{missing[0]} has no value. Add {missing[0]}=... to the command.")
     return cast(Config, OmegaConf.to_object(typed))
+
+
+def unset_keys(composed: DictConfig) -> set[str]:
+    """Return the keys that still have the `unset` mark of conf/config.yaml, since no file or override set them."""
+    written = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=False))
+    return {key for key, value in flatten(written) if str(value).startswith("${unset:")}
 
 
 def to_dict(config: Config) -> dict[str, Any]:

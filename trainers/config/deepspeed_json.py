@@ -29,6 +29,14 @@ def bucket_size(width: int) -> int:
     return max(width**2, 2**18)
 
 
+def overlaps_reduction(config: Config, stage: int) -> bool:
+    """Return whether gradients are reduced on a second stream, while the backward pass goes on.
+
+    Stages 2 and 3 reduce them for every pack. Stage 1 does so only once in an update.
+    """
+    return stage >= 2 and config.hw.device != "cpu"
+
+
 def settings(config: Config, precision: str, stored: str, width: int, parameters: int) -> dict[str, Any]:
     """For a model of that width, whose weights are `stored` in that precision."""
     given = read(config, precision) if config.engine.deepspeed_json else {}
@@ -36,7 +44,7 @@ def settings(config: Config, precision: str, stored: str, width: int, parameters
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": bucket_size(width),
-        "overlap_comm": stage == 3 and not is_cpu,
+        "overlap_comm": overlaps_reduction(config, stage),
     }
     if stage == 3:
         zero |= {

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trainers.config.deepspeed_json import bucket_size
+from trainers.config.deepspeed_json import bucket_size, overlaps_reduction
 from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config, EngineConfig
 from trainers.config.shape import Shape
@@ -122,6 +122,9 @@ def _buffers(load: Load, engine: EngineConfig) -> float:
         "zero3": buckets + (2 * shape.layer + 2 * shape.table) * width + shape.table * 4 * trains_tables,
         "mesh": 3 * shape.layer / engine.tp * width + shape.tables * (width + 4 * trains_tables),
     }[engine.name]
+    if engine.name == "zero2" and overlaps_reduction(load.config, stage=2):
+        # A second bucket fills while the first is reduced. A gradient too large for one stays until its turn is over.
+        passing += (bucket_size(shape.width) + shape.table * trains_tables) * width
     return passing + shape.table * width * (2 if shape.is_tied else 1) * trains_tables
 
 
@@ -130,7 +133,7 @@ def _sampler(load: Load, shards_weights: bool) -> float:
     config, shape, rollout = load.config, load.shape, load.config.rollout
     if rollout.name == "vllm":
         return max(rollout.memory_share * load.capacity, load.copy_bytes / rollout.tp)
-    copies = shards_weights + (config.hw.device == "cpu") + (config.model.lora.is_on and not config.model.quantize)
+    copies = shards_weights + (config.model.lora.is_on and not config.model.quantize)
     tokens = load.longest + (rollout.samples - 1) * min(rollout.max_new_tokens, 1024)
     return copies * load.copy_bytes + tokens * shape.layers * 2 * shape.kv_heads * shape.head_width * load.width
 

@@ -102,6 +102,7 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     engine, is_own = config.engine, _is_own(config.engine)
     is_zero = is_own or engine.name.startswith("zero")
     yield ["engine.offload", "engine.deepspeed_json"], is_zero, "engine=zero1, zero2 or zero3"
+    yield ["engine.adjustable"], engine.name == "auto", "engine=auto"
     yield ["engine.tp", "engine.pp"], is_own or engine.name == "mesh", "engine=mesh"
     yield ["model.blocks"], is_own or engine.name in ("zero3", "mesh"), "engine=zero3 or mesh"
     yield ["algo.options"], _is_own(algo), "an algo._target_ of your own"

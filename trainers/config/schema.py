@@ -109,6 +109,8 @@ class SweepConfig:
 class EngineConfig:
     name: str = MISSING  # as `engine=` calls it
     _target_: str = MISSING  # a subclass of trainers.engines.base.Engine
+    # auto: the keys that it may change before it turns to offload; one that you set is left as it is
+    adjustable: list[str] = field(default_factory=list)
     offload: bool = False  # ZeRO: the optimizer, and under zero3 the weights too, are on the host
     deepspeed_json: str | None = None  # ZeRO: a DeepSpeed config file
     tp: int = 1  # mesh: ranks that share each layer
