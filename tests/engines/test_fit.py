@@ -1,6 +1,7 @@
 """The estimate of memory, engine=auto, the recipes, and what cannot work."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from trainers.config import deepspeed_json, fit, memory
 from trainers.config.errors import ConfigError
 from trainers.config.shape import Shape, find_shape
 from trainers.config.usage import groups
-from trainers.engines.offload import on_host
+from trainers.engines.offload import HostBuffers
 
 
 def facts(*words):
@@ -193,10 +194,31 @@ def test_a_users_json_is_kept_and_its_auto_values_are_filled_in(tmp_path):
 def test_offload_frees_memory_and_keeps_every_view():
     whole, kept = torch.arange(8.0), torch.ones(2)
     view = whole[2:]
-    with on_host([whole, view, kept], but=[kept[1:]]):
+    with HostBuffers(runs.CPU).offload([whole, view, kept], but=[kept[1:]]):
         assert (whole.untyped_storage().nbytes(), kept.untyped_storage().nbytes()) == (0, 8)
     whole += 1
     assert view.tolist() == [3, 4, 5, 6, 7, 8]
+
+
+def test_offload_pins_its_buffers_once_and_waits_once_each_way(monkeypatch):
+    accelerator = mock.Mock(is_cpu=False, place=torch.device("cpu"))
+    empty, pinned = torch.empty, []
+
+    def pinning_empty(size, pin_memory=False, **options):
+        if pin_memory:
+            pinned.append(size)
+        return empty(size, **options)
+
+    monkeypatch.setattr(torch, "empty", pinning_empty)
+    tensors = [torch.arange(10.0), torch.arange(3, dtype=torch.int8), torch.arange(9.0).bfloat16()]  # 61 bytes
+    buffers = HostBuffers(accelerator, chunk_bytes=16)
+    for rollout in (1, 2):
+        wanted = [tensor.add_(1).clone() for tensor in tensors]
+        with pytest.raises(EOFError), buffers.offload(tensors, but=[]):
+            assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0, 0, 0]
+            raise EOFError
+        torch.testing.assert_close(tensors, wanted, rtol=0, atol=0)
+        assert (pinned, accelerator.synchronize.call_count) == ([16] * 4, 2 * rollout)
 
 
 def test_only_the_actor_is_on_the_device_while_it_samples(small, tmp_path, monkeypatch):

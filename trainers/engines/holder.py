@@ -15,7 +15,7 @@ from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Engine, Loss, Role, StateItem, Update
 from trainers.engines.loss_scale import LossScale
-from trainers.engines.offload import on_host
+from trainers.engines.offload import HostBuffers
 from trainers.models.base import Model
 from trainers.ranks.peers import Peers
 
@@ -84,6 +84,7 @@ class HoldingEngine(Engine):
         for name, role in roles.items():
             if role.trainable and not any(parameter.requires_grad for parameter in models[name].parameters()):
                 raise ConfigError(f"There is nothing to train: every parameter of the {name} is frozen. Unfreeze some.")
+        self._host_buffers = HostBuffers(device)
         self.holders: dict[str, Holder] = {}
         for name, role in roles.items():
             peers.wait()  # ranks read their files at their own pace, and the next may start with a collective
@@ -136,7 +137,7 @@ class HoldingEngine(Engine):
     def lending(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
         holders = self.holders.values() if self.config.rollout.offload else ()
         idle = [tensor for holder in holders for tensor in (*holder.resident_weights(), *holder.resident_state())]
-        with on_host(idle, but=self.holders[ACTOR].resident_weights()):
+        with self._host_buffers.offload(idle, but=self.holders[ACTOR].resident_weights()):
             yield self.holders[ACTOR].gathered
 
     def structure(self, role: str) -> Any:
