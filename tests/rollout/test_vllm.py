@@ -2,12 +2,17 @@
 
 import contextlib
 import dataclasses
+import sys
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support import runs, tiny
+from trainers.ranks.peers import Stop
+from trainers.rollout import vllm
+from trainers.rollout.base import Lent
 from trainers.rollout.builtin import BuiltinSampler
 
 # On a CPU, a tensor-parallel group leaves shared memory behind under a fixed name, and the next then fails.
@@ -59,6 +64,30 @@ def test_the_weights_that_are_pushed_are_those_of_the_merged_export(case, small,
     exported = load_file(tmp_path / "run/final/merged/model.safetensors")
     exported.setdefault("lm_head.weight", exported["model.embed_tokens.weight"])
     torch.testing.assert_close(pushed.value.args[0], exported)
+
+
+def test_vllm_sleeps_after_a_stop_and_wakes_its_cache_once_torch_has_made_room(tmp_path, monkeypatch):
+    calls = mock.Mock()
+    calls.device.is_cpu = False
+    monkeypatch.setitem(sys.modules, "vllm", mock.Mock(LLM=lambda *_, **__: calls.llm))
+    monkeypatch.setattr(vllm, "find_spec", lambda _: True)
+    monkeypatch.setattr(vllm.os, "environ", dict(vllm.os.environ))
+    sampler = vllm.VllmSampler(runs.job("rollout=vllm").config, calls.device)
+    model = Lent(tmp_path, 16, lambda: "pushed", contextlib.nullcontext)
+    with sampler.serve(model, lambda: None):
+        pass
+    calls.reset_mock()
+    with pytest.raises(Stop), sampler.serve(model, lambda: None):
+        raise Stop
+    assert calls.mock_calls == [
+        mock.call.device.release_cache(),
+        mock.call.llm.wake_up(tags=["weights"]),
+        mock.call.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": "pushed"}),
+        mock.call.device.release_cache(),
+        mock.call.llm.wake_up(tags=["kv_cache"]),
+        mock.call.llm.reset_prefix_cache(),
+        mock.call.llm.sleep(level=2),
+    ]
 
 
 @pytest.mark.vllm

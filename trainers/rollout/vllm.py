@@ -45,7 +45,7 @@ class VllmSampler:
     def __init__(self, config: Config, device: Device) -> None:
         if config.command in ("train", "evaluate") and not find_spec("vllm"):
             raise ConfigError(
-                "rollout=vllm needs vLLM. Install it, or your vendor's build of it, or use rollout=builtin."
+                "rollout=vllm needs vLLM. Install 'vllm>=0.32', or your vendor's build of it, or use rollout=builtin."
             )
         self._config, self._device = config, device
         self._can_sleep = not device.is_cpu
@@ -61,13 +61,17 @@ class VllmSampler:
         elif self._can_sleep:
             self._llm.wake_up(tags=["weights"])
             self._push(model)
+            self._device.release_cache()  # torch still caches the weights that were pushed, where the KV cache goes.
             self._llm.wake_up(tags=["kv_cache"])
         else:
             self._push(model)
-        self._llm.reset_prefix_cache()
-        yield functools.partial(self._generate, on_progress)
-        if self._can_sleep:
-            self._llm.sleep(level=2)  # drops the weights too, which will be stale
+        try:
+            self._llm.reset_prefix_cache()
+            yield functools.partial(self._generate, on_progress)
+        finally:
+            # Also after a stop, since the optimizer's state returns to the device to be saved.
+            if self._can_sleep:
+                self._llm.sleep(level=2)  # drops the weights too, which will be stale
 
     def _start(self, model: Lent) -> Any:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
