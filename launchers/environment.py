@@ -1,5 +1,6 @@
 """The workers' environment: a profile's variables under those that a node already has."""
 
+import math
 import os
 import re
 import resource
@@ -15,6 +16,7 @@ from trainers.config.schema import HardwareConfig
 
 PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")
 PORTS_PER_DEVICE = 32
+HCCL_CONNECT_SECONDS = (120, 7200)  # HCCL refuses a timeout outside this range.
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 # Where the general name is set, a profile must not set its vendor's own.
@@ -30,6 +32,8 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
     wanted = (hw.network_env if nodes > 1 else {}) | hw.env
     if "TORCH_FR_BUFFER_SIZE" in wanted:
         wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(run_files.logs_dir(job.folder) / "flight-"))
+    if hw.vendor == "ascend":
+        wanted |= _for_ascend(job, wanted)
     if hw.interface:
         wanted |= {name: hw.interface for name in _INTERFACE_VARIABLES if name not in hw.env}
     added = {}
@@ -82,6 +86,19 @@ def allow_open_files(wanted: int) -> int:
     limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     return limit
+
+
+def _for_ascend(job: Job, wanted: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that follow from other keys, which a profile cannot state."""
+    config, variables = job.config, {}
+    if "HCCL_CONNECT_TIMEOUT" not in wanted:
+        least, most = HCCL_CONNECT_SECONDS
+        seconds = math.ceil(config.hw.timeout_minutes * 60)
+        variables["HCCL_CONNECT_TIMEOUT"] = str(min(max(seconds, least), most))
+    captures_graphs = config.rollout.name == "vllm" and not config.rollout.options.get("enforce_eager")
+    if captures_graphs and wanted.get("TASK_QUEUE_ENABLE") == "2" and not job.is_typed("TASK_QUEUE_ENABLE"):
+        variables["TASK_QUEUE_ENABLE"] = "1"  # torch_npu refuses to capture a graph under 2.
+    return variables
 
 
 def _visible(hw: HardwareConfig) -> list[str]:

@@ -16,6 +16,7 @@ from trainers.config.checks import check
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config, HardwareConfig
 from trainers.config.usage import CONF_DIR
+from trainers.config.versions import untested_notice
 
 PROFILES = {"cpu": "cpu", "cuda": "cuda1", "rocm": "rocm8", "dtk": "dtk8", "ascend": "ascend8"}
 OLDEST_TORCH = (2, 9)
@@ -39,8 +40,9 @@ def settle(config: Config) -> list[str]:
     """Check the profile against this node's devices, or under `hw=auto` choose it. Returns warnings."""
     hw = config.hw
     build = _require_torch()
+    notices = _untested_libraries(config)
     if hw.vendor == "cpu":
-        return []
+        return notices
     vendor, count = probe()
     warnings = []
     if hw.vendor == "auto":
@@ -62,7 +64,15 @@ def settle(config: Config) -> list[str]:
         raise ConfigError(
             f"hw.devices={hw.devices} needs as many devices, and torch sees {count} ({build}). Use {fix}."
         )
-    return warnings
+    return warnings + notices
+
+
+def _untested_libraries(config: Config) -> list[str]:
+    """DeepSpeed's notice comes from its engine, since under engine=auto only the workers know whether it is used."""
+    if config.algo.kind == "custom":
+        return []
+    notice = untested_notice("transformers", survey.versions().get("transformers"))
+    return [notice] if notice else []
 
 
 def _require_torch() -> str:

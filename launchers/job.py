@@ -60,7 +60,9 @@ class Job:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
-        return cls(**values | {"config": from_dict(hidden.reveal(values["config"]))})
+        fields = dict(values)
+        fields["config"] = from_dict(hidden.reveal(values["config"]))
+        return cls(**fields)
 
 
 def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None = None) -> Job:

@@ -14,7 +14,7 @@ env:
   LCAL_COMM_ID: 127.0.0.1:27001
   MALLOC_MMAP_THRESHOLD_: "512768"
   PYTORCH_NPU_ALLOC_CONF: expandable_segments:True
-  TASK_QUEUE_ENABLE: "2"
+  TASK_QUEUE_ENABLE: "2"  # The launcher makes it 1 where vLLM captures graphs.
 ports: [HCCL_IF_BASE_PORT, LCAL_COMM_ID]
 preload: [libjemalloc.so.2]
 open_files: 32768

@@ -1,7 +1,9 @@
 """Profiles. No accelerator is at hand, so what torch says of its devices is given."""
 
 import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ from launchers import environment, hardware, survey
 from tests.support import hccl, runs
 from trainers.config.compose import to_dict
 from trainers.config.errors import ConfigError
+from trainers.config.versions import NEWEST_TESTED
 from trainers.devices import device_at
+from trainers.engines import zero
 
 
 def settled(monkeypatch, found, *words):
@@ -115,6 +119,54 @@ def test_a_library_is_looked_up():
 def test_the_group_outlasts_hccls_own_timeout(monkeypatch):
     npu = device_at(type("Place", (), {"type": "npu"})())
     assert npu.group_timeout(1200) > 1836 and runs.CPU.group_timeout(1200) == 1200
+
+
+@pytest.mark.parametrize(
+    ("words", "queue", "seconds"),
+    [
+        ("", "2", "1200"),
+        ("rollout=vllm hw.timeout_minutes=0.5", "1", "120"),
+        ("rollout=vllm rollout.options.enforce_eager=true hw.timeout_minutes=600", "2", "7200"),
+        ("rollout=vllm hw.env.TASK_QUEUE_ENABLE=2 hw.env.HCCL_CONNECT_TIMEOUT=300", "2", "300"),
+        ("rollout=vllm hw=auto", "1", "1200"),
+    ],
+)
+def test_ascends_variables_follow_the_sampler_and_the_timeout(words, queue, seconds, monkeypatch):
+    job = settled(monkeypatch, ("ascend", 8), "hw=ascend8", *words.split())
+    added = environment.additions(job, {}, nodes=1)
+    assert (added["TASK_QUEUE_ENABLE"], added["HCCL_CONNECT_TIMEOUT"]) == (queue, seconds)
+
+
+def test_auto_precision_goes_by_a_hip_devices_architecture(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    device = device_at(torch.device("cuda", 0))
+    emulating = ["gfx803", "gfx900", "gfx906:sramecc+:xnack-", "gfx90c", "gfx1030"]
+    native = ["gfx908", "gfx90a:sramecc+:xnack-", "gfx928", "gfx936", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+    for name in emulating + native:
+        monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock(return_value=mock.Mock(gcnArchName=name)))
+        assert device.settle("auto") == ("bf16" if name in native else "fp32"), name
+
+
+@pytest.mark.parametrize(("version", "count"), [("5.17.0", 0), ("5.27.1+vendor", 0), ("5.100.0", 1), ("6.0.dev0", 1)])
+def test_a_newer_transformers_gets_a_notice(version, count, monkeypatch):
+    monkeypatch.setattr(survey, "versions", lambda: {"transformers": version, "deepspeed": "9.0"})
+    notices = hardware.settle(runs.job().config)
+    assert [notice.partition(",")[0] for notice in notices] == [f"transformers {version} is newer than 5.27.1"] * count
+
+
+def test_a_newer_deepspeed_gets_a_notice_from_its_engine(monkeypatch, caplog):
+    monkeypatch.setitem(
+        sys.modules, "deepspeed", mock.MagicMock(__version__="0.21.0", ops=mock.Mock(__compatible_ops__={}))
+    )
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setattr(dist, "get_backend", lambda: "gloo")
+    zero._start.__wrapped__("cpu")
+    assert "deepspeed 0.21.0 is newer than 0.20.3" in caplog.text
+
+
+def test_the_newest_tested_versions_are_the_pinned_ones():
+    pins = (runs.ROOT / "constraints.txt").read_text().split()
+    assert {f"{library}=={version}" for library, version in NEWEST_TESTED.items()} <= set(pins)
 
 
 def test_a_site_beats_recipes_and_yields_to_the_command_line(tmp_path, monkeypatch):

@@ -30,6 +30,10 @@ class Cuda(Device):
         return GraphRecorder()
 
     def has_bf16(self) -> bool:
+        if torch.version.hip:
+            # torch says yes for every HIP device. Those before the MI100, and Radeons before RDNA 3, only emulate it.
+            architecture = torch.cuda.get_device_properties(self.place).gcnArchName.partition(":")[0]
+            return architecture in ("gfx908", "gfx90a") or not architecture.startswith(("gfx8", "gfx90", "gfx10"))
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def allow_tf32(self, allowed: bool) -> None:
