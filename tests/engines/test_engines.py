@@ -114,6 +114,22 @@ def expected(cases, tmp_path_factory):
     return {case: runs.here(tmp_path_factory.mktemp("one"), *overrides) for case, overrides in cases.items()}
 
 
+def zero2_runs(root, cases):
+    """Return runs with what ZeRO-2 does only on an accelerator, or with billions of parameters."""
+    (root / "overlap.json").write_text(
+        json.dumps({"zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 500}})
+    )
+    eight_bits = [*cases["wide"], "engine=zero2", "optim=adamw_8bit"]
+    split = [*eight_bits, "engine._target_=tests.support.engines.SmallPartitions"]
+    return {
+        root / "overlap": [*cases["sft"], "engine=zero2", f"engine.deepspeed_json={root}/overlap.json"],
+        root / "split": split,
+        (root / "split, resumed", "first"): [*split, "train.steps=2"],
+        root / "split, resumed": split,
+        root / "too large": [*eight_bits, "engine._target_=tests.support.engines.TinyPartitions"],
+    }
+
+
 @pytest.fixture(scope="module")
 def on_two(cases, tmp_path_factory):
     """The folder of all runs on two ranks. Later ones go on from copies of earlier ones."""
@@ -135,6 +151,7 @@ def on_two(cases, tmp_path_factory):
         runs.here(root / engine / "from one rank", *cases["ppo"], "train.steps=1")
         planned[root / engine / "from one rank"] = [*cases["ppo"], *own]
         planned[root / engine / "to one rank"] = [*cases["ppo"], *own, "train.steps=1"]
+    planned |= zero2_runs(root, cases)
     runs.on_ranks(2, planned)
     return root
 
@@ -173,7 +190,7 @@ def test_loss_norm_and_weights_are_those_of_one_process(engine, case, on_two, ex
     runs.assert_same(on_two / engine / case, expected[case])
 
 
-@pytest.mark.parametrize("name", [*(f"{engine}/offload" for engine in OFFLOADED), "json", "auto"])
+@pytest.mark.parametrize("name", [*(f"{engine}/offload" for engine in OFFLOADED), "json", "overlap", "auto"])
 def test_offload_a_users_json_and_auto_change_nothing(name, on_two, expected):
     assert runs.config(on_two / name)["engine"]["name"].startswith("zero") or name == "auto"
     runs.assert_same(on_two / name, expected["sft"])
@@ -214,6 +231,16 @@ def test_8_bit_moments_follow_adamw_and_resume_only_as_they_were_laid_out(engine
     runs.assert_same(on_two / engine / "8-bit, resumed", folder, tolerance=0)
     with pytest.raises(ConfigError, match=f"laid out for engine={engine} .*on 2 ranks, which cannot be resharded"):
         runs.here(folder, *cases["wide"], "optim=adamw_8bit", "train.steps=4")
+
+
+def test_no_partition_is_too_large_for_8_bit_moments(on_two):
+    sizes = json.loads((on_two / "split" / "partitions-0.json").read_text())
+    assert max(sizes) <= 10_000 < sum(sizes) / 2
+    # The blocks of the moments begin elsewhere, so they are rounded otherwise.
+    losses = [[row["loss"] for row in runs.metrics(on_two / name)] for name in ("split", "zero2/8-bit")]
+    assert losses[0] == pytest.approx(losses[1], rel=2e-3)
+    runs.assert_same(on_two / "split, resumed", on_two / "split", tolerance=0)
+    assert "cannot step a partition of 4,096 elements" in (on_two / "too large" / "error-0.txt").read_text()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from trainers.config import deepspeed_json
 from trainers.config.errors import ConfigError, brief
+from trainers.config.versions import untested_notice
 from trainers.engines import lockstep, optimizers, replica
 from trainers.engines.base import Engine, Loss
 from trainers.engines.holder import Decide, Holder, HoldingEngine
@@ -24,7 +25,11 @@ from trainers.engines.sharded import Piece, Sharded
 from trainers.engines.unsharded import fill, infer
 from trainers.models.base import Model, with_new_parameters
 
+log = logging.getLogger(__name__)
+
 BUCKET_BYTES = 2**28  # of weights on their way to the sampler
+# bitsandbytes passes a tensor's size as a signed 32-bit integer. The margin is for padding to ranks and to blocks.
+MAX_8BIT_ELEMENTS = 2**31 - 2**20
 
 
 class ZeroEngine(HoldingEngine):
@@ -54,10 +59,23 @@ class Zero(Sharded):
         if self.shapes:
             trained = {name: self._parameters[name] for name in self.shapes}
             self.optimizer = optimizers.make_optimizer(trained, self._tables, self.config.optim, self._vectors)
+            self.arrange_groups()
         with self.checking_settings():
             self._engine = self._deepspeed.initialize(model=live, optimizer=self.optimizer, config=self._settings)[0]
         if self.optimizer:  # the norm tells the same, with no further pass and no reduction of bytes
             self._engine.optimizer.check_overflow = lambda *_, **__: None
+
+    def arrange_groups(self) -> None:
+        """Change the optimizer's parameter groups, before DeepSpeed flattens them."""
+
+    def begin(self, tables: Sequence[Tensor]) -> None:
+        largest = max(master.numel() for master in self.masters)
+        if optimizers.is_8bit(self.optimizer) and largest > MAX_8BIT_ELEMENTS:
+            raise ConfigError(
+                f"optim=adamw_8bit cannot step a partition of {largest:,} elements. Use more devices, optim=adamw, "
+                "or a lower sub_group_size if engine.deepspeed_json sets one."
+            )
+        super().begin(tables)
 
     @contextlib.contextmanager
     def checking_settings(self) -> Iterator[None]:
@@ -112,12 +130,20 @@ class WholeWeights(Zero):
         for name in self.shapes:
             if found := self._parameters[name]._hp_mapping:
                 whole, flat = found.lp_fragment_address, found.hp_fragment_address
-                kind = "table" if name in self._tables else "vector" if name in self._vectors else "matrix"
-                master = next(group["params"][0] for group in groups if group["kind"] == kind)
+                master = self.masters[self._group_of[self._parameters[name]]]
                 cut = functools.partial(_flat_part, whole.start, whole.numel)
                 self.pieces[name] = Piece(cut, master, slice(flat.start, flat.start + flat.numel))
         self.fill(source.initial_weights(self.shapes))
         self.begin([group["params"][0] for group in groups if group["kind"] == "table"])
+
+    def arrange_groups(self) -> None:
+        """Each group becomes one flat partition on each rank, so a large one is split for bitsandbytes."""
+        if optimizers.is_8bit(self.optimizer):
+            limit = MAX_8BIT_ELEMENTS * self.peers.size
+            self.optimizer.param_groups = _split_groups(self.optimizer.param_groups, limit)
+        self._group_of: dict[Tensor, int] = {}
+        for index, group in enumerate(self.optimizer.param_groups):
+            self._group_of |= dict.fromkeys(group["params"], index)
 
     def assign(self, name: str, whole: Tensor) -> None:
         self._parameters[name].data.copy_(whole)
@@ -210,6 +236,20 @@ class ShardedWeights(Zero):
                 yield from ((name, parameter.data.to(self.place, copy=True)) for name, parameter in bucket.items())
 
 
+def _split_groups(groups: Sequence[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    """Return groups with the same settings and order, and up to `limit` elements. A larger parameter goes alone."""
+    parts: list[dict[str, Any]] = []
+    for group in groups:
+        size = 0
+        for index, parameter in enumerate(group["params"]):
+            if index == 0 or size + parameter.numel() > limit:
+                parts.append(group | {"params": []})
+                size = 0
+            parts[-1]["params"].append(parameter)
+            size += parameter.numel()
+    return parts
+
+
 def _flat_part(start: int, count: int, whole: Tensor) -> Tensor:
     return whole.reshape(-1)[start : start + count]
 
@@ -222,6 +262,9 @@ def _start(device_type: str) -> Any:
             import deepspeed
         except ImportError as error:
             raise ConfigError(f"ZeRO needs DeepSpeed ({brief(error)}). Install it, or use engine=mesh.") from None
+        notice = untested_notice("deepspeed", deepspeed.__version__)
+        if notice:
+            log.warning(notice)
         logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
         # On a CPU it would compile for a minute, for an all-reduce that only its inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
