@@ -8,7 +8,7 @@ train:
   steps: 16
   batch_size: 8
 rollout:
-  max_new_tokens: 24
+  # The short responses and the high rate suit this one small model only. Any other gets the usual defaults.
+  max_new_tokens: ${if_equal:${model.path},HuggingFaceTB/SmolLM2-135M-Instruct,24,512}
 optim:
-  # The high rate suits this one small model only.
   lr: ${if_equal:${model.path},HuggingFaceTB/SmolLM2-135M-Instruct,3e-5,${algo.default_lr}}

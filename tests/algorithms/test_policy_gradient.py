@@ -165,9 +165,8 @@ def test_a_batch_that_is_all_masked_changes_nothing(small, tmp_path, caplog):
     tokenizer = tiny.tokenizer()
     tokenizer.eos_token = None
     tokenizer.save_pretrained(tmp_path / "endless")
-    runs.here(
-        tmp_path, *small, f"model.path={tmp_path / 'endless'}", "algo.mask_truncated=true", "optim.weight_decay=1"
-    )
+    words = ["algo.mask_truncated=true", "optim.weight_decay=1", "algo.max_cut_steps=1"]  # No limit would end these.
+    runs.here(tmp_path, *small, f"model.path={tmp_path / 'endless'}", *words)
     assert [(row["loss"], row["updates"]) for row in runs.metrics(tmp_path)] == [(0, 0)] * 3
     assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in runs.weights(tmp_path).items())
     assert "100% of responses are cut off" in caplog.text and "trains nothing" in caplog.text

@@ -48,7 +48,9 @@ def test_eight_gpus_train_the_same_config():
 def test_small_run_values_stay_with_the_embedded_task_and_its_model():
     assert runs.job().config.optim.lr > 1e-5
     assert runs.job("algo=sft", "data=gsm8k").config.optim.lr == 1e-5
-    assert runs.job("model.path=Qwen/Qwen3-8B").config.optim.lr == 1e-6
+    assert runs.job().config.rollout.max_new_tokens == 24
+    larger = runs.job("model.path=Qwen/Qwen3-8B").config
+    assert (larger.optim.lr, larger.rollout.max_new_tokens, larger.algo.overlong_buffer) == (1e-6, 512, 102)
     other = runs.job("data=gsm8k").config
     assert (other.optim.lr, other.rollout.max_new_tokens, other.train.steps) == (1e-6, 512, None)
     assert runs.job("rollout.max_new_tokens=1000").config.algo.overlong_buffer == 200

@@ -83,6 +83,7 @@ WANDB = {"wandb": "wandb.project=a wandb.entity=a wandb.name=a wandb.group=a wan
 ELSEWHERE = {
     "algorithms/test_custom": "model.weights model.blocks",
     "algorithms/test_policy_gradient": "algo.max_empty_steps",
+    "algorithms/test_cut_responses": "algo.max_cut_steps",
     "algorithms/test_pretrain": "hw.peak_tflops",
     "algorithms/test_supervised": "model.trust_remote_code",
     "config/test_keys": "hw.backend hw.masks hw.ports train.tf32 sweep.metric sweep.goal sweep.max_jobs",

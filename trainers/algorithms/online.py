@@ -14,6 +14,7 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
+from trainers.config.compose import judges_final_answer
 from trainers.config.errors import CannotLearn
 from trainers.data.chat import Chat
 from trainers.data.mixture import Mixture
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 TRAIN_STREAM, EVAL_STREAM = 0, 1
 EXAMPLES = 8
+TOY_RUN = ("arithmetic", "HuggingFaceTB/SmolLM2-135M-Instruct")  # the data and the model; it learns to be brief
 PHASES = ("rollout", "reward", "old_log_p", "reference_model")
 
 
@@ -36,6 +38,7 @@ class Progress:
     cursor: int = 0  # the next position in the stream of prompts
     empty_steps: int = 0  # in a row
     kept_fraction: float = 1.0  # in the last step
+    cut_steps: int = 0  # in a row, that were wasted because every response was cut off
 
 
 class OnlineAlgorithm(Algorithm):
@@ -54,7 +57,8 @@ class OnlineAlgorithm(Algorithm):
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
-        self._may_warn_of_cuts = config.data.source != "arithmetic"  # whose limit is short on purpose
+        self._expects_cuts = (config.data.source, config.model.path) == TOY_RUN
+        self._may_warn_of_cuts = not self._expects_cuts
         self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
         self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat, self.longest)
 
@@ -84,6 +88,8 @@ class OnlineAlgorithm(Algorithm):
         failures = count_failures(seen)
         scores = np.concatenate([group.scores for group in seen])
         empty_steps = 0 if kept else self._progress.empty_steps + 1
+        cut_steps = self._progress.cut_steps + 1 if self._is_lost_to_cuts(seen, scores) else 0
+        self._stop_for_cuts(cut_steps, empty_steps)
         if empty_steps >= config.algo.max_empty_steps:
             raise CannotLearn(
                 f"For {empty_steps} steps in a row, all responses to a prompt had the same score (mean "
@@ -93,7 +99,7 @@ class OnlineAlgorithm(Algorithm):
         if len(kept) < size:
             outcome = "trains on a short batch" if kept else "is skipped"
             log.warning(f"Step {step} {outcome}: {len(kept)} of {len(seen)} groups had scores that differ.")
-        self._progress = Progress(self._progress.cursor + len(seen), empty_steps, len(kept) / len(seen))
+        self._progress = Progress(self._progress.cursor + len(seen), empty_steps, len(kept) / len(seen), cut_steps)
         self._warn_of_cuts(seen)
         self.examples = [self.rollouts.example(group) for group in seen[:EXAMPLES]]
         if not self._held_out:
@@ -159,6 +165,32 @@ class OnlineAlgorithm(Algorithm):
                 return Selection(groups, groups)
             candidates = range(cursor, cursor + algo.max_sampling_rounds * size)
             return select_informative(groups_at, candidates, size, self._progress.kept_fraction)
+
+    def _is_lost_to_cuts(self, groups: Sequence[Group], scores: np.ndarray) -> bool:
+        """Return whether every response was cut off, in a run that cannot learn from their beginnings."""
+        if self._expects_cuts or not self._sampling.stop_ids:  # With no stop token, no limit would be long enough.
+            return False
+        if not all(response.truncated for group in groups for response in group.responses):
+            return False
+        config = self.context.config
+        if config.algo.mask_truncated:
+            return True
+        if judges_final_answer(config.reward):
+            return True  # A response that never came to its answer is right only by chance.
+        return bool(np.nanmin(scores) == np.nanmax(scores))
+
+    def _stop_for_cuts(self, cut_steps: int, empty_steps: int) -> None:
+        """Dynamic sampling may be about to stop the run first. If the cuts are the cause, the message says so."""
+        algo = self.context.config.algo
+        if not algo.max_cut_steps:
+            return
+        explains_empty_steps = cut_steps >= empty_steps >= algo.max_empty_steps
+        if cut_steps >= algo.max_cut_steps or explains_empty_steps:
+            raise CannotLearn(
+                f"For {cut_steps} steps in a row, every response was cut off at "
+                f"rollout.max_new_tokens={self._sampling.max_new_tokens}. Raise it: a model that thinks before it "
+                "answers needs thousands of tokens. If the cuts are meant, set algo.max_cut_steps=0."
+            )
 
     def _warn_of_cuts(self, groups: Sequence[Group]) -> None:
         cut = np.mean([response.truncated for group in groups for response in group.responses])

@@ -51,6 +51,7 @@ RULES: dict[str, Rule] = {
     "algo.critic_warmup": NOT_NEGATIVE,
     "algo.max_sampling_rounds": POSITIVE,
     "algo.max_empty_steps": POSITIVE,
+    "algo.max_cut_steps": NOT_NEGATIVE,
     "algo.overlong_buffer": NOT_NEGATIVE,
     "algo.epochs_per_rollout": POSITIVE,
     "hw.vendor": one_of("auto", "cpu", "cuda", "rocm", "dtk", "ascend"),

@@ -132,3 +132,9 @@ def parts_of(mix: RewardConfig) -> dict[str, RewardConfig]:
         except OmegaConfBaseException as error:
             raise ConfigError(f"reward.parts.{name}.{error.full_key} is not valid ({brief(error)}).") from None
     return parts
+
+
+def judges_final_answer(reward: RewardConfig) -> bool:
+    """Return whether it is known to score only the answer that a response ends with."""
+    parts = parts_of(reward).values() if reward.name == "mix" else [reward]
+    return all(part.name == "math" for part in parts)

@@ -26,6 +26,8 @@ class AlgoConfig:
     dynamic_sampling: bool = False  # drop groups whose scores are all equal, and sample more
     max_sampling_rounds: int = 10  # batches of prompts that a step may look through
     max_empty_steps: int = 3  # this many in a row with no informative group stop the run
+    # this many in a row stop the run, if every response was cut off and nothing can be learned from that; 0 is off
+    max_cut_steps: int = 5
     overlong_buffer: int = 0  # tokens; 0 is off
     mask_truncated: bool = False  # responses that were cut off get no loss
     epochs_per_rollout: int = 1  # passes over a step's samples
