@@ -29,7 +29,8 @@ class Survey:
 
 def code_digests() -> dict[str, str]:
     roots = [Path(str(package.__file__)).parent for package in (launchers, trainers)]
-    files = {path.relative_to(root.parent): path for root in roots for path in root.rglob("*.py")}
+    sources = ("*.py", "*.[ch]")
+    files = {path.relative_to(root.parent): path for root in roots for kind in sources for path in root.rglob(kind)}
     return {str(name): hashlib.sha256(path.read_bytes()).hexdigest()[:8] for name, path in sorted(files.items())}
 
 

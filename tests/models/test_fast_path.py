@@ -8,7 +8,8 @@ import torch
 
 from tests.support import tiny
 from trainers.data.sample import Sample
-from trainers.models import head, paths
+from trainers.kernels import head
+from trainers.models import paths
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.paths import choose_path
 

@@ -47,9 +47,9 @@ def test_the_cache_is_kept_across_turns_and_budgets_change_nothing(words, tmp_pa
     )
     real, prefilled = BuiltinSampler._prefill, []
 
-    def prefill(self, model, cache, rows):
-        prefilled.extend(len(row.tokens) for row in rows)
-        return real(self, model, cache, rows)
+    def prefill(self, model, cache, batch, sampling):
+        prefilled.extend(len(row.tokens) for row in batch.rows)
+        return real(self, model, cache, batch, sampling)
 
     monkeypatch.setattr(BuiltinSampler, "_prefill", prefill)
     runs.assert_same(small, runs.here(tmp_path / "run", *words))

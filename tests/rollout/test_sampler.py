@@ -127,8 +127,9 @@ def test_draws_follow_the_truncated_distribution(settings, weights):
     places, count = [700, 3, 255, 256], 8000  # in three buckets, the last of them short
     logits = torch.full((1, 701), -torch.inf)
     logits[0, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    dice = [Dice(Request(np.zeros(1), (0,)), index) for index in range(count)]
-    drawn, _ = draw(logits, [0] * count, dice, Sampling(count, 1, STOPS, **settings))
+    uniforms = np.concatenate([Dice(Request(np.zeros(1), (0,)), index).numbers(0, 1) for index in range(count)])
+    rows = torch.zeros(count, dtype=torch.int64)
+    drawn, _ = draw(logits, rows, torch.from_numpy(uniforms), Sampling(count, 1, STOPS, **settings))
     due = {place: weight / sum(weights) for place, weight in zip(places, weights, strict=True)}
     assert_drawn_from(collections.Counter(drawn.tolist()), due)
 

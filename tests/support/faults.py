@@ -98,10 +98,10 @@ class Hanging(Supervised):
 
 
 class TightSampler(BuiltinSampler):
-    def _run(self, model, cache, running, entering):
-        if is_second() and len(running) > 2:
+    def _decode_steps(self, model, cache, batch, sampling):
+        if is_second() and len(batch.rows) > 2:
             allocate_too_much()
-        return super()._run(model, cache, running, entering)
+        return super()._decode_steps(model, cache, batch, sampling)
 
 
 class Eventful(BuiltinSampler):

@@ -1,5 +1,6 @@
 """A worker that trains several prepared folders in turn, since starting workers takes longer than training."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -17,7 +18,11 @@ if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
     configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
     peers = Peers(Roster.connect(configs[0].hw.timeout_minutes * 60))
+    built = Path(os.environ["TRAINERS_CACHE"], "kernels")
+    built.mkdir(exist_ok=True)
     for config, box in zip(configs, sys.argv[1:], strict=True):
+        with contextlib.suppress(FileExistsError):
+            Path(box, "kernels").symlink_to(built)
         os.environ["TRAINERS_CACHE"] = box  # an empty one, so that one rank tokenizes and the others do not
         print(folder := Path(config.output_dir), flush=True)
         logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]

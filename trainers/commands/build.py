@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 
+from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.config import fit
@@ -35,6 +36,7 @@ def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
     config, device = context.config, context.device
     device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
     with advising(config):
+        kernels.start(config.hw.kernels, device.place)
         engine = load_target("engine._target_", config.engine._target_)(config, device, context.peers, roles)
     context.release()
     device.allow_tf32(config.train.tf32)

@@ -34,7 +34,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
                 "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
             )
         if peers.is_first:
-            records = Records(config.folder, None)
+            records = Records(config.folder, None, device)
             records.step(0, metrics, None)
             records.close("finished")
             write_config(config, is_resumed=False)

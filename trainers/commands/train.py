@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.checkpoint.store import Checkpoints
@@ -55,7 +56,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         with (
             contextlib.suppress(Stop),
             _saving_on_signals(peers.roster),
-            open_sinks(config, peers, steps, checkpoints.reported_step) as sinks,
+            open_sinks(config, device, peers, steps, checkpoints.reported_step) as sinks,
             advising(config),
         ):
             Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
@@ -89,6 +90,7 @@ def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, re
     return {
         "algorithm": config.algo.name,
         "devices": f"{context.peers.world.size} x {context.device.name}, {describe(config.engine)}, {engine.precision}",
+        "kernels": kernels.describe(context.device.place),
         **algorithm.plan(),
         "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}",
         "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",

@@ -23,14 +23,22 @@ class Pack:
     device: torch.device
 
     @property
-    def targets(self) -> torch.Tensor:
+    def host_targets(self) -> np.ndarray:
         return self._join([sample.response_ids.astype(np.int64) for sample in self.samples])
 
     @property
-    def sources(self) -> torch.Tensor:
+    def host_sources(self) -> np.ndarray:
         """For each target, the token of the tree that predicts it."""
         pairs = zip(self.samples, self.tree.paths, strict=True)
         return self._join([path[len(sample.prompt_ids) - 1 :] for sample, path in pairs])
+
+    @property
+    def targets(self) -> torch.Tensor:
+        return self._upload(self.host_targets)
+
+    @property
+    def sources(self) -> torch.Tensor:
+        return self._upload(self.host_sources)
 
     @property
     def counts(self) -> list[int]:
@@ -41,16 +49,18 @@ class Pack:
         return all(name in sample.values for sample in self.samples)
 
     def values(self, name: str) -> torch.Tensor:
-        return self._join([sample.values[name].astype(np.float32) for sample in self.samples])
+        return self._upload(self._join([sample.values[name].astype(np.float32) for sample in self.samples]))
 
     def keep(self, name: str, per_target: torch.Tensor) -> None:
         """Store a model's output in the samples, as `values` will find it in any later pack."""
         for sample, part in zip(self.samples, per_target.detach().cpu().split(self.counts), strict=True):
             sample.set_on_targets(name, part.numpy())
 
-    def _join(self, per_sample: list[np.ndarray]) -> torch.Tensor:
-        parts = [array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)]
-        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+    def _join(self, per_sample: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)])
+
+    def _upload(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
 
 def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:

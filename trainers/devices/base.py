@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -22,13 +22,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Recorder(Protocol):
     """Records kernels into graphs. These share their memory, so one's results last until another is replayed."""
 
-    def session(self) -> AbstractContextManager[None]:
-        """Around all the recordings of one pass."""
+    def record(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
+        """Return what replays the kernels of `work`, and the tensor in which a replay leaves its result.
 
-    def begin(self) -> None: ...
-
-    def end(self) -> Callable[[], None]:
-        """Returns what replays the kernels since `begin`."""
+        It may call `work` twice, and raises if that waits for the device.
+        """
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class Device:
     is_cpu: ClassVar[bool] = False
     has_triton: ClassVar[bool] = False
     enough_tokens: ClassVar[float] = math.inf  # in a pack, beyond which its products are no faster
+    lookahead: ClassVar[int] = 16  # tokens that it decodes before the host looks at them
+    cache_share: ClassVar[float] = 0.95  # of its free memory, for a KV cache; the allocator loses the rest
     trial_width: ClassVar[int] = 8192  # of a matrix whose product shows the device's rate
 
     @classmethod
@@ -78,6 +78,10 @@ class Device:
 
     def allow_tf32(self, allowed: bool) -> None:
         """Where the device has such a format."""
+
+    def exact_fp32(self) -> AbstractContextManager[None]:
+        """Within it, fp32 products are exact whatever `allow_tf32` was told, on devices that have native kernels."""
+        return nullcontext()
 
     def synchronize(self) -> None:
         self.module.synchronize()

@@ -12,6 +12,8 @@ from trainers.devices.base import Device
 class Cpu(Device):
     is_cpu = True
     enough_tokens = 768
+    lookahead = 1  # Looking costs nothing here, and a finished row would cost its products.
+    cache_share = 0.4  # Other programs need the host's memory too, and a lack of it gets a process killed.
     trial_width = 1024
 
     @classmethod

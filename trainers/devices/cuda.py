@@ -39,6 +39,15 @@ class Cuda(Device):
     def allow_tf32(self, allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = allowed
 
+    @contextlib.contextmanager
+    def exact_fp32(self) -> Iterator[None]:
+        was_allowed = torch.backends.cuda.matmul.allow_tf32
+        self.allow_tf32(False)
+        try:
+            yield
+        finally:
+            self.allow_tf32(was_allowed)
+
     def peak_flops(self, precision: str) -> float:
         listed = [rate for name, rate in PEAK_TFLOPS.items() if name in self.name and precision != "fp32"]
         return listed[0] * 1e12 if listed else self.measure_flops(precision)
@@ -46,33 +55,24 @@ class Cuda(Device):
 
 class GraphRecorder:
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), _side_stream()
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._pool = torch.cuda.graph_pool_handle()
 
-    @contextlib.contextmanager
-    def session(self) -> Iterator[None]:
-        """Within it, whatever would wait for the device raises, which is safer before a recording than during one."""
+    def record(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
+        stream = _side_stream()
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the allocator cannot do so during a recording, and earlier pools are dead
-        with warnings.catch_warnings(action="ignore"), torch.cuda.stream(self._stream):
+        # Libraries set themselves up in a first call on a stream. A wait is also safer to find here than in a capture.
+        with warnings.catch_warnings(action="ignore"), torch.cuda.stream(stream):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                yield
+                work()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-                if self._graph:
-                    self.end()
-        torch.cuda.synchronize()
-
-    def begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has a thread of its own
-
-    def end(self) -> Callable[[], None]:
-        graph, self._graph = self._graph, None
-        assert graph
-        graph.capture_end()
-        return graph.replay
+                torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        # The outer block restores the stream, which a capture that fails does not. NCCL has a thread of its own.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            result = work()
+        return graph.replay, result
 
 
 @functools.cache

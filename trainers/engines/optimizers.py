@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainers import kernels
 from trainers.config.schema import OptimConfig
 from trainers.models.base import Model
 
@@ -56,14 +57,31 @@ def begin(optimizer: Any, master: Tensor) -> None:
     optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
 
-def step(optimizer: Any, lr: float, factor: float) -> None:
-    """On the gradient times `factor`."""
-    gradients = [master.grad for group in optimizer.param_groups for master in group["params"]]
-    if factor != 1:
-        torch._foreach_mul_(gradients, factor)
+def step(optimizer: Any, lr: float, factor: float, copies: Mapping[Tensor, Tensor] | None = None) -> None:
+    """Take a step on the gradient times `factor`. `copies` has, by master, what is to get its new value."""
+    copies = copies or {}
     for group in optimizer.param_groups:
         group["lr"] = lr
-    type(optimizer).step(optimizer)  # the instance's own may be DeepSpeed's way in here
+    if is_8bit(optimizer):
+        if factor != 1:
+            torch._foreach_mul_([master.grad for group in optimizer.param_groups for master in group["params"]], factor)
+        type(optimizer).step(optimizer)  # the instance's own may be DeepSpeed's way in here
+        for master, copy in copies.items():
+            copy.copy_(master)
+        return
+    for group in optimizer.param_groups:
+        beta1, beta2 = group["betas"]
+        settings = kernels.AdamSettings(lr, beta1, beta2, group["eps"], group["weight_decay"], factor)
+        kernels.adamw([_adam_tensors(optimizer, master, copies.get(master)) for master in group["params"]], settings)
+
+
+def _adam_tensors(optimizer: Any, master: Tensor, copy: Tensor | None) -> kernels.AdamTensors:
+    """torch's AdamW only keeps the state, in the form that checkpoints and DeepSpeed know."""
+    if not optimizer.state[master]:
+        begin(optimizer, master)
+    state = optimizer.state[master]
+    assert master.grad is not None
+    return kernels.AdamTensors(master.detach(), master.grad, state["exp_avg"], state["exp_avg_sq"], state["step"], copy)
 
 
 def tensors_in(optimizer: Any) -> list[Tensor]:

@@ -28,7 +28,7 @@ class Replica(Holder):
         parameters = self._parameters = dict(model.named_weights())
         masters = unsharded.fill(model, self.dtype)
         self._masters = {name: masters[name] for name in parameters if name in masters}
-        self._copies = [(parameters[name].data, m) for name, m in self._masters.items() if m is not parameters[name]]
+        self._copies = {m: parameters[name].data for name, m in self._masters.items() if m is not parameters[name]}
         for index, (name, master) in enumerate(self._masters.items()):
             master.grad = torch.zeros_like(master)  # kept: a rank with no samples must still sum it
             parameters[name].register_post_accumulate_grad_hook(functools.partial(self._collect, index, master))
@@ -90,8 +90,7 @@ class Replica(Holder):
 
     def step(self, lr: float, decide: Decide) -> None:
         if (factor := decide(math.sqrt(squared_norm(self._gradients)))) is not None:
-            optimizers.step(self._optimizer, lr, factor)
-            self._refresh()
+            optimizers.step(self._optimizer, lr, factor, self._copies)
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         return unsharded.infer(self, samples)
@@ -108,14 +107,11 @@ class Replica(Holder):
             tensors = read(name)
             master.detach().copy_(tensors.pop("weight"))
             optimizers.load_state(self._optimizer, master, tensors)
-        self._refresh()
+        for master, copy in self._copies.items():
+            copy.copy_(master)
 
     def resident_weights(self) -> Iterable[Tensor]:
         return self.model.parameters()
 
     def resident_state(self) -> Iterable[Tensor]:
         return [*self._masters.values(), *self._gradients, *optimizers.tensors_in(self._optimizer)]
-
-    def _refresh(self) -> None:
-        for copy, master in self._copies:
-            copy.copy_(master)

@@ -4,54 +4,20 @@ The model is called with `attend=`, which every layer passes on to the function 
 come from the mask that the model asks for, since some families state them nowhere else.
 """
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from trainers.kernels import Layer, Reach
+
 NAME = "hydra_trainers"
-
-
-@dataclass(frozen=True)
-class Reach:
-    """How far back a layer looks."""
-
-    window: int | None = None
-    chunk: int | None = None
-
-    def first(self, positions: Tensor) -> Tensor:
-        """The earliest position that a query at each of `positions` may read."""
-        if self.window:
-            return (positions - self.window + 1).clamp(min=0)
-        if self.chunk:
-            return positions - positions % self.chunk
-        return torch.zeros_like(positions)
-
-
-@dataclass(frozen=True)
-class Layer:
-    """What a layer asks of attention."""
-
-    scale: float
-    reach: Reach
-    softcap: float | None
-    sinks: Tensor | None  # a logit for each head, which takes weight and has no value
 
 
 class Attend(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
-
-
-def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
-    return torch.tanh(scores / cap) * cap if cap else scores
-
-
-def as_bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask to add to scores. It is finite, so that a row with nothing allowed gives no NaN."""
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)
 
 
 def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach:

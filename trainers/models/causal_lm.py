@@ -12,16 +12,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trainers import kernels
 from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
-from trainers.devices import device_at
-from trainers.models import block_sparse, nf4
-from trainers.models.attention import Attend, Layer
+from trainers.kernels import Layer
+from trainers.models import nf4
+from trainers.models.attention import Attend
 from trainers.models.base import Model
-from trainers.models.head import Head, LogitRule
-from trainers.models.tree_attention import TreeAttention
+from trainers.models.head import Head
 
 
 class Scores(NamedTuple):
@@ -82,7 +82,7 @@ class CausalLM(Model):
         tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
         logits = self.stock(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
         everything = (logits.float() / self.temperature).log_softmax(-1)
-        entropy = torch.special.entr(everything.detach().exp()).sum(-1)
+        entropy = -(everything.exp() * everything.clamp(min=-1e4)).sum(-1)  # An impossible token adds 0.
         return Scores(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
 
     def states(self, pack: Pack) -> Tensor:
@@ -109,25 +109,25 @@ class PackedLM(CausalLM):
 
     def __init__(self, stock: Any, temperature: float = 1.0) -> None:
         super().__init__(stock, temperature)
-        self._rule = LogitRule.of(stock.config.get_text_config())
+        self._rule = kernels.LogitRule.of(stock.config.get_text_config())
         stock.get_output_embeddings().__class__ = Head
-        self.demands: frozenset[block_sparse.Demand] = frozenset()  # of its layers, on attention
-        self.attention: Callable[[Tree], Attend] = TreeAttention
+        self.demands: frozenset[kernels.Demand] = frozenset()  # of a pass, on the kernels
 
     def compute_in(self, dtype: torch.dtype) -> None:
         super().compute_in(dtype)
-        if self.demands and dtype != torch.float32 and device_at(self.device).has_triton:
-            self.attention = block_sparse.choose(self.demands, dtype, self.device)
+        kernels.check(self.demands, dtype, self.device)
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
 
     def forward(self, pack: Pack) -> Scores:
-        head, rule = self.stock.get_output_embeddings(), dataclasses.replace(self._rule, temperature=self.temperature)
-        return Scores(*head(self.states(pack), (rule, pack.sources, pack.targets)))
+        rule = dataclasses.replace(self._rule, temperature=self.temperature)
+        targets = kernels.Targets(pack.host_sources, pack.host_targets, self.device)
+        return Scores(*self.stock.get_output_embeddings()(self.states(pack), (rule, targets)))
 
     def states(self, pack: Pack) -> Tensor:
-        return self.hidden(pack.tree.tokens, pack.tree.positions, self.attention(pack.tree))
+        attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
+        return self.hidden(pack.tree.tokens, pack.tree.positions, attend)
 
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""

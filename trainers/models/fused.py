@@ -1,4 +1,4 @@
-"""Llama's norm, gate and rotation, in fewer passes over memory and with less kept for the backward pass.
+"""Puts our kernels in place of Llama's norm, gate and rotation.
 
 Most families copy them. A module gets ours only if its own is the same, and its linear layers are still called as
 modules, so adapters and engines see no difference.
@@ -11,10 +11,11 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from trainers import kernels
 
 ROTATION = "apply_rotary_pos_emb"
 
@@ -44,63 +45,16 @@ def _is_like(module: Any, kind: Any) -> bool:
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:
     weight, eps = module.weight, module.variance_epsilon
-    if weight.dtype != hidden_states.dtype:
+    if weight.dtype != hidden_states.dtype or len(weight) != hidden_states.shape[-1]:
         return type(module).forward(module, hidden_states)
-    if not hidden_states.is_cpu:
-        return F.rms_norm(hidden_states, weight.shape, weight, eps)
-    if torch.is_grad_enabled():
-        return _Norm.apply(hidden_states, weight, eps)
-    return _normalize(hidden_states, weight, eps)[0]
-
-
-def _normalize(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    exact = hidden.float()
-    length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True)
-    scale = torch.addcmul(_constant(eps), length, length, value=1 / len(weight)).rsqrt_()
-    return (exact * scale).to(hidden.dtype).mul_(weight), scale
-
-
-@functools.cache
-def _constant(value: float) -> Tensor:
-    return torch.tensor(value)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        output, scale = _normalize(hidden, weight, eps)
-        ctx.save_for_backward(hidden, weight, scale)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """A CPU has a kernel only for layer norm's. At a mean of 0, that lacks just the term added here."""
-        hidden, weight, scale = ctx.saved_tensors
-        wanted = [True, ctx.needs_input_grad[1], False]
-        hidden_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, hidden, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
-        )
-        term = (grad @ weight).unsqueeze(-1) * scale / len(weight)
-        return hidden_grad.add_(term.to(grad.dtype)), weight_grad, None
+    return kernels.rms_norm(hidden_states, weight, eps)
 
 
 def _gated(module: Any, x: Tensor) -> Tensor:
     gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up))
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        gate_grad = grad * up
-        torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
-        return gate_grad, F.silu(gate).mul_(grad)
+    if gate.dtype != up.dtype or gate.shape != up.shape:
+        return module.down_proj(module.act_fn(gate) * up)
+    return module.down_proj(kernels.gated_silu(gate, up))
 
 
 @functools.cache
@@ -123,35 +77,22 @@ def _rotates_halves(own: Any) -> bool:
     query, key = torch.randn(2, 1, 3, 5, 8, generator=generator)
     cos, sin = torch.randn(2, 1, 5, 8, generator=generator)
     try:
-        pairs = zip(own(query, key, cos, sin), _rotate_both(own, query, key, cos, sin), strict=True)
+        with kernels.surveying():  # No run needs a kernel for these shapes.
+            pairs = zip(own(query, key, cos, sin), _rotate_both(own, query, key, cos, sin), strict=True)
         return all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
     except (TypeError, ValueError, RuntimeError):  # it takes other arguments
         return False
 
 
 def _rotate_both(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-    if more or named or cos.shape[-1] != query.shape[-1] or cos.dtype != query.dtype or cos.requires_grad:
+    """The states are [1, heads, tokens, width], and the angles [1, tokens, width]. Anything else is left to `own`."""
+    is_whole = cos.shape == sin.shape == (1, *query.shape[2:]) == (1, *key.shape[2:]) and len(query) == len(key) == 1
+    is_alike = cos.dtype == sin.dtype == query.dtype == key.dtype
+    if more or named or cos.requires_grad or not (is_whole and is_alike):
         return own(query, key, cos, sin, *more, **named)
-    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
-    cos, (low_sin, high_sin) = cos.unsqueeze(1), sin.unsqueeze(1).chunk(2, -1)
-    return rotate(query, cos, low_sin, high_sin), rotate(key, cos, low_sin, high_sin)
+    cos, sin = cos.squeeze(0), sin.squeeze(0)
+    return _rotate(query, cos, sin), _rotate(key, cos, sin)
 
 
-def _rotate(states: Tensor, cos: Tensor, low_sin: Tensor, high_sin: Tensor, sign: int = 1) -> Tensor:
-    output = states * cos
-    (low, high), (new_low, new_high) = states.chunk(2, -1), output.chunk(2, -1)
-    new_low.addcmul_(high, low_sin, value=-sign)
-    new_high.addcmul_(low, high_sin, value=sign)
-    return output
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, *angles: Tensor) -> Tensor:
-        ctx.save_for_backward(*angles)
-        return _rotate(states, angles[0], angles[1], angles[2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, low_sin, high_sin = ctx.saved_tensors
-        return _rotate(grad, cos, high_sin, low_sin, -1), None, None, None
+def _rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return kernels.rotate(states.squeeze(0).transpose(0, 1), cos, sin).transpose(0, 1).unsqueeze(0)

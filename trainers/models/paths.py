@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainers import kernels
 from trainers.config.errors import brief
 from trainers.data.sample import Sample
 from trainers.models import attention, fused
-from trainers.models.block_sparse import Demand
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.head import Head
 
@@ -22,10 +22,11 @@ TOLERANCE = 2e-3  # on log-probs in fp32, where rounding gives about 1e-5
 def choose_path(stock: Any, temperature: float, longest: int) -> CausalLM:
     """Wrap an fp32 model that will see sequences of up to `longest` tokens."""
     original = stock.config._attn_implementation
-    obstacle = _known_obstacle(stock, longest) or _probe(stock)
+    with kernels.surveying() as demands:
+        obstacle = _known_obstacle(stock, longest) or _probe(stock)
     if obstacle is None:
         model = PackedLM(stock, temperature)
-        model.demands = frozenset(Demand.of(*call) for call in model.survey())
+        model.demands = frozenset(demands)
         return model
     log.warning(f"This model takes the plain path, which is exact but several times slower: {obstacle}.")
     stock.set_attn_implementation(original)

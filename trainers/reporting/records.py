@@ -11,17 +11,20 @@ from typing import Any
 
 import yaml
 
+from trainers import kernels
 from trainers.config.compose import to_dict
 from trainers.config.run_files import write_whole
 from trainers.config.schema import Config
+from trainers.devices import Device
 from trainers.reporting.base import Example, Metrics, Sink
 
 log = logging.getLogger(__name__)
 
 
 class Records(Sink):
-    def __init__(self, folder: Path, resumed: int | None) -> None:
+    def __init__(self, folder: Path, resumed: int | None, device: Device) -> None:
         """Drops what an earlier attempt logged after the checkpoint of step `resumed`."""
+        self._device = device
         self._folder, self._path = folder, folder / "metrics.jsonl"
         self.history: list[Metrics] = []
         if resumed is not None and self._path.exists():
@@ -49,6 +52,7 @@ class Records(Sink):
             "steps": last.pop("step", 0),
             "metrics": _finite(last),
             "start": _finite(first) if first.pop("step", None) == 0 else {},
+            "kernels": kernels.form_name(self._device.place),
             "versions": {"python": platform.python_version(), **versions},
         }
         write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")

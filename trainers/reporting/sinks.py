@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainers.config.errors import CannotLearn, ConfigError
 from trainers.config.schema import Config
+from trainers.devices import Device
 from trainers.ranks.peers import Peers, Stop
 from trainers.reporting.base import Sink
 from trainers.reporting.console import Display
@@ -22,12 +23,12 @@ def require_loggers(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def open_sinks(config: Config, peers: Peers, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
+def open_sinks(config: Config, device: Device, peers: Peers, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
     """The first rank's, which are told how the block has ended. `resumed` is the last step that they are to keep."""
     sinks: list[Sink] = []
     status = "failed"
     try:
-        for sink in _sinks(config, steps, resumed) if peers.is_first else ():
+        for sink in _sinks(config, device, steps, resumed) if peers.is_first else ():
             sinks.append(sink)
         yield sinks
         status = "finished"
@@ -44,8 +45,8 @@ def open_sinks(config: Config, peers: Peers, steps: int, resumed: int | None) ->
                 sink.close(status)
 
 
-def _sinks(config: Config, steps: int, resumed: int | None) -> Iterator[Sink]:
-    yield (records := Records(config.folder, resumed))
+def _sinks(config: Config, device: Device, steps: int, resumed: int | None) -> Iterator[Sink]:
+    yield (records := Records(config.folder, resumed, device))
     yield Display(config.folder, steps, records.history)
     yield Report(config.folder)
     if tensorboard := config.logger.tensorboard:

@@ -1,82 +1,94 @@
-"""Decoding from recorded kernels, since launching them one by one takes an accelerator longer than running them.
+"""Decoding from recorded graphs, since launching a step's kernels takes an accelerator longer than running them.
 
-The model is recorded in the pieces between its attentions, which change shape with every token and run as they are.
+A graph is a whole step, from the embedding to the drawn tokens. It is kept for as long as the weights stay in place.
 """
 
+import functools
+import itertools
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
-from torch import Tensor
 
+from trainers import kernels
 from trainers.config.errors import brief
-from trainers.devices import Recorder, is_out_of_memory
-from trainers.models.attention import Attend, Layer
+from trainers.devices import Device, is_out_of_memory
 from trainers.models.causal_lm import PackedLM
+from trainers.rollout.base import Sampling
+from trainers.rollout.decode import DecodeShape, DecodeState
+from trainers.rollout.kv_cache import KVCache
+from trainers.rollout.scheduler import Batch
 
 log = logging.getLogger(__name__)
 
 FEWEST_ROWS = 8
+ROWS_APART = 32  # Batches are padded to a power of two up to this size, and to a multiple of it beyond.
+FEWEST_BLOCKS = 256  # in a table; a kernel reads only those in use, so a wide table costs just its upload
 TOLERANCE = 0.01  # of the norm; the same kernels should give the same bits
+
+Step = Callable[[], object]
 
 
 class Graphs:
-    """For as long as the model's weights stay where they are."""
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._recorder = device.recorder()
+        self._weights: list[int] = []  # the addresses that the graphs read
+        self._recorded: dict[Hashable, tuple[DecodeState, Step]] = {}
 
-    def __init__(self, model: PackedLM, recorder: Recorder) -> None:
-        self._model, self._recorder = model, recorder
-        self._recordings: dict[int, _Recording] = {}
-        self.has_failed = self.lacks_room = False
+    def follow(self, model: PackedLM) -> None:
+        """Forget the graphs if the weights have moved, as they do when an engine gathers them for each rollout."""
+        weights = [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
+        if self._recorder and weights != self._weights:
+            self._recorded = {}
+            self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
+        self._weights = weights
 
-    def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
-        """As the model's own."""
-        rows = max(FEWEST_ROWS, 1 << (len(tokens) - 1).bit_length())
-        if not (self.has_failed or rows in self._recordings):
-            self._record(rows)
-        return (self._model.hidden if self.has_failed else self._recordings[rows])(tokens, positions, attend)
+    def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
+        """Return a state that can take the batch, and what runs a step on it: a graph, if there can be one."""
+        if self._recorder:
+            shape = self._padded(DecodeShape.of(batch))
+            key = (shape, sampling.temperature, sampling.top_k, sampling.top_p)
+            if key not in self._recorded:
+                state = DecodeState(shape, model.device)
+                if replay := self._record(state, functools.partial(state.step, model, cache, sampling), batch):
+                    self._recorded[key] = state, replay
+                else:
+                    self._recorder, self._recorded = None, {}
+            if key in self._recorded:
+                return self._recorded[key]
+        state = DecodeState(DecodeShape.of(batch), model.device)
+        return state, functools.partial(state.step, model, cache, sampling)
 
-    def _record(self, rows: int) -> None:
-        tokens = torch.arange(rows, device=self._model.device) % 7 + 1
+    def _padded(self, shape: DecodeShape) -> DecodeShape:
+        rows = max(FEWEST_ROWS, _power_of_two(shape.samples))
+        rows = min(rows, -(-shape.samples // ROWS_APART) * ROWS_APART)
+        return DecodeShape(rows, rows, self._device.lookahead, max(FEWEST_BLOCKS, _power_of_two(shape.blocks)))
+
+    def _record(self, state: DecodeState, step: Callable[[], torch.Tensor], batch: Batch) -> Step | None:
+        """Return a replay that agrees with `step` on this batch. Running a batch's first step again does no harm."""
+        assert self._recorder
+        state.load(batch)
+        due = step().float()  # It also has each kernel chosen and compiled, which a recording could not do.
+        if not kernels.can_replay(self._device.place):
+            return None
         try:
-            recording = self._recordings[rows] = _Recording(self._model, rows, self._recorder)
-            due, got = (run(tokens, tokens, _mixing).float() for run in (self._model.hidden, recording))
-            gap = ((got - due).norm() / due.norm()).item()
-            obstacle = None if gap < TOLERANCE else f"their results differ by {gap:.2g}"
-        except Exception as error:  # as where a mixture of experts asks the host which to run
-            obstacle, self.lacks_room = f"recording fails ({brief(error)})", is_out_of_memory(error)
-        if obstacle:
-            log.warning(f"Decoding goes on without graphs, with the same result and slower: {obstacle}.")
-            self.has_failed, self._recordings = True, {}
-
-
-class _Recording:
-    def __init__(self, model: PackedLM, rows: int, recorder: Recorder) -> None:
-        self._tokens, self._positions = torch.zeros(2, rows, dtype=torch.int64, device=model.device)
-        self._pieces: list[tuple[Callable[[], None], Tensor, Tensor, Tensor, Layer, Tensor]] = []
-
-        def pause(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            output = value.new_zeros(*query.shape[:2], value.shape[2])
-            self._pieces.append((recorder.end(), query, key, value, layer, output))
-            recorder.begin()
-            return output
-
-        with recorder.session():
-            model.hidden(self._tokens, self._positions, _mixing)  # libraries set themselves up in a first call
-            recorder.begin()
-            self._hidden = model.hidden(self._tokens, self._positions, pause)
-            self._last = recorder.end()
-
-    def __call__(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
-        count = len(tokens)
-        self._tokens[:count], self._positions[:count] = torch.as_tensor(tokens), torch.as_tensor(positions)
-        for replay, query, key, value, layer, output in self._pieces:
+            state.clear()
+            replay, hidden = self._recorder.record(step)
+            state.load(batch)
             replay()
-            output[:count] = attend(query[:count], key[:count], value[:count], layer)
-        self._last()
-        return self._hidden[:count].clone()
+            rows = len(batch.rows)
+            gap = ((hidden[:rows].float() - due[:rows]).norm() / due[:rows].norm()).item()
+            if gap < TOLERANCE:
+                return replay
+            obstacle = f"their results differ by {gap:.2g}"
+        except Exception as error:  # as where a mixture of experts asks the host which to run
+            if is_out_of_memory(error):
+                raise
+            obstacle = f"recording fails ({brief(error)})"
+        log.warning(f"Decoding goes on without graphs, with the same result and slower: {obstacle}.")
+        return None
 
 
-def _mixing(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-    """Stands in for attention. It needs no cache, and depends on all its inputs."""
-    return (value + key[..., :1]).mean(1, keepdim=True) * query[..., :1].sigmoid()
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from trainers.config.errors import ConfigError
 from trainers.models.causal_lm import CausalLM
 from trainers.rollout.base import Claims, Request, Response, Sampling
-from trainers.rollout.draw import Dice, draw
+from trainers.rollout.draw import Dice, draw, require_finite
 
 
 def generate(
@@ -30,10 +30,12 @@ def generate(
 
 def _group(model: CausalLM, request: Request, sampling: Sampling, on_progress: Callable[[], None]) -> list[Response]:
     dice = [Dice(request, sample) for sample in range(sampling.samples)]
+    rows = torch.arange(len(dice), device=model.device)
     drawn: list[tuple[Tensor, Tensor]] = []
 
     def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-        drawn.append(draw(logits.float(), range(len(dice)), dice, sampling))
+        uniforms = torch.from_numpy(np.concatenate([die.numbers(len(drawn), 1) for die in dice])).to(model.device)
+        drawn.append(draw(logits.float(), rows, uniforms, sampling))
         on_progress()
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
 
@@ -52,5 +54,5 @@ def _group(model: CausalLM, request: Request, sampling: Sampling, on_progress: C
     for ids, scores in zip(tokens.astype(np.int32), log_probs, strict=True):
         ends = np.flatnonzero(np.isin(ids, stops))
         length = ends[0] + 1 if len(ends) else len(ids)
-        responses.append(Response(ids[:length], scores[:length], truncated=not len(ends)))
+        responses.append(Response(ids[:length], require_finite(scores[:length]), truncated=not len(ends)))
     return responses

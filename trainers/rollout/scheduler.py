@@ -1,23 +1,25 @@
-"""Which rows are decoded now. Finished rows leave, waiting ones enter, and a full cache sets some aside."""
+"""Which rows run next. Finished rows leave, waiting ones enter, and a full cache sets some aside."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainers.kernels import BLOCK
 from trainers.rollout.base import Request, Response, Sampling
-from trainers.rollout.draw import Dice
-from trainers.rollout.kv_cache import Lease, blocks_for
+from trainers.rollout.draw import Dice, require_finite
+from trainers.rollout.kv_cache import BlockPool, blocks_for
 
 REFILL_BELOW = 0.75  # of the limits; a prefill costs a pass over the weights, so rows enter in waves
+
+Draws = tuple[list[int], list[float]]  # one sample's tokens and log-probs, from the steps of a batch
 
 
 @dataclass(eq=False)
 class Group:
     index: int
     prompt_ids: np.ndarray
-    lease: Lease
     responses: dict[int, Response] = field(default_factory=dict)
 
 
@@ -29,17 +31,35 @@ class Row:
     dice: list[Dice]
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    lease: Lease = field(default_factory=Lease)
+    blocks: list[int] = field(default_factory=list)  # While it runs, they hold all but its last token.
     replies: tuple[range, ...] = ()  # where an environment's tokens are
     pending: deque[int] = field(default_factory=deque)  # of its reply; they go through the cache one by one
 
-    def fork(self, dice: list[Dice]) -> "Row":
-        lease = Lease(self.lease.tokens, self.lease.blocks)
-        return Row(self.group, dice, [*self.tokens], [*self.log_probs], lease, self.replies)
+    @property
+    def length(self) -> int:
+        return len(self.group.prompt_ids) + len(self.tokens)
 
     def turns(self) -> list[list[int]]:
         starts, stops = [0, *(reply.stop for reply in self.replies)], [*(reply.start for reply in self.replies), None]
         return [self.tokens[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What the device does before the host looks again: one prefill, or some steps of decoding."""
+
+    rows: list[Row]
+    is_prefill: bool
+    steps: int = 1
+    copies: Sequence[tuple[int, int]] = ()  # of blocks, to be made first
+
+    def owners(self) -> np.ndarray:
+        """Return each sample's row."""
+        return np.repeat(np.arange(len(self.rows)), [len(row.dice) for row in self.rows])
+
+    def uniforms(self) -> np.ndarray:
+        """Return the samples' random numbers, as [steps, samples, 2]."""
+        return np.stack([die.numbers(len(row.tokens), self.steps) for row in self.rows for die in row.dice], axis=1)
 
 
 class Scheduler:
@@ -50,102 +70,138 @@ class Scheduler:
         take: Callable[[], int | None],
         blocks: int,
         sequences: int,
+        lookahead: int,
     ) -> None:
-        """`take` claims the index of a request, and is called only when there is room for more."""
-        self._requests, self._take = requests, take
-        self._sampling, self._blocks, self._sequences = sampling, blocks, sequences
+        """`take` claims the index of a request, and is called only when there is room for more.
+
+        A batch has up to `lookahead` steps. Only with 1 can the host see when samples part, and let them share a row.
+        """
+        self._requests = requests
+        self._sampling = sampling
+        self._take = take
+        self._pool = BlockPool(blocks)
+        self._sequences = sequences
+        self._lookahead = lookahead
         self._running: list[Row] = []
         self._waiting: deque[Row] = deque()
 
-    def schedule(self) -> tuple[list[Row], list[Row]]:
-        """The rows to decode, and those to prefill. Together they fit the cache. With none, all is done."""
-        groups = {row.group for row in self._running}
-        while len(self._running) > 1 and _held(self._running) > self._blocks:
-            row = self._running.pop()
-            row.lease = Lease(row.lease.tokens)
-            self._waiting.appendleft(row)
-        for group in groups - {row.group for row in self._running}:
-            group.lease = Lease(group.lease.tokens)
-        return self._running, self._admit()
+    def schedule(self) -> Batch | None:
+        """Return the next batch, whose rows have the blocks that it needs. With None, all is done."""
+        if entering := self._admit():
+            return Batch(entering, is_prefill=True)
+        if not self._running:
+            return None
+        # No row may run past the limit, where a model may have no position left.
+        steps = min(self._lookahead, self._sampling.max_new_tokens - max(len(row.tokens) for row in self._running))
+        rows: list[Row] = []
+        copies: list[tuple[int, int]] = []
+        queue, self._running = deque(self._running), []
+        while queue:
+            row = queue[0]
+            needed = self._pool.reserve(row.blocks, row.length - 1, row.length - 1 + steps)
+            if needed is None:
+                self._set_aside(queue.pop())
+            else:
+                rows.append(queue.popleft())
+                copies += needed
+        return Batch(rows, is_prefill=False, steps=steps, copies=copies)
 
-    def advance(self, rows: Sequence[Row], drawn: Iterable[tuple[int, float]]) -> list[Group]:
-        """Give each sample of `rows` its drawn token and log-prob. Returns the groups that this finishes."""
-        draws = iter(drawn)
+    def advance(self, batch: Batch, tokens: np.ndarray, log_probs: np.ndarray) -> list[Group]:
+        """Give the batch's samples what they have drawn, as [steps, samples]. Returns the groups that this finishes."""
+        draws = zip(tokens.T.tolist(), log_probs.T.tolist(), strict=True)
         finished = []
-        self._running = []
-        for row in rows:
-            branches: dict[tuple[int, float], list[Dice]] = {}
-            for die in row.dice:
-                branches.setdefault(next(draws), []).append(die)
-            if is_reply := bool(row.pending):
-                branches = {(row.pending.popleft(), 0.0): row.dice}
-            for (token, log_prob), dice in branches.items():
-                branch = row if len(branches) == 1 else row.fork(dice)
-                branch.tokens.append(token)
-                branch.log_probs.append(log_prob)
-                branch.lease.tokens += 1
-                if is_reply or not self._finish(branch):
+        for row in batch.rows:
+            for branch, (ids, scores) in self._branches(row, [next(draws) for _ in row.dice]):
+                response = self._extend(branch, ids, scores)
+                if response is None:
                     self._running.append(branch)
-                elif len(row.group.responses) == self._sampling.samples:
+                    continue
+                self._pool.release(branch.blocks)
+                row.group.responses.update((die.index, response) for die in branch.dice)
+                if len(row.group.responses) == self._sampling.samples:
                     finished.append(row.group)
-        for group in {row.group for row in rows} - {row.group for row in self._running}:
-            group.lease = Lease(group.lease.tokens)
         return finished
 
-    def _finish(self, row: Row) -> bool:
+    def _branches(self, row: Row, draws: list[Draws]) -> list[tuple[Row, Draws]]:
+        """Split a row where its samples have drawn different tokens."""
+        alike: dict[int, list[int]] = {}
+        for place, (ids, _) in enumerate(draws):
+            alike.setdefault(ids[0] if self._lookahead == 1 else place, []).append(place)
+        if len(alike) == 1 or row.pending:
+            return [(row, draws[0])]
+        branches = []
+        for places in alike.values():
+            dice = [row.dice[place] for place in places]
+            branch = Row(row.group, dice, [*row.tokens], [*row.log_probs], self._pool.share(row.blocks), row.replies)
+            branches.append((branch, draws[places[0]]))
+        self._pool.release(row.blocks)
+        return branches
+
+    def _extend(self, row: Row, ids: list[int], log_probs: list[float]) -> Response | None:
+        """Append tokens up to the end of the model's turn, and drop any that the device has drawn beyond it."""
+        for token, log_prob in zip(ids, log_probs, strict=True):
+            if row.pending:
+                row.tokens.append(row.pending.popleft())
+                row.log_probs.append(0.0)
+                continue
+            row.tokens.append(token)
+            row.log_probs.append(log_prob)
+            if token in self._sampling.stop_ids or len(row.tokens) == self._sampling.max_new_tokens:
+                return self._end_turn(row)
+        return None
+
+    def _end_turn(self, row: Row) -> Response | None:
+        """Return the row's response, unless an environment has a reply for it."""
         has_stopped = row.tokens[-1] in self._sampling.stop_ids
-        if not has_stopped and len(row.tokens) < self._sampling.max_new_tokens:
-            return False
         answer = self._requests[row.group.index].reply
         if has_stopped and answer and (reply := answer(row.turns())):
             if len(row.tokens) + len(reply) < self._sampling.max_new_tokens:
                 row.replies += (range(len(row.tokens), len(row.tokens) + len(reply)),)
                 row.pending.extend(reply)
-                return False
+                return None
             has_stopped = False  # it had more to say, and no room
         is_own = ~np.isin(np.arange(len(row.tokens)), [i for one in row.replies for i in one]) if row.replies else None
         ids, log_probs = np.array(row.tokens, dtype=np.int32), np.array(row.log_probs, dtype=np.float32)
-        for die in row.dice:
-            row.group.responses[die.index] = Response(ids, log_probs, not has_stopped, is_own)
-        return True
+        return Response(ids, require_finite(log_probs), not has_stopped, is_own)
+
+    def _set_aside(self, row: Row) -> None:
+        """Free a row's blocks. It is prefilled again when there is room."""
+        self._pool.release(row.blocks)
+        row.blocks = []
+        self._waiting.appendleft(row)
 
     def _admit(self) -> list[Row]:
-        groups = {row.group for row in self._running}
-        blocks = sum(len(group.lease.blocks) for group in groups) + sum(map(_expected, self._running))
+        """Give waiting rows their blocks, while each sample could also take one more."""
+        pool = self._pool
         sequences = sum(len(row.dice) for row in self._running)
-        if blocks > REFILL_BELOW * self._blocks or sequences > REFILL_BELOW * self._sequences:
+        taken = pool.capacity - pool.free + sequences
+        if taken > REFILL_BELOW * pool.capacity or sequences > REFILL_BELOW * self._sequences:
             return []
+        siblings = {row.group: row for row in self._running}
         entering: list[Row] = []
-        while self._waiting or (self._has_room(blocks, sequences) and self._claim()):
+        while self._waiting or (self._has_room(sequences) and self._claim()):
             row = self._waiting[0]
-            blocks += _expected(row) + (row.group not in groups) * blocks_for(row.group.lease.tokens)
+            # The blocks that the prompt fills are held once for its group.
+            shared = siblings[row.group].blocks[: len(row.group.prompt_ids) // BLOCK] if row.group in siblings else []
+            missing = blocks_for(row.length) - len(shared)
             sequences += len(row.dice)
-            if (blocks > self._blocks or sequences > self._sequences) and (entering or self._running):
+            if siblings and (missing + sequences > pool.free or sequences > self._sequences):
                 break
-            groups.add(row.group)
+            row.blocks = pool.share(shared) + pool.allocate(missing)
+            siblings[row.group] = row
             entering.append(self._waiting.popleft())
         return entering
 
-    def _has_room(self, blocks: int, sequences: int) -> bool:
+    def _has_room(self, sequences: int) -> bool:
         """For a further group. One that is claimed and then waits here could have been sampled elsewhere."""
-        wanted = min(self._sampling.samples, self._sequences)
-        return not sequences or (sequences + wanted <= self._sequences and blocks + wanted < self._blocks)
+        wanted = sequences + min(self._sampling.samples, self._sequences)
+        return not sequences or (wanted <= self._sequences and wanted < self._pool.free)
 
     def _claim(self) -> bool:
         if (index := self._take()) is None:
             return False
         request, size = self._requests[index], self._sequences
-        group = Group(index, request.prompt_ids, Lease(len(request.prompt_ids)))
+        group = Group(index, request.prompt_ids)
         dice = [Dice(request, sample) for sample in range(self._sampling.samples)]
         self._waiting.extend(Row(group, dice[start : start + size]) for start in range(0, len(dice), size))
         return True
-
-
-def _held(rows: Sequence[Row]) -> int:
-    leases = {row.group.lease for row in rows} | {row.lease for row in rows}
-    return sum(blocks_for(lease.tokens) for lease in leases)
-
-
-def _expected(row: Row) -> int:
-    """The blocks that a row needs once its samples have parted and taken another token."""
-    return len(row.dice) * blocks_for(row.lease.tokens + 1)

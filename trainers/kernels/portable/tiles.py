@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from trainers.data.tree import Tree
-from trainers.models.attention import Reach, as_bias
+from trainers.kernels.arguments import Reach
 
 MERGED_QUERIES = 128  # short branches share a tile up to this size, to save calls
 
 
 @dataclass(frozen=True)
 class Tile:
-    queries: slice
+    queries: int  # how many; they follow those of the tile before
     keys: Tensor
-    bias: Tensor | None  # for the last of its keys, since every query reads the others; None if simply causal
+    allowed: Tensor | None  # [queries, keys]; None if simply causal
 
 
-def cut(tree: Tree, reach: Reach, size: int, like: Tensor, for_sdpa: bool) -> Iterator[Tile]:
-    """Tiles of up to `size` queries. `for_sdpa`, biases are whole, and so is a branch that is simply causal."""
+def cut(tree: Tree, reach: Reach, size: int, device: torch.device, may_be_causal: bool) -> Iterator[Tile]:
+    """Yield tiles of up to `size` queries. If it `may_be_causal`, a branch that needs no other mask stays whole."""
     positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
     first = reach.first(positions)
 
@@ -35,15 +35,13 @@ def cut(tree: Tree, reach: Reach, size: int, like: Tensor, for_sdpa: bool) -> It
         before = int(positions[start])
         # The causal kernel needs no mask and skips half its work, which pays for some idle queries.
         is_worth_it = before == 0 or stop - start > max(size, before // 3)
-        if for_sdpa and is_chain and is_worth_it and first[stop - 1] == 0:
-            yield Tile(slice(start, stop), read_by(start, stop).to(like.device), None)
+        if may_be_causal and is_chain and is_worth_it and first[stop - 1] == 0:
+            yield Tile(stop - start, read_by(start, stop).to(device), None)
             continue
         for query in torch.arange(start, stop)[:, None].tensor_split(-(-(stop - start) // size)):
-            queries = slice(int(query[0]), int(query[-1]) + 1)
-            read = read_by(queries.start, queries.stop)
+            read = read_by(int(query[0]), int(query[-1]) + 1)
             allowed = (read <= query) & (query < ends[read]) & (positions[read] >= first[query])
-            open_to_all = 0 if for_sdpa else int(allowed.all(0).cumprod(0).sum())
-            yield Tile(queries, read.to(like.device), as_bias(allowed[:, open_to_all:].to(like.device), like.dtype))
+            yield Tile(len(query), read.to(device), allowed.to(device))
 
 
 def _spans(tree: Tree) -> Iterator[tuple[int, int, bool]]:

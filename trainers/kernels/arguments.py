@@ -1,0 +1,157 @@
+"""What the operations take besides plain tensors. Every form reads these in the same way."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainers.data.tree import Tree
+
+T = TypeVar("T")
+
+BLOCK = 32  # tokens in a block of the KV cache
+BUCKET = 256  # tokens of the vocabulary in one step of a draw's first search
+
+
+class Reach(NamedTuple):
+    """How far back a layer looks."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def first(self, positions: Tensor) -> Tensor:
+        """Return the earliest position that a query at each of `positions` may read."""
+        if self.window:
+            return (positions - self.window + 1).clamp(min=0)
+        if self.chunk:
+            return positions - positions % self.chunk
+        return torch.zeros_like(positions)
+
+
+class Layer(NamedTuple):
+    """What a layer asks of attention."""
+
+    scale: float
+    reach: Reach
+    softcap: float | None
+    sinks: Tensor | None  # a logit for each head, which takes weight and has no value
+
+
+class TreeMask:
+    """Which tokens of a pack see each other. One mask serves all layers of a pass.
+
+    Query i reads key j if j <= i < ends[j] and positions[j] >= first[i].
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.tree = tree
+        self.device = device
+        self._plans: dict[Hashable, Any] = {}
+
+    def bounds(self, reach: Reach) -> Tensor:
+        """Return `ends`, `positions` and `first` as the rows of one int32 tensor on the device."""
+
+        def upload() -> Tensor:
+            positions = torch.from_numpy(self.tree.positions)
+            rows = [torch.from_numpy(self.tree.ends), positions, reach.first(positions)]
+            return torch.stack(rows).to(self.device, torch.int32)
+
+        return self.plan(("bounds", reach), upload)
+
+    def plan(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` works out from the tree. Only the first layer that asks for `key` calls it."""
+        if key not in self._plans:
+            self._plans[key] = make()
+        return self._plans[key]
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values, in blocks. Keys are transposed, so that a block's scores lie along a vector."""
+
+    keys: Tensor  # [blocks, heads, width, BLOCK]
+    values: Tensor  # [blocks, heads, BLOCK, width]
+    # The addresses of the two, as int64 on the device. Native forms find them here and not in their own arguments,
+    # so that a recorded graph also serves the next rollout's cache.
+    addresses: Tensor
+
+    @classmethod
+    def allocate(cls, blocks: int, key: Tensor, value: Tensor, addresses: Tensor) -> "LayerCache":
+        """Make a cache for keys and values like these, [tokens, heads, width], and note its place in `addresses`."""
+        # Zeros, because the portable form multiplies unused slots by their zero weights.
+        keys = key.new_zeros(blocks, key.shape[1], key.shape[2], BLOCK)
+        values = value.new_zeros(blocks, value.shape[1], BLOCK, value.shape[2])
+        addresses.copy_(torch.tensor([keys.data_ptr(), values.data_ptr()]))
+        return cls(keys, values, addresses)
+
+    def write(self, blocks: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store each token's key and value, [tokens, heads, width], at its offset in its block."""
+        self.keys[blocks, :, :, offsets] = key
+        self.values[blocks, :, offsets] = value
+
+    def copy_blocks(self, sources: Tensor, places: Tensor) -> None:
+        for store in (self.keys, self.values):
+            store.index_copy_(0, places, store.index_select(0, sources))
+
+
+class BlockTables(NamedTuple):
+    """Where the sequences that are being decoded lie in the cache. Position p is in block `blocks[row, p // BLOCK]`."""
+
+    blocks: Tensor  # [rows, most blocks], int64; the entries past a row's last block name any valid one
+    positions: Tensor  # [rows], int64: of each row's newest token
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to the output of its head, and the temperature after that."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitRule":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        """Return the logits, in fp32."""
+        logits = raw.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        logits = soft_cap(logits, self.softcap)
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        return logits
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """Return the rule's derivative where it gave these logits."""
+        linear = self.scale / self.temperature
+        if not self.softcap:
+            return linear
+        return linear * (1 - (logits * (self.temperature / self.softcap)) ** 2)
+
+
+class AdamTensors(NamedTuple):
+    """One parameter's part in a step of AdamW."""
+
+    master: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    step: Tensor  # the count so far, as torch's optimizer keeps it
+    copy: Tensor | None  # what the model computes with, if that is not the master
+
+
+class AdamSettings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    grad_factor: float  # clips the gradient, and undoes the loss's scale
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(scores / cap) * cap if cap else scores

@@ -1,0 +1,152 @@
+"""Each operation on random inputs of a given shape, so that a native form can be compared with the portable one.
+
+A trial takes a form, a source of inputs, and the shape. It returns all that the operation gives, gradients too. The
+counts of tokens are small and divide into no tile evenly, and the other sizes are the run's own.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers.data.tree import Tree
+from trainers.kernels.arguments import (
+    BLOCK,
+    AdamSettings,
+    AdamTensors,
+    BlockTables,
+    Layer,
+    LayerCache,
+    LogitRule,
+    Reach,
+    TreeMask,
+)
+from trainers.kernels.portable import Portable
+
+Trial = Callable[..., list[Tensor]]
+
+TOKENS = 19
+LONGEST_REACH = 45  # A real window is longer than a trial's sequences, and would hide nothing.
+MOST_OUTPUTS = 1024  # of a linear layer, and what is left over of its own
+
+
+class Inputs:
+    """Seeded tensors whose numbers `rounded_to` can hold, so that forms in two precisions get the same ones."""
+
+    def __init__(self, rounded_to: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+        self._rounded_to = rounded_to
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        numbers = torch.randn(shape, generator=self._generator) * std
+        return numbers.to(self._rounded_to).to(self.device, self.dtype)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """These are always in fp32."""
+        return torch.rand(shape, generator=self._generator).to(self.device)
+
+    def with_gradients(self, output: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [output, *torch.autograd.grad(output, inputs, self.normal(*output.shape))]
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    width: int
+    value_width: int
+    reach: Reach
+    softcap: float | None
+    has_sinks: bool
+
+    @classmethod
+    def of(cls, query: Tensor, value: Tensor, layer: Layer) -> "AttentionShape":
+        _, heads, width = query.shape
+        _, kv_heads, value_width = value.shape
+        return cls(heads, kv_heads, width, value_width, layer.reach, layer.softcap, layer.sinks is not None)
+
+    def states(self, inputs: Inputs, tokens: int) -> list[Tensor]:
+        """Return a query, a key and a value."""
+        sizes = [(self.heads, self.width), (self.kv_heads, self.width), (self.kv_heads, self.value_width)]
+        return [inputs.normal(tokens, *size) for size in sizes]
+
+    def layer(self, inputs: Inputs) -> Layer:
+        reach = Reach(*(length and min(length, LONGEST_REACH) for length in self.reach))
+        sinks = inputs.normal(self.heads) if self.has_sinks else None
+        return Layer(2 * self.width**-0.5, reach, self.softcap, sinks)
+
+
+def rms_norm(form: Portable, inputs: Inputs, width: int) -> list[Tensor]:
+    hidden = inputs.normal(1, TOKENS, width).requires_grad_()
+    weight = inputs.normal(width).requires_grad_()
+    return inputs.with_gradients(form.rms_norm(hidden, weight, 0.01), hidden, weight)
+
+
+def gated_silu(form: Portable, inputs: Inputs) -> list[Tensor]:
+    gate = inputs.normal(TOKENS, 1021, std=3).requires_grad_()
+    up = inputs.normal(TOKENS, 1021).requires_grad_()
+    return inputs.with_gradients(form.gated_silu(gate, up), gate, up)
+
+
+def rotate(form: Portable, inputs: Inputs, heads: int, width: int) -> list[Tensor]:
+    states = inputs.normal(TOKENS, heads, width).requires_grad_()
+    cos, sin = inputs.normal(2, TOKENS, width)
+    return inputs.with_gradients(form.rotate(states, cos.clone(), sin.clone()), states)
+
+
+def pack_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
+    # A prompt with three responses, and a sequence that shares nothing.
+    group = [np.append(np.zeros(50), np.full(length, length)) for length in (1, 20, 90)]
+    tree = Tree.of([*group, np.ones(9)])
+    layer = shape.layer(inputs)
+    query, key, value = shape.states(inputs, len(tree.tokens))
+    trained = [tensor.requires_grad_() for tensor in (query, key, value, layer.sinks) if tensor is not None]
+    output = form.pack_attention(query, key, value, layer, TreeMask(tree, inputs.device))
+    return inputs.with_gradients(output, *trained)
+
+
+def decode_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
+    # The last two rows share a prompt, and no row's blocks are in order.
+    tables = [[3], [7], [9, 1], [4, 2, 8], [4, 2, 14, 13, 12, 11, 10, 6, 5, 15]]
+    positions = [0, BLOCK - 1, BLOCK, 2 * BLOCK + 7, 9 * BLOCK + 20]
+    blocks = torch.tensor([table + [0] * (len(tables[-1]) - len(table)) for table in tables], device=inputs.device)
+    query, key, value = shape.states(inputs, len(tables))
+    cache = LayerCache.allocate(16, key, value, torch.zeros(2, dtype=torch.int64, device=inputs.device))
+    for store in (cache.keys, cache.values):
+        store.copy_(inputs.normal(*store.shape))
+    where = BlockTables(blocks, torch.tensor(positions, device=inputs.device))
+    return [form.decode_attention(query, key, value, shape.layer(inputs), cache, where), cache.keys, cache.values]
+
+
+def linear(form: Portable, inputs: Inputs, outputs: int, width: int, has_bias: bool) -> list[Tensor]:
+    outputs = min(outputs, MOST_OUTPUTS + outputs % MOST_OUTPUTS)
+    weight = inputs.normal(outputs, width, std=width**-0.5)
+    bias = inputs.normal(outputs) if has_bias else None
+    return [form.linear(inputs.normal(1, rows, width), weight, bias) for rows in (1, 37)]
+
+
+def softmax(form: Portable, inputs: Inputs, vocabulary: int, softcap: float | None) -> list[Tensor]:
+    rule = LogitRule(scale=0.9, softcap=softcap, temperature=0.7)
+    raw = inputs.normal(3, vocabulary, std=3)
+    total, entropy = form.softmax_statistics(raw, rule)
+    terms = torch.cat([total[None], inputs.uniform(2, 3)])
+    return [total, entropy, form.softmax_gradient_(raw, rule, terms)]
+
+
+def draw(form: Portable, inputs: Inputs, vocabulary: int, is_greedy: bool, has_floors: bool) -> list[Tensor]:
+    logits = inputs.normal(3, vocabulary, std=3)
+    rows = torch.tensor([0, 0, 0, 1, 2, 2, 2], device=inputs.device)
+    floors = logits.amax(-1) - 2 if has_floors else None
+    return list(form.draw(logits, rows, inputs.uniform(len(rows), 2), 0.0 if is_greedy else 1.3, floors))
+
+
+def adamw(form: Portable, inputs: Inputs) -> list[Tensor]:
+    master, grad, exp_avg, exp_avg_sq = (inputs.uniform(TOKENS, 1021) for _ in range(4))
+    copy = None if inputs.dtype == torch.float32 else torch.empty_like(master, dtype=inputs.dtype)
+    step = torch.full((), 2.0, device=inputs.device)
+    settings = AdamSettings(lr=0.5, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.3, grad_factor=-0.6)
+    form.adamw([AdamTensors(master, grad, exp_avg, exp_avg_sq, step, copy)], settings)
+    return [master, exp_avg, exp_avg_sq, step, master if copy is None else copy]
