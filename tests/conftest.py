@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
+from trainers import kernels
 from trainers.config.arguments import VARIABLES
 
 
@@ -26,6 +27,18 @@ def pytest_collection_modifyitems(items):
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def native_kernels(caches):
+    """Outside a run, a kernel that fails its trial fails the test, and no test inherits another's choice."""
+    kernels.start("native", runs.CPU.place)
+
+
+@pytest.fixture(params=["native", "portable"])
+def form(request):
+    kernels.start(request.param, runs.CPU.place)
+    return request.param
 
 
 @pytest.fixture(scope="session")

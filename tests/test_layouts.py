@@ -41,7 +41,7 @@ CASES = {
 LAYOUTS = {
     "1 rank, small packs": (1, ["train.micro_tokens=48"]),
     "1 rank, least budgets": (1, ["train.micro_tokens=1", "rollout.kv_tokens=1", "rollout.max_sequences=3"]),
-    "2 ranks": (2, []),
+    "2 ranks, portable kernels": (2, ["hw.kernels=portable"]),
     "3 ranks, small budgets": (3, ["train.micro_tokens=20", "rollout.kv_tokens=96"]),
 }
 

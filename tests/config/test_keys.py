@@ -96,6 +96,7 @@ ELSEWHERE = {
     "rewards/test_other_tools": "reward.url",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",
+    "kernels/test_choice": "hw.kernels",
     "test_faults": "hw.timeout_minutes launcher.max_restarts",
 }
 # What a group's option, or the command's first word, sets to choose a part. A part's weight is a key of reward.parts.

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import runs, tiny
+from trainers import kernels
 from trainers.data.sample import Sample
 from trainers.kernels import head
 from trainers.models import paths
@@ -52,13 +53,18 @@ def gradients(stock):
 def assert_equals_stock(model, stock, samples, budget):
     expected = run_stock(stock, samples, model.temperature)
     torch.testing.assert_close(run_ours(model, samples, budget), expected, atol=5e-5, rtol=0)
+    assert_same_gradients(model.stock, stock)
+
+
+def assert_same_gradients(ours, stock):
     scale = max(gradient.abs().max().item() for gradient in gradients(stock).values())
-    torch.testing.assert_close(gradients(model.stock), gradients(stock), atol=2e-5 * scale, rtol=0)
+    torch.testing.assert_close(gradients(ours), gradients(stock), atol=2e-5 * scale, rtol=0)
 
 
-@pytest.mark.parametrize("budget", [1, 40, 4096])
+@pytest.mark.parametrize(("form", "budget"), [("native", 1), ("native", 40), ("native", 4096), ("portable", 4096)])
 @pytest.mark.parametrize("case", tiny.FAST)
-def test_log_probs_and_gradients_equal_the_stock_models(case, budget):
+def test_log_probs_and_gradients_equal_the_stock_models(case, form, budget):
+    kernels.start(form, runs.CPU.place)
     stock = tiny.model(case)
     model = choose_path(copy.deepcopy(stock), 0.7, 64)
     assert type(model) is PackedLM
@@ -66,7 +72,7 @@ def test_log_probs_and_gradients_equal_the_stock_models(case, budget):
 
 
 @pytest.mark.parametrize("case", ["llama", "mistral_window", "gemma2_soft_caps"])
-def test_sequences_that_span_many_tiles(case):
+def test_sequences_that_span_many_tiles(case, form):
     stock = tiny.model(case)
     samples = make_samples(prompt_lengths=(300, 3), response_lengths=(2, 140, 1100))
     assert_equals_stock(choose_path(copy.deepcopy(stock), 1.0, 2048), stock, samples, 8192)
@@ -74,7 +80,7 @@ def test_sequences_that_span_many_tiles(case):
 
 @pytest.mark.parametrize("case", ["phi_head_bias", "gemma2_soft_caps"])
 @pytest.mark.parametrize("kept", [0, 40_000, 2**26], ids=["none kept", "some kept", "all kept"])
-def test_a_vocabulary_of_many_slices(case, kept, monkeypatch):
+def test_a_vocabulary_of_many_slices(case, kept, form, monkeypatch):
     monkeypatch.setattr(head, "KEPT_LOGITS", kept)
     monkeypatch.setattr(head, "CPU_LOGITS", 1)
     stock, samples = tiny.model(case, vocab_size=1000), make_samples(vocabulary=1000)
@@ -83,11 +89,16 @@ def test_a_vocabulary_of_many_slices(case, kept, monkeypatch):
 
     (pack,) = model.split(samples[2:3], 4096)
     logits = stock(torch.from_numpy(samples[2].inputs)[None]).logits[0, pack.sources] / 0.7
-    torch.testing.assert_close(model(pack).entropy, torch.distributions.Categorical(logits=logits).entropy().detach())
+    entropies = [model(pack).entropy, torch.distributions.Categorical(logits=logits).entropy()]
+    torch.testing.assert_close(*entropies)
+    for one, entropy in zip((model.stock, stock), entropies, strict=True):
+        one.zero_grad()
+        (entropy * pack.values("weight")).sum().backward()
+    assert_same_gradients(model.stock, stock)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2", "gpt_oss_sinks", "mamba"])
-def test_gradient_checkpointing_saves_less_and_changes_nothing(case):
+def test_gradient_checkpointing_saves_less_and_changes_nothing(case, form):
     def saved_bytes(model):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
@@ -104,8 +115,9 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(case):
 
 
 @pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks"])
-def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case):
-    exact, samples = tiny.model(case), make_samples()
+def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case, form):
+    # Every token takes all experts. Where rounding changes a router's choice, that one token decides the comparison.
+    exact, samples = tiny.model(case, num_experts_per_tok=4), make_samples()
     rounded, model = copy.deepcopy(exact).bfloat16(), choose_path(copy.deepcopy(exact), 1.0, 64).bfloat16()
     expected = run_stock(exact, samples, 1.0)
     errors = [(got - expected).abs().mean() for got in (run_ours(model, samples, 4096), run_stock(rounded, samples, 1))]

@@ -6,6 +6,7 @@ import torch
 
 from tests.support import runs, tiny
 from trainers.config.errors import RunError
+from trainers.devices.cpu import Cpu
 from trainers.rollout.builtin import BuiltinSampler
 
 ENVIRONMENT = """
@@ -54,6 +55,12 @@ def test_the_cache_is_kept_across_turns_and_budgets_change_nothing(words, tmp_pa
     monkeypatch.setattr(BuiltinSampler, "_prefill", prefill)
     runs.assert_same(small, runs.here(tmp_path / "run", *words))
     assert prefilled == [0, 0, 0]
+
+
+def test_replies_are_the_same_when_many_tokens_are_decoded_between_looks(words, tmp_path, monkeypatch):
+    expected = runs.here(tmp_path / "one", *words)
+    monkeypatch.setattr(Cpu, "lookahead", 5)
+    runs.assert_same(runs.here(tmp_path / "many", *words), expected)
 
 
 def test_an_environment_that_fails_stops_the_run_and_names_the_row(words, tmp_path):

@@ -7,11 +7,16 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
+from trainers.config.errors import RunError
 from trainers.config.schema import Config, RolloutConfig, TrainConfig
+from trainers.devices.cpu import Cpu
+from trainers.kernels import BLOCK
 from trainers.models.paths import choose_path
 from trainers.rollout.base import Claims, Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.draw import Dice, draw
+from trainers.rollout.kv_cache import SCRATCH_BLOCK, blocks_for
+from trainers.rollout.scheduler import Scheduler
 
 STOPS = frozenset({tiny.EOS})
 
@@ -85,6 +90,62 @@ def test_budgets_do_not_change_the_samples(case, budgets):
     assert tokens(sample(model, requests(), sampling, **budgets)) == tokens(sample(model, requests(), sampling))
 
 
+@pytest.mark.parametrize("budgets", [{}, {"kv_tokens": 1}, {"kv_tokens": 300}, {"max_sequences": 7}], ids=str)
+def test_decoding_many_tokens_between_looks_draws_the_same_and_stays_within_the_context(budgets, monkeypatch):
+    model = choose_path(tiny.model("gpt2", max_position_embeddings=64 + 37), 1.0, 256)
+    expected = sample(model, requests(), Sampling(5, 37, STOPS))
+    monkeypatch.setattr(Cpu, "lookahead", 16)
+    groups = sample(model, requests(), Sampling(5, 37, STOPS), **budgets)
+    assert tokens(groups) == tokens(expected) and any(response.truncated for response in groups[2])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_scheduler_gives_each_row_its_own_past_and_frees_every_block(seed):
+    """The cache holds tokens in place of keys, so a row must find its own sequence in its blocks."""
+    random = np.random.default_rng(seed)
+    asked = requests(random.integers(1, 100, size=5))
+    sampling = Sampling(int(random.integers(1, 7)), int(random.integers(1, 90)), STOPS)
+    capacity = blocks_for(100 + sampling.max_new_tokens) + int(random.integers(20))
+    order = iter(range(len(asked)))
+    sequences, lookahead = int(random.integers(1, 20)), int(random.choice([1, 5]))
+    scheduler = Scheduler(asked, sampling, lambda: next(order, None), capacity, sequences, lookahead)
+    cache, finished = np.full((capacity + 1, BLOCK), -1), []
+    while batch := scheduler.schedule():
+        owners = batch.owners()
+        drawn = random.choice(3, size=(batch.steps, len(owners)), p=[0.02, 0.9, 0.08])
+        for source, place in batch.copies:
+            cache[place] = cache[source]
+        written = []
+        for index, row in enumerate(batch.rows):
+            sequence = np.array([*row.group.prompt_ids, *row.tokens, *drawn[:-1, owners.tolist().index(index)]])
+            slots = (np.array(row.blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(sequence)]
+            new = slice(0 if batch.is_prefill else row.length - 1, None)
+            cache.flat[slots[new]] = sequence[new]
+            written.append((slots, sequence))
+        assert all((cache.flat[slots] == sequence).all() for slots, sequence in written)
+        assert len(owners) <= sequences and (cache[SCRATCH_BLOCK] == -1).all()
+        finished += scheduler.advance(batch, drawn, np.zeros(drawn.shape))
+    assert sorted(group.index for group in finished) == list(range(len(asked)))
+    assert scheduler._pool.free == capacity
+
+
+def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():
+    generator = np.random.default_rng([4, 2, 7])
+    one_by_one = np.stack([generator.random(2, dtype=np.float32) for _ in range(200)])
+    dice = Dice(Request(np.zeros(1), (4, 2)), 7)
+    for start, count in [(0, 1), (1, 16), (3, 16), (150, 50)]:
+        assert (dice.numbers(start, count) == one_by_one[start : start + count]).all()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("case", ["llama", "mamba"])
+def test_a_model_that_has_diverged_is_not_sampled(case, temperature, form):
+    model = choose_path(tiny.model(case), 1.0, 128)
+    model.stock.get_output_embeddings().weight.data[7, 0] = torch.nan
+    with pytest.raises(RunError, match="logits are not finite"):
+        sample(model, requests([5]), Sampling(2, 3, STOPS, temperature))
+
+
 def test_a_sample_depends_on_its_key_and_not_on_its_neighbours():
     model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests()
     together = tokens(sample(model, asked, sampling))
@@ -123,7 +184,7 @@ def test_whole_responses_follow_the_stock_models_distribution():
     ],
     ids=str,
 )
-def test_draws_follow_the_truncated_distribution(settings, weights):
+def test_draws_follow_the_truncated_distribution(settings, weights, form):
     places, count = [700, 3, 255, 256], 8000  # in three buckets, the last of them short
     logits = torch.full((1, 701), -torch.inf)
     logits[0, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()

@@ -1,31 +1,30 @@
 """What a GPU's graphs do, on a CPU: a replay runs the recorded operations on the same tensors, and no Python."""
 
-import contextlib
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainers.kernels.c import C
+
 WAITING = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "_unique2", "histc")
 
 
 class Recorder(TorchDispatchMode):
-    replays = 0
+    recordings = replays = 0
 
-    def __init__(self):
-        super().__init__()
-        self._calls = None
+    def record(self, work):
+        calls = self._calls = []
+        launch = C.launch
 
-    @contextlib.contextmanager
-    def session(self):
-        with self:
-            yield
+        def noted_launch(*arguments):
+            calls.append((launch, arguments, {}, None))
+            launch(*arguments)
 
-    def begin(self):
-        self._calls = []
-
-    def end(self):
-        calls, self._calls = self._calls, None
+        with self, mock.patch.object(C, "launch", noted_launch):
+            result = work()
+        self.recordings += 1
 
         def replay():
             self.replays += 1
@@ -34,12 +33,11 @@ class Recorder(TorchDispatchMode):
                     if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
                         kept.copy_(new)
 
-        return replay
+        return replay, result
 
     def __torch_dispatch__(self, operation, _, arguments=(), options=None):
         if operation.overloadpacket.__name__ in WAITING:
             raise RuntimeError("called a synchronizing operation")
         results = operation(*arguments, **(options or {}))
-        if self._calls is not None:
-            self._calls.append((operation, arguments, options or {}, results))
+        self._calls.append((operation, arguments, options or {}, results))
         return results

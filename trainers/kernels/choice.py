@@ -18,7 +18,7 @@ from trainers.kernels.portable import Portable
 log = logging.getLogger(__name__)
 
 PORTABLE = Portable()
-# Of a result's norm, by the dtype that it is computed in. Rounding gives about 1e-6, 5e-4 and 4e-3.
+# Of a result's norm, by its dtype. Rounding gives about 1e-6, 5e-4 and 4e-3.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
@@ -35,6 +35,7 @@ class _Choices:
     def __init__(self, mode: str) -> None:
         self.mode = mode  # hw.kernels
         self.forms: dict[tuple[trials.Trial, tuple[Hashable, ...], torch.dtype, torch.device], Portable] = {}
+        self.natives: dict[tuple[torch.dtype, torch.device], Portable] = {}  # or the portable form, for want of one
         self.notices: set[str] = set()
         self.survey: set[Demand] | None = None
 
@@ -104,16 +105,23 @@ def _chosen_on(device: torch.device) -> list[tuple[trials.Trial, Portable]]:
 def _choose(demand: Demand, dtype: torch.dtype, device: torch.device) -> Portable:
     if _choices.mode == "portable" or dtype not in DTYPES.values():  # A user's module may be in float64.
         return PORTABLE
+    if (dtype, device) not in _choices.natives:
+        _choices.natives[dtype, device] = _open(dtype, device)
+    form = _choices.natives[dtype, device]
+    if form is PORTABLE:
+        return form
+    obstacle = _obstacle(form, demand, dtype, device)
+    return _give_way(demand.trial.__name__, obstacle) if obstacle else form
+
+
+def _open(dtype: torch.dtype, device: torch.device) -> Portable:
     try:
         form = native_form(device, dtype)
     except Unsupported as reason:
         return _give_way("The run", str(reason))
-    if form is None:
-        if _choices.mode == "native":
-            raise ConfigError("hw.kernels=native cannot work: this kind of device has only portable ones. Use auto.")
-        return PORTABLE
-    obstacle = _obstacle(form, demand, dtype, device)
-    return _give_way(demand.trial.__name__, obstacle) if obstacle else form
+    if form is None and _choices.mode == "native":
+        raise ConfigError("hw.kernels=native cannot work: this kind of device has only portable ones. Use auto.")
+    return form or PORTABLE
 
 
 def native_form(device: torch.device, dtype: torch.dtype) -> Portable | None:
@@ -162,7 +170,7 @@ def compare(form: Portable, demand: Demand, dtype: torch.dtype, device: torch.de
         expected = demand.trial(PORTABLE, trials.Inputs(dtype, torch.float32, device), *demand.shape)
     for got, due in zip(results, expected, strict=True):
         gap = (got.detach().float() - due.detach()).norm().item() / max(due.detach().float().norm().item(), 1e-6)
-        tolerance = TOLERANCES[dtype] if got.is_floating_point() else 0.0  # Token ids must be equal.
+        tolerance = TOLERANCES[got.dtype] if got.is_floating_point() else 0.0  # Token ids must be equal.
         if not gap <= tolerance:
             return f"the {form.name} kernel's results differ by {gap:.2g}"
     return None

@@ -1,0 +1,87 @@
+"""The C library: every vector width, other CPUs' instructions, threads, and how it is built."""
+
+import os
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support import runs
+from trainers.kernels import Demand, Reach, choice, trials
+from trainers.kernels.c import C, build, open_form
+
+CPU = runs.CPU.place
+ATTENTIONS = [
+    trials.AttentionShape(9, 3, 64, 64, Reach(), None, False),
+    trials.AttentionShape(4, 2, 80, 24, Reach(window=7), 0.5, True),
+    trials.AttentionShape(14, 1, 8, 8, Reach(chunk=50), None, False),
+]
+DEMANDS = [
+    *(Demand(trial, (shape,)) for shape in ATTENTIONS for trial in (trials.pack_attention, trials.decode_attention)),
+    Demand(trials.rms_norm, (1077,)),
+    Demand(trials.gated_silu, ()),
+    Demand(trials.rotate, (3, 80)),
+    Demand(trials.linear, (1001, 70, True)),
+    Demand(trials.softmax, (10_007, None)),
+    Demand(trials.softmax, (5, 2.0)),
+    Demand(trials.adamw, ()),
+]
+DRAWS = [Demand(trials.draw, (size, *way)) for size in (5, 10_007) for way in [(0, 0), (1, 0), (0, 1)]]
+
+
+def assert_passes_its_trials(form, dtype):
+    for demand in DEMANDS + DRAWS * (dtype == torch.float32):
+        assert choice.compare(form, demand, dtype, CPU) is None, demand
+
+
+def require(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("REQUIRE_CLUSTER") else pytest.skip)(f"{program} is not installed.")
+
+
+@pytest.mark.parametrize("dtype", build.DTYPE_FLAGS, ids=str)
+def test_this_cpus_library_gives_the_portable_results_on_three_threads(dtype):
+    torch.set_num_threads(3)
+    try:
+        assert_passes_its_trials(open_form(dtype), dtype)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(("lanes", "dtype"), [(4, torch.float32), (8, torch.bfloat16), (16, torch.bfloat16)], ids=str)
+def test_the_vector_widths_of_other_cpus(lanes, dtype):
+    """The compiler makes each width from the instructions that this CPU has."""
+    assert_passes_its_trials(C(build.load(dtype, [*build.THIS_CPU, f"-DLANES={lanes}"])), dtype)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It needs a compiler for x86-64.")
+@pytest.mark.parametrize(
+    ("compiler", "target", "dtype", "instruction"),
+    [
+        ("gcc", "-march=haswell", torch.float32, r"vfmadd\w+ps .*ymm"),
+        ("gcc", "-march=skylake-avx512", torch.float32, r"vfmadd\w+ps .*zmm"),
+        ("gcc", "-march=cooperlake", torch.bfloat16, r"vdpbf16ps .*zmm"),
+        ("aarch64-linux-gnu-gcc", "-march=armv8-a", torch.float32, r"fmla\sv[0-9]+\.4s"),
+        ("aarch64-linux-gnu-gcc", "-march=armv8-a", torch.bfloat16, r"fmla\sv[0-9]+\.4s"),
+    ],
+    ids=str,
+)
+def test_it_compiles_without_a_warning_to_each_cpus_vector_instructions(compiler, target, dtype, instruction, tmp_path):
+    require(compiler)
+    build.compile_to(tmp_path / "kernels.s", [compiler], dtype, [target, "-S", "-Wall", "-Werror"])
+    subprocess.run(["grep", "-qP", instruction.replace(" ", r"\s"), tmp_path / "kernels.s"], check=True)
+
+
+def test_of_those_that_start_together_one_builds_and_later_ones_find_it(tmp_path, monkeypatch):
+    compiler = tmp_path / "my cc"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *-shared*) echo >> "{tmp_path}/builds";; esac\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", f"'{compiler}'")
+    monkeypatch.setenv("TRAINERS_CACHE", str(tmp_path / "cache"))
+    with ThreadPoolExecutor(4) as pool:
+        libraries = [*pool.map(build.load, [torch.float32] * 4), build.load(torch.float32)]
+    assert (tmp_path / "builds").read_text() == "\n"
+    assert all(choice.compare(C(one), DEMANDS[-1], torch.float32, CPU) is None for one in libraries)
