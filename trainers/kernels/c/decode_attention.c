@@ -23,6 +23,9 @@ static const float *as_panels(float *spare, const element *rows, long count, lon
     return spare;
 }
 
+// A product with one block reads a panel in each step, so at that pace it fetches all of the next block.
+static Ahead whole_block(const element *block) { return (Ahead){(const char *)block, PANEL * sizeof(element)}; }
+
 // Attend with the `group` query heads that share one key head, over the positions from `start` up to `stop`.
 static void attend_row(element *output, const element *query, const float *sinks, const Cache *cache,
                        const int64_t *table, long start, long stop, long group, float scale, float softcap) {
@@ -39,10 +42,14 @@ static void attend_row(element *output, const element *query, const float *sinks
     }
     for (long base = start - start % BLOCK; base < stop; base += SPAN * BLOCK) {
         const long count = MIN(SPAN * BLOCK, stop - base), skipped = MAX(0, start - base);
+        const int64_t *blocks = table + base / BLOCK;
         for (long at = 0; at < count; at += BLOCK) {
-            const float *keys = as_panels(spare, key_block(cache, table[(base + at) / BLOCK]), width, BLOCK);
+            const int64_t *block = blocks + at / BLOCK;
+            const float *keys = as_panels(spare, key_block(cache, *block), width, BLOCK);
+            const element *next = at + BLOCK < count ? key_block(cache, block[1]) : value_block(cache, blocks[0]);
             const long columns = ROUND_UP(MIN(BLOCK, count - at), PANEL);
-            multiply(group, columns, width, (Strided){queries, padded, 1}, keys, BLOCK, scores[0] + at, SPAN * BLOCK, false);
+            multiply(group, columns, width, (Strided){queries, padded, 1}, keys, BLOCK, scores[0] + at, SPAN * BLOCK, false,
+                     whole_block(next));
         }
         for (long head = 0; head < group; head++) {
             floats top = splat(tops[head]), mass = {0};
@@ -61,9 +68,11 @@ static void attend_row(element *output, const element *query, const float *sinks
         }
         for (long at = 0; at < count; at += BLOCK) {
             const long filled = MIN(BLOCK, count - at);
-            const float *values = as_panels(spare, value_block(cache, table[(base + at) / BLOCK]), filled, value_width);
+            const int64_t *block = blocks + at / BLOCK;
+            const float *values = as_panels(spare, value_block(cache, *block), filled, value_width);
             const Strided weights = {scores[0] + at, SPAN * BLOCK, 1};
-            multiply(group, value_padded, filled, weights, values, value_padded, outputs, value_padded, true);
+            multiply(group, value_padded, filled, weights, values, value_padded, outputs, value_padded, true,
+                     at + BLOCK < count ? whole_block(value_block(cache, block[1])) : NOTHING_AHEAD);
         }
     }
     for (long head = 0; head < group; head++) {

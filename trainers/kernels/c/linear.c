@@ -28,16 +28,16 @@ __attribute__((noinline)) static void multiply_slab(float *sums, const float *we
     if (count < SLAB) {
         for (long i = 0; i < count; i++) {
             Strided one = {weight + i * depth, depth, 1};
-            tile(1, 2, IN_PAIRS, depth, one, panel, PANEL, sums + i * PANEL, PANEL, false, NULL, 0);
+            tile(1, 2, IN_PAIRS, depth, one, panel, PANEL, sums + i * PANEL, PANEL, false, NOTHING_AHEAD);
         }
     } else if (rows <= LANES) {
         Strided all = {weight, depth, 1};
-        tile(SLAB, 1, IN_PAIRS, depth, all, panel, PANEL, sums, PANEL, false, ahead, bytes / depth | 1);
+        tile(SLAB, 1, IN_PAIRS, depth, all, panel, PANEL, sums, PANEL, false, (Ahead){ahead, bytes / depth | 1});
     } else {
         for (long i = 0; i < SLAB; i += TILE_ROWS, ahead += bytes / 2) {
             Strided half = {weight + i * depth, depth, 1};
-            tile(TILE_ROWS, 2, IN_PAIRS, depth, half, panel, PANEL, sums + i * PANEL, PANEL, false, ahead,
-                 bytes / 2 / depth | 1);
+            tile(TILE_ROWS, 2, IN_PAIRS, depth, half, panel, PANEL, sums + i * PANEL, PANEL, false,
+                 (Ahead){ahead, bytes / 2 / depth | 1});
         }
     }
 }

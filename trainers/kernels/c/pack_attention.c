@@ -93,7 +93,8 @@ static void forward_tile(element *output, float *totals, const element *query, c
         masses[line] = sinks ? 1 : 0;
     }
     for (long count; (count = gather_keys(listed, keys, values, tile, pack));) {
-        multiply(count, LINES, width, (Strided){keys, padded, 1}, queries, LINES, scores[0], LINES, false);
+        multiply(count, LINES, width, (Strided){keys, padded, 1}, queries, LINES, scores[0], LINES, false,
+                 NOTHING_AHEAD);
         EACH_VECTOR(line) {
             floats top = AT(tops, line), mass = {0};
             for (long k = 0; k < count; k++) {
@@ -107,7 +108,8 @@ static void forward_tile(element *output, float *totals, const element *query, c
             AT(masses, line) = AT(masses, line) * shrink + mass;
             for (long d = 0; d < value_width; d++) AT(outputs, d * LINES + line) *= shrink;
         }
-        multiply(value_width, LINES, count, (Strided){values, 1, value_padded}, scores[0], LINES, outputs, LINES, true);
+        multiply(value_width, LINES, count, (Strided){values, 1, value_padded}, scores[0], LINES, outputs, LINES, true,
+                 NOTHING_AHEAD);
     }
     for (long line = 0; line < tile->lines; line++) {
         scatter_line(output + tile->places[line] * value_width, outputs, line, value_width, 1 / masses[line]);
@@ -135,7 +137,7 @@ static void add_to_keys(float *sums, const float *weights, const float *lines, l
                         long count, const Pack *pack, const Tile *tile) {
     const long padded = ROUND_UP(width, PANEL);
     float parts[KEYS * padded] ALIGNED;
-    multiply(count, padded, tile->lines, (Strided){weights, LINES, 1}, lines, padded, parts, padded, false);
+    multiply(count, padded, tile->lines, (Strided){weights, LINES, 1}, lines, padded, parts, padded, false, NOTHING_AHEAD);
     for (long k = 0; k < count; k++) {
         float *row = sums + (listed[k] * pack->kv_heads + tile->kv_head) * width;
         for (long d = 0; d < width; d += LANES) {
@@ -169,8 +171,10 @@ static void backward_tile(element *query_grad, float *key_grad, float *value_gra
         totals[line] = all_totals[tile->places[line]];
     }
     for (long count; (count = gather_keys(listed, keys, values, tile, pack));) {
-        multiply(count, LINES, width, (Strided){keys, padded, 1}, queries, LINES, weights[0], LINES, false);
-        multiply(count, LINES, value_width, (Strided){values, value_padded, 1}, grads, LINES, score_grads[0], LINES, false);
+        multiply(count, LINES, width, (Strided){keys, padded, 1}, queries, LINES, weights[0], LINES, false,
+                 NOTHING_AHEAD);
+        multiply(count, LINES, value_width, (Strided){values, value_padded, 1}, grads, LINES, score_grads[0], LINES, false,
+                 NOTHING_AHEAD);
         for (long k = 0; k < count; k++) {
             EACH_VECTOR(line) {
                 const floats score = capped(AT(weights[k], line), pack->softcap);
@@ -183,7 +187,8 @@ static void backward_tile(element *query_grad, float *key_grad, float *value_gra
         }
         add_to_keys(value_grad, weights[0], grad_rows, value_width, listed, count, pack, tile);
         add_to_keys(key_grad, score_grads[0], query_rows, width, listed, count, pack, tile);
-        multiply(width, LINES, count, (Strided){keys, 1, padded}, score_grads[0], LINES, query_grads, LINES, true);
+        multiply(width, LINES, count, (Strided){keys, 1, padded}, score_grads[0], LINES, query_grads, LINES, true,
+                 NOTHING_AHEAD);
     }
     for (long line = 0; line < tile->lines; line++) {
         scatter_line(query_grad + tile->places[line] * width, query_grads, line, width, scale);

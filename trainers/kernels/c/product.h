@@ -15,6 +15,14 @@ typedef struct {
     long step;  // from one column to the next
 } Strided;
 
+// Memory that is to be fetched into the cache while a product runs: `step` bytes further with each step of the depth.
+typedef struct {
+    const char *data;
+    long step;
+} Ahead;
+
+#define NOTHING_AHEAD (Ahead){NULL, 0}
+
 #if defined(__AVX512BF16__) && LANES == 16
 #include <immintrin.h>
 INLINE floats add_pairs(floats sum, floats a, floats b) {
@@ -36,18 +44,16 @@ INLINE floats broadcast(const float *from) {
 }
 
 // One tile of `rows` by `vectors`. Those and `in_pairs` must be constants, so that the loops over them unroll.
-// Each step of the depth also prefetches from `ahead`, if `ahead_step` is not 0.
 INLINE void tile(int rows, int vectors, bool in_pairs, long depth, Strided a, const float *b, long b_row, float *c,
-                 long c_row, bool adds, const char *ahead, long ahead_step) {
+                 long c_row, bool adds, Ahead ahead) {
     floats sums[2 * TILE_ROWS][2];
 #pragma GCC unroll 16
     for (int i = 0; i < rows; i++) {
         sums[i][0] = adds ? load_floats(c + i * c_row, LANES) : splat(0);
         sums[i][1] = adds && vectors == 2 ? load_floats(c + i * c_row + LANES, LANES) : splat(0);
     }
-#pragma GCC unroll 2
     for (long k = 0; k < depth; k++) {
-        if (ahead_step) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+        if (ahead.step) __builtin_prefetch(ahead.data + k * ahead.step);
         floats low = load_floats(b + k * b_row, LANES);
         floats high = vectors == 2 ? load_floats(b + k * b_row + LANES, LANES) : low;
 #pragma GCC unroll 16
@@ -67,11 +73,11 @@ INLINE void tile(int rows, int vectors, bool in_pairs, long depth, Strided a, co
 
 // C[rows, columns] = A[rows, depth] * B[depth, columns], or C += that if it `adds`. `columns` is a multiple of PANEL.
 __attribute__((noinline)) static void multiply(long rows, long columns, long depth, Strided a, const float *b,
-                                               long b_row, float *c, long c_row, bool adds) {
+                                               long b_row, float *c, long c_row, bool adds, Ahead ahead) {
     while (rows > 0) {
         int taken = rows >= TILE_ROWS ? TILE_ROWS : MIN(rows, 4);
         for (long j = 0; j < columns; j += PANEL) {
-#define TILE_OF(count) tile(count, 2, false, depth, a, b + j, b_row, c + j, c_row, adds, NULL, 0)
+#define TILE_OF(count) tile(count, 2, false, depth, a, b + j, b_row, c + j, c_row, adds, ahead)
             switch (taken) {
                 case 1: TILE_OF(1); break;
                 case 2: TILE_OF(2); break;
@@ -79,7 +85,9 @@ __attribute__((noinline)) static void multiply(long rows, long columns, long dep
                 case 4: TILE_OF(4); break;
                 default: TILE_OF(TILE_ROWS);
             }
+            ahead.data += depth * ahead.step;
         }
+        ahead = NOTHING_AHEAD;
         a.data += taken * a.row;
         c += taken * c_row;
         rows -= taken;
