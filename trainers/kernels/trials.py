@@ -100,12 +100,16 @@ def rotate(form: Portable, inputs: Inputs, heads: int, width: int) -> list[Tenso
 def pack_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
     # A prompt with three responses, and a sequence that shares nothing.
     group = [np.append(np.zeros(50), np.full(length, length)) for length in (1, 20, 90)]
-    tree = Tree.of([*group, np.ones(9)])
-    layer = shape.layer(inputs)
-    query, key, value = shape.states(inputs, len(tree.tokens))
-    trained = [tensor.requires_grad_() for tensor in (query, key, value, layer.sinks) if tensor is not None]
-    output = form.pack_attention(query, key, value, layer, TreeMask(tree, inputs.device))
-    return inputs.with_gradients(output, *trained)
+    branched = Tree.of([*group, np.ones(9)])
+    chain = Tree.of([np.zeros(TOKENS)])  # A form may have another kernel for a single sequence.
+    results = []
+    for tree in (branched, chain):
+        layer = shape.layer(inputs)
+        query, key, value = shape.states(inputs, len(tree.tokens))
+        trained = [tensor.requires_grad_() for tensor in (query, key, value, layer.sinks) if tensor is not None]
+        output = form.pack_attention(query, key, value, layer, TreeMask(tree, inputs.device))
+        results += inputs.with_gradients(output, *trained)
+    return results
 
 
 def decode_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:

@@ -1,0 +1,92 @@
+"""What several kernels, or their launchers, have in common."""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainers.kernels.arguments import Layer
+from trainers.kernels.native import Unsupported, dense
+
+Launch = Callable[..., None]  # `Triton.launch`
+
+ALIGNMENT = 16  # bytes in the widest load
+WIDEST_HEAD = 256  # The tiles of a wider one do not fit in shared memory.
+SMALLEST_PRODUCT = 16  # in each dimension of `tl.dot`
+
+LOG2_E = tl.constexpr(1.4426950408889634)  # Attention takes its exponentials in base 2, as the hardware does.
+LOWEST = tl.constexpr(-1e30)  # A running maximum starts here, since -inf minus -inf is NaN.
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return a dense tensor whose address allows the widest loads. Only a rare view has to be copied."""
+    tensor = dense(tensor)
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+# Triton's own two functions for this are slow when the host calls them.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def padded_width(width: int) -> int:
+    """Return the width of a tile that holds a head."""
+    return max(SMALLEST_PRODUCT, power_of_two(width))
+
+
+def head_constants(query: Tensor, value: Tensor, layer: Layer) -> dict[str, int]:
+    """Return the constants that every attention kernel takes."""
+    _, heads, width = query.shape
+    _, kv_heads, value_width = value.shape
+    if max(width, value_width) > WIDEST_HEAD:
+        raise Unsupported(f"its heads are wider than {WIDEST_HEAD}")
+    return {
+        "HEADS": heads,
+        "KV_HEADS": kv_heads,
+        "WIDTH": width,
+        "VALUE_WIDTH": value_width,
+        "PADDED_WIDTH": padded_width(width),
+        "PADDED_VALUE_WIDTH": padded_width(value_width),
+        "HAS_CAP": bool(layer.softcap),
+    }
+
+
+def score_factors(layer: Layer) -> tuple[float, float]:
+    """Return `inner` and `outer`. A score in base 2 is `squash(query @ key, inner) * outer`."""
+    if layer.softcap:
+        return layer.scale / layer.softcap, layer.softcap * LOG2_E.value
+    return 1.0, layer.scale * LOG2_E.value
+
+
+def sinks_of(layer: Layer) -> Tensor | None:
+    return None if layer.sinks is None else dense(layer.sinks.float())
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 1 - 2 / (tl.exp(2 * x) + 1)
+
+
+@triton.jit
+def squash(products: tl.tensor, inner: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
+    if HAS_CAP:
+        products = tanh(products * inner)
+    return products
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, outer: tl.tensor, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a block of keys to an online softmax. `mass` sums the weights, and `mixed` the weighted values."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * outer)
+    weights = tl.exp2(scores * outer - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    mass = mass * fade + tl.sum(weights, 1)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return new_peak, mass, mixed
