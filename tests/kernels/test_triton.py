@@ -9,14 +9,13 @@ import torch
 from tests.support import triton_cases as cases
 from tests.support import triton_interpreter
 from trainers.kernels import trials
-from trainers.kernels.arguments import BUCKET, Reach, TreeMask
+from trainers.kernels.arguments import BUCKET, AdamTensors, Reach, TreeMask
 from trainers.kernels.native import AdamFactors, Unsupported
 from trainers.kernels.trials import AttentionShape
 
 pytest.importorskip("triton")
 
-from tests.support.triton_compiler import TARGETS, Recorder, kernel_names, registers_and_stack
-from trainers.kernels import AdamTensors
+from tests.support.triton_compiler import TARGETS, Recorder, inspect_binary, kernel_names
 from trainers.kernels.triton import walks
 from trainers.kernels.triton.tiles import Tiling
 
@@ -247,12 +246,32 @@ def test_every_kernel_compiles_and_fits(target):
 def test_on_an_h100_nothing_spills_and_loads_are_vectors(tmp_path):
     for kernel in compile_all(after_trials("sm_90", BF16, QWEN3_8B)):
         code = kernel.asm["ptx"]
-        assert registers_and_stack(kernel, tmp_path)[1] == 0, kernel.name
+        assert " STACK:0 " in inspect_binary(kernel, tmp_path, "--dump-resource-usage"), kernel.name
         if kernel.name in ("forward_kernel", "query_grad_kernel", "key_grad_kernel", "split_kernel"):
             assert re.search(r"cp\.async\.cg.*0x10", code), kernel.name  # 16 bytes at once, ahead of their use
             assert not re.search(r"ld\.global\.b16", code), kernel.name
         elif kernel.name not in ("adamw_kernel", "pick_kernel"):
             assert "ld.global.v4" in code, kernel.name
+
+
+@pytest.mark.usefixtures("compiler_cache")
+def test_on_an_h100_the_tensor_cores_do_not_wait_after_each_instruction(tmp_path):
+    form = Recorder("sm_90")
+    form.run_trial(trials.pack_attention, BF16, QWEN3_8B)
+    for version in form.launches:
+        code = inspect_binary(form.compile(version), tmp_path, "--dump-sass")
+        assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2, version.name
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiler_cache")
+def test_amds_versions_for_large_tensors_compile(monkeypatch):
+    """Triton compiles again on AMD's GPUs when a tensor's storage passes 2 GiB, which no trial can afford."""
+    usual = after_trials("gfx942", BF16, QWEN3_8B)
+    monkeypatch.setattr(type(usual.backend), "is_within_2gb", staticmethod(lambda tensor: False))
+    large = after_trials("gfx942", BF16, QWEN3_8B)
+    assert set(large.launches) != set(usual.launches)
+    compile_all(large)
 
 
 @pytest.mark.slow

@@ -166,7 +166,9 @@ def whole_model(case, mode):
         assert isinstance(model, PackedLM)
         kernels.start(mode, CPU)
         prompt = np.arange(BLOCK - 2, dtype=np.int32) % tiny.VOCABULARY
-        with BuiltinSampler(Config(train=TrainConfig(micro_tokens=128)), runs.CPU).serve(model, lambda: None) as generate:
+        with BuiltinSampler(Config(train=TrainConfig(micro_tokens=128)), runs.CPU).serve(
+            model, lambda: None
+        ) as generate:
             ((_, responses),) = generate([Request(prompt, (0,))], Sampling(2, 5, frozenset(), 0.8))
         samples = [Sample(prompt, one.ids, np.ones(len(one.ids), dtype=bool)) for one in responses]
         (pack,) = model.split(samples, 128)

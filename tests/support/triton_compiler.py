@@ -1,9 +1,10 @@
 """Compiles the Triton form's launches for a GPU that is not there, with what its launchers really pass."""
 
 import importlib
+import os
 import pkgutil
-import re
 import subprocess
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -81,10 +82,11 @@ def kernel_names():
     return {function.__name__ for function in functions} - called
 
 
-def registers_and_stack(compiled, folder):
-    """Return a thread's registers, and the bytes of its stack, which holds what is spilled."""
+def inspect_binary(compiled, folder, option):
+    """Return what NVIDIA's cuobjdump, which comes with Triton, says of a compiled kernel."""
     path = folder / "kernel.cubin"
     path.write_bytes(compiled.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups()))
+    tools = triton.knobs.nvidia
+    environment = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
+    command = [tools.cuobjdump.path, option, path]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout

@@ -72,14 +72,16 @@ def backward(
 
     query_grad = torch.empty_like(query)
     walk = walks.over_keys(mask, layer.reach, tilings.query_grad)
-    arguments = (query_grad, aligned(output), dense(totals), *inputs, bounds, *walk, *numbers)
-    launch(query_grad_kernel, (len(walk.tiles) * heads,), *arguments, **constants, **tilings.query_grad.constants())
+    tensors = [query_grad, aligned(output), dense(totals), *inputs, bounds, *walk]
+    launch(
+        query_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.query_grad.constants()
+    )
 
     # Every query head gets programs of its own. All responses read a prompt, whose tile would otherwise end last.
     key_grads, value_grads = torch.empty_like(query), torch.empty_like(grad)
     walk = walks.over_queries(mask, layer.reach, tilings.key_grad)
-    arguments = (key_grads, value_grads, *inputs, bounds, *walk, *numbers)
-    launch(key_grad_kernel, (len(walk.tiles) * heads,), *arguments, **constants, **tilings.key_grad.constants())
+    tensors = [key_grads, value_grads, *inputs, bounds, *walk]
+    launch(key_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.key_grad.constants())
     return query_grad, _sum_groups(key_grads, key.shape[1]), _sum_groups(value_grads, key.shape[1])
 
 
@@ -244,8 +246,9 @@ def key_grad_kernel(
     value = _load(values, start, kv_head, tokens, KV_HEADS, VALUE_WIDTH, HELD, PADDED_VALUE_WIDTH, True)
     own_totals, own_deltas = _terms_of(terms, head, tokens)
 
-    key_grad = tl.zeros([HELD, PADDED_WIDTH], tl.float32)
-    value_grad = tl.zeros([HELD, PADDED_VALUE_WIDTH], tl.float32)
+    # The factors hide that these are zeros. If NVIDIA's assembler sees that, it has an H100 wait after every product.
+    key_grad = tl.zeros([HELD, PADDED_WIDTH], tl.float32) * scale
+    value_grad = tl.zeros([HELD, PADDED_VALUE_WIDTH], tl.float32) * outer
     for IS_MASKED in tl.static_range(2):
         for run in range(tl.load(tile + 1 + IS_MASKED), tl.load(tile + 2 + IS_MASKED)):
             for index in range(tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)):

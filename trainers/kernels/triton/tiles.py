@@ -29,11 +29,11 @@ class PackTilings(NamedTuple):
     key_grad: Tiling
 
 
-# Each is by the widest head that it serves.
+# Each is by the widest head that it serves. The keys' kernel has two accumulators, so longer steps would spill.
 AMPLE = {
     64: PackTilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
     128: PackTilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
-    256: PackTilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
+    256: PackTilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2)),
 }
 SCARCE = {
     64: PackTilings(Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
@@ -42,9 +42,9 @@ SCARCE = {
 }
 # Exact fp32 products do without tensor cores, and hold their operands in registers.
 FP32 = {
-    64: PackTilings(Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
-    128: PackTilings(Tiling(32, 16, 4, 2), Tiling(32, 16, 8, 1), Tiling(32, 16, 8, 1)),
-    256: PackTilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1)),
+    64: PackTilings(Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1)),
+    128: PackTilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(32, 16, 8, 1)),
+    256: PackTilings(Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1)),
 }
 
 

@@ -57,6 +57,14 @@ def _block_pairs(tree: Tree, reach: Reach, query_size: int, key_size: int) -> tu
     least_position, most_position = _extremes(tree.positions, key_size)
 
     some = (key_starts < query_stops) & (most_end > query_starts) & (most_position >= least_first[:, None])
+    if reach != Reach():
+        # Where a block of queries starts a new branch, `first` drops. That must not bring back the old branch's keys,
+        # so only the queries before the keys' end count.
+        padded = np.pad(first, (0, -count % query_size), mode="edge").reshape(-1, query_size)
+        least_so_far = np.minimum.accumulate(padded, axis=1)
+        queries, keys = np.nonzero(some)
+        last_reader = np.minimum(most_end[keys] - queries * query_size, query_size) - 1
+        some[queries, keys] = most_position[keys] >= least_so_far[queries, last_reader]
     is_before = key_starts + key_size <= query_starts
     every = is_before & (least_end >= query_stops) & (least_position >= most_first[:, None])
     return some, every
