@@ -29,8 +29,9 @@ def test_a_wheel_has_every_file_and_sweeps(sft, tmp_path):
 
     subprocess.run([*pip, "install", "--no-deps", f"--target={site}", wheel], check=True)
     (site / "trainers/conf/optim/only_here.yaml").write_text("name: adamw\neps: 0.5\n")
-    words = ["-m", *sft, "hw=cpu", "optim=only_here", "seed=1,2", "output_dir=all"]
-    result = runs.command(*words, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    words = ["-m", *sft, "hw=cpu", "hw.kernels=native", "optim=only_here", "seed=1,2", "output_dir=all"]
+    result = runs.command(*words, cwd=tmp_path, env={"PYTHONPATH": str(site), "TRAINERS_CACHE": "cache"})
     assert result.returncode == 0, result.stderr
     assert [runs.summary(tmp_path / "all" / job)["steps"] for job in "01"] == [3, 3]
+    assert runs.summary(tmp_path / "all/0")["kernels"] == "c" and any((tmp_path / "cache/kernels").iterdir())
     assert (tmp_path / "all/report.html").exists()

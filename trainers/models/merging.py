@@ -25,8 +25,10 @@ def merged(stock: Any, free_bytes: int) -> Iterator[None]:
     if needed > MERGED_SHARE * free_bytes:
         log.warning(f"There is no room for {needed / 2**30:.1f} GiB of merged weights, so sampling is slower.")
         layers = {}
-    largest = max((layer.in_features * layer.out_features for layer in layers.values()), default=0)
-    dither = _dither(largest, stock.device)
+    if not layers:
+        yield
+        return
+    dither = _dither(max(layer.in_features * layer.out_features for layer in layers.values()), stock.device)
     try:
         for name, layer in layers.items():
             stock.set_submodule(name, _merge(layer, dither))

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -64,7 +64,8 @@ class DecodeState:
                 forced[: len(reply), index] = reply
         owners = batch.owners()
         padding = samples - len(owners)
-        integers = [[0], tokens, positions, np.pad(owners, (0, padding)), forced.ravel(), tables.ravel()]
+        step = np.zeros(1, dtype=np.int64)
+        integers = [step, tokens, positions, np.pad(owners, (0, padding)), forced.ravel(), tables.ravel()]
         uniforms = np.pad(batch.uniforms(), [(0, steps - batch.steps), (0, padding), (0, 0)])
         self._integers.copy_(torch.from_numpy(np.concatenate(integers)))
         self._uniforms.copy_(torch.from_numpy(uniforms))
@@ -100,7 +101,7 @@ class DecodeState:
 @contextlib.contextmanager
 def few_row_layers(model: torch.nn.Module) -> Iterator[None]:
     """Within it, the model's linear layers use the product that suits decoding, and have no gradient."""
-    layers = [module for module in model.modules() if type(module) in (torch.nn.Linear, Head)]
+    layers: list[Any] = [module for module in model.modules() if type(module) in (torch.nn.Linear, Head)]
     layers = [layer for layer in layers if "forward" not in vars(layer)]
     try:
         for layer in layers:

@@ -48,8 +48,8 @@ static void attend_row(element *output, const element *query, const float *sinks
             const float *keys = as_panels(spare, key_block(cache, *block), width, BLOCK);
             const element *next = at + BLOCK < count ? key_block(cache, block[1]) : value_block(cache, blocks[0]);
             const long columns = ROUND_UP(MIN(BLOCK, count - at), PANEL);
-            multiply(group, columns, width, (Strided){queries, padded, 1}, keys, BLOCK, scores[0] + at, SPAN * BLOCK, false,
-                     whole_block(next));
+            multiply(group, columns, width, (Strided){queries, padded, 1}, keys, BLOCK, scores[0] + at, SPAN * BLOCK,
+                     false, whole_block(next));
         }
         for (long head = 0; head < group; head++) {
             floats top = splat(tops[head]), mass = {0};
@@ -97,10 +97,12 @@ KERNEL decode_attention(long threads, element *output, const element *query, con
 
         element *column = key_block(&cache, block) + offset;
         for (long d = 0; d < width; d++) column[d * BLOCK] = key[own * width + d];
-        memcpy(value_block(&cache, block) + offset * value_width, value + own * value_width, value_width * sizeof *value);
+        element *slot = value_block(&cache, block) + offset * value_width;
+        memcpy(slot, value + own * value_width, value_width * sizeof *value);
 
         const long start = window ? MAX(0, position - window + 1) : chunk ? position - position % chunk : 0;
-        attend_row(output + own * group * value_width, query + own * group * width, sinks ? sinks + kv_head * group : NULL,
-                   &cache, table, start, position + 1, group, scale, softcap);
+        const float *own_sinks = sinks ? sinks + kv_head * group : NULL;
+        attend_row(output + own * group * value_width, query + own * group * width, own_sinks, &cache, table, start,
+                   position + 1, group, scale, softcap);
     }
 }

@@ -44,7 +44,8 @@ static void open_tile(Tile *tile, const Pack *pack, long kv_head, long index) {
 static void gather_lines(float *rows, float *columns, const Tile *tile, const element *from, long width, float factor) {
     const long padded = ROUND_UP(width, PANEL);
     for (long line = 0; line < LINES; line++) {
-        widen_row(rows + line * padded, from + tile->places[line] * width, line < tile->lines ? width : 0, padded, factor);
+        const long count = line < tile->lines ? width : 0;
+        widen_row(rows + line * padded, from + tile->places[line] * width, count, padded, factor);
         for (long d = 0; d < width; d++) columns[d * LINES + line] = rows[line * padded + d];
     }
 }
@@ -137,7 +138,8 @@ static void add_to_keys(float *sums, const float *weights, const float *lines, l
                         long count, const Pack *pack, const Tile *tile) {
     const long padded = ROUND_UP(width, PANEL);
     float parts[KEYS * padded] ALIGNED;
-    multiply(count, padded, tile->lines, (Strided){weights, LINES, 1}, lines, padded, parts, padded, false, NOTHING_AHEAD);
+    multiply(count, padded, tile->lines, (Strided){weights, LINES, 1}, lines, padded, parts, padded, false,
+             NOTHING_AHEAD);
     for (long k = 0; k < count; k++) {
         float *row = sums + (listed[k] * pack->kv_heads + tile->kv_head) * width;
         for (long d = 0; d < width; d += LANES) {
@@ -173,8 +175,8 @@ static void backward_tile(element *query_grad, float *key_grad, float *value_gra
     for (long count; (count = gather_keys(listed, keys, values, tile, pack));) {
         multiply(count, LINES, width, (Strided){keys, padded, 1}, queries, LINES, weights[0], LINES, false,
                  NOTHING_AHEAD);
-        multiply(count, LINES, value_width, (Strided){values, value_padded, 1}, grads, LINES, score_grads[0], LINES, false,
-                 NOTHING_AHEAD);
+        multiply(count, LINES, value_width, (Strided){values, value_padded, 1}, grads, LINES, score_grads[0], LINES,
+                 false, NOTHING_AHEAD);
         for (long k = 0; k < count; k++) {
             EACH_VECTOR(line) {
                 const floats score = capped(AT(weights[k], line), pack->softcap);
@@ -195,8 +197,8 @@ static void backward_tile(element *query_grad, float *key_grad, float *value_gra
     }
 }
 
-// A key collects from many tiles. So that threads need no lock and the order of the sums is fixed, each head's tiles are
-// dealt into `parts`, and each part adds to its own zeroed slice of `key_grads` and `value_grads`.
+// A key collects from many tiles. So that threads need no lock and the order of the sums is fixed, each head's tiles
+// are dealt into `parts`, and each part adds to its own zeroed slice of `key_grads` and `value_grads`.
 KERNEL attention_backward(long threads, element *query_grad, float *key_grads, float *value_grads, const element *grad,
                           const element *query, const element *key, const element *value, const element *output,
                           const float *totals, const int32_t *bounds, long parts, long tokens, long heads,
