@@ -4,7 +4,7 @@ READY := .venv/.installed
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 QUICK := tests/algorithms tests/data tests/engines/test_ddp.py tests/models/test_fast_path.py tests/test_design.py
 
-.PHONY: train test quick lint docs bench
+.PHONY: train test quick lint docs bench bundle
 
 train: $(READY)
 	$(BIN)/python -m trainers $(ARGS)
@@ -27,6 +27,9 @@ docs: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bundle: $(READY)
+	$(BIN)/python tools/bundle.py $(ARGS)
 
 # Not $(PYTHON): that variable names the workers' interpreter.
 $(READY): pyproject.toml constraints.txt
