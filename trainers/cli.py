@@ -16,6 +16,7 @@ from launchers import preview, sweep
 from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
 from launchers.job import make_job
+from trainers.acceptance import command as acceptance
 from trainers.config import arguments, compose
 from trainers.config.errors import ConfigError
 from trainers.config.explain import explain
@@ -37,7 +38,8 @@ def run(argv: list[str]) -> None:
     errors: list[Exception] = []
     try:
         with sweep.explaining():
-            hydra.main(str(CONF_DIR), "config", version_base="1.3")(lambda composed: _single_run(composed, errors))()
+            with_config = hydra.main(str(CONF_DIR), "config", version_base="1.3")
+            with_config(lambda composed: _single_run(composed, typed.is_acceptance, errors))()
         if errors:
             raise errors[0]
     except (HydraException, OmegaConfBaseException) as error:
@@ -53,7 +55,7 @@ def _warn_of_shadowed(flags: list[str]) -> None:
             print(f"warning: {file} is ignored, since a built-in file has its name. Rename it.", file=sys.stderr)
 
 
-def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
+def _single_run(composed: DictConfig, is_acceptance: bool, errors: list[Exception]) -> None:
     """Hydra calls a launcher plugin only under -m, so a single run makes the plugin's calls itself."""
     settings = HydraConfig.get()
     try:
@@ -63,6 +65,9 @@ def _single_run(composed: DictConfig, errors: list[Exception]) -> None:
         refuse_idle([job.idle_keys])
         if typed := [key for key in job.given if key.startswith("sweep.")]:
             raise ConfigError(f"{typed[0]} has no effect without a sweep. Add -m, or leave it out.")
+        if is_acceptance:
+            acceptance.run(job, compose.typed_overrides(settings))
+            return
         launcher = open_launcher(job)
         if job.config.dry_run:
             preview.show(launcher)

@@ -13,14 +13,17 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from trainers import kernels
+from trainers.config.compose import judges_final_answer
 from trainers.config.errors import RunError, brief
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.ranks.peers import Peers
 from trainers.reporting.console import console, show_plan
 
-NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "math-verify")
+NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow")
 OPTIONAL = {
+    "math-verify": "reward=math",
     "peft": "LoRA",
     "deepspeed": "ZeRO",
     "datasets": "data from the hub",
@@ -28,6 +31,7 @@ OPTIONAL = {
     "tensorboard": "logger=[tensorboard]",
     "wandb": "logger=[wandb]",
 }
+QUANTIZED_TOLERANCE = 0.15  # of the norm; nf4 itself loses about 0.09
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Findings:
     device: str
     versions: dict[str, str | None]  # None for a library that is missing
     flops: float
+    kernels: str
     problems: list[str]
 
 
@@ -45,10 +50,16 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     precision = device.settle(config.train.precision)
     versions = {"Python": platform.python_version(), **device.runtime()}
     versions_and_gaps = versions | {name: _version(name) for name in (*NEEDED, *OPTIONAL)}
-    problems = [f"{name} cannot be imported" for name in NEEDED if not versions_and_gaps[name]]
+    needed = [*NEEDED, "math-verify"] if judges_final_answer(config.reward) else NEEDED
+    problems = [f"{name} cannot be imported" for name in needed if not versions_and_gaps[name]]
     problems += _check_arithmetic(device, precision)
+    # It has kernels for CPUs and GPUs. On other devices, a run refuses the keys that need it.
+    if versions_and_gaps["bitsandbytes"] and (device.is_cpu or device.has_triton):
+        problems += _check_bitsandbytes(device)
+    form = _start_kernels(config, device, problems)
     described = f"{device.name}, {device.total_bytes() / 2**30:.0f} GiB each"
-    own = Findings(socket.gethostname(), described, versions_and_gaps, device.measure_flops(precision), problems)
+    flops = device.measure_flops(precision)
+    own = Findings(socket.gethostname(), described, versions_and_gaps, flops, form, problems)
     peers.meet(config.hw.backend, device)
     all_reduce = _all_reduce(device, peers, problems)
     ranks = peers.gather(own)
@@ -74,6 +85,7 @@ def _describe(host: str, ranks: list[Findings], precision: str) -> dict[str, str
         "node": host,
         "devices": "; ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)),
         "products": f"{', '.join(f'{rank.flops / 1e9:,.0f}' for rank in ranks)} GFLOP/s in {precision}",
+        "kernels": "; ".join(dict.fromkeys(rank.kernels for rank in ranks)),
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
         "missing": ", ".join(missing) or "nothing",
     }
@@ -113,6 +125,49 @@ def _check_arithmetic(device: Device, precision: str) -> list[str]:
         return [f"a training step fails with {brief(failure)}"]
     tolerance = 1e-3 if precision == "fp32" else 5e-2
     return [] if error < tolerance else [f"a gradient in {precision} is off by {error:.1%}"]
+
+
+def _check_bitsandbytes(device: Device) -> list[str]:
+    """Use its kernels, since it can be imported even where its native library has failed to load."""
+    problems = []
+    for label, error_of in {"an 8-bit optimizer step": _8bit_error, "quantizing to nf4": _nf4_error}.items():
+        # Tensors of fewer than 4,096 numbers would get an fp32 optimizer.
+        matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)).to(device.place)
+        try:
+            error = error_of(matrix)
+        except Exception as failure:  # a vendor's build can fail in any way
+            problems.append(f"in bitsandbytes, {label} fails with {brief(failure)}")
+            continue
+        if not error < QUANTIZED_TOLERANCE:
+            problems.append(f"in bitsandbytes, {label} is off by {error:.0%}")
+    return problems
+
+
+def _8bit_error(gradient: torch.Tensor) -> float:
+    from bitsandbytes.optim import AdamW8bit
+
+    weight = torch.zeros_like(gradient, requires_grad=True)
+    weight.grad = gradient.clone()
+    AdamW8bit([weight], lr=1.0, weight_decay=0.0).step()
+    expected = -gradient.sign()  # Adam's first step is the learning rate, against the gradient.
+    return float((weight.detach() - expected).norm() / expected.norm())
+
+
+def _nf4_error(matrix: torch.Tensor) -> float:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    restored = dequantize_4bit(*quantize_4bit(matrix, quant_type="nf4"))
+    return float((restored - matrix).norm() / matrix.norm())
+
+
+def _start_kernels(config: Config, device: Device, problems: list[str]) -> str:
+    """Return which kernels a run would use here."""
+    try:
+        kernels.start(config.hw.kernels, device.place)
+    except RunError as error:  # Under hw.kernels=native. The other ranks must still get this one's findings.
+        problems.append(str(error).removesuffix("."))
+        return "none that hw.kernels allows"
+    return kernels.describe(device.place)
 
 
 def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:

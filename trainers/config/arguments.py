@@ -39,6 +39,7 @@ _TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.
 # To a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
 _REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
+_ACCEPTANCE = "--acceptance"
 _IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
 _CONFIG_FLAGS = ("--config-path", "--config-name", "--config-dir", "-cp", "-cn", "-cd")
 _FLAGS_WITH_VALUE = (*_CONFIG_FLAGS, "--cfg", "--package", "--info", "-c", "-p", "-i")
@@ -48,11 +49,13 @@ _FLAGS_WITH_VALUE = (*_CONFIG_FLAGS, "--cfg", "--package", "--info", "-c", "-p",
 class Arguments:
     flags: list[str]  # Hydra's own
     overrides: list[str]
+    is_acceptance: bool = False
 
 
 def parse(argv: Sequence[str]) -> Arguments:
     """Accept flags anywhere, `--key=value`, and values that Hydra takes only in quotes."""
-    arguments = Arguments([], [])
+    arguments = Arguments([], [], is_acceptance=_ACCEPTANCE in argv)
+    argv = [word for word in argv if word != _ACCEPTANCE]
     sweep = "-m" in argv or "--multirun" in argv
     for previous, word in zip(["", *argv], argv, strict=False):
         key, equals, value = word.partition("=")
@@ -67,6 +70,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
         else:
             raise ConfigError(_advice(previous, word))
+    if arguments.is_acceptance:
+        _settle_acceptance(arguments.overrides, sweep)
     return arguments
 
 
@@ -92,6 +97,14 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
         for name, key in VARIABLES.items()
         if environ.get(name) and key not in given
     }
+
+
+def _settle_acceptance(overrides: list[str], sweep: bool) -> None:
+    commands = {override for override in overrides if key_of(override) == "command"}
+    if commands != {"command=doctor"} or sweep:
+        raise ConfigError(f"{_ACCEPTANCE} goes only with `doctor`, and without -m: write `doctor {_ACCEPTANCE}`.")
+    if "launcher" not in map(key_of, overrides):
+        overrides.append("launcher=local")  # It tests this machine, whichever launcher the site's file names.
 
 
 def _advice(previous: str, word: str) -> str:

@@ -17,7 +17,8 @@ Commands, which all take the same settings:
   preview     show the first rows as the model will see them, and try the reward on them
   evaluate    score a model or eval.checkpoint on data.eval, and train nothing
   prepare     fetch the model and data and tokenize, for nodes with no internet
-  doctor      check each node's versions, devices and libraries, and time an all-reduce
+  doctor      check each node's versions, devices and libraries, and time an all-reduce;
+              with --acceptance, also test this machine's kernels, training and speed, with no download
   tokenize    write the text of data.train as Megatron's .bin and .idx, into output_dir
 
 Groups, with the default first:

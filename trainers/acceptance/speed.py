@@ -1,0 +1,201 @@
+"""The parts that time decoding and the update on one device, beside the limits that its memory and products set."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainers import kernels
+from trainers.acceptance import shapes
+from trainers.acceptance.device import first_device
+from trainers.acceptance.outcome import PASSED, SKIPPED, Machine, Outcome
+from trainers.algorithms.losses import weigh
+from trainers.config import fit, memory
+from trainers.config.errors import RunError
+from trainers.config.schema import AlgoConfig, Config, EngineConfig, OptimConfig, TrainConfig
+from trainers.config.shape import Shape
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample
+from trainers.devices import Device
+from trainers.engines.base import ACTOR, Role, Update
+from trainers.engines.ddp import DDPEngine
+from trainers.models.causal_lm import CausalLM, Scores
+from trainers.models.paths import choose_path
+from trainers.ranks.peers import Peers
+from trainers.rollout.base import Request, Sampling
+from trainers.rollout.builtin import BuiltinSampler
+
+ROWS = 64  # that are decoded together
+NO_ROOM = Outcome(SKIPPED, "Not one layer of this model fits the device's free memory.")
+
+
+class Work(NamedTuple):
+    prompt_tokens: int  # of each row that is decoded
+    decode_steps: int
+    sequences: int  # in an update
+    sequence_tokens: int
+
+
+ON_A_CPU = Work(prompt_tokens=8, decode_steps=16, sequences=6, sequence_tokens=128)
+ON_AN_ACCELERATOR = Work(prompt_tokens=256, decode_steps=256, sequences=32, sequence_tokens=1024)
+
+
+def decoding(machine: Machine, name: str) -> Outcome:
+    device, config, work = _start(machine)
+    dtype = device.dtype_for(config.train.precision)
+    longest = work.prompt_tokens + work.decode_steps + 1
+
+    def needed_bytes(shape: Shape) -> float:
+        return 4 * shape.parameters + ROWS * longest * _kv_numbers(shape) * dtype.itemsize  # It is built in fp32.
+
+    shape = _deepest_that_fits(name, device, needed_bytes)
+    if shape is None:
+        return NO_ROOM
+    bandwidth, rate = _copy_bandwidth(device), device.measure_flops(config.train.precision)
+    model = _random_model(name, shape, longest, device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.compute_in(dtype)
+    seconds = _seconds_a_token(BuiltinSampler(config, device), model, device, shape, work)
+
+    context = work.prompt_tokens + work.decode_steps // 2  # a row's mean length
+    weights = shape.layers * shape.layer + shape.table  # Of the embedding, a token reads only one row.
+    memory_limit = (weights + ROWS * context * _kv_numbers(shape)) * dtype.itemsize / bandwidth
+    product_limit = ROWS * (2 * weights + 4 * shape.layers * shape.heads * shape.head_width * context) / rate
+    limit = max(memory_limit, product_limit)
+    cause = f"a copy at {bandwidth / 1e9:,.0f} GB/s" if limit == memory_limit else f"products at {_flops(rate)}"
+    summary = (
+        f"{seconds * 1e3:.2f} ms a token for {ROWS} rows of about {context} tokens, {_setting(name, shape, config)}: "
+        f"{seconds / limit:.2f} times the limit of {limit * 1e3:.2f} ms, from {cause}."
+    )
+    figures = {
+        "ms_per_token": seconds * 1e3,
+        "memory_limit_ms": memory_limit * 1e3,
+        "product_limit_ms": product_limit * 1e3,
+        "times_the_limit": seconds / limit,
+        "copy_bytes_per_second": bandwidth,
+    }
+    return Outcome(PASSED, summary, figures | _facts(device, config, shape, rate))
+
+
+def update(machine: Machine, name: str) -> Outcome:
+    device, config, work = _start(machine)
+
+    def needed_bytes(shape: Shape) -> float:
+        load = memory.Load(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
+        return memory.estimate(load, config.engine).total
+
+    shape = _deepest_that_fits(name, device, needed_bytes)
+    if shape is None:
+        return NO_ROOM
+    rate = device.measure_flops(config.train.precision)
+    actor = Role(functools.partial(_random_model, name, shape, work.sequence_tokens, device), trainable=True)
+    engine = DDPEngine(config, device, Peers(), {ACTOR: actor})
+    # A sample's last token is only predicted, so each has one more than the model reads.
+    sequences = _random_ids(shape, work.sequences, work.sequence_tokens + 1)
+    samples = [Sample(ids[:1], ids[1:], np.ones(work.sequence_tokens, dtype=bool)) for ids in sequences]
+    weigh(samples, "token-mean", work.sequence_tokens)
+
+    def step() -> None:
+        if not engine.update(Update(samples, _cross_entropy), config.optim.lr):
+            raise RunError("The update was skipped, for a lack of memory or a gradient that is not finite.")
+
+    step()  # The first compiles the kernels, and makes the optimizer's state.
+    tokens_a_second = work.sequences * work.sequence_tokens / device.least_seconds(step, repeats=2)
+    flops = tokens_a_second * shape.training_flops(work.sequence_tokens // 2)  # Causal attention reads half the pairs.
+    summary = (
+        f"{tokens_a_second:,.0f} tokens/s on {work.sequences} sequences of {work.sequence_tokens}, "
+        f"{_setting(name, shape, config)}: {flops / rate:.0%} of a large product's {_flops(rate)}."
+    )
+    figures = {"tokens_per_second": tokens_a_second, "share_of_product_rate": flops / rate}
+    return Outcome(PASSED, summary, figures | _facts(device, config, shape, rate))
+
+
+def _start(machine: Machine) -> tuple[Device, Config, Work]:
+    """Return the device, the config of a plain run on it, and the work that suits it."""
+    device, hw = first_device(machine), machine.config.hw
+    work = ON_A_CPU if device.is_cpu else ON_AN_ACCELERATOR
+    precision = device.settle(machine.config.train.precision)
+    train = TrainConfig(batch_size=work.sequences, micro_tokens=hw.micro_tokens, precision=precision)
+    optim = OptimConfig("adamw", lr=1e-6)
+    config = Config(hw=hw, algo=AlgoConfig(kind="sft"), engine=EngineConfig("ddp"), optim=optim, train=train)
+    device.allow_tf32(False)
+    kernels.start(hw.kernels, device.place)
+    return device, config, work
+
+
+def _deepest_that_fits(name: str, device: Device, needed_bytes: Callable[[Shape], float]) -> Shape | None:
+    whole, room = shapes.shape_of(name), fit.USABLE * device.free_bytes()
+    candidates = (dataclasses.replace(whole, layers=layers) for layers in range(whole.layers, 0, -1))
+    return next((shape for shape in candidates if needed_bytes(shape) <= room), None)
+
+
+def _random_model(name: str, shape: Shape, longest: int, device: Device) -> CausalLM:
+    config = AutoConfig.for_model(**(shapes.CONFIGS[name] | {"num_hidden_layers": shape.layers}))
+    torch.manual_seed(0)
+    with device.place:  # The host would take minutes to draw an 8B's weights.
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return choose_path(stock.eval(), 1.0, longest)
+
+
+def _random_ids(shape: Shape, rows: int, length: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(shape.vocabulary, size=(rows, length), dtype=np.int32)
+
+
+def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, shape: Shape, work: Work) -> float:
+    """Time whole rollouts, and take off the time of one that ends with its prefill."""
+    requests = [Request(ids, (index,)) for index, ids in enumerate(_random_ids(shape, ROWS, work.prompt_tokens))]
+    with sampler.serve(model, lambda: None) as generate:
+
+        def rollout(new_tokens: int) -> None:
+            # With no stop token, every response has the full length.
+            for _, (response,) in generate(requests, Sampling(1, new_tokens, stop_ids=frozenset())):
+                if len(response.ids) != new_tokens or not np.isfinite(response.log_probs).all():
+                    raise RunError("The sampler gave a response that is too short, or log-probs that are not finite.")
+
+        # The first of each compiles kernels and records graphs, so it is not the least.
+        whole = device.least_seconds(lambda: rollout(1 + work.decode_steps))
+        prefill = device.least_seconds(lambda: rollout(1))
+    return (whole - prefill) / work.decode_steps
+
+
+def _cross_entropy(scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+    return -(pack.values("weight") * scores.log_probs).sum(), {}
+
+
+def _copy_bandwidth(device: Device) -> float:
+    """Return the bytes that a large copy reads and writes in a second."""
+    source = torch.ones(2**27 if device.is_cpu else 2**29, device=device.place)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device.least_seconds(lambda: target.copy_(source), repeats=5)
+
+
+def _kv_numbers(shape: Shape) -> int:
+    """Return how many numbers the KV cache holds for a token."""
+    return 2 * shape.layers * shape.kv_heads * shape.head_width
+
+
+def _setting(name: str, shape: Shape, config: Config) -> str:
+    layers = shapes.shape_of(name).layers
+    depth = f", with the {shape.layers} of its {layers} layers that fit" if shape.layers < layers else ""
+    return f"in {config.train.precision}{depth}"
+
+
+def _flops(rate: float) -> str:
+    return f"{rate / 1e9:,.0f} GFLOP/s"
+
+
+def _facts(device: Device, config: Config, shape: Shape, rate: float) -> dict[str, object]:
+    return {
+        "product_flops": rate,
+        "layers": shape.layers,
+        "precision": config.train.precision,
+        "device": device.name,
+        "kernels": kernels.describe(device.place),
+        "peak_gib": device.peak_bytes() / 2**30,
+    }
