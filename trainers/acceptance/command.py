@@ -33,7 +33,7 @@ def checks(is_cpu: bool) -> dict[str, Check]:
     """Return the parts by their names, in the order in which they run."""
     parts = {
         "doctor": Check("training.doctor"),
-        "kernels": Check("native.compare"),
+        "kernels": Check("native.compare", limit_seconds=480),  # Triton compiles for each shape.
         "learning": Check("training.learn"),
         **{f"engine {engine}": Check("training.agree", engine) for engine in ENGINES},
         "resume": Check("training.resume"),
