@@ -56,12 +56,13 @@ def decoding(machine: Machine, name: str) -> Outcome:
     shape = _deepest_that_fits(name, device, needed_bytes)
     if shape is None:
         return NO_ROOM
-    bandwidth, rate = _copy_bandwidth(device), device.measure_flops(config.train.precision)
+    bandwidth, rate = _copy_bandwidth(device), _product_rate(device, config)
     model = _random_model(name, shape, longest, device)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.compute_in(dtype)
     seconds = _seconds_a_token(BuiltinSampler(config, device), model, device, shape, work)
+    rate = max(rate, _product_rate(device, config))
 
     context = work.prompt_tokens + work.decode_steps // 2  # a row's mean length
     weights = shape.layers * shape.layer + shape.table  # Of the embedding, a token reads only one row.
@@ -93,7 +94,7 @@ def update(machine: Machine, name: str) -> Outcome:
     shape = _deepest_that_fits(name, device, needed_bytes)
     if shape is None:
         return NO_ROOM
-    rate = device.measure_flops(config.train.precision)
+    rate = _product_rate(device, config)
     actor = Role(functools.partial(_random_model, name, shape, work.sequence_tokens, device), trainable=True)
     engine = DDPEngine(config, device, Peers(), {ACTOR: actor})
     # A sample's last token is only predicted, so each has one more than the model reads.
@@ -107,6 +108,7 @@ def update(machine: Machine, name: str) -> Outcome:
 
     step()  # The first compiles the kernels, and makes the optimizer's state.
     tokens_a_second = work.sequences * work.sequence_tokens / device.least_seconds(step, repeats=2)
+    rate = max(rate, _product_rate(device, config))
     flops = tokens_a_second * shape.training_flops(work.sequence_tokens // 2)  # Causal attention reads half the pairs.
     summary = (
         f"{tokens_a_second:,.0f} tokens/s on {work.sequences} sequences of {work.sequence_tokens}, "
@@ -166,6 +168,11 @@ def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, s
 
 def _cross_entropy(scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
     return -(pack.values("weight") * scores.log_probs).sum(), {}
+
+
+def _product_rate(device: Device, config: Config) -> float:
+    """Return the best of many products. Each is so short that a busy moment would set the limit too low."""
+    return max(device.measure_flops(config.train.precision) for _ in range(10))
 
 
 def _copy_bandwidth(device: Device) -> float:
