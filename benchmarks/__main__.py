@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib.metadata
 import importlib.util
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ HEADER = (
     "Share of the limit",
 )
 VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-VLLM |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+VLLM |= {"VLLM_CPU_KVCACHE_SPACE": "2"}
 
 Line = tuple[str | float, ...]  # a number is our rate of necessary products, to be shown as a share
 _rates: list[float] = []
@@ -102,16 +103,31 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
         yield "peak GiB, with fp32 weights", f"{peak:.2f}", f"{theirs:.2f} (TRL: {exact})", f"{peak / theirs:.2f}x"
 
 
-def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Line]:
-    def run(name: str, python: str = sys.executable) -> Run:
-        return measure(name, [python, "-m", "benchmarks.samplers", name, str(data), FOLDER], ALLOCATOR | VLLM)
+def run_sampler(name: str, data: Path, python: str = sys.executable, binding: str = "nobind") -> Run:
+    variables = ALLOCATOR | VLLM | {"VLLM_CPU_OMP_THREADS_BIND": binding}
+    return measure(name, [python, "-m", "benchmarks.samplers", name, str(data), FOLDER], variables)
 
-    before, peers = run("ours"), {"generate": run("generate")}
-    try:
-        peers |= {"vLLM": run("vllm", vllm_python)} if vllm_python else {}
-    except ChildProcessError as error:
-        print(error, file=sys.stderr)
-    ours, flops = [before, run("ours")], Flops.of(MODEL)
+
+def best_vllm(data: Path, python: str) -> dict[str, Run]:
+    """Return the fastest of its settings by its label, or nothing if all fail."""
+    bindings = {"bound": "auto", "unbound": "nobind"} if DEVICE.is_cpu else {"unbound": "nobind"}
+    tried = {}
+    for mode, threads in itertools.product(("eager", "compiled"), bindings):
+        try:
+            tried[f"vLLM: {mode}, {threads}"] = run_sampler(f"vllm-{mode}", data, python, bindings[threads])
+        except ChildProcessError as error:
+            print(error, file=sys.stderr)
+    if not tried:
+        return {}
+    best = max(tried, key=lambda label: tokens_per_second([tried[label]]))
+    return {best: tried[best]}
+
+
+def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Line]:
+    before = run_sampler("ours", data)
+    vllm = best_vllm(data, vllm_python) if vllm_python else {}
+    peers = {"generate": run_sampler("generate", data), **vllm}
+    ours, flops = [before, run_sampler("ours", data)], Flops.of(MODEL)
     needed = sum(flops.forward(samples) for one in ours for samples in one.rollouts[WARM])
     mine, rate = tokens_per_second(ours), needed / total(ours, "timing/all", WARM)
     for name, peer in peers.items():
@@ -125,7 +141,7 @@ def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Line]:
             peaks,
             rate,
         )
-    if "vLLM" not in peers:
+    if not vllm:
         yield "new tokens/s", f"{mine:.0f}", "vLLM failed" if vllm_python else "vLLM is not installed"
 
 

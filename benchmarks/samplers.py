@@ -1,5 +1,6 @@
 """One run of a sampler alone: ours, `generate` or vLLM. Only new tokens count."""
 
+import functools
 import json
 import sys
 import time
@@ -53,10 +54,10 @@ def generate(eos: int) -> Sample:
     return sample
 
 
-def vllm(eos: int) -> Sample:
+def vllm(eos: int, is_eager: bool) -> Sample:
     from vllm import LLM, SamplingParams
 
-    engine = LLM(MODEL, dtype=DTYPE, max_model_len=1024, enforce_eager=DEVICE.is_cpu, generation_config="vllm")
+    engine = LLM(MODEL, dtype=DTYPE, max_model_len=1024, enforce_eager=is_eager, generation_config="vllm")
 
     def sample(prompts: list[Ids], limit: int) -> list[Ids]:
         settings = SamplingParams(n=SAMPLES, max_tokens=limit, logprobs=0, detokenize=False, stop_token_ids=[eos])
@@ -68,7 +69,13 @@ def vllm(eos: int) -> Sample:
 
 def main(name: str, data: Path, folder: Path) -> None:
     work, tokenizer = WORKLOADS["gsm8k"], AutoTokenizer.from_pretrained(MODEL)
-    sample = {one.__name__: one for one in (ours, generate, vllm)}[name](tokenizer.eos_token_id)
+    samplers: dict[str, Callable[[int], Sample]] = {
+        "ours": ours,
+        "generate": generate,
+        "vllm-eager": functools.partial(vllm, is_eager=True),
+        "vllm-compiled": functools.partial(vllm, is_eager=False),
+    }
+    sample = samplers[name](tokenizer.eos_token_id)
     lines = (data / work.file).read_text().splitlines()
     (folder / "rollouts").mkdir()
     for step in range(work.steps):
