@@ -35,6 +35,6 @@ bundle: $(READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || python3 -m venv .venv
 	@echo "Installing into .venv. With CUDA's torch that is several GB, and takes minutes."
-	$(BIN)/python -m pip install -q -c constraints.txt torch
+	$(BIN)/python -m pip install -q -c constraints.txt torch triton
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
 	touch $@

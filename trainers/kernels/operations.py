@@ -1,6 +1,5 @@
 """The operations, and what each promises. Each hands its work to the form that has passed its trial at these shapes."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -56,8 +55,7 @@ def decode_attention(
 
 def few_row_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Return a linear layer for decoding. It reads these tensors where they are, and has no gradient."""
-    form = form_for(trials.linear, weight, *weight.shape, bias is not None)
-    return functools.partial(form.linear, weight=weight, bias=bias)
+    return form_for(trials.linear, weight, *weight.shape, bias is not None).linear(weight, bias)
 
 
 def draw(

@@ -129,7 +129,7 @@ def linear(form: Portable, inputs: Inputs, outputs: int, width: int, has_bias: b
     outputs = min(outputs, MOST_OUTPUTS + outputs % MOST_OUTPUTS)
     weight = inputs.normal(outputs, width, std=width**-0.5)
     bias = inputs.normal(outputs) if has_bias else None
-    return [form.linear(inputs.normal(1, rows, width), weight, bias) for rows in (1, 37)]
+    return [form.linear(weight, bias)(inputs.normal(1, rows, width)) for rows in (1, 37)]
 
 
 def softmax(form: Portable, inputs: Inputs, vocabulary: int, softcap: float | None) -> list[Tensor]:

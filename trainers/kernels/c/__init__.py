@@ -13,8 +13,7 @@ from trainers.kernels.c import build
 from trainers.kernels.native import AdamFactors, Native, Unsupported, dense
 
 WIDEST_HEAD = 512  # Attention keeps its tiles on a thread's stack.
-MOST_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
-PANEL_ROWS = 32  # The linear kernel's work space has its rows in multiples of this.
+MOST_ROWS = 96  # in whole panels; with more, the inputs leave the core's cache, and torch's product is the faster
 NORM_PARTS = 32  # The weight's gradient is summed in this many parts, however many threads there are.
 
 
@@ -111,16 +110,24 @@ class C(Native):
         self.launch("decode_attention", tensors, tables.blocks.shape[1], *reach, *numbers)
         return output
 
-    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        torchs = super().linear(weight, bias)
         outputs, width = weight.shape
-        rows = inputs.numel() // width
-        is_served = "linear" in self._kernels and width % 2 == 0 and 0 < rows <= MOST_ROWS
-        if not is_served or inputs.dtype != weight.dtype or inputs.shape[-1] != width:
-            return super().linear(inputs, weight, bias)
-        output = inputs.new_empty(*inputs.shape[:-1], outputs)
-        panels = inputs.new_empty(math.ceil(rows / PANEL_ROWS) * PANEL_ROWS * width)
-        self.launch("linear", (output, dense(inputs), dense(weight), bias, panels), rows, width, outputs)
-        return output
+        dtype = weight.dtype
+        if "linear" not in self._kernels or width % 2 or not weight.is_contiguous():
+            return torchs
+        panels = _work_space(MOST_ROWS * width, dtype)
+
+        def layer(inputs: Tensor) -> Tensor:
+            *leading, given = inputs.shape
+            rows = math.prod(leading)
+            if not 0 < rows <= MOST_ROWS or given != width or inputs.dtype != dtype:
+                return torchs(inputs)
+            output = torch.empty(*leading, outputs, dtype=dtype)
+            self.launch("linear", (output, dense(inputs), weight, bias, panels), rows, width, outputs)
+            return output
+
+        return layer
 
     def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
         statistics = raw.new_empty(2, len(raw), dtype=torch.float32)
@@ -156,6 +163,12 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         return None, *ctx.form.norm_backward(dense(grad), hidden, dense(weight), ctx.eps), None
+
+
+@functools.cache
+def _work_space(size: int, dtype: torch.dtype) -> Tensor:
+    """Layers run one after another, so all of one width share theirs, and it stays in the cache."""
+    return torch.empty(size, dtype=dtype)
 
 
 def _attention_numbers(query: Tensor, value: Tensor, layer: Layer) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """Every operation in plain torch. It runs on any device, and native forms are compared with it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +35,8 @@ class Portable:
     ) -> Tensor:
         return decode_attention.attend(query, key, value, layer, cache, tables)
 
-    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(inputs, weight, bias)
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return functools.partial(F.linear, weight=weight, bias=bias)
 
     def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
         """Return [2, rows] in fp32: the log-sum-exp of each row's logits, and the entropy of their softmax."""
