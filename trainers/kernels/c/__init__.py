@@ -13,7 +13,7 @@ from trainers.kernels.c import build
 from trainers.kernels.native import AdamFactors, Native, Unsupported, dense
 
 WIDEST_HEAD = 512  # Attention keeps its tiles on a thread's stack.
-MOST_ROWS = 96  # in whole panels; with more, the inputs leave the core's cache, and torch's product is the faster
+MOST_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
 NORM_PARTS = 32  # The weight's gradient is summed in this many parts, however many threads there are.
 
 
@@ -116,7 +116,6 @@ class C(Native):
         dtype = weight.dtype
         if "linear" not in self._kernels or width % 2 or not weight.is_contiguous():
             return torchs
-        panels = _work_space(MOST_ROWS * width, dtype)
 
         def layer(inputs: Tensor) -> Tensor:
             *leading, given = inputs.shape
@@ -124,7 +123,7 @@ class C(Native):
             if not 0 < rows <= MOST_ROWS or given != width or inputs.dtype != dtype:
                 return torchs(inputs)
             output = torch.empty(*leading, outputs, dtype=dtype)
-            self.launch("linear", (output, dense(inputs), weight, bias, panels), rows, width, outputs)
+            self.launch("linear", (output, dense(inputs), weight, bias), rows, width, outputs)
             return output
 
         return layer
@@ -163,12 +162,6 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         return None, *ctx.form.norm_backward(dense(grad), hidden, dense(weight), ctx.eps), None
-
-
-@functools.cache
-def _work_space(size: int, dtype: torch.dtype) -> Tensor:
-    """Layers run one after another, so all of one width share theirs, and it stays in the cache."""
-    return torch.empty(size, dtype=dtype)
 
 
 def _attention_numbers(query: Tensor, value: Tensor, layer: Layer) -> tuple[float, ...]:

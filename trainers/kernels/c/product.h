@@ -1,4 +1,4 @@
-// The one matrix product under attention and the linear layer: C = A * B, in tiles that stay in registers.
+// The matrix product under both attentions: C = A * B, in tiles that stay in registers.
 //
 // A is read a number at a time, so it may have any strides and needs no packing. The rows of B and C are whole vectors.
 
@@ -10,7 +10,7 @@
 #define PANEL (2 * LANES)  // the columns of a full tile
 
 typedef struct {
-    const float *data;  // In pairs, each of these holds two bf16 numbers.
+    const float *data;
     long row;   // from one row to the next
     long step;  // from one column to the next
 } Strided;
@@ -23,51 +23,29 @@ typedef struct {
 
 #define NOTHING_AHEAD (Ahead){NULL, 0}
 
-#if defined(__AVX512BF16__) && LANES == 16
-#include <immintrin.h>
-INLINE floats add_pairs(floats sum, floats a, floats b) {
-    return (floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
-}
-#else
-// Each lane of `a` and `b` holds two bf16 numbers, and both of their products are added.
-INLINE floats add_pairs(floats sum, floats a, floats b) {
-    sum += (floats)((words)a << 16) * (floats)((words)b << 16);
-    return sum + (floats)((words)a & 0xffff0000) * (floats)((words)b & 0xffff0000);
-}
-#endif
-
-// The bits are copied as they are. Arithmetic could change a pair that looks like a subnormal number or a NaN.
-INLINE floats broadcast(const float *from) {
-    uint32_t bits;
-    memcpy(&bits, from, sizeof bits);
-    return (floats)(bits | (words){0});
-}
-
-// One tile of `rows` by `vectors`. Those and `in_pairs` must be constants, so that the loops over them unroll.
-INLINE void tile(int rows, int vectors, bool in_pairs, long depth, Strided a, const float *b, long b_row, float *c,
-                 long c_row, bool adds, Ahead ahead) {
-    floats sums[2 * TILE_ROWS][2];
-#pragma GCC unroll 16
+// One tile, a PANEL wide. `rows` must be a constant, so that the loops over it unroll.
+INLINE void tile(int rows, long depth, Strided a, const float *b, long b_row, float *c, long c_row, bool adds,
+                 Ahead ahead) {
+    floats sums[TILE_ROWS][2];
+#pragma GCC unroll 8
     for (int i = 0; i < rows; i++) {
         sums[i][0] = adds ? load_floats(c + i * c_row, LANES) : splat(0);
-        sums[i][1] = adds && vectors == 2 ? load_floats(c + i * c_row + LANES, LANES) : splat(0);
+        sums[i][1] = adds ? load_floats(c + i * c_row + LANES, LANES) : splat(0);
     }
     for (long k = 0; k < depth; k++) {
         if (ahead.step) __builtin_prefetch(ahead.data + k * ahead.step);
-        floats low = load_floats(b + k * b_row, LANES);
-        floats high = vectors == 2 ? load_floats(b + k * b_row + LANES, LANES) : low;
-#pragma GCC unroll 16
+        const floats low = load_floats(b + k * b_row, LANES), high = load_floats(b + k * b_row + LANES, LANES);
+#pragma GCC unroll 8
         for (int i = 0; i < rows; i++) {
-            const float *number = a.data + i * a.row + k * a.step;
-            floats left = in_pairs ? broadcast(number) : splat(*number);
-            sums[i][0] = in_pairs ? add_pairs(sums[i][0], left, low) : sums[i][0] + left * low;
-            if (vectors == 2) sums[i][1] = in_pairs ? add_pairs(sums[i][1], left, high) : sums[i][1] + left * high;
+            const float left = a.data[i * a.row + k * a.step];
+            sums[i][0] += left * low;
+            sums[i][1] += left * high;
         }
     }
-#pragma GCC unroll 16
+#pragma GCC unroll 8
     for (int i = 0; i < rows; i++) {
         store_floats(c + i * c_row, LANES, sums[i][0]);
-        if (vectors == 2) store_floats(c + i * c_row + LANES, LANES, sums[i][1]);
+        store_floats(c + i * c_row + LANES, LANES, sums[i][1]);
     }
 }
 
@@ -77,7 +55,7 @@ __attribute__((noinline)) static void multiply(long rows, long columns, long dep
     while (rows > 0) {
         int taken = rows >= TILE_ROWS ? TILE_ROWS : MIN(rows, 4);
         for (long j = 0; j < columns; j += PANEL) {
-#define TILE_OF(count) tile(count, 2, false, depth, a, b + j, b_row, c + j, c_row, adds, ahead)
+#define TILE_OF(count) tile(count, depth, a, b + j, b_row, c + j, c_row, adds, ahead)
             switch (taken) {
                 case 1: TILE_OF(1); break;
                 case 2: TILE_OF(2); break;
