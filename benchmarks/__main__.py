@@ -34,8 +34,7 @@ HEADER = (
     "Ours",
     "Peer",
     "Ratio",
-    "As installed",
-    "Peak GiB: ours, peer, as installed",
+    "Peak GiB: ours, peer",
     "Share of the limit",
 )
 VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -76,7 +75,6 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
     best = max(speeds, key=speeds.__getitem__)
     # Ours runs before and after the peer, and both count, so that a drift in the machine's speed cancels.
     before, peer, after = run_ours(work, data), run_peer(work, data, best), run_ours(work, data)
-    installed, second = run_peer(dataclasses.replace(work, steps=2), data, best, as_installed=True), slice(1, 2)
     ours, steps, flops = [before, after], EVERY if work.must_learn else WARM, Flops.of(MODEL)
     if work.new_tokens:
         needed = sum(flops.rl_step(samples) for run in ours for samples in run.rollouts[steps])
@@ -91,8 +89,7 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Line]:
     ratio, peak = theirs / mine if work.must_learn else mine / theirs, max(run.peak_gib for run in ours)
     yield (
         *(what, f"{mine:.0f}", f"{theirs:.0f} (TRL: {best})", f"{ratio:.2f}x"),
-        f"{tokens_per_second(ours, second) / tokens_per_second([installed]):.1f}x",
-        f"{peak:.2f}, {peer.peak_gib:.2f}, {installed.peak_gib:.2f}",
+        f"{peak:.2f}, {peer.peak_gib:.2f}",
         needed / total(ours, "timing/all", steps),
     )
     if work.must_learn:
@@ -137,7 +134,6 @@ def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Line]:
             f"{mine:.0f}",
             f"{theirs:.0f} ({name})",
             f"{mine / theirs:.2f}x",
-            "",
             peaks,
             rate,
         )

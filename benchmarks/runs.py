@@ -78,11 +78,11 @@ def run_ours(work: Workload, data: Path) -> Run:
     return train("ours", *HARDWARE, *common, *own)
 
 
-def run_peer(work: Workload, data: Path, setting: Setting, as_installed: bool = False) -> Run:
-    """With our allocator settings, unless `as_installed`."""
+def run_peer(work: Workload, data: Path, setting: Setting) -> Run:
+    """It gets our allocator settings, without which it does about half as much."""
     arguments = [json.dumps(dataclasses.asdict(work)), str(data), FOLDER, *map(str, setting)]
-    label = f"TRL, {setting}{', as installed' * as_installed}, {work.rows} rows"
-    return measure(label, [sys.executable, "-m", "benchmarks.trl_peer", *arguments], {} if as_installed else ALLOCATOR)
+    label = f"TRL, {setting}, {work.rows} rows"
+    return measure(label, [sys.executable, "-m", "benchmarks.trl_peer", *arguments], ALLOCATOR)
 
 
 def measure(label: str, command: Sequence[str], variables: Mapping[str, str]) -> Run:
