@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,6 +48,19 @@ def test_this_cpus_library_gives_the_portable_results_on_three_threads(dtype):
     torch.set_num_threads(3)
     try:
         assert_passes_its_trials(open_form(dtype), dtype)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_passes_of_any_size_keep_the_same_threads():
+    form, states = open_form(torch.float32), [torch.ones(rows, 576) for rows in (999, 40, 1, 999)]
+    torch.set_num_threads(6)
+    try:
+        form.gated_silu(states[0], states[0])
+        before = set(Path("/proc/self/task").iterdir())
+        for one in states:
+            form.gated_silu(one, one)
+        assert set(Path("/proc/self/task").iterdir()) <= before
     finally:
         torch.set_num_threads(1)
 

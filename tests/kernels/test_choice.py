@@ -44,6 +44,14 @@ def test_with_no_compiler_the_run_goes_on_with_one_notice(compiler, reason, smal
         runs.here(tmp_path / "native", *small, "hw.kernels=native")
 
 
+def test_a_cache_that_cannot_be_written_costs_only_the_native_kernels(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRAINERS_CACHE", str(tmp_path / "file"))
+    monkeypatch.setattr(c, "open_form", c.open_form.__wrapped__)
+    kernels.start("auto", runs.CPU.place)
+    assert kernels.form_name(runs.CPU.place) == "portable" and "Set TRAINERS_CACHE" in notices(caplog)[0]
+
+
 class WrongGradient(c.C):
     def gate_backward(self, grad, gate, up):
         return super().gate_backward(grad * 1.001, gate, up)

@@ -80,6 +80,25 @@ def test_graphs_serve_a_new_cache_and_new_values_until_the_weights_move(monkeypa
     assert rollout() == expected[1] and recorder.recordings == 2
 
 
+def test_a_recording_that_runs_out_of_memory_takes_the_earlier_graphs_with_it(monkeypatch):
+    class Tight(Recorder):
+        def record(self, work):
+            if self.recordings == 1:
+                self.recordings += 1
+                raise torch.OutOfMemoryError
+            replay, result = super().record(work)
+            is_early = self.recordings == 1
+
+            def checked():
+                assert not (is_early and self.recordings > 1)
+                replay()
+
+            return checked, result
+
+    groups, expected = recorded(tiny.model(), recorder := Tight(), monkeypatch)
+    assert tokens(groups) == tokens(expected) and recorder.recordings > 2
+
+
 def test_portable_attention_is_never_recorded(monkeypatch, caplog):
     kernels.start("portable", runs.CPU.place)
     groups, expected = recorded(tiny.model(), recorder := Recorder(), monkeypatch)

@@ -33,13 +33,15 @@ class BuiltinSampler:
     def __init__(self, config: Config, device: Device) -> None:
         self._device = device
         self._max_sequences, self._kv_tokens = config.rollout.max_sequences, config.rollout.kv_tokens
-        self._prefill_tokens = config.train.micro_tokens
+        self._train = config.train
+        self._prefill_tokens = 0
         self._last_kv_tokens = 0
         self._cache: KVCache | None = None
         self._graphs = Graphs(device)
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
+        self._prefill_tokens = self._prefill_tokens or self._train.micro_tokens  # engine=auto has settled it by now.
         with merging.merged(model.stock, self._device.free_bytes()):
             if isinstance(model, PackedLM):
                 self._graphs.follow(model)

@@ -40,8 +40,7 @@ class Graphs:
         """Forget the graphs if the weights have moved, as they do when an engine gathers them for each rollout."""
         weights = [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
         if self._recorder and weights != self._weights:
-            self._recorded = {}
-            self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
+            self._forget()
         self._weights = weights
 
     def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
@@ -59,6 +58,10 @@ class Graphs:
                 return self._recorded[key]
         state = DecodeState(DecodeShape.of(batch), model.device)
         return state, functools.partial(state.step, model, cache, sampling)
+
+    def _forget(self) -> None:
+        self._recorded = {}
+        self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
 
     def _padded(self, shape: DecodeShape) -> DecodeShape:
         rows = max(FEWEST_ROWS, _power_of_two(shape.samples))
@@ -84,6 +87,7 @@ class Graphs:
             obstacle = f"their results differ by {gap:.2g}"
         except Exception as error:  # as where a mixture of experts asks the host which to run
             if is_out_of_memory(error):
+                self._forget()  # A graph that is destroyed frees the work space of the BLAS, which the others use too.
                 raise
             obstacle = f"recording fails ({brief(error)})"
         log.warning(f"Decoding goes on without graphs, with the same result and slower: {obstacle}.")

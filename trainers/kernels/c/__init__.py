@@ -90,7 +90,8 @@ class C(Native):
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         threads = torch.get_num_threads()
-        parts = threads // math.gcd(threads, key.shape[1])  # so that all threads get as many
+        # Each part has a copy of the gradients. Two for each thread even out the work well enough.
+        parts = math.ceil(2 * threads / key.shape[1]) if threads > 1 else 1
         query_grad = torch.empty_like(query)
         key_grads = key.new_zeros(parts, *key.shape, dtype=torch.float32)
         value_grads = value.new_zeros(parts, *value.shape, dtype=torch.float32)
@@ -114,7 +115,8 @@ class C(Native):
         torchs = super().linear(weight, bias)
         outputs, width = weight.shape
         dtype = weight.dtype
-        if "linear" not in self._kernels or width % 2 or not weight.is_contiguous():
+        is_plain = all(one is None or (one.is_contiguous() and one.dtype == dtype) for one in (weight, bias))
+        if "linear" not in self._kernels or width % 2 or not is_plain:
             return torchs
 
         def layer(inputs: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from trainers.config.errors import ConfigError
 from trainers.data.cache import Cache
 from trainers.kernels.arguments import BLOCK, BUCKET
 from trainers.kernels.native import Unsupported
@@ -39,9 +40,11 @@ def load(dtype: torch.dtype, target: Sequence[str] = THIS_CPU) -> dict[str, Call
     # These macros name the compiler's version and the CPU's extensions. Nodes that share a cache may differ in both.
     macros = _run([*compiler, *target, "-dM", "-E", "-x", "c", "-"], "")
     key = [source(), FLAGS, DTYPE_FLAGS[dtype], sorted(macros.splitlines()), platform.libc_ver()]
-    path = Cache().file("kernels", key, lambda partial: compile_to(partial, compiler, dtype, target))
     try:
+        path = Cache().file("kernels", key, lambda partial: compile_to(partial, compiler, dtype, target))
         library = ctypes.CDLL(str(path))
+    except ConfigError as error:  # A prepared run needs nothing else written there.
+        raise Unsupported(f"their library cannot be stored ({error})") from error
     except OSError as error:
         raise Unsupported(f"their library cannot be loaded ({error})") from error
 

@@ -163,5 +163,6 @@ INLINE floats hyperbolic_tangent(floats x) {
 // A soft cap of 0 is none.
 INLINE floats capped(floats scores, float cap) { return cap ? hyperbolic_tangent(scores * (1 / cap)) * cap : scores; }
 
-// Waking the other threads takes longer than a small pass does.
-INLINE int threads_for(long threads, long numbers) { return MAX(1, MIN(threads, numbers / 8192)); }
+// Waking the other threads takes longer than a small pass does. A team is one thread or all of them, since libgomp
+// ends the threads that a smaller team leaves out, and starts them again for the next.
+INLINE int threads_for(long threads, long numbers) { return numbers < 16384 ? 1 : threads; }

@@ -11,6 +11,8 @@ from torch.optim.adamw import adamw
 from trainers.kernels.arguments import AdamSettings, AdamTensors, BlockTables, Layer, LayerCache, LogitRule, TreeMask
 from trainers.kernels.portable import decode_attention, draw, pack_attention
 
+LEAST_LOG_PROB = -1e4  # An impossible token must not give 0 * inf.
+
 
 class Portable:
     """A native form is a subclass. `operations.py` says what the methods of the same names do."""
@@ -42,8 +44,9 @@ class Portable:
         """Return [2, rows] in fp32: the log-sum-exp of each row's logits, and the entropy of their softmax."""
         logits = rule(raw)
         total = logits.logsumexp(-1)
-        probs = (logits - total[:, None]).exp_()
-        return torch.stack([total, torch.special.entr(probs).sum(-1)])
+        log_probs = (logits - total[:, None]).clamp_(min=LEAST_LOG_PROB)
+        # Ascend has no kernel for torch.special.entr, and would compute it on the host.
+        return torch.stack([total, -log_probs.exp().mul_(log_probs).sum(-1)])
 
     def softmax_gradient_(self, raw: Tensor, rule: LogitRule, terms: Tensor) -> Tensor:
         """Replace the head's contiguous raw output with its gradient, and return it.
@@ -53,7 +56,7 @@ class Portable:
         """
         total, constant, slope = terms[:, :, None]
         logits = rule(raw)
-        log_probs = (logits - total).clamp_(min=-1e4)  # An impossible token must not give 0 * inf.
+        log_probs = (logits - total).clamp_(min=LEAST_LOG_PROB)
         grad = torch.addcmul(constant, slope, log_probs).mul_(log_probs.exp_())
         return raw.copy_(grad.mul_(rule.slope(logits)))
 
