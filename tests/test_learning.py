@@ -19,7 +19,6 @@ def test_the_real_model_learns_arithmetic(words, gain, tmp_path):
     assert last["eval/accuracy"] >= first["eval/accuracy"] + gain
 
 
-@pytest.mark.slow
 def test_sft_needs_no_other_argument(tmp_path):
     first, last = first_and_last(tmp_path, "algo=sft")
     assert last["eval/loss"] < first["eval/loss"] / 2

@@ -20,6 +20,7 @@ from trainers.ranks.peers import Peers
 
 # Each table maps a base, named in `bases`, to the settings that are tried on it one at a time.
 RESULT = {
+    "large enough for 8 bits": "optim.name=adamw_8bit",
     "grpo": """
         algo.clip_low=0.01 algo.clip_high=0.01 algo.clip_dual=1.01 algo.ratio=sequence algo.kl_coef=0.5
         algo.kl_estimator=k2 algo.loss_aggregation=token-mean algo.baseline=leave-one-out algo.scale_advantages=false
@@ -39,7 +40,7 @@ RESULT = {
     "evaluated": "eval.every=1 eval.samples=2 eval.temperature=1 eval.max_rows=2 data.eval=null",
     "sft": """
         optim.lr=0.1 optim.betas=[0.5,0.5] optim.eps=1 optim.weight_decay=0.5 optim.max_grad_norm=0 optim.warmup=2
-        optim.schedule=linear optim.name=adamw_8bit train.steps=1 train.batch_size=2 train.precision=bf16
+        optim.schedule=linear train.steps=1 train.batch_size=2 train.precision=bf16
         model.path=OTHER_MODEL model.tokenizer=OTHER_TOKENIZER model.config.rms_norm_eps=0.5 model.lora.rank=2
         model.lora.init=ADAPTER data.train=OTHER_ROWS data.split=[5,5] data.shuffle=false data.max_length=14
         data.prompt_key=answer data.answer_key=question data.system_prompt=abc data.chat_template=none
@@ -139,6 +140,7 @@ def files(reward_model, adapter, rows_file, tmp_path_factory):
         "CLASSES": tiny.save_classifier(root / "classes", labels=2),
         "OTHER_CLASSES": tiny.save_classifier(root / "other classes", labels=3),
         "OTHER_MODEL": tiny.save(root / "model", seed=1),
+        "WIDE_MODEL": tiny.save(root / "wide", intermediate_size=128),
         "OTHER_TOKENIZER": root / "tokenizer",
         "OTHER_ROWS": tiny.write_rows(root / "hub" / "other.jsonl", rows[:4]),
         "REPOSITORY": root / "hub",
@@ -155,6 +157,7 @@ def bases(small, sft, model_folder):
     own = [f"data.{key}._target_={runs.module('Points')}" for key in ("dataset", "eval_dataset")]
     return {
         "grpo": grpo,
+        "large enough for 8 bits": [*sft, "model.path=WIDE_MODEL", "train.steps=3"],
         "own algorithm": [*grpo, "algo._target_=MINE:Scaled"],
         "some groups alike": [*rl, runs.reward("some_constant")],
         "ppo": ppo,

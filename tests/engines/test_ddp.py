@@ -73,7 +73,7 @@ def test_schedules(settings, expected):
 
 def test_each_step_is_taken_at_its_own_rate(sft, tmp_path, monkeypatch):
     rates = []
-    monkeypatch.setattr(optimizers, "step", lambda _, lr, factor: rates.append(lr))
+    monkeypatch.setattr(optimizers, "step", lambda _, lr, *rest: rates.append(lr))
     runs.here(tmp_path, *sft, "train.steps=4", "optim.warmup=2", "optim.schedule=linear")
     assert rates == [row["lr"] for row in runs.metrics(tmp_path)] == pytest.approx([0.005, 0.01, 0.01, 0.005])
 

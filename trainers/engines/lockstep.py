@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trainers.engines.base import Loss
 from trainers.engines.holder import add_up
 from trainers.models.base import Model
+from trainers.models.causal_lm import Scores
 from trainers.ranks.peers import Peers
 
 Pass = tuple[Any, bool]  # a pack, and whether it is real and not filler
@@ -32,10 +33,18 @@ def loss_of(output: Any, one: Pass, loss: Loss, sums: dict[str, Tensor]) -> Tens
     """Filler has a backward pass, and a gradient of zero."""
     pack, is_real = one
     if not is_real:
-        return sum(0 * leaf.sum() for leaf in tree_leaves(output) if leaf.requires_grad)  # type: ignore[return-value]
+        return _zero_from(output)
     value, metrics = loss(output, pack)
     add_up(sums, value, metrics)
+    if isinstance(output, Scores):
+        # Most losses leave the entropy out. ZeRO-3 must see a gradient reach the same outputs as in a pass of filler.
+        return value + _zero_from(output)
     return value
+
+
+def _zero_from(output: Any) -> Tensor:
+    """Return a zero that depends on every part of the output."""
+    return sum(0 * leaf.sum() for leaf in tree_leaves(output) if leaf.requires_grad)  # type: ignore[return-value]
 
 
 def anchor(module: torch.nn.Module) -> None:
