@@ -6,6 +6,7 @@ device without kernels of its own runs. `c/` serves CPUs, and `triton/` serves C
 
 from trainers.kernels.arguments import (
     BLOCK,
+    LEAST_LOG_PROB,
     AdamSettings,
     AdamTensors,
     BlockTables,
@@ -30,6 +31,7 @@ from trainers.kernels.operations import (
 
 __all__ = [
     "BLOCK",
+    "LEAST_LOG_PROB",
     "AdamSettings",
     "AdamTensors",
     "BlockTables",

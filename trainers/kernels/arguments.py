@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 BLOCK = 32  # tokens in a block of the KV cache
 BUCKET = 256  # tokens of the vocabulary in one step of a draw's first search
+LEAST_LOG_PROB = -1e4  # Entropy floors log-probs here, so that an impossible token does not give 0 * inf.
 
 
 class Reach(NamedTuple):

@@ -82,7 +82,7 @@ class CausalLM(Model):
         tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
         logits = self.stock(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
         everything = (logits.float() / self.temperature).log_softmax(-1)
-        entropy = -(everything.exp() * everything.clamp(min=-1e4)).sum(-1)  # An impossible token adds 0.
+        entropy = -(everything.exp() * everything.clamp(min=kernels.LEAST_LOG_PROB)).sum(-1)
         return Scores(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
 
     def states(self, pack: Pack) -> Tensor:

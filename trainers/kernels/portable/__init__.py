@@ -8,10 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from trainers.kernels.arguments import AdamSettings, AdamTensors, BlockTables, Layer, LayerCache, LogitRule, TreeMask
+from trainers.kernels.arguments import (
+    LEAST_LOG_PROB,
+    AdamSettings,
+    AdamTensors,
+    BlockTables,
+    Layer,
+    LayerCache,
+    LogitRule,
+    TreeMask,
+)
 from trainers.kernels.portable import decode_attention, draw, pack_attention
-
-LEAST_LOG_PROB = -1e4  # An impossible token must not give 0 * inf.
 
 
 class Portable:

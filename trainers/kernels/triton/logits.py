@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.arguments import LogitRule
+from trainers.kernels.arguments import LEAST_LOG_PROB, LogitRule
 from trainers.kernels.native import dense
 from trainers.kernels.triton.common import LOWEST, Launch, aligned, ceil_div, tanh
 
 TILE = 2048
 VECTOR = tl.constexpr(8)  # 16-bit numbers in the widest load
-LEAST_LOG_PROB = tl.constexpr(-1e4)  # An impossible token must not give 0 * inf.
+FLOOR = tl.constexpr(LEAST_LOG_PROB)  # A kernel can read only such globals.
 
 
 def statistics(launch: Launch, raw: Tensor, rule: LogitRule) -> Tensor:
@@ -141,4 +141,4 @@ def _gradient(
 @triton.jit
 def _floored(log_probs: tl.tensor) -> tl.tensor:
     """Unlike `tl.maximum` on a GPU, this keeps a NaN."""
-    return tl.where(log_probs < LEAST_LOG_PROB, LEAST_LOG_PROB, log_probs)
+    return tl.where(log_probs < FLOOR, FLOOR, log_probs)
