@@ -157,7 +157,7 @@ class Node:
                 workers.abort()
                 has_failed = True
             elif kind in ("stop", "closed"):
-                workers.stop(self._job.config.launcher.grace_seconds)
+                workers.stop(self._job.config.launcher.grace_seconds or 120)
             self._mirror_logs()
         return has_failed
 

@@ -93,7 +93,7 @@ def options(job: Job) -> list[str]:
 
 def _warning_seconds(job: Job) -> int:
     """Time to save and to requeue, but not so much that a short job would never train."""
-    wanted = job.config.launcher.grace_seconds + REQUEUE_SECONDS
+    wanted = (job.config.launcher.grace_seconds or 120) + REQUEUE_SECONDS
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", job.config.slurm.time or ""):
         parts = list(map(int, match[2].split(":")))
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)

@@ -44,7 +44,8 @@ class Custom(Algorithm):
         self.rows = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         if self.rows == 0:
             raise ConfigError("data.dataset has no rows.")
-        if is_iterable(self._dataset) and data.workers > 1:
+        self._workers = data.workers or 0
+        if is_iterable(self._dataset) and self._workers > 1:
             raise ConfigError("An iterable dataset has one order, and so one reader. Set data.workers to 0 or 1.")
         if not (self._held_out is None or hasattr(self._held_out, "__len__") or config.eval.max_rows):
             raise ConfigError("data.eval_dataset has no length, and may have no end. Set eval.max_rows.")
@@ -83,7 +84,7 @@ class Custom(Algorithm):
             batcher = Batcher(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
             starts = itertools.count(self._cursor, size)
             wanted = (piece for start in starts for piece in self._mine(range(start, start + size)))
-            self._loader = load_in_order(batcher, wanted, config.data.workers)
+            self._loader = load_in_order(batcher, wanted, self._workers)
         with self.context.timer("data"):
             mine = [next(self._loader) for _ in self._mine(range(size))]
         self._cursor += size
@@ -107,7 +108,7 @@ class Custom(Algorithm):
         order = range(len(dataset))[: config.eval.max_rows]
         batcher = Batcher(dataset, order, self._collate, (config.seed, EVAL_STREAM))
         sums: Counter[str] = Counter()
-        batches = load_in_order(batcher, self._mine(order), config.data.workers)
+        batches = load_in_order(batcher, self._mine(order), self._workers)
         for _ in self._cut(order)[:: peers.size]:  # as often on every rank
             peers.stop_if_asked()
             for batch, output in engine.infer(ACTOR, list(itertools.islice(batches, 1))):

@@ -98,7 +98,8 @@ class Checkpoints:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
         self._peers.wait()
         self.step, self._saved_at = step, time.monotonic()
-        if self._saved_at - start > (grace := self._config.launcher.grace_seconds):
+        grace = self._config.launcher.grace_seconds
+        if grace and self._saved_at - start > grace:
             log.warning(
                 f"A save takes longer than launcher.grace_seconds={grace:g}, so a signal would not save. Raise it."
             )

@@ -30,8 +30,8 @@ _OPEN_MAPS = (
 )
 # Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
 _TEXT_KEYS = re.compile(
-    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|tokenizer|lora\.init)|algo\.critic_path|engine\.deepspeed_json"
-    r"|data\.system_prompt|reward\.(.+\.)?url|eval\.checkpoint"
+    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|revision|tokenizer|lora\.init)|algo\.critic_path"
+    r"|engine\.deepspeed_json|data\.system_prompt|reward\.(.+\.)?url|eval\.checkpoint"
     r"|slurm\.(?!cpus_per_task|requeue|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
 )
 # Lists of text, which people write without quotes, and without brackets around a single item.

@@ -28,10 +28,11 @@ READERS: dict[str, set[str]] = {
     "data": LANGUAGE,
     **{f"data.{key}": {"custom"} for key in ("dataset", "eval_dataset", "collator")},
     **{f"data.{key}": CHAT for key in ("answer_key", "system_prompt", "chat_template", "chat_template_kwargs")},
+    "data.drop_thinking": {"sft"},
     "hw.peak_tflops": {"pretrain"},
     **{f"hw.{key}": LANGUAGE for key in ("micro_tokens", "typical_gib", "memory_gib")},
     "data.shuffle": KINDS,
-    "data.workers": {*CHAT, "custom"},
+    "data.workers": KINDS,
     **dict.fromkeys(["reward", "rollout", "eval.samples", "eval.temperature", "train.mini_batch_size"], ONLINE),
     "train.micro_tokens": LANGUAGE,
     "train.micro_rows": {"custom"},
@@ -114,19 +115,24 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"
     yield ["reward.weight"], False, "a place in reward.parts"
-    yield ["rollout.tp", "rollout.memory_share", "rollout.options"], config.rollout.name == "vllm", "rollout=vllm"
+    is_vllm = config.rollout.name == "vllm"
+    yield ["rollout.tp", "rollout.memory_share"], is_vllm, "rollout=vllm"
+    yield ["rollout.options"], is_vllm or _is_own(config.rollout), "rollout=vllm or a rollout._target_ of your own"
     yield ["rollout.kv_tokens"], config.rollout.name != "vllm", "rollout=builtin"
     yield ["reward.url"], reward.name == "http", "reward=http"
     yield ["data.repo"], data.source == "hub", "data=gsm8k"
     names = (name for split in ("train", "eval") for _, name in weighted_names(data, split))
     may_be_hub = data.source == "hub" or (data.source == "file" and data.subset and not all(map(files_of, names)))
     yield ["data.subset"], may_be_hub, "data from the hub"
-    yield ["rollout.max_turns", "rollout.max_reply_tokens"], config.rollout.environment, "rollout.environment"
+    episodes = ["rollout.max_turns", "rollout.max_reply_tokens", "rollout.tool_timeout_seconds"]
+    yield episodes, config.rollout.environment, "rollout.environment"
     yield ["eval.checkpoint"], config.command == "evaluate", "the `evaluate` command"
     yield ["preview_rows"], config.command == "preview", "the `preview` command"
     yield ["optim.min_lr"], config.optim.schedule != "constant", "optim.schedule=linear or cosine"
-    lora = [f"model.lora.{key}" for key in ("alpha", "targets", "merge")]
+    lora = [f"model.lora.{key}" for key in ("alpha", "targets", "merge", "train_embeddings")]
     yield lora, config.model.lora.is_on, "a model.lora.rank above 0"
+    yield ["model.lora.trust_base"], config.model.lora.init, "model.lora.init"
+    yield ["model.revision", "model.resize_embeddings"], config.model.path, "model.path"
     yield ["algo.kl_target", "algo.kl_estimator"], algo.kl_coef, "an algo.kl_coef above 0"
     yield ["algo.kl_horizon"], algo.kl_target, "algo.kl_target"
     yield ["algo.max_sampling_rounds", "algo.max_empty_steps"], algo.dynamic_sampling, "algo.dynamic_sampling=true"

@@ -74,7 +74,8 @@ class LauncherConfig:
     python: str | None = None  # the workers' interpreter; by default the command's own
     port: int = 0  # of the rendezvous; 0 takes a free one
     max_restarts: int = 0  # from the last checkpoint, after a worker or a node has died or hung
-    grace_seconds: float = 120.0  # to save and stop in, after SIGTERM or Ctrl-C
+    # to save and stop in, after SIGTERM or Ctrl-C; by default 120, and more for a large checkpoint
+    grace_seconds: float | None = None
     hosts: list[str] = field(default_factory=list)  # ssh: each as [user@]host[:port]
     hostfile: str | None = None  # ssh: a host on each line, with `slots=N` if you like
     ssh_port: int | None = None  # ssh: for hosts that name none
@@ -103,7 +104,7 @@ class SlurmConfig:
 @dataclass
 class SweepConfig:
     metric: str | None = None  # ranks the jobs, at their last step; by default the held-out reward or loss
-    goal: str | None = None  # maximize or minimize; by default minimize if the metric's name has `loss`
+    goal: str | None = None  # maximize or minimize; the built-in metrics know theirs
     max_jobs: int | None = None  # side by side on this machine; by default all that fit, or at most 4 on CPUs
 
 
@@ -126,6 +127,8 @@ class LoraConfig:
     alpha: float | None = None  # by default twice the rank
     targets: list[str] | None = None  # ends of layers' names; by default all linear layers but the head
     init: str | None = None  # an adapter to go on from: a PEFT folder, a hub id or a safetensors file
+    trust_base: bool = False  # that adapter is for model.path, although it names another base
+    train_embeddings: bool = False  # also train the whole head and embeddings
     merge: bool = False  # also export the merged model
 
     @property
@@ -136,9 +139,11 @@ class LoraConfig:
 @dataclass
 class ModelConfig:
     path: str = ""  # a hub id or a folder
+    revision: str | None = None  # a branch, tag or commit of that hub id; by default the newest when the run begins
     shape: dict[str, Any] = field(default_factory=dict)  # with no path: the config of a model to train from scratch
     tokenizer: str | None = None  # a hub id, a folder or a tokenizer.model; by default the adapter's or the model's
     config: dict[str, Any] = field(default_factory=dict)  # overrides for the model's config.json
+    resize_embeddings: bool = False  # add rows for the tokens that the tokenizer has and the model lacks
     trust_remote_code: bool = False  # run the code that a model's repository brings
     gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to save memory
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -159,12 +164,14 @@ class DataConfig:
     shuffle: bool = True  # anew in each epoch, by the seed
     # tokens; SFT cuts rows to it, RL refuses longer prompts, and pretraining reads this many
     max_length: int | None = None
-    workers: int = 0  # loader processes for each rank
+    # processes that tokenize, by default the node's free cores; or that load your own dataset, for each rank
+    workers: int | None = None
     prompt_key: str | None = None  # by default `prompt` or `question`
     answer_key: str = "answer"  # the column with the right answer
     system_prompt: str | None = None  # for rows that have none of their own
     chat_template: str | None = None  # Jinja text or a file of it; `none` sends text as it is
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # further variables for the template
+    drop_thinking: bool = False  # SFT trains on the assistant's answers without their thinking
     dataset: dict[str, Any] = field(default_factory=dict)  # your own Dataset: `_target_` and its arguments
     eval_dataset: dict[str, Any] = field(default_factory=dict)  # likewise, held out
     collator: dict[str, Any] = field(default_factory=dict)  # by default torch's
@@ -178,6 +185,9 @@ class RewardConfig:
     path: str | None = None  # of a sequence classifier
     label: str | None = None  # its class to reward, if it has several
     timeout_seconds: float = 60.0  # for the responses to one prompt
+    concurrency: int = 256  # calls of an async function, or requests to a server, in flight at once on a rank
+    retries: int = 3  # of a call that a server refuses or that loses its connection
+    max_failed: float = 0.05  # the share of responses that the reward may fail on before the run is saved and stopped
     parts: dict[str, Any] = field(default_factory=dict)  # of a mix, by name; each has the keys of this block
     weight: float = 1.0  # of a part
 
@@ -194,6 +204,7 @@ class RolloutConfig:
     environment: str | None = None  # FILE.py:NAME or module:NAME of a function that answers the model's turns
     max_turns: int = 4  # of the model, in one response
     max_reply_tokens: int = 256  # of each of the environment's replies
+    tool_timeout_seconds: float = 60.0  # for one call of the environment
     dump: bool = False  # write every sample to rollouts/
     offload: bool = False  # the optimizer, critic and reference wait on the host while the actor samples
     max_sequences: int = 256  # decoded at once on one rank
@@ -201,7 +212,7 @@ class RolloutConfig:
     importance_cap: float | None = None  # weighs a token by its probability here over the sampler's, up to this
     tp: int = 1  # vllm: ranks that share one copy of the model
     memory_share: float = 0.5  # vllm: of a device, for its weights and KV cache
-    options: dict[str, Any] = field(default_factory=dict)  # vllm: further arguments of vllm.LLM
+    options: dict[str, Any] = field(default_factory=dict)  # further arguments of vllm.LLM, or your own sampler's
 
 
 @dataclass
@@ -244,7 +255,7 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every: int = 50  # steps; 0 saves only after the last
-    every_minutes: float | None = None  # also after the first step that ends this long after the last save
+    every_minutes: float | None = 30.0  # also after the first step that ends this long after the last save; null is off
     keep: int = 2  # how many of the newest stay
 
 
@@ -267,7 +278,7 @@ class WandbConfig:
     group: str | None = None  # in a sweep, by default that of the sweep's folder
     tags: list[str] = field(default_factory=list)  # of the run
     mode: str | None = None  # online or offline; by default WANDB_MODE, else online
-    samples_every: int = 10  # steps between tables of responses; 0 logs none
+    samples_every: int = 0  # steps between tables of prompts and responses; 0 uploads none
 
 
 @dataclass

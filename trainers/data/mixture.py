@@ -39,7 +39,11 @@ class Mixture(Sequence[T], Generic[T]):
         for weight, name in names:
             most = limit and -(-limit // len(names))
             table = Table.of(
-                open_source(data, read, name, cache), encoding, cache, most if read == split else None, data.workers
+                open_source(data, read, name, cache),
+                encoding,
+                cache,
+                most if read == split else None,
+                data.workers or 0,
             )
             rows = (
                 _share(len(table), data.split, split == "eval") if data.split and read == "train" else range(len(table))
