@@ -1,24 +1,31 @@
 """Tokenized rows in the cache, as an Arrow file that all ranks map and none loads whole."""
 
 import contextlib
-import functools
-import hashlib
 import itertools
-import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from trainers.data.cache import Cache
 from trainers.data.loader import load_in_order
+from trainers.data.progress import showing_progress
 from trainers.data.sources import Row, Source
 
 T = TypeVar("T", covariant=True)
-CHUNK = 256  # rows in a record batch, and in a loader worker's turn
+
+# Raise this with any change that gives a row or a document other tokens, or refuses one. All caches are then made anew.
+TOKENS_VERSION = 1
+
+CHUNK = 256  # the most rows in a record batch, which is also a worker's turn
+CHUNK_CHARACTERS = 2**18  # Long rows make a shorter chunk, so that memory does not grow with their number.
+CHUNKS_WITHOUT_WORKERS = 8  # These take less time than workers take to start.
+WORKER_BYTES = 2**30
 
 _FIELDS = {"ids": pa.list_(pa.int32()), "length": pa.int32(), "highest": pa.int32(), "origin": pa.binary()}
 
@@ -42,11 +49,13 @@ class Table(Sequence[T], Generic[T]):
     def __init__(self, folder: Path, encoding: Encoding[T]) -> None:
         self._folder, self._encoding = folder, encoding
         self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
-        self._size = len(self.column("length"))
+        self._starts = np.cumsum([0, *np.fromfile(folder / "chunks", np.int32)])
 
     @classmethod
-    def of(cls, source: Source, encoding: Encoding[T], cache: Cache, limit: int | None, workers: int) -> "Table[T]":
-        """Of the first `limit` rows."""
+    def of(
+        cls, source: Source, encoding: Encoding[T], cache: Cache, limit: int | None, workers: int | None
+    ) -> "Table[T]":
+        """Return the table of the first `limit` rows. Where `workers` is None, a large source gets all free cores."""
         schema = pa.schema(_FIELDS | encoding.fields)
 
         def encode(rows: list[Row]) -> pa.RecordBatch:
@@ -59,15 +68,19 @@ class Table(Sequence[T], Generic[T]):
                 # Each small column is also kept by itself, so that checking all rows reads none of them.
                 names = [field.name for field in schema if pa.types.is_primitive(field.type)]
                 columns = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-                for batch in load_in_order(encode, _chunks(itertools.islice(source.rows(), limit)), workers):
+                sizes = stack.enter_context((folder / "chunks").open("wb"))
+                advance = stack.enter_context(showing_progress(f"Tokenizing {source.label}"))
+                for batch in _encoded(encode, _chunks(itertools.islice(source.rows(), limit)), workers):
                     file.write_batch(batch)
+                    sizes.write(np.int32(len(batch)).tobytes())
+                    advance(len(batch))
                     for name, column in columns.items():
                         column.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
 
         return cls(cache.file("tokens", [source.key, encoding.key(), limit, code_key()], write), encoding)
 
     def __len__(self) -> int:
-        return self._size
+        return int(self._starts[-1])
 
     def __getitem__(self, index: Any) -> Any:
         return self._encoding.decode(self._read(index))
@@ -81,8 +94,9 @@ class Table(Sequence[T], Generic[T]):
         return self._read(int(index))["origin"]
 
     def _read(self, index: int) -> dict[str, Any]:
-        chunk, offset = divmod(range(self._size)[index], CHUNK)
-        batch = self._file.get_batch(chunk)
+        index = range(len(self))[index]
+        chunk = int(np.searchsorted(self._starts, index, side="right")) - 1
+        batch, offset = self._file.get_batch(chunk), int(index - self._starts[chunk])
         record = {name: _value(batch[name][offset]) for name in batch.schema.names}
         return record | {"origin": record["origin"].decode(errors="surrogateescape")}
 
@@ -98,12 +112,32 @@ def _value(scalar: Any) -> Any:
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while chunk := list(itertools.islice(rows, CHUNK)):
+    chunk, characters = [], 0
+    for row in rows:
+        chunk.append(row)
+        characters += len(str(row.columns))
+        if len(chunk) == CHUNK or characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
         yield chunk
 
 
-@functools.cache
+def _encoded(
+    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None
+) -> Iterator[pa.RecordBatch]:
+    if workers is None:
+        yield from map(encode, itertools.islice(chunks, CHUNKS_WITHOUT_WORKERS))
+        following = next(chunks, None)
+        if following is None:
+            return
+        chunks = itertools.chain([following], chunks)
+        # All of the node's, since its other ranks only wait for this one.
+        cores = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // WORKER_BYTES)
+        workers = cores if cores > 1 else 0
+    yield from load_in_order(encode, chunks, workers)
+
+
 def code_key() -> str:
-    """So that no upgrade is served tokens that it would not have made itself."""
-    sources = [path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(json.dumps([sources, version("transformers")]).encode()).hexdigest()
+    """Return the versions of the code that makes tokens, so that an upgrade is not served what it would not make."""
+    return f"{TOKENS_VERSION}, transformers {version('transformers')}"
