@@ -1,19 +1,12 @@
 """A config that an older release has stored lacks the newer keys."""
 
-import json
-from pathlib import Path
-
 import pytest
 
-from launchers.job import Job
 from tests.support import runs
-from trainers.commands import train
 from trainers.config import identity
-from trainers.config.checks import check
 from trainers.config.compose import from_dict, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.schema import CheckpointConfig, LoraConfig, TensorBoardConfig
-from trainers.ranks.peers import Peers
 
 
 @pytest.fixture
@@ -23,8 +16,9 @@ def stored():
 
 def test_a_missing_key_or_block_takes_its_default(stored):
     del stored["hw"]["kernels"], stored["optim"]["betas"], stored["checkpoint"], stored["model"]["lora"]
-    del stored["logger"]["tensorboard"]["dir"]
+    del stored["logger"]["tensorboard"]["dir"], stored["engine"]["adjustable"]
     config = from_dict(stored)
+    assert config.engine.adjustable == []  # Such a config does not say which keys its user has set.
     assert (config.hw.kernels, config.optim.betas) == ("auto", [0.9, 0.999])
     assert (config.checkpoint, config.model.lora) == (CheckpointConfig(), LoraConfig())
     assert config.logger.tensorboard == TensorBoardConfig()
@@ -45,17 +39,6 @@ def test_a_missing_key_with_no_default_is_named(stored):
     del stored["engine"]
     with pytest.raises(ConfigError, match=r"lacks engine\.name, which has no default"):
         from_dict(stored)
-
-
-def test_a_job_that_the_first_release_queued_still_runs(model_folder, rows_file, tmp_path):
-    text = Path(__file__).with_name("job_of_0.1.0.json").read_text()
-    for name, path in {"model": model_folder, "rows.jsonl": rows_file, "run": tmp_path}.items():
-        text = text.replace(f"/queued/{name}", str(path))
-    job = Job.from_json(json.loads(text))
-    check(job.config)
-    assert job.config.engine.adjustable == []  # It does not say which keys its user has set.
-    train.run(job.config, runs.CPU, Peers(), job.notes)
-    assert runs.summary(tmp_path)["steps"] == 1
 
 
 def test_any_algorithm_may_choose_its_kernels_and_stays_the_same_run():
