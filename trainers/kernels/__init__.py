@@ -17,7 +17,7 @@ from trainers.kernels.arguments import (
     TreeMask,
 )
 from trainers.kernels.choice import Demand, can_replay, check, describe, form_name, start, surveying
-from trainers.kernels.head import Targets, log_probs
+from trainers.kernels.head import Replacement, Targets, log_probs
 from trainers.kernels.operations import (
     adamw,
     decode_attention,
@@ -40,6 +40,7 @@ __all__ = [
     "LayerCache",
     "LogitRule",
     "Reach",
+    "Replacement",
     "Targets",
     "TreeMask",
     "adamw",

@@ -5,7 +5,7 @@ kept, up to a fixed size, and computes the others again.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,12 +43,31 @@ class Targets:
         return slice(*np.searchsorted(self._sorted_tokens, [part.start, part.stop]).tolist())
 
 
+class Replacement(NamedTuple):
+    """Rows that take the place of some of a frozen head's. Only they get a gradient."""
+
+    host_tokens: list[int]  # in ascending order
+    tokens: Tensor
+    rows: Tensor
+
+    def within(self, part: slice) -> slice:
+        """Return which of the rows lie in this slice of the vocabulary."""
+        return slice(*np.searchsorted(self.host_tokens, [part.start, part.stop]).tolist())
+
+
 def log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule, targets: Targets
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rule: LogitRule,
+    targets: Targets,
+    replacement: Replacement | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return each target's log-prob, and the entropy of the distribution that it is drawn from, both in fp32."""
     needed = hidden.index_select(0, targets.states)
-    pair_log_probs, entropy = _LogProbs.apply(needed, weight, bias, rule, targets, torch.is_grad_enabled())
+    rows = replacement.rows if replacement else None  # Autograd does not look inside a tuple.
+    keeps = torch.is_grad_enabled()
+    pair_log_probs, entropy = _LogProbs.apply(needed, weight, bias, rows, replacement, rule, targets, keeps)
     return pair_log_probs[targets.pair_of_target], entropy[targets.rows[targets.pair_of_target]]
 
 
@@ -57,14 +76,22 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule, targets: Targets, keeps: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rows: Tensor | None,
+        replacement: Replacement | None,
+        rule: LogitRule,
+        targets: Targets,
+        keeps: bool,
     ) -> tuple[Tensor, Tensor]:
         form = form_for(trials.softmax, hidden, len(weight), rule.softcap)
         picked = hidden.new_empty(len(targets.rows))  # the head's raw output for each pair
         statistics = []
         ctx.kept = {}
         for part in _slices(hidden, weight):
-            raw = _raw_logits(hidden, weight, bias, part)
+            raw = _raw_logits(hidden, _slice_of(weight, part, replacement), bias, part)
             pairs = targets.pairs_in(part)
             picked[pairs] = raw[targets.rows[pairs], targets.tokens[pairs] - part.start]
             statistics.append(form.softmax_statistics(raw, rule))
@@ -75,13 +102,13 @@ class _LogProbs(torch.autograd.Function):
         total = totals.logsumexp(0)
         entropy = (totals.softmax(0) * (total - totals + entropies)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, picked, total, entropy)
-        ctx.form, ctx.rule, ctx.targets = form, rule, targets
+        ctx.form, ctx.rule, ctx.targets, ctx.replacement = form, rule, targets, replacement
         return rule(picked) - total[targets.rows], entropy
 
     @staticmethod
     def backward(ctx: Any, pair_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, picked, total, entropy = ctx.saved_tensors
-        rule, targets = ctx.rule, ctx.targets
+        rule, targets, replacement = ctx.rule, ctx.targets, ctx.replacement
         # A logit with log-prob l gets exp(l) * (constant + slope * l), and a target's also its pair's gradient.
         row_grad = torch.zeros_like(total).index_add_(0, targets.rows, pair_grad)
         terms = torch.stack([total, -row_grad - entropy_grad * entropy, -entropy_grad])
@@ -94,20 +121,25 @@ class _LogProbs(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        rows_grad = torch.empty_like(replacement.rows) if ctx.needs_input_grad[3] else None
         for part in _slices(hidden, weight):
-            raw = ctx.kept.pop(part.start) if part.start in ctx.kept else _raw_logits(hidden, weight, bias, part)
+            matrix = _slice_of(weight, part, replacement)
+            raw = ctx.kept.pop(part.start) if part.start in ctx.kept else _raw_logits(hidden, matrix, bias, part)
             raw_grad = ctx.form.softmax_gradient_(raw, rule, terms)
             pairs = targets.pairs_in(part)
             raw_grad[targets.rows[pairs], targets.tokens[pairs] - part.start] = picked_grad[pairs]
             if raw_grad.dtype == torch.float32:
-                hidden_grad.addmm_(raw_grad, weight[part])
+                hidden_grad.addmm_(raw_grad, matrix)
             else:
-                hidden_grad += raw_grad @ weight[part]
+                hidden_grad += raw_grad @ matrix
             if weight_grad is not None:
                 torch.mm(raw_grad.T, hidden, out=weight_grad[part])
             if bias_grad is not None:
                 bias_grad[part] = raw_grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None
+            if rows_grad is not None:
+                own = replacement.within(part)
+                rows_grad[own] = raw_grad[:, replacement.tokens[own] - part.start].T @ hidden
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, rows_grad, None, None, None, None
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -117,5 +149,14 @@ def _slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
         yield slice(start, min(start + width, len(weight)))
 
 
-def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:
-    return F.linear(hidden, weight[part], None if bias is None else bias[part])
+def _slice_of(weight: Tensor, part: slice, replacement: Replacement | None) -> Tensor:
+    """Only a slice that has replaced rows is copied."""
+    if replacement:
+        own = replacement.within(part)
+        if own.start < own.stop:
+            return weight[part].index_copy(0, replacement.tokens[own] - part.start, replacement.rows[own])
+    return weight[part]
+
+
+def _raw_logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None, part: slice) -> Tensor:
+    return F.linear(hidden, matrix, None if bias is None else bias[part])
