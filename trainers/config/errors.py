@@ -17,6 +17,10 @@ class CannotLearn(RunError):
     """Raised on all ranks at once, before a step has changed anything. The run is saved and stopped."""
 
 
+class Diverged(RunError):
+    """Raised on all ranks at once, when the weights no longer give finite numbers. They are not saved."""
+
+
 class Crash(RunError):
     """A process or a node has failed, through no fault of the config. Starting again may help."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainers.config.errors import RunError
+from trainers.config.errors import Diverged, RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.models.base import Model
@@ -55,12 +55,16 @@ class Update:
 class Engine(ABC):
     # None if any engine, on any number of ranks, can take back its state. Else what must be the same, for a message.
     layout: str | None = None
+    # Whether an `update` that raised an error may have changed the weights or the optimizer's state by then.
+    may_have_stepped = True
 
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
         self.config, self.device, self.peers, self.roles = config, device, peers, roles
         self.precision = device.settle(config.train.precision)
         self.dtype = device.dtype_for(self.precision)
+        self.last_skip = ""  # why the latest update that was skipped was, with the fix
         self._skipped = 0
+        self._not_finite: set[str] = set()
         self._skipped_in_a_row: Counter[str] = Counter()
 
     @abstractmethod
@@ -78,13 +82,24 @@ class Engine(ABC):
     def whole_model(self, role: str) -> AbstractContextManager[Any]:
         """The model with its current weights, all on this device."""
 
-    def skip(self, role: str, reason: str, advice: str) -> None:
+    def skip(self, role: str, reason: str, advice: str, is_finite: bool = True) -> None:
         """All ranks go without an update. Too many in a row stop the run."""
+        self.last_skip = f"{reason}. {advice}"
         self._skipped += 1
         self._skipped_in_a_row[role] += 1
-        if (count := self._skipped_in_a_row[role]) >= self.config.train.max_skipped:
-            raise RunError(f"{count} update{'s in a row were' if count > 1 else ' was'} skipped: {reason}. {advice}")
-        log.warning(f"An update is skipped on all ranks: {reason}. {advice}")
+        if is_finite:
+            self._not_finite.discard(role)
+        else:
+            self._not_finite.add(role)
+        count = self._skipped_in_a_row[role]
+        if count >= self.config.train.max_skipped:
+            kind = RunError if is_finite else Diverged
+            raise kind(f"{count} update{'s in a row were' if count > 1 else ' was'} skipped: {self.last_skip}")
+        log.warning(f"An update is skipped on all ranks: {self.last_skip}")
+
+    def diverging_roles(self) -> list[str]:
+        """Return the roles whose latest update was skipped because its loss or gradient was not finite."""
+        return [role for role in self.roles if role in self._not_finite and self._skipped_in_a_row[role]]
 
     def take_skipped(self) -> int:
         """Since the last call."""
