@@ -19,8 +19,8 @@ def test_help_shows_groups_and_examples_without_heavy_imports(tmp_path):
     assert "trainers.config" in result.stderr and not {"torch", "hydra"} & set(result.stderr.split())
 
 
-def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, rows_file, tmp_path):
-    words = [*small, "hw=cpu", f"data.eval={rows_file}"]
+def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, tmp_path):
+    words = [*small, "hw=cpu", runs.HELD_OUT]
     result = runs.command(*words, cwd=tmp_path, env={"NPROC": "2"})
     assert (result.returncode, result.stderr) == (0, "")
     (folder,) = (tmp_path / "outputs").iterdir()

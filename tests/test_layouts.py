@@ -16,7 +16,7 @@ CASES = {
     ],
     "a rank with no prompt and no sample": ["algo=grpo", "train.batch_size=1", "rollout.samples=2"],
     "long responses, masked and evaluated": [
-        *("rollout.max_new_tokens=40", "algo.mask_truncated=true", "rollout.top_p=0.9", "data.eval=${data.train}")
+        *("rollout.max_new_tokens=40", "algo.mask_truncated=true", "rollout.top_p=0.9", runs.HELD_OUT)
     ],
     "ppo": [*PPO, "train.mini_batch_size=2", "algo.kl_coef=0.1", "algo.kl_target=0.01", "algo.kl_horizon=50"],
     "ppo with one sample": [
@@ -30,7 +30,7 @@ CASES = {
     "dr_grpo": ["algo=dr_grpo"],
     "rloo": ["algo=rloo"],
     "gspo": ["algo=gspo", "train.mini_batch_size=2"],
-    "sft": ["algo=sft", "train.batch_size=5", "data.eval=${data.train}", "data.workers=1"],
+    "sft": ["algo=sft", "train.batch_size=5", runs.HELD_OUT, "data.workers=1"],
     "sft of one row with LoRA": ["algo=sft", "train.batch_size=1", "model.lora.rank=2"],
     "custom": ["algo=custom", f"data.dataset._target_={runs.module('Noisy')}"],
     "custom, iterable": ["algo=custom", f"data.dataset._target_={runs.module('Flowing')}", "data.workers=1"],

@@ -208,14 +208,14 @@ def test_a_run_that_updates_nothing_says_so_and_why_it_may_be(small, tmp_path, c
     assert "an answer such as 'positive' only after" in caplog.text and "No step has made" in capsys.readouterr().out
 
 
-def test_evaluation_is_greedy_and_leaves_training_alone(small, rows_file, model_folder, tmp_path):
-    watched = runs.here(tmp_path / "a", *small, f"data.eval={rows_file}", "eval.every=2", "eval.max_rows=4")
+def test_evaluation_is_greedy_and_leaves_training_alone(small, model_folder, tmp_path):
+    watched = runs.here(tmp_path / "a", *small, runs.HELD_OUT, "eval.every=2", "eval.max_rows=4")
     assert runs.rollouts(watched) == runs.rollouts(runs.here(tmp_path / "b", *small))
     rows = runs.metrics(watched)
     assert [row["step"] for row in rows if "eval/reward" in row] == [0, 2, 3]
 
     stock, tokenizer, shares = AutoModelForCausalLM.from_pretrained(model_folder), tiny.tokenizer(), []
-    for row in runs.lines(rows_file)[:4]:
+    for row in runs.lines(runs.HELD_OUT_FILE)[:4]:
         ids = tokenizer(f"<user>{row['question']}<eos><assistant>", return_tensors="pt").input_ids
         output = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
         text = tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)

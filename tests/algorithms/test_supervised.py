@@ -38,6 +38,13 @@ def stock_loss(model, rows=ROWS):
 
 
 @pytest.fixture
+def evaluated(tmp_path_factory):
+    """A second file of those rows, so that the same labels check the evaluation."""
+    path = tmp_path_factory.mktemp("eval") / "rows.jsonl"
+    return f"data.eval={tiny.write_rows(path, [row for row, _ in reversed(ROWS)])}"
+
+
+@pytest.fixture
 def chats(sft, tmp_path):
     path = tiny.write_rows(tmp_path / "chats.jsonl", [row for row, _ in ROWS])
     return [*sft, f"data.train={path}", "train.batch_size=4"]
@@ -58,16 +65,16 @@ def assert_trains_as(model, folder):
 
 
 @pytest.mark.parametrize("overrides", [[], ["train.micro_tokens=9", "data.workers=2"]], ids=str)
-def test_loss_and_weights_equal_the_stock_models(overrides, chats, model_folder, tmp_path):
-    runs.here(tmp_path, *chats, *overrides, "data.eval=${data.train}")
+def test_loss_and_weights_equal_the_stock_models(overrides, chats, evaluated, model_folder, tmp_path):
+    runs.here(tmp_path, *chats, *overrides, evaluated)
     assert_trains_as(model := AutoModelForCausalLM.from_pretrained(model_folder), tmp_path)
     torch.testing.assert_close(
         runs.weights(tmp_path), {k: model.state_dict()[k] for k in runs.weights(tmp_path)}, atol=5e-5, rtol=0
     )
 
 
-def test_an_adapter_trains_as_under_peft(chats, adapter, model_folder, tmp_path):
-    runs.here(tmp_path, *chats, f"model.lora.init={adapter}", "data.eval=${data.train}")
+def test_an_adapter_trains_as_under_peft(chats, evaluated, adapter, model_folder, tmp_path):
+    runs.here(tmp_path, *chats, f"model.lora.init={adapter}", evaluated)
     model = peft.PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(model_folder), adapter, is_trainable=True
     )
@@ -115,7 +122,7 @@ def test_a_base_model_is_exported_with_the_template_it_was_taught(chats, tmp_pat
     assert "There is no chat template" in caplog.text
 
 
-def test_a_model_with_its_own_code_needs_trust_and_keeps_its_code(chats, tmp_path):
+def test_a_model_with_its_own_code_needs_trust_and_keeps_its_code(chats, evaluated, tmp_path):
     source = tiny.save(tmp_path / "source")
     code = """
         from transformers import LlamaConfig, LlamaForCausalLM
@@ -136,7 +143,7 @@ def test_a_model_with_its_own_code_needs_trust_and_keeps_its_code(chats, tmp_pat
     config.write_text(config.read_text().replace('"model_type": "llama"', f'"model_type": "own", {auto_map}'))
     with pytest.raises(ConfigError, match=r"model\.trust_remote_code=true"):
         runs.here(tmp_path, *chats, f"model.path={source}")
-    runs.here(tmp_path, *chats, f"model.path={source}", "model.trust_remote_code=true", "data.eval=${data.train}")
+    runs.here(tmp_path, *chats, f"model.path={source}", "model.trust_remote_code=true", evaluated)
     assert_trains_as(AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True), tmp_path)
     final = AutoModelForCausalLM.from_pretrained(tmp_path / "final", trust_remote_code=True)
     assert stock_loss(final).item() == pytest.approx(runs.metrics(tmp_path)[-1]["eval/loss"], rel=1e-4)

@@ -16,7 +16,7 @@ from trainers.config.run_files import saved_steps
 @pytest.mark.parametrize(
     "overrides",
     [
-        [runs.reward("some_constant"), "data.eval=${data.train}"],
+        [runs.reward("some_constant"), runs.HELD_OUT],
         ["algo=grpo", "train.batch_size=5"],  # stops at an epoch's end
         ["algo=grpo", "train.batch_size=4", "train.precision=bf16"],  # ten rows are no multiple of it
         ["algo=ppo", "algo.kl_coef=0.1", "algo.kl_target=0.01", "algo.kl_horizon=20", "algo.critic_warmup=1"],

@@ -165,7 +165,7 @@ def bases(small, sft, model_folder):
         "environment": [*grpo, "rollout.environment=MINE:echo", "rollout.max_new_tokens=40"],
         "classifier": [*grpo, "reward=model", "reward.function=null", "reward.path=CLASSES", "reward.label=LABEL_0"],
         "mix": [*grpo, "reward=mix", "reward.function=null", "reward.parts.digits.function=REWARDS:digits"],
-        "evaluated": [*grpo, "data.eval=${data.train}"],
+        "evaluated": [*grpo, runs.HELD_OUT],
         "sft": sft,
         "no length or rate": [word for word in sft if not word.startswith(("train.steps", "optim.lr"))],
         "decaying": [*sft, "optim.schedule=linear"],

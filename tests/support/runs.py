@@ -29,6 +29,8 @@ from trainers.ranks.peers import Peers
 
 ROOT = CONF_DIR.parent
 CPU = device_at(torch.device("cpu"))
+HELD_OUT_FILE = Path(__file__).with_name("held_out.jsonl")  # ten prompts like those of `rows_file`
+HELD_OUT = f"data.eval={HELD_OUT_FILE}"
 
 
 def reward(name):
