@@ -4,12 +4,13 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import controller, folder, shell, status
+from launchers import controller, folder, grace, sbatch, shell, status
 from launchers.base import Summary, interrupted
 from launchers.crew import Crew
 from launchers.job import Job
@@ -61,6 +62,7 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     job_id = os.environ["SLURM_JOB_ID"]
+    _heed_a_short_limit(job, job_id)
     # The script may have been submitted by hand, and even beside another job.
     if is_alone := not (folder.is_claimed(job.folder) or other_job(job)):
         run_files.write_whole(id_file(job), job_id)
@@ -87,6 +89,19 @@ def main() -> None:
     if path.parent.exists():
         run_files.write_whole(path, json.dumps({"summary": summary, "failure": failure and asdict(failure)}))
     sys.exit(failure.exit_status if failure else 0)
+
+
+def _heed_a_short_limit(job: Job, job_id: str) -> None:
+    """Keep the time ourselves if the partition's limit is so short that Slurm's warning leaves none to train in."""
+    if job.config.slurm.time or not job.config.slurm.requeue:
+        return
+    limit = sbatch.limit_seconds(controller.time_limit(job_id))
+    if grace.seconds(job) + sbatch.REQUEUE_SECONDS > limit / 4:
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        interrupted.clear()
+        timer = threading.Timer(limit * 3 / 4, interrupted.set)
+        timer.daemon = True
+        timer.start()
 
 
 def _requeue(job: Job, has_saved: bool) -> str:

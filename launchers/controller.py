@@ -1,5 +1,7 @@
 """Questions and orders to Slurm's controller."""
 
+import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,9 +10,12 @@ from trainers.config.errors import ConfigError
 _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED",
 }  # fmt: skip
+# A user's defaults for these commands would hide our job, spare it from scancel, or keep us from following it.
+_USERS_DEFAULTS = re.compile(r"(SQUEUE|SCANCEL|SCONTROL)_.*|SBATCH_(WAIT|ARRAY_INX)")
 
 
 def call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    env = {name: value for name, value in (env or os.environ).items() if not _USERS_DEFAULTS.fullmatch(name)}
     try:
         return subprocess.run(
             argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True
@@ -38,6 +43,11 @@ def is_using(job_id: str, folder: Path) -> bool:
 
 def has_completed(job_id: str) -> bool:
     return "COMPLETED" in _squeue(job_id, "%T").stdout
+
+
+def time_limit(job_id: str) -> str:
+    """Return it as Slurm writes it."""
+    return _squeue(job_id, "%l").stdout.strip()
 
 
 def _squeue(job_id: str, fields: str) -> subprocess.CompletedProcess[str]:

@@ -31,6 +31,7 @@ class Crew:
         """A node that `is_joining` starts one worker, of a group that a platform has formed, in place of torchrun."""
         self._job, self._routes, self._say = job, routes, say
         self._is_remote, self._is_relayed, self._is_joining = is_remote, is_relayed, is_joining
+        self._is_stopping = False
 
     def run(self) -> Summary:
         most, restarts = 0 if self._is_joining else self._job.config.launcher.max_restarts, 0
@@ -39,10 +40,18 @@ class Crew:
                 with self._connect():
                     self._start(self._survey(is_for_run=True))
                     return self._outcome()
+            except KeyboardInterrupt as interrupt:
+                if self._job.config.command != "train" or not self._nodes.has_workers:
+                    raise
+                cause = self._overdue() if isinstance(interrupt, Stopped) else "the run was stopped at once"
+                resume = f"To go on, run the same command with output_dir={shell.quote(str(self._job.folder))}"
+                raise KeyboardInterrupt(f"{self._what_is_saved(cause)} {resume}") from None
             except RunError as error:
+                if self._is_stopping and self._job.config.command == "train":
+                    raise type(error)(f"{error}\n{self._what_is_saved('the stop has failed')}") from None
                 # A node that was there before and cannot be reached now may be on its way back.
                 is_passing = isinstance(error, Crash) or (restarts and len(self._nodes.names) < self._nodes.size)
-                if restarts == most or not is_passing:
+                if restarts == most or self._is_stopping or not is_passing:
                     raise
                 restarts += 1
                 self._say(f"warning: {error}\nRestart {restarts} of {most}, from the last checkpoint.")
@@ -87,14 +96,32 @@ class Crew:
         try:
             self._nodes.hear("done", answers, is_patient=True)
         except KeyboardInterrupt:
-            self._say("Saving and stopping." + " Ctrl-C again stops at once." * sys.stdout.isatty())
+            self._is_stopping = True
+            hint = " Ctrl-C again stops at once." if sys.stdout.isatty() else ""
+            self._say(f"Saving and stopping.{hint}")
             self._nodes.send("stop")
             self._nodes.hear("done", answers, is_patient=True, is_stopping=True)
         if not any(answer["is_interrupted"] for answer in answers.values()):
             return answers[0]["summary"]
-        saved = "".join(f"It is saved at step {step}. " for step in answers[0]["saved"])
-        stopped = Stopped(f"{saved}To go on, run the same command with output_dir={shell.quote(str(self._job.folder))}")
-        raise stopped if self._job.config.command == "train" else KeyboardInterrupt
+        raise Stopped
+
+    def _overdue(self) -> str | None:
+        """Return why the workers of a stop did not end by themselves, or None if they did."""
+        if not any(ending["were_killed"] for ending in self._nodes.endings.values()):
+            return None
+        if typed := self._job.config.launcher.grace_seconds:
+            return f"a worker was killed, as after launcher.grace_seconds={typed:g}"
+        return "a worker was killed, as when it hangs or the host's memory runs out"
+
+    def _what_is_saved(self, trouble: str | None) -> str:
+        """Return the first node's account of its checkpoints, after a stop that has met with `trouble` or with none."""
+        ending = self._nodes.endings.get(0)
+        if not ending:
+            return "The first node has not said what is saved."
+        newest = f"It is saved at step {ending['saved'][0]}." if ending["saved"] else "It has no checkpoint."
+        if trouble and not ending["has_saved"]:
+            return f"No new checkpoint could be saved: {trouble}. {newest}"
+        return newest
 
     def _address(self, first: survey.Survey, answers: Sequence[wire.Message]) -> str:
         usable, names = first.addresses, self._nodes.names

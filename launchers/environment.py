@@ -9,12 +9,15 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from launchers import network
 from launchers.job import Job
 from trainers.config import run_files
+from trainers.config.errors import ConfigError
 from trainers.config.hidden import HIDDEN
 from trainers.config.schema import HardwareConfig
 
 PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")
+ADDRESS_VARIABLES = ("HCCL_IF_IP", "VLLM_HOST_IP")  # Each names the address at which its own node listens.
 PORTS_PER_DEVICE = 32
 HCCL_CONNECT_SECONDS = (120, 7200)  # HCCL refuses a timeout outside this range.
 
@@ -45,7 +48,22 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
             added[name] = prepend(value, present.get(name))
         elif is_typed or not (name in present or _SYNONYMS.get(name) in {*present, *wanted}):
             added[name] = _shifted(value, first_device * PORTS_PER_DEVICE) if name in hw.ports else value
+    if nodes == 1:  # The collectives' ports have no password, and no other machine needs them.
+        added |= {name: "lo" for name in _INTERFACE_VARIABLES if not (name in hw.env and job.is_typed(name))}
     return added
+
+
+def forget_other_hosts(hw: HardwareConfig) -> None:
+    """Unset the addresses that this node has inherited from another, as Slurm hands down the submitting shell's."""
+    configured = hw.network_env | hw.env
+    for name in ADDRESS_VARIABLES:
+        if name in configured and network.is_foreign(configured[name]):
+            raise ConfigError(
+                f"{name}={configured[name]} is another host's address, and hw.env goes to all hosts. "
+                "Set hw.interface in its place, or export it in one of hw.setup_scripts."
+            )
+        if network.is_foreign(os.environ.get(name, "")):
+            del os.environ[name]
 
 
 def prepend(first: str, rest: str | None) -> str:

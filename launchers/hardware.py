@@ -11,12 +11,11 @@ from typing import Any
 import yaml
 from packaging.version import Version
 
-from launchers import survey
+from trainers.config import versions
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config, HardwareConfig
 from trainers.config.usage import CONF_DIR
-from trainers.config.versions import untested_notice
 
 PROFILES = {"cpu": "cpu", "cuda": "cuda1", "rocm": "rocm8", "dtk": "dtk8", "ascend": "ascend8"}
 OLDEST_TORCH = (2, 9)
@@ -71,13 +70,13 @@ def _untested_libraries(config: Config) -> list[str]:
     """DeepSpeed's notice comes from its engine, since under engine=auto only the workers know whether it is used."""
     if config.algo.kind == "custom":
         return []
-    notice = untested_notice("transformers", survey.versions().get("transformers"))
+    notice = versions.untested_notice("transformers", versions.installed().get("transformers"))
     return [notice] if notice else []
 
 
 def _require_torch() -> str:
     """Returns which there is. The package names no version, since pip would then replace a vendor's older build."""
-    version = survey.versions().get("torch")
+    version = versions.installed().get("torch")
     build = f"{sys.executable} has torch {version or 'of no known version'}"
     if version and Version(version).release < OLDEST_TORCH:
         raise ConfigError(f"{build}, and {'.'.join(map(str, OLDEST_TORCH))} or later is needed. Install your vendor's.")

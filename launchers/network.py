@@ -18,24 +18,25 @@ KNOCK_SECONDS = 3
 class Door:
     """Holds the rendezvous port until torchrun takes it. Who knocks meanwhile is told the token."""
 
-    def __init__(self, port: int, token: str, is_alone: bool) -> None:
+    def __init__(self, addresses: list[str], port: int, token: str) -> None:
+        # This socket never listens. While it is bound, the kernel deals the port to nobody else.
+        self._holder = socket.socket()
+        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            self._socket = socket.create_server(("", port), backlog=1024)  # on every address, as torch will
+            self._holder.bind(("", port))
+            self.port = self._holder.getsockname()[1]
+            self._listeners = [socket.create_server((address, self.port), backlog=1024) for address in addresses]
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise ConfigError(f"Cannot use port {port}: {cause}. Set launcher.port=0 for a free one.") from None
-        self.port = self._socket.getsockname()[1]
-        if not is_alone:
-            threading.Thread(target=self._answer, args=[self._socket, token], daemon=True).start()
+        for listener in self._listeners:
+            threading.Thread(target=self._answer, args=[listener, token], daemon=True).start()
 
     def leave_ajar(self) -> None:
-        """Stop listening, but stay bound: torch can then listen here, and the kernel gives nobody else the port."""
-        self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
-        self._socket = socket.socket()
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with contextlib.suppress(OSError):
-            self._socket.bind(("", self.port))
+        """Stop listening, so that torchrun can."""
+        for listener in self._listeners:
+            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
 
     @staticmethod
     def _answer(listener: socket.socket, token: str) -> None:
@@ -72,17 +73,25 @@ def knock(candidates: list[str], port: int, token: str) -> dict[str, str]:
         return {address: own for address, own in zip(candidates, pool.map(try_one, candidates), strict=True) if own}
 
 
-def towards(host: str, nodes: int) -> str:
+def towards(host: str) -> str:
     """This node's address on the way to a host, found without sending anything."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
-        if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback or nodes == 1:
+        if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
             return own
     return addresses(None)[0]
 
 
 def interface_of(address: str) -> str | None:
     return _interfaces().get(address)
+
+
+def is_foreign(text: str) -> bool:
+    """Return whether the text is an IPv4 address that this node does not have."""
+    try:
+        return not ipaddress.IPv4Address(text).is_loopback and text not in _interfaces()
+    except ValueError:
+        return False
 
 
 def _interfaces() -> dict[str, str]:

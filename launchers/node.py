@@ -19,11 +19,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from launchers import environment, folder, hardware, network, status, survey, torchrun, wire
+from launchers import environment, folder, grace, hardware, network, status, survey, torchrun, wire
 from launchers.job import Job
-from trainers.config import inputs, run_files
+from trainers.config import inputs, run_files, versions
 from trainers.config.checks import check_secrets
-from trainers.config.errors import RunError
+from trainers.config.disk import write_failure
+from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
 
 SILENCE_SECONDS = 120  # from a launcher on another machine, after which it is taken for lost
@@ -39,19 +40,23 @@ class Node:
         self._orders: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
         self._made: Path | None = None  # the run's folder, if it was not there before
         self._sent: dict[Path, int] = {}  # how much of each log the launcher has
+        self._saved_at_stop: list[int] = []  # the newest checkpoint's step, when the workers were told to stop
         self._last_heard, self._patience = time.monotonic(), math.inf
         self._is_dismissed = False
         signal.signal(signal.SIGTERM, lambda *_: self._orders.put({"kind": "stop"}))
         threading.Thread(target=self._listen, daemon=True).start()
 
     def serve(self) -> None:
-        self._send("hello", hostname=socket.gethostname(), code=survey.code_digests())
+        self._send("hello", hostname=socket.gethostname(), code=versions.code_digests())
         try:
             self._survey(self._order())
             self._knock(self._order())
             self._run(self._order())
         except RunError as error:
             self._fail(Failure.of(error))
+        except OSError as error:
+            cause = write_failure(error) or Crash(f"The node has failed with {brief(error)}")
+            self._fail(Failure.of(cause))
         while not self._is_dismissed:  # only the launcher knows how the run as a whole has ended
             self._next_order()
 
@@ -64,6 +69,7 @@ class Node:
             self._nodes = math.ceil(int(os.environ["WORLD_SIZE"]) / (hw.devices or 1))
         if order["is_remote"]:
             self._patience = min(SILENCE_SECONDS, hw.timeout_minutes * 60)
+            environment.forget_other_hosts(hw)
         # The probe needs the library paths and masks that the workers will have.
         self._before = dict(os.environ)
         os.environ.update(environment.additions(job, self._before, self._nodes))
@@ -71,19 +77,20 @@ class Node:
         if job.places:
             environment.confine(hw, job.places)
         self._is_first = int(os.environ["RANK"]) == 0 if self._is_joining else self._index == 0
+        own = network.addresses(hw.interface) if self._nodes > 1 or hw.interface else []
+        offered = own if self._nodes > 1 else [network.LOOPBACK]
         self._door = None
         if order["is_for_run"]:
             self._made = None if job.folder.exists() else job.folder
             if self._is_first:
                 self._stack.enter_context(folder.claim(job.folder, self._token))
             if self._is_first and not self._is_joining:
-                self._door = network.Door(job.config.launcher.port, self._token, self._nodes == 1)
-        own = network.addresses(hw.interface) if self._nodes > 1 or hw.interface else []
+                self._door = network.Door(offered, job.config.launcher.port, self._token)
         found = survey.Survey(
-            *(hw.vendor, hw.devices or 1, environment.first_device(hw), survey.versions()),
+            *(hw.vendor, hw.devices or 1, environment.first_device(hw), versions.installed()),
             inputs.digests(job.config) if order["is_remote"] else {},
             warnings + self._fit_process(),
-            own if self._nodes > 1 else [network.LOOPBACK],
+            offered,
             self._door.port if self._door else 0,
         )
         self._send("survey", **asdict(found))
@@ -123,21 +130,19 @@ class Node:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
         workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
         has_failed = self._watch(workers)
+        saved = run_files.saved_steps(job.folder)[-1:]
+        self._send("ended", saved=saved, has_saved=saved != self._saved_at_stop, were_killed=workers.were_killed)
         summary = status.close(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
         if not has_failed:
             is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)
-            self._send("done", summary=summary, is_interrupted=is_cut, saved=run_files.saved_steps(job.folder)[-1:])
+            self._send("done", summary=summary, is_interrupted=is_cut)
 
     def _environment(self, order: wire.Message) -> dict[str, str]:
         hw = self._job.config.hw
         masks = {name: os.environ[name] for name in hw.masks if name in os.environ}
         env = self._before | environment.additions(self._job, self._before, self._nodes, order["first_device"]) | masks
         env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // (hw.devices or 1))))
-        own = (
-            network.towards(os.environ["MASTER_ADDR"], self._nodes)
-            if self._is_joining
-            else self._routes[order["address"]]
-        )
+        own = network.towards(os.environ["MASTER_ADDR"]) if self._is_joining else self._routes[order["address"]]
         if interface := network.interface_of(own):
             env.setdefault("GLOO_SOCKET_IFNAME", interface)  # or gloo would go by the hostname
         env["PATH"] = environment.prepend(str(Path(sys.executable).parent), env.get("PATH"))  # for ninja and the like
@@ -156,8 +161,9 @@ class Node:
             if kind in ("abort", "discard"):
                 workers.abort()
                 has_failed = True
-            elif kind in ("stop", "closed"):
-                workers.stop(self._job.config.launcher.grace_seconds or 120)
+            elif kind in ("stop", "closed") and not workers.is_stopping:
+                self._saved_at_stop = run_files.saved_steps(self._job.folder)[-1:]
+                workers.stop(grace.seconds(self._job), is_renewed=not self._job.config.launcher.grace_seconds)
             self._mirror_logs()
         return has_failed
 

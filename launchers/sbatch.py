@@ -3,7 +3,7 @@
 import math
 import re
 
-from launchers import shell
+from launchers import grace, shell
 from launchers.job import Job
 from trainers.config import run_files
 from trainers.config.errors import ConfigError
@@ -56,7 +56,7 @@ def directives(job: Job) -> dict[str, str]:
         "open-mode": "append",
         "export": "ALL",
         "requeue" if slurm.requeue else "no-requeue": "true",
-        "signal": f"B:USR1@{_warning_seconds(job)}" if slurm.requeue else None,
+        "signal": f"B:USR1@{warning_seconds(job, slurm.time)}" if slurm.requeue else None,
     }
     if hw.vendor == "auto" and not (slurm.cpus_per_task or devices):
         del values["cpus-per-task"]  # the cluster's default
@@ -91,15 +91,21 @@ def options(job: Job) -> list[str]:
     ]
 
 
-def _warning_seconds(job: Job) -> int:
-    """Time to save and to requeue, but not so much that a short job would never train."""
-    wanted = (job.config.launcher.grace_seconds or 120) + REQUEUE_SECONDS
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", job.config.slurm.time or ""):
-        parts = list(map(int, match[2].split(":")))
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        limit = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
-        wanted = min(wanted, limit / 4 or wanted)  # 0 is no limit
-    return min(math.ceil(wanted), 65535)
+def warning_seconds(job: Job, time_limit: str | None) -> int:
+    """Return the time to save and to requeue in, but not so much that a short job would never train."""
+    wanted = grace.seconds(job, may_ask_hub=True) + REQUEUE_SECONDS
+    return math.ceil(min(wanted, limit_seconds(time_limit) / 4, 65535))
+
+
+def limit_seconds(time_limit: str | None) -> float:
+    """Read a time limit as Slurm writes it. No limit, or an unknown one, is infinite."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time_limit or "")
+    if not match:
+        return math.inf
+    parts = list(map(int, match[2].split(":")))
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return seconds or math.inf
 
 
 def _word(value: str) -> str:

@@ -1,12 +1,13 @@
 """launcher=ssh: one connection to each host, which lasts as long as the run."""
 
 import re
+import socket
 from pathlib import Path
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
 from launchers.crew import Crew
-from launchers.environment import PATH_LISTS
+from launchers.environment import ADDRESS_VARIABLES, PATH_LISTS
 from launchers.job import Job
 from launchers.link import Route
 from trainers.config.errors import ConfigError
@@ -18,6 +19,12 @@ _OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "ServerAliveInterval=15", "Requ
 _OWN_VARIABLES = re.compile(
     r"(SSH_|XDG_(RUNTIME|SESSION)|BASH|DBUS_|LC_|SLURM|TMUX|KRB5|SUDO_|TERM).*|.*_VISIBLE_DEVICES|_|HOME|USER|LOGNAME"
     r"|HOST|HOSTNAME|SHELL|SHELLOPTS|SHLVL|PWD|OLDPWD|DISPLAY|TMPDIR|MAIL|E?UID|PPID|ENV|IFS|PS\d|COLUMNS|LINES"
+)
+# What names this machine to others. Of the hosts, only this machine itself gets it.
+_HOST_VARIABLES = re.compile(
+    "|".join(
+        [*ADDRESS_VARIABLES, r"NCCL_HOSTID|(MY_)?(HOST|NODE|POD|LOCAL)_(IP|ADDR|NAME)|NODE_RANK|GPU_DEVICE_ORDINAL"]
+    )
 )
 
 
@@ -50,9 +57,7 @@ class Ssh(Launcher):
         }
 
     def run(self) -> Summary:
-        env = self.job.environment()
-        sent = {name: env[name] for name in env if name.isascii() and name.isidentifier()}
-        exports = shell.exports({k: v for k, v in sent.items() if not _OWN_VARIABLES.fullmatch(k)}, PATH_LISTS)
+        exports = _exports(self.job.environment())
         routes = [
             Route(self._command(host), shell.node_script(self.job, str(index), exports), range(index, index + 1), host)
             for index, host in enumerate(self._hosts)
@@ -92,3 +97,17 @@ class Ssh(Launcher):
             if match[2] and int(match[2]) != hw.devices:
                 raise ConfigError(f"{path}, line {number} has slots={match[2]}, and hw.devices is {hw.devices}.")
         return hosts
+
+
+def _exports(env: dict[str, str]) -> list[str]:
+    """Return the shell lines that give a host this shell's variables."""
+    for_all: dict[str, str] = {}
+    for_this_machine: dict[str, str] = {}
+    for name, value in env.items():
+        if _HOST_VARIABLES.fullmatch(name):
+            for_this_machine[name] = value
+        elif name.isascii() and name.isidentifier() and not _OWN_VARIABLES.fullmatch(name):
+            for_all[name] = value
+    is_this_machine = f'[ "$(uname -n)" = {shell.quote(socket.gethostname())} ]'
+    guarded = [f"{is_this_machine} && {line}" for line in shell.exports(for_this_machine)]
+    return [*guarded, *shell.exports(for_all, PATH_LISTS)]

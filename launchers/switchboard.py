@@ -27,6 +27,7 @@ class Switchboard:
         self.size = sum(len(route.nodes) for route in routes)
         self.names: dict[int, str] = {}  # of the nodes that have spoken
         self.has_workers = False
+        self.endings: dict[int, wire.Message] = {}  # what each node has said of how its workers ended
         self._inbox: Inbox = queue.SimpleQueue()
         self._opened: list[Link] = []
         self._links: dict[int, Link] = {}  # by node
@@ -98,6 +99,8 @@ class Switchboard:
             failure = Failure(**message)
             text, when = self.about(index, failure.message), time.time() + failure.time
             self._failures.append(dataclasses.replace(failure, message=text, time=when))
+        elif kind == "ended":
+            self.endings[index] = message
         elif kind == "log":
             copies = folder.make_logs(self._job.folder) / self.names[index].replace("/", "_")
             copies.mkdir(exist_ok=True)

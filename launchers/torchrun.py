@@ -23,7 +23,7 @@ WORKER = ("-m", "trainers.worker")
 def command(python: str, nodes: int, index: object, devices: object, address: str, port: object) -> list[str]:
     """A static rendezvous: the first node has rank 0, and no hostname is looked up."""
     return [
-        *(python, "-m", "torch.distributed.run"),  # the `torchrun` on PATH may be another environment's
+        *(python, "-m", "trainers.ranks.torchrun"),
         *(f"--nnodes={nodes}", f"--node-rank={index}", f"--nproc-per-node={devices}"),
         *(f"--master-addr={address}", f"--master-port={port}"),
         *WORKER,
@@ -31,12 +31,13 @@ def command(python: str, nodes: int, index: object, devices: object, address: st
 
 
 class Workers:
-    """Under torchrun, or one alone. They are signalled directly, since torchrun would not wait for a long save."""
+    """Under torchrun, or one alone. They are signalled directly, and killed if they do not end in time."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], mailbox: Mailbox, log: Path) -> None:
         """Workers report their own errors. torchrun's account of them, a traceback, goes to `log`."""
         self._mailbox, self._log = mailbox, log
-        self._deadline = math.inf
+        self._deadline = self._grace = self._grace_ends = math.inf
+        self._progress: int | None = None  # the last that was seen, if progress renews the grace
         self._known: dict[int, psutil.Process | None] = {}
         self.is_stopping = self._is_aborted = self._has_failed = False
         with log.open("a") as stderr:
@@ -57,16 +58,22 @@ class Workers:
     def have_succeeded(self) -> bool:
         return self._process.returncode == 0
 
-    def stop(self, grace: float) -> None:
-        """Have them save and end."""
-        if not self.is_stopping:
-            self.is_stopping = True
-            self._signal(signal.SIGTERM, grace)
+    @property
+    def were_killed(self) -> bool:
+        return self.have_ended and bool(self._mailbox.signed_in())
+
+    def stop(self, grace: float, is_renewed: bool = False) -> None:
+        """Have them save and end within `grace` seconds. If it `is_renewed`, those count from their last progress."""
+        self.is_stopping = True
+        self._grace, self._grace_ends = grace, time.monotonic() + grace
+        self._progress = self._mailbox.last_progress() if is_renewed else None
+        self._signal(signal.SIGTERM)
 
     def abort(self) -> None:
         if not self._is_aborted:
             self._is_aborted = True
-            self._signal(signals.ABORT, ABORT_SECONDS)
+            self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
+            self._signal(signals.ABORT)
 
     def poll(self) -> list[Failure]:
         """The failures since the last call. The first aborts the other workers."""
@@ -88,7 +95,9 @@ class Workers:
         if self.is_stopping and self._known and not self._mailbox.signed_in():
             # torchrun would wait five minutes for a node whose workers have ended in another way.
             self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
-        if time.monotonic() > self._deadline:
+        if self._progress not in (None, self._mailbox.last_progress()):
+            self._progress, self._grace_ends = self._mailbox.last_progress(), time.monotonic() + self._grace
+        if time.monotonic() > min(self._deadline, self._grace_ends):
             self._process.kill()  # its workers die with it
         return failures
 
@@ -100,8 +109,7 @@ class Workers:
                 self._known[rank] = psutil.Process(present[rank])
         return {rank: self._known[rank] for rank in present}
 
-    def _signal(self, number: int, seconds: float) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+    def _signal(self, number: int) -> None:
         for process in filter(None, self._workers().values()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -23,7 +24,7 @@ launch = pytest.mark.launch
 
 def test_kills_at_random_moments_lose_nothing(small, tmp_path):
     words = [*small, "algo=ppo", "train.steps=12", "checkpoint.every=1", "checkpoint.keep=1", "optim.schedule=cosine"]
-    words += ["data.eval=${data.train}", "eval.every=3", "eval.max_rows=2"]
+    words += [f"data.eval={runs.ROOT}/tests/support/held_out.jsonl", "eval.every=3", "eval.max_rows=2"]
     whole, folder = runs.here(tmp_path / "whole", *words), tmp_path / "killed"
     config, dice, cut_saves = runs.prepare(folder, words).config, random.Random(0), 0
     step_seconds = runs.metrics(whole)[-1]["timing/all"]
@@ -47,7 +48,7 @@ def test_kills_at_random_moments_lose_nothing(small, tmp_path):
 
 
 def test_a_signal_during_an_evaluation_loses_neither_the_step_nor_the_evaluation(sft, tmp_path, monkeypatch):
-    words = [*sft, "data.eval=${data.train}", "eval.every=1", "checkpoint.every=0"]
+    words = [*sft, f"data.eval={runs.ROOT}/tests/support/held_out.jsonl", "eval.every=1", "checkpoint.every=0"]
     real, calls = NextToken.mean_loss, []
 
     def mean_loss(*arguments):
@@ -99,16 +100,23 @@ def test_a_full_disk_leaves_the_checkpoint_before(sft, tmp_path, caplog):
 def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_it(small, tmp_path):
     words = [*small, "algo=grpo", "checkpoint.every=0", "output_dir=run"]
     slow = ["hw=cpu2", faults.target("rollout", "Endless"), "hw.timeout_minutes=0.05"]
-    with runs.start(*words, *slow, cwd=tmp_path, env={"EVENTS": str(tmp_path)}) as process:
+    # With these, a plain torchrun would kill its workers at once after a signal, and unpickle from its store.
+    env = {"EVENTS": str(tmp_path), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0", "PET_RDZV_BACKEND": "c10d"}
+    with runs.start(*words, *slow, cwd=tmp_path, env=env) as process:
         try:
             faults.wait_for_event(tmp_path, process)
             time.sleep(11)  # longer than a rank waits for others that show no progress
             assert process.poll() is None
-            process.terminate()
+            family = psutil.Process(process.pid).children(recursive=True)
+            sockets = [one for member in family for one in member.net_connections("tcp")]
+            listening = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN]
+            assert listening == ["127.0.0.1"] * 3  # the store, and gloo on each rank
+            for member in [process, *family]:  # as Slurm does
+                member.terminate()
             _, stderr = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode == 130 and "It is saved at step 2" in stderr
+    assert process.returncode == 130 and "Interrupted. It is saved at step 2" in stderr
     assert runs.summary(tmp_path / "run")["status"] == "interrupted"
     runs.assert_same(runs.here(tmp_path / "run", *words), runs.here(tmp_path / "whole", *words))
 
@@ -129,6 +137,7 @@ def test_a_save_that_outlasts_the_grace_time_harms_nothing(sft, tmp_path):
         finally:
             process.kill()
     assert process.returncode == 130 and "It is saved at step 1" in stderr and list(folder.glob("checkpoints/.*"))
+    assert "No new checkpoint could be saved: a worker was killed, as after launcher.grace_seconds=2." in stderr
     runs.assert_same(runs.here(folder, *sft), runs.here(tmp_path / "whole", *sft), tolerance=0)
 
 
@@ -145,6 +154,7 @@ def test_a_hung_rank_is_named_with_its_stack(sft, tmp_path):
     result = runs.command(*words, "output_dir=run", cwd=tmp_path)
     assert result.returncode == 1 and result.stderr.startswith("error: Rank 1 has made no progress for ")
     assert "waiting for a lock" in result.stderr and runs.summary(tmp_path / "run")["status"] == "failed"
+    assert "failed" in (tmp_path / "run/report.html").read_text()
 
 
 @launch

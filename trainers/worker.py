@@ -1,7 +1,6 @@
 """What torchrun starts for each device. It keeps the terminal clean, and leaves its error for the launcher."""
 
 import contextlib
-import errno
 import faulthandler
 import gc
 import importlib
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainers.config import run_files, signals
+from trainers.config.disk import write_failure
 from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
 
@@ -55,15 +55,17 @@ class Worker:
         from trainers.ranks.likeness import check_alike
         from trainers.ranks.peers import Peers
         from trainers.ranks.roster import Roster
-        from trainers.ranks.watchdog import watch
+        from trainers.ranks.watchdog import show_progress, watch
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         peers = Peers(Roster.connect(config.hw.timeout_minutes * 60))
-        config.output_dir = peers.ask_first(lambda: config.output_dir)  # a platform's workers each thought of one
+        is_external = config.launcher.name == "external"
+        if is_external:  # A platform's workers have each thought of a folder.
+            config.output_dir = peers.ask_first(lambda: config.output_dir)
         self._open_log(config.folder)
         # Each has read its own command line and files. `doctor` is there to show how the nodes differ.
-        if config.launcher.name == "external" and config.command != "doctor":
+        if is_external and config.command != "doctor":
             check_alike(config, peers.roster, speaks_for_node=local[0] == 0)
         device = claim_device(config.hw.device, *local)
         # No other command's module, since `doctor` must do without the libraries that it finds missing.
@@ -72,14 +74,15 @@ class Worker:
         gc.enable()
         if config.command not in _UNWATCHED:
             watch(peers.roster, self._fail)
+            show_progress(peers.roster, self._mailbox)
         command.run(config, device, peers, notes)
         peers.leave()
 
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, RunError):
             return Failure.of(error)
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            return Failure.of(RunError(f"The disk is full ({brief(error)}). Make room, and run the command again."))
+        if unwritten := write_failure(error):
+            return Failure.of(unwritten)
         where = f"\nIts traceback is in {self._log}" if self._log else ""
         is_echo = bool(_BROKEN_LINK.search(brief(error)))
         return Failure.of(Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), is_echo)

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launchers import environment, hardware, survey
+from launchers import environment, hardware
 from tests.support import hccl, runs
+from trainers.config import versions
 from trainers.config.compose import to_dict
 from trainers.config.errors import ConfigError
-from trainers.config.versions import NEWEST_TESTED
 from trainers.devices import device_at
 from trainers.engines import zero
 
@@ -73,10 +73,10 @@ def test_a_profile_that_does_not_fit_is_refused(found, words, message, monkeypat
 
 
 def test_a_torch_that_is_too_old_is_named_and_a_vendors_early_build_is_not(monkeypatch):
-    monkeypatch.setattr(survey, "versions", lambda: {"torch": "2.9.0a0+145a3a7.nv25.10"})
+    monkeypatch.setattr(versions, "installed", lambda: {"torch": "2.9.0a0+145a3a7.nv25.10"})
     with pytest.raises(ConfigError, match=r"sees 0 \(.* has torch 2.9.0a0.*that there is torch_npu"):
         settled(monkeypatch, ("cuda", 0), "hw=ascend8")
-    monkeypatch.setattr(survey, "versions", lambda: {"torch": "2.5.1+das.opt1.dtk25041"})
+    monkeypatch.setattr(versions, "installed", lambda: {"torch": "2.5.1+das.opt1.dtk25041"})
     with pytest.raises(ConfigError, match=r"has torch 2.5.1\+das.*, and 2.9 or later is needed"):
         settled(monkeypatch, ("dtk", 8), "hw=dtk8")
 
@@ -91,9 +91,16 @@ def test_a_variable_that_is_set_beats_the_profile_but_not_the_command_line():
 
 
 def test_the_network_is_set_up_only_across_nodes():
-    assert "NCCL_SOCKET_IFNAME" not in variables("hw=cuda8")
+    alone = variables("hw=cuda8", "hw.interface=ib0", present={"NCCL_SOCKET_IFNAME": "ib0"})
+    assert "NCCL_IB_TIMEOUT" not in alone and alone["NCCL_SOCKET_IFNAME"] == alone["GLOO_SOCKET_IFNAME"] == "lo"
+    assert variables("hw=cuda8", "hw.env.NCCL_SOCKET_IFNAME=ib0")["NCCL_SOCKET_IFNAME"] == "ib0"
     assert variables("hw=cuda8", nodes=2)["NCCL_SOCKET_IFNAME"] == "^docker0,lo"
     assert variables("hw=cuda8", "hw.interface=ib0", nodes=2)["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_one_hosts_address_is_refused_as_a_variable_for_all():
+    with pytest.raises(ConfigError, match=r"HCCL_IF_IP=192.0.2.1 is another host's address.*hw.interface"):
+        environment.forget_other_hosts(runs.job("hw=ascend8", "hw.env.HCCL_IF_IP=192.0.2.1").config.hw)
 
 
 def test_path_lists_are_prepended_to():
@@ -149,7 +156,7 @@ def test_auto_precision_goes_by_a_hip_devices_architecture(monkeypatch):
 
 @pytest.mark.parametrize(("version", "count"), [("5.17.0", 0), ("5.27.1+vendor", 0), ("5.100.0", 1), ("6.0.dev0", 1)])
 def test_a_newer_transformers_gets_a_notice(version, count, monkeypatch):
-    monkeypatch.setattr(survey, "versions", lambda: {"transformers": version, "deepspeed": "9.0"})
+    monkeypatch.setattr(versions, "installed", lambda: {"transformers": version, "deepspeed": "9.0"})
     notices = hardware.settle(runs.job().config)
     assert [notice.partition(",")[0] for notice in notices] == [f"transformers {version} is newer than 5.27.1"] * count
 
@@ -166,7 +173,7 @@ def test_a_newer_deepspeed_gets_a_notice_from_its_engine(monkeypatch, caplog):
 
 def test_the_newest_tested_versions_are_the_pinned_ones():
     pins = (runs.ROOT / "constraints.txt").read_text().split()
-    assert {f"{library}=={version}" for library, version in NEWEST_TESTED.items()} <= set(pins)
+    assert {f"{library}=={version}" for library, version in versions.NEWEST_TESTED.items()} <= set(pins)
 
 
 def test_a_site_beats_recipes_and_yields_to_the_command_line(tmp_path, monkeypatch):

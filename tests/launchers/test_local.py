@@ -96,7 +96,7 @@ def test_a_dry_run_needs_nothing_and_starts_nothing(tmp_path):
     result = runs.command(*words, "hw.env.HF_TOKEN=hf_secret", "dry_run=true", cwd=tmp_path, env={"PATH": "/absent"})
     assert (result.returncode, result.stderr) == (0, "") and not list(tmp_path.glob("outputs/*"))
     assert result.stdout.count("export TASK_QUEUE_ENABLE=2") == 4 and "hf_secret" not in result.stdout
-    assert result.stdout.count("-m torch.distributed.run") == 3 and "--nproc-per-node=16" in result.stdout
+    assert result.stdout.count("-m trainers.ranks.torchrun") == 3 and "--nproc-per-node=16" in result.stdout
     assert "#SBATCH --gres=npu:16" in result.stdout and "-- b bash -s" in result.stdout
 
 

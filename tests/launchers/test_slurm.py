@@ -39,10 +39,12 @@ def wait_for_an_empty_queue(cluster):
 def test_two_nodes_train_what_one_process_does(cluster, small, witness, one_process):
     name = "my \"job\" --hold # $(touch ran) \\ 'x'"
     words = [*small, *TWO_NODES, *witness.words, "slurm.time=10", "slurm.partition=main", f"slurm.job_name={name}"]
-    site = {"SBATCH_JOB_NAME": "the site's", "SBATCH_EXPORT": "NONE"}
+    site = {"SBATCH_JOB_NAME": "the site's", "SBATCH_EXPORT": "NONE", "HCCL_IF_IP": "10.99.0.2"}
+    site |= {"SQUEUE_PARTITION": "another", "SQUEUE_ACCOUNT": "another", "SQUEUE_NAMES": "another"}
     result = cluster.command(*words, cwd=witness.cwd, env=witness.env | site)
     witness.check(result, ranks=2)
     assert [(one["host"], one["env"]["SLURM_JOB_NAME"]) for one in witness.seen()] == [("node1", name), ("node2", name)]
+    assert [one["env"].get("HCCL_IF_IP") for one in witness.seen()] == ["10.99.0.2", None]
     assert "step 3/3" in result.stdout and "srun --nodes=2" in (witness.folder / "job.sbatch").read_text()
     runs.assert_same(witness.folder, one_process)
     noted = (witness.folder / "logs/commands.log").read_text().splitlines()[1].removeprefix("python -m trainers")
@@ -65,6 +67,22 @@ def test_the_warning_of_the_time_limit_saves_and_requeues(cluster, small, one_pr
             process.kill()
     assert process.returncode == 0 and "queued again" in stdout and "resuming after step 2" in stdout, stderr
     runs.assert_same(tmp_path / "run", one_process)
+
+
+@on_cluster
+def test_scancel_saves(cluster, sft, tmp_path):
+    words = [*sft, "hw=cpu", "launcher=slurm", "train.steps=999999", "checkpoint.every=0", "output_dir=run"]
+    words.append(faults.target("algo", "SlowToStop"))
+    with cluster.start(*words, cwd=tmp_path, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}) as process:
+        try:
+            assert any(line.startswith("step 1/") for line in process.stdout)
+            cluster.call("scancel", (tmp_path / "run/logs/slurm.id").read_text())
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+    wait_for_an_empty_queue(cluster)
+    log = (tmp_path / "run/logs/slurm.log").read_text()
+    assert f"It is saved at step {runs.summary(tmp_path / 'run')['steps']}." in log, log[-1000:]
 
 
 @on_cluster
@@ -100,7 +118,7 @@ def test_a_fault_is_named(words, message, cluster, small, tmp_path):
 def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_path):
     words = ["-m", *small, *TWO_NODES, "slurm.directives.hold=true", "seed=1,2,3", "output_dir=all"]
     earlier = runs.here(tmp_path / "all/0", *small, "seed=1", "train.steps=1")
-    with cluster.start(*words, cwd=tmp_path) as process:
+    with cluster.start(*words, cwd=tmp_path, env={"SCANCEL_PARTITION": "another"}) as process:
         try:
             submitted = (line for line in process.stdout if "Submitted" in line)
             assert len(list(zip(range(3), submitted, strict=False))) == 3

@@ -3,9 +3,11 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 
+from launchers import ssh
 from tests.support import faults, runs
 from trainers.config.errors import ConfigError
 from trainers.config.run_files import saved_steps
@@ -15,8 +17,10 @@ on_cluster = pytest.mark.launch
 
 @on_cluster
 def test_two_hosts_train_what_one_process_does(cluster, small, witness, one_process):
-    result = cluster.command(*small, "hw=cpu", *cluster.ssh, *witness.words, cwd=witness.cwd, env=witness.env)
+    env = witness.env | {"HCCL_IF_IP": "10.99.0.1", "NCCL_HOSTID": "login"}
+    result = cluster.command(*small, "hw=cpu", *cluster.ssh, *witness.words, cwd=witness.cwd, env=env)
     witness.check(result, ranks=2)
+    assert not any(one["env"].keys() & {"HCCL_IF_IP", "NCCL_HOSTID"} for one in witness.seen())
     assert [(one["host"], one["env"]["RANK"]) for one in witness.seen()] == [("node1", "0"), ("node2", "1")]
     assert "node2: 1 x cpu, shares it" in result.stdout and "step 3/3" in result.stdout
     runs.assert_same(witness.folder, one_process)
@@ -40,6 +44,7 @@ def test_no_worker_outlives_a_killed_launcher(cluster, small, tmp_path):
         try:
             assert any(line.startswith("step 1/") for line in process.stdout)
             assert all(len(cluster.python_processes(node)) >= 4 for node in ("node1", "node2"))
+            assert (cluster.listening("node1"), cluster.listening("node2")) == ({"10.99.0.2"}, {"10.99.0.3"})
         finally:
             os.kill(process.pid, signal.SIGKILL)
     assert cluster.is_idle()
@@ -116,6 +121,11 @@ def test_hosts_must_have_the_same_data_and_code(cluster, small, rows_file, tmp_p
         file.write("# changed\n")
     result = cluster.command(*words, cwd=tmp_path, env={"PYTHONPATH": f"{cluster.private}:{runs.ROOT}"})
     assert "node2 has other code than this machine, in trainers/loop.py." in runs.mistake(result)
+
+
+def test_a_host_that_is_this_machine_keeps_its_own_address():
+    script = "\n".join([*ssh._exports({"HCCL_IF_IP": "10.0.0.1"}), "printenv HCCL_IF_IP"])
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "10.0.0.1\n"
 
 
 def test_ports_identity_and_options_are_keys_and_host_keys_are_left_alone():

@@ -120,6 +120,12 @@ class Cluster:
                 pass
         return found
 
+    def listening(self, name):
+        """The addresses at which a machine listens, but for its own sshd and slurmd."""
+        argv = [*self.enter(name), "ss", "--no-header", "--listening", "--tcp", "--numeric", "--processes"]
+        lines = subprocess.check_output(argv, text=True).splitlines()
+        return {line.split()[3].rpartition(":")[0] for line in lines if "sshd" not in line and "slurm" not in line}
+
     def is_idle(self, seconds=20):
         deadline = time.monotonic() + seconds
         while any(map(self.python_processes, NODES)) and time.monotonic() < deadline:

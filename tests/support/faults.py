@@ -90,6 +90,16 @@ class SignalledLate(Supervised):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class SlowToStop(Supervised):
+    """Once it is asked to stop, it needs a few seconds, in which nothing may kill it."""
+
+    def loss(self, scores, pack):
+        time.sleep(0.2)
+        if self.context.peers.roster.is_asked_to_stop:
+            time.sleep(3)
+        return super().loss(scores, pack)
+
+
 class Hanging(Supervised):
     def loss(self, scores, pack):
         while is_second():

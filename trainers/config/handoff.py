@@ -53,6 +53,14 @@ class Mailbox:
         """Process ids by rank."""
         return {int(rank): int(pid) for _, rank, pid in (path.name.split("-") for path in self.path.glob("worker-*"))}
 
+    def note_progress(self) -> None:
+        (self.path / "progress").touch()
+
+    def last_progress(self) -> int:
+        """Return a number that changes whenever a worker notes progress."""
+        path = self.path / "progress"
+        return path.stat().st_mtime_ns if path.exists() else 0
+
     def post(self, rank: int, failure: Failure) -> None:
         write_whole(self.path / f"error-{rank}.json", json.dumps(asdict(failure)))
 

@@ -1,16 +1,16 @@
-"""Whether ranks that no launcher of ours has surveyed were given the same run."""
+"""Whether ranks that no launcher of ours has surveyed were given the same run, code and libraries."""
 
 import json
 from collections.abc import Iterator, Mapping
 
-from trainers.config import inputs
+from trainers.config import inputs, versions
 from trainers.config.compose import flatten, to_dict
 from trainers.config.schema import Config
 from trainers.ranks.roster import Roster
 
 _OF_A_NODE = ("hw", "launcher", "slurm", "logger", "wandb", "output_dir")
 
-Given = Mapping[str, Mapping[str, str]]  # `keys` with their values, and `files` with their digests
+Given = Mapping[str, Mapping[str, str]]  # values or digests, by their kind and their name
 
 
 def check_alike(config: Config, roster: Roster, speaks_for_node: bool) -> None:
@@ -23,10 +23,18 @@ def check_alike(config: Config, roster: Roster, speaks_for_node: bool) -> None:
 
 def _given(config: Config) -> Given:
     values = {block: value for block, value in to_dict(config).items() if block not in _OF_A_NODE}
-    return {"keys": {key: json.dumps(value) for key, value in flatten(values)}, "files": inputs.digests(config)}
+    return {
+        "code": versions.code_digests(),
+        "libraries": versions.installed(),
+        "keys": {key: json.dumps(value) for key, value in flatten(values)} | {"hw.vendor": config.hw.vendor},
+        "files": inputs.digests(config),
+    }
 
 
 def _differences(rank: int, own: Given, first: Given) -> Iterator[str]:
+    for kind, compare in (("code", versions.other_code), ("libraries", versions.other_library)):
+        if mistake := compare(f"Rank {rank}", own[kind], "rank 0", first.get(kind, {})):
+            yield mistake
     for key in inputs.differing(own["keys"], first["keys"]):
         here, there = (given["keys"].get(key, "unset") for given in (own, first))
         yield f"{key} is {here} on rank {rank}, and {there} on rank 0. Give each the same command and site file."

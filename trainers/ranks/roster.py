@@ -17,6 +17,7 @@ import psutil
 import torch.distributed as dist
 
 from trainers.config.errors import ConfigError, Crash
+from trainers.ranks.store import join
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ class Roster:
         self.rank, self.size, self.store, self.timeout = rank, size, store, timeout
         self.patience = 1.1 * timeout + 5  # with others; a rank that hangs is to say so first
         self.is_asked_to_stop = False  # on this rank, or on one that it has heard from
-        self._meetings = self._questions = self._rounds = 0
+        self._meetings = self._questions = self._rounds = self._own_beats = 0
         self._progress = time.monotonic()  # when this rank last made some
         self._last_beat = self._waited = 0.0
         self._beat_every = min(0.5, timeout / 10)
@@ -37,7 +38,7 @@ class Roster:
     def connect(cls, timeout: float) -> "Roster":
         """Find the other workers that torchrun started."""
         # Ranks start at their own pace, so even a short timeout leaves them time to arrive.
-        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 300))))
+        store, rank, size = join(timedelta(seconds=max(timeout, 300)))
         # A platform's torchrun keeps its store when it restarts the workers.
         generation = (store.add("workers", 1) - 1) // size
         return cls(rank, size, dist.PrefixStore(f"trainers/{generation}", store), timeout)
@@ -49,8 +50,13 @@ class Roster:
     def beat(self) -> None:
         """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
         self.touch()
+        self._own_beats += 1
         if self._exchange_stop():
             self.store.add("beats", 1)
+
+    def beats(self) -> int:
+        """Return a count that grows while any rank makes progress. Waiting for others is none."""
+        return self._own_beats if self.size == 1 else self.store.add("beats", 0)
 
     def _exchange_stop(self) -> bool:
         """At most every so often. Returns whether it was time to."""
@@ -150,7 +156,7 @@ class Roster:
     def _until(self, has_happened: Callable[[], bool]) -> None:
         beats, since, pause = None, time.monotonic(), 0.0002
         while not has_happened():
-            if (latest := self.store.add("beats", 0)) != beats:
+            if (latest := self.beats()) != beats:
                 beats, since = latest, time.monotonic()
             elif time.monotonic() - since > self.patience:
                 raise self._hang()

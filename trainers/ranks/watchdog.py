@@ -1,5 +1,6 @@
-"""Ends a rank that has stopped making progress, and says where it stands."""
+"""Tells the node of progress. Ends a rank that has stopped making any, and says where it stands."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -7,11 +8,29 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 
-from trainers.config.handoff import Failure
+from torch.distributed import DistError
+
+from trainers.config.handoff import Failure, Mailbox
 from trainers.ranks.roster import Roster
 
 FRAMES = 8
 DEFERENCE_SECONDS = 2  # for the hung rank to speak first, since the first failure ends all others
+
+
+def show_progress(roster: Roster, mailbox: Mailbox) -> None:
+    """Pass on the progress of all ranks, since only the first one writes while the others wait for a save."""
+
+    def keep_showing() -> None:
+        shown = 0
+        with contextlib.suppress(DistError, OSError):  # The store and the mailbox end with the run.
+            while True:
+                beats = roster.beats()
+                if beats != shown:
+                    mailbox.note_progress()
+                    shown = beats
+                time.sleep(1)
+
+    threading.Thread(target=keep_showing, daemon=True).start()
 
 
 def watch(roster: Roster, fail: Callable[[Failure], object]) -> None:

@@ -1,0 +1,43 @@
+"""The key-value store in which ranks find each other.
+
+It has no password, and torch would have it listen on every interface. So we open it first, on one address, and torch
+then finds it open. What is read from it is only ever taken as JSON, text or a number.
+"""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+
+LOOPBACK = "127.0.0.1"
+
+
+def serve(address: str, port: int) -> dist.Store:
+    """Open the store. While the result lives, torch uses this server when it is asked for one on that port."""
+    listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def join(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Return the store that the environment names, this worker's rank, and the number of ranks."""
+    has_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    _server = None if has_torchrun else _serve_for_platform()
+    return next(dist.rendezvous("env://", timeout=timeout))
+
+
+def _serve_for_platform() -> dist.Store | None:
+    """Open the store on the first rank, unless nothing tells at which address the other nodes will call."""
+    is_one_node = os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE", "1")
+    if is_one_node:
+        os.environ["MASTER_ADDR"] = LOOPBACK
+    if int(os.environ["RANK"]) == 0:
+        with contextlib.suppress(OSError):  # The address may be a proxy's, or IPv6.
+            address = socket.gethostbyname(os.environ["MASTER_ADDR"])
+            if is_one_node or not ipaddress.ip_address(address).is_loopback:
+                return serve(address, int(os.environ["MASTER_PORT"]))
+    return None
