@@ -20,7 +20,7 @@ from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
 
 _UNWATCHED = ("doctor", "tokenize")  # they show no progress as they go
-_BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error", re.IGNORECASE)
+_BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error|^PeerFailed", re.IGNORECASE)
 
 
 class Aborted(BaseException):

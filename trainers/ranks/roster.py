@@ -16,10 +16,16 @@ from typing import Any, TypeVar
 import psutil
 import torch.distributed as dist
 
-from trainers.config.errors import ConfigError, Crash
+from trainers.config.errors import ConfigError, Crash, brief
 from trainers.ranks.store import join
 
 T = TypeVar("T")
+
+REGROUP_SECONDS = 15  # for all ranks to hear of a failure; one that waits in a collective never does
+
+
+class PeerFailed(Exception):
+    """Another rank has failed, and calls this one away from its wait."""
 
 
 class Roster:
@@ -153,6 +159,27 @@ class Roster:
         if mistake:
             raise ConfigError(mistake)
 
+    def regroup(self, step: int, error: Exception) -> bool:
+        """Call all ranks together after an error. Returns whether all have come, from the same step."""
+        if self.size == 1:
+            return True
+        self.is_asked_to_stop = True  # A rank that is sampling then comes to a wait.
+        self.store.compare_set("failure", "", brief(error))
+        self.store.add("stop", 1)
+        self.store.set(f"regrouped/{self.rank}", str(step))
+        keys = [f"regrouped/{rank}" for rank in range(self.size)]
+        deadline = time.monotonic() + min(REGROUP_SECONDS, self.timeout / 2)
+        while not self.store.check(keys):
+            if time.monotonic() > deadline:
+                return False
+            self.touch()
+            time.sleep(0.02)
+        steps = set(self.store.multi_get(keys))
+        # The ranks have left their waits at different counts, so all count anew.
+        self.store = dist.PrefixStore("regrouped", self.store)
+        self._meetings = self._questions = 0
+        return len(steps) == 1
+
     def _until(self, has_happened: Callable[[], bool]) -> None:
         beats, since, pause = None, time.monotonic(), 0.0002
         while not has_happened():
@@ -162,6 +189,8 @@ class Roster:
                 raise self._hang()
             self.touch()
             self._exchange_stop()
+            if self.is_asked_to_stop and self.store.check(["failure"]):
+                raise PeerFailed(self.store.get("failure").decode())
             time.sleep(pause)
             pause = min(1.5 * pause, 0.02)
 
