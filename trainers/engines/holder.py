@@ -96,6 +96,7 @@ class HoldingEngine(Engine):
 
     def update(self, update: Update, lr: float) -> dict[str, float]:
         holder, scale = self.holders[update.role], self.holders[update.role].scale.value
+        self.may_have_stepped = False
         while True:
             totals = holder.backward(update.samples, update.loss)
             if totals.pop(UNFIT, 0):
@@ -103,6 +104,7 @@ class HoldingEngine(Engine):
                 return {}
             count = totals.get(update.divisor, 0.0) if update.divisor else 1.0
             clip = _Clip(count * holder.scale.value, self.config.optim.max_grad_norm)
+            self.may_have_stepped = True
             holder.step(lr, clip)
             if count == 0:
                 return {}
@@ -113,7 +115,8 @@ class HoldingEngine(Engine):
                 holder.scale.value = scale
                 fix = "Use train.precision=bf16 or fp32" if self.precision == "fp16" else "Lower optim.lr"
                 what = "gradient" if is_loss_finite else "loss"
-                self.skip(update.role, f"the {what} is not finite", f"{fix}, or check the data and the reward's scale.")
+                advice = f"{fix}, or check the data and the reward's scale."
+                self.skip(update.role, f"the {what} is not finite", advice, is_finite=False)
                 return {}
         self._skipped_in_a_row[update.role] = 0
         holder.scale.succeed()
