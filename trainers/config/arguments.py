@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN, is_secret, unknown_secret
+from trainers.config.hidden import HIDDEN, is_marked, is_secret, unknown_secret
 from trainers.config.usage import COMMANDS, groups
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
@@ -124,7 +124,7 @@ def _shown(key: str, value: str) -> str:
 
 
 def _override(key: str, value: str, sweep: bool) -> str:
-    if value == HIDDEN:
+    if is_marked(value):
         raise unknown_secret(key_of(key))
     shown = f"{key}={_shown(key, value)}"
     if f"{key}.".startswith(_OPEN_MAPS):

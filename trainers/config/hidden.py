@@ -1,62 +1,208 @@
-"""Secrets in a config. They are hidden in all that is written, and travel in one environment variable."""
+"""What we write carries no secret, and is no more readable than its source.
+
+A config passes through `hide` before it is stored, and through `shareable` before it goes into a report or to W&B.
+Messages pass through `scrub`, and files that quote rows through `restrict`. The true values travel to the workers
+in one environment variable, from which `reveal` puts them back.
+"""
 
 import contextlib
 import json
 import os
 import re
-from typing import Any
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import unquote
 
+import yaml
+
+from trainers.config import secret_forms as forms
 from trainers.config.errors import ConfigError
+from trainers.config.usage import CONF_DIR
 
 HIDDEN = "<hidden>"
 VARIABLE = "TRAINERS_SECRETS"
+ENVIRONMENTS = ("env", "network_env")  # the maps of variables in `hw`
 
-_VARIABLE_NAME = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|(^|_)PAT$", re.IGNORECASE)
-_KEY_NAME = re.compile(r"token|(.*_)?(hf|api|access|auth)_?(token|key)|(.*_)?(password|secret)(_key)?", re.IGNORECASE)
-_VALUE = re.compile(
-    r"^(\w+://)?[^\s/:@]+:[^\s/@]+@|://[^\s/@]+@|[?&]\w*(token|key|secret|password)="
-    r"|^bearer |^(hf_|sk-|ghp_)[\w-]{20,}$",
-    re.IGNORECASE,
-)
+# A known secret of this length is searched for within any text. A shorter one could be part of an ordinary word.
+LONG_SECRET = 8
 
-Secrets = list[tuple[list[Any], str]]  # each with the way to it
+Secrets = list[tuple[list[Any], Any]]  # each value with the path to it
+
+
+def hide(values: dict[str, Any], others: Secrets | None = None) -> tuple[dict[str, Any], Secrets]:
+    """Return the values without their secrets, and those. A copy of a secret, or of one of `others`, is hidden too."""
+    known = _known([*_leaves(values, []), *(others or [])])
+    found: Secrets = []
+
+    def walk(node: Any, path: list[Any], previous: Any = None) -> Any:
+        if isinstance(node, dict):
+            return {key: walk(value, [*path, key]) for key, value in node.items()}
+        if isinstance(node, list):
+            return [walk(item, [*path, index], node[index - 1] if index else None) for index, item in enumerate(node)]
+        shown = _shown([*path, previous] if forms.is_flag(previous) else path, node, known)
+        if shown is not node:
+            found.append((path, node))
+        return shown
+
+    return walk(values, []), found
+
+
+def reveal(values: dict[str, Any]) -> dict[str, Any]:
+    """Put back, in place, the secrets that the environment carries."""
+    for path, secret in _carried():
+        with contextlib.suppress(LookupError, TypeError):
+            node: Any = values
+            for key in path[:-1]:
+                node = node[_stored_key(node, key)]
+            last = _stored_key(node, path[-1])
+            if is_marked(node[last]):
+                node[last] = secret
+    return values
+
+
+def shareable(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a config for other people. Any variable may hold a secret, so only a built-in profile's keep a value."""
+    shown = hide(values)[0]
+    profiles = [yaml.safe_load(path.read_text()) for path in (CONF_DIR / "hw").glob("*.yaml")]
+    for block in ENVIRONMENTS:
+        variables = shown.get("hw", {}).get(block, {})
+        for name, value in variables.items():
+            if not any(profile.get(block, {}).get(name) == value for profile in profiles):
+                variables[name] = HIDDEN
+    return shown
 
 
 def is_secret(path: list[Any], value: str) -> bool:
-    """Whether it looks like one."""
-    if path[0] == "launcher":  # user@host is none
-        return False
-    names = _VARIABLE_NAME.search if path[:2] in (["hw", "env"], ["hw", "network_env"]) else _KEY_NAME.fullmatch
-    return bool(names(str(path[-1])) or _VALUE.search(value))
+    """Return whether `hide` would change this value of the key at `path`."""
+    return _shown(path, value, _known([])) is not value
+
+
+def is_marked(value: Any) -> bool:
+    """Return whether `hide` has taken all or a part of this value out. Other text may well contain the mark."""
+    if isinstance(value, list):
+        return any(map(is_marked, value))
+    if isinstance(value, dict):
+        return any(map(is_marked, value.values()))
+    return isinstance(value, str) and bool(re.search(rf"^{HIDDEN}$|://{HIDDEN}@|[?&=]{HIDDEN}", value))
+
+
+def agree(one: Any, other: Any) -> bool:
+    """Return whether two stored values can be the same. Another release may have hidden more of one, or less."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(agree(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(agree, one, other))
+    for marked, plain in ((one, other), (other, one)):
+        if isinstance(marked, str) and HIDDEN in marked:
+            pattern = ".*".join(map(re.escape, marked.split(HIDDEN)))
+            if re.fullmatch(pattern, str(plain), re.DOTALL):
+                return True
+    return bool(one == other)
 
 
 def unknown_secret(key: str) -> ConfigError:
     return ConfigError(f"{key} is {HIDDEN}, since no file keeps a secret. Run the command with its value.")
 
 
-def hide(values: dict[str, Any]) -> tuple[dict[str, Any], Secrets]:
-    found: Secrets = []
-
-    def walk(node: Any, path: list[Any]) -> Any:
-        if isinstance(node, dict):
-            return {key: walk(value, [*path, key]) for key, value in node.items()}
-        if isinstance(node, list):
-            return [walk(value, [*path, index]) for index, value in enumerate(node)]
-        if isinstance(node, str) and node != HIDDEN and is_secret(path, node):
-            found.append((path, node))
-            return HIDDEN
-        return node
-
-    return walk(values, []), found
+def scrub(text: str, others: Secrets | None = None) -> str:
+    """Return a message without what looks like a secret, or is one of the environment's or of `others`."""
+    for secret in sorted(_known(others or []), key=len, reverse=True):
+        pattern = re.escape(secret) if len(secret) >= LONG_SECRET else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
+        text = re.sub(pattern, HIDDEN, text)
+    text = forms.mask_urls(text, HIDDEN)
+    for secret in set(forms.found_in(text)):
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
-def reveal(values: dict[str, Any]) -> dict[str, Any]:
-    """Put back, in place, those that the environment has."""
-    for (*way, last), secret in json.loads(os.environ.get(VARIABLE, "[]")):
-        with contextlib.suppress(LookupError):
-            node = values
-            for key in way:
-                node = node[key]
-            if node[last] == HIDDEN:
-                node[last] = secret
-    return values
+class Scrubbed:
+    """A text stream, such as a worker's stderr, whose every write is scrubbed. Tracebacks quote URLs and headers."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(scrub(text) if text.strip() else text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def restrict(path: Path, sources: Iterable[Path]) -> None:
+    """Close a file or folder of ours to the group, and to others, unless they may read all of `sources`."""
+    own = path.stat()
+    mode = stat.S_IMODE(own.st_mode)
+    for source in map(Path.stat, sources):
+        is_public = source.st_mode & stat.S_IROTH
+        if not is_public:
+            mode &= ~stat.S_IRWXO
+        group_may_read = source.st_mode & stat.S_IRGRP if source.st_gid == own.st_gid else is_public
+        if not group_may_read:
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(own.st_mode):
+        path.chmod(mode)
+
+
+def _shown(path: Sequence[Any], value: Any, known: set[str]) -> Any:
+    """Return the value as it may be stored, which is the same object if it has no secret."""
+    is_long_number = isinstance(value, int) and value >= 1000  # A password can be all digits.
+    if not (isinstance(value, str) or is_long_number) or value in ("", HIDDEN) or forms.is_reference(str(value)):
+        return value
+    is_variable = len(path) > 2 and path[0] == "hw" and path[1] in ENVIRONMENTS
+    if _has_secret_name(path) or (is_variable and (forms.is_secret_variable(path[2]) or value in known)):
+        return HIDDEN
+    if is_long_number:
+        return value
+    masked = forms.mask_urls(value, HIDDEN, is_value=True)
+    if any(forms.found_in(masked)) or any(secret in masked for secret in known if len(secret) >= LONG_SECRET):
+        return HIDDEN
+    return value if masked == value else masked
+
+
+def _has_secret_name(path: Sequence[Any]) -> bool:
+    """All that is inside a map or list with such a name, as `credentials` or `headers`, is secret."""
+    names = [name for name in path if isinstance(name, str)]
+    if names[:2] == ["reward", "parts"]:
+        del names[2:3]  # A part's name says what it rewards.
+    if any(map(forms.is_headers, names)) and not forms.is_plain_header(names[-1]):
+        return True
+    return any(map(forms.is_secret_name, names))
+
+
+def _known(candidates: Secrets) -> set[str]:
+    """Return the secrets within these values, within those that the launcher sent, and within the environment."""
+    variables: Secrets = [([name], value) for name, value in os.environ.items() if name != VARIABLE]
+    known: set[str] = set()
+    for path, value in (*candidates, *_carried(), *variables):
+        if not isinstance(value, str) or not path:
+            continue
+        names = [name for name in path if isinstance(name, str)]
+        is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (as PWD; Path raises on long names)
+        if names and forms.is_secret_name(names[-1]) and not is_file:
+            known.add(value)
+        known.update(forms.found_in(value))
+    known |= {unquote(secret) for secret in known}
+    return {secret for secret in known if forms.may_be_secret(secret) and secret not in HIDDEN}
+
+
+def _leaves(node: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+    if isinstance(node, dict | list):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(value, [*path, key])
+    else:
+        yield path, node
+
+
+def _carried() -> Secrets:
+    return json.loads(os.environ.get(VARIABLE, "[]"))
+
+
+def _stored_key(node: Any, key: Any) -> Any:
+    """JSON has made text of a map's numeric keys."""
+    return str(key) if isinstance(node, dict) and key not in node else key

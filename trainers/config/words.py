@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 
 from trainers.config.arguments import key_of
-from trainers.config.hidden import HIDDEN, hide
+from trainers.config.hidden import HIDDEN, Secrets, hide
 
 
 def plain(override: str) -> str:
@@ -16,27 +17,65 @@ def plain(override: str) -> str:
     return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
 
 
-def storable(override: str) -> str:
-    return _without_secrets(_requoted(override))
+def storable(override: str, others: Secrets | None = None) -> str:
+    """Return the override without its secrets, or any copy of the `others` of its command."""
+    override = _requoted(override)
+    shown, found = _hide(override, others)
+    if not found:
+        return override
+    is_partly_hidden = isinstance(shown, str) and shown != HIDDEN
+    return f"{override.partition('=')[0]}={quoted(shown) if is_partly_hidden else HIDDEN}"
+
+
+def secrets_in(overrides: Iterable[str], others: Secrets | None = None) -> Secrets:
+    """Return the secrets among the overrides' values, swept ones too."""
+    singles = (single for override in overrides for single in each_choice(override))
+    return [secret for single in singles for secret in _hide(single, others)[1]]
+
+
+def each_choice(override: str) -> list[str]:
+    """Return an override for each value that this one spells out. A range or a glob spells out none."""
+    parsed = OverridesParser.create().parse_override(override)
+    if not parsed.is_sweep_override():
+        return [override]
+    if not isinstance(parsed.value(), ChoiceSweep):
+        return []
+    return [f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()]
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    """Return the text with its control characters spelled out, since a terminal would obey them."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def _requoted(override: str) -> str:
     """With quotes in place of the backslashes that a sweeper writes, which would be taken for text."""
     key, _, value = override.partition("=")
     if "\\" in value and value[0] not in "'\"" and isinstance(text := _read(value), str):
-        return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+        return f"{key}={quoted(text)}"
     return override
 
 
-def _without_secrets(override: str) -> str:
-    """With its value hidden, if any part of that looks like a secret. A reference to one stays."""
+def _hide(override: str, others: Secrets | None) -> tuple[Any, Secrets]:
+    """Return the override's value as it may be stored, and its secrets. A reference to one is none."""
     key, _, value = override.partition("=")
     if not value or re.fullmatch(r"'?\$\{(oc\.env:)?[\w.]+\}'?", value):
-        return override
-    tree: Any = json.loads(json.dumps(_read(value)), parse_int=str, parse_float=str)  # a variable's number is text
-    for name in reversed(key_of(key).split(".")):
+        return value, []
+    names = key_of(key).split(".")
+    tree: Any = _read(value)
+    if names[0] == "hw":
+        tree = json.loads(json.dumps(tree), parse_int=str, parse_float=str)  # A variable's number is text.
+    for name in reversed(names):
         tree = {name: tree}
-    return f"{key}={HIDDEN}" if hide(tree)[1] else override
+    shown: Any
+    shown, found = hide(tree, others)
+    for name in names:
+        shown = shown[name]
+    return shown, found
 
 
 def _read(value: str) -> Any:
