@@ -191,6 +191,27 @@ def test_a_users_json_is_kept_and_its_auto_values_are_filled_in(tmp_path):
     assert settings["bf16"] == {"enabled": True} and "auto" not in json.dumps(settings)
 
 
+def test_offload_in_a_users_json_counts_as_the_key_does(tmp_path):
+    def job(zero, *words):
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+        words = ["hw=cuda8", "model=qwen25_32b", "algo=sft", "engine=zero3", *words]
+        return runs.job(*words, f"engine.deepspeed_json={tmp_path}/ds.json").config
+
+    def estimate(config):
+        load = memory.Load(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
+        return memory.estimate(load, config.engine), fit.settle(load)[1]
+
+    on_host = {"device": "cpu", "pin_memory": True}
+    both, warning = estimate(job({"offload_optimizer": on_host, "offload_param": on_host}))
+    assert both == estimate(job({}, "engine.offload=true"))[0] and "The host has only 1 GiB" in warning
+    optimizer, neither = estimate(job({"offload_optimizer": on_host}))[0], estimate(job({}))[0]
+    assert (optimizer.weights, optimizer.state, neither.host) == (neither.weights, both.state, 0)
+
+    config = job({"offload_optimizer": {"device": "auto"}}, "engine.offload=true")
+    settings = deepspeed_json.settings(config, "bf16", "bf16", width=4096, parameters=10**9)
+    assert settings["zero_optimization"]["offload_optimizer"] == on_host
+
+
 def test_offload_frees_memory_and_keeps_every_view():
     whole, kept = torch.arange(8.0), torch.ones(2)
     view = whole[2:]

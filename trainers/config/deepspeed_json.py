@@ -37,6 +37,18 @@ def overlaps_reduction(config: Config, stage: int) -> bool:
     return stage >= 2 and config.hw.device != "cpu"
 
 
+def offloaded(config: Config) -> set[str]:
+    """Return which of `offload_optimizer` and `offload_param` are on, by engine.offload or by the user's file."""
+    engine = config.engine
+    if not engine.name.startswith("zero"):
+        return set()
+    parts = {"offload_optimizer", "offload_param"} if engine.name == "zero3" else {"offload_optimizer"}
+    if engine.offload:
+        return parts
+    given = dict(flatten(read(config))) if engine.deepspeed_json else {}
+    return {part for part in parts if given.get(f"{ZERO}.{part}.device") == "cpu"}
+
+
 def settings(config: Config, precision: str, stored: str, width: int, parameters: int) -> dict[str, Any]:
     """For a model of that width, whose weights are `stored` in that precision."""
     given = read(config, precision) if config.engine.deepspeed_json else {}
@@ -55,14 +67,15 @@ def settings(config: Config, precision: str, stored: str, width: int, parameters
             "sub_group_size": min(10**8, max(parameters // 64, 2**18)),
             "leaf_module": {"classes": []},  # its defaults are for experts that are modules, which the engine finds
         }
-    if config.engine.offload:
-        offloaded = ["offload_optimizer", *["offload_param"] * (stage == 3)]
-        zero |= {name: {"device": "cpu", "pin_memory": not is_cpu} for name in offloaded}
     passed = _without_auto({key: given[key] for key in _PASSED if key in given})
+    own = passed.get(ZERO, {})
+    zero |= own
+    for part in sorted(offloaded(config)) if config.engine.offload else ():
+        zero[part] = {"device": "cpu", "pin_memory": not is_cpu} | (own.get(part) or {})
     return {
         "communication_data_type": "fp32",
         **passed,
-        ZERO: zero | passed.get(ZERO, {}),
+        ZERO: zero,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 2,  # any number above 1: the engine says where an update ends
         "gradient_clipping": 0.0,

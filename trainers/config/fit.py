@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import psutil
 import yaml
 
+from trainers.config.deepspeed_json import offloaded
 from trainers.config.errors import ConfigError
 from trainers.config.layout import check_mesh, describe
 from trainers.config.memory import GIB, Load, estimate
@@ -85,7 +86,7 @@ def remedies(config: Config, has_auto: bool = False) -> str:
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
         "rollout.offload=true": config.algo.kind in ONLINE and not config.rollout.offload,
         "engine=zero3": not has_auto and engine.name not in ("zero3", "mesh"),
-        "engine.offload=true": engine.name.startswith("zero") and not engine.offload,
+        "engine.offload=true": engine.name.startswith("zero") and not offloaded(config),
         "LoRA": not config.model.lora.is_on,
         "more devices": True,
     }

@@ -1,9 +1,9 @@
 """An estimate of the memory that a run needs on each device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from trainers.config.deepspeed_json import bucket_size, overlaps_reduction
+from trainers.config.deepspeed_json import bucket_size, offloaded, overlaps_reduction
 from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config, EngineConfig
 from trainers.config.shape import Shape
@@ -35,6 +35,11 @@ class Load:
     @property
     def samples(self) -> bool:
         return self.config.algo.kind in ONLINE
+
+    @property
+    def trains_tables(self) -> bool:
+        lora = self.config.model.lora
+        return lora.train_embeddings or not lora.is_on
 
     @property
     def copy_bytes(self) -> float:
@@ -71,15 +76,20 @@ class Estimate:
 
 def estimate(load: Load, engine: EngineConfig) -> Estimate:
     config, shape, width = load.config, load.shape, load.width
-    lora, is_offloaded = config.model.lora, engine.offload and config.hw.device != "cpu"
+    lora = config.model.lora
+    on_host = offloaded(replace(config, engine=engine)) if config.hw.device != "cpu" else set()
     shards_weights = engine.name in ("zero3", "mesh")
     dp = load.devices // (engine.tp * engine.pp)
     # This rank's part of the model, before it is sharded over the data dimension.
-    part = shape.layers * shape.layer / (engine.tp * engine.pp) + (shape.table if engine.pp > 1 else shape.tables)
+    tables = shape.table if engine.pp > 1 else shape.tables
+    part = shape.layers * shape.layer / (engine.tp * engine.pp) + tables
     trained = shape.adapter(lora.rank or 16) / engine.pp if lora.is_on else part
+    trained_tables = tables if load.trains_tables else 0
+    if lora.is_on:
+        trained += trained_tables
     trainers = 2 if config.algo.kind == "ppo" else 1
     roles = trainers + bool(load.samples and config.algo.kl_coef)
-    moments = 8 if config.optim.name == "adamw" else 2 + 6 * (0 if lora.is_on else shape.table / part)
+    moments = 8 if config.optim.name == "adamw" else 2 + 6 * (shape.table / trained if trained_tables else 0)
 
     one_copy = part * width if shards_weights else load.copy_bytes
     weights = one_copy * (1 if lora.is_on and not shards_weights else roles) + roles * trained * width * lora.is_on
@@ -92,11 +102,14 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
         "mesh": (4 - width + 4 + moments) / dp,
     }[engine.name]  # fmt: skip
     host = 0.0
-    if is_offloaded:
-        host = (trainers * trained * (12 + moments) + weights * shards_weights) / dp
+    if "offload_optimizer" in on_host:
+        host += trainers * trained * (12 + moments) / dp
         state = trainers * trained * {"zero1": 4 + 4 / dp, "zero2": 4 / dp, "zero3": 0}[engine.name]  # gradients
     if shards_weights:
-        weights = 0 if is_offloaded else weights / dp
+        weights /= dp
+    if "offload_param" in on_host:
+        host += weights
+        weights = 0
 
     sampling = 0.0
     if load.samples:
@@ -113,7 +126,7 @@ def _fixed(load: Load) -> float:
 
 def _buffers(load: Load, engine: EngineConfig) -> float:
     """What exists whole for a moment: gathered weights, and gradients on their way."""
-    shape, width, trains_tables = load.shape, load.width, not load.config.model.lora.is_on
+    shape, width, trains_tables = load.shape, load.width, load.trains_tables
     buckets = 2 * bucket_size(shape.width) * 4
     passing = {
         "ddp": 0,
