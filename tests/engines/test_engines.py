@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support import modules, runs, tiny
+from tests.support import chat_base, modules, runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.data.indexed import write_indexed
 
@@ -14,8 +14,9 @@ pytestmark = pytest.mark.launch
 
 # Packs so small that ranks have different numbers of them.
 UNEVEN = "train.micro_tokens=24"
+COUNTING = "algo._target_=tests.support.engines.Counting"
 CASES = {
-    "sft": ["SFT", "train.batch_size=5", UNEVEN, "data.eval=${data.train}", "eval.every=1", "optim.weight_decay=0.1"],
+    "sft": ["SFT", "train.batch_size=5", UNEVEN, runs.HELD_OUT, "eval.every=1", "optim.weight_decay=0.1"],
     "dapo": ["RL", UNEVEN, "train.mini_batch_size=2", "model.gradient_checkpointing=true"],
     "ppo": [
         "RL",
@@ -26,7 +27,11 @@ CASES = {
         "rollout.offload=true",
         "train.steps=2",
     ],
-    "lora": ["RL", "algo=grpo", "model.lora.rank=2", "model.gradient_checkpointing=true", "rollout.offload=true"],
+    "lora, with a new token": [
+        *("RL", "algo=grpo", "model.lora.rank=2", "model.gradient_checkpointing=true", "rollout.offload=true"),
+        "NEW_TOKEN",
+    ],
+    "lora, with the embeddings": ["SFT", "model.path=QWEN", "model.lora.rank=2", "model.lora.train_embeddings=true"],
     "unused experts, and an idle rank": ["SFT", "model.path=MOE", "train.batch_size=1"],
     "no advantage anywhere": [
         "RL",
@@ -59,8 +64,8 @@ MESHES = {
 }
 MORE_CASES = {
     "qwen3": ["SFT", "model.path=QWEN", "train.batch_size=5", UNEVEN, "model.gradient_checkpointing=true"],
-    "sft with LoRA": ["SFT", "model.lora.rank=2", "train.batch_size=5", UNEVEN],
-    "pretrain": ["PRETRAIN", "data.eval=${data.train}"],
+    "sft with LoRA": ["SFT", "model.lora.rank=2", "train.batch_size=5", UNEVEN, "NEW_TOKEN"],
+    "pretrain": ["PRETRAIN", runs.HELD_OUT],
     "many passes": ["PRETRAIN", "train.batch_size=35", "train.steps=1"],
     "wide": ["SFT", "model.path=WIDE", "optim.max_grad_norm=0"],
 }
@@ -100,6 +105,7 @@ def cases(common, small, sft, model_folder, tmp_path_factory):
             UNEVEN,
             *shape,
         ],
+        "NEW_TOKEN": chat_base.with_new_token(tmp_path_factory.mktemp("tokenizer")),
         "model.path=MOE": saved("qwen3_moe", num_experts=32, num_experts_per_tok=1),
         "model.path=QWEN": saved("qwen3", attention_bias=True),
         "model.path=WIDE": saved("llama", hidden_size=64, intermediate_size=128),
@@ -114,12 +120,16 @@ def expected(cases, tmp_path_factory):
     return {case: runs.here(tmp_path_factory.mktemp("one"), *overrides) for case, overrides in cases.items()}
 
 
+def column(folder, name):
+    return [row[name] for row in runs.metrics(folder) if row["step"]]
+
+
 def zero2_runs(root, cases):
     """Return runs with what ZeRO-2 does only on an accelerator, or with billions of parameters."""
     (root / "overlap.json").write_text(
         json.dumps({"zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 500}})
     )
-    eight_bits = [*cases["wide"], "engine=zero2", "optim=adamw_8bit"]
+    eight_bits = [*cases["wide"], "engine=zero2", "optim=adamw_8bit", COUNTING]
     split = [*eight_bits, "engine._target_=tests.support.engines.SmallPartitions"]
     return {
         root / "overlap": [*cases["sft"], "engine=zero2", f"engine.deepspeed_json={root}/overlap.json"],
@@ -144,7 +154,7 @@ def on_two(cases, tmp_path_factory):
     for engine, own in ENGINES.items():
         planned[root / engine / "bf16"] = [*cases["sft"], *own, "train.precision=bf16"]
         planned[root / engine / "fp16"] = [*cases["sft"], *own, "train.precision=fp16"]
-        eight_bits = [*cases["wide"], *own, "optim=adamw_8bit"]
+        eight_bits = [*cases["wide"], *own, "optim=adamw_8bit", COUNTING]
         planned[root / engine / "8-bit"] = eight_bits
         planned[root / engine / "8-bit, resumed", "first"] = [*eight_bits, "train.steps=2"]
         planned[root / engine / "8-bit, resumed"] = eight_bits
@@ -160,9 +170,10 @@ def on_two(cases, tmp_path_factory):
 def on_four(cases, model_folder, rows_file, tmp_path_factory):
     root = tmp_path_factory.mktemp("four")
     planned = {root / name: [*cases[case], *own] for name, (case, own) in MESHES.items()}
-    planned[root / "resumed", "first"] = [*cases["sft"], *MESH, "engine.pp=2", "train.steps=1"]
-    planned[root / "resumed", "second"] = [*cases["sft"], "engine=zero2", "train.steps=2"]
-    planned[root / "resumed"] = [*cases["sft"], *MESH, "engine.pp=2"]
+    counted = [*cases["sft"], COUNTING]
+    planned[root / "resumed", "first"] = [*counted, *MESH, "engine.pp=2", "train.steps=1"]
+    planned[root / "resumed", "second"] = [*counted, "engine=zero2", "train.steps=2"]
+    planned[root / "resumed"] = [*counted, *MESH, "engine.pp=2"]
     scaled = ["hw=cpu", "launcher=local", "train.steps=2", "train.batch_size=4", "checkpoint.every=0"]
     splits = dict.fromkeys(["train", "test"], runs.lines(rows_file))
     on_gsm8k = [f"model.path={model_folder}", f"data.repo={tiny.write_repository(root / 'gsm8k', splits)}"]
@@ -204,6 +215,7 @@ def test_four_ranks(name, on_four, expected):
 
 def test_a_run_goes_from_a_mesh_to_zero_and_back(on_four, expected):
     runs.assert_same(on_four / "resumed", expected["sft"])
+    assert column(on_four / "resumed", "timing/steps_of_this_start") == [1, 1, 1]
     model = AutoModelForCausalLM.from_pretrained(on_four / "resumed" / "final")
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
@@ -212,6 +224,8 @@ def test_a_run_goes_from_a_mesh_to_zero_and_back(on_four, expected):
 def test_a_run_goes_from_one_rank_to_two_and_back(engine, on_two, cases, expected):
     runs.assert_same(on_two / engine / "from one rank", expected["ppo"])
     runs.assert_same(runs.here(on_two / engine / "to one rank", *cases["ppo"]), expected["ppo"])
+    assert column(on_two / engine / "from one rank", "world_size") == [1, 2]
+    assert column(on_two / engine / "to one rank", "world_size") == [2, 1]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -229,8 +243,9 @@ def test_8_bit_moments_follow_adamw_and_resume_only_as_they_were_laid_out(engine
     losses = [[row["loss"] for row in runs.metrics(one)] for one in (folder, expected["wide"])]
     assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
     runs.assert_same(on_two / engine / "8-bit, resumed", folder, tolerance=0)
+    assert column(on_two / engine / "8-bit, resumed", "timing/steps_of_this_start") == [1, 2, 1]
     with pytest.raises(ConfigError, match=f"laid out for engine={engine} .*on 2 ranks, which cannot be resharded"):
-        runs.here(folder, *cases["wide"], "optim=adamw_8bit", "train.steps=4")
+        runs.here(folder, *cases["wide"], "optim=adamw_8bit", COUNTING, "train.steps=4")
 
 
 def test_no_partition_is_too_large_for_8_bit_moments(on_two):
@@ -240,6 +255,7 @@ def test_no_partition_is_too_large_for_8_bit_moments(on_two):
     losses = [[row["loss"] for row in runs.metrics(on_two / name)] for name in ("split", "zero2/8-bit")]
     assert losses[0] == pytest.approx(losses[1], rel=2e-3)
     runs.assert_same(on_two / "split, resumed", on_two / "split", tolerance=0)
+    assert column(on_two / "split, resumed", "timing/steps_of_this_start") == [1, 2, 1]
     assert "cannot step a partition of 4,096 elements" in (on_two / "too large" / "error-0.txt").read_text()
 
 

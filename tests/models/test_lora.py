@@ -42,7 +42,7 @@ def foreign_adapter(base, folder, **settings):
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "up_proj"]} | settings)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "trainable_tokens_delta" in name:
             torch.nn.init.normal_(parameter, std=0.2)
     model.save_pretrained(folder)
     return model.eval()
@@ -75,7 +75,8 @@ def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_
         {},
         {"use_rslora": True},
         {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {"up_proj": 9}},
-        {"layers_to_transform": [1]},
+        {"layers_to_transform": [1], "init_lora_weights": "gaussian"},
+        {"trainable_token_indices": [13, 6]},
     ],
     ids=str,
 )
@@ -86,10 +87,11 @@ def test_a_peft_folder_gives_pefts_log_probs(settings, sft, model_folder, tmp_pa
     torch.testing.assert_close(log_probs(model), expected, atol=5e-5, rtol=0)
     # PEFT saves every adapter as frozen, and it must not come back so.
     assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["inference_mode"]
-    assert all(parameter.requires_grad == (".lora_" in name) for name, parameter in model.named_weights())
+    for name, parameter in model.named_weights():
+        assert parameter.requires_grad == (".lora_" in name or "token_rows" in name)
 
 
-def test_a_bare_file_gives_its_rank_and_targets(sft, adapter, model_folder, tmp_path, caplog):
+def test_a_bare_file_gives_its_rank_and_targets(sft, adapter, model_folder, tmp_path):
     def loaded(*overrides):
         return log_probs(context(tmp_path, *sft, *overrides).model.policy(1.0, 64).load())
 
@@ -97,9 +99,9 @@ def test_a_bare_file_gives_its_rank_and_targets(sft, adapter, model_folder, tmp_
     save_file({name: tensor for name, tensor in foreign.state_dict().items() if ".lora_" in name}, bare)
     torch.testing.assert_close(loaded(f"model.lora.init={bare}", "model.lora.alpha=5"), stock_log_probs(foreign))
     shutil.copy(adapter / "adapter_model.safetensors", ours := tmp_path / "ours.safetensors")
-    assert torch.equal(loaded(f"model.lora.init={ours}"), loaded(f"model.lora.init={adapter}")) and not caplog.text
-    loaded(f"model.lora.init={bare}")
-    assert "does not record its alpha" in caplog.text
+    assert torch.equal(loaded(f"model.lora.init={ours}"), loaded(f"model.lora.init={adapter}"))
+    with pytest.raises(ConfigError, match=r"does not record its alpha. Set model.lora.alpha"):
+        loaded(f"model.lora.init={bare}")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -176,6 +178,85 @@ def test_an_adapter_for_another_base_is_refused(base, message, sft, adapter, tmp
         runs.here(tmp_path, *sft, f"model.path={tiny.save(tmp_path / 'other', **base)}", f"model.lora.init={adapter}")
 
 
+def edit_config(adapter, **changes):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_another_tools_adapter_is_refused_on_another_base_and_taken_on_a_copy_of_its_own(sft, model_folder, tmp_path):
+    def built(base, *words):
+        words = [*sft, f"model.path={base}", f"model.lora.init={tmp_path / 'peft'}", *words]
+        return context(tmp_path / "run", *words).model.policy(1.0, 64)
+
+    own = shutil.copytree(model_folder, tmp_path / "a" / "base")
+    foreign_adapter(own, tmp_path / "peft")
+    other = tiny.save(tmp_path / "b" / "base", seed=1)
+    built(model_folder)
+    with pytest.raises(ConfigError, match=r"same shape, but other weights.*model.lora.trust_base=true"):
+        built(other)
+    built(other, "model.lora.trust_base=true")
+
+    (tmp_path / "a").rename(tmp_path / "moved")  # Now only the names can tell.
+    built(tmp_path / "moved" / "base")
+    with pytest.raises(ConfigError, match="has another name, and the two could not be compared"):
+        built(model_folder)
+
+
+def test_an_adapter_brings_its_base_unless_a_model_is_chosen(sft, adapter, model_folder, tmp_path):
+    def path_of(*words):
+        return runs.job(*sft[1:], *words).config.model.path
+
+    bare = shutil.copy(adapter / "adapter_model.safetensors", tmp_path / "bare.safetensors")
+    assert path_of(f"model.lora.init={adapter}") == path_of(f"model.lora.init={bare}") == str(model_folder)
+    assert path_of(f"model.lora.init={adapter}", "model.path=/models/other") == "/models/other"
+    assert path_of(f"model.lora.init={adapter}", "model=qwen3_8b") == "Qwen/Qwen3-8B"
+    assert "SmolLM2" in path_of(f"model.lora.init={adapter}", "model=smollm2_135m")
+
+
+def test_an_adapter_keeps_the_overrides_that_it_was_trained_with(sft, model_folder, tmp_path):
+    words = ["model.lora.rank=2", "model.config.rope_parameters.rope_theta=3.0"]
+    final = runs.here(tmp_path / "first", *sft, *words) / "final"
+    base = AutoModelForCausalLM.from_pretrained(model_folder, rope_parameters={"rope_type": "default", "rope_theta": 3})
+    expected = stock_log_probs(peft.PeftModel.from_pretrained(base, final))
+    for init in (final, final / "adapter_model.safetensors"):
+        model = context(tmp_path / "second", *sft, f"model.lora.init={init}").model.policy(1.0, 64).load()
+        torch.testing.assert_close(log_probs(model), expected, atol=5e-5, rtol=0)
+    torch.testing.assert_close(stock_log_probs(AutoModelForCausalLM.from_pretrained(final)), expected)
+
+    second = runs.here(tmp_path / "second", *sft, f"model.lora.init={final}", "model.lora.merge=true") / "final"
+    for folder in (second, second / "merged"):
+        assert json.loads((folder / "config.json").read_text())["rope_parameters"]["rope_theta"] == 3
+    with pytest.raises(ConfigError, match="is an adapter"):
+        context(tmp_path / "third", *sft, f"model.path={final}").model.fetch()
+
+
+def test_what_is_not_plain_lora_is_refused_for_its_true_reason(sft, model_folder, tmp_path):
+    def opened(*words):
+        return context(tmp_path / "run", *sft, f"model.lora.init={tmp_path / 'peft'}", *words).model
+
+    foreign_adapter(model_folder, tmp_path / "peft", lora_dropout=0.05)
+    assert "its dropout of 0.05 is off" in opened().describe()
+    plain = json.loads((tmp_path / "peft/adapter_config.json").read_text())
+    for key, value in [
+        ("init_lora_weights", "astra"),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("peft_type", "ADALORA"),
+        ("option_of_a_later_peft", 1),
+    ]:
+        edit_config(tmp_path / "peft", **plain | {key: value})
+        with pytest.raises(ConfigError, match=f"has {key}=.*only plain LoRA"):
+            opened()
+
+    mixture = tiny.save(tmp_path / "mixture", "qwen3_moe")
+    foreign_adapter(mixture, tmp_path / "peft", target_modules="all-linear")
+    with pytest.raises(ConfigError, match="a mixture's experts and router"):
+        opened(f"model.path={mixture}")
+    edit_config(tmp_path / "peft", target_parameters=None)  # as a bare file would come
+    with pytest.raises(ConfigError, match="a router or a mixture's fused experts"):
+        opened(f"model.path={mixture}").policy(1.0, 64)
+
+
 def test_other_mistakes(sft, adapter, model_folder, tmp_path):
     foreign_adapter(model_folder, tmp_path / "dora", use_dora=True)
     for overrides, message in [
@@ -183,7 +264,7 @@ def test_other_mistakes(sft, adapter, model_folder, tmp_path):
         ([f"model.lora.init={adapter}", "model.lora.rank=16"], "has rank 4"),
         ([f"model.lora.init={model_folder}"], "Give a PEFT folder"),
         ([f"model.lora.init={model_folder / 'model.safetensors'}"], "no LoRA weight"),
-        ([f"model.lora.init={tmp_path / 'dora'}"], "lora_magnitude_vector"),
+        ([f"model.lora.init={tmp_path / 'dora'}"], "use_dora=true"),
         ([f"model.path={adapter}"], "is an adapter"),
         ([f"model.lora.init={adapter.parent}"], "is a run's folder"),
         ([f"model.path={tiny.save(tmp_path / 'mamba', 'mamba')}", "model.lora.rank=2"], "with model.lora.targets"),

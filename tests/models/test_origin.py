@@ -78,3 +78,14 @@ def test_files_that_do_not_fit_are_refused(change, message, tmp_path):
     (tmp_path / "changed").replace(tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match=message):
         source(tmp_path).policy(1.0, 64).load()
+
+
+def test_overrides_that_would_do_nothing_are_refused(model_folder):
+    def opened(**overrides):
+        return ModelSource(ModelConfig(str(model_folder), config=overrides), 0, runs.CPU, Cache())
+
+    assert opened(attention_dropout=0.0).config.attention_dropout == 0
+    with pytest.raises(ConfigError, match=r"model.config.attention_dropout=0.5 would have no effect"):
+        opened(attention_dropout=0.5)
+    with pytest.raises(ConfigError, match=r"Write model.config.rope_parameters.rope_theta\."):
+        opened(rope_theta=500000)

@@ -1,12 +1,25 @@
-"""ZeRO as if bitsandbytes' limit on a tensor's size were one that a tiny model reaches."""
+"""Parts that show what the engines' tests cannot see from outside."""
 
 import json
 from unittest import mock
 
+from trainers.algorithms.supervised import Supervised
 from trainers.engines import zero
 
 
+class Counting(Supervised):
+    """It logs how many steps this start of the run has taken, as a timing, which comparisons of runs leave out."""
+
+    taken = 0
+
+    def metrics(self, measured):
+        self.taken += 1
+        return super().metrics(measured) | {"timing/steps_of_this_start": self.taken}
+
+
 class SmallPartitions(zero.ZeroEngine):
+    """ZeRO as if bitsandbytes' limit on a tensor's size were one that a tiny model reaches."""
+
     limit = 10_000
 
     def hold(self, model, is_trained):

@@ -99,6 +99,11 @@ class Shape:
         return 6 * weights + 12 * self.layers * self.heads * self.head_width * length
 
 
+def is_hub_id(name: str) -> bool:
+    """Return whether a name that is no folder could be a repository's."""
+    return not (Path(name).expanduser().exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1)
+
+
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
     """Without transformers, for a launcher. None if the model's config cannot be had."""
     if not model.path:
@@ -111,10 +116,13 @@ def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
                 found.append(json.loads((folder / "config.json").read_text()))
             elif model.path in _KNOWN:
                 found.append(_KNOWN[model.path])
-            elif may_ask_hub:
+            else:
                 from huggingface_hub import hf_hub_download
 
-                found.append(json.loads(Path(hf_hub_download(model.path, "config.json")).read_text()))
+                path = hf_hub_download(
+                    model.path, "config.json", revision=model.revision, local_files_only=not may_ask_hub
+                )
+                found.append(json.loads(Path(path).read_text()))
 
     (thread := threading.Thread(target=read, daemon=True)).start()
     thread.join(HUB_SECONDS)

@@ -5,70 +5,54 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, LlamaTokenizer
 
 from trainers.config.errors import ConfigError, brief
-from trainers.data.cache import Cache
+from trainers.models import overrides
+from trainers.models.hub import Hub
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
-_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a repository has
+PICKLED = "pytorch_model.bin"
 
 
 class ModelFiles:
     """The folder or hub id that the config has under `key`."""
 
-    def __init__(self, key: str, name: str, cache: Cache, trust_remote_code: bool) -> None:
-        self.label, self._name, self._cache = f"{key}={name}", name, cache
+    def __init__(self, key: str, name: str, hub: Hub, trust_remote_code: bool, revision: str | None = None) -> None:
+        self.label, self._key, self._name, self._hub = f"{key}={name}", key, name, hub
         self.trust_remote_code, self._trust = trust_remote_code, {"trust_remote_code": trust_remote_code}
-        self.folder = self.fetch(_SMALL_FILES)
+        self.folder = hub.open(self.label, name, revision)
+        self._weights_file = "model.safetensors"
+        if (self.folder / "summary.json").exists() and not any(self.folder.glob("*config.json")):
+            raise ConfigError(f"{self.label} is a run's folder. What it trained is in {self.folder / 'final'}.")
 
-    def fetch(self, patterns: list[str]) -> Path:
-        if (folder := Path(self._name).expanduser()).is_dir():
-            if (folder / "summary.json").exists() and not any(folder.glob("*config.json")):
-                raise ConfigError(f"{self.label} is a run's folder. What it trained is in {folder / 'final'}.")
-            return folder
-        if folder.exists() or self._name.startswith(("/", ".", "~")) or self._name.count("/") > 1:
-            raise ConfigError(f"{self.label} is not a folder. Give a model's folder, or a hub id.")
-        return self._cache.fetch(["model", self._name, patterns], lambda: self._download(patterns))
+    def fetch(self, patterns: list[str], files: Sequence[str] = ()) -> Path:
+        return self._hub.fetch(self.label, self._name, patterns, files)
 
     def fetch_weights(self) -> None:
-        for pattern in _WEIGHTS:
-            if any(self.fetch([pattern]).glob(pattern)):
+        """Fetch the first kind that the repository has."""
+        for pattern, name in (("model*.safetensors", self._weights_file), ("pytorch_model*.bin", PICKLED)):
+            self.fetch([pattern], self._indexed(name) or [name])
+            if self.shards(name):
                 return
 
-    def _download(self, patterns: list[str]) -> Path:
-        try:
-            return Path(huggingface_hub.snapshot_download(self._name, allow_patterns=patterns, ignore_patterns="*/*"))
-        except Exception as error:  # the hub's client and the network share no base class
-            raise ConfigError(
-                f"{self.label} is not a folder, and the hub does not serve it ({brief(error)}). "
-                "Check the spelling and the connection; a gated model needs HF_TOKEN, and a node with no internet "
-                "needs `python -m trainers prepare` first."
-            ) from error
+    def fetch_first_layer(self) -> None:
+        """Fetch only what the fingerprint reads."""
+        self.fetch([], self._indexed(self._weights_file, _is_in_first_layer) or [self._weights_file])
 
-    def config(self, overrides: Mapping[str, Any]) -> Any:
-        """Messages name the overrides from here on, since they may be what does not fit."""
-        if (self.folder / "adapter_config.json").exists() and not (self.folder / "config.json").exists():
-            base = json.loads((self.folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-            raise ConfigError(f"{self.label} is an adapter. Write model.path={base} model.lora.init={self._name}.")
-        if overrides:
-            self.label += f" with model.config={dict(overrides)}"
+    def config(self, changes: Mapping[str, Any]) -> Any:
+        """Messages name the changes from here on, since they may be what does not fit."""
+        self._refuse_adapter()
+        if changes:
+            self.label = f"{self._key}={self._name} with model.config={dict(changes)}"
         try:
             config = AutoConfig.from_pretrained(self.folder, **self._trust)
-            if unknown := [key for key in overrides if not hasattr(config, key)]:
-                raise ConfigError(f"model.config.{unknown[0]} is not in this model's config. See its config.json.")
-            nested = {key: own for key in overrides if isinstance(own := getattr(config, key), dict)}
-            merged = {
-                key: nested[key] | value if key in nested and value else value for key, value in overrides.items()
-            }
-            return AutoConfig.from_pretrained(self.folder, **merged, **self._trust)
+            config = AutoConfig.from_pretrained(self.folder, **overrides.complete(config, changes), **self._trust)
         except ConfigError:
             raise
         except Exception as error:  # a config class validates with errors of its own
@@ -76,6 +60,17 @@ class ModelFiles:
                 f"{self.label} has no usable config.json ({brief(error)}). "
                 "Give a model in the transformers format; one with its own code needs model.trust_remote_code=true."
             ) from error
+        if getattr(config, "transformers_weights", None):
+            self._weights_file = config.transformers_weights.removesuffix(".index.json")
+        return config
+
+    def _refuse_adapter(self) -> None:
+        """An adapter of ours may have a config too, and its base's weights in a subfolder."""
+        if not (self.folder / "adapter_config.json").exists():
+            return
+        if not (self.folder / "config.json").exists() or any("/" in file for file in self._indexed(self._weights_file)):
+            base = json.loads((self.folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+            raise ConfigError(f"{self.label} is an adapter. Write model.path={base} model.lora.init={self._name}.")
 
     def tokenizer(self, fix: str = "Set model.tokenizer.") -> Any:
         try:
@@ -97,35 +92,44 @@ class ModelFiles:
             raise ConfigError(f"{self.label} is not {kind}: its files lack {missing[0]}.")
         return model
 
-    def tensors(self) -> Iterator[tuple[str, Any]]:
+    def tensors(self, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Any]]:
         """By name, each read only as far as it is sliced. There are none unless safetensors have been fetched."""
-        for path in self._shards("model.safetensors"):
+        for path in self.shards(is_wanted=is_wanted):
             file = safe_open(path, "pt")
-            yield from ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+            yield from ((name, file.get_slice(name)) for name in filter(is_wanted, file.keys()))
 
     def pickled_tensors(self) -> dict[str, Any]:
         """Those of the older format, mapped and not read."""
-        shards = [
-            torch.load(p, "cpu", weights_only=True, mmap=zipfile.is_zipfile(p))
-            for p in self._shards("pytorch_model.bin")
-        ]
+        shards = [torch.load(p, "cpu", weights_only=True, mmap=zipfile.is_zipfile(p)) for p in self.shards(PICKLED)]
         return {name: tensor for shard in shards for name, tensor in shard.items()}
 
-    def _shards(self, name: str) -> list[Path]:
+    def shards(self, name: str | None = None, is_wanted: Callable[[str], bool] = bool) -> list[Path]:
+        """Return the weights' file of that name, by default the safetensors, or else the files that its index names."""
+        name = name or self._weights_file
         if (self.folder / name).exists():
             return [self.folder / name]
+        paths = [self.folder / file for file in self._indexed(name, is_wanted)]
+        return paths if any(path.exists() for path in paths) else []
+
+    def _indexed(self, name: str, is_wanted: Callable[[str], bool] = bool) -> list[str]:
         index = self.folder / f"{name}.index.json"
-        files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ()
-        return [self.folder / file for file in sorted(files)] if any((self.folder / f).exists() for f in files) else []
+        if not index.exists():
+            return []
+        try:
+            places = json.loads(index.read_bytes())["weight_map"]
+        except (ValueError, LookupError) as error:
+            raise ConfigError(f"Cannot load {self.label}: {index.name} is damaged ({brief(error)}).") from None
+        return sorted({file for tensor, file in places.items() if is_wanted(tensor)})
 
     def fingerprint(self) -> str | None:
         """Tells two models of one shape apart by their first layer, however it is named, sharded or typed."""
-        rows = [
-            tensor[:1].bfloat16().float().numpy().tobytes()
-            for name, tensor in self.tensors()
-            if ".0." in name and "experts" not in name and len(tensor.get_shape()) == 2
-        ]
+        matrices = [tensor for _, tensor in self.tensors(_is_in_first_layer) if len(tensor.get_shape()) == 2]
+        rows = [matrix[:1].bfloat16().float().numpy().tobytes() for matrix in matrices]
         return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:16] if rows else None
+
+
+def _is_in_first_layer(name: str) -> bool:
+    return ".0." in name and "experts" not in name
 
 
 def sentencepiece_tokenizer(path: Path) -> Any:

@@ -1,20 +1,17 @@
-"""PEFT's LoRA layers on a stock model: put on, and saved."""
+"""PEFT's LoRA layers on a stock model."""
 
 import copy
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.config.errors import ConfigError, brief
 from trainers.models import nf4
-from trainers.models.adapter import CONFIG_FILE, PREFIX, WEIGHTS_FILE, Adapter, linear_layers
+from trainers.models.adapter import Adapter, linear_layers
 
 NAME = "default"
 
@@ -30,7 +27,7 @@ def attach(stock: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
     import peft  # takes seconds
 
     layers = linear_layers(stock)
-    _check_shapes(adapter, layers)
+    _check_shapes(adapter, stock, layers)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=_shortest(adapter.layers, stock),
@@ -66,32 +63,24 @@ def adapted_layers(stock: Any) -> dict[str, Any]:
     return {name: module for name, module in stock.named_modules() if hasattr(module, "lora_A")}
 
 
-def save(stock: Any, weights: Mapping[str, Tensor], folder: Path, base: str, base_fingerprint: str | None) -> None:
-    config = copy.copy(stock.peft_config[NAME])
-    config.base_model_name_or_path, config.inference_mode = base, True
-    config.save_pretrained(folder)
-    # The file describes itself, for those who pass it on without its folder.
-    described = json.dumps(json.loads((folder / CONFIG_FILE).read_text()))
-    metadata = {"format": "pt", CONFIG_FILE: described, "base_fingerprint": base_fingerprint or ""}
-    tensors = {PREFIX + name.replace(f".{NAME}.weight", ".weight"): tensor for name, tensor in weights.items()}
-    save_file(tensors, folder / WEIGHTS_FILE, metadata)
-
-
-def _check_shapes(adapter: Adapter, layers: Mapping[str, Any]) -> None:
+def _check_shapes(adapter: Adapter, stock: Any, layers: Mapping[str, Any]) -> None:
+    modules = dict(stock.named_modules())
     for (name, side), tensor in adapter.weights.items():
         if name not in layers:
-            problem = f"it adapts {name}, which is no linear layer of this model's body"
-        else:
-            layer = layers[name]
-            inputs, outputs = (
-                layer.weight.shape if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
-            )
-            rank = len(adapter.weights[name, "lora_A"])
-            wanted = [rank, inputs] if side == "lora_A" else [outputs, rank]
-            if list(tensor.shape) == wanted:
-                continue
-            problem = f"{name}.{side} is {list(tensor.shape)}, where this model needs {wanted}"
-        raise adapter.misfit(problem)
+            mixture, experts, _ = name.partition(".experts")
+            is_fused = experts and not isinstance(modules.get(mixture + experts), torch.nn.ModuleList | None)
+            if name in modules or is_fused:
+                raise ConfigError(
+                    f"{adapter.label} adapts {name}. LoRA cannot train on a head, a router or a mixture's fused "
+                    "experts here. Merge it with PEFT, and give the result as model.path."
+                )
+            raise adapter.misfit(f"it adapts {name}, which is no linear layer of this model's body")
+        layer = layers[name]
+        inputs, outputs = layer.weight.shape if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+        rank = len(adapter.weights[name, "lora_A"])
+        wanted = [rank, inputs] if side == "lora_A" else [outputs, rank]
+        if list(tensor.shape) != wanted:
+            raise adapter.misfit(f"{name}.{side} is {list(tensor.shape)}, where this model needs {wanted}")
 
 
 def _shortest(names: list[str], stock: Any) -> list[str]:

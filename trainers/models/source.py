@@ -1,7 +1,7 @@
 """The configured language model, from which each role's model is built."""
 
 import functools
-import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from trainers.config.schema import ModelConfig
 from trainers.config.shape import Shape
 from trainers.data.cache import Cache
 from trainers.devices import Device
-from trainers.models import lora, nf4
-from trainers.models.adapter import new_adapter, read_adapter
+from trainers.models import lora, nf4, overrides, tables
+from trainers.models.adapter import Adapter, Base, new_adapter
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
 from trainers.models.files import ModelFiles, context_length, sentencepiece_tokenizer
+from trainers.models.hub import AskFirst, Hub
 from trainers.models.origin import Origin, Seeded, Stored
 from trainers.models.paths import choose_path
-
-log = logging.getLogger(__name__)
+from trainers.models.peft_files import read_adapter
+from trainers.models.resizing import Resized, resize
+from trainers.models.towers import freeze_towers
 
 NEW_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a model from scratch, unless one is given
 
@@ -30,27 +32,54 @@ class ModelSource:
     """The config and tokenizer are read at once, so that data is checked before weights are fetched.
 
     Models are built for sequences of up to `longest` tokens. An engine then gives them their weights and precision.
+    A run that goes on from a checkpoint passes that checkpoint's `record` as `resumed`, which is empty if it has none.
     """
 
-    def __init__(self, settings: ModelConfig, seed: int, device: Device, cache: Cache) -> None:
-        self.settings, self._seed, self._device = settings, seed, device
-        self.open = functools.partial(ModelFiles, cache=cache, trust_remote_code=settings.trust_remote_code)
-        self.files = self.open("model.path", settings.path) if settings.path else None  # with none, from scratch
-        own_config = self.files and self.files.config(settings.config)
-        self.start = read_adapter(settings.lora, self.open) if settings.lora.init else None
+    def __init__(
+        self,
+        settings: ModelConfig,
+        seed: int,
+        device: Device,
+        cache: Cache,
+        ask_first: AskFirst | None = None,
+        resumed: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings, self._seed, self._device, self._resumed = settings, seed, device, resumed
+        if resumed is None:
+            overrides.refuse_unused("model.config", settings.config)
+            overrides.refuse_unused("model.shape", settings.shape)
+        self._hub = Hub(cache, ask_first, (resumed or {}).get("commits"))
+        self.open = functools.partial(ModelFiles, hub=self._hub, trust_remote_code=settings.trust_remote_code)
+        self.start = read_adapter(settings.lora, self.open, resumed is not None) if settings.lora.init else None
+        trained_on = self.start.base if self.start else Base()
+        self.files = self._open_model(trained_on) if settings.path else None  # with none, from scratch
+        self._overrides = overrides.merge(trained_on.overrides, settings.config)
+        own_config = self.files and self.files.config(self._overrides)
         self.tokenizer = self._open_tokenizer()
-        self.config = own_config or _new_config(settings, self.tokenizer)
-        self.context_length = context_length(self.config)
+        self.config = self._stored_config = own_config or _new_config(settings, self.tokenizer)
         self.vocabulary: int = self.config.get_text_config().vocab_size
+        self.added_tokens = range(self.vocabulary, self._wanted_vocabulary(trained_on))
+        if self.files and self.added_tokens:
+            self.vocabulary = self.added_tokens.stop
+            self.config = self.files.config(self.overrides)
+        self.context_length = context_length(self.config)
+        self._closing_ids: set[int] = set()
+        self._trains_towers = resumed is not None and resumed.get("trains_towers", True)
         self._base: Any = None
-        if settings.config and settings.lora.is_on:
-            log.warning(
-                "An adapter does not record model.config. Give its base the same overrides wherever you load it."
-            )
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """All that sets the config apart from that in the model's files."""
+        if not self.added_tokens:
+            return self._overrides
+        return overrides.merge(self._overrides, overrides.for_vocabulary(self._stored_config, self.vocabulary))
 
     @functools.cached_property
     def origin(self) -> Origin:
-        return Stored(self.files, self.config) if self.files else Seeded(self.config, self._seed)
+        if not self.files:
+            return Seeded(self.config, self._seed)
+        stored = Stored(self.files, self._stored_config)
+        return Resized(stored, self.config, self.files) if self.added_tokens else stored
 
     @functools.cached_property
     def generation(self) -> Any:
@@ -72,39 +101,88 @@ class ModelSource:
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every token that any of the model's files calls an end of sequence."""
-        holders = [self.tokenizer, self.config.get_text_config(), self.generation]
-        found = [getattr(holder, "eos_token_id", None) for holder in holders]
-        return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+        return eos_ids(self.tokenizer, self.config.get_text_config(), self.generation)
 
     def end_with(self, token: str) -> None:
         """Make a token that the model is taught to end with an EOS, of what is exported too."""
-        if (index := self.tokenizer.convert_tokens_to_ids(token)) not in self.stop_ids:
+        index = self.tokenizer.convert_tokens_to_ids(token)
+        self._closing_ids.add(index)
+        if index not in self.stop_ids:
             self.stop_ids |= {index}
             self.tokenizer.eos_token = token
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        """The tokens whose rows train beside LoRA, since the base has not learned them."""
+        if not self.settings.lora.is_on or self._trains_tables:
+            return []
+        if self._resumed is not None:
+            return self._resumed.get("trained_tokens", [])
+        unlearned = self._closing_ids - eos_ids(self.config.get_text_config(), self.generation)
+        brought = self.start.token_ids if self.start else set()
+        return sorted({*(index for index in unlearned if index < self.vocabulary), *self.added_tokens, *brought})
+
+    def record(self) -> dict[str, Any]:
+        """What a resume needs to read the same files, and to train the same tensors."""
+        commits = self._hub.commits
+        return {"commits": commits, "trained_tokens": self.trained_tokens, "trains_towers": self._trains_towers}
+
+    def as_base(self) -> Base:
+        """Return what an adapter records of this model."""
+        name, folder = self.settings.path, Path(self.settings.path).expanduser()
+        return Base(
+            name=str(folder.absolute()) if folder.is_dir() else name,
+            revision=self._hub.commits.get(name),
+            fingerprint=self.fingerprint(),
+            overrides=self._overrides,
+            vocabulary=self.vocabulary if self.added_tokens else 0,
+        )
 
     def describe(self) -> str:
         settings = self.settings
         size = f" with {self.shape.parameters / 1e6:,.1f}M parameters" if self.shape else ""
-        parts = [settings.path or f"a new {self.config.model_type}{size}", settings.quantize]
-        if settings.lora.is_on:
-            rank = self.start.settings["r"] if self.start else settings.lora.rank
-            parts.append(f"LoRA of rank {rank}" + (f" from {settings.lora.init}" if self.start else ""))
-        return ", ".join(filter(None, parts))
+        parts = [settings.path or f"a new {self.config.model_type}{size}"]
+        if settings.path in self._hub.commits:
+            parts.append(f"commit {self._hub.commits[settings.path][:10]}")
+        if self.start and self.start.base.overrides:
+            parts.append(f"with {self._overrides}")
+        if self.added_tokens:
+            parts.append(f"resized from {self.added_tokens.start:,} to {self.vocabulary:,} tokens")
+        if settings.quantize:
+            parts.append(settings.quantize)
+        if self.start:
+            parts.append(f"LoRA of rank {self.start.settings['r']} from {settings.lora.init}")
+            if self.start.dropout:
+                parts.append(f"its dropout of {self.start.dropout:g} is off")
+        elif settings.lora.is_on:
+            parts.append(f"LoRA of rank {settings.lora.rank}")
+        if self._trains_tables:
+            parts.append("the head and embeddings train too")
+        elif self.trained_tokens:
+            tokens = " ".join(map(str, self.tokenizer.convert_ids_to_tokens(self.trained_tokens[:3])))
+            parts.append(f"the rows of {tokens}{' ...' if self.trained_tokens[3:] else ''} train too")
+        return ", ".join(parts)
 
     def policy(self, temperature: float, longest: int, trainable: bool = True) -> CausalLM:
         """The model as training finds it. Under LoRA, all that this returns share one base."""
         origin = None if self._is_quantized(self.config) else self.origin
         if not self.settings.lora.is_on:
-            stock = self._build(origin, self.files, self.config).requires_grad_(trainable)
-        else:
-            if is_first := self._base is None:
-                self._base = self._build(origin, self.files, self.config).requires_grad_(False)
-            stock = lora.sharing_weights(self._base)
-            if trainable or self.start:
-                lora.attach(stock, self.start or new_adapter(self.settings.lora, stock), trainable, self._seed)
-            if self.start and is_first:  # after `attach`, whose check of shapes says more
-                self.start.check_base(self.settings.path, self.fingerprint())
-        return self._wrap(stock, origin, temperature, longest)
+            stock = self._build(origin).requires_grad_(trainable)
+            if origin and not self._trains_towers:
+                freeze_towers(stock)
+            return self._wrap(stock, origin, temperature, longest)
+        is_first = self._base is None
+        if is_first:
+            self._base = self._build(origin).requires_grad_(False)
+        stock = lora.sharing_weights(self._base)
+        if not (trainable or self.start):
+            return self._wrap(stock, origin, temperature, longest)
+        adapter = self.start or new_adapter(self.settings.lora, stock, self._trains_towers)
+        lora.attach(stock, adapter, trainable, self._seed)
+        own_tables = self._attach_tables(stock, origin, trainable)
+        if self.start and is_first:  # last, since the checks of shapes say more
+            self._check_base(self.start)
+        return self._wrap(stock, origin, temperature, longest, own_tables)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
         """On the policy's weights, or on those of `files`, whose score head it keeps if they have one."""
@@ -112,10 +190,10 @@ class ModelSource:
             return Critic(self.policy(1.0, longest))
         config, optional = files.config({}), ["lm_head.weight", "embed_out.weight"]
         origin = None if self._is_quantized(config) else Stored(files, config, optional)
-        stock = self._build(origin, files, config, optional=optional)
+        stock = origin.hollow(self._device.place) if origin else self._load(files, config, optional=optional)
         if self.settings.lora.is_on:
-            settings = self.settings.lora
-            adapter = new_adapter(settings, stock, self.start.settings["r"] if self.start else None)
+            rank = self.start.settings["r"] if self.start else None
+            adapter = new_adapter(self.settings.lora, stock, self._trains_towers, rank)
             lora.attach(stock.requires_grad_(False), adapter, trainable=True, seed=self._seed)
         heads = [tensor[:] for name, tensor in files.tensors() if name == "score.weight" and tensor.get_shape()[0] == 1]
         return Critic(self._wrap(stock, origin, 1.0, longest), *heads)
@@ -123,6 +201,15 @@ class ModelSource:
     def release(self) -> None:
         """Once all roles are built. An engine may have made its own copies of the base."""
         self._base = None
+
+    def unadapted(self) -> tuple[Any, Any]:
+        """Return a stock model and the weights of the files, since those in memory may be rounded or quantized."""
+        if not (self.files and getattr(self.config, "quantization_config", None)):
+            return self.origin.skeleton, self.origin.read()
+        config = self.files.config(self._overrides)
+        plain = self.files.weights(AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32)
+        resize(plain, self.added_tokens)
+        return plain, plain.state_dict().items()
 
     def open_critic(self, path: str, longest: int) -> ModelFiles:
         """A critic reads the policy's token ids, and they must mean the same to it."""
@@ -134,6 +221,14 @@ class ModelSource:
             raise ConfigError(f"{files.label} has another vocabulary than the policy. Give a model of its family.")
         return files
 
+    def _open_model(self, trained_on: Base) -> ModelFiles:
+        path, revision = self.settings.path, self.settings.revision
+        if revision and Path(path).expanduser().is_dir():
+            raise ConfigError(f"model.revision has no effect on a folder, which model.path={path} is. Leave it out.")
+        if trained_on.name == path and self._resumed is None:
+            revision = revision or trained_on.revision
+        return self.open("model.path", path, revision=revision)
+
     def _open_tokenizer(self) -> Any:
         """An adapter's folder has the tokenizer and chat template that it was trained with."""
         if name := self.settings.tokenizer:
@@ -143,26 +238,93 @@ class ModelSource:
             return self.start.files.tokenizer()
         return (self.files or self.open("model.tokenizer", NEW_TOKENIZER)).tokenizer()
 
+    def _wanted_vocabulary(self, trained_on: Base) -> int:
+        if self.settings.resize_embeddings and self.files:
+            return max(max(self.tokenizer.get_vocab().values()) + 1, trained_on.vocabulary)
+        return trained_on.vocabulary
+
+    @property
+    def _trains_tables(self) -> bool:
+        return self.settings.lora.train_embeddings or bool(self.start and self.start.tables)
+
+    def _attach_tables(self, stock: Any, origin: Origin | None, trainable: bool) -> Collection[str]:
+        """Returns the names of the base's parameters that the model now has values of its own for."""
+        if trainable or not self.start:
+            is_whole, token_ids = self._trains_tables, self.trained_tokens
+        else:
+            is_whole, token_ids = bool(self.start.tables), sorted(self.start.token_ids)
+        if not (is_whole or token_ids):
+            return ()
+        shared = tables.parameters_of(stock)
+        base = dict(origin.read(shared)) if origin else {name: table.detach().cpu() for name, table in shared.items()}
+        values = tables.starting_values(stock, base, self.start)
+        if is_whole:
+            tables.attach_whole(stock, values, trainable)
+            return list(values)
+        tables.attach_rows(stock, values, token_ids, trainable)
+        return ()
+
+    def _check_base(self, start: Adapter) -> None:
+        """One model goes by many names, so they decide only where the weights cannot be compared."""
+        base, path = start.base, self.settings.path
+        if self.settings.lora.trust_base or self._resumed is not None:
+            return
+        if not base.fingerprint and base.name in (None, "", path):
+            return
+        fix = "Set model.path to its base, or vouch for this one with model.lora.trust_base=true."
+        theirs, ours = base.fingerprint or self._fingerprint_of(base), self.fingerprint()
+        if theirs and ours:
+            if theirs != ours:
+                raise start.misfit(f"model.path={path} has the same shape, but other weights", fix)
+        elif base.name and not base.goes_by(path):
+            raise start.misfit(f"model.path={path} has another name, and the two could not be compared", fix)
+
+    def _fingerprint_of(self, base: Base) -> str | None:
+        try:
+            files = self.open("The adapter's base", str(base.name), revision=base.revision)
+            files.fetch_first_layer()
+        except ConfigError:
+            return None
+        return files.fingerprint()
+
     def _is_quantized(self, config: Any) -> bool:
         """Then transformers loads it whole, since only its quantizers know the tensors."""
         return bool(self.settings.quantize or getattr(config, "quantization_config", None))
 
-    def _build(self, origin: Origin | None, files: ModelFiles | None, config: Any, **options: Any) -> Any:
+    def _build(self, origin: Origin | None) -> Any:
         if origin:
             return origin.hollow(self._device.place)
-        assert files
+        assert self.files
+        stock = self._load(self.files, self._stored_config)
+        resize(stock, self.added_tokens)
+        return stock
+
+    def _load(self, files: ModelFiles, config: Any, **options: Any) -> Any:
         load = functools.partial(
             files.weights, AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32, **options
         )
         return nf4.load(load, self._device.place) if self.settings.quantize else load().to(self._device.place)
 
-    def _wrap(self, stock: Any, origin: Origin | None, temperature: float, longest: int) -> CausalLM:
+    def _wrap(
+        self, stock: Any, origin: Origin | None, temperature: float, longest: int, own: Collection[str] = ()
+    ) -> CausalLM:
+        """The parameters named in `own` have their values already."""
         model = choose_path(stock, temperature, longest)
-        if origin:
-            model.read = lambda wanted: origin.read(wanted)  # a function, which copies of the model share
+        if origin:  # A function, which copies of the model share.
+            model.read = lambda wanted: (item for item in origin.read(wanted) if item[0] not in own)
         if self.settings.gradient_checkpointing:
             model.checkpoint_layers()
         return model
+
+
+def eos_ids(*holders: Any) -> frozenset[int]:
+    """Return the tokens that these tokenizers or configs call an end of sequence."""
+    found: set[int] = set()
+    for holder in holders:
+        ids = getattr(holder, "eos_token_id", None)
+        if ids is not None:
+            found.update(ids if isinstance(ids, list) else [ids])
+    return frozenset(found)
 
 
 def _new_config(settings: ModelConfig, tokenizer: Any) -> Any:
@@ -173,8 +335,7 @@ def _new_config(settings: ModelConfig, tokenizer: Any) -> Any:
     values |= settings.shape | settings.config
     try:
         kind = values.pop("model_type")
-        if unknown := [key for key in values if not hasattr(AutoConfig.for_model(kind), key)]:
-            raise ConfigError(f"model.config.{unknown[0]} is not in a {kind}'s config.")
+        overrides.complete(AutoConfig.for_model(kind), values)  # It refuses the keys that are unknown.
         return AutoConfig.for_model(kind, **values)
     except ConfigError:
         raise
