@@ -29,7 +29,7 @@ SAMPLING = f"{ROWS} rollout.samples=4 rollout.max_new_tokens=5 rollout.dump=true
 RL = f"{FOUR_STEPS} {SAMPLING} reward=python reward.function=reward.py:is_even"
 MIX = "reward=mix reward.parts.even.function=reward.py:is_even reward.parts.length.function=reward.py:length"
 CUSTOM = (
-    f"{FOUR_STEPS} algo=custom model.module._target_=network.py:Network data.dataset._target_=network.py:Points "
+    "algo=custom model.module._target_=network.py:Network data.dataset._target_=network.py:Points "
     "data.eval_dataset._target_=network.py:Points train.batch_size=8 train.micro_rows=4"
 )
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -48,14 +48,14 @@ STOPPED = {
     "sft": f"{FOUR_STEPS} algo=sft model.path=model data=file data.train=[2,rows.jsonl,1,chats.jsonl] "
     "data.split=80,20 optim.weight_decay=0.1 logger=[tensorboard]",
     "pretrain": f"{PRETRAIN} data.eval=corpus/eval model.tokenizer=corpus/tokenizer {SHAPE}",
-    "custom": CUSTOM,
-    "moments_8bit": f"{CUSTOM} model.module.width=1024 optim=adamw_8bit",
+    "custom": f"{FOUR_STEPS} {CUSTOM}",
+    "moments_8bit": f"{FOUR_STEPS} {CUSTOM} model.module.width=1024 optim=adamw_8bit",
     "lora": f"{RL} algo=ppo algo.critic_lr=1e-2 model.lora.init=adapter",
     # The template closes a turn with a token that is no EOS.
     "lora_chat": f"{FOUR_STEPS} algo=sft model.path=model data=file data.train=chats.jsonl "
     "data.chat_template=closing.jinja model.lora.rank=2",
     # Ten rows in batches of three, so that the last batch wraps round.
-    "epochs": f"{COMMON} {ROWS} algo=sft train.epochs=1 optim.schedule=cosine optim.min_lr=5e-3",
+    "epochs": f"{COMMON} {ROWS} algo=sft train.epochs=1 eval.every=2 optim.schedule=cosine optim.min_lr=5e-3",
     "prepared": f"{FOUR_STEPS} {HUB}",
 }
 SWEPT = {"sweep/0": f"{RL} algo=dr_grpo", "sweep/1": f"{RL} algo=rloo"}
@@ -129,6 +129,7 @@ def command(line, status=0, **variables):
 
 def store_starting_points():
     command(f"{FINISHED} train.steps=2 output_dir=finished")
+    command(f"{COMMON} {CUSTOM} train.epochs=1 output_dir=finished_epoch")
     # A checkpoint knows its adapter by content, so that one must hold no placeholder. It is as if from another machine.
     Path("adapter").mkdir()
     for path in filter(Path.is_file, Path("finished/final").iterdir()):
@@ -165,11 +166,18 @@ def store_queued_job():
 
 
 def unbroken(line):
-    """Return the metrics, the sampled ids and the weights of a run that nothing stops."""
+    """Return the metrics, the sampled ids and the weights of a run that nothing stops.
+
+    The last batch of an epoch wraps round in 0.1.0, and in no later release. So that step is taken again, with only the
+    one row that is left.
+    """
     from tests.support import runs
 
     with tempfile.TemporaryDirectory() as name:
-        folder = runs.here(Path(name), *line.split())
+        folder = runs.here(Path(name), *line.split(), "checkpoint.every=1")
+        if "train.epochs=1" in line and runs.metrics(folder)[-1]["epoch"] > 1:
+            shutil.rmtree(folder / "checkpoints/step-4")
+            runs.here(folder, *line.replace("train.epochs=1", "train.steps=4").split(), "train.batch_size=1")
         ids = [[sample["response_ids"] for sample in step] for step in runs.rollouts(folder)]
         weights = {name: tensor.clone() for name, tensor in runs.weights(folder).items()}
         return runs.metrics(folder), ids, weights

@@ -92,6 +92,7 @@ files:
     logs/commands.log, logs/rank-0.log, tb]
   lora: [final/adapter_config.json, final/adapter_model.safetensors, final/tokenizer.json,
     final/merged/model.safetensors]
+  evaluate: [evaluate/metrics.jsonl, evaluate/config.yaml]
   slurm: [job.sbatch, logs/job.json, logs/slurm.id]
   sweep: [ranking.csv, report.html]
 

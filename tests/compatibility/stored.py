@@ -27,9 +27,12 @@ TOLERANCE = 5e-5
 def unpack(release, folder):
     """Lay the release's files out as if it had written them in `folder`, with this interpreter."""
     paths = {placeholders.WORK: str(folder), placeholders.PYTHON: sys.executable}
+    quoted = {placeholder: shlex.quote(path) for placeholder, path in paths.items()}
     with tarfile.open(HERE / f"{release}.tar.xz") as archive:
         for member in archive:
-            content = placeholders.replace(member.name, archive.extractfile(member).read(), paths)
+            is_shell = member.name.endswith(("job.sbatch", "commands.log"))
+            content = archive.extractfile(member).read()
+            content = placeholders.replace(member.name, content, quoted if is_shell else paths)
             path = folder / member.name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import pkgutil
 import runpy
 
@@ -33,14 +34,11 @@ def flatten(node, prefix=""):
     return found
 
 
-@pytest.mark.parametrize("command", PROMISED["commands"])
-def test_a_command_is_known(command):
-    assert runs.composed(command).command == command
-
-
-@pytest.mark.parametrize("words", covering(PROMISED["groups"]), ids=lambda words: words[0])
-def test_each_group_has_its_options(words):
-    runs.composed(*words)
+def test_each_command_and_each_option_of_a_group_is_known():
+    lines = covering(PROMISED["groups"])
+    assert len(lines) >= len(PROMISED["commands"])
+    for command, words in zip(itertools.cycle(PROMISED["commands"]), lines):
+        assert runs.composed(command, *words).command == command
 
 
 @pytest.mark.parametrize("words", covering(PROMISED["choices"]), ids=lambda words: words[0])

@@ -19,7 +19,8 @@ from tests.support import runs
 
 EXPECTED = [(release, name.removeprefix("expected/")) for release, name in stored.cases("run.json")]
 NEW = [(release, name) for release, name in EXPECTED if name.startswith("new/")]
-STOPPED = [case for case in stored.cases("checkpoints/step-2/state.json") if case[1] not in ("finished", "prepared")]
+WITH_OWN_TESTS = ("prepared", "finished", "finished_epoch")
+STOPPED = [case for case in stored.cases("checkpoints/step-2/state.json") if case[1] not in WITH_OWN_TESTS]
 
 each_release = pytest.mark.parametrize("release", stored.RELEASES)
 
@@ -57,6 +58,17 @@ def test_a_prepared_run_resumes_from_its_pins(work, monkeypatch):
     resume(work / "prepared", "prepared")
 
 
+@each_release
+def test_a_run_that_has_finished_its_epoch_stays_as_it_is(work):
+    """Under 0.1.0 it has gone past the epoch's end."""
+    run = work / "finished_epoch"
+    rows, model = runs.metrics(run), (run / "final/model.safetensors").read_bytes()
+    runs.here(run, *stored.last_command(run))
+    assert runs.summary(run)["status"] == "finished"
+    assert runs.metrics(run) == rows
+    assert (run / "final/model.safetensors").read_bytes() == model
+
+
 @pytest.mark.launch
 @each_release
 def test_the_command_takes_a_finished_run_further(work):
@@ -68,6 +80,17 @@ def test_the_command_takes_a_finished_run_further(work):
     stored.assert_ends_as_released(run, "finished")
     stored.assert_kept(run, rows)
     assert not stored.missing_files(run, "lora")
+
+
+@pytest.mark.launch
+@each_release
+def test_a_checkpoint_is_evaluated(work):
+    words = ["hw=cpu", "train.precision=fp32", "algo=sft", "model.path=model", "data=file", "data.eval=held_out.jsonl"]
+    result = runs.command("evaluate", *words, "eval.checkpoint=epochs/checkpoints/step-2", "output_dir=new", cwd=work)
+    assert result.returncode == 0, result.stderr
+    assert not stored.missing_files(work / "new", "evaluate")
+    (scores,) = runs.metrics(work / "new/evaluate")
+    assert scores["eval/loss"] == pytest.approx(runs.metrics(work / "epochs")[2]["eval/loss"], abs=stored.TOLERANCE)
 
 
 @pytest.mark.launch
