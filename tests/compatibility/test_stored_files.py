@@ -21,6 +21,8 @@ EXPECTED = [(release, name.removeprefix("expected/")) for release, name in store
 NEW = [(release, name) for release, name in EXPECTED if name.startswith("new/")]
 WITH_OWN_TESTS = ("prepared", "finished", "finished_epoch")
 STOPPED = [case for case in stored.cases("checkpoints/step-2/state.json") if case[1] not in WITH_OWN_TESTS]
+# These go on once more from the first checkpoint that today's code writes, which must carry all that the old one had.
+RESUMED_TWICE = ("ppo", "pretrain", "lora_chat", "moments_8bit", "prepared")
 
 each_release = pytest.mark.parametrize("release", stored.RELEASES)
 
@@ -28,9 +30,17 @@ each_release = pytest.mark.parametrize("release", stored.RELEASES)
 def resume(run, name):
     assert runs.summary(run)["status"] == "interrupted"
     rows = runs.metrics(run)
-    runs.here(run, *stored.last_command(run))
+    words = [*stored.last_command(run), "checkpoint.every=1"]
+    runs.here(run, *words)
     stored.assert_ends_as_released(run, name)
     stored.assert_kept(run, rows)
+    if name in RESUMED_TWICE:
+        rows = runs.metrics(run)[:-1]
+        shutil.rmtree(run / "checkpoints/step-4")
+        shutil.rmtree(run / "final")
+        runs.here(run, *words)
+        stored.assert_ends_as_released(run, name)
+        stored.assert_kept(run, rows)
 
 
 @pytest.mark.parametrize(("release", "name"), STOPPED)
