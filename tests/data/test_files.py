@@ -1,10 +1,13 @@
 """Each form of file and of row, and what is refused."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
+import tarfile
 
 import pyarrow
 import pyarrow.parquet
@@ -18,7 +21,7 @@ from trainers.data.chat import Chat
 from trainers.data.demonstrations import Demonstrator
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompter
-from trainers.data.readers import objects, tables
+from trainers.data.readers import limits, objects, parquet, tables
 from trainers.data.readers import text as reading
 from trainers.data.sources import open_source
 from trainers.data.turns import Turns
@@ -43,6 +46,20 @@ def as_lines(rows):
 def as_parquet(rows):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
     return content.getvalue()
+
+
+def as_tar(name):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo(name))
+    return content.getvalue()
+
+
+def packed(text, codec="zstd"):
+    return pyarrow.compress(text.encode(), codec, asbytes=True)
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
 
 
 def read(name, **settings):
@@ -71,12 +88,23 @@ FORMS = {
     "a.parquet": as_parquet(ROWS),
     "a.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
     "a.csv.gz": gzip.compress(as_table(ROWS).encode()),
+    "a.parquet.gz": gzip.compress(as_parquet(ROWS)),
+    "a.jsonl.zst": packed(as_lines(ROWS)),
+    "two frames.jsonl.zst": packed(as_lines(ROWS[:1])) + packed(as_lines(ROWS[1:])),
+    "of pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0size" + packed(as_lines(ROWS)),
+    "A.CSV.ZSTD": packed(as_table(ROWS)),
+    "a.json.xz": lzma.compress(json.dumps(ROWS, indent=2).encode("utf-16")),
+    "two streams.tsv.bz2": bz2.compress(as_table(ROWS[:1], "\t").encode())
+    + bz2.compress(as_table(ROWS[1:], "\t").encode()),
+    "a.jsonl.lz4": packed(as_lines(ROWS), "lz4"),
+    "unpacked.jsonl.zst": as_lines(ROWS),
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_gives_the_rows_of_a_clean_file(name, tmp_path):
     assert [{key: row[key] for key in ROWS[0]} for row in read(write(tmp_path / name, FORMS[name]))] == ROWS
+    assert read(tmp_path) == read(tmp_path / name)
 
 
 def test_nothing_is_added_to_a_row_and_nothing_lost(tmp_path):
@@ -138,16 +166,46 @@ def test_random_text_survives_every_form(seed, tmp_path):
         ("a.jsonl", '{"a":' * 70 + "1" + "}" * 70, "nested more than 64 deep"),
         ("a.jsonl", '{"a": 1}\n{"a": "' + "x" * 2**17, "line 2 has more than 100,000 characters"),
         ("a.json", '[{"a": "' + "x" * 2**18, "line 1 has more than 100,000 characters"),
+        ("a.json", '[{"a": 1},\n{"a": "' + "x" * 100_000 + '"}]', "line 2 has more than 100,000 characters"),
+        ("a.parquet", as_parquet([{"a": [""]}, {"a": ["x" * 60_000] * 2}]), "row 2 has more than 100,000 characters"),
+        ("a.csv", "text,b\n" + ",".join(['"' + "x\n" * 30_000 + '"'] * 2), "line 2 has more than 100,000 characters"),
+        ("a.csv", 'text\n"' + "x\n" * 60_000 + '"', "line 2 has more than 100,000 characters"),
+        ("a.jsonl", '{"a":' * 9000 + "1" + "}" * 9000, "line 1 is nested more than 64 deep"),
+        ("a.json", '[{"a":' + "[" * 9000 + "]" * 9000 + "}]", "line 1 is nested more than 64 deep"),
+        ("a.parquet", as_parquet([nested(65)]), "row 1 is nested more than 64 deep"),
+        ("a.csv", "text" + "," * 16_384, "more than 16,384 columns"),
+        ("a.jsonl.gz", gzip.compress(b"\n" * 2000), "more than 1,000 blank lines.* by line 1001"),
+        ("a.jsonl", ("{}" + " " * 30_000 + "\n") * 3, "64,000 blank characters"),
+        ("a.json", " " * 70_000, "64,000 blank characters"),
+        ("a.csv", "text,b\n" + ",\n" * 2000, "more than 1,000 blank lines"),
+        ("a.tar.gz", as_tar("a.jsonl"), "an archive. Unpack it"),
+        ("a.parquet.zst", pyarrow.compress(as_parquet(ROWS), "zstd", asbytes=True), "compressed Parquet"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0\xa8\x11\0\0{}", "zstd -d --long=31"),
+        ("a.jsonl.zst", packed(as_lines(ROWS))[:-9], "damaged or cut short"),
+        ("a.jsonl.xz", lzma.compress(as_lines(ROWS).encode())[:30] + bytes(99), "damaged or cut short"),
         ("a.jsonl.gz", gzip.compress(as_lines(ROWS).encode())[:-9], "damaged or cut short"),
         ("a.parquet", as_parquet(ROWS)[:-9], "damaged or cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )
 def test_a_broken_file_is_named_with_its_line_and_the_cause(name, content, message, tmp_path, monkeypatch):
-    for module in (objects, tables, reading):
+    for module in (limits, objects, parquet, tables, reading):
         monkeypatch.setattr(module, "ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(limits, "BLANK_LINES", 1000)
     with pytest.raises(ConfigError, match=message):
         read(write(tmp_path / name, content))
+
+
+def test_files_up_to_the_limits_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BLANK_LINES", 1000)
+    assert len(read(write(tmp_path / "spaced.jsonl", "{}\n\n\n" * 2000))) == 2000
+    assert read(write(tmp_path / "deep.jsonl", as_lines([nested(64)]))) == [nested(64)]
+    header = ["text", *(f"c{number}" for number in range(16_383))]
+    row = dict.fromkeys(header, "x")
+    assert read(write(tmp_path / "wide.csv", as_table([row], header=header))) == [row]
+    monkeypatch.setattr(parquet, "ROW_CHARACTERS", 1000)
+    rows = [{"text": "\u7b54" * 999 + letter} for letter in "abc"]  # Characters count, and not bytes.
+    assert read(write(tmp_path / "long.parquet", as_parquet(rows))) == rows
 
 
 def user(text):

@@ -12,6 +12,7 @@ from trainers.config.schema import Config
 
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14
+TOKENIZER_FOLDER = "tokenizer"  # beside the corpora that `tokenize` writes
 
 _IS_NOTE = re.compile(r"\..*|.*\.md")
 _PATH_KEYS = (
@@ -29,6 +30,8 @@ def digests(config: Config) -> dict[str, str]:
     for split in ("train", "eval") if config.data.source == "file" else ():
         for _, name in weighted_names(config.data, split):
             found |= {f"data.{split}={name}": digest} if (digest := digest_of(name, is_deep=True)) else {}
+    if (tokenizer := corpus_tokenizer(config)) and (digest := digest_of(tokenizer)):
+        found[f"the corpus's tokenizer {tokenizer}"] = digest
     for key, value in flatten(to_dict(config)):
         if not (value and isinstance(value, str)):
             continue
@@ -65,6 +68,35 @@ def files_of(pattern: str) -> list[Path]:
         files = (one for one in path.rglob("*") if one.is_file())
         return sorted(one for one in files if not any(part.startswith(".") for part in one.relative_to(path).parts))
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def row_files_of(pattern: str) -> list[Path]:
+    """Return the same files, without the notes and licences in a folder of rows."""
+    files = files_of(pattern)
+    if not Path(pattern).expanduser().is_dir():
+        return files
+    return [file for file in files if file.suffix.lower() != ".md" and not file.name.startswith("LICENSE")]
+
+
+def corpus_tokenizer(config: Config) -> str | None:
+    """Return the folder of the tokenizer that a new model takes from its corpus, where none is named."""
+    if config.data.source != "megatron" or config.model.path or config.model.tokenizer:
+        return None
+    folders = (tokenizer_beside(Path(f"{prefix}.bin")) for _, prefix in weighted_prefixes(config.data, "train"))
+    return next((str(folder) for folder in folders if folder), None)
+
+
+def tokenizer_beside(tokens: Path) -> Path | None:
+    """Return the tokenizer's folder that `tokenize` wrote with this .bin, if it is still there."""
+    folder = tokens.resolve().with_name(TOKENIZER_FOLDER)
+    # Version 0.1.0 wrote no vocabulary. Its corpora are told from Megatron's own by their names.
+    is_ours = vocabulary_file(tokens).exists() or tokens.resolve().stem in ("train", "eval")
+    return folder if is_ours and (folder / "tokenizer_config.json").exists() else None
+
+
+def vocabulary_file(tokens: Path) -> Path:
+    """Return where `tokenize` records the token that each id of this .bin stands for."""
+    return tokens.resolve().with_suffix(".vocab.json")
 
 
 def _file_digest(path: Path, whole_bytes: int = WHOLE_BYTES) -> str:

@@ -1,13 +1,12 @@
 """What is fetched or computed once for each file system. All of it can be deleted, and is then made again."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +14,39 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
 from trainers.config.errors import ConfigError
+from trainers.data.access import restrict
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Cache:
     is_preparing: bool = False  # pins what it fetches, so that later runs do not ask the hub for it
+    sources: Sequence[Path] = ()  # the files from which its entries are made
+
+    def of(self, sources: Sequence[Path]) -> "Cache":
+        """Return the same cache, for entries that only those may read who can read all of `sources`."""
+        return dataclasses.replace(self, sources=sources)
 
     @property
     def folder(self) -> Path:
         return Path(os.environ.get("TRAINERS_CACHE") or Path(HF_HOME) / "hydra-trainers").expanduser().absolute()
 
-    def file(self, kind: str, key: Any, write: Callable[[Path], None]) -> Path:
+    def file(self, kind: str, key: Any, write: Callable[[Path], object]) -> Path:
         """The file or folder for `key`, any JSON. Of the ranks that ask at once, one writes and the rest wait."""
         path = self._path(kind, key)
+        if path.exists() and not os.access(path, os.R_OK):  # It is another user's, and private.
+            path = self._path(kind, [key, os.geteuid()])
         if not path.exists():
             with self._lock(path):
                 if not path.exists():
                     self._publish(path, write)
+        restrict(path, self.sources)  # The sources may have been made private since.
         return path
 
     def fetch(self, key: Any, download: Callable[[], Path]) -> Path:
         """Where `download` has put something from the hub."""
         pin = self._path("pins", key)
-        if not self.is_preparing and pin.exists() and (pinned := Path(pin.read_text())).exists():
-            return pinned
+        if not self.is_preparing and pin.exists() and os.access(pin.read_text(), os.R_OK):
+            return Path(pin.read_text())
         with self._lock(pin):  # the first rank downloads, and the others find the files there
             path = download()
             if self.is_preparing:
@@ -59,13 +67,12 @@ class Cache:
             lock.release()
 
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
-        partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")  # its own, since some locks are local to a node
-        try:
-            with self._writing():
-                write(partial)
-                partial.replace(path)
-        finally:
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        # The folder is this process's own, since some locks are local to a node, and nobody else can look into it.
+        with self._writing(), tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
+            partial = Path(private) / path.name
+            write(partial)
+            restrict(partial, self.sources)
+            partial.replace(path)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

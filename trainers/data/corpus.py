@@ -1,6 +1,5 @@
 """Token streams for pretraining: split, cut into windows, and blended."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +18,7 @@ from trainers.data.indexed import Indexed, write_indexed
 from trainers.data.shares import edges, furthest_behind
 from trainers.data.stream import Stream
 from trainers.data.table import code_key
-
-SCAN_TOKENS = 2**26
+from trainers.data.vocabulary import check_range, check_tokenizer
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Windows(Sequence[np.ndarray]):
     tokens: np.ndarray
     length: int
     weight: float
+    digest: str = ""  # of the text that the tokens were made from, if that is known
 
     def __len__(self) -> int:
         return math.ceil((len(self.tokens) - 1) / self.length)
@@ -53,37 +52,45 @@ class Blend:
 
 
 def open_corpus(
-    data: DataConfig, tokenizer: Any, vocabulary: int, length: int, cache: Cache
+    data: DataConfig, tokenizer: Any, vocabulary: int, length: int, cache: Cache, model_folder: Path | None = None
 ) -> tuple[list[Windows], list[Windows]]:
-    """The sources to train on, and those held out."""
+    """Return the sources to train on, and those held out. `model_folder` is that of a trained model to go on from."""
 
-    def windows(split: str, part: int | None) -> list[Windows]:
+    def open_one(split: str, name: str) -> tuple[Indexed, str]:
         if data.source == "megatron":
-            sources = [(weight, Indexed.open(prefix)) for weight, prefix in weighted_prefixes(data, split)]
-        else:
-            sources = [
-                (weight, _tokenized(Documents(data, split, name, cache), tokenizer, cache))
-                for weight, name in weighted_names(data, split)
-            ]
-        found = []
-        for weight, source in sources:
-            _check_ids(source, vocabulary, cache)
-            tokens = source.tokens
-            if data.split and part is not None:
-                tokens = source.between(*edges(len(source.offsets), data.split, part))
-            found.append(Windows(tokens, length, weight or len(tokens)))
-            if len(tokens) < 2:
-                fix = "Give more data" if part is None else "Change data.split, or give more data"
-                raise ConfigError(
-                    f"Too little of data.{split} is left {'to hold out' if part else 'to train on'}: "
-                    f"it has {len(source.offsets):,} sequences. {fix}."
-                )
-        return found
+            source = Indexed.open(name)
+            check_tokenizer(source, tokenizer, model_folder, cache)
+            return source, ""
+        documents = Documents(data, split, name, cache)
+        return _tokenized(documents, tokenizer, cache.of(documents.files)), documents.digest
 
-    train = windows("train", 0 if data.split else None)
-    if data.eval == FROM_SPLIT:
-        return train, windows("train", 1) if data.split and data.split[1] else []
-    return train, windows("eval", None) if data.eval else []
+    names_of = weighted_prefixes if data.source == "megatron" else weighted_names
+    found: dict[str, list[Windows]] = {"train": [], "eval": []}
+    for split in found:
+        for weight, name in names_of(data, split):
+            source, digest = open_one(split, name)
+            check_range(source, vocabulary, cache)
+            if len(source.tokens) < 2:
+                raise ConfigError(f"data.{split}={name} has a single token. Give more data.")
+            shares = {split: source.tokens}
+            if split == "train" and data.split:
+                shares["train"] = source.between(*share_of(source, data.split, 0))
+                if data.eval == FROM_SPLIT and data.split[1]:
+                    shares["eval"] = source.between(*share_of(source, data.split, 1))
+            for use, tokens in shares.items():
+                found[use].append(Windows(tokens, length, weight or len(tokens), digest))
+    return found["train"], found["eval"]
+
+
+def share_of(source: Indexed, shares: Sequence[float], part: int) -> tuple[int, int]:
+    """Return where the sequences start and stop that `data.split` gives to training (0) or holds out (1)."""
+    start, stop = edges(len(source.offsets), shares, part)
+    if len(source.between(start, stop)) < 2:
+        raise ConfigError(
+            f"Too little of data.train is left {'to hold out' if part else 'to train on'}: "
+            f"it has {len(source.offsets):,} sequences. Change data.split, or give more data."
+        )
+    return start, stop
 
 
 def _tokenized(documents: Documents, tokenizer: Any, cache: Cache) -> Indexed:
@@ -92,27 +99,3 @@ def _tokenized(documents: Documents, tokenizer: Any, cache: Cache) -> Indexed:
         write_indexed(folder / "text", documents.sequences(tokenizer), len(tokenizer))
 
     return Indexed.open(cache.file("corpora", [documents.key, tokenizer_key(tokenizer), code_key()], write) / "text")
-
-
-def _check_ids(source: Indexed, vocabulary: int, cache: Cache) -> None:
-    """It reads every token, once for each file system."""
-
-    def scan(path: Path) -> None:
-        with source.path.open("rb") as file:  # not through the map, whose pages would count as this rank's memory
-            starts = range(0, len(source.tokens), SCAN_TOKENS)
-            ends = [
-                (int(p.min()), int(p.max()))
-                for p in (np.fromfile(file, source.tokens.dtype, SCAN_TOKENS) for _ in starts)
-            ]
-        path.write_text(json.dumps([min(low for low, _ in ends), max(high for _, high in ends)]))
-
-    status = source.path.stat()
-    key = [str(source.path.resolve()), status.st_size, status.st_mtime_ns, source.tokens.dtype.str]
-    lowest, highest = json.loads(cache.file("ids", key, scan).read_text())
-    if lowest < 0:
-        raise ConfigError(f"{source.path} has the token id {lowest}. Make it again.")
-    if highest >= vocabulary:
-        raise ConfigError(
-            f"{source.path} has token id {highest:,}, and the model has {vocabulary:,} embeddings. Set model.tokenizer "
-            f"to the one that made the data, or for a new model model.config.vocab_size={highest + 1} or more."
-        )

@@ -1,8 +1,6 @@
 """Text as token sequences. A row's `text` is a document, and so is a whole .txt or .md file."""
 
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,35 +9,50 @@ from trainers.config.errors import ConfigError
 from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.readers.text import encoding_of
-from trainers.data.sources import Row, Source, open_source
+from trainers.data.held_out import without_held_out
+from trainers.data.progress import showing_progress
+from trainers.data.readers import plain
+from trainers.data.readers.streams import suffix_of
+from trainers.data.sources import Row, Source, joint_digest, open_files, open_source
 
-PLAIN_TEXT = (".txt", ".md")
-PIECE = 2048  # characters; a file is cut after this many at a line's end, so that `data.split` can divide it
-BATCH = 512  # texts that the tokenizer takes at once, on all cores
+# The most texts and characters that the tokenizer takes at once, on all cores.
+BATCH_TEXTS, BATCH_CHARACTERS = 512, 2**20
+
+Piece = tuple[str, bool]  # with whether it ends a document
 
 
 class Documents:
     def __init__(self, data: DataConfig, split: str, name: str, cache: Cache) -> None:
-        self._text_key = data.prompt_key or "text"
-        names = list(map(str, files_of(name) if data.source == "file" else [])) or [name]
-        self._sources = {one: open_source(data, split, one, cache) for one in names}
-        self.key = [self._text_key, [source.key for source in self._sources.values()]]
+        self._label, self._text_key = f"data.{split}={name}", data.prompt_key or "text"
+        files = files_of(name) if data.source == "file" else []
+        if split == "train":
+            files = without_held_out(data, files)
+        self._sources = [open_files(data, f"data.{split}={file}", [file]) for file in files]
+        self._sources = self._sources or [open_source(data, split, name, cache)]
+        self.key = [self._text_key, [source.key for source in self._sources]]
+        self.files = [file for source in self._sources for file in source.files]
+        self.digest = joint_digest(source.digest for source in self._sources)
 
     def sequences(self, tokenizer: Any) -> Iterator[tuple[np.ndarray, bool]]:
         """With whether each ends a document, which it then does with an EOS. No other token is added."""
         if tokenizer.eos_token_id is None:
             raise ConfigError("The tokenizer has no EOS token to end documents with. Set model.tokenizer to another.")
-        pieces = (piece for name, source in self._sources.items() for piece in self._pieces(name, source))
-        while batch := list(itertools.islice(pieces, BATCH)):
-            encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False)["input_ids"]
-            for ids, (_, is_last) in zip(encoded, batch, strict=True):
-                yield np.array(ids + [tokenizer.eos_token_id] * is_last), is_last
+        with showing_progress(f"Tokenizing {self._label}") as advance:
+            for batch in _batches(piece for source in self._sources for piece in self._pieces(source)):
+                encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False)["input_ids"]
+                for ids, (_, is_last) in zip(encoded, batch, strict=True):
+                    yield np.array([*ids, tokenizer.eos_token_id] if is_last else ids), is_last
+                advance(len(batch))
 
-    def _pieces(self, name: str, source: Source) -> Iterator[tuple[str, bool]]:
-        if name.lower().endswith(PLAIN_TEXT):
-            return _cut(Path(name))
-        return ((self._text(row), True) for row in source.rows())
+    def _pieces(self, source: Source) -> Iterator[Piece]:
+        if source.files and suffix_of(source.files[0]) in plain.SUFFIXES:
+            yield from plain.read_plain(source.files[0])
+            return
+        for row in source.rows():
+            text = self._text(row)
+            *first, last = plain.cut(text) if len(text) > plain.LONG else [text]
+            yield from ((piece, False) for piece in first)
+            yield last, True
 
     def _text(self, row: Row) -> str:
         text = row.columns.get(self._text_key)
@@ -57,19 +70,13 @@ class Documents:
         return text
 
 
-def _cut(path: Path) -> Iterator[tuple[str, bool]]:
-    with path.open("rb") as raw:
-        encoding = encoding_of(raw)
-    piece = ""
-    try:
-        with path.open(encoding=encoding) as file:
-            for line in file:
-                if len(piece) >= PIECE and not line[0].isspace():  # where tokens seldom reach across
-                    yield piece, False
-                    piece = ""
-                piece += line
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as that.") from None
-    if not piece:
-        raise ConfigError(f"{path} is empty.")
-    yield piece, True
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, characters = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece[0])
+        if len(batch) == BATCH_TEXTS or characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ class Indexed:
     path: Path  # of the tokens
     tokens: np.ndarray
     offsets: np.ndarray  # of each sequence, in bytes
+    documents: np.ndarray  # the number of each one's first sequence
 
     @classmethod
     def open(cls, prefix: str | Path) -> "Indexed":
@@ -60,7 +61,8 @@ class Indexed:
             or offsets[0]
         ):
             raise ConfigError(f"{path} has {size:,} bytes, and its index says {expected:,}. Copy or make both again.")
-        return cls(path, np.memmap(path, dtype, "r").view(np.ndarray), offsets)
+        starts = np.memmap(index, "<i8", "r", HEADER.size + 12 * count, documents) if documents else np.zeros(0, int)
+        return cls(path, np.memmap(path, dtype, "r").view(np.ndarray), offsets, starts)
 
     def between(self, start: int, stop: int) -> np.ndarray:
         """The tokens of those sequences."""
@@ -69,6 +71,13 @@ class Indexed:
             for i in (start, stop)
         ]
         return self.tokens[edges[0] : edges[1]]
+
+    def sequences(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yield those sequences as `write_indexed` takes them. The last one ends a document."""
+        ends_document = np.isin(np.arange(start + 1, stop + 1), self.documents)
+        ends_document[-1] = True
+        for number, is_last in enumerate(ends_document, start):
+            yield self.between(number, number + 1), bool(is_last)
 
 
 def write_indexed(prefix: Path, sequences: Iterable[tuple[np.ndarray, bool]], vocabulary: int) -> None:

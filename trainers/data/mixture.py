@@ -11,7 +11,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.shares import edges, furthest_behind
-from trainers.data.sources import open_source
+from trainers.data.sources import joint_digest, open_source
 from trainers.data.stream import Stream
 from trainers.data.table import Encoding, Table
 
@@ -24,12 +24,14 @@ class Part:
     weight: float | None
     table: Table[Any]
     rows: Sequence[int]  # of the table
+    digest: str  # of its source's content
 
 
 class Mixture(Sequence[T], Generic[T]):
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+        self.digest = joint_digest(part.digest for part in parts)
 
     @classmethod
     def of(cls, data: DataConfig, split: str, encoding: Encoding[T], cache: Cache, limit: int | None) -> "Mixture[T]":
@@ -38,13 +40,8 @@ class Mixture(Sequence[T], Generic[T]):
         names, parts = weighted_names(data, read), []
         for weight, name in names:
             most = limit and -(-limit // len(names))
-            table = Table.of(
-                open_source(data, read, name, cache),
-                encoding,
-                cache,
-                most if read == split else None,
-                data.workers or 0,
-            )
+            source = open_source(data, read, name, cache)
+            table = Table.of(source, encoding, cache.of(source.files), most if read == split else None, data.workers)
             rows = (
                 _share(len(table), data.split, split == "eval") if data.split and read == "train" else range(len(table))
             )
@@ -52,7 +49,7 @@ class Mixture(Sequence[T], Generic[T]):
                 raise ConfigError(
                     f"data.split={data.split} leaves none of the {len(table)} rows of {name} for data.{split}."
                 )
-            parts.append(Part(weight, table, rows[:most]))
+            parts.append(Part(weight, table, rows[:most], source.digest))
         return cls(parts)
 
     def __len__(self) -> int:

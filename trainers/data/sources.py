@@ -1,23 +1,24 @@
 """Where rows come from: the embedded task, the hub, or files."""
 
-import functools
 import hashlib
-import re
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainers.config.errors import ConfigError, brief
-from trainers.config.inputs import files_of
+from trainers.config.errors import ConfigError
+from trainers.config.inputs import row_files_of
 from trainers.config.schema import DataConfig
 from trainers.data.arithmetic import arithmetic
 from trainers.data.cache import Cache
 from trainers.data.forms import Forms
-from trainers.data.readers.files import SUFFIXES, read_file, read_parquet, suffix_of
+from trainers.data.held_out import without_held_out
+from trainers.data.hub import HubSplit, rows_digest
+from trainers.data.readers.files import SUFFIXES, read_file
+from trainers.data.readers.parquet import read_parquet
+from trainers.data.readers.streams import suffix_of
 from trainers.data.readers.text import Record
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ class Row:
 @dataclass(frozen=True)
 class Source:
     label: str
-    key: Any  # JSON that changes whenever the rows do
+    key: Any  # JSON that changes whenever the rows or their origins do
     read: Callable[[], Iterator[Row]]
+    files: Sequence[Path] = ()  # that hold the rows
+    digest: str = ""  # of the content alone, wherever it is kept
 
     def rows(self) -> Iterator[Row]:
         rows = self.read()
@@ -49,52 +52,53 @@ def source_name(data: DataConfig) -> str:
 
 
 def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source:
-    """One of the names in `data.train` or `data.eval`, as `split` calls the key."""
-    label, forms = f"data.{split}={name}", Forms(data)
-
-    def source(key: Any, records: Callable[[], Iterable[Record]]) -> Source:
-        return Source(label, [key, forms.spellings], lambda: (Row(forms(*record), record[1]) for record in records()))
-
+    """Open one of the names in `data.train` or `data.eval`, as `split` calls the key."""
+    label = f"data.{split}={name}"
     if data.source == "arithmetic":
-        return source(name, lambda: ((row, f"arithmetic {name}, row {n}") for n, row in enumerate(arithmetic(name), 1)))
-    if data.source == "hub":
-        repo, part = str(data.repo), name
-    elif paths := _files(name, label):
-        key = [[str(path), _digest(path, label)] for path in paths]
-        return source(key, lambda: (record for path in paths for record in read_file(path, forms.spellings)))
-    elif (found := _HUB_ID.fullmatch(name)) and suffix_of(Path(name)) not in (*SUFFIXES, ".txt"):
-        repo, part = found[1], found[2] or ("train" if split == "train" else "test")
-    else:
+        records = [(row, f"arithmetic {name}, row {n}") for n, row in enumerate(arithmetic(name), 1)]
+        return _source(data, label, name, lambda: records, [], name)
+    if hub := HubSplit.named(data, split, name):
+        path, origin = hub.fetch(cache), f"{hub.repo} {hub.split}"
+        digest = rows_digest(path, origin, cache)
+        return _source(data, label, origin, lambda: read_parquet(path, origin), [path], digest)
+    files = row_files_of(name)
+    if not files:
         raise ConfigError(f"Cannot read {label}: there is no such file. Give a file, a folder, a glob or a hub id.")
-    download = functools.partial(_download, repo, data.subset, part, label, cache)
-    path = download() if Path(repo).is_dir() else cache.fetch(["data", repo, data.subset, part], download)
-    return source([repo, part, path.name], lambda: read_parquet(path, f"{repo} {part}"))
-
-
-def _files(name: str, label: str) -> list[Path]:
-    paths = files_of(name)
+    if split == "train":
+        files = without_held_out(data, files)
     if Path(name).expanduser().is_dir():
-        paths = [path for path in paths if path.suffix.lower() != ".md" and not path.name.startswith("LICENSE")]
-        for path in (path for path in paths if suffix_of(path) not in SUFFIXES):
-            raise ConfigError(f"{label} holds {path}, which is no file of rows. Give a glob of those that are.")
-    return paths
+        for file in (file for file in files if suffix_of(file) not in SUFFIXES):
+            raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
+    return open_files(data, label, files)
 
 
-def _download(repo: str, subset: str | None, split: str, label: str, cache: Cache) -> Path:
-    """As a file of our own, which can be read with no word to the hub."""
-    import datasets  # takes seconds
+def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
+    known = Forms(data).spellings
 
-    try:
-        found = datasets.load_dataset(repo, subset, split=split)
-    except Exception as error:  # the hub's client, the network and Arrow share no base class
-        raise ConfigError(
-            f"Cannot load {label}: it is no file, and the hub does not serve the split {split} of {repo} "
-            f"({brief(error)}). Check the name, data.subset and the connection."
-        ) from error
-    return cache.file("hub", [repo, subset, split, found._fingerprint], found.to_parquet)
+    def records() -> Iterator[Record]:
+        for file in files:
+            yield from read_file(file, known)
+
+    digest = joint_digest(_file_digest(file, label) for file in files)
+    return _source(data, label, list(map(str, files)), records, files, digest)
 
 
-def _digest(path: Path, label: str) -> str:
+def joint_digest(digests: Iterable[str]) -> str:
+    return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()[:32]
+
+
+def _source(
+    data: DataConfig, label: str, origin: Any, records: Callable[[], Iterable[Record]], files: list[Path], digest: str
+) -> Source:
+    forms = Forms(data)
+
+    def rows() -> Iterator[Row]:
+        return (Row(forms(record, place), place) for record, place in records())
+
+    return Source(label, [origin, digest, forms.spellings], rows, files, digest)
+
+
+def _file_digest(path: Path, label: str) -> str:
     try:
         if not path.is_file():  # as a pipe, which each rank could not read again
             raise ConfigError(f"Cannot read {label}: {path} is not a regular file.")

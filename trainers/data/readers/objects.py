@@ -3,19 +3,19 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
-from trainers.data.readers.text import ROW_CHARACTERS, Record, check_text, lines_of, too_large
+from trainers.data.readers.limits import DEPTH, ROW_CHARACTERS, Blanks, check_depth, too_deep, too_large
+from trainers.data.readers.text import Record, as_text, check_text, encoding_of, lines_of
 
-DEPTH = 64
 
-
-def read_objects(path: Path, text: io.TextIOWrapper, may_span_lines: bool) -> Iterator[Record]:
-    is_array = text.read(4096).lstrip().startswith("[")
-    text.seek(0)
+def read_objects(path: Path, file: io.BufferedReader, may_span_lines: bool) -> Iterator[Record]:
+    is_array = file.peek()[:4096].decode(encoding_of(file), errors="replace").lstrip().startswith("[")
+    text = as_text(file)
     if is_array or may_span_lines:
         yield from _values(path, text, is_array)
         return
@@ -31,9 +31,11 @@ def read_objects(path: Path, text: io.TextIOWrapper, may_span_lines: bool) -> It
 def _values(path: Path, text: io.TextIOWrapper, is_array: bool) -> Iterator[Record]:
     """The items of one array, or objects one after another, over any number of lines."""
     buffer, at, line, is_used_up = "", 0, 1, False
+    blanks = Blanks(path)
     between, has_opened, has_closed = re.compile(r"[\s,]*" if is_array else r"\s*"), not is_array, not is_array
     while True:
         start = between.match(buffer, at).end()  # type: ignore[union-attr]
+        blanks.add(start - at, line)
         line, at = line + buffer.count("\n", at, start), start
         if is_array and buffer[at : at + 1] == ("]" if has_opened else "[") and not has_closed:
             at, has_closed, has_opened = at + 1, has_opened, True
@@ -57,14 +59,15 @@ def _values(path: Path, text: io.TextIOWrapper, is_array: bool) -> Iterator[Reco
             buffer, at, is_used_up = buffer[at:] + more, 0, not more
             check_text(buffer, path, line)
             continue
+        blanks.allow_for_text()
         yield _checked(value, buffer[at:end], f"{path}, line {line}"), f"{path}, line {line}"
         line, at = line + buffer.count("\n", at, end), end
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"`{next(name for name in names if names.count(name) > 1)}` is there twice")
+        repeated, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ValueError(f"`{repeated}` is there twice")
     return found
 
 
@@ -74,15 +77,15 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique)
 def _checked(value: Any, written: str, origin: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{origin} is not a JSON object. Write each row as {{...}}.")
-    level = [value] if written.count("[") + written.count("{") > DEPTH else []
-    for _ in range(DEPTH):
-        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        level = [item for item in inner if isinstance(item, dict | list)]  # type: ignore[misc]
-        if not level:
-            return value
-    raise ConfigError(f"{origin} is nested more than {DEPTH} deep. Flatten it.")
+    if len(written) > ROW_CHARACTERS:
+        raise too_large(origin)
+    if written.count("[") + written.count("{") > DEPTH:
+        check_depth(value, origin)
+    return value
 
 
 def _invalid(origin: str, error: BaseException, fix: str) -> ConfigError:
+    if isinstance(error, RecursionError):
+        return too_deep(origin)
     cause = error.msg if isinstance(error, json.JSONDecodeError) else brief(error)
     return ConfigError(f"{origin} is not valid JSON ({cause}). {fix}")
