@@ -56,7 +56,7 @@ def test_the_command_has_each_key_and_reads_each_variable(tmp_path):
     assert result.returncode == 0, result.stderr
     config = flatten(yaml.safe_load(result.stdout))
     keys = {f"{block}.{name}".lstrip(".") for block, names in PROMISED["keys"].items() for name in names}
-    assert not keys - config.keys()
+    assert sorted(keys - config.keys()) == []
     for name, key in variables.items():
         assert float(config[key]) == float(values[name])
     assert config["slurm.account"] == "ours"
