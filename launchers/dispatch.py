@@ -3,7 +3,7 @@
 import copy
 import shutil
 
-from launchers import hardware
+from launchers import folder, hardware
 from launchers.base import Launcher, Summary
 from launchers.job import Job
 from launchers.local import Local
@@ -20,6 +20,7 @@ def open_launcher(job: Job) -> Launcher:
     if job.config.command in READING:
         return Preparing(job)
     launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
+    folder.check(job)
     if job.config.command == "train":  # before any wait in a queue
         check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
         if launcher.has_queue or job.config.dry_run:

@@ -11,7 +11,7 @@ from typing import IO
 
 from launchers import shell
 from launchers.job import Job
-from trainers.config import run_files
+from trainers.config import changes, run_files, run_folder
 from trainers.config.arguments import key_of
 from trainers.config.errors import ConfigError
 from trainers.config.words import plain
@@ -60,20 +60,35 @@ def is_shared(folder: Path, token: str) -> bool:
         return False
 
 
+def check(job: Job) -> None:
+    """Raise ConfigError if the job would harm its folder, or take up its run with keys that were forgotten."""
+    if job.config.command in ("train", "evaluate"):
+        run_folder.require_own(job.folder)
+    if job.config.command == "train":
+        flags = [flag.partition("=")[0] for flag in job.flags]
+        changes.refuse_forgotten(job.config, [*job.given, *flags])
+
+
 def note_command(job: Job) -> None:
-    """For whoever takes the run up again."""
+    """For whoever takes the run up again. It is checked first, since only this node may see the folder."""
+    check(job)
     kept = [plain(word) for word in job.words if key_of(word).split(".")[0] not in ("output_dir", "sweep")]
     is_within = job.config.command == job.folder.name != "train"  # as other commands are, in the one they are given
     words = [*job.flags, *kept, f"output_dir={job.folder.parent if is_within else job.folder}"]
     text = f"# {time.strftime('%F %T')}, in {shell.quote(job.workdir)}\npython -m trainers {shell.join(words)}\n"
-    with contextlib.suppress(OSError), (make_logs(job.folder) / "commands.log").open("ab") as file:
+    make_logs(job.folder)
+    with contextlib.suppress(OSError), run_files.command_log(job.folder).open("ab") as file:
         file.write(os.fsencode(text))
 
 
 def discard(folder: Path) -> None:
     """For a folder that this job has made. If the run never began, a typo leaves nothing behind."""
-    if not (folder / "config.yaml").exists():
-        shutil.rmtree(folder, ignore_errors=True)
+    if (folder / "config.yaml").exists():
+        return
+    shutil.rmtree(run_files.logs_dir(folder), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (folder / "job.sbatch").unlink(missing_ok=True)
+        folder.rmdir()  # unless something else has been put there since
 
 
 def _take(lock: IO[str]) -> bool:

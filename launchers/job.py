@@ -12,6 +12,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from trainers.config import arguments, hidden, run_files, site
+from trainers.config.adapter_base import follow_adapter
 from trainers.config.checks import check
 from trainers.config.compose import from_dict, new_folder, to_config, to_dict, unset_keys
 from trainers.config.errors import ConfigError
@@ -75,8 +76,10 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             config.data.train or config.data.eval,
             config.data.eval or config.data.train,
         )
-    check(config)
     unset = unset_keys(composed)
+    if config.model.lora.init and "model.path" in unset and "model" not in given:
+        follow_adapter(config)
+    check(config)
     config.engine.adjustable = [key for key in config.engine.adjustable if key in unset]
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
     if config.command == "evaluate" and "eval.checkpoint" not in given:
@@ -93,9 +96,11 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    words = [storable(override) for override in overrides]
+    secrets = hidden.hide(dataclasses.asdict(config))[1]
+    words = [storable(override, secrets) for override in overrides]
     flags = ["=".join(pair) for pair in arguments.config_flags(sys.argv)]
-    return Job(config, str(Path.cwd()), words, {label: text for label, text in notes.items() if text}, flags)
+    notes = {label: hidden.scrub(text, secrets) for label, text in notes.items() if text}
+    return Job(config, str(Path.cwd()), words, notes, flags)
 
 
 def in_sweep(job: Job, number: int) -> Job:

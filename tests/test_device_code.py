@@ -78,7 +78,7 @@ def steps(small, tmp_path_factory):
             patch.setattr(owner, method, in_phase(name, getattr(owner, method)))
         context = Context(config, devices.device_at(torch.device("meta")), Peers())
         with open_algorithm(context) as algorithm:
-            loop = Loop(context, algorithm, build_engine(context, algorithm.roles()), None, [], 2)
+            loop = Loop(context, algorithm, build_engine(context, algorithm.roles()), None, None, [], 2)
             for step in (1, 2):
                 with counter:
                     assert loop._step(step)["updates"] == 1

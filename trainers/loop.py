@@ -1,20 +1,25 @@
 """The one loop. It never asks which algorithm, engine or vendor it has."""
 
 import copy
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.checkpoint.export import export
-from trainers.checkpoint.store import Checkpoints
-from trainers.config.errors import CannotLearn
-from trainers.engines.base import ACTOR, Engine
+from trainers.checkpoint.export import Export
+from trainers.checkpoint.store import Checkpoints, RunState
+from trainers.config.errors import CannotLearn, Diverged, brief
+from trainers.config.run_files import checkpoint_dir
+from trainers.engines.base import ACTOR, Engine, Update
 from trainers.engines.schedule import learning_rate
+from trainers.gradients import GradientWatch
 from trainers.ranks.peers import Stop
 from trainers.reporting.base import Metrics, Sink
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -23,55 +28,81 @@ class Loop:
     algorithm: Algorithm
     engine: Engine
     checkpoints: Checkpoints
+    export: Export
     sinks: Sequence[Sink]
     steps: int
-    done: int = 0
-    unreported: Metrics | None = None  # of step `done`, until its evaluation is over
-    state: dict[str, Any] = field(default_factory=dict)  # the algorithm's, after step `done`
+    state: RunState = field(default_factory=RunState)
+
+    def __post_init__(self) -> None:
+        self._gradients = GradientWatch(self.engine)
+        self._is_between_steps = True  # The engine holds the weights of `state.step`, and no part of the next.
+        self._held_out: Metrics = {}  # the latest evaluation
 
     def run(self) -> None:
         """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
-        self.done, self.state = self.checkpoints.step or 0, copy.deepcopy(self.algorithm.state())
-        self.unreported = {} if self.checkpoints.step is None else self.checkpoints.unreported
         self.context.progress = self._show
         try:
-            self._evaluate_and_report()
-            while self.done < self.steps:
-                self.context.peers.stop_if_asked()
-                self.unreported = self._step(self.done + 1)
-                self.done, self.state = self.done + 1, copy.deepcopy(self.algorithm.state())
-                self._evaluate_and_report()
-                if self.checkpoints.is_due(self.done):
-                    self._save()
-        except Stop:
-            if self.done:
-                self._save()
-            raise
+            self._train()
+        except Diverged as reason:
+            self._report({})
+            raise Diverged(f"The run has diverged. {reason} {self._return_to_sound_weights()}") from None
         except CannotLearn as reason:
             self._report({})
-            if not self.done:
+            if not self.state.step:
                 raise
-            self._finish()
-            raise CannotLearn(f"{reason} The run is saved at step {self.done} in {self.context.folder}.") from None
-        self._finish()
+            self._save()
+            self.export.write(self.algorithm.writer(self.engine))
+            raise CannotLearn(
+                f"{reason} The run is saved at step {self.state.step} in {self.context.folder}."
+            ) from None
+        self.export.write(self.algorithm.writer(self.engine))
+
+    def _train(self) -> None:
+        state, first_step = self.state, self.state.step
+        state.algorithm = copy.deepcopy(self.algorithm.state())
+        self._saving_if_cut_short(self._evaluate_and_report)
+        while state.step < self.steps:
+            self._saving_if_cut_short(self._advance)
+            if self.checkpoints.is_due(state.step):
+                self._save()
+            elif state.step - 1 == self.checkpoints.step:  # This step may have shown that checkpoint to be sound.
+                self.checkpoints.prune(sound_before=state.last_gradient_step)
+        self._save()
+        self._gradients.require_sound_weights(self._held_out)
+        if state.step > first_step:
+            self.checkpoints.prune(sound_before=state.step + 1)
+        if not state.last_gradient_step:
+            cause = self.engine.last_skip and f"Updates were skipped: {self.engine.last_skip}"
+            raise CannotLearn(f"No step had a gradient. {cause or self.algorithm.why_no_gradient()}")
+
+    def _advance(self) -> None:
+        """Take the next step, and then evaluate and report it."""
+        state = self.state
+        self.context.peers.stop_if_asked()
+        state.unreported = self._step(state.step + 1)
+        state.algorithm = copy.deepcopy(self.algorithm.state())
+        state.step += 1
+        if self._gradients.end_step():
+            state.last_gradient_step = state.step
+        self._is_between_steps = True
+        self.steps = min(self.steps, self.algorithm.last_step(state.step))
+        self._evaluate_and_report()
 
     def _step(self, step: int) -> Metrics:
         context, timer, roster = self.context, self.context.timer, self.context.peers.roster
         lr = learning_rate(context.config.optim, step, self.steps)
-        results = []
         timer.take()  # an evaluation's time belongs to no step
         roster.take_waited()
         with timer("all"):
-            for update in self.algorithm.batches(self.engine, step):
-                context.progress("updating", 0, 0)
-                with timer("update"):
-                    result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
-                results.append(_for_role(update.role, result))
-        measured = {"loss": 0.0, "grad_norm": 0.0, "timing/update": 0.0} | _means(results) | timer.take()
-        peaks, waits = zip(
-            *context.peers.world.gather((context.device.peak_bytes(), roster.take_waited())), strict=True
-        )
-        return self.algorithm.metrics(measured) | {
+            results = [self._update(update, lr) for update in self.algorithm.batches(self.engine, step)]
+        # A step that made no update has no loss. NaN stands in for it, and what is worked out from that is left out.
+        measured = {"loss": math.nan, "grad_norm": math.nan, "timing/update": 0.0} | _means(results) | timer.take()
+        gathered = context.peers.world.gather((context.device.peak_bytes(), roster.take_waited()))
+        peaks, waits = zip(*gathered, strict=True)
+        metrics = self.algorithm.metrics(measured)
+        if math.isnan(measured["grad_norm"]):
+            metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
+        return metrics | {
             "lr": lr,
             "updates": sum("grad_norm" in result for result in results),
             "skipped_updates": self.engine.take_skipped(),
@@ -80,29 +111,75 @@ class Loop:
             "timing/idle": fmean(waits),
         }
 
+    def _update(self, update: Update, lr: float) -> Metrics:
+        self.context.progress("updating", 0, 0)
+        if self._is_between_steps:
+            self.context.peers.wait()  # A rank that has failed to make its batch can still call the others away.
+        try:
+            with self.context.timer("update"):
+                result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
+        except Exception:
+            self._is_between_steps &= not self.engine.may_have_stepped
+            raise
+        self._is_between_steps &= not result
+        self._gradients.note(update, result)
+        return _for_role(update.role, result)
+
     def _evaluate_and_report(self) -> None:
-        self.context.steps = self.done, self.steps
-        every = self.context.config.eval.every
-        is_due = self.done in (0, self.steps) or (every and self.done % every == 0)
-        if self.unreported is not None:
-            self._report(self.algorithm.evaluate(self.engine) if is_due else {})
+        step, every = self.state.step, self.context.config.eval.every
+        self.context.steps = step, self.steps
+        if self.state.unreported is None:
+            return
+        is_due = step in (0, self.steps) or (every and step % every == 0)
+        self._held_out = self.algorithm.evaluate(self.engine) if is_due else {}
+        self._report(self._held_out)
 
     def _report(self, evaluation: Metrics) -> None:
-        metrics, self.unreported = (self.unreported or {}) | evaluation, None
+        metrics = (self.state.unreported or {}) | evaluation
+        self.state.unreported = None
         for sink in self.sinks if metrics else ():
-            sink.samples(self.done, self.algorithm.examples)
-            sink.step(self.done, metrics, self.algorithm.example)
+            sink.length(self.steps)
+            sink.samples(self.state.step, self.algorithm.examples)
+            sink.step(self.state.step, metrics, self.algorithm.example)
 
     def _show(self, what: str, done: int, total: int) -> None:
         for sink in self.sinks:
             sink.progress(what, done, total)
 
     def _save(self) -> None:
-        self.checkpoints.save(self.done, self.engine, self.state, self.unreported)
+        if self.state.step:
+            self.checkpoints.save(self.state, self.engine)
 
-    def _finish(self) -> None:
-        self._save()
-        export(self.context.folder / "final", self.context.peers, self.algorithm.writer(self.engine))
+    def _saving_if_cut_short(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Stop:
+            self._save()
+            raise
+        except (CannotLearn, Diverged):
+            raise
+        except Exception as error:  # A user's code can raise anything.
+            self._save_after(error)
+            raise
+
+    def _save_after(self, error: Exception) -> None:
+        """Save the last whole step, if the engine still holds it and every rank can take part."""
+        step = self.state.step
+        if not self._is_between_steps or step == (self.checkpoints.step or 0):
+            return
+        try:
+            if self.context.peers.roster.regroup(step, error):
+                self._save()
+                log.info(f"The run has failed, and is saved at step {step}.")
+        except Exception as second:  # The first error is the one to show.
+            log.warning(f"Step {step} could not be saved ({brief(second)}).")
+
+    def _return_to_sound_weights(self) -> str:
+        """Return what the user can do next."""
+        step = self.checkpoints.set_aside_unsound(sound_before=self.state.last_gradient_step)
+        if step is None:
+            return "No checkpoint is from before that, so the next start begins anew."
+        return f"The last good checkpoint is {checkpoint_dir(self.context.folder, step)}, and a resume goes on from it."
 
 
 def _for_role(role: str, result: Metrics) -> Metrics:

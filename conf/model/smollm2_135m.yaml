@@ -1,1 +1,2 @@
-path: HuggingFaceTB/SmolLM2-135M-Instruct
+# As the default, it yields to the base that model.lora.init names.
+path: ${unset:HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import modules, runs
-from trainers.config.errors import ConfigError
+from trainers.config.errors import CannotLearn, ConfigError
 from trainers.models.state_dict import StoredState, without_values
 from trainers.models.user_module import UserModule
 
@@ -106,7 +106,8 @@ def test_a_file_that_does_not_fit_the_module(word, message, tmp_path):
 
 
 def test_a_batch_that_counts_nothing_makes_no_update(tmp_path):
-    runs.here(tmp_path, *POINTS, "data.dataset.shift=-100", "optim.weight_decay=1")
+    with pytest.raises(CannotLearn, match="No step had a gradient"):
+        runs.here(tmp_path, *POINTS, "data.dataset.shift=-100", "optim.weight_decay=1")
     assert {row["updates"] for row in runs.metrics(tmp_path)} == {0}
     torch.testing.assert_close(runs.weights(tmp_path), modules.Line().state_dict())
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import json
 
 import pytest
 
 from tests.support import runs, tiny
 from trainers.algorithms import online
+from trainers.config import checkpoint_record
 from trainers.config.errors import CannotLearn
 from trainers.rollout.builtin import BuiltinSampler
 
@@ -42,6 +42,13 @@ def words(small, ending_rollouts):
     return [*small, "algo=dr_grpo", "rollout.max_new_tokens=2", "algo.max_cut_steps=2"]
 
 
+def run_to_the_end(folder, *words):
+    """A constant reward never gives a gradient, which is reported only after the last step."""
+    with pytest.raises(CannotLearn, match="No step had a gradient"):
+        runs.here(folder, *words, CONSTANT)
+    return runs.metrics(folder)
+
+
 @pytest.mark.parametrize("more", [[CONSTANT], ["algo.mask_truncated=true"]], ids=["equal scores", "masked"])
 def test_it_stops_saved_and_names_the_key(more, words, tmp_path):
     with pytest.raises(CannotLearn, match=MESSAGE.format(2)):
@@ -63,30 +70,30 @@ def test_dynamic_sampling_names_the_cuts_as_the_cause(words, tmp_path):
         runs.here(tmp_path, *words, CONSTANT, "algo=dapo", "algo.max_sampling_rounds=1", "algo.max_cut_steps=9")
 
 
-@pytest.mark.parametrize("more", [[], [CONSTANT, "algo.max_cut_steps=0"]], ids=["scores differ", "off"])
-def test_a_run_that_means_its_cuts_goes_on(more, words, tmp_path):
-    rows = runs.metrics(runs.here(tmp_path, *words, *more))
-    assert [row["rollout/truncated_fraction"] for row in rows] == [1, 1, 1]
+def test_a_run_that_means_its_cuts_goes_on(words, tmp_path):
+    differing = runs.metrics(runs.here(tmp_path / "scores differ", *words))
+    for rows in (differing, run_to_the_end(tmp_path / "off", *words, "algo.max_cut_steps=0")):
+        assert [row["rollout/truncated_fraction"] for row in rows] == [1, 1, 1]
 
 
 def test_the_toy_run_goes_on(words, model_folder, tmp_path, monkeypatch):
     assert (runs.job().config.data.source, runs.job().config.model.path) == online.TOY_RUN
     monkeypatch.setattr(online, "TOY_RUN", ("file", str(model_folder)))
-    assert len(runs.metrics(runs.here(tmp_path, *words, CONSTANT))) == 3
+    assert len(run_to_the_end(tmp_path, *words)) == 3
 
 
 def test_a_response_that_ends_starts_the_count_again(words, ending_rollouts, tmp_path):
     ending_rollouts.add(2)
-    assert len(runs.metrics(runs.here(tmp_path, *words, CONSTANT))) == 3
+    assert len(run_to_the_end(tmp_path, *words)) == 3
 
 
 def test_a_resume_keeps_the_count_and_an_older_checkpoint_starts_it(words, tmp_path):
-    runs.here(tmp_path, *words, CONSTANT, "train.steps=1")
+    run_to_the_end(tmp_path, *words, "train.steps=1")
     with pytest.raises(CannotLearn, match="saved at step 1"):
         runs.here(tmp_path, *words, CONSTANT)
-    path = tmp_path / "checkpoints" / "step-1" / "state.json"
-    record = json.loads(path.read_text())
+    path = tmp_path / "checkpoints" / "step-1"
+    record = checkpoint_record.read(path)
     del record["algorithm"]["cut_steps"]
-    path.write_text(json.dumps(record))
+    checkpoint_record.write(path, record)
     with pytest.raises(CannotLearn, match="saved at step 2"):
         runs.here(tmp_path, *words, CONSTANT)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import shutil
 from statistics import fmean, stdev
 
 import pytest
@@ -166,14 +167,16 @@ def test_a_batch_that_is_all_masked_changes_nothing(small, tmp_path, caplog):
     tokenizer.eos_token = None
     tokenizer.save_pretrained(tmp_path / "endless")
     words = ["algo.mask_truncated=true", "optim.weight_decay=1", "algo.max_cut_steps=1"]  # No limit would end these.
-    runs.here(tmp_path, *small, f"model.path={tmp_path / 'endless'}", *words)
-    assert [(row["loss"], row["updates"]) for row in runs.metrics(tmp_path)] == [(0, 0)] * 3
+    with pytest.raises(CannotLearn, match=r"No step had a gradient.*algo\.mask_truncated"):
+        runs.here(tmp_path, *small, f"model.path={tmp_path / 'endless'}", "data.chat_template=none", *words)
+    assert [(row.get("loss"), row["updates"]) for row in runs.metrics(tmp_path)] == [(None, 0)] * 3
     assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in runs.weights(tmp_path).items())
     assert "100% of responses are cut off" in caplog.text and "trains nothing" in caplog.text
 
 
-def test_grpo_says_when_it_has_nothing_to_learn_from(small, tmp_path, caplog):
-    runs.here(tmp_path, *small, "algo=grpo", runs.reward("constant"), "rollout.top_k=-1")
+def test_a_step_says_when_it_has_nothing_to_learn_from(small, tmp_path, caplog):
+    with pytest.raises(CannotLearn, match="No step had a gradient"):
+        runs.here(tmp_path, *small, "algo=rloo", runs.reward("constant"), "rollout.top_k=-1")
     assert "nothing to learn" in caplog.text
 
 
@@ -202,10 +205,13 @@ def test_a_reward_that_always_fails_stops_the_run(small, tmp_path):
     assert not (tmp_path / "checkpoints").exists()  # nothing was trained
 
 
-def test_a_run_that_updates_nothing_says_so_and_why_it_may_be(small, tmp_path, caplog, capsys):
-    rows = tiny.write_rows(tmp_path / "words.jsonl", [{"question": "a?", "answer": "positive"}])
-    runs.here(tmp_path / "run", *small, "reward=math", "reward.function=null", f"data.train={rows}", "train.steps=1")
-    assert "an answer such as 'positive' only after" in caplog.text and "No step has made" in capsys.readouterr().out
+def test_a_base_model_stops_at_the_token_that_closes_a_turn(small, model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    (base / "generation_config.json").unlink()  # which alone calls <stop> an EOS
+    tiny.tokenizer(tiny.TEMPLATE.replace("<eos>", "<stop>")).save_pretrained(base)
+    run = runs.here(tmp_path / "run", *small, f"model.path={base}", "rollout.max_new_tokens=40")
+    responses = [sample["response_ids"] for step in runs.rollouts(run) for sample in step]
+    assert any(ids[-1] == tiny.STOP for ids in responses) and not any(tiny.STOP in ids[:-1] for ids in responses)
 
 
 def test_evaluation_is_greedy_and_leaves_training_alone(small, model_folder, tmp_path):

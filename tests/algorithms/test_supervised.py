@@ -122,6 +122,13 @@ def test_a_base_model_is_exported_with_the_template_it_was_taught(chats, tmp_pat
     assert "There is no chat template" in caplog.text
 
 
+def test_rows_beyond_the_context_are_cut_only_when_asked(sft, tmp_path):
+    words = [*sft, "model.config.max_position_embeddings=16"]
+    with pytest.raises(ConfigError, match=r"5 of 10 rows .* line 6\. .*set data\.max_length=16"):
+        runs.here(tmp_path, *words)
+    assert runs.summary(runs.here(tmp_path, *words, "data.max_length=16"))["status"] == "finished"
+
+
 def test_a_model_with_its_own_code_needs_trust_and_keeps_its_code(chats, evaluated, tmp_path):
     source = tiny.save(tmp_path / "source")
     code = """

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
 from trainers.checkpoint import files
+from trainers.config import checkpoint_record
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.run_files import saved_steps
 
@@ -66,7 +67,7 @@ def test_a_checkpoint_is_json_and_safetensors_by_parameter_name(small, tmp_path)
 def test_a_finished_run_is_left_as_it_is_and_a_continued_one_names_what_changed(small, model_folder, tmp_path, caplog):
     caplog.set_level("INFO", "trainers")
     before = runs.metrics(runs.here(tmp_path, *small)), (tmp_path / "config.yaml").read_text()
-    runs.here(tmp_path, *small, "optim.lr=0.5", f"model.path={model_folder}/")
+    runs.here(tmp_path, *small, f"model.path={model_folder}/")
     assert (runs.metrics(tmp_path), (tmp_path / "config.yaml").read_text()) == before
     assert "nothing is trained" in caplog.text
     assert runs.metrics(runs.here(tmp_path, *small, "optim.lr=0.5", "train.steps=4"))[-1]["lr"] == 0.5
@@ -147,7 +148,7 @@ def test_the_one_before_a_damaged_checkpoint_resumes_with_a_notice(name, damage,
     assert [event.step for event in EventAccumulator(str(broken / "tb")).Reload().Scalars("loss")] == [1, 2, 3]
     for step in (2, 3):
         damage(broken / f"checkpoints/step-{step}" / name)
-    with pytest.raises(ConfigError, match="no whole one is older"):
+    with pytest.raises(ConfigError, match=r"step-3 is damaged.*step-2 is damaged.*no whole one is older"):
         runs.here(broken, *words)
 
 
@@ -168,8 +169,9 @@ def test_the_reference_is_saved_and_read_back(small, tmp_path):
     read = files.TensorReader(path / "reference")
     assert all(torch.equal(read(name)["weight"], value) for name, value in tiny.model().named_parameters())
     shutil.copy(path / "actor/weight-0.safetensors", path / "reference")
-    record = json.loads((path / "state.json").read_text())
-    (path / "state.json").write_text(json.dumps(record | {"files": files.checksums(path)}))
+    record = checkpoint_record.read(path)
+    record["files"]["reference/weight-0.safetensors"] = record["files"]["actor/weight-0.safetensors"]
+    checkpoint_record.write(path, record)
     assert runs.metrics(runs.here(tmp_path, *words, "train.steps=2"))[-1]["actor/kl_loss"] == 0
 
 

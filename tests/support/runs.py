@@ -18,9 +18,10 @@ from safetensors.torch import load_file
 
 from launchers import environment, hardware, torchrun
 from launchers.dispatch import open_launcher
+from launchers.folder import note_command
 from launchers.job import make_job
 from trainers.commands import train
-from trainers.config import arguments, compose, run_files
+from trainers.config import arguments, compose
 from trainers.config.handoff import Mailbox
 from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
@@ -64,6 +65,13 @@ def here(folder, *overrides):
     return folder
 
 
+def call(module, folder, *overrides):
+    """Run another command's module in this process, and return its folder."""
+    made = prepare(folder, [module.__name__.rpartition(".")[2], *overrides])
+    module.run(made.config, CPU, Peers(), {})
+    return made.folder
+
+
 def on_ranks(ranks, runs):
     """Train each of `runs`, overrides by folder, in turn on real ranks that torchrun starts once.
 
@@ -88,7 +96,7 @@ def on_ranks(ranks, runs):
 
 def prepare(folder, overrides):
     made = job(*overrides, f"output_dir={folder}")
-    run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
+    note_command(made)
     hardware.settle(made.config)
     return made
 

@@ -13,6 +13,7 @@ from launchers.link import Route
 from launchers.local import Local
 from trainers.acceptance import shapes
 from trainers.acceptance.runner import Part, run_parts
+from trainers.config import run_folder
 from trainers.config.arguments import key_of
 from trainers.config.errors import ConfigError
 from trainers.config.handoff import Mailbox
@@ -73,6 +74,7 @@ def run(job: Job, overrides: Sequence[str]) -> None:
     env |= environment.additions(job, env, nodes=1) | {"HF_HUB_OFFLINE": "1"}
     print(f"Accepting {node.devices} x {node.vendor}, in {len(parts)} parts.", flush=True)
     facts = {"vendor": node.vendor, "devices": node.devices, "versions": node.versions}
+    run_folder.set_aside(root, "acceptance", [root / "acceptance.json"])
     run_parts(parts, env, root / "acceptance.json", facts)
 
 

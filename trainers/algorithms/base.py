@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +46,37 @@ class Algorithm(ABC):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         """The step's updates. Each has been applied by the time the next is asked for."""
 
+    def rows_taken(self) -> int | None:
+        """Return the place in the stream of rows. With None, every step is known to take a whole batch."""
+        return None
+
+    def rows_in_run(self) -> int | None:
+        """Return the length of the run's epochs in rows, or None if the run is counted in steps."""
+        train = self.context.config.train
+        if train.steps:
+            return None
+        if self.rows is None:
+            raise ConfigError("The dataset has no length, so it has no epochs to count. Set train.steps.")
+        return math.ceil(round((train.epochs or 1) * self.rows, 6))
+
+    def within_run(self, positions: range) -> range:
+        """Return those of the stream's positions that come before the end of the last epoch."""
+        end = self.rows_in_run()
+        return positions if end is None else range(positions.start, min(positions.stop, end))
+
+    def last_step(self, done: int) -> int:
+        """Return the run's length after `done` steps. It shrinks if a step takes more rows than a batch."""
+        train, end, taken = self.context.config.train, self.rows_in_run(), self.rows_taken()
+        if end is None:
+            return train.steps or 0
+        if taken is None:
+            return math.ceil(end / train.batch_size)
+        return done + math.ceil(max(end - taken, 0) / train.batch_size)
+
+    def why_no_gradient(self) -> str:
+        """Return the likely cause and its fix, for a run in which no step had a gradient."""
+        return "The loss does not depend on the trained weights. Check the loss and the data."
+
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         """The metrics of the step just taken, from its timings and the means over its updates."""
         metrics = measured | self.step_metrics
@@ -78,8 +110,8 @@ class Algorithm(ABC):
         raise ConfigError(f"algo={self.context.config.algo.name} has no rows of tokens to preview.")
 
     def sources(self) -> dict[str, Any]:
-        """What a resume must find the same, by how a message would call it."""
-        return {"the number of rows": self.rows, "the fingerprint of the model": self.context.model.fingerprint()}
+        """Return what a resume must find the same. Checkpoints store these keys, so none may be renamed."""
+        return {"rows": self.rows, "model_fingerprint": self.context.model.fingerprint()}
 
     def demand(self) -> tuple[Shape, int] | None:
         """For the estimate of memory: the model's shape, and the longest sequence."""

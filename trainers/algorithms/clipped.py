@@ -41,7 +41,9 @@ class ClippedPolicy(OnlineAlgorithm):
         return roles
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
-        return super().metrics(dict.fromkeys(LOSS_METRICS, 0.0) | measured)
+        # An update in which no sample had a gradient computes none of these. A step with no update has none.
+        zeros = dict.fromkeys(LOSS_METRICS, 0.0) if np.isfinite(measured["loss"]) else {}
+        return super().metrics(zeros | measured)
 
     def rewards(self, group: Group) -> np.ndarray:
         config = self.context.config
@@ -85,6 +87,10 @@ class ClippedPolicy(OnlineAlgorithm):
     def record_reference(self, engine: Engine, shares: Shares) -> None:
         if self.context.config.algo.kl_coef:
             self.record(engine, REFERENCE, shares, "reference_log_prob", "reference_model")
+
+    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the actor's loss on a pack, and its metrics. A subclass adds its own terms here."""
+        return self.clipped_loss(scores, pack)
 
     def clipped_loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.context.config.algo

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
@@ -25,6 +25,7 @@ class Context:
     peers: Peers
     steps: tuple[int, int] = (0, 0)  # taken so far, and in all; the loop keeps it
     progress: Callable[[str, int, int], None] = lambda *_: None  # as a Sink's; the loop sets it
+    resumed_model: dict[str, Any] | None = None  # the `model_record` of the checkpoint that it goes on from
 
     def __post_init__(self) -> None:
         self.folder, self.timer = self.config.folder, Timer(self.device)
@@ -33,7 +34,12 @@ class Context:
     @functools.cached_property
     def model(self) -> ModelSource:
         """The language model, for algorithms that train one."""
-        return ModelSource(self.config.model, self.config.seed, self.device, self.cache)
+        config = self.config
+        return ModelSource(config.model, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model)
+
+    def model_record(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps of the language model, if the algorithm has one."""
+        return self.model.record() if "model" in vars(self) else {}
 
     def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
         """The tokenized rows of `data.train` or `data.eval`."""

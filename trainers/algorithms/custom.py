@@ -82,14 +82,23 @@ class Custom(Algorithm):
         if self._loader is None:
             order = Stream(range(self.rows or 0), config.seed, config.data.shuffle)
             batcher = Batcher(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
-            starts = itertools.count(self._cursor, size)
-            wanted = (piece for start in starts for piece in self._mine(range(start, start + size)))
+            batches = (self.within_run(range(start, start + size)) for start in itertools.count(self._cursor, size))
+            wanted = (piece for batch in itertools.takewhile(len, batches) for piece in self._mine(batch))
             self._loader = load_in_order(batcher, wanted, self._workers)
+        positions = self.within_run(range(self._cursor, self._cursor + size))
         with self.context.timer("data"):
-            mine = [next(self._loader) for _ in self._mine(range(size))]
-        self._cursor += size
-        self.step_metrics = {"global_batch_size": size} | ({"epoch": self._cursor / self.rows} if self.rows else {})
+            mine = [next(self._loader) for _ in self._mine(positions)]
+        self._cursor += len(positions)
+        self.step_metrics = {"global_batch_size": len(positions)}
+        if self.rows:
+            self.step_metrics["epoch"] = self._cursor / self.rows
         yield Update(mine, self.loss, divisor=COUNT)
+
+    def rows_taken(self) -> int:
+        return self._cursor
+
+    def why_no_gradient(self) -> str:
+        return "The module counts nothing in these rows, or its loss does not depend on its parameters. Check both."
 
     def loss(self, sums: Sums, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         return sums.loss, {**sums.metrics, COUNT: sums.total}
@@ -135,7 +144,7 @@ class Custom(Algorithm):
             deque(weights, maxlen=0)  # the others take their part in gathering it here
 
     def sources(self) -> dict[str, Any]:
-        return {"the number of rows": self.rows}
+        return {"rows": self.rows}
 
     def demand(self) -> None:
         return None

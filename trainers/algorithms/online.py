@@ -15,11 +15,12 @@ from trainers.algorithms.context import Context
 from trainers.algorithms.rollouts import Group, Rollouts, count_failures
 from trainers.algorithms.selection import Selection, select_informative
 from trainers.config.compose import judges_final_answer
-from trainers.config.errors import CannotLearn
+from trainers.config.errors import CannotLearn, Diverged
 from trainers.data.chat import Chat
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompt, Prompter, check_prompts
 from trainers.data.sources import source_name
+from trainers.data.turns import Turns
 from trainers.engines.base import Engine, Role
 from trainers.reporting.preview import Preview
 from trainers.rewards.scorers import describe
@@ -51,7 +52,13 @@ class OnlineAlgorithm(Algorithm):
         self.rows, self._stream = len(train), train.stream(config.seed, config.data.shuffle)
         self._longest_prompt = max([int(train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.longest = self._longest_prompt + rollout.max_new_tokens
-        self._chat.adopt(bool(train.column("has_messages").any()))
+        has_messages = bool(train.column("has_messages").any())
+        self._chat.adopt(has_messages)
+        if has_messages or self._chat.template:
+            # A base model's files may not call the token that closes a turn an EOS.
+            closing_token = Turns(self._chat, context.model.stop_ids).closing_token
+            if closing_token:
+                context.model.end_with(closing_token)
         self._sampling = Sampling(
             *(rollout.samples, rollout.max_new_tokens, context.model.stop_ids),
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
@@ -82,9 +89,11 @@ class OnlineAlgorithm(Algorithm):
 
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample the step's batch and move past it. Under dynamic sampling it can be short or empty."""
-        config, size = self.context.config, self.context.config.train.batch_size
-        selection = self._select(engine)
+        config, cursor = self.context.config, self._progress.cursor
+        size = len(self.within_run(range(cursor, cursor + config.train.batch_size)))
+        selection = self._select(engine, size)
         kept, seen = selection.kept, selection.seen
+        _require_finite(seen)
         failures = count_failures(seen)
         scores = np.concatenate([group.scores for group in seen])
         empty_steps = 0 if kept else self._progress.empty_steps + 1
@@ -106,6 +115,7 @@ class OnlineAlgorithm(Algorithm):
             self.example = self.examples[0]
         self.step_metrics = statistics.lengths(kept) | {
             "global_batch_size": len(kept),
+            "epoch": self._progress.cursor / len(self._train),
             "n_samples_per_prompt": config.rollout.samples,
             "sampling/rounds": math.ceil(len(seen) / size),
             "sampling/kept_fraction": len(kept) / len(seen),
@@ -114,6 +124,15 @@ class OnlineAlgorithm(Algorithm):
             **statistics.mean_parts("reward/parts", seen),
         }
         return kept
+
+    def rows_taken(self) -> int:
+        return self._progress.cursor
+
+    def why_no_gradient(self) -> str:
+        cause = "All responses to each prompt had the same reward"
+        if self.context.config.algo.mask_truncated:
+            cause += ", or were cut off and left out by algo.mask_truncated"
+        return f"{cause}. Check the reward, change the data, or raise rollout.samples or rollout.max_new_tokens."
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         metrics = super().metrics({f"timing/{phase}": 0.0 for phase in PHASES} | measured)
@@ -129,6 +148,7 @@ class OnlineAlgorithm(Algorithm):
         sampling = dataclasses.replace(self._sampling, samples=settings.samples, temperature=temperature)
         with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
             groups = collect(dict(enumerate(self._held_out)))
+        _require_finite(groups)
         count_failures(groups)
         self.example = self.rollouts.example(groups[0])
         return statistics.held_out(groups, self.rollouts.scores_are_verdicts)
@@ -153,8 +173,8 @@ class OnlineAlgorithm(Algorithm):
         check_prompts(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
         return prompts
 
-    def _select(self, engine: Engine) -> Selection:
-        algo, size, cursor = self.context.config.algo, self.context.config.train.batch_size, self._progress.cursor
+    def _select(self, engine: Engine, size: int) -> Selection:
+        algo, cursor = self.context.config.algo, self._progress.cursor
         with self.rollouts.open(engine, self._sampling, TRAIN_STREAM) as collect:
 
             def groups_at(positions: range) -> list[Group]:
@@ -163,7 +183,7 @@ class OnlineAlgorithm(Algorithm):
             if not algo.dynamic_sampling:
                 groups = groups_at(range(cursor, cursor + size))
                 return Selection(groups, groups)
-            candidates = range(cursor, cursor + algo.max_sampling_rounds * size)
+            candidates = self.within_run(range(cursor, cursor + algo.max_sampling_rounds * size))
             return select_informative(groups_at, candidates, size, self._progress.kept_fraction)
 
     def _is_lost_to_cuts(self, groups: Sequence[Group], scores: np.ndarray) -> bool:
@@ -200,3 +220,9 @@ class OnlineAlgorithm(Algorithm):
                 f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
+
+
+def _require_finite(groups: Sequence[Group]) -> None:
+    """A sampler draws some token even from logits that are NaN, and the reward would score it."""
+    if any(np.isnan(response.log_probs).any() for group in groups for response in group.responses):
+        raise Diverged("The model's probabilities are not finite.")

@@ -13,6 +13,7 @@ from trainers.algorithms.advantages import group_advantages
 from trainers.algorithms.clipped import ClippedPolicy
 from trainers.algorithms.losses import kl_estimate
 from trainers.data.pack import Pack
+from trainers.data.sample import Sample
 from trainers.engines.base import Engine, Update
 from trainers.models.causal_lm import Scores
 
@@ -30,8 +31,7 @@ class PolicyGradient(ClippedPolicy):
                 "In a step, all responses to a prompt had the same reward, so there is nothing to learn from it."
             )
         samples = self.samples(step, groups, reward=rewards, advantage=advantages)
-        # With no KL term, a zero advantage has no gradient.
-        shares = self.mini_batches(samples, lambda sample: bool(algo.kl_coef or sample.values["advantage"].any()))
+        shares = self.mini_batches(samples, self._may_have_loss)
         self.record_reference(engine, shares)
         # The first update meets the weights that sampled, so its own forward pass gives the old log-probs.
         self.record_old(engine, shares[1:])
@@ -46,3 +46,9 @@ class PolicyGradient(ClippedPolicy):
             metrics["actor/kl_loss"] = (pack.values("weight") * kl).sum()
             loss = loss + algo.kl_coef * metrics["actor/kl_loss"]
         return loss, metrics
+
+    def _may_have_loss(self, sample: Sample) -> bool:
+        """With no KL term, the built-in loss is zero where the advantage is. Nothing is known of a subclass's."""
+        if type(self) is not PolicyGradient or self.context.config.algo.kl_coef:
+            return True
+        return bool(sample.values["advantage"].any())

@@ -69,7 +69,7 @@ class PPO(ClippedPolicy):
         for part in shares * algo.epochs_per_rollout:
             yield Update(part, self.critic_loss, CRITIC)
             if step > algo.critic_warmup:
-                yield Update(part, self.clipped_loss)
+                yield Update(part, self.loss)
 
     def critic_loss(self, values: Tensor, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         clip = self.context.config.algo.clip_value

@@ -47,13 +47,17 @@ class Pretrain(NextToken):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         config = self.context.config
         self._peak = self._peak or self.context.device.peak_flops(engine.precision)
-        samples = [_sample(self._blend.next()) for _ in range(config.train.batch_size)]
+        positions = self.within_run(range(self.rows_taken(), self.rows_taken() + config.train.batch_size))
+        samples = [_sample(self._blend.next()) for _ in positions]
         self.step_metrics = {
             "tokens": sum(len(sample.response_ids) for sample in samples),
             "global_batch_size": len(samples),
-            "epoch": sum(self._blend.counts) / (self.rows or 1),
+            "epoch": self.rows_taken() / (self.rows or 1),
         }
         yield from self.update_on(samples, self.longest)
+
+    def rows_taken(self) -> int:
+        return sum(self._blend.counts)
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         metrics, shape = super().metrics(measured), self.context.model.shape
@@ -72,11 +76,7 @@ class Pretrain(NextToken):
         return Preview([(f"sequence {n}", ids, np.arange(len(ids)) > 0) for n, ids in enumerate(windows, 1)], {})
 
     def sources(self) -> dict[str, Any]:
-        return super().sources() | {
-            "the number of rows": None,
-            "data.max_length": self.longest,
-            "the number of tokens": self._tokens,
-        }
+        return super().sources() | {"rows": None, "max_length": self.longest, "tokens": self._tokens}
 
     def state(self) -> dict[str, Any]:
         return {"counts": self._blend.counts}

@@ -49,7 +49,8 @@ class Supervised(NextToken):
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         config = self.context.config
-        batch = [self._stream[self._cursor + offset] for offset in range(config.train.batch_size)]
+        positions = self.within_run(range(self._cursor, self._cursor + config.train.batch_size))
+        batch = [self._stream[position] for position in positions]
         self._cursor += len(batch)
         samples = _samples(batch)
         self.step_metrics = {
@@ -61,6 +62,9 @@ class Supervised(NextToken):
             "data/rows_without_target": len(batch) - len(samples),
         }
         yield from self.update_on(samples, self._demonstrator.max_length or self.longest)
+
+    def rows_taken(self) -> int:
+        return self._cursor
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
         return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))} if self._held_out else {}
@@ -82,6 +86,12 @@ class Supervised(NextToken):
         table, key = self.context.table(split, self._demonstrator), f"data.{split}"
         limit = f"data.max_length={self._demonstrator.max_length}"
         cut, empty = table.column("is_cut"), table.column("targets") == 0
+        if cut.any() and not self.context.config.data.max_length:
+            raise ConfigError(
+                f"{cut.sum():,} of {len(table):,} rows of {key} exceed the model's context of "
+                f"{self._demonstrator.max_length} tokens. The first is {table.origin(cut.argmax())}. "
+                f"Shorten them, or set {limit} to cut them: a row that is cut does not teach the model to stop."
+            )
         if empty.all():
             fix = f"Raise {limit}." if cut.any() else "Each needs an assistant's turn, or some text."
             raise ConfigError(f"No row of {key} has a token to train on. {fix}")

@@ -6,7 +6,7 @@ import os
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,41 +14,67 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainers.config import checkpoint_record, run_folder
+from trainers.config.checkpoint_record import Damaged
 from trainers.engines.base import StateItem
 
 SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill, which takes the place of `folder` if the block succeeds."""
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+def creating(folder: Path) -> Iterator[Path]:
+    """Give an empty folder to fill, which becomes `folder` if the block succeeds. It never replaces any content."""
+    partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in (*partial.rglob("*"), partial):
-            _flush(path)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
+        settle(partial)
+        if folder.is_symlink() and not any(folder.glob("*")):
+            folder.unlink()
         partial.rename(folder)
         _flush(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
 
 
-def remove(folder: Path) -> None:
-    """So that no half of it is ever found under its name."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")), ignore_errors=True)
+def settle(folder: Path) -> None:
+    """Flush a new folder, and give its tensors the mode of any new file. safetensors makes them private."""
+    file_mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*.safetensors"):
+        if path.is_symlink() or path.stat().st_nlink > 1:
+            continue  # It is the user's own base model.
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            path.chmod(file_mode)
+    for path in (*folder.rglob("*"), folder):
+        _flush(path)
 
 
-def checksums(folder: Path) -> dict[str, int]:
-    """Of the tensors' files, by their paths within the folder."""
-    paths = sorted(folder.rglob("*.safetensors"))
+def remove(checkpoint: Path, run: Path) -> None:
+    """Delete the files that were written to a checkpoint, and set any others aside."""
+    try:
+        written = {checkpoint / name for name in ("state.json", *checkpoint_record.read(checkpoint)["files"])}
+    except Damaged:
+        written = set()
+    if checkpoint.is_symlink():  # The user has moved it elsewhere.
+        checkpoint.unlink()
+        return
+    others = [path for path in checkpoint.rglob("*") if path not in written and (path.is_symlink() or path.is_file())]
+    run_folder.set_aside(run, checkpoint.name, others)
+    # No half of it may ever be found under its name.
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")), ignore_errors=True)
+
+
+def verify(checkpoint: Path, checksums: Mapping[str, int]) -> None:
+    """Raise Damaged unless the files have these checksums, which are keyed by their paths within the checkpoint."""
+    for name in checksums:
+        if not (checkpoint / name).is_file():
+            raise Damaged(f"{name} is missing")
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip((str(path.relative_to(folder)) for path in paths), pool.map(_crc, paths), strict=True))
+        found = pool.map(_crc, [checkpoint / name for name in checksums])
+        for (name, wanted), crc in zip(checksums.items(), found, strict=True):
+            if crc != wanted:
+                raise Damaged(f"{name} has changed")
 
 
 def _crc(path: Path) -> int:
@@ -72,7 +98,7 @@ def _flush(path: Path) -> None:
 
 
 def write_tensors(folder: Path, items: Iterable[StateItem]) -> dict[str, int]:
-    """Files named KIND-N.safetensors, keyed by parameter name. Returns their `checksums` in the folder's parent."""
+    """Files named KIND-N.safetensors, keyed by parameter name. Returns their checksums, by ROLE/FILE."""
     sums = {}
     folder.mkdir()
     pending: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -99,7 +125,7 @@ class TensorReader:
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, dict[str, Path]] = defaultdict(dict)
-        for path in sorted(folder.glob("*.safetensors")):
+        for path in sorted(folder.glob("*-[0-9]*.safetensors")):
             for name in safe_open(path, "pt").keys():  # noqa: SIM118
                 self._files[name][path.stem.rpartition("-")[0]] = path
 

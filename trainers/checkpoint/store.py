@@ -1,20 +1,21 @@
 """A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
 
 import functools
-import json
 import logging
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trainers.checkpoint.files import TensorReader, checksums, remove, replacing, write_tensors
-from trainers.config import identity
+from trainers.checkpoint.files import TensorReader, creating, remove, verify, write_tensors
+from trainers.config import changes, checkpoint_record, identity, run_folder
+from trainers.config.checkpoint_record import Damaged, Record
 from trainers.config.errors import ConfigError, RunError, brief
 from trainers.config.run_files import checkpoint_dir, saved_steps
 from trainers.config.schema import Config
@@ -23,7 +24,24 @@ from trainers.ranks.peers import Peers
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+
+@dataclass
+class RunState:
+    """Where a run stands between two steps. A checkpoint's record has these fields."""
+
+    step: int = 0
+    algorithm: dict[str, Any] = field(default_factory=dict)  # what its `state` gave
+    unreported: dict[str, float] | None = field(default_factory=dict)  # the step's metrics, until it is evaluated
+    # The last step whose gradient was finite and not zero. It shows that the weights before it were sound.
+    last_gradient_step: int = 0
+    measure_changes: list[int] = field(default_factory=list)  # the steps after which scores measure something else
+
+    @property
+    def reported_step(self) -> int | None:
+        """The last step whose metrics are out, or None at the start of a run."""
+        if not self.step:
+            return None
+        return self.step if self.unreported is None else self.step - 1
 
 
 class Checkpoints:
@@ -33,49 +51,52 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, config: Config, peers: Peers) -> None:
-        self._run, self._folder, self._config, self._peers = folder, folder / "checkpoints", config, peers
+        self._run, self._config, self._peers = folder, config, peers
         self._damaged: list[Path] = []
-        self._identity: dict[str, Any] = {}
+        self._identity: Record = {}
         self._sources: dict[str, Any] = {}
+        self.model: dict[str, Any] = {}  # what the language model needs to be built the same again
         with peers.busy():
-            self._record = peers.ask_first(self._newest)
-        self.step: int | None = self._record.get("step")  # of the newest
-        self.unreported: dict[str, float] | None = self._record.get("unreported")  # that step's metrics, if any
+            self.record: Record = peers.ask_first(self._newest)  # of the one that the run resumes, if any
+        self.changed_keys: list[str] = peers.ask_first(self._changed_keys)  # since that was saved
+        self.step: int | None = self.record.get("step")  # of the newest
+        self.files: dict[str, int] = self.record.get("files", {})  # their checksums, on the first rank
         self._saved_at = time.monotonic()
-
-    @property
-    def reported_step(self) -> int | None:
-        """The last one whose metrics were out when the newest was saved."""
-        return self.step and self.step - (self.unreported is not None)
 
     def confirm(self, sources: dict[str, Any]) -> None:
         """`sources` tell the model and the data by what they hold, where they come from the hub."""
-        self._sources, was = sources, self._record.get("sources", {})
-        if changes := [
-            f"{key} was {was[key]}, and is {now}" for key, now in sources.items() if was.get(key, now) != now
-        ]:
-            raise identity.different_run(self._run, changes)
+        self._sources, was = sources, self.record.get("sources", {})
+        differing = [key for key, now in sources.items() if was.get(key, now) != now]
+        if differing:
+            found = [f"its {key.replace('_', ' ')}: {was[key]} before, and {sources[key]} now" for key in differing]
+            raise identity.different_run(self._run, found)
 
-    def restore(self, engine: Engine) -> dict[str, Any] | None:
-        """Load the newest into the engine, if there is one, and return the algorithm's state."""
+    def resumed_state(self) -> RunState:
+        if not self.record:
+            return RunState()
+        state = RunState(**{one.name: self.record[one.name] for one in fields(RunState)})
+        if any(changes.is_among(key, changes.MEASURE) for key in self.changed_keys):
+            state.measure_changes = [*state.measure_changes, state.reported_step or 0]
+        return state
+
+    def restore(self, engine: Engine) -> None:
+        """Load the newest into the engine, if there is one."""
         if self.step is None:
-            return None
+            return
         path = self._path(self.step)
-        if (layout := self._record.get("layout")) and layout != engine.layout:
+        if (layout := self.record["layout"]) and layout != engine.layout:
             raise ConfigError(
                 f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
                 "Resume with the engine and ranks that it had."
             )
         self._peers.wait()
-        is_shared = all(self._peers.gather(_record_in(path) == self._record))
-        for role in (role for role in engine.roles if role in self._record.get("roles", _trained(engine))):
+        is_shared = all(self._peers.gather(self._can_see(path)))
+        for role in (role for role in engine.roles if role in self.record["roles"]):
             read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
             engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
         for damaged in self._damaged:  # or it would count as the newest, and outlive the good ones
-            shutil.rmtree(aside := damaged.with_name(f"damaged-{damaged.name}"), ignore_errors=True)
-            damaged.rename(aside)
+            _rename(damaged, "damaged")
         self._saved_at = time.monotonic()
-        return self._record["algorithm"]
 
     def is_due(self, step: int) -> bool:
         settings = self._config.checkpoint
@@ -84,91 +105,103 @@ class Checkpoints:
         minutes = settings.every_minutes
         return bool(minutes and self._peers.gather(time.monotonic() - self._saved_at > 60 * minutes)[0])
 
-    def save(self, step: int, engine: Engine, algorithm: dict[str, Any], unreported: dict[str, float] | None) -> None:
-        if step == self.step:
+    def save(self, state: RunState, engine: Engine) -> None:
+        if state.step == self.step:
             return
-        start = time.monotonic()
         if self._peers.is_first:
-            record = {"format_version": FORMAT_VERSION, "step": step, "algorithm": algorithm, "unreported": unreported}
-            record |= {"roles": list(engine.roles), "layout": engine.layout, "sources": self._sources, **self._identity}
             with self._peers.busy():
-                self._write(self._path(step), engine, record)
+                self._write(state, engine)
+                self.prune(sound_before=state.last_gradient_step)
         else:
             for role in engine.roles:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
         self._peers.wait()
-        self.step, self._saved_at = step, time.monotonic()
-        grace = self._config.launcher.grace_seconds
-        if grace and self._saved_at - start > grace:
-            log.warning(
-                f"A save takes longer than launcher.grace_seconds={grace:g}, so a signal would not save. Raise it."
-            )
+        self.step, self._saved_at = state.step, time.monotonic()
 
-    def _write(self, path: Path, engine: Engine, record: dict[str, Any]) -> None:
-        for stale in self._folder.glob(".step-*"):  # from saves that were cut short
+    def prune(self, sound_before: int) -> None:
+        """Delete those beyond `checkpoint.keep`, but never the newest whose weights are known to be sound."""
+        if not self._peers.is_first:
+            return
+        saved = saved_steps(self._run)
+        sound = [step for step in saved if step < sound_before]
+        for step in saved[: -self._config.checkpoint.keep]:
+            if step not in sound[-1:]:
+                remove(self._path(step), self._run)
+
+    def set_aside_unsound(self, sound_before: int) -> int | None:
+        """Keep a resume from taking weights that may have diverged. Returns the step that it will take, if any."""
+
+        def on_first_rank() -> int | None:
+            for step in saved_steps(self._run):
+                if step >= sound_before:
+                    _rename(self._path(step), "diverged")
+            return max(saved_steps(self._run), default=None)
+
+        return self._peers.ask_first(on_first_rank)
+
+    def _write(self, state: RunState, engine: Engine) -> None:
+        path = self._path(state.step)
+        for stale in (*path.parent.glob(".step-*.partial"), *path.parent.glob(".step-*.old")):  # from a kill
             shutil.rmtree(stale, ignore_errors=True)
+        record = asdict(state) | self._identity
+        record |= {"roles": list(engine.roles), "layout": engine.layout, "sources": self._sources, "model": self.model}
         try:
-            with replacing(path) as folder:
-                sums: dict[str, int] = {}
+            with creating(path) as folder:
+                files: dict[str, int] = {}
                 for role in engine.roles:
-                    sums |= write_tensors(folder / role, engine.state(role))
-                (folder / "state.json").write_text(json.dumps(record | {"files": sums}, indent=2))
+                    files |= write_tensors(folder / role, engine.state(role))
+                checkpoint_record.write(folder, record | {"files": files})
         except (OSError, SafetensorError) as error:
             kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
             raise RunError(
                 f"Cannot write the checkpoint {path} ({brief(error)}). {kept} Make room, and run the command again."
             ) from error
-        for old in saved_steps(self._run)[: -self._config.checkpoint.keep]:
-            remove(self._path(old))
+        self.files = files
 
     def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
         return self._peers.tensors_of(0, read(name), engine.device.place)
 
-    def _newest(self) -> dict[str, Any]:
-        """The record of the newest that is whole. With none at all, it is empty."""
+    def _can_see(self, path: Path) -> bool:
+        try:
+            return checkpoint_record.read(path)["files"] == self.record["files"]
+        except Damaged:
+            return False
+
+    def _newest(self) -> Record:
+        """Return the record of the newest that is whole. With none at all, it is empty."""
         self._identity = identity.of(self._config)
         notices: list[str] = []
-        for path in map(self._path, reversed(saved_steps(self._run))):
-            record = _record_in(path)
-            if record and record["format_version"] > FORMAT_VERSION:
-                raise ConfigError(
-                    f"{path} has format {record['format_version']}, from a newer hydra-trainers. Upgrade."
-                )
-            if record and (changes := list(identity.differences(record, self._identity))):
-                raise identity.different_run(self._run, changes)
-            if not (fault := next(_faults(path, record), None)):
-                for notice in notices:
-                    log.warning(f"{notice}, so the run goes on from {path.name}.")
-                return record or {}
-            notices.append(f"{path} is damaged ({fault})")
-            self._damaged.append(path)
+        for step in reversed(saved_steps(self._run)):
+            try:
+                record = self._checked(step)
+            except Damaged as damage:
+                notices.append(f"{self._path(step)} is damaged ({damage})")
+                self._damaged.append(self._path(step))
+                continue
+            for notice in notices:
+                log.warning(f"{notice}, so the run goes on from step-{step}.")
+            return record
         if notices:
-            raise ConfigError(f"{notices[0]}, and no whole one is older. To start anew, choose another output_dir.")
+            raise ConfigError(
+                f"{'; '.join(notices)}, and no whole one is older. To start anew, choose another output_dir."
+            )
         return {}
+
+    def _checked(self, step: int) -> Record:
+        record = checkpoint_record.read(self._path(step))
+        if record["step"] != step:
+            raise Damaged(f"state.json is of step {record['step']}")
+        if found := list(identity.differences(record, self._identity)):
+            raise identity.different_run(self._run, found)
+        verify(self._path(step), record["files"])
+        return record
+
+    def _changed_keys(self) -> list[str]:
+        return identity.changed_keys(self.record, self._identity) if self.record else []
 
     def _path(self, step: int) -> Path:
         return checkpoint_dir(self._run, step)
 
 
-def _record_in(path: Path) -> dict[str, Any] | None:
-    try:
-        record = json.loads((path / "state.json").read_bytes())
-    except (OSError, ValueError):
-        return None
-    if not isinstance(record, dict) or not isinstance(version := record.get("format_version"), int):
-        return None
-    return record if version > FORMAT_VERSION or {"step", "algorithm", "run"} <= record.keys() else None
-
-
-def _faults(path: Path, record: dict[str, Any] | None) -> Iterator[str]:
-    if record is None:
-        yield "state.json cannot be read"
-        return
-    found = checksums(path)
-    for name, crc in record.get("files", {}).items():
-        if found.get(name) != crc:
-            yield f"{name} {'has changed' if name in found else 'is missing'}"
-
-
-def _trained(engine: Engine) -> list[str]:
-    return [name for name, role in engine.roles.items() if role.trainable]
+def _rename(checkpoint: Path, label: str) -> None:
+    checkpoint.rename(run_folder.unused(checkpoint.with_name(f"{label}-{checkpoint.name}")))

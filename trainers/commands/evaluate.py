@@ -1,6 +1,6 @@
 """`evaluate`: a run's own data and scoring, with no training."""
 
-import json
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.checkpoint.files import TensorReader
+from trainers.checkpoint.export import read_note
+from trainers.checkpoint.files import TensorReader, verify
 from trainers.commands.build import build_engine, open_algorithm
-from trainers.config import identity
+from trainers.config import changes, checkpoint_record, identity, run_folder
+from trainers.config.checkpoint_record import Damaged, Record
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
@@ -18,17 +20,31 @@ from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
 from trainers.ranks.peers import Peers
 from trainers.reporting.console import show_example, show_plan
-from trainers.reporting.records import Records, write_config
+from trainers.reporting.records import Records, restrict_rows, write_config
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
-    saved = _open_checkpoint(config) if config.eval.checkpoint else None
-    context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp))
+    peers.ask_first(lambda: run_folder.require_own(config.folder))
+    if config.eval.checkpoint:
+        path = Path(config.eval.checkpoint).expanduser()
+        with peers.busy():
+            record = peers.ask_first(functools.partial(_checked_record, path, config))
+        if not (path / ACTOR).is_dir():
+            raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
+        saved, trained_with, model = TensorReader(path / ACTOR), record["settings"], record["model"]
+    else:
+        exported = Path(config.model.lora.init or config.model.path).expanduser()
+        saved, trained_with, model = None, peers.ask_first(lambda: read_note(exported)).get("formatting", {}), None
+    adopted = _adopt_formatting(config, trained_with)
+    context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp), resumed_model=model)
     with open_algorithm(context) as algorithm:
         peers.meet(config.hw.backend, device)
         build = algorithm.roles()[ACTOR].build
         with peers.busy():
             engine = build_engine(context, {ACTOR: Role(lambda: _frozen(build(), saved), trainable=False)})
+        if peers.is_first:
+            run_folder.set_aside_results(config.folder)
+            restrict_rows(config)
         if not (metrics := algorithm.evaluate(engine)):
             raise ConfigError(
                 "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
@@ -37,25 +53,44 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             records = Records(config.folder, None, device)
             records.step(0, metrics, None)
             records.close("finished")
-            write_config(config, is_resumed=False)
+            write_config(config)
             if algorithm.example:
                 show_example("The first response", algorithm.example)
             plan = algorithm.plan()
             facts = {"model": plan.get("model"), "checkpoint": config.eval.checkpoint, "data": plan.get("data")}
+            facts["as trained"] = ", ".join(adopted)
             scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
             show_plan({k: text for k, text in facts.items() if text} | scores | {"folder": str(config.folder), **notes})
 
 
-def _open_checkpoint(config: Config) -> TensorReader:
-    path = Path(str(config.eval.checkpoint)).expanduser()
+def _checked_record(path: Path, config: Config) -> Record:
+    if not (path / "state.json").is_file():
+        raise ConfigError(f"eval.checkpoint={path} is no checkpoint. Give a run's checkpoints/step-N.")
     try:
-        was = json.loads((path / "state.json").read_bytes())["run"]
-    except (OSError, ValueError, KeyError):
-        raise ConfigError(f"eval.checkpoint={path} is no checkpoint. Give a run's checkpoints/step-N.") from None
-    now = identity.values(config)
-    if odd := [f"{key}={value}" for key, value in was.items() if key.startswith("model.") and value != now[key]]:
-        raise ConfigError(f"eval.checkpoint={path} was trained with {', '.join(odd)}. Add that.")
-    return TensorReader(path / ACTOR)
+        record = checkpoint_record.read(path)
+        model_keys = {key: value for key, value in record["run"].items() if key.startswith("model.")}
+        if found := list(identity.differences(record | {"run": model_keys}, identity.of(config))):
+            raise ConfigError(f"eval.checkpoint={path} is of another model: {'; '.join(found)}. Give the run's keys.")
+        verify(path, {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")})
+    except Damaged as damage:
+        raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
+    return record
+
+
+def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
+    """Give the run's values to the keys that format rows, unless they are set. Returns the keys that changed."""
+    now, defaults = changes.settings(config), changes.settings(Config())
+    keys = list(changes.FORMATTING)
+    if trained_with.get("algo.kind") == config.algo.kind == "pretrain":
+        keys.append("data.max_length")  # The loss depends on the length of the windows.
+    adopted = []
+    for key, value in trained_with.items():
+        if changes.is_among(key, keys) and now.get(key) == defaults.get(key) != value:
+            *blocks, name = key.split(".")[1:]
+            node = functools.reduce(lambda outer, block: outer.setdefault(block, {}), blocks, vars(config.data))
+            node[name] = value
+            adopted.append(key)
+    return adopted
 
 
 def _frozen(model: Any, saved: TensorReader | None) -> Model:

@@ -1,8 +1,8 @@
 """`train`: builds a run's parts, cheapest checks first, and hands them to the loop."""
 
 import contextlib
+import json
 import logging
-import math
 import signal
 from collections.abc import Iterator, Mapping
 
@@ -11,19 +11,22 @@ import torch
 from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
+from trainers.checkpoint.export import Export
 from trainers.checkpoint.store import Checkpoints
 from trainers.commands.build import advising, build_engine, open_algorithm
-from trainers.config import fit, memory
+from trainers.config import changes, fit, memory, run_folder
 from trainers.config.errors import ConfigError
 from trainers.config.layout import check_mesh, describe
-from trainers.config.schema import Config, TrainConfig
+from trainers.config.run_files import write_whole
+from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import Engine
+from trainers.engines.schedule import learning_rate
 from trainers.loop import Loop
 from trainers.ranks.peers import Peers, Stop
 from trainers.ranks.roster import Roster
 from trainers.reporting.console import show_plan
-from trainers.reporting.records import write_config
+from trainers.reporting.records import keep_steps_taken_again, restrict_rows, show_changes, write_config
 from trainers.reporting.sinks import open_sinks, require_loggers
 
 log = logging.getLogger(__name__)
@@ -33,41 +36,69 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     torch.manual_seed(config.seed)
     require_loggers(config)
     check_mesh(config.engine, peers.size, None)
+    peers.ask_first(lambda: run_folder.require_own(config.folder))
     checkpoints = Checkpoints(config.folder, config, peers)
-    context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp))
+    export, state = Export(config, checkpoints, peers), checkpoints.resumed_state()
+    data_parallel = peers.data_parallel(config.engine.tp, config.engine.pp)
+    context = Context(config, device, data_parallel, resumed_model=checkpoints.record.get("model"))
     with open_algorithm(context) as algorithm:
+        checkpoints.model = context.model_record()
         checkpoints.confirm(algorithm.sources())
         peers.meet(config.hw.backend, device)
-        steps, resumed = _length(config.train, algorithm.rows), checkpoints.step
-        if resumed and resumed > steps:
-            raise ConfigError(f"{config.folder} is at step {resumed}, past this run's {steps}. Raise train.steps.")
+        if state.step:
+            algorithm.load_state(state.algorithm)
+        steps = algorithm.last_step(state.step)
+        if state.step >= steps:
+            _require_same_run(config, algorithm, checkpoints, steps)
         estimate = _settle_engine(context, algorithm)
         with peers.busy():
             engine = build_engine(context, algorithm.roles())
-            if (state := checkpoints.restore(engine)) is not None:
-                algorithm.load_state(state)
+            checkpoints.restore(engine)
         peers.wait()  # no rank has found a mistake, so the folder may change
         if peers.is_first:
-            if resumed == steps:
-                log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
-            else:
-                write_config(config, is_resumed=resumed is not None)
-            show_plan({**_plan(context, algorithm, engine, steps, resumed), **estimate, **notes})
+            _begin_folder(config, checkpoints, steps)
+            show_plan({**_plan(context, algorithm, engine, steps, state.step), **estimate, **notes})
         with (
             contextlib.suppress(Stop),
             _saving_on_signals(peers.roster),
-            open_sinks(config, device, peers, steps, checkpoints.reported_step) as sinks,
+            open_sinks(config, device, peers, steps, state.reported_step, state.measure_changes) as sinks,
             advising(config),
         ):
-            Loop(context, algorithm, engine, checkpoints, sinks, steps).run()
+            Loop(context, algorithm, engine, checkpoints, export, sinks, steps, state).run()
 
 
-def _length(settings: TrainConfig, rows: int | None) -> int:
-    if settings.steps:
-        return settings.steps
-    if rows is None:
-        raise ConfigError("The dataset has no length, so it has no epochs to count. Set train.steps.")
-    return math.ceil(round((settings.epochs or 1) * rows / settings.batch_size, 6))
+def _require_same_run(config: Config, algorithm: Algorithm, checkpoints: Checkpoints, steps: int) -> None:
+    """With no step to take, a new value would have no effect, and yet the folder would seem to be its result."""
+    step, changed = checkpoints.step or 0, checkpoints.changed_keys
+    end = algorithm.rows_in_run()
+    has_fewer_epochs = end and (algorithm.rows_taken() or 0) > end and set(changed) & set(changes.LENGTH)
+    if step > steps or has_fewer_epochs:
+        key = "train.steps" if config.train.steps else "train.epochs"
+        raise ConfigError(f"{config.folder} is at step {step}, past the end of this run. Raise {key}.")
+    unused = [key for key in changed if not changes.is_among(key, [*changes.LENGTH, "checkpoint", "model.lora.merge"])]
+    if unused:
+        shown = changes.describe(unused, checkpoints.record["settings"], changes.settings(config))
+        raise ConfigError(
+            f"{config.folder} has taken its {step} steps, so these changes would have no effect: {shown}. Raise "
+            "train.steps or train.epochs to go on with them, choose another output_dir, or use `evaluate` to score it."
+        )
+
+
+def _begin_folder(config: Config, checkpoints: Checkpoints, steps: int) -> None:
+    folder, step = config.folder, checkpoints.step
+    if step is None:
+        run_folder.set_aside_results(folder)
+    else:
+        keep_steps_taken_again(folder, step)
+    restrict_rows(config)
+    if step == steps:
+        log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
+        if run_folder.stored_config(folder):
+            return
+    show_changes(config, checkpoints.changed_keys)
+    write_config(config)
+    if commits := checkpoints.model.get("commits"):
+        write_whole(folder / "commits.json", json.dumps(commits, indent=2) + "\n")
 
 
 def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
@@ -84,16 +115,22 @@ def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
     return lines
 
 
-def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, resumed: int | None) -> dict[str, str]:
+def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, done: int) -> dict[str, str]:
     config, optim = context.config, context.config.optim
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
+    rate = f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}"
+    next_rate = learning_rate(optim, done + 1, steps) if 0 < done < steps else optim.lr
+    if next_rate != optim.lr:
+        rate = f"{next_rate:.3g} at step {done + 1}, on the schedule of {rate}"
+    may_end_early = config.algo.dynamic_sampling and not config.train.steps
+    length = f"up to {steps}, until the data ends" if may_end_early else str(steps)
     return {
         "algorithm": config.algo.name,
         "devices": f"{context.peers.world.size} x {context.device.name}, {describe(config.engine)}, {engine.precision}",
         "kernels": kernels.describe(context.device.place),
         **algorithm.plan(),
-        "learning rate": f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}",
-        "steps": f"{steps}" if resumed is None else f"{steps}, resuming after step {resumed}",
+        "learning rate": rate,
+        "steps": f"{length}, resuming after step {done}" if done else length,
         "folder": str(config.folder),
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.compose import flatten, parts_of
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN, unknown_secret
+from trainers.config.hidden import is_marked, unknown_secret
 from trainers.config.layout import check_pairings
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
@@ -185,7 +185,7 @@ def check_secrets(config: Config) -> None:
     for key, value in flatten(dataclasses.asdict(config)):
         block, _, name = key.rpartition(".")
         is_exported = block in ("hw.env", "hw.network_env") and name in os.environ
-        if HIDDEN in (value if isinstance(value, list) else [value]) and not is_exported:
+        if is_marked(value) and not is_exported:
             raise unknown_secret(key)
 
 

@@ -22,6 +22,10 @@ def rank_log(folder: Path, rank: int) -> Path:
     return logs_dir(folder) / f"rank-{rank}.log"
 
 
+def command_log(folder: Path) -> Path:
+    return logs_dir(folder) / "commands.log"
+
+
 def write_whole(path: Path, text: str) -> None:
     """So that no reader finds a half of it, even if the writer is killed."""
     partial = path.with_name(f".{path.name}.partial")

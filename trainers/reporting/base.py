@@ -19,6 +19,9 @@ class Sink:
     def progress(self, what: str, done: int, total: int) -> None:
         """Within a step or an evaluation. It may come for every token."""
 
+    def length(self, steps: int) -> None:
+        """The run's length. It shrinks where dynamic sampling uses up the epochs."""
+
     def samples(self, step: int, examples: Sequence[Example]) -> None:
         """A few of the step's responses, if it has any. They come before its metrics."""
 

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from trainers.config.hidden import scrub
 from trainers.reporting.base import Example, Metrics, Sink
+from trainers.reporting.history import as_text
 
 # Each metric's label and format, for those that the algorithm has.
 KEY_METRICS = {
@@ -48,7 +50,7 @@ class Notices(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := printable(record.getMessage())) not in self._shown:
+        if (message := printable(scrub(record.getMessage()))) not in self._shown:
             self._shown.add(message)
             is_warning = record.levelno >= logging.WARNING
             console.print(f"warning: {message}" if is_warning else message, style="yellow" if is_warning else "dim")
@@ -57,12 +59,13 @@ class Notices(logging.Handler):
 def show_plan(plan: Mapping[str, str]) -> None:
     width = max(map(len, plan))
     for label, text in plan.items():
-        console.print(Text.assemble((f"{label:<{width}}  ", "bold"), printable(text)))
+        console.print(Text.assemble((f"{label:<{width}}  ", "bold"), printable(scrub(text))))
     console.print()
 
 
 class Display(Sink):
-    def __init__(self, folder: Path, steps: int, history: Sequence[Metrics]) -> None:
+    def __init__(self, folder: Path, steps: int, history: Sequence[Metrics], done: int = 0) -> None:
+        """`history` has the rows of earlier starts that this one's scores can be compared with."""
         self._folder, self._steps = folder, steps
         self._evaluations = list(filter(None, map(_evaluation, history)))
         self._example: Example | None = None
@@ -75,11 +78,9 @@ class Display(Sink):
             TextColumn("{task.description}", markup=False),
         )
         self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stderr=False)
-        done = int(history[-1]["step"]) if history else 0
         self._task = self._bar.add_task("", total=steps, completed=done, count=f"{done}/{steps}")
         self._part = self._bar.add_task("", visible=False, count="")
         self._last_line = self._start
-        self._has_updated = any(row.get("updates") for row in history)
         if console.is_interactive:
             self._bar.start()
 
@@ -90,14 +91,20 @@ class Display(Sink):
             self._last_line = time.monotonic()
             console.print(f"... {what}" + f", {done} of {total} prompts done" * bool(total))
 
+    def length(self, steps: int) -> None:
+        self._steps = steps
+        self._bar.update(self._task, total=steps)
+
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
         self._bar.update(self._part, visible=False)
-        self._last_line, self._has_updated = time.monotonic(), self._has_updated or bool(metrics.get("updates"))
+        self._last_line = time.monotonic()
         if step:
             self._seconds.append(metrics["timing/all"])
             recent = self._seconds[-20:]
             left = _duration((self._steps - step) * sum(recent) / len(recent))
             line = f"{left} left  {_format(metrics, KEY_METRICS)}"
+            if "loss" not in metrics:
+                line += "  no update"
             self._bar.update(self._task, completed=step, count=f"{step}/{self._steps}", description=line)
             if not console.is_interactive:
                 console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
@@ -121,15 +128,12 @@ class Display(Sink):
             first, last = self._evaluations[0], self._evaluations[-1]
             for key, (label, form) in EVAL_METRICS.items():
                 if key in first and key in last:
-                    console.print(f"Held-out {label}: {first[key]:{form}} -> {last[key]:{form}}", style="bold")
+                    before, after = as_text(first[key], form), as_text(last[key], form)
+                    console.print(f"Held-out {label}: {before} -> {after}", style="bold")
         elapsed = _duration(time.monotonic() - self._start)
         final = self._folder / "final"
         merged = ", and merged with its base in merged/ there" * (final / "merged").exists()
         console.print(f"Finished in {elapsed}. The model is in {printable(str(final))}{merged}")
-        if not self._has_updated:
-            console.print(
-                "warning: No step has made an update, so it is the model that the run began with.", style="yellow"
-            )
 
 
 def _evaluation(metrics: Metrics) -> Metrics:
@@ -149,7 +153,7 @@ def show_example(title: str, example: Example) -> None:
 
 
 def _format(metrics: Metrics, shown: Mapping[str, tuple[str, str]]) -> str:
-    return "  ".join(f"{label} {metrics[key]:{form}}" for key, (label, form) in shown.items() if key in metrics)
+    return "  ".join(f"{label} {as_text(metrics[key], form)}" for key, (label, form) in shown.items() if key in metrics)
 
 
 def _duration(seconds: float) -> str:

@@ -4,35 +4,37 @@ import importlib.metadata
 import json
 import logging
 import math
+import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trainers import kernels
-from trainers.config.compose import to_dict
+from trainers.config import changes, inputs, run_folder
+from trainers.config.blend import weighted_names
+from trainers.config.compose import flatten, to_dict
+from trainers.config.hidden import is_marked, restrict
 from trainers.config.run_files import write_whole
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.reporting.base import Example, Metrics, Sink
+from trainers.reporting.history import read_history
 
 log = logging.getLogger(__name__)
 
+_BUILT_IN = ("trainers.", "launchers.")
+
 
 class Records(Sink):
-    def __init__(self, folder: Path, resumed: int | None, device: Device) -> None:
-        """Drops what an earlier attempt logged after the checkpoint of step `resumed`."""
-        self._device = device
+    def __init__(self, folder: Path, resumed: int | None, device: Device, measure_changes: Sequence[int] = ()) -> None:
+        """The metrics go on after step `resumed`. After each step of `measure_changes`, scores mean something else."""
+        self._device, self._measure_changes = device, list(measure_changes)
         self._folder, self._path = folder, folder / "metrics.jsonl"
-        self.history: list[Metrics] = []
-        if resumed is not None and self._path.exists():
-            whole_lines = self._path.read_text().split("\n")[:-1]
-            rows = [row for row in map(_parse, whole_lines) if row]
-            self.history = [row for row in rows if row["step"] <= resumed]
-            if rows and rows[-1]["step"] > resumed:
-                log.info(f"The last start reached step {rows[-1]['step']}. Those after step {resumed} are taken again.")
+        self.history = [] if resumed is None else [row for row in read_history(folder) if row["step"] <= resumed]
         write_whole(self._path, "".join(map(_line, self.history)))
         self._summarize("running")
 
@@ -51,39 +53,71 @@ class Records(Sink):
             "status": status,
             "steps": last.pop("step", 0),
             "metrics": _finite(last),
-            "start": _finite(first) if first.pop("step", None) == 0 else {},
+            "start": _finite(first) if first.pop("step", None) == 0 and not self._measure_changes else {},
+            "measure_changes": self._measure_changes,
             "kernels": kernels.form_name(self._device.place),
             "versions": {"python": platform.python_version(), **versions},
         }
         write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
-def write_config(config: Config, is_resumed: bool) -> None:
-    now, path = to_dict(config), config.folder / "config.yaml"
-    if is_resumed and path.exists() and (changes := list(_changes(yaml.safe_load(path.read_text()), now))):
-        log.info(f"Changed since the last start: {', '.join(changes)}.")
-    path.write_text(yaml.safe_dump(now, sort_keys=False))
+def write_config(config: Config) -> None:
+    """Write config.yaml. One that says something else is kept."""
+    path, text = config.folder / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False)
+    if path.exists() and path.read_bytes() != text.encode():
+        run_folder.set_aside(config.folder, "config", [path])
+    write_whole(path, text)
 
 
-def _changes(was: Any, now: Any, key: str = "") -> Iterator[str]:
-    if isinstance(was, dict) and isinstance(now, dict):
-        for name in (name for name in now if name in was):
-            yield from _changes(was[name], now[name], f"{key}.{name}".lstrip("."))
-    elif was != now and not key.endswith("._target_"):  # the part's name says the same
-        yield key if len(values := f"{was} -> {now}") > 60 else f"{key} {values}"
+def show_changes(config: Config, since_checkpoint: Sequence[str]) -> None:
+    """Tell how a resume differs from the last start. Only `since_checkpoint` knows of files that were edited."""
+    was, now = dict(flatten(run_folder.stored_config(config.folder))), dict(flatten(to_dict(config)))
+    if not was:
+        return
+    # A key that a later release has added is no change, and the name of a built-in part says what its class does.
+    keys = [
+        key
+        for key in now
+        if changes.differ(was.get(key, now[key]), now[key]) and not str(now[key]).startswith(_BUILT_IN)
+    ]
+    keys += [key for key in since_checkpoint if key not in keys]
+    if keys:
+        log.info(f"Changed since the last start: {changes.describe(keys, was, now)}.")
+    variables = [key for key in was if key not in now and is_marked(was[key]) and key.startswith("hw.")]
+    if missing := [key for key in variables if key.rpartition(".")[2] not in os.environ]:
+        log.warning(f"The last start had a hidden value for {', '.join(missing)}. If it is needed, type it again.")
+
+
+def keep_steps_taken_again(folder: Path, resumed: int) -> None:
+    """Set aside what the last start recorded after the checkpoint of step `resumed`."""
+    reached = max((int(row["step"]) for row in read_history(folder)), default=0)
+    if reached <= resumed:
+        return
+    dumps = [folder / "rollouts" / f"step-{step}.jsonl" for step in range(resumed + 1, reached + 1)]
+    place = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
+    place.mkdir(parents=True, exist_ok=True)
+    if (place / "rollouts").exists():
+        restrict(place / "rollouts", [folder / "rollouts"])
+    shutil.copy(folder / "metrics.jsonl", place)
+    log.info(f"The last start reached step {reached}. Those after step {resumed} are taken again.")
+
+
+def restrict_rows(config: Config) -> None:
+    """Make the folders that quote rows no more readable than the data's files. The report follows logs/."""
+    data = config.data
+    names = [name for split in ("train", "eval") for _, name in weighted_names(data, split)]
+    sources = [file for name in names for file in inputs.files_of(name)] if data.source == "file" else []
+    has_tables = config.logger.wandb and config.wandb.samples_every
+    for name, quotes_rows in {"logs": True, "rollouts": config.rollout.dump, "wandb": has_tables}.items():
+        if quotes_rows:
+            (config.folder / name).mkdir(exist_ok=True)
+            restrict(config.folder / name, sources)
 
 
 def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
     (folder / "rollouts").mkdir(exist_ok=True)
     with (folder / "rollouts" / f"step-{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(map(_line, records))
-
-
-def _parse(line: str) -> Metrics | None:
-    try:
-        return json.loads(line)
-    except ValueError:  # the node went down before its disk had the line
-        return None
 
 
 def _line(record: Mapping[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainers.config.errors import CannotLearn, ConfigError
@@ -11,6 +11,7 @@ from trainers.devices import Device
 from trainers.ranks.peers import Peers, Stop
 from trainers.reporting.base import Sink
 from trainers.reporting.console import Display
+from trainers.reporting.history import comparable
 from trainers.reporting.records import Records
 from trainers.reporting.report import Report
 from trainers.reporting.wandb import Wandb
@@ -23,12 +24,14 @@ def require_loggers(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def open_sinks(config: Config, device: Device, peers: Peers, steps: int, resumed: int | None) -> Iterator[list[Sink]]:
+def open_sinks(
+    config: Config, device: Device, peers: Peers, steps: int, resumed: int | None, measure_changes: Sequence[int]
+) -> Iterator[list[Sink]]:
     """The first rank's, which are told how the block has ended. `resumed` is the last step that they are to keep."""
     sinks: list[Sink] = []
     status = "failed"
     try:
-        for sink in _sinks(config, device, steps, resumed) if peers.is_first else ():
+        for sink in _sinks(config, device, steps, resumed, measure_changes) if peers.is_first else ():
             sinks.append(sink)
         yield sinks
         status = "finished"
@@ -45,9 +48,12 @@ def open_sinks(config: Config, device: Device, peers: Peers, steps: int, resumed
                 sink.close(status)
 
 
-def _sinks(config: Config, device: Device, steps: int, resumed: int | None) -> Iterator[Sink]:
-    yield (records := Records(config.folder, resumed, device))
-    yield Display(config.folder, steps, records.history)
+def _sinks(
+    config: Config, device: Device, steps: int, resumed: int | None, measure_changes: Sequence[int]
+) -> Iterator[Sink]:
+    records = Records(config.folder, resumed, device, measure_changes)
+    yield records
+    yield Display(config.folder, steps, comparable(records.history, measure_changes), done=resumed or 0)
     yield Report(config.folder)
     if tensorboard := config.logger.tensorboard:
         from trainers.reporting.tensorboard import TensorBoard

@@ -1,0 +1,89 @@
+"""A folder only gains: whatever command is run on it, no result and no file of the user's is lost.
+
+A folder that is no run's is refused if it has anything under a name that a run writes. In a run's own folder, what
+would be replaced moves to `earlier/`. The only results that are deleted are the checkpoints beyond `checkpoint.keep`.
+"""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainers.config.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+EARLIER = "earlier"
+RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "rollouts")
+LOGGERS = ("tb", "wandb")  # These only add files, so a folder of the user's may have them.
+
+
+def require_own(folder: Path) -> None:
+    """Raise ConfigError if a run in this folder would write over what is not a run's."""
+    if _is_run(folder):
+        return
+    taken = [name for name in (*RESULTS, "checkpoints") if _has_content(folder / name)]
+    if taken:
+        raise ConfigError(
+            f"{folder} is not a run's folder, and a run would write over its {', '.join(taken)}. "
+            "Choose another output_dir, such as a new folder within it."
+        )
+
+
+def set_aside_results(folder: Path) -> None:
+    """Make room for a run that starts from its first step."""
+    if not any(_has_content(folder / name) for name in RESULTS):
+        return
+    place = set_aside(folder, "run", [folder / name for name in (*RESULTS, *LOGGERS)])
+    log.warning(f"{folder} had results, which this start does not go on from. They are now in {place}.")
+
+
+def set_aside(folder: Path, label: str, paths: Iterable[Path]) -> Path:
+    """Move those of the folder's files that exist to a new folder within `earlier/`, and return that."""
+    place = unused(folder / EARLIER / label)
+    for path in paths:
+        if _has_content(path) or (path.is_symlink() and not path.exists()):
+            target = place / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    return place
+
+
+def unused(path: Path) -> Path:
+    """Return the path, or if that is taken, the first of `PATH.2`, `PATH.3` and so on that is free."""
+    numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not (one.exists() or one.is_symlink()))
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    """Return the config of the folder's last start. It is empty if no run has left one that can be read."""
+    try:
+        config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}
+    is_ours = isinstance(config, dict) and {"algo", "hw", "launcher", "command", "output_dir"} <= config.keys()
+    return config if is_ours else {}
+
+
+def stored_summary(folder: Path) -> dict[str, Any]:
+    """Return the folder's summary. It is empty if no run has left one that can be read."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    is_ours = isinstance(summary, dict) and {"status", "steps", "metrics", "versions"} <= summary.keys()
+    return summary if is_ours else {}
+
+
+def _is_run(folder: Path) -> bool:
+    has_checkpoint = any(folder.glob("checkpoints/*step-*/actor/weight-0.safetensors"))
+    return has_checkpoint or bool(stored_summary(folder) or stored_config(folder))
+
+
+def _has_content(path: Path) -> bool:
+    """An empty folder has none, so a link to a larger disk may be made in advance."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
