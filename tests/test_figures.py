@@ -54,7 +54,15 @@ def test_a_run_that_ends_diverged_fails(more, sft, tmp_path):
     with pytest.raises(Diverged, match=r"has diverged.*Lower optim\.lr"):
         runs.here(tmp_path, *sft, "optim.lr=1e20", *more.split())
     assert runs.summary(tmp_path)["status"] == "failed" and not (tmp_path / "final").exists()
-    assert [row["step"] for row in runs.metrics(tmp_path) if "loss" in row or "perplexity" in row] == [1]
+    *_, last = runs.metrics(tmp_path)
+    assert last["skipped_updates"] and "loss" not in last and "perplexity" not in last
+
+
+def test_a_ruined_model_whose_gradient_is_zero_has_diverged(sft, tmp_path):
+    words = [*sft, "algo=pretrain", "data.prompt_key=question"]
+    runs.here(tmp_path, *words)
+    with pytest.raises(Diverged, match=r"lost its gradient.*step-3"):
+        runs.here(tmp_path, *words, "train.steps=5", "optim.lr=1e20")
 
 
 def test_a_held_out_loss_that_is_not_finite_is_shown_as_nan(tmp_path, capsys):
