@@ -111,7 +111,8 @@ class Algorithm(ABC):
 
     def sources(self) -> dict[str, Any]:
         """Return what a resume must find the same. Checkpoints store these keys, so none may be renamed."""
-        return {"rows": self.rows, "model_fingerprint": self.context.model.fingerprint()}
+        context = self.context
+        return {"rows": self.rows, "data_digest": context.data_digest, "model_fingerprint": context.model.fingerprint()}
 
     def demand(self) -> tuple[Shape, int] | None:
         """For the estimate of memory: the model's shape, and the longest sequence."""

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from trainers.config.inputs import corpus_tokenizer
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
 from trainers.data.mixture import Mixture
@@ -30,12 +31,15 @@ class Context:
     def __post_init__(self) -> None:
         self.folder, self.timer = self.config.folder, Timer(self.device)
         self.cache = Cache(is_preparing=self.config.command == "prepare")
+        self.data_digest: str | None = None  # of the content that is trained on, once that has been read
 
     @functools.cached_property
     def model(self) -> ModelSource:
         """The language model, for algorithms that train one."""
         config = self.config
-        return ModelSource(config.model, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model)
+        # The config stays as it was typed, since checkpoints are compared with it.
+        settings = replace(config.model, tokenizer=config.model.tokenizer or corpus_tokenizer(config))
+        return ModelSource(settings, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model)
 
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
@@ -46,6 +50,8 @@ class Context:
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
         table = Mixture.of(data, split, encoding, self.cache, limit)
         check_vocabulary(table, self.model.vocabulary)
+        if split == "train":
+            self.data_digest = table.digest
         return table
 
     def release(self) -> None:

@@ -11,7 +11,7 @@ from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
 from trainers.data.corpus import Blend, open_corpus
 from trainers.data.sample import Sample
-from trainers.data.sources import source_name
+from trainers.data.sources import joint_digest, source_name
 from trainers.engines.base import Engine, Update
 from trainers.reporting.preview import Preview
 
@@ -27,7 +27,11 @@ class Pretrain(NextToken):
         self.longest = config.data.max_length or min(most or LENGTH, LENGTH)
         if most and self.longest > most:
             raise ConfigError(f"data.max_length={self.longest} exceeds the model's context of {most} tokens. Lower it.")
-        train, held_out = open_corpus(config.data, model.tokenizer, model.vocabulary, self.longest, context.cache)
+        folder = model.files.folder if model.files else None
+        train, held_out = open_corpus(
+            config.data, model.tokenizer, model.vocabulary, self.longest, context.cache, folder
+        )
+        context.data_digest = joint_digest(part.digest for part in train)
         self._blend = Blend(train, config.seed, config.data.shuffle)
         self.rows, self._tokens = sum(len(part) for part in train), sum(len(part.tokens) for part in train)
         total, limit = sum(part.weight for part in held_out), config.eval.max_rows or HELD_OUT
@@ -76,7 +80,8 @@ class Pretrain(NextToken):
         return Preview([(f"sequence {n}", ids, np.arange(len(ids)) > 0) for n, ids in enumerate(windows, 1)], {})
 
     def sources(self) -> dict[str, Any]:
-        return super().sources() | {"rows": None, "max_length": self.longest, "tokens": self._tokens}
+        own = {"max_length": self.longest, "tokens": self._tokens, "tokenizer_size": len(self.context.model.tokenizer)}
+        return super().sources() | {"rows": None, **own}
 
     def state(self) -> dict[str, Any]:
         return {"counts": self._blend.counts}

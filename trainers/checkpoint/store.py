@@ -67,9 +67,15 @@ class Checkpoints:
         """`sources` tell the model and the data by what they hold, where they come from the hub."""
         self._sources, was = sources, self.record.get("sources", {})
         differing = [key for key, now in sources.items() if was.get(key, now) != now]
-        if differing:
-            found = [f"its {key.replace('_', ' ')}: {was[key]} before, and {sources[key]} now" for key in differing]
-            raise identity.different_run(self._run, found)
+        if not differing:
+            return
+        found = [f"its {key.replace('_', ' ')}: {was[key]} before, and {sources[key]} now" for key in differing]
+        data, hint = self._config.data, ""
+        if "tokenizer_size" in differing and data.source == "megatron":
+            hint = " A new model takes the tokenizer/ that is beside its corpus, unless that is moved away."
+        elif data.source == "file" and data.eval:
+            hint = " The files of data.eval are left out of data.train; to train on them, set data.eval=null."
+        raise ConfigError(f"{identity.different_run(self._run, found)}{hint}")
 
     def resumed_state(self) -> RunState:
         if not self.record:

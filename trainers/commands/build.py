@@ -12,6 +12,7 @@ from trainers.config.errors import RunError, brief
 from trainers.config.layout import check_mesh
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
+from trainers.data.held_out import check_held_out
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import Engine, Role
 
@@ -23,6 +24,7 @@ def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Alg
     log.info("Loading the data and the model...")
     with contextlib.ExitStack() as stack:
         with context.peers.busy():
+            check_held_out(context.config, context.cache)
             algorithm = load_target("algo._target_", context.config.algo._target_)(context)
             stack.callback(algorithm.close)
             if demand := algorithm.demand():

@@ -20,6 +20,7 @@ _SOURCES_OF_0_1 = {
     "the fingerprint of the model": "model_fingerprint",
     "data.max_length": "max_length",
 }
+_TOKENIZER_SIZE_OF_0_1 = 49152  # A new model took the default tokenizer, and not that of its corpus.
 
 
 class Damaged(Exception):
@@ -57,8 +58,11 @@ def _from_0_1(record: Record, run: Path) -> Record:
     """Its records have no checksum and no settings. Those of the run's last start stand in for them."""
     settings = changes.settings(run_folder.stored_config(run))
     target = {key: settings[key] for key in ["algo._target_"] if key in settings}
+    sources = {_SOURCES_OF_0_1.get(name, name): value for name, value in record["sources"].items()}
+    if "tokens" in sources and not (record["run"].get("model.path") or record["run"].get("model.tokenizer")):
+        sources["tokenizer_size"] = _TOKENIZER_SIZE_OF_0_1
     return record | {
-        "sources": {_SOURCES_OF_0_1.get(name, name): value for name, value in record["sources"].items()},
+        "sources": sources,
         "run": record["run"] | target,
         "settings": settings,
         "model": {},
