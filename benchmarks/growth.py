@@ -1,4 +1,4 @@
-"""Time and memory at ten times the prompts, the samples or the response length."""
+"""Time and memory at ten times the prompts, the samples or the response length, and as files of data grow."""
 
 import json
 import tempfile
@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks import rewards, runs
+from benchmarks import reading, rewards, runs
 from benchmarks.limit import Flops
 
 WORDS = 2048
@@ -51,3 +51,5 @@ def table() -> Iterator[str]:
             base = base or (seconds, work)
             memory = f"{run.steps[-1]['memory/peak_gib']:.2f} | {run.estimate_gib}"
             yield f"| {grown} | {seconds:.1f} | {seconds / base[0]:.1f}x | {work / base[1]:.1f}x | {memory} |"
+    yield ""
+    yield from reading.table()

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import pytest
 
 from tests.support import runs, tiny
@@ -22,7 +23,6 @@ from trainers.data.corpus import open_corpus
 from trainers.data.demonstrations import Demonstrator
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompter
-from trainers.models import files
 from trainers.ranks.peers import Peers
 
 
@@ -171,13 +171,13 @@ def test_after_prepare_a_run_does_not_ask_the_hub(common, model_folder, reward_m
         fetched.add((name, allow_patterns[0]))
         return folders[name]
 
-    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *rest, **options: load(str(repository), *rest, **options))
     words = [*(word for word in common if not word.startswith("data")), "data=gsm8k", "rollout.max_new_tokens=4"]
     words += ["algo=ppo", "model.path=a/policy", "algo.critic_path=a/scorer", "reward=model", "reward.path=a/scorer"]
     prepare.run(runs.job("prepare", *words).config, runs.CPU, Peers(), {})
     assert {(name, "model*.safetensors") for name in folders} <= fetched
-    monkeypatch.setattr(files.huggingface_hub, "snapshot_download", None)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     monkeypatch.setattr(datasets, "load_dataset", None)
     assert runs.summary(runs.here(tmp_path / "run", *words, "train.steps=1"))["status"] == "finished"
 

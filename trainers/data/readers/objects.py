@@ -87,5 +87,8 @@ def _checked(value: Any, written: str, origin: str) -> dict[str, Any]:
 def _invalid(origin: str, error: BaseException, fix: str) -> ConfigError:
     if isinstance(error, RecursionError):
         return too_deep(origin)
-    cause = error.msg if isinstance(error, json.JSONDecodeError) else brief(error)
+    cause = brief(error)
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        cause = f"{error.msg}: {found!r}" if found else error.msg
     return ConfigError(f"{origin} is not valid JSON ({cause}). {fix}")

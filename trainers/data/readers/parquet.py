@@ -8,12 +8,15 @@ import pyarrow.parquet
 from trainers.data.readers.limits import DEPTH, ROW_CHARACTERS, too_deep, too_large
 from trainers.data.readers.text import Record
 
-BATCH_ROWS = 32  # They are decoded before their size is known, so there are few.
+# A batch is decoded before its size is known. So it has few rows, and only one where they are long on average.
+BATCH_ROWS, LONG_ROW_BYTES = 32, 2**14
 
 
 def read_parquet(source: Any, name: str) -> Iterator[Record]:
-    number = 0
-    for batch in pyarrow.parquet.ParquetFile(source).iter_batches(BATCH_ROWS, use_threads=False):
+    file, number = pyarrow.parquet.ParquetFile(source), 0
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    has_long_rows = any(group.total_byte_size > LONG_ROW_BYTES * max(group.num_rows, 1) for group in groups)
+    for batch in file.iter_batches(1 if has_long_rows else BATCH_ROWS, use_threads=False):
         is_large = batch.nbytes > ROW_CHARACTERS
         # The rows of a large batch become Python's objects one at a time.
         parts = [batch.slice(index, 1) for index in range(len(batch))] if is_large else [batch]

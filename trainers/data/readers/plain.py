@@ -20,7 +20,7 @@ _SEAMS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\w)\W"))
 
 def read_plain(path: Path) -> Iterator[tuple[str, bool]]:
     """Yield the file's pieces, each with whether it is the last."""
-    piece, blanks = "", 0
+    piece, blanks, longest = "", 0, LONG
     with open_bytes(path) as file:
         text = io.TextIOWrapper(file, encoding_of(file))
         try:
@@ -32,7 +32,8 @@ def read_plain(path: Path) -> Iterator[tuple[str, bool]]:
                     yield piece, False
                     piece = ""
                 piece += line
-                if len(piece) > LONG:
+                if len(piece) > longest:
+                    longest = REACH  # The rest of such a file is cut as finely as its start.
                     *whole, piece = cut(piece)
                     yield from ((one, False) for one in whole)
         except UnicodeDecodeError:

@@ -18,6 +18,8 @@ def read_table(path: Path, lines: Iterator[str], delimiters: str, known: Collect
     """Every cell stays text, and an empty one has no value."""
     csv.field_size_limit(ROW_CHARACTERS)
     top = list(itertools.islice(lines, TITLE_LINES))
+    if not top:
+        return
     skipped, delimiter = _find_header(path, top, delimiters, known)
     is_spaced = delimiter != "\t" and f"{delimiter} " in top[skipped]  # else a cell's own spaces are text
     rows = _rows(path, itertools.chain(top[skipped:], lines), skipped, delimiter, is_spaced)
@@ -40,7 +42,7 @@ def read_table(path: Path, lines: Iterator[str], delimiters: str, known: Collect
             raise ConfigError(f'{origin} opens a quote that swallows further rows. Quote the cell, with "" for ".')
         if len(cells) < width or _width(cells) > len(header):
             raise ConfigError(
-                f"{origin} has {len(cells)} cells, and the header has {len(header)}. "
+                f"{origin} has {len(cells)} cells, and the header has {len(header)}; it begins with {cells[0][:20]!r}. "
                 f"Put quotes around a cell that holds {delimiter!r} or a line break."
             )
         pairs = enumerate(zip(header, cells, strict=False), 1)

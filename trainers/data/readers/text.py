@@ -41,4 +41,5 @@ def lines_of(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
 def check_text(text: str, path: Path, line: int) -> None:
     if found := _NO_TEXT.search(text):
         line += text.count("\n", 0, found.start())
-        raise ConfigError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.")
+        fix = "Take out its NUL character, or save it" if found[0] == "\0" else "Save it"
+        raise ConfigError(f"{path}, line {line} is not UTF-8 text. {fix} as UTF-8.")
