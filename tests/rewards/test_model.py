@@ -1,9 +1,17 @@
+import dataclasses
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.support import rewards, runs, tiny
+from tests.support.grading import attempts, outcomes
+from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
+from trainers.data.prompts import Prompt
+from trainers.data.sources import Row
+from trainers.ranks.peers import Peers
+from trainers.rewards.scorers import open_scorer
 
 
 @pytest.fixture
@@ -12,7 +20,8 @@ def settings(small):
 
 
 def stock_logits(folder, sample):
-    text = f"<user>{sample['prompt']}<eos><assistant>{sample['response']}<eos>"
+    words = tiny.tokenizer().decode(sample["response_ids"], skip_special_tokens=True)
+    text = f"<user>{sample['prompt']}<eos><assistant>{words}<eos>"
     return AutoModelForSequenceClassification.from_pretrained(folder)(
         torch.tensor([tiny.tokenizer().encode(text)])
     ).logits[0]
@@ -47,10 +56,22 @@ def test_a_mix_is_the_weighted_sum_of_its_parts(settings, tmp_path):
     assert {round(rest, 4) for rest in rests} == {0, 10}
 
 
-def test_a_response_too_long_for_the_reward_model_is_a_failure_and_is_not_cut(settings, tmp_path, caplog):
+def test_prompts_that_leave_the_reward_model_no_room_are_refused_before_any_weights_load(settings, tmp_path):
+    short = tiny.save_classifier(tmp_path / "short", max_position_embeddings=30)
+    (short / "model.safetensors").write_bytes(b"")
+    # The last row has 16 characters, and the template adds 4 tokens.
+    with pytest.raises(ConfigError, match=r"reads 30 tokens.* line 10 takes 20 .* rollout.max_new_tokens=10 or less"):
+        runs.here(tmp_path / "run", *settings, "reward=model", f"reward.path={short}")
+
+
+def test_the_model_reads_the_policys_own_turns_and_never_a_cut_text(settings, tmp_path):
     short = tiny.save_classifier(tmp_path / "short", max_position_embeddings=20)
-    (row,) = runs.metrics(runs.here(tmp_path, *settings, "reward=model", f"reward.path={short}"))
-    assert row["reward/failures"] > 0 and "for a model that reads 20" in caplog.text
+    config = runs.job(*settings, "reward=model", f"reward.path={short}").config
+    prompts = [Prompt("1", [], Row({}, "row 1"))]
+    reward = open_scorer(config, prompts, runs.CPU, Context(config, runs.CPU, Peers()).model.open)
+    asked = dataclasses.replace(attempts(["2", "2 42", "2" * 30], {}, "1"), turns=[["2"], ["2"], ["2" * 30]])
+    alone, answered, long = outcomes(reward.begin(asked))
+    assert alone == answered and long == "got 35 tokens for a model that reads 20"
 
 
 def test_a_model_without_one_score_is_refused(settings, model_folder, tmp_path):
@@ -73,7 +94,7 @@ def test_a_model_without_one_score_is_refused(settings, model_folder, tmp_path):
 def test_a_part_that_returns_none_does_not_apply(settings, tmp_path):
     (tmp_path / "tasks.py").write_text(
         "def even(n, **_): return [2.0 if i % 2 == 0 else None for i in n]\n"
-        "def first(n, **_): return [1.0 if i == 0 else None for i in n]\n"
+        "def first(n, **_): return [place if i == 0 else None for place, i in enumerate(n, 1)]\n"
     )
     parts = [f"reward.parts.{name}.function={tmp_path / 'tasks.py'}:{name}" for name in ("even", "first")]
     (samples,) = runs.rollouts(runs.here(tmp_path, *settings, "reward=mix", *parts, "data.shuffle=false"))

@@ -1,20 +1,38 @@
 """Multi-turn rollouts."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support import runs, tiny
-from trainers.config.errors import RunError
+from trainers.config.errors import CannotLearn
 from trainers.devices.cpu import Cpu
 from trainers.rollout.builtin import BuiltinSampler
 
 ENVIRONMENT = """
+import os, signal, time
+
 def echo(turns, n):
     return None if len(turns[-1]) > 12 else f"{n}+{len(turns)}abcde"
 
 def broken(turns):
     return 7
+
+async def telling(turns, answer):
+    return f"{answer} "
+
+def flaky(turns, n):
+    if n == 1:
+        raise KeyError("no page")
+    return "ab"
+
+def hanging(turns, n):
+    if n == 3:
+        if os.environ.get("INTERRUPT"):
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
 """
 
 
@@ -63,6 +81,49 @@ def test_replies_are_the_same_when_many_tokens_are_decoded_between_looks(words, 
     runs.assert_same(runs.here(tmp_path / "many", *words), expected)
 
 
-def test_an_environment_that_fails_stops_the_run_and_names_the_row(words, tmp_path):
-    with pytest.raises(RunError, match=r"rows.jsonl, line \d \(TypeError: it returned 7"):
+def test_an_environment_that_always_fails_stops_the_run_and_names_the_row(words, tmp_path):
+    with pytest.raises(
+        CannotLearn, match=r"environment failed .*rows.jsonl, line \d, it raised TypeError: it returned 7"
+    ):
         runs.here(tmp_path / "run", *words, f"rollout.environment={tmp_path}/mine.py:broken")
+
+
+def test_the_default_reward_reads_the_models_own_turns_alone(words, tmp_path):
+    words += [f"rollout.environment={tmp_path}/mine.py:telling", "reward=math", "reward.function=null"]
+    (samples,) = runs.rollouts(runs.here(tmp_path / "run", *words, "rollout.samples=16", "rollout.max_turns=2"))
+    told = 0
+    for sample in (sample for sample in samples if "loss_mask" in sample):
+        own = np.array(sample["response_ids"])[np.array(sample["loss_mask"], dtype=bool)]
+        answer = sample["row"]["answer"]
+        if answer not in tiny.tokenizer().decode(own):
+            assert sample["score"] == 0
+            told += re.findall(r"\d+", sample["response"])[-1] == answer
+    assert told  # Some responses have the environment's answer as their last number.
+
+
+def test_an_episode_whose_call_fails_is_dropped_and_counted(words, tmp_path):
+    folder = runs.here(tmp_path / "run", *words, f"rollout.environment={tmp_path}/mine.py:flaky")
+    (row,), (samples,) = runs.metrics(folder), runs.rollouts(folder)
+    ended = [sample["response_ids"][-1] in (tiny.EOS, tiny.STOP) for sample in samples]
+    dropped = [has_ended and sample["group"] == 1 for has_ended, sample in zip(ended, samples, strict=True)]
+    assert [sample["reward"] is None for sample in samples] == dropped
+    assert [sample["failure"] is not None for sample in samples] == dropped
+    assert row["tools/failures"] == sum(dropped) > 0 == row["reward/failures"] and row["grad_norm"] > 0
+    calls = 0
+    for sample in samples:
+        own = np.compress(sample.get("loss_mask", [1] * len(sample["response_ids"])), sample["response_ids"])
+        calls += min(np.isin(own, [tiny.EOS, tiny.STOP]).sum(), 2)  # The last of three turns gets no reply.
+    assert row["tools/calls"] == calls
+
+
+def test_a_call_that_hangs_is_timed_out(words, tmp_path, caplog):
+    words += [f"rollout.environment={tmp_path}/mine.py:hanging", "train.batch_size=4", "rollout.samples=2"]
+    (row,) = runs.metrics(runs.here(tmp_path / "run", *words, "rollout.tool_timeout_seconds=0.5"))
+    assert row["tools/failures"] > 0 and "line 4, it did not return within rollout.tool_timeout_seconds" in caplog.text
+
+
+def test_ctrl_c_is_heard_while_a_call_hangs_and_the_last_whole_step_is_saved(words, tmp_path, monkeypatch):
+    monkeypatch.setenv("INTERRUPT", "1")
+    words += [f"rollout.environment={tmp_path}/mine.py:hanging", "train.steps=3", "rollout.tool_timeout_seconds=1e4"]
+    folder = runs.here(tmp_path / "run", *words)
+    assert runs.summary(folder)["status"] == "interrupted" and (folder / "checkpoints/step-1/state.json").exists()

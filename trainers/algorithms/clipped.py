@@ -1,5 +1,6 @@
 """What algorithms with PPO's clipped loss share, wherever their advantages come from."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
@@ -52,11 +53,12 @@ class ClippedPolicy(OnlineAlgorithm):
 
     def samples(self, step: int, groups: Sequence[Group], **columns: Sequence[np.ndarray]) -> list[list[Sample]]:
         """Each group's samples. `columns`, `reward` among them, have a number for each, which is also reported."""
-        everything = np.concatenate([[], *columns["reward"]])
-        self.step_metrics |= spread("reward", everything[~np.isnan(everything)])
+        if groups:
+            counted = np.concatenate([self._counted(*pair) for pair in zip(groups, columns["reward"], strict=True)])
+            self.step_metrics |= spread("reward", counted) | {"reward/std": float(counted.std())}
         rows = [{name: column[i] for name, column in columns.items()} for i in range(len(groups))]
         if self.context.config.rollout.dump and self.context.peers.is_first:
-            records = (record for pair in zip(groups, rows, strict=True) for record in self._records(*pair))
+            records = (record for pair in zip(groups, rows, strict=True) for record in self.rollouts.records(*pair))
             write_rollouts(self.context.folder, step, records)
         return [list(self._samples(*pair)) for pair in zip(groups, rows, strict=True)]
 
@@ -133,6 +135,13 @@ class ClippedPolicy(OnlineAlgorithm):
             engine.skip(ACTOR, "one sequence does not fit a device's memory", f"Try {remedies(self.context.config)}.")
         return [mine for mine, is_unfit in zip(shares, marks, strict=True) if not is_unfit]
 
+    def _counted(self, group: Group, rewards: np.ndarray) -> np.ndarray:
+        """Return the rewards as metrics count them, with one for each response that has no score."""
+        if not np.isnan(rewards).any():
+            return rewards
+        filled = self.rewards(dataclasses.replace(group, scores=self.score_range.counted(group)))
+        return np.where(np.isnan(rewards), np.nan_to_num(filled, nan=self.score_range.floor), rewards)
+
     def _samples(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[Sample]:
         for i, (response, score) in enumerate(zip(group.responses, group.scores, strict=True)):
             is_masked = np.isnan(score) or (response.truncated and self.context.config.algo.mask_truncated)
@@ -142,16 +151,3 @@ class ClippedPolicy(OnlineAlgorithm):
             for name, column in columns.items():
                 sample.fill(name, column[i])
             yield sample
-
-    def _records(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[dict[str, object]]:
-        for i, response in enumerate(group.responses):
-            yield {
-                "group": group.position,
-                "prompt": group.prompt.content,
-                "response": self.rollouts.text(response),
-                "prompt_ids": group.prompt.ids.tolist(),
-                "response_ids": response.ids.tolist(),
-                **({} if response.is_own is None else {"loss_mask": response.is_own.astype(int).tolist()}),
-                "score": float(group.scores[i]),
-                **{name: float(column[i]) for name, column in columns.items()},
-            }

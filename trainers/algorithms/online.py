@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms import statistics
+from trainers.algorithms.advantages import is_informative
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.algorithms.rollouts import Group, Rollouts, count_failures
+from trainers.algorithms.failures import History, check_failures
+from trainers.algorithms.rollouts import Group, Rollouts
 from trainers.algorithms.selection import Selection, select_informative
+from trainers.algorithms.statistics import ScoreRange
 from trainers.config.compose import judges_final_answer
 from trainers.config.errors import CannotLearn, Diverged
 from trainers.data.chat import Chat
@@ -23,6 +26,7 @@ from trainers.data.sources import source_name
 from trainers.data.turns import Turns
 from trainers.engines.base import Engine, Role
 from trainers.reporting.preview import Preview
+from trainers.reporting.records import write_rollouts
 from trainers.rewards.scorers import describe
 from trainers.rollout.base import Sampling
 
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 
 TRAIN_STREAM, EVAL_STREAM = 0, 1
 EXAMPLES = 8
+LONG_PROMPTS = 256  # that a reward model measures in its own tokens, which may order them otherwise
 TOY_RUN = ("arithmetic", "HuggingFaceTB/SmolLM2-135M-Instruct")  # the data and the model; it learns to be brief
 PHASES = ("rollout", "reward", "old_log_p", "reference_model")
 
@@ -40,6 +45,7 @@ class Progress:
     empty_steps: int = 0  # in a row
     kept_fraction: float = 1.0  # in the last step
     cut_steps: int = 0  # in a row, that were wasted because every response was cut off
+    failures: History = dataclasses.field(default_factory=list)
 
 
 class OnlineAlgorithm(Algorithm):
@@ -64,10 +70,13 @@ class OnlineAlgorithm(Algorithm):
             *(rollout.temperature, rollout.top_p, max(rollout.top_k or 0, 0) or None),
         )
         self._progress = Progress()
+        self.score_range = ScoreRange()  # of the training steps so far
         self._expects_cuts = (config.data.source, config.model.path) == TOY_RUN
         self._may_warn_of_cuts = not self._expects_cuts
         self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
-        self.rollouts = Rollouts(context, [*(train[i] for i in forms), *self._held_out], self._chat, self.longest)
+        longest = np.argsort(train.column("length"))[-LONG_PROMPTS:]
+        checked = [train[index] for index in dict.fromkeys([*forms, *longest])]
+        self.rollouts = Rollouts(context, [*checked, *self._held_out], self._chat, self.longest)
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""
@@ -91,24 +100,27 @@ class OnlineAlgorithm(Algorithm):
         """Sample the step's batch and move past it. Under dynamic sampling it can be short or empty."""
         config, cursor = self.context.config, self._progress.cursor
         size = len(self.within_run(range(cursor, cursor + config.train.batch_size)))
+        seconds_before = self.rollouts.part_seconds()
         selection = self._select(engine, size)
         kept, seen = selection.kept, selection.seen
         _require_finite(seen)
-        failures = count_failures(seen)
+        failures = check_failures(seen, config.reward.max_failed, self._progress.failures)
+        self.score_range = self.score_range.including(seen)
         scores = np.concatenate([group.scores for group in seen])
         empty_steps = 0 if kept else self._progress.empty_steps + 1
         cut_steps = self._progress.cut_steps + 1 if self._is_lost_to_cuts(seen, scores) else 0
         self._stop_for_cuts(cut_steps, empty_steps)
         if empty_steps >= config.algo.max_empty_steps:
+            mean_score = np.mean([self.score_range.counted(group) for group in seen])
             raise CannotLearn(
                 f"For {empty_steps} steps in a row, all responses to a prompt had the same score (mean "
-                f"{np.nanmean(scores):.3g}): the task is too hard or too easy for this model. Check the reward, "
+                f"{mean_score:.3g}): the task is too hard or too easy for this model. Check the reward, "
                 "change the data, or raise rollout.samples or rollout.max_new_tokens."
             )
         if len(kept) < size:
             outcome = "trains on a short batch" if kept else "is skipped"
             log.warning(f"Step {step} {outcome}: {len(kept)} of {len(seen)} groups had scores that differ.")
-        self._progress = Progress(self._progress.cursor + len(seen), empty_steps, len(kept) / len(seen), cut_steps)
+        self._progress = Progress(cursor + len(seen), empty_steps, len(kept) / len(seen), cut_steps, failures)
         self._warn_of_cuts(seen)
         self.examples = [self.rollouts.example(group) for group in seen[:EXAMPLES]]
         if not self._held_out:
@@ -119,10 +131,11 @@ class OnlineAlgorithm(Algorithm):
             "n_samples_per_prompt": config.rollout.samples,
             "sampling/rounds": math.ceil(len(seen) / size),
             "sampling/kept_fraction": len(kept) / len(seen),
-            "sampling/score": float(np.nanmean(scores)),
-            "reward/failures": failures,
-            **statistics.mean_parts("reward/parts", seen),
+            **statistics.sampled(seen, self.score_range, list(seconds_before)),
+            **(statistics.tools(seen) if config.rollout.environment else {}),
         }
+        for name, seconds in self.rollouts.part_seconds().items():
+            self.step_metrics[f"timing/reward/{name}"] = seconds - seconds_before[name]
         return kept
 
     def rows_taken(self) -> int:
@@ -141,7 +154,7 @@ class OnlineAlgorithm(Algorithm):
     def evaluate(self, engine: Engine) -> dict[str, float]:
         if not self._held_out:
             return {}
-        settings = self.context.config.eval
+        config, settings = self.context.config, self.context.config.eval
         temperature = settings.temperature
         if temperature is None:
             temperature = 0.0 if settings.samples == 1 else self._sampling.temperature
@@ -149,9 +162,12 @@ class OnlineAlgorithm(Algorithm):
         with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
             groups = collect(dict(enumerate(self._held_out)))
         _require_finite(groups)
-        count_failures(groups)
+        if config.command == "evaluate" and config.rollout.dump and self.context.peers.is_first:
+            records = (self.rollouts.records(group, {"reward": group.scores}) for group in groups)
+            write_rollouts(self.context.folder, 0, itertools.chain.from_iterable(records))
+        check_failures(groups, config.reward.max_failed, earlier=[])
         self.example = self.rollouts.example(groups[0])
-        return statistics.held_out(groups, self.rollouts.scores_are_verdicts)
+        return statistics.held_out(groups, self.score_range.including(groups), self.rollouts.scores_are_verdicts)
 
     def preview(self, count: int) -> Preview:
         prompts = list(itertools.islice(self._train, count))
@@ -159,10 +175,14 @@ class OnlineAlgorithm(Algorithm):
         return Preview(rows, {"prompt tokens": self._train.column("length")}, [*map(self.rollouts.try_reward, prompts)])
 
     def state(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._progress)
+        ranges = {describe(self.context.config.reward): dataclasses.asdict(self.score_range)}
+        return dataclasses.asdict(self._progress) | {"score_ranges": ranges}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._progress = Progress(**state)
+        progress = dict(state)
+        ranges = progress.pop("score_ranges", {})  # By reward, since a resume may choose another.
+        self.score_range = ScoreRange(**ranges.get(describe(self.context.config.reward), {}))
+        self._progress = Progress(**progress)
 
     def close(self) -> None:
         self.rollouts.close()
@@ -197,7 +217,7 @@ class OnlineAlgorithm(Algorithm):
             return True
         if judges_final_answer(config.reward):
             return True  # A response that never came to its answer is right only by chance.
-        return bool(np.nanmin(scores) == np.nanmax(scores))
+        return not is_informative(scores)
 
     def _stop_for_cuts(self, cut_steps: int, empty_steps: int) -> None:
         """Dynamic sampling may be about to stop the run first. If the cuts are the cause, the message says so."""

@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import logging
+import json
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trainers.algorithms.context import Context
-from trainers.config.errors import CannotLearn
 from trainers.config.targets import load_target
 from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt
@@ -19,12 +17,11 @@ from trainers.engines.base import ACTOR, Engine
 from trainers.models.saving import as_in_files
 from trainers.ranks.peers import Stop
 from trainers.reporting.base import Example
-from trainers.rewards.base import Attempts, Score
-from trainers.rewards.scorers import open_scorer
+from trainers.rewards.base import Attempts, Grade
+from trainers.rewards.scorers import Mix, open_scorer
 from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampler, Sampling
-from trainers.rollout.environment import Environment
-
-log = logging.getLogger(__name__)
+from trainers.rollout.environment import Environment, Episodes
+from trainers.rollout.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,9 @@ class Group:
     position: int  # of its prompt in the stream
     prompt: Prompt
     responses: list[Response]
-    scores: np.ndarray  # NaN where the reward failed
-    failures: list[str]  # why
-    parts: list[dict[str, float]] = field(default_factory=list)  # of the scores that have any
+    scores: np.ndarray  # NaN where there is none
+    grades: list[Grade]
+    tool_calls: int = 0
 
 
 # From prompts by their positions to their groups, all of them on every rank.
@@ -48,11 +45,17 @@ class Rollouts:
         self._shown = ("sampling", 0, 0)  # this rank's finished prompts, of about as many as it will take
         config = context.config
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
-        self._reward = open_scorer(config, [prompt.row for prompt in prompts], context.device, context.model.open)
+        self._transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
+        self._environment: Environment | None = None
+        with contextlib.ExitStack() as opened:
+            self._reward = open_scorer(config, prompts, context.device, context.model.open)
+            opened.callback(self._reward.close)
+            if config.rollout.environment:
+                self._environment = Environment(config, chat, self._transcript, self._on_progress)
+                opened.callback(self._environment.close)
+            self.close = opened.pop_all().close
         self.scores_are_verdicts = self._reward.gives_verdicts
-        self._environment = Environment(config.rollout, chat) if config.rollout.environment else None
-        # One thread for the whole run: a reward's process ends with the thread that has started it.
-        self._beside = ThreadPoolExecutor(1)
+        self._parts = self._reward.scorers if isinstance(self._reward, Mix) else {}
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
@@ -76,31 +79,67 @@ class Rollouts:
         files, stock = self._context.model.files, engine.structure(ACTOR).stock
         assert files
         with engine.lending() as fetch:
-            yield Lent(files.folder, self._longest, lambda: as_in_files(stock, fetch), self._context.peers.busy)
+            weights = functools.partial(as_in_files, stock, fetch)
+            yield Lent(files.folder, self._longest, weights, self._context.peers.busy, self._context.model.overrides)
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer
-        positions, results, pending = list(prompts), {}, {}
-        requests = [self._request(prompts[at], stream, at) for at in positions]
+        positions, ordered = list(prompts), list(prompts.values())
+        episodes = [self._environment.episodes(prompt.row) if self._environment else None for prompt in ordered]
+        requests = [
+            Request(prompt.ids, (self._context.config.seed, stream, position), own.reply if own else None)
+            for position, prompt, own in zip(positions, ordered, episodes, strict=True)
+        ]
         claims = Claims(len(requests), peers.size, peers.roster.claims())
         self._shown = "sampling", 0, claims.share
+        pending, results = {}, {}
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
             with timer("rollout"):
-                for index, group in generate(requests, sampling, claims):
-                    pending[positions[index]] = group, self._begin_scoring(prompts[positions[index]], group)
+                for index, responses in generate(requests, sampling, claims):
+                    pending[index] = responses, self._begin_scoring(ordered[index], responses, episodes[index])
                     self._shown = "sampling", len(pending), max(len(pending), claims.share)
             with timer("reward"):
-                results = {at: (group, finish()) for at, (group, finish) in pending.items()}
+                for index, (responses, finish) in pending.items():
+                    own = episodes[index]
+                    results[index] = responses, finish(), sum(map(own.calls, responses)) if own else 0
         peers.stop_if_asked()
-        results = {at: result for part in peers.gather(results) for at, result in part.items()}
-        return [_group(at, prompt, *results[at]) for at, prompt in prompts.items()]
+        results = {index: result for part in peers.gather(results) for index, result in part.items()}
+        groups = []
+        for index, (position, prompt) in enumerate(prompts.items()):
+            responses, grades, calls = results[index]
+            groups.append(Group(position, prompt, responses, np.array([one.score for one in grades]), grades, calls))
+        return groups
 
     def text(self, response: Response) -> str:
-        ids = response.ids[:-1] if response.ids[-1] in self._context.model.stop_ids else response.ids
-        return self._context.model.tokenizer.decode(ids.tolist(), skip_special_tokens=True)
+        return self._transcript.text(response)
 
     def example(self, group: Group) -> Example:
         return Example(group.prompt.question, self.text(group.responses[0]), float(group.scores[0]))
+
+    def records(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+        """Yield each response as rollout.dump writes it. `columns` have a further number for each."""
+        for index, (response, grade) in enumerate(zip(group.responses, group.grades, strict=True)):
+            record = {
+                "group": group.position,
+                "prompt": group.prompt.content,
+                "response": self.text(response),
+                "truncated": bool(response.truncated),
+                "score": grade.score,
+                **{name: float(column[index]) for name, column in columns.items()},
+                "parts": grade.parts,
+                "extras": grade.extras,
+                "failure": grade.failure,
+                "row": group.prompt.row.columns,
+                "prompt_ids": group.prompt.ids.tolist(),
+                "response_ids": response.ids.tolist(),
+            }
+            if response.is_own is not None:
+                record["loss_mask"] = response.is_own.astype(int).tolist()
+            yield json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no NaN, at any depth.
+
+    def part_seconds(self) -> dict[str, float]:
+        """Return for how long each part of a mix has been at work on this rank so far."""
+        return {name: scorer.seconds for name, scorer in self._parts.items()}
 
     def try_reward(self, prompt: Prompt) -> str:
         """For a preview: how it scores the row's own answer, unless that takes a model's weights."""
@@ -108,33 +147,39 @@ class Rollouts:
         label, text = ("an empty response", "") if answer is None else (f"the answer, {answer!r:.80},", str(answer))
         if self._reward.uses_device:
             return ""
-        ids = self._context.model.tokenizer.encode(text, add_special_tokens=False)
-        (score,) = self._reward.score(self._attempts(prompt, [text], [ids]))
-        return f"On {label} the reward " + (f"{score}." if isinstance(score, str) else f"gives {score:g}.")
+        tokenizer = self._context.model.tokenizer
+        ids, rendered = tokenizer.encode(text, add_special_tokens=False), tokenizer.decode(prompt.ids.tolist())
+        attempts = Attempts(prompt.content, [text], [ids], prompt.row.columns, rendered, [text], [[text]])
+        (grade,) = self._reward.begin(attempts)(self._context.peers.beat)
+        verdict = f"gives {grade.score:g}" if grade.has_score else grade.failure or "returned None"
+        return f"On {label} the reward {verdict}."
 
-    def close(self) -> None:
-        self._beside.shutdown(wait=False, cancel_futures=True)
-        self._reward.close()
-
-    def _request(self, prompt: Prompt, stream: int, position: int) -> Request:
-        reply = self._environment.for_row(prompt.row) if self._environment else None
-        return Request(prompt.ids, (self._context.config.seed, stream, position), reply)
-
-    def _attempts(self, prompt: Prompt, texts: list[str], ids: list[list[int]]) -> Attempts:
+    def _attempts(self, prompt: Prompt, responses: list[Response]) -> Attempts:
         decode = self._context.model.tokenizer.decode
-        rendered, raw_texts = decode(prompt.ids.tolist()), [*map(decode, ids)]
-        return Attempts(prompt.content, texts, ids, prompt.row.columns, rendered, raw_texts, self._context.steps)
+        ids = [response.ids.tolist() for response in responses]
+        return Attempts(
+            prompt=prompt.content,
+            texts=[self.text(response) for response in responses],
+            ids=ids,
+            columns=prompt.row.columns,
+            rendered=decode(prompt.ids.tolist()),
+            raw_texts=[decode(one) for one in ids],
+            turns=[self._transcript.own_words(response) for response in responses],
+            steps=self._context.steps,
+        )
 
-    def _begin_scoring(self, prompt: Prompt, responses: list[Response]) -> Callable[[], list[float | str]]:
-        """Beside the sampling of other groups, where it can be. Returns what waits for the scores."""
-        attempts = self._attempts(prompt, [self.text(r) for r in responses], [r.ids.tolist() for r in responses])
-        future = None if self._reward.uses_device else self._beside.submit(self._reward.score, attempts)
+    def _begin_scoring(
+        self, prompt: Prompt, responses: list[Response], episodes: Episodes | None
+    ) -> Callable[[], list[Grade]]:
+        """Beside the sampling of other groups, where it can be. Returns what waits for the grades."""
+        failures = [episodes.failure(response) if episodes else None for response in responses]
+        whole = [response for response, failure in zip(responses, failures, strict=True) if not failure]
+        pending = self._reward.begin(self._attempts(prompt, whole)) if whole else None
 
-        def finish() -> list[float | str]:
+        def finish() -> list[Grade]:
             self._on_progress()
-            while future and not wait([future], timeout=0.1).done:
-                self._on_progress()  # it has a timeout of its own
-            return future.result() if future else self._reward.score(attempts)
+            grades = iter(pending(self._on_progress) if pending else ())
+            return [Grade(failure=failure, is_dropped=True) if failure else next(grades) for failure in failures]
 
         return finish
 
@@ -143,22 +188,3 @@ class Rollouts:
         self._context.progress(*self._shown)
         if self._context.peers.roster.is_asked_to_stop:
             raise Stop
-
-
-def count_failures(groups: Sequence[Group]) -> int:
-    """Tell the user of responses that the reward failed on, and stop if it failed on all."""
-    failed = [group for group in groups if group.failures]
-    if not failed:
-        return 0
-    count, total = sum(len(group.failures) for group in failed), sum(len(group.scores) for group in groups)
-    cause = f"On {failed[0].prompt.row.origin}, it {failed[0].failures[0]}."
-    if count == total:
-        raise CannotLearn(f"The reward failed on all {total} responses. {cause}")
-    log.warning(f"The reward failed on {count} of {total} responses, which are left out. {cause}")
-    return count
-
-
-def _group(position: int, prompt: Prompt, responses: list[Response], results: list[float | str]) -> Group:
-    scores = np.array([np.nan if isinstance(result, str) else result for result in results])
-    failures = [result for result in results if isinstance(result, str)]
-    return Group(position, prompt, responses, scores, failures, [r.parts for r in results if isinstance(r, Score)])

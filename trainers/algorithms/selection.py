@@ -32,6 +32,6 @@ def select_informative(
                 seen.append(group)
                 if is_informative(group.scores):
                     kept.append(group)
-        if all(len(group.failures) == len(group.scores) for group in seen):
+        if len(seen) > 1 and all(grade.failure for group in seen for grade in group.grades):
             break  # the reward is broken, and more samples will not mend it
     return Selection(kept, seen)

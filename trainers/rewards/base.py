@@ -1,10 +1,14 @@
 """What a reward is."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-NOT_APPLICABLE = "returned None"  # a failure, unless another part of a mix has a score
+from trainers.user_code.base import quoted
+
+Rows = Sequence[tuple[str, dict[str, Any]]]  # Each row's origin and columns.
 
 
 @dataclass(frozen=True)
@@ -12,42 +16,68 @@ class Attempts:
     """The responses to one prompt."""
 
     prompt: str | list[dict[str, Any]]  # as the row has it
-    texts: list[str]
+    texts: list[str]  # with an environment's replies, and without padding and the tokens that end a turn
     ids: list[list[int]]
     columns: dict[str, Any]
-    rendered: str = ""  # the prompt as the model has read it
-    raw_texts: list[str] = field(default_factory=list)  # the responses with their special tokens
+    rendered: str  # the prompt as the model has read it
+    raw_texts: list[str]  # the responses with every token
+    turns: list[list[str]]  # the model's own words in each response, which is all that built-in rewards read
     steps: tuple[int, int] = (0, 0)  # taken so far, and in all
 
+    def only(self, index: int) -> "Attempts":
+        one = slice(index, index + 1)
+        return replace(
+            self, texts=self.texts[one], ids=self.ids[one], raw_texts=self.raw_texts[one], turns=self.turns[one]
+        )
 
-class Score(float):
-    """With the named numbers that it is made of, which are logged."""
 
-    parts: dict[str, float]
+@dataclass(frozen=True)
+class Grade:
+    """What became of one response. With neither a score nor a failure, the reward does not apply to it."""
+
+    score: float = math.nan
+    failure: str | None = None  # It completes the sentence "The reward ...".
+    parts: dict[str, float] = field(default_factory=dict)  # Named numbers, whose means are logged.
+    extras: dict[str, Any] = field(default_factory=dict)  # From TRL's `log_extra`, for the dump.
+    failed_parts: tuple[str, ...] = ()  # Of a mix.
+    is_dropped: bool = False  # The failure is the environment's, and the reward was not asked.
+
+    @property
+    def has_score(self) -> bool:
+        return not math.isnan(self.score)
 
     @classmethod
-    def of(cls, total: float, parts: dict[str, float]) -> "Score":
-        (score := cls(total)).parts = parts
-        return score
+    def of(cls, value: Any, parts: dict[str, float] | None = None) -> "Grade":
+        """Read what a user's function or server has returned for a response."""
+        if value is None:
+            return cls(parts=parts or {})
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A tensor of several raises the last.
+            if math.isfinite(value):
+                return cls(float(value), parts=parts or {})
+        return cls(failure=f"returned {quoted(value)}")
 
 
-class Reward(Protocol):
-    """Built from the Config, in the reward process."""
+def grades_of(values: Any, count: int) -> list[Grade]:
+    """Read what a user's function or server has returned for a prompt's responses."""
+    # These have a length too, but no order, or items that only look like scores.
+    if not isinstance(values, Set | Mapping | str | bytes | bytearray | memoryview):
+        with contextlib.suppress(TypeError):
+            if len(values) == count:
+                return [Grade.of(value) for value in values]
+    return [Grade(failure=f"returned {quoted(values)} and not a list of {count} numbers")] * count
 
-    def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
-        """Raise ConfigError for a row, given as origin and columns, that could never be scored."""
 
-    def __call__(self, attempts: Attempts) -> Sequence[Any]:
-        """A number for each response."""
+# It waits for a prompt's grades. Meanwhile it calls its argument often, which may raise to give up.
+Pending = Callable[[Callable[[], None]], list[Grade]]
 
 
 class Scorer(Protocol):
     """A rank's handle on a reward, wherever that runs."""
 
-    uses_device: bool  # then it must wait until the sampler has done with that
-    gives_verdicts: bool  # whether a score of 1 or more means "right"
+    uses_device: bool
+    gives_verdicts: bool  # Whether scores of only 0 and 1 mean wrong and right.
 
-    def score(self, attempts: Attempts) -> list[float | str]:
-        """For each response, its score or why it has none."""
+    def begin(self, attempts: Attempts) -> Pending:
+        """Start to score, unless that needs the device, which the sampler still has."""
 
     def close(self) -> None: ...

@@ -1,6 +1,6 @@
 """reward=math: 1 if a response's final answer equals the row's, else 0."""
 
-import logging
+import dataclasses
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -8,28 +8,22 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
-from trainers.rewards.base import Attempts
+from trainers.rewards.answers import NUMBER, SCALE, Answer, final_answer, marked_answer, tidy, unwrapped
+from trainers.rewards.base import Attempts, Grade, Rows
+from trainers.user_code.base import Handler
 
-log = logging.getLogger(__name__)
-
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-# A minus after a digit or a bracket subtracts; it is not a sign.
-_SIGN = r"(?:(?<![\w)])-)?"
-_NUMBER = rf"{_SIGN}(?:\\?\$)?{_DIGITS}"
-_NUMBER_OR_FRACTION = re.compile(rf"{_SIGN}\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_NUMBER}(?:/\d+(?!\.?\d))?")
-_NUMBER_WITH_UNIT = re.compile(
-    rf"({_NUMBER})(?:\s*\\?%|(?:\s+(?!(?:pi|hundred|thousand|[mb]illion|trillion)\b)[^\W\d]{{2,}})*)\.?"
-)
-_WORD = re.compile(r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d]{3,}")
-_HEDGE = re.compile(r"\d.*\bor\b.*\d|\d\s+(hundred|thousand|[mb]illion|trillion)\b")
-_MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)|\\(?:boxed|fbox)\s*\{")
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
+_UNIT = rf"\s+(?!(?:pi|{SCALE})\b)(?:[^\W\d]{{2,}}|[ghlms]\b)(?:/[^\W\d]+)?(?:\^[23])?"
+_NUMBER_WITH_UNIT = re.compile(rf"({NUMBER})(?:\s*\\?%|(?:{_UNIT})*)\.?")
+_WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*")
+_ARITHMETIC = re.compile(r"[-\d.,()\s]*\d[\s)]*(?:(?:[-+*\u00d7]|\\times|\\cdot|\\div)[\d.,()\s]+)+")
+# math-verify drops these as units, so that `4t` would be 4.
+_NO_UNIT = re.compile(rf"(?<![A-Za-z\\])(?:[A-Za-z]|ab|bc|st)(?<![\d}}] m)$|{SCALE}")
 
 
-class MathReward:
-    def __init__(self, config: Config) -> None:
+class MathReward(Handler):
+    def __init__(self, config: Config, rows: Rows) -> None:
         self._key = config.data.answer_key
-
-    def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
         for origin, columns in rows:
             answer = columns.get(self._key)
             if type(answer) not in (str, int, float) or not str(answer).strip() or answer != answer:
@@ -38,80 +32,63 @@ class MathReward:
                     f"{list(columns)}. Add it, name its column with data.answer_key, or use reward=python."
                 )
 
-    def __call__(self, attempts: Attempts) -> list[float]:
+    def __call__(self, attempts: Attempts) -> list[Grade]:
         answer = attempts.columns[self._key]
         answer = answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
-        return [float(is_correct(text, answer)) for text in attempts.texts]
+        return [Grade(float(is_correct(turns, answer))) for turns in attempts.turns]
 
 
-def warn_of_words(answers: Sequence[Any]) -> None:
-    """A response that is right, and marks no answer, would score 0 on all of them."""
-    if not re.search(r"[\d\\]", "".join(str(answer or 0) for answer in answers)):
-        log.warning(
-            f"reward=math finds an answer such as {answers[0]!r:.40} only after #### or in \\boxed{{}}. "
-            "For another rule, use reward=python."
-        )
+def is_correct(turns: Sequence[str], answer: str) -> bool:
+    """The model's latest turn that gives an answer counts."""
+    gold = tidy(answer)
+    marked, _ = marked_answer(gold)
+    wanted = marked or Answer(gold, gold)
+    for turn in reversed(turns):
+        given = final_answer(turn)
+        if _as_text(given.written) == _as_text(wanted.written):
+            return True
+        if given.value:
+            return _is_equal(given, unwrapped(wanted.value or wanted.written))
+        if given.written and _WORDS.fullmatch(_as_text(wanted.written)):
+            break
+    return False
 
 
-def is_correct(response: str, answer: str) -> bool:
-    given, wanted = final_answer(response), marked_answer(answer) or _tidy(answer)
-    if given is None:
-        return False
-    numbers = _as_number(given), _as_number(wanted)
-    if None not in numbers:
-        return numbers[0] == numbers[1]
-    return given == wanted or _are_equal_expressions(given, wanted)
+def _is_equal(given: Answer, wanted: str) -> bool:
+    value, wanted_number = unwrapped(given.value or ""), _as_number(wanted)
+    if wanted_number is not None:
+        if "," not in re.sub(NUMBER, "", value) and not re.search(r"\bor\b|[<>!]=", value):
+            value = re.split(r"=|\\approx|≈", value)[-1].strip()
+        given_number = _as_number(value)
+        if given_number is not None:
+            return given_number == wanted_number
+        if not given.is_boxed and _ARITHMETIC.fullmatch(value):
+            return False  # To repeat the question is not to answer it.
+    if _WORDS.fullmatch(_as_text(wanted)) and _WORDS.fullmatch(_as_text(value)):
+        return _as_text(value) == _as_text(wanted)  # As products of letters, anagrams would be equal.
+    return value == wanted or _are_equal_expressions(value, wanted)
 
 
-def final_answer(response: str) -> str | None:
-    """What follows the last `####` or is in the last box, else the last number."""
-    numbers = _NUMBER_OR_FRACTION.findall(_tidy(response))
-    return marked_answer(response) or (numbers[-1] if numbers else None)
-
-
-def marked_answer(text: str) -> str | None:
-    for marker in reversed(list(_MARKER.finditer(text))):
-        if (line := marker[1]) is None:
-            found = _braced(text, marker.end())
-        elif re.match(r"(\d+\. )?[^\W\d]{2,}\W", line) and text[marker.end() :].strip():
-            found = None  # a Markdown heading
-        else:
-            found = marked_answer(line) or _without_prose(line)
-        if found and found.strip():
-            return _tidy(found)
-    return None
-
-
-def _without_prose(line: str) -> str:
-    """`72 clips, in total` and `The answer is 72` both mean 72."""
-    numbers = list(_NUMBER_OR_FRACTION.finditer(_tidy(line)))
-    if not (numbers and _WORD.search(line)) or _HEDGE.search(line):
-        return line
-    return numbers[0 if numbers[0].start() == 0 else -1][0]
-
-
-def _braced(text: str, start: int) -> str | None:
-    depth = 1
-    for end in range(start, len(text)):
-        depth += (text[end] == "{") - (text[end] == "}")
-        if depth == 0:
-            return text[start:end]
-    return None
-
-
-def _tidy(text: str) -> str:
-    return text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("**", "").strip()
+def _as_text(text: str) -> str:
+    return " ".join(_TEXT.sub(r"\1", unwrapped(text)).casefold().split())
 
 
 def _as_number(text: str) -> Decimal | None:
-    plain = _NUMBER_WITH_UNIT.fullmatch(text)
+    text = re.sub(r"\\[ ,;]|~", " ", _TEXT.sub(r" \1", text)).replace("\\!", "")
+    plain = _NUMBER_WITH_UNIT.fullmatch(re.sub(r"\$\s+", "$", text).strip())
     return Decimal(re.sub(r"[\\$,]", "", plain[1])) if plain else None
 
 
 def _are_equal_expressions(given: str, wanted: str) -> bool:
-    from math_verify import parse, verify  # takes seconds, and plain numbers never need it
+    # It takes seconds to import, and plain numbers never need it.
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
     def read(text: str) -> Any:
-        return parse(text if "$" in text else f"\\boxed{{{text}}}")
+        rules = LatexExtractionConfig().normalization_config
+        rules = dataclasses.replace(rules, units=not _NO_UNIT.search(text))
+        has_formulas = len(re.findall(r"(?<!\\)\$", text)) > 1
+        text = text.replace("√", "\\sqrt").replace("π", "\\pi ")
+        kinds = [LatexExtractionConfig(normalization_config=rules), ExprExtractionConfig()]
+        return parse(text if has_formulas else f"\\boxed{{{text}}}", kinds)
 
     return verify(read(wanted), read(given))

@@ -1,8 +1,8 @@
 """reward=model: a sequence classifier's score. It runs on the rank's own device."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -10,19 +10,25 @@ from transformers import AutoModelForSequenceClassification
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
 from trainers.data.chat import Chat
-from trainers.data.prompts import as_messages
+from trainers.data.prompts import Prompt, as_messages
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles, context_length
-from trainers.rewards.base import Attempts
-
-log = logging.getLogger(__name__)
+from trainers.rewards.base import Attempts, Grade, Pending
 
 
 class RewardModel:
     uses_device, gives_verdicts = True, False
 
-    def __init__(self, config: Config, key: str, device: Device, open_files: Callable[[str, str], ModelFiles]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        key: str,
+        prompts: Sequence[Prompt],
+        device: Device,
+        open_files: Callable[[str, str], ModelFiles],
+    ) -> None:
+        self.seconds = 0.0  # For which it has scored.
         files = open_files(f"{key}.path", str(config.reward.path))
         settings, dtype = files.config({}), device.dtype_for(config.train.precision)
         self._timeout = config.reward.timeout_seconds
@@ -32,43 +38,58 @@ class RewardModel:
             raise ConfigError(f"{files.label} is a {settings.architectures[0]}. Give {kind}.")
         self._label = _label(settings.id2label, config.reward.label, key, files.label)
         self._longest = min(context_length(settings) or 2**31, self._chat.tokenizer.model_max_length)
-        if self._longest <= config.rollout.max_new_tokens:
-            log.warning(
-                f"{files.label} reads {self._longest} tokens, so it cannot score the longest responses, and they "
-                f"will be left out. Lower rollout.max_new_tokens={config.rollout.max_new_tokens}."
-            )
+        self._check_room(prompts, config.rollout.max_new_tokens, files.label)
         if config.command == "prepare":
             files.fetch_weights()
         if config.command in ("prepare", "preview"):  # a login node may have no room for it
             return
         self._model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.place).eval()
 
-    @torch.inference_mode()
-    def score(self, attempts: Attempts) -> list[float | str]:
-        # One at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
-        deadline, late = time.monotonic() + self._timeout, f"ran out of reward.timeout_seconds={self._timeout:g}"
-        texts = dict.fromkeys(attempts.texts)
-        scores = {text: self._score(attempts, text) if time.monotonic() < deadline else late for text in texts}
-        return [scores[text] for text in attempts.texts]
+    def begin(self, attempts: Attempts) -> Pending:
+        return lambda _: self._score_all(attempts)
 
     def close(self) -> None:
         pass
 
-    def _score(self, attempts: Attempts, text: str) -> float | str:
-        tokenizer, messages = self._chat.tokenizer, as_messages(attempts.prompt, "user")
-        if self._chat.template:
-            rendered = self._chat.render(
-                [*messages, *as_messages(text, "assistant")], Row(attempts.columns, "a response")
+    def _check_room(self, prompts: Sequence[Prompt], new_tokens: int, model: str) -> None:
+        """A response is taken to have as many tokens here as for the policy."""
+        lengths = [self._encode(prompt.content, "", prompt.row)["input_ids"].shape[1] for prompt in prompts]
+        room = self._longest - max(lengths)
+        if new_tokens > room:
+            origin = prompts[lengths.index(max(lengths))].row.origin
+            lower = f"Set rollout.max_new_tokens={room} or less, shorten" if room > 0 else "Shorten"
+            raise ConfigError(
+                f"{model} reads {self._longest} tokens. The prompt of {origin} takes {max(lengths)} of them, so it "
+                f"could not score a response of rollout.max_new_tokens={new_tokens}. "
+                f"{lower} the prompts, or use a reward model that reads more."
             )
-            inputs = tokenizer(rendered, add_special_tokens=False, return_tensors="pt", verbose=False)
-        else:
-            prompt = "\n".join(message.get("content") or "" for message in messages)
-            inputs = tokenizer(prompt, text, return_tensors="pt", verbose=False)
+
+    @torch.inference_mode()
+    def _score_all(self, attempts: Attempts) -> list[Grade]:
+        # One at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
+        start, late = time.monotonic(), Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}")
+        texts = ["\n\n".join(turns) for turns in attempts.turns]
+        grades = {}
+        for text in dict.fromkeys(texts):
+            grades[text] = self._score(attempts, text) if time.monotonic() < start + self._timeout else late
+        self.seconds += time.monotonic() - start
+        return [grades[text] for text in texts]
+
+    def _score(self, attempts: Attempts, text: str) -> Grade:
+        inputs = self._encode(attempts.prompt, text, Row(attempts.columns, "a response"))
         if (length := inputs["input_ids"].shape[1]) > self._longest:
-            return f"got {length} tokens for a model that reads {self._longest}"
+            return Grade(failure=f"got {length} tokens for a model that reads {self._longest}")
         logits = self._model(**inputs.to(self._model.device)).logits[0].float()
         score = logits[0] if self._label is None else logits.softmax(0)[self._label]
-        return score.item() if score.isfinite() else f"returned {score.item()}"
+        return Grade.of(score.item())
+
+    def _encode(self, prompt: str | list[dict[str, Any]], response: str, row: Row) -> Any:
+        tokenizer, messages = self._chat.tokenizer, as_messages(prompt, "user")
+        if self._chat.template:
+            rendered = self._chat.render([*messages, *as_messages(response, "assistant")], row)
+            return tokenizer(rendered, add_special_tokens=False, return_tensors="pt", verbose=False)
+        question = "\n".join(message.get("content") or "" for message in messages)
+        return tokenizer([question], [response], return_tensors="pt", verbose=False)
 
 
 def _label(labels: dict[int, str], chosen: str | None, key: str, model: str) -> int | None:

@@ -2,20 +2,29 @@
 
 import http.client
 import json
-import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from trainers.config.errors import brief
+from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import Config
-from trainers.rewards.base import Attempts, Score
+from trainers.rewards.base import Attempts, Grade, Rows, grades_of
+from trainers.user_code.base import Handler, Overlap, quoted
 
-TRIES = 5
-UNREACHABLE = f"the server failed {TRIES} times"
-FIRST_PAUSE = 0.25  # seconds; each is twice the one before
+LABEL_COLUMNS = ("label", "labels", "ground_truth")
+
+
+def check_labels(rows: Rows, answer_key: str) -> None:
+    """Refuse labels that would not be sent. Rows with none are fine, as for a reward model behind a server."""
+    for origin, columns in rows:
+        for name in LABEL_COLUMNS:
+            if columns.get(answer_key) is None and columns.get(name) is not None:
+                raise ConfigError(
+                    f"{origin} has `{name}` and no `{answer_key}`, so the reward would get no label. "
+                    f"Set data.answer_key={name}."
+                )
 
 
 def request(attempts: Attempts, answer_key: str) -> dict[str, list[Any]]:
@@ -27,43 +36,53 @@ def request(attempts: Attempts, answer_key: str) -> dict[str, list[Any]]:
     }
 
 
-def scores(answer: Any) -> Any:
-    """`rewards`, with those of `extra_logs` that are numbers as their parts."""
-    rewards, logs = (answer["rewards"], answer.get("extra_logs") or {}) if isinstance(answer, Mapping) else (answer, {})
-    rewards, logs = _plain(rewards), {name: _plain(values) for name, values in logs.items()}
-    if not isinstance(rewards, list):
-        return rewards
-
-    def parts(index: int) -> dict[str, float]:
-        own = {k: v[index] if isinstance(v, list) and len(v) == len(rewards) else v for k, v in logs.items()}
-        return {name: float(value) for name, value in own.items() if isinstance(value, Real)}
-
-    return [Score.of(float(one), parts(index)) if isinstance(one, Real) else one for index, one in enumerate(rewards)]
-
-
-def _plain(values: Any) -> Any:
-    return values.reshape(-1).tolist() if hasattr(values, "reshape") else values
+def grades(answer: Any, count: int) -> list[Grade]:
+    """Read `rewards`, with those of `extra_logs` that are numbers as their parts."""
+    found = grades_of(_rewards(answer), count)
+    logs = answer.get("extra_logs") if isinstance(answer, Mapping) else None
+    for name, logged in (logs or {}).items():
+        values = _as_list(logged)
+        if not isinstance(values, list):
+            continue
+        if len(values) == 1:  # One number stands for all the queries.
+            values = values * count
+        for grade, value in zip(found, values, strict=False):
+            if len(values) == count and isinstance(value, Real) and not grade.failure:
+                grade.parts[name] = float(value)
+    return found
 
 
-class HttpReward:
-    def __init__(self, config: Config) -> None:
-        self._url, self._timeout = str(config.reward.url), config.reward.timeout_seconds
-        self._answer_key = config.data.answer_key
+def _rewards(answer: Any) -> Any:
+    return _as_list(answer.get("rewards", answer) if isinstance(answer, Mapping) else answer)
 
-    def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
-        """The server alone knows what it needs."""
 
-    def __call__(self, attempts: Attempts) -> Any:
+def _as_list(values: Any) -> Any:
+    if hasattr(values, "reshape"):
+        return values.reshape(-1).tolist()
+    if isinstance(values, tuple):
+        return list(values)
+    return [values] if isinstance(values, Real) else values
+
+
+class HttpReward(Handler):
+    overlap = Overlap.THREADS
+
+    def __init__(self, config: Config, rows: Rows) -> None:
+        self._url, self._answer_key = str(config.reward.url), config.data.answer_key
+        check_labels(rows, self._answer_key)
+
+    def __call__(self, attempts: Attempts) -> list[Grade]:
+        """The rank times the request out, and makes it again after a ConnectionError or a status that allows it."""
         body = json.dumps(request(attempts, self._answer_key)).encode()
         message = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-        for attempt in range(TRIES):
-            time.sleep(attempt and FIRST_PAUSE * 2 ** (attempt - 1))
-            try:
-                with urllib.request.urlopen(message, timeout=self._timeout) as response:
-                    found = scores(json.load(response))
-                if isinstance(found, list) and len(found) == len(attempts.texts):
-                    return found
-                problem = f"it answers {found!r:.60} to {len(attempts.texts)} queries"
-            except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
-                problem = brief(error)
-        raise ConnectionError(f"{UNREACHABLE}; last, {problem}")
+        try:
+            with urllib.request.urlopen(message) as response:
+                answer = json.load(response)
+        except urllib.error.HTTPError:
+            raise
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise ConnectionError(brief(error)) from None
+        count, rewards = len(attempts.texts), _rewards(answer)
+        if not isinstance(rewards, list) or len(rewards) != count:
+            raise ConnectionError(f"the server answers {quoted(rewards)} to {count} queries")
+        return grades(answer, count)

@@ -1,9 +1,11 @@
 """reward=python: the user's function, called as TRL, verl or OpenRLHF would call it. Its signature tells which."""
 
-import asyncio
 import inspect
-from collections.abc import Mapping, Sequence
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from numbers import Real
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,27 +13,42 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
 from trainers.rewards import openrlhf
-from trainers.rewards.base import Attempts, Score
+from trainers.rewards.base import Attempts, Grade, Rows, grades_of
+from trainers.user_code.base import Handler, Overlap
 
-TRL = ("prompts", "completions", "completion_ids", "trainer_state")
+TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 OPENRLHF = ("queries", "prompts", "labels")
+ONE_RESPONSE_A_CALL = "one response a call"
+
+Reader = Callable[[Any], list[Grade]]  # From what the function returns.
 
 
-class PythonReward:
-    def __init__(self, config: Config) -> None:
+class PythonReward(Handler):
+    def __init__(self, config: Config, rows: Rows) -> None:
         self._name, self._answer_key = str(config.reward.function), config.data.answer_key
-        self._function = load_target("reward.function", self._name)
-        parameters = inspect.signature(self._function).parameters.values()
+        self.function = load_target("reward.function", self._name)
+        parameters = inspect.signature(self.function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self._given = VERL if "solution_str" in self._named else OPENRLHF if "queries" in self._named else TRL
         self._columns: dict[str, str] = {}  # by the arguments that they arrive in
-        self._loop = asyncio.new_event_loop()  # one for the run, since a user's client may be bound to it
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        self.overlap = Overlap.TASKS if is_async else Overlap.FORKS
+        self.traits = ONE_RESPONSE_A_CALL if self._given is VERL else None
+        self._check(rows)
 
-    def check(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    def __call__(self, attempts: Attempts) -> list[Grade] | Awaitable[list[Grade]]:
+        arguments, read = self._prepare(attempts)
+        if not self._takes_all:
+            arguments = {name: value for name, value in arguments.items() if name in self._named}
+        returned = self.function(**arguments)
+        return _read_later(returned, read) if inspect.isawaitable(returned) else read(returned)
+
+    def _check(self, rows: Rows) -> None:
         if self._given is TRL:
             self._columns = {name: name for _, columns in rows for name in columns}
+            self._refuse_two_answers()
             if self._answer_key in self._columns:  # its own name may be none that a parameter can have
                 self._columns["answer"] = self._answer_key
         if clash := self._columns.keys() & TRL:
@@ -43,6 +60,8 @@ class PythonReward:
                     f"{sorted(rows[0][1])}. Write it as f(prompts, completions, completion_ids, **columns), "
                     f"f({', '.join(VERL)}) or f({', '.join(OPENRLHF)})."
                 )
+        if self._given is OPENRLHF and "labels" in self._named:
+            openrlhf.check_labels(rows, self._answer_key)
         for origin, columns in rows if self._given is VERL and "ground_truth" in self._named else ():
             if columns.get(self._answer_key) is None:
                 raise ConfigError(
@@ -50,52 +69,78 @@ class PythonReward:
                     "Name its column with data.answer_key."
                 )
 
-    def __call__(self, attempts: Attempts) -> Any:
+    def _refuse_two_answers(self) -> None:
+        """The column of data.answer_key arrives as `answer` too, so a function cannot read another of that name."""
+        both = {"answer", self._answer_key}
+        # The keys that it looks up in its `**columns` are among its constants.
+        constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
+        if len(both) == 2 and both <= self._columns.keys() and both <= {*self._named, *constants}:
+            raise ConfigError(
+                f"data.answer_key={self._answer_key} reaches reward.function={self._name} as `answer`, and the rows "
+                "have a column `answer` too. Rename that column, or name just one of the two in the function."
+            )
+
+    def _prepare(self, attempts: Attempts) -> tuple[dict[str, Any], Reader]:
+        """Return all the arguments of the function's form, and what reads its result."""
         columns, count = attempts.columns, len(attempts.texts)
         if self._given is VERL:
-            row = {"data_source": columns.get("data_source"), "extra_info": columns.get("extra_info") or {}}
-            calls = [
-                row | {"solution_str": text, "ground_truth": columns.get(self._answer_key)} for text in attempts.texts
-            ]
-            return list(map(_verl_score, self._each(calls)))
+            (text,) = attempts.texts
+            values = columns.get("data_source"), text, columns.get(self._answer_key), columns.get("extra_info") or {}
+            return dict(zip(VERL, values, strict=True)), _verl_grades
         if self._given is OPENRLHF:
-            arguments: dict[str, Any] = dict(
-                zip(OPENRLHF, openrlhf.request(attempts, self._answer_key).values(), strict=True)
-            )
-            return openrlhf.scores(self._result(arguments))
-        is_chat = not isinstance(attempts.prompt, str)
+            lists = openrlhf.request(attempts, self._answer_key).values()
+            return dict(zip(OPENRLHF, lists, strict=True)), lambda returned: openrlhf.grades(returned, count)
+        is_chat, logs = not isinstance(attempts.prompt, str), _TrlLogs(count)
         arguments = {name: [columns.get(key)] * count for name, key in self._columns.items()} | {
             "prompts": [attempts.prompt] * count,
             "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in attempts.texts],
             "completion_ids": attempts.ids,
             "trainer_state": SimpleNamespace(global_step=attempts.steps[0], max_steps=attempts.steps[1]),
+            "log_metric": logs.log_metric,
+            "log_extra": logs.log_extra,
         }
-        return self._result(arguments)
-
-    def _call(self, arguments: dict[str, Any]) -> Any:
-        return self._function(
-            **{key: value for key, value in arguments.items() if self._takes_all or key in self._named}
-        )
-
-    def _result(self, arguments: dict[str, Any]) -> Any:
-        result = self._call(arguments)
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
-
-    def _each(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
-        """The result of each call, or its error, which must not fail the others."""
-        if inspect.iscoroutinefunction(self._function):
-            tasks = [self._loop.create_task(self._call(one)) for one in calls]
-            return self._loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-        results = []
-        for one in calls:
-            try:
-                results.append(self._result(one))
-            except Exception as error:  # the user's code can raise anything
-                results.append(error)
-        return results
+        return arguments, logs.grades
 
 
-def _verl_score(result: Any) -> Any:
-    if not (isinstance(result, Mapping) and isinstance(result.get("score"), Real)):
-        return result
-    return Score.of(result["score"], {k: float(v) for k, v in result.items() if k != "score" and isinstance(v, Real)})
+class _TrlLogs:
+    """What one call logs through TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._extras: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        # As plain JSON, since the rank cannot unpickle the user's own classes.
+        self._extras[str(column)] += json.loads(json.dumps(list(values), default=_plain))
+
+    def grades(self, returned: Any) -> list[Grade]:
+        grades = grades_of(returned, self._count)
+        for column, values in self._extras.items():
+            if len(values) != self._count:
+                raise ValueError(f"log_extra got {len(values)} values of `{column}` for {self._count} completions")
+            for grade, value in zip(grades, values, strict=True):
+                grade.extras[column] = value
+        for grade in grades:
+            if not grade.failure:
+                grade.parts.update({name: fmean(values) for name, values in self._metrics.items()})
+        return grades
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+async def _read_later(returned: Awaitable[Any], read: Reader) -> list[Grade]:
+    return read(await returned)
+
+
+def _verl_grades(returned: Any) -> list[Grade]:
+    if not (isinstance(returned, Mapping) and "score" in returned):
+        return [Grade.of(returned)]
+    others = {name: _plain(value) if hasattr(value, "tolist") else value for name, value in returned.items()}
+    parts = {name: float(value) for name, value in others.items() if name != "score" and isinstance(value, Real)}
+    return [Grade.of(returned["score"], parts)]

@@ -2,26 +2,28 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 from trainers.config.compose import parts_of
 from trainers.config.schema import Config, RewardConfig
-from trainers.data.sources import Row
+from trainers.data.prompts import Prompt
 from trainers.devices import Device
 from trainers.models.files import ModelFiles
-from trainers.rewards.base import NOT_APPLICABLE, Attempts, Score, Scorer
-from trainers.rewards.math import warn_of_words
+from trainers.rewards.base import Attempts, Grade, Pending, Scorer
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
 
 
 def open_scorer(
-    config: Config, rows: Sequence[Row], device: Device, open_files: Callable[[str, str], ModelFiles]
+    config: Config, prompts: Sequence[Prompt], device: Device, open_files: Callable[[str, str], ModelFiles]
 ) -> Scorer:
-    def open_one(key: str, one: Config) -> Scorer:
-        if one.reward.name == "math":
-            warn_of_words([row.columns.get(config.data.answer_key) for row in rows])
-        return RewardModel(one, key, device, open_files) if one.reward.name == "model" else RewardProcess(one, rows)
+    """It raises ConfigError for any of the prompts whose responses could not be scored."""
+
+    def open_one(key: str, one: Config) -> RewardModel | RewardProcess:
+        if one.reward.name == "model":
+            return RewardModel(one, key, prompts, device, open_files)
+        return RewardProcess(one, [(prompt.row.origin, prompt.row.columns) for prompt in prompts], key)
 
     if config.reward.name != "mix":
         return open_one("reward", config)
@@ -44,25 +46,33 @@ class Mix:
 
     gives_verdicts = False
 
-    def __init__(self, parts: dict[str, tuple[float, Scorer]]) -> None:
-        self._parts = parts
-        self.uses_device = any(scorer.uses_device for _, scorer in parts.values())
+    def __init__(self, parts: dict[str, tuple[float, RewardModel | RewardProcess]]) -> None:
+        self.scorers = {name: scorer for name, (_, scorer) in parts.items()}
+        self._weights = {name: weight for name, (weight, _) in parts.items()}
+        self.uses_device = any(scorer.uses_device for scorer in self.scorers.values())
 
-    def score(self, attempts: Attempts) -> list[float | str]:
-        columns = [scorer.score(attempts) for _, scorer in self._parts.values()]
-        return [self._total(results) for results in zip(*columns, strict=True)]
+    def begin(self, attempts: Attempts) -> Pending:
+        pending = [scorer.begin(attempts) for scorer in self.scorers.values()]
 
-    def _total(self, results: Sequence[float | str]) -> float | str:
-        terms: list[float] = []
-        parts: dict[str, float] = {}
-        for (name, (weight, _)), result in zip(self._parts.items(), results, strict=True):
-            if not isinstance(result, str):
-                terms.append(weight * result)
-                parts |= {name: float(result)} | {f"{name}/{k}": v for k, v in getattr(result, "parts", {}).items()}
-            elif result != NOT_APPLICABLE:
-                return f"{result} (in part {name})"
-        return Score.of(sum(terms), parts) if terms else NOT_APPLICABLE
+        def finish(on_wait: Callable[[], None]) -> list[Grade]:
+            columns = [part(on_wait) for part in pending]
+            return [self._total(dict(zip(self.scorers, row, strict=True))) for row in zip(*columns, strict=True)]
+
+        return finish
+
+    def _total(self, grades: dict[str, Grade]) -> Grade:
+        terms, parts, extras = [], {}, {}
+        for name, grade in grades.items():
+            if grade.has_score:
+                terms.append(self._weights[name] * grade.score)
+                parts[name] = grade.score
+            parts |= {f"{name}/{key}": value for key, value in grade.parts.items()}
+            extras |= {f"{name}/{key}": value for key, value in grade.extras.items()}
+        failed = tuple(name for name, grade in grades.items() if grade.failure)
+        if failed:
+            return Grade(math.nan, f"{grades[failed[0]].failure} (in part {failed[0]})", parts, extras, failed)
+        return Grade(sum(terms) if terms else math.nan, None, parts, extras)
 
     def close(self) -> None:
-        for _, scorer in self._parts.values():
+        for scorer in self.scorers.values():
             scorer.close()

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -69,6 +69,7 @@ class Lent:
     longest: int  # tokens in a sample
     weights: Callable[[], Iterator[tuple[str, Tensor]]]  # named as in its files, any adapter merged; a collective
     busy: Callable[[], AbstractContextManager[None]]  # for a long start
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of the config in its folder
 
 
 class Sampler(Protocol):

@@ -88,7 +88,7 @@ class VllmSampler:
             "enable_prefix_caching": True,
             "trust_remote_code": config.model.trust_remote_code,
             # vLLM does not refresh what it has derived from a tied head, so it gets one of its own.
-            "hf_overrides": config.model.config | {"tie_word_embeddings": False},
+            "hf_overrides": {**model.overrides, "tie_word_embeddings": False},
         }
         self._llm = vllm.LLM(
             str(model.folder),

@@ -1,0 +1,78 @@
+"""The time to score one step with a slow judge: `python -m benchmarks.judges`. No model is needed."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from trainers.config.schema import Config, RewardConfig
+from trainers.rewards.base import Attempts
+from trainers.rewards.process import RewardProcess
+
+PROMPTS, SAMPLES, STEPS = 32, 8, 3
+CALL_SECONDS = 0.3
+
+
+async def async_trl(completions: list[str]) -> list[float]:
+    await asyncio.sleep(CALL_SECONDS)
+    return [1.0] * len(completions)
+
+
+async def async_verl(solution_str: str) -> float:
+    await asyncio.sleep(CALL_SECONDS)
+    return 1.0
+
+
+def sync_trl(completions: list[str]) -> list[float]:
+    time.sleep(CALL_SECONDS)
+    return [1.0] * len(completions)
+
+
+def sync_verl(solution_str: str) -> float:
+    time.sleep(CALL_SECONDS)
+    return 1.0
+
+
+class Judge(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"rewards": sync_trl(request["query"])}).encode())
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = PROMPTS
+
+
+def step_seconds(reward: RewardProcess) -> float:
+    texts = ["4"] * SAMPLES
+    attempts = Attempts("2+2?", texts, [[4]] * SAMPLES, {}, "2+2?", texts, [[text] for text in texts])
+    start = time.perf_counter()
+    pending = [reward.begin(attempts) for _ in range(PROMPTS)]
+    scores = [grade.score for finish in pending for grade in finish(lambda: None)]
+    assert scores == [1.0] * PROMPTS * SAMPLES
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    print(f"Seconds for each of {STEPS} steps, at {PROMPTS} prompts of {SAMPLES} and {CALL_SECONDS} s a call")
+    with Server(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        names = ("async_trl", "async_verl", "sync_trl", "sync_verl")
+        rewards = {name: RewardConfig("python", function=f"{__file__}:{name}") for name in names}
+        rewards["server"] = RewardConfig("http", url=f"http://127.0.0.1:{server.server_port}")
+        for name, settings in rewards.items():
+            with contextlib.closing(RewardProcess(Config(reward=settings), [])) as reward:
+                print(f"{name:<12}", *(f"{step_seconds(reward):6.2f}" for _ in range(STEPS)))
+        server.shutdown()
+
+
+if __name__ == "__main__":
+    main()

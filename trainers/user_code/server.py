@@ -1,0 +1,127 @@
+"""The process that runs a user's code. It answers each numbered call from its rank, in any order."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, TextIO, cast
+
+from trainers.config.errors import ConfigError
+from trainers.config.hidden import Scrubbed
+from trainers.config.signals import die_with_parent
+from trainers.user_code.base import Handler, Outcome, Overlap
+from trainers.user_code.watch import Watch, held
+
+_handler: Handler  # A global, so that forks inherit it and it is never pickled.
+
+
+def serve(rank: Connection) -> None:
+    global _handler
+    build, concurrency, forks = rank.recv()
+    held_before = held()
+    try:
+        _handler = build()
+    except ConfigError as error:
+        rank.send(error)
+        return
+    del build  # It holds the rows that were checked.
+    overlap = _handler.overlap
+
+    if overlap is Overlap.TASKS:
+        rank.send((concurrency, _handler.traits))
+        _serve_tasks(rank, concurrency)
+    elif overlap is Overlap.THREADS:
+        rank.send((concurrency, _handler.traits))
+        _relay(rank, functools.partial(ThreadPoolExecutor(concurrency).submit, _call))
+    elif forks > 1:
+        pool = ProcessPoolExecutor(forks, multiprocessing.get_context("fork"), die_with_parent)
+        pool.submit(int).result()  # It forks now, so that no call's time pays for that.
+        rank.send((forks, _handler.traits))
+        _relay(rank, functools.partial(pool.submit, _call))
+    else:
+        may_fork = overlap is Overlap.FORKS and concurrency > 1 and held() == held_before
+        rank.send((1, _handler.traits))
+        _serve_in_turn(rank, Watch(_handler.function) if may_fork else None)
+
+
+def _serve_in_turn(rank: Connection, watch: Watch | None) -> None:
+    while True:
+        number, request = rank.recv()
+        with watch.call() if watch else contextlib.nullcontext():
+            outcome = _call(request)
+        rank.send((number, outcome, watch.forks if watch else 1))
+
+
+def _serve_tasks(rank: Connection, concurrency: int) -> None:
+    """The event loop has the main thread, where alone a user's code can set signals."""
+    loop = _event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(concurrency))  # For `asyncio.to_thread`.
+
+    async def call(request: Any) -> Any:
+        return await _handler(request)
+
+    def submit(request: Any) -> Future[Outcome]:
+        return asyncio.run_coroutine_threadsafe(_awaited(call(request)), loop)
+
+    threading.Thread(target=_relay, args=(rank, submit), daemon=True).start()
+    loop.run_forever()
+
+
+def _relay(rank: Connection, submit: Callable[[Any], Future[Outcome]]) -> None:
+    sending = threading.Lock()
+
+    def answer(number: int, future: Future[Outcome]) -> None:
+        try:
+            with sending:
+                rank.send((number, future.result(), 1))
+        except BaseException:  # A fork has died. The rank finds out which call did that.
+            os._exit(1)
+
+    try:
+        while True:
+            number, request = rank.recv()
+            submit(request).add_done_callback(functools.partial(answer, number))
+    finally:
+        os._exit(1)  # Calls that hang would hold up an orderly exit.
+
+
+def _call(request: Any) -> Outcome:
+    try:
+        value = _handler(request)
+    except Exception as error:  # The user's code can raise anything.
+        traceback.print_exc()
+        return Outcome.of_error(error)
+    if inspect.isawaitable(value):
+        return _event_loop().run_until_complete(_awaited(value))
+    return Outcome(value)
+
+
+async def _awaited(value: Awaitable[Any]) -> Outcome:
+    try:
+        return Outcome(await value)
+    except Exception as error:  # The user's code can raise anything.
+        traceback.print_exc()
+        return Outcome.of_error(error)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """There is one for the run, since a user's client may be bound to it."""
+    return asyncio.new_event_loop()
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    sys.stderr = cast(TextIO, Scrubbed(sys.stderr))  # Tracebacks quote URLs and headers.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the rank has yet to save.
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))
