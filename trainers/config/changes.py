@@ -36,7 +36,7 @@ MEASURE = (
 )
 
 # The key that names each group's option.
-_OPTIONS = {"reward": "reward.name", "rollout": "rollout.name"}
+_OPTIONS = {group: f"{group}.name" for group in ("algo", "optim", "reward", "rollout")}
 _TYPED_KEY = re.compile(r"\$?[+~]*([\w./-]+)=")  # `$` opens bash's quotes for text with escapes.
 
 
@@ -85,7 +85,8 @@ def refuse_forgotten(config: Config, typed: Collection[str]) -> None:
         return
     was, now = settings(run_folder.stored_config(folder)), settings(config)
     unasked = [key for key in changed(was, now) if not _is_asked_for(key, typed, was, now)]
-    left_out = [word for word in _typed_before(folder) if word not in typed and not is_among(word, PLACEMENT)]
+    same_groups = [group for group, option in _OPTIONS.items() if was.get(option) == now[option]]
+    left_out = [word for word in _typed_before(folder) if word not in (*typed, *same_groups)]
     forgotten = [word for word in left_out if any(_may_set(word, key) for key in unasked)]
     if not forgotten:
         return
