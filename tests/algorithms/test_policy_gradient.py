@@ -180,13 +180,13 @@ def test_a_step_says_when_it_has_nothing_to_learn_from(small, tmp_path, caplog):
     assert "nothing to learn" in caplog.text
 
 
-def test_a_reward_that_fails_is_counted_and_never_a_zero(small, model_folder, tmp_path, caplog):
+def test_a_reward_that_fails_is_counted_and_never_trained_on(small, model_folder, tmp_path, caplog):
     overrides = ["algo=grpo", "data.shuffle=false", "train.batch_size=5", "train.steps=1", "reward.timeout_seconds=1"]
-    runs.here(tmp_path, *small, runs.reward("flaky"), *overrides)
+    runs.here(tmp_path, *small, runs.reward("flaky"), *overrides, "reward.max_failed=0.7")
     (row,), (samples,) = runs.metrics(tmp_path), runs.rollouts(tmp_path)
     assert [s["reward"] is None for s in samples] == [True] * 14 + [False] * 6
     assert row["reward/failures"] == 14
-    assert row["reward/mean"] == pytest.approx(fmean(s["reward"] for s in samples[14:]))
+    assert row["reward/mean"] == pytest.approx(sum(s["reward"] for s in samples[14:]) / 20)
     assert "line 1, it raised ValueError: bad row" in caplog.text
     _, ((loss, norm),) = replay(model_folder, [samples[14:]], **GRPO)  # as if the others had never been drawn
     assert [row["loss"], row["grad_norm"]] == pytest.approx([loss, norm], rel=1e-3, abs=1e-5)
@@ -224,6 +224,6 @@ def test_evaluation_is_greedy_and_leaves_training_alone(small, model_folder, tmp
     for row in runs.lines(runs.HELD_OUT_FILE)[:4]:
         ids = tokenizer(f"<user>{row['question']}<eos><assistant>", return_tensors="pt").input_ids
         output = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
-        text = tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+        text = tokenizer.decode(output[0, ids.shape[1] :]).removesuffix("<eos>").removesuffix("<stop>")
         shares.append(sum(map(str.isdigit, text)) / max(len(text), 1))
     assert rows[0]["eval/reward"] == pytest.approx(fmean(shares))

@@ -45,6 +45,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         if peers.is_first:
             run_folder.set_aside_results(config.folder)
             restrict_rows(config)
+            write_config(config)  # Now, so that the folder is known as a run's if the evaluation fails.
         if not (metrics := algorithm.evaluate(engine)):
             raise ConfigError(
                 "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
@@ -53,7 +54,6 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             records = Records(config.folder, None, device)
             records.step(0, metrics, None)
             records.close("finished")
-            write_config(config)
             if algorithm.example:
                 show_example("The first response", algorithm.example)
             plan = algorithm.plan()

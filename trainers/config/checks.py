@@ -174,6 +174,10 @@ def check(config: Config) -> None:
             raise ConfigError(f"reward.parts.{name} needs a `function`, a `url`, a `path`, or `name=math`.")
         if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
             raise ConfigError(f"reward.parts.{name} needs a finite `weight`, and `timeout_seconds` above 0.")
+        if part.concurrency < 1 or part.retries < 0:
+            raise ConfigError(f"reward.parts.{name} needs `concurrency` above 0, and `retries` of 0 or more.")
+        if "max_failed" in config.reward.parts[name]:
+            raise ConfigError(f"reward.parts.{name}.max_failed has no effect. Set reward.max_failed, for the mix.")
         for field, reader in (("function", "python"), ("url", "http"), ("path", "model"), ("label", "model")):
             if getattr(part, field) and part.name != reader:
                 raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")

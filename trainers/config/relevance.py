@@ -113,6 +113,8 @@ def _needs(config: Config, given: Collection[str]) -> Iterator[tuple[list[str], 
     yield ["data.prompt_key"], data.source != "megatron", "data that has columns"
     yield ["reward.function"], reward.name == "python", "reward=python"
     yield ["reward.path", "reward.label"], reward.name == "model", "reward=model"
+    may_wait = reward.name in ("python", "http", "mix")
+    yield ["reward.concurrency", "reward.retries"], may_wait, "reward=python, http or mix"
     yield ["reward.parts"], reward.name == "mix", "reward=mix"
     yield ["reward.weight"], False, "a place in reward.parts"
     is_vllm = config.rollout.name == "vllm"

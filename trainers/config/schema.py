@@ -184,9 +184,9 @@ class RewardConfig:
     url: str | None = None  # of an OpenRLHF reward server
     path: str | None = None  # of a sequence classifier
     label: str | None = None  # its class to reward, if it has several
-    timeout_seconds: float = 60.0  # for the responses to one prompt
-    concurrency: int = 256  # calls of an async function, or requests to a server, in flight at once on a rank
-    retries: int = 3  # of a call that a server refuses or that loses its connection
+    timeout_seconds: float = 60.0  # for one call, or with several in flight for the next answer
+    concurrency: int = 256  # calls of a function that waits, or requests to a server, in flight at once on a rank
+    retries: int = 4  # of a call that a server refuses or that loses its connection
     max_failed: float = 0.05  # the share of responses that the reward may fail on before the run is saved and stopped
     parts: dict[str, Any] = field(default_factory=dict)  # of a mix, by name; each has the keys of this block
     weight: float = 1.0  # of a part

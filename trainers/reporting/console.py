@@ -17,6 +17,8 @@ from trainers.reporting.history import as_text
 # Each metric's label and format, for those that the algorithm has.
 KEY_METRICS = {
     "sampling/score": ("score", ".3f"),
+    "reward/std": ("spread", ".3f"),
+    "reward/zero_std_fraction": ("tied", ".0%"),
     "response_length/mean": ("length", ".1f"),
     "loss": ("loss", "z.4f"),
     "grad_norm": ("grad", ".3g"),
@@ -102,7 +104,7 @@ class Display(Sink):
             self._seconds.append(metrics["timing/all"])
             recent = self._seconds[-20:]
             left = _duration((self._steps - step) * sum(recent) / len(recent))
-            line = f"{left} left  {_format(metrics, KEY_METRICS)}"
+            line = f"{left} left  {_format(metrics, KEY_METRICS)}{_rewards(metrics, 'reward')}"
             if "loss" not in metrics:
                 line += "  no update"
             self._bar.update(self._task, completed=step, count=f"{step}/{self._steps}", description=line)
@@ -110,7 +112,7 @@ class Display(Sink):
                 console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
         if evaluation := _evaluation(metrics):
             self._evaluations.append(evaluation)
-            console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}")
+            console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}{_rewards(metrics, 'eval')}")
         if example and self._example is None:
             self._shown = example
             show_example("Before training" if step == 0 else f"At step {step}", example)
@@ -154,6 +156,20 @@ def show_example(title: str, example: Example) -> None:
 
 def _format(metrics: Metrics, shown: Mapping[str, tuple[str, str]]) -> str:
     return "  ".join(f"{label} {as_text(metrics[key], form)}" for key, (label, form) in shown.items() if key in metrics)
+
+
+def _rewards(metrics: Metrics, prefix: str) -> str:
+    """Return the mean of each part of the reward, and the failures if there are any."""
+    shown = {}
+    for key in metrics:
+        name = key.removeprefix(f"{prefix}/parts/")
+        if name != key and "/" not in name:
+            shown[key] = printable(name), ".3f"
+    failures = {f"{prefix}/failures": "unscored"}
+    if prefix == "reward":
+        failures["tools/failures"] = "dropped"
+    shown |= {key: (label, ".0f") for key, label in failures.items() if metrics.get(key)}
+    return f"  {_format(metrics, shown)}" if shown else ""
 
 
 def _duration(seconds: float) -> str:

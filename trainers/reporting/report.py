@@ -23,7 +23,7 @@ CURVES = (
     *("e2e_tps", "mfu", "memory/peak_gib"),
 )
 SCORES = ("eval/", "reward/", "sampling/score")  # how the names begin of those that a resume can give another meaning
-OVERLAPPING = ("timing/all", "timing/idle")  # with the other timings
+OVERLAPPING = ("timing/all", "timing/idle", "timing/reward/")  # how the names begin of those that overlap the others
 
 
 class Report(Sink):
@@ -113,7 +113,7 @@ def _times(rows: Sequence[Metrics]) -> list[tuple[str, float, float]]:
     if not (steps := [row for row in rows if "timing/all" in row]):
         return []
     names = dict.fromkeys(
-        name for row in steps for name in row if name.startswith("timing/") and name not in OVERLAPPING
+        name for row in steps for name in row if name.startswith("timing/") and not name.startswith(OVERLAPPING)
     )
     seconds = {name.removeprefix("timing/"): fmean(row.get(name, 0.0) for row in steps) for name in names}
     whole = fmean(row["timing/all"] for row in steps)
