@@ -100,11 +100,11 @@ def test_rl_goes_on_from_trained_rows_at_no_kl_and_resumes(words, sft, small, tm
 
 @pytest.mark.parametrize("words", [[], ["model.lora.rank=2", "model.lora.merge=true"]], ids=str)
 def test_a_resized_model_starts_from_the_mean_and_is_exported_with_the_new_token(words, sft, tmp_path):
-    new_token = chat_base.with_new_token(tmp_path / "tokenizer")
+    longer, _ = chat_base.with_new_token(tmp_path / "tokenizer")
     settings = [*sft, f"model.path={tiny.save(tmp_path / 'base', 'phi_head_bias')}", *words]
     with pytest.raises(ConfigError, match=f"token id {tiny.VOCABULARY}"):
-        runs.here(tmp_path / "run", *settings, new_token[0])
-    run = runs.here(tmp_path / "run", *settings, *new_token, runs.HELD_OUT)
+        runs.here(tmp_path / "run", *settings, longer)
+    run = runs.here(tmp_path / "run", *settings, longer, "model.resize_embeddings=true", runs.HELD_OUT)
 
     start = tiny.model("phi_head_bias")
     start.resize_token_embeddings(tiny.VOCABULARY + 1, mean_resizing=False)
