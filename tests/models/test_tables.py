@@ -115,7 +115,17 @@ def test_a_resized_model_starts_from_the_mean_and_is_exported_with_the_new_token
     exports = [AutoModelForCausalLM.from_pretrained(config.parent) for config in run.glob("final/**/config.json")]
     assert len(exports) == (2 if words else 1)
     assert_exported_as_trained(run, *exports)
+    if words:
+        assert_exported_as_trained(run, peft.AutoPeftModelForCausalLM.from_pretrained(run / "final"))
     assert all(tiny.VOCABULARY in stock.generation_config.eos_token_id for stock in exports)
+
+
+def test_a_new_token_in_a_spare_row_trains_too(sft, tmp_path):
+    base = tiny.save(tmp_path / "base", vocab_size=32)
+    source = context(
+        tmp_path, *sft, f"model.path={base}", "model.lora.rank=2", *chat_base.with_new_token(tmp_path)
+    ).model
+    assert (source.vocabulary, source.trained_tokens) == (32, [tiny.VOCABULARY])
 
 
 def test_a_checkpoint_keeps_the_tensors_that_it_trains(tmp_path):

@@ -1,11 +1,13 @@
 """A LoRA adapter apart from any model, and which layers a new one takes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -25,9 +27,16 @@ class Base:
     overrides: dict[str, Any] = field(default_factory=dict)  # of its config
     vocabulary: int = 0  # if it was resized
 
-    def goes_by(self, name: str) -> bool:
-        """Return whether that name ends as its own does, as a mirror's or a downloaded copy's would."""
-        return _last_part(name) == _last_part(self.name or "")
+    def find_fingerprint(self, open_files: Callable[..., ModelFiles]) -> str | None:
+        """Return the recorded one, or else that of the model that it names, if that can be had."""
+        if self.fingerprint or not self.name:
+            return self.fingerprint
+        try:
+            files = open_files("the adapter's base", self.name, revision=self.revision)
+            files.fetch_first_layer()
+            return files.fingerprint()
+        except (ConfigError, OSError, SafetensorError):
+            return None
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,18 @@ class Adapter:
     @property
     def token_ids(self) -> set[int]:
         return {token for token_ids, _ in self.rows.values() for token in token_ids}
+
+    def check_base(self, path: str, fingerprint: str | None, open_files: Callable[..., ModelFiles]) -> None:
+        """For a model of the right shape. One model goes by many names, so they decide only where weights cannot."""
+        if not self.base.fingerprint and self.base.name == path:
+            return
+        fix = "Set model.path to its base, or vouch for this one with model.lora.trust_base=true."
+        own = self.base.find_fingerprint(open_files)
+        if own and fingerprint:
+            if own != fingerprint:
+                raise self.misfit(f"model.path={path} has the same shape, but other weights", fix)
+        elif self.base.name and _last_part(self.base.name) != _last_part(path):
+            raise self.misfit(f"model.path={path} has another name, and the two could not be compared", fix)
 
     def misfit(self, problem: str, fix: str = "Set model.path to its base.") -> ConfigError:
         was = f" It was trained on {self.base.name}." if self.base.name else ""
@@ -78,5 +99,6 @@ def alpha_for(settings: LoraConfig, rank: int) -> float:
 
 
 def _last_part(name: str) -> str:
+    """Return the part of a model's name that a mirror or a downloaded copy keeps."""
     in_hub_cache = re.search(r"/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+/?$", name)
     return (in_hub_cache[1] if in_hub_cache else Path(name).name).casefold()

@@ -1,13 +1,14 @@
-"""`model.config`: changes to a model's config, checked against what that config has."""
+"""`model.config` and `model.shape`: values for a model's config, checked against what that config has."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from trainers.config.compose import flatten
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, brief
+from trainers.config.schema import ModelConfig
 
 # Models act on these only in training mode, or add them to a loss that they compute themselves.
 _UNUSED = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter|aux_loss_coef")
@@ -34,6 +35,23 @@ def complete(config: Any, overrides: Mapping[str, Any], block: str = "model.conf
         else:
             completed |= merge({key: own}, {key: value})
     return completed
+
+
+def new_config(settings: ModelConfig, tokenizer: Any) -> Any:
+    """Return the config of a model from scratch."""
+    values = {
+        "vocab_size": len(tokenizer),
+        **{f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("bos", "eos")},
+    }
+    values |= settings.shape | settings.config
+    try:
+        kind = values.pop("model_type")
+        complete(AutoConfig.for_model(kind), values)  # It refuses the keys that are unknown.
+        return AutoConfig.for_model(kind, **values)
+    except ConfigError:
+        raise
+    except Exception as error:  # a config class validates with errors of its own
+        raise ConfigError(f"model.shape and model.config make no model ({brief(error)}).") from error
 
 
 def for_vocabulary(config: Any, size: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A trained language model in the forms that other tools load."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -109,12 +110,12 @@ def _save_base(source: ModelSource, folder: Path) -> None:
 
 
 def _link(original: Path, link: Path) -> Path:
-    """A hard link outlives the hub's cache, but cannot cross file systems."""
-    try:
-        os.link(original.resolve(), link)
-    except OSError:
-        link.symlink_to(original.resolve())
-    return link
+    """A hard link outlives the hub's cache, but cannot cross file systems. Some of them have no links at all."""
+    for make in (os.link, os.symlink):
+        with contextlib.suppress(OSError):
+            make(original.resolve(), link)
+            return link
+    return shutil.copyfile(original, link)
 
 
 def _save_preprocessing(source: ModelSource, folder: Path) -> None:
@@ -171,7 +172,7 @@ def _write_shards(folder: Path, stock: Any, weights: Weights) -> list[Path]:
 
 
 def _write_index(folder: Path, files: list[Path]) -> None:
-    places = {}
+    places: dict[str, str] = {}
     for file in files:
         places |= dict.fromkeys(safe_open(file, "pt").keys(), str(file.relative_to(folder)))
     index = {"metadata": {"total_size": sum(file.stat().st_size for file in files)}, "weight_map": places}

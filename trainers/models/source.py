@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
-from trainers.config.errors import ConfigError, brief
+from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
 from trainers.config.shape import Shape
 from trainers.data.cache import Cache
 from trainers.devices import Device
 from trainers.models import lora, nf4, overrides, tables
-from trainers.models.adapter import Adapter, Base, new_adapter
+from trainers.models.adapter import Base, new_adapter
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
 from trainers.models.files import ModelFiles, context_length, sentencepiece_tokenizer
@@ -56,7 +56,7 @@ class ModelSource:
         self._overrides = overrides.merge(trained_on.overrides, settings.config)
         own_config = self.files and self.files.config(self._overrides)
         self.tokenizer = self._open_tokenizer()
-        self.config = self._stored_config = own_config or _new_config(settings, self.tokenizer)
+        self.config = self._stored_config = own_config or overrides.new_config(settings, self.tokenizer)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.added_tokens = range(self.vocabulary, self._wanted_vocabulary(trained_on))
         if self.files and self.added_tokens:
@@ -120,7 +120,8 @@ class ModelSource:
             return self._resumed.get("trained_tokens", [])
         unlearned = self._closing_ids - eos_ids(self.config.get_text_config(), self.generation)
         brought = self.start.token_ids if self.start else set()
-        return sorted({*(index for index in unlearned if index < self.vocabulary), *self.added_tokens, *brought})
+        wanted = {*unlearned, *brought, *self.added_tokens, *self._tokens_in_spare_rows}
+        return sorted(index for index in wanted if index < self.vocabulary)
 
     def record(self) -> dict[str, Any]:
         """What a resume needs to read the same files, and to train the same tensors."""
@@ -180,8 +181,9 @@ class ModelSource:
         adapter = self.start or new_adapter(self.settings.lora, stock, self._trains_towers)
         lora.attach(stock, adapter, trainable, self._seed)
         own_tables = self._attach_tables(stock, origin, trainable)
-        if self.start and is_first:  # last, since the checks of shapes say more
-            self._check_base(self.start)
+        is_vouched_for = self.settings.lora.trust_base or self._resumed is not None
+        if self.start and is_first and not is_vouched_for:  # last, since the checks of shapes say more
+            self.start.check_base(self.settings.path, self.fingerprint(), self.open)
         return self._wrap(stock, origin, temperature, longest, own_tables)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
@@ -243,6 +245,15 @@ class ModelSource:
             return max(max(self.tokenizer.get_vocab().values()) + 1, trained_on.vocabulary)
         return trained_on.vocabulary
 
+    @functools.cached_property
+    def _tokens_in_spare_rows(self) -> set[int]:
+        """Some models, such as Qwen's, have more rows than tokens. A new token then needs no new row."""
+        if not (self.settings.resize_embeddings and self.settings.tokenizer and self.files):
+            return set()
+        if not (self.files.folder / "tokenizer_config.json").exists():
+            return set()
+        return set(self.tokenizer.get_vocab().values()) - set(self.files.tokenizer().get_vocab().values())
+
     @property
     def _trains_tables(self) -> bool:
         return self.settings.lora.train_embeddings or bool(self.start and self.start.tables)
@@ -263,29 +274,6 @@ class ModelSource:
             return list(values)
         tables.attach_rows(stock, values, token_ids, trainable)
         return ()
-
-    def _check_base(self, start: Adapter) -> None:
-        """One model goes by many names, so they decide only where the weights cannot be compared."""
-        base, path = start.base, self.settings.path
-        if self.settings.lora.trust_base or self._resumed is not None:
-            return
-        if not base.fingerprint and base.name in (None, "", path):
-            return
-        fix = "Set model.path to its base, or vouch for this one with model.lora.trust_base=true."
-        theirs, ours = base.fingerprint or self._fingerprint_of(base), self.fingerprint()
-        if theirs and ours:
-            if theirs != ours:
-                raise start.misfit(f"model.path={path} has the same shape, but other weights", fix)
-        elif base.name and not base.goes_by(path):
-            raise start.misfit(f"model.path={path} has another name, and the two could not be compared", fix)
-
-    def _fingerprint_of(self, base: Base) -> str | None:
-        try:
-            files = self.open("The adapter's base", str(base.name), revision=base.revision)
-            files.fetch_first_layer()
-        except ConfigError:
-            return None
-        return files.fingerprint()
 
     def _is_quantized(self, config: Any) -> bool:
         """Then transformers loads it whole, since only its quantizers know the tensors."""
@@ -325,19 +313,3 @@ def eos_ids(*holders: Any) -> frozenset[int]:
         if ids is not None:
             found.update(ids if isinstance(ids, list) else [ids])
     return frozenset(found)
-
-
-def _new_config(settings: ModelConfig, tokenizer: Any) -> Any:
-    values = {
-        "vocab_size": len(tokenizer),
-        **{f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("bos", "eos")},
-    }
-    values |= settings.shape | settings.config
-    try:
-        kind = values.pop("model_type")
-        overrides.complete(AutoConfig.for_model(kind), values)  # It refuses the keys that are unknown.
-        return AutoConfig.for_model(kind, **values)
-    except ConfigError:
-        raise
-    except Exception as error:  # a config class validates with errors of its own
-        raise ConfigError(f"model.shape and model.config make no model ({brief(error)}).") from error

@@ -82,8 +82,8 @@ def attach_rows(stock: Any, values: Mapping[str, Tensor], token_ids: list[int], 
         module.token_rows = torch.nn.Parameter(values[f"{name}.weight"][token_ids].to(device), trainable)
     if is_tied(stock):
         head.token_rows = embedding.token_rows
-    embedding.forward = MethodType(_embed, embedding)
-    head.forward = MethodType(_project, head)
+    vars(embedding)["forward"] = MethodType(_embed, embedding)
+    vars(head)["forward"] = MethodType(_project, head)
 
 
 def with_rows(module: Any, weight: Tensor, rows: Tensor) -> Tensor:
