@@ -13,7 +13,7 @@ from launchers import network
 from launchers.job import Job
 from trainers.config import run_files
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN
+from trainers.config.hidden import is_marked
 from trainers.config.schema import HardwareConfig
 
 PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")
@@ -42,7 +42,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
     added = {}
     for name, value in wanted.items():
         is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
-        if value == HIDDEN:
+        if is_marked(value):
             continue  # as when a batch script is submitted by hand; the shell must have it
         if name in PATH_LISTS:
             added[name] = prepend(value, present.get(name))

@@ -21,7 +21,7 @@ from typing import Any
 
 from launchers import environment, folder, grace, hardware, network, status, survey, torchrun, wire
 from launchers.job import Job
-from trainers.config import inputs, run_files, versions
+from trainers.config import hidden, inputs, run_files, versions
 from trainers.config.checks import check_secrets
 from trainers.config.disk import write_failure
 from trainers.config.errors import Crash, RunError, brief
@@ -141,6 +141,8 @@ class Node:
         hw = self._job.config.hw
         masks = {name: os.environ[name] for name in hw.masks if name in os.environ}
         env = self._before | environment.additions(self._job, self._before, self._nodes, order["first_device"]) | masks
+        # This node may have hidden more in the workers' job than the launcher did, after its set-up scripts.
+        env[hidden.VARIABLE] = self._job.environment()[hidden.VARIABLE]
         env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // (hw.devices or 1))))
         own = network.towards(os.environ["MASTER_ADDR"]) if self._is_joining else self._routes[order["address"]]
         if interface := network.interface_of(own):

@@ -2,10 +2,11 @@
 
 import math
 import re
+from dataclasses import asdict
 
 from launchers import grace, shell
 from launchers.job import Job
-from trainers.config import run_files
+from trainers.config import hidden, run_files
 from trainers.config.errors import ConfigError
 
 CPUS_PER_DEVICE = 4
@@ -26,9 +27,11 @@ def script(job: Job, srun: list[str]) -> str:
     arguments = f'-m launchers.allocation {job_file} "$unsourced" {shell.join(srun)}'
     ignore = "trap '' USR1  # the warning of the time limit, until Python can take it"
     keep = "exec {unsourced}< <(env -0)  # for srun, since each node sources the set-up scripts itself"
-    lines = [
-        f"#SBATCH --{name}{'' if value == 'true' else '=' + _word(value)}" for name, value in directives(job).items()
-    ]
+    _, secrets = hidden.hide(asdict(job.config))
+    lines = []
+    for name, value in directives(job).items():  # `options` has the true values, which beat these.
+        suffix = "" if value == "true" else "=" + _word(hidden.scrub(value, secrets))
+        lines.append(f"#SBATCH --{name}{suffix}")
     return "\n".join(["#!/bin/bash", *lines, "", _USE, ignore, keep, *shell.boot(job, arguments, job.folder), ""])
 
 

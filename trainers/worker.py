@@ -12,9 +12,9 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
-from trainers.config import run_files, signals
+from trainers.config import hidden, run_files, signals
 from trainers.config.disk import write_failure
 from trainers.config.errors import Crash, RunError, brief
 from trainers.config.handoff import Failure, Mailbox
@@ -33,6 +33,7 @@ class Worker:
         self._log: Path | None = None
 
     def main(self) -> NoReturn:
+        sys.stderr = cast(TextIO, hidden.Scrubbed(sys.stderr))  # It goes to logs/, and tracebacks quote URLs.
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to save
         signal.signal(signals.ABORT, _abort)
         self._mailbox.sign_in(self._rank)

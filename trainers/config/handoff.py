@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainers.config.compose import from_dict, to_dict
 from trainers.config.errors import ConfigError, Crash, RunError
-from trainers.config.hidden import reveal
+from trainers.config.hidden import reveal, scrub
 from trainers.config.run_files import write_whole
 from trainers.config.schema import Config
 
@@ -23,7 +23,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: RunError, is_echo: bool = False) -> "Failure":
-        return cls(str(error), error.exit_status, time.time(), isinstance(error, Crash), is_echo)
+        return cls(scrub(str(error)), error.exit_status, time.time(), isinstance(error, Crash), is_echo)
 
     def error(self) -> RunError:
         is_mistake = self.exit_status == ConfigError.exit_status
