@@ -12,7 +12,7 @@ from pathlib import Path
 
 from launchers import controller, folder, grace, sbatch, shell, status
 from launchers.base import Summary, interrupted
-from launchers.crew import Crew
+from launchers.crew import Crew, Interrupted
 from launchers.job import Job
 from launchers.link import Route
 from trainers.config import run_files
@@ -75,11 +75,12 @@ def main() -> None:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
         has_saved = run_files.saved_steps(job.folder)[-1:] != saved
-        cause = _requeue(job, has_saved) if interrupted.is_set() else "Slurm has stopped the job."
+        account = interrupt.saved if isinstance(interrupt, Interrupted) else ""
+        cause = _requeue(job, has_saved, account) if interrupted.is_set() else "Slurm has stopped the job."
         failure = Failure.of(RunError(f"{cause} {interrupt}"))
         if not interrupted.is_set() and _is_requeued():  # as after preemption
             status.write(job.folder, "queued")
-            print("Slurm has stopped the job, and queued it again.", flush=True)
+            print(f"Slurm has stopped the job, and queued it again. {account}", flush=True)
             return
     if failure:
         if is_alone:
@@ -104,12 +105,12 @@ def _heed_a_short_limit(job: Job, job_id: str) -> None:
         timer.start()
 
 
-def _requeue(job: Job, has_saved: bool) -> str:
+def _requeue(job: Job, has_saved: bool, account: str) -> str:
     """Ends this process. If the job cannot be requeued, it returns why."""
     if not has_saved:  # it would go round for ever
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
-    print("The time limit is near. The run is saved, and the job is queued again.", flush=True)
+    print(f"The time limit is near, so the job is queued again. {account}", flush=True)
     answer = controller.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
     if answer.returncode == 0:
         status.write(job.folder, "queued")

@@ -5,6 +5,7 @@ import itertools
 import secrets
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from launchers import folder, shell, survey, wire
 from launchers.base import Summary, interrupted
@@ -15,6 +16,14 @@ from trainers.config import inputs
 from trainers.config.errors import ConfigError, Crash, RunError
 
 RESTART_SECONDS = 3
+
+
+class Interrupted(KeyboardInterrupt):
+    """A training run has been stopped. `saved` says at which step it is saved, and whether the stop could save."""
+
+    def __init__(self, saved: str, run: Path) -> None:
+        super().__init__(f"{saved} To go on, run the same command with output_dir={shell.quote(str(run))}")
+        self.saved = saved
 
 
 class Crew:
@@ -44,8 +53,7 @@ class Crew:
                 if self._job.config.command != "train" or not self._nodes.has_workers:
                     raise
                 cause = self._overdue() if isinstance(interrupt, Stopped) else "the run was stopped at once"
-                resume = f"To go on, run the same command with output_dir={shell.quote(str(self._job.folder))}"
-                raise KeyboardInterrupt(f"{self._what_is_saved(cause)} {resume}") from None
+                raise Interrupted(self._what_is_saved(cause), self._job.folder) from None
             except RunError as error:
                 if self._is_stopping and self._job.config.command == "train":
                     raise type(error)(f"{error}\n{self._what_is_saved('the stop has failed')}") from None

@@ -30,7 +30,8 @@ def script(job: Job, srun: list[str]) -> str:
     _, secrets = hidden.hide(asdict(job.config))
     lines = []
     for name, value in directives(job).items():  # `options` has the true values, which beat these.
-        suffix = "" if value == "true" else "=" + _word(hidden.scrub(value, secrets))
+        is_secret = any(value == secret for _, secret in secrets)
+        suffix = "" if value == "true" else "=" + _word(hidden.HIDDEN if is_secret else value)
         lines.append(f"#SBATCH --{name}{suffix}")
     return "\n".join(["#!/bin/bash", *lines, "", _USE, ignore, keep, *shell.boot(job, arguments, job.folder), ""])
 

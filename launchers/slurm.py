@@ -12,6 +12,7 @@ from launchers import allocation, controller, folder, preview, sbatch, shell, st
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
 from trainers.config import run_files
+from trainers.config.disk import write_failure
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.handoff import Failure
 
@@ -82,8 +83,11 @@ class Slurm(Launcher):
         is_new, files = not job.folder.exists(), [job_file, script, job.folder / "summary.json"]
         with folder.claim(job.folder):
             before = {path: path.read_bytes() for path in files if path.is_file()}
-            job_file.write_text(json.dumps(job.to_json()))
-            script.write_bytes(os.fsencode(self._script))
+            try:
+                job_file.write_text(json.dumps(job.to_json()))
+                script.write_bytes(os.fsencode(self._script))
+            except OSError as error:
+                raise write_failure(error) or RunError(f"Cannot write {error.filename}: {error.strerror}.") from None
             status.write(job.folder, "queued")
         try:
             job_id = self._call_sbatch(script)

@@ -65,7 +65,11 @@ def test_the_warning_of_the_time_limit_saves_and_requeues(cluster, small, one_pr
             stdout, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
-    assert process.returncode == 0 and "queued again" in stdout and "resuming after step 2" in stdout, stderr
+    assert (
+        process.returncode == 0
+        and "queued again. It is saved at step 2." in stdout
+        and "resuming after step 2" in stdout
+    ), stderr
     runs.assert_same(tmp_path / "run", one_process)
 
 
@@ -189,6 +193,7 @@ def test_the_script_asks_for_what_the_keys_say():
     assert "--gres=npu:16" in script("hw=ascend16") and "--gres" not in script("hw=cpu")
     for limit, warning in (("4", 60), ("2:40", 40), ("0:08:00", 120), ("1-0", 150)):
         assert f"--signal=B:USR1@{warning}\n" in script(f"slurm.time={limit}")
+    assert "hunter22" not in script("slurm.directives.container_image=docker://me:hunter22@registry/image")
     assert "--cpus-per-task=32" in script("hw=auto", "slurm.gres=gpu:a100:8")
     assert "--gres" not in script("hw=cuda8", "slurm.directives.gpus_per_node=8")
 

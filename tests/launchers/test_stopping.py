@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from launchers import allocation, controller, grace, status, torchrun
-from tests.support import runs
+from tests.support import faults, runs
 from trainers.config.disk import write_failure
 from trainers.config.handoff import Mailbox
 from trainers.ranks.roster import Roster
@@ -91,6 +91,20 @@ def test_a_node_hears_of_the_progress_of_a_rank_on_another(tmp_path):
         wait_until(mailbox.last_progress)
 
 
+@pytest.mark.launch
+def test_a_second_ctrl_c_says_that_nothing_was_saved(sft, tmp_path):
+    with runs.start(*sft, "hw=cpu", faults.target("algo", "Stuck"), cwd=tmp_path) as process:
+        try:
+            for moment in ("stuck", "Saving and stopping"):
+                assert any(line.startswith(moment) for line in process.stdout)
+                process.send_signal(signal.SIGINT)
+            _, stderr = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    assert "No new checkpoint could be saved: the run was stopped at once. It has no checkpoint." in stderr
+
+
 def test_a_killed_run_gets_its_report(sft, tmp_path):
     runs.here(tmp_path, *sft)
     report = tmp_path / "report.html"
@@ -103,10 +117,11 @@ def test_a_killed_run_gets_its_report(sft, tmp_path):
 
 
 @pytest.mark.launch
-def test_a_file_that_cannot_be_written_is_named_with_the_cause(sft, tmp_path):
+@pytest.mark.parametrize("launcher", ["local", "slurm"])
+def test_a_file_that_cannot_be_written_is_named_with_the_cause(launcher, sft, tmp_path):
     limited = ["bash", "-c", 'ulimit -f 2; exec "$@"', "limited"]
     env = {"TMPDIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
-    result = runs.command(*sft, "hw=cpu", cwd=tmp_path, env=env, under=limited)
+    result = runs.command(*sft, "hw=cpu", f"launcher={launcher}", cwd=tmp_path, env=env, under=limited)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and line.startswith(f"error: Cannot write {tmp_path}/")
     assert "job.json: File too large. Raise `ulimit -f`" in line

@@ -100,6 +100,12 @@ class SlowToStop(Supervised):
         return super().loss(scores, pack)
 
 
+class Stuck(Supervised):
+    def loss(self, scores, pack):
+        print("stuck", flush=True)
+        time.sleep(600)
+
+
 class Hanging(Supervised):
     def loss(self, scores, pack):
         while is_second():
