@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import queue
+import re
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from trainers.config.compose import to_dict
 from trainers.config.errors import brief
+from trainers.config.hidden import shareable
 from trainers.config.schema import Config
 from trainers.reporting.base import Example, Metrics, Sink
 
@@ -21,6 +23,11 @@ CONNECT_SECONDS = 30
 CLOSE_SECONDS = 60  # then the run ends, and `wandb sync` can send the rest
 TABLE_ROWS = 400  # the newest; W&B stores each version of a table whole
 
+# The client refuses the whole run for a name that is too long, or has one of these characters.
+PROJECT = (128, r"/\\#?%:")
+RUN_ID = (64, r"/\\#?%:;,'\s")
+TAG = (64, "")
+
 
 class Wandb(Sink):
     def __init__(self, config: Config, folder: Path) -> None:
@@ -28,6 +35,7 @@ class Wandb(Sink):
         self._rows: list[list[Any]] = []
         self._table_step: int | None = None  # the step that has new rows to send
         self._run: Any = None
+        self._names = _names(config, folder)
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._calls.put(self._open)
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -63,20 +71,20 @@ class Wandb(Sink):
         import wandb
 
         own = self._config.wandb
+        # Its metadata has the command line and Slurm's variables, and its saved code has uncommitted recipes.
+        privacy = {"x_disable_meta": True} | ({} if "WANDB_SAVE_CODE" in os.environ else {"save_code": False})
         options: dict[str, Any] = {
+            **self._names,
             "id": self._id(),
             "dir": self._folder,
-            "project": own.project or os.environ.get("WANDB_PROJECT") or "hydra-trainers",
-            "name": own.name or os.environ.get("WANDB_NAME") or self._folder.name,
             "entity": own.entity,
-            "group": own.group,
-            "tags": own.tags or None,
-            "config": to_dict(self._config),
-            "settings": wandb.Settings(console="off", init_timeout=CONNECT_SECONDS),
+            "resume": "allow",  # Offline too, where it tells `wandb sync` to add to the run.
+            "config": shareable(to_dict(self._config)),
+            "settings": wandb.Settings(console="off", init_timeout=CONNECT_SECONDS, **privacy),
         }
         mode: Any = own.mode or os.environ.get("WANDB_MODE") or "online"
         try:
-            self._run = wandb.init(**options, mode=mode, resume="allow" if mode == "online" else None)
+            self._run = wandb.init(**options, mode=mode)
         except Exception as error:
             if mode != "online":
                 raise
@@ -84,13 +92,16 @@ class Wandb(Sink):
             with contextlib.suppress(Exception):
                 wandb.teardown()
             self._run = wandb.init(**options, mode="offline")
+        # W&B's own counter cannot go back, so it is ahead of ours once a resume has taken steps again.
+        self._run.define_metric("step")
+        self._run.define_metric("*", step_metric="step")
 
     def _id(self) -> str:
         """Kept in the folder, so that a resume is the same run."""
         path = self._folder / "wandb" / "id"
-        if not path.exists():
+        if self._names["id"] or not path.exists():
             path.parent.mkdir(exist_ok=True)
-            path.write_text(secrets.token_hex(6))
+            path.write_text(self._names["id"] or secrets.token_hex(6))
         return path.read_text()
 
     def _log(self, step: int, values: dict[str, Any], rows: list[list[Any]] | None) -> None:
@@ -98,7 +109,52 @@ class Wandb(Sink):
 
         if rows:
             values["samples"] = wandb.Table(["step", "prompt", "response", "score"], rows)
-        self._run.log(values, step=step, commit=True)  # W&B ignores a step that it has from before a resume
+        self._run.log(values | {"step": step}, step=max(step, self._run.step), commit=True)
 
     def _advice(self) -> str:
         return f"To send it later, run `wandb sync` on the run folders in {self._folder / 'wandb'}."
+
+
+def _names(config: Config, folder: Path) -> dict[str, Any]:
+    """Return the run's names as `wandb.init` takes them, from the config or else from W&B's variables."""
+    own = config.wandb
+    project = _variable("WANDB_PROJECT", PROJECT)
+    run_id = _variable("WANDB_RUN_ID", RUN_ID)
+    _variable("WANDB_TAGS", TAG)
+    is_in_sweep = own.group and folder.name.isdigit() and str(own.name).endswith(f"-{folder.name}")
+    if run_id and is_in_sweep:  # Its jobs have one environment.
+        suffix = f"-{folder.name}"
+        run_id = run_id[: RUN_ID[0] - len(suffix)] + suffix
+    return {
+        "id": run_id,
+        "project": _mended("wandb.project", own.project or project or "hydra-trainers", PROJECT),
+        "tags": [_mended("wandb.tags", tag, TAG) for tag in own.tags if tag] or None,
+        "name": _encodable(own.name or os.environ.get("WANDB_NAME") or folder.name),
+        "group": own.group and _encodable(own.group),
+    }
+
+
+def _variable(name: str, rule: tuple[int, str]) -> str:
+    """Mend a variable in place and return it. The client checks even those that an argument replaces."""
+    value = os.environ.pop(name, "")
+    items = value.split(",") if name == "WANDB_TAGS" else [value]
+    mended = ",".join(_mended(name, item, rule) for item in items if item)
+    if mended:
+        os.environ[name] = mended
+    return mended
+
+
+def _mended(key: str, name: str, rule: tuple[int, str]) -> str:
+    longest, forbidden = rule
+    mended = _encodable(name)[:longest]
+    if forbidden:
+        mended = re.sub(f"[{forbidden}]", "-", mended)
+    if mended != name:
+        hint = " A team goes in wandb.entity." if rule is PROJECT and "/" in name else ""
+        log.warning(f"W&B does not take `{name}` for {key}, so the run is logged with `{mended}`.{hint}")
+    return mended
+
+
+def _encodable(name: str) -> str:
+    """A folder's name need not be UTF-8."""
+    return name.encode(errors="replace").decode()
