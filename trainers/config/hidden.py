@@ -134,19 +134,20 @@ class Scrubbed:
         return getattr(self._stream, name)
 
 
-def restrict(path: Path, sources: Iterable[Path]) -> None:
-    """Close a file or folder of ours to the group, and to others, unless they may read all of `sources`."""
-    own = path.stat()
-    mode = stat.S_IMODE(own.st_mode)
-    for source in map(Path.stat, sources):
-        is_public = source.st_mode & stat.S_IROTH
-        if not is_public:
-            mode &= ~stat.S_IRWXO
-        group_may_read = source.st_mode & stat.S_IRGRP if source.st_gid == own.st_gid else is_public
-        if not group_may_read:
-            mode &= ~stat.S_IRWXG
-    if mode != stat.S_IMODE(own.st_mode):
-        path.chmod(mode)
+def restrict(copy: Path, sources: Iterable[Path]) -> None:
+    """Take from a file or folder the rights of its group and of others, unless they can read all of `sources`.
+
+    It never adds a right, and leaves another user's file alone.
+    """
+    status = copy.stat()
+    if status.st_uid != os.geteuid():
+        return
+    denied = _denied(copy, sources)
+    if not status.st_mode & denied:
+        return
+    with contextlib.suppress(OSError):  # Some file systems are read-only, or have no modes.
+        for path in [copy, *(inner for inner in copy.rglob("*") if not inner.is_symlink())]:
+            path.chmod(stat.S_IMODE(path.stat().st_mode) & ~denied)
 
 
 def _shown(path: Sequence[Any], value: Any, known: set[str]) -> Any:
@@ -206,3 +207,27 @@ def _carried() -> Secrets:
 def _stored_key(node: Any, key: Any) -> Any:
     """JSON has made text of a map's numeric keys."""
     return str(key) if isinstance(node, dict) and key not in node else key
+
+
+def _denied(copy: Path, sources: Iterable[Path]) -> int:
+    """Return the bits of mode that the copy must not have."""
+    group = None if _has_acl(copy) else copy.stat().st_gid
+    files = {source.resolve() for source in sources}
+    folders = {folder for file in files for folder in file.parents}
+    folders -= set(copy.resolve().parents)  # These guard the copy as well.
+    denied = 0
+    for paths, for_group, for_others in ((files, stat.S_IRGRP, stat.S_IROTH), (folders, stat.S_IXGRP, stat.S_IXOTH)):
+        for path in paths:
+            status = path.stat()
+            if _has_acl(path) or not status.st_mode & for_group:  # Under an ACL the mode does not say who may read.
+                return stat.S_IRWXG | stat.S_IRWXO
+            if not status.st_mode & for_others:
+                denied |= stat.S_IRWXO if status.st_gid == group else stat.S_IRWXG | stat.S_IRWXO
+    return denied
+
+
+def _has_acl(path: Path) -> bool:
+    try:
+        return "system.posix_acl_access" in os.listxattr(path)
+    except (OSError, AttributeError):  # The file system, or the system, has no such attributes.
+        return False
