@@ -1,25 +1,28 @@
 """dry_run=true."""
 
+import dataclasses
 import os
 
 from launchers import environment, shell, torchrun
 from launchers.base import Launcher
 from launchers.job import Job
 from trainers.config import fit, run_files
-from trainers.config.hidden import HIDDEN, is_secret
+from trainers.config.hidden import Secrets, hide, scrub
 
 
 def show(launcher: Launcher) -> None:
     job, estimate = launcher.job, fit.forecast(launcher.job.config, launcher.devices)
     config, saved = job.config, run_files.saved_steps(job.folder)
+    secrets = _secrets(job)
     facts = {"algorithm": config.algo.name} if config.command == "train" else {"command": config.command}
     facts["folder"] = str(job.folder) + (f", to resume after step {saved[-1]}" if saved else "")
     for label, text in [*(facts | job.notes | estimate).items(), *(("warning", text) for text in launcher.warnings)]:
-        launcher.say(f"# {label}: {shell.quote(text) if not text.isprintable() else text}")
+        shown = scrub(text, secrets)
+        launcher.say(f"# {label}: {shown if shown.isprintable() else shell.quote(shown)}")
     for title, text in launcher.preview().items():
         launcher.say("")
         for line in [f"# --- {title}", *text.splitlines()]:
-            launcher.say(line)
+            launcher.say(scrub(line, secrets))
 
 
 def on_each_node(job: Job, nodes: int) -> dict[str, str]:
@@ -37,9 +40,13 @@ def variables(job: Job, nodes: int) -> str:
     present = {name: value for name, value in os.environ.items() if name not in environment.PATH_LISTS}
     added = environment.additions(job, present, nodes)
     kept = {name: present[name] for name in hw.env | hw.network_env if name in present and name not in added}
-    shown = {name: HIDDEN if is_secret(["hw", "env", name], value) else value for name, value in (added | kept).items()}
+    shown = hide({"hw": {"env": added | kept}}, _secrets(job))[0]["hw"]["env"]
     lines = shell.exports(shown, environment.PATH_LISTS)
     lines += [f"# {library} is looked up and preloaded" for library in hw.preload]
     lines += [f"ulimit -n {hw.open_files}"] if hw.open_files else []
     lines += ["# hw=auto adds the profile of the devices that each node finds"] if hw.vendor == "auto" else []
     return "\n".join(lines)
+
+
+def _secrets(job: Job) -> Secrets:
+    return hide(dataclasses.asdict(job.config))[1]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from launchers.base import Launcher, interrupted
 from launchers.ranking import Result
 from trainers.config.errors import RunError, brief
+from trainers.config.words import escaped
 
 
 def run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
@@ -18,7 +19,7 @@ def run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
         for launcher, result in sorted(planned, key=lambda pair: not pair[0].has_queue):
             turns[type(launcher)](launcher, held := contextlib.ExitStack())
             launcher.prefix = f"[{result.number}] "
-            launcher.say(f"Job {result.number}: {result.settings}")
+            launcher.say(f"Job {result.number}: {escaped(result.settings)}")
             ends.append(threading.Event())
             held.callback(ends[-1].set)
             threading.Thread(target=_run, args=[launcher, result, held], daemon=True).start()

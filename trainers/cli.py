@@ -1,10 +1,12 @@
 """The command: Hydra composes the config, and a launcher starts the workers."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
@@ -17,24 +19,38 @@ from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
 from launchers.job import make_job
 from trainers.acceptance import command as acceptance
-from trainers.config import arguments, compose
-from trainers.config.errors import ConfigError
+from trainers.config import arguments, compose, hidden, printout, user_files
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.explain import explain
 from trainers.config.relevance import refuse_idle
 from trainers.config.usage import CONF_DIR
+from trainers.config.words import escaped_lines, secrets_in
 from trainers.reporting.report import write_sweep
 
 
 def run(argv: list[str]) -> None:
-    typed = arguments.parse(argv)
+    secrets: hidden.Secrets = []
+    try:
+        typed = arguments.parse(argv)
+        with contextlib.suppress(HydraException):  # Hydra will name the override that it cannot read.
+            secrets = secrets_in(typed.overrides)
+        with printout.without_secrets(typed, secrets):
+            _run_hydra(typed)
+    except RunError as error:
+        error.args = (escaped_lines(hidden.scrub(str(error), secrets)),)  # It may quote any value.
+        raise
+
+
+def _run_hydra(typed: arguments.Arguments) -> None:
     variables = arguments.from_variables(os.environ, typed.overrides)
-    if "hydra/sweeper=optuna" in typed.overrides:  # it would minimize, and most objectives here are rewards
+    if "hydra/sweeper=optuna" in typed.overrides:
+        # It would minimize, and most objectives here are rewards.
         typed.overrides.insert(0, "hydra.sweeper.direction=${sweep_goal:}")
     sys.argv[1:] = [*variables.values(), *typed.overrides, *typed.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, where it would print and exit
     compose.register()
-    _warn_of_shadowed(typed.flags)
-    Plugins.instance().register(TrainersLauncher)  # an editable install hides it from Hydra's scan
+    for plugin in (TrainersLauncher, user_files.UserFiles, user_files.UserFilesFirst):
+        Plugins.instance().register(plugin)  # an editable install hides the launcher from Hydra's scan
     errors: list[Exception] = []
     try:
         with sweep.explaining():
@@ -44,15 +60,12 @@ def run(argv: list[str]) -> None:
             raise errors[0]
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(explain(error)) from error
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(
+            f"A config file is not valid YAML: {error.problem}, {str(error.problem_mark).strip()}."
+        ) from None
     finally:
         sweep.conclude(write_sweep)
-
-
-def _warn_of_shadowed(flags: list[str]) -> None:
-    """Hydra looks in the package first, and says nothing of the user's file with the same name."""
-    for folder in (Path(value) for flag, value in arguments.config_flags(flags) if flag in ("--config-dir", "-cd")):
-        for file in (file for file in folder.rglob("*.yaml") if (CONF_DIR / file.relative_to(folder)).exists()):
-            print(f"warning: {file} is ignored, since a built-in file has its name. Rename it.", file=sys.stderr)
 
 
 def _single_run(composed: DictConfig, is_acceptance: bool, errors: list[Exception]) -> None:

@@ -4,17 +4,18 @@ import re
 import sys
 
 import pytest
+import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from launchers.folder import note_command
 from launchers.job import Job, make_job
-from tests.support import runs
+from tests.support import inline, runs
 from trainers.config import arguments
 from trainers.config.compose import from_dict, new_folder, to_dict
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import refuse_idle
-from trainers.config.usage import groups
+from trainers.config.usage import CONF_DIR, groups
 
 CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
 NEEDS = {
@@ -210,6 +211,19 @@ def test_a_sweeps_job_can_be_typed_again(monkeypatch):
     job = make_job(runs.composed("hw=cpu"), written)
     again = runs.job(*job.words).config
     assert "hush" not in str(job.words) and (again.hw.env["HF_TOKEN"], again.data.system_prompt) == ("hush", "a b")
+
+
+def test_a_users_file_takes_the_place_of_the_built_in_one_of_its_name(tmp_path, monkeypatch, capsys):
+    def shown(*words):
+        return yaml.safe_load(inline.command(monkeypatch, capsys, *words, f"--config-dir={tmp_path}", "--cfg", "job"))
+
+    recipe = "experiment/sft_zero3_multinode.yaml"
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / recipe).write_text((CONF_DIR / recipe).read_text() + "\nseed: 41\n")
+    (tmp_path / "config.yaml").write_text("another: program\n")
+    assert shown("experiment=sft_zero3_multinode")["seed"] == 41
+    (tmp_path / "config.yaml").write_text((CONF_DIR / "config.yaml").read_text() + "\nseed: 42\n")
+    assert shown()["seed"] == 42
 
 
 def test_text_stays_text_in_a_sweep():

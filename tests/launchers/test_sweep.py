@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from launchers import local
+from launchers.comparison import Objective
 from launchers.crew import Crew
 from launchers.dispatch import open_launcher
 from launchers.ranking import Result, table
@@ -55,10 +56,10 @@ def test_jobs_run_side_by_side_and_a_failure_stops_no_other(small, witness):
 
 def test_the_table_shows_where_jobs_began_and_ties_share_a_rank():
     summaries = [{"status": "finished", "steps": 2, "metrics": {"m": m}, "start": {"m": 0.5}} for m in (0.25, 1, 1)]
-    rows = table([Result(number, "s", "m", "maximize", one) for number, one in enumerate(summaries)])
+    rows = table([Result(number, {"s": "1"}, Objective("m", "maximize"), one) for number, one in enumerate(summaries)])
     assert [" ".join(row) for row in rows] == [
-        *("rank job status steps m before settings", "1 1 finished 2 1 0.5 s"),
-        *("1 2 finished 2 1 0.5 s", "3 0 finished 2 0.25 0.5 s"),
+        *("rank job status steps m before settings", "1 1 finished 2 1 0.5 s=1"),
+        *("1 2 finished 2 1 0.5 s=1", "3 0 finished 2 0.25 0.5 s=1"),
     ]
 
 

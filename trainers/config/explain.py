@@ -9,6 +9,7 @@ from typing import Any
 from hydra.errors import MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 
 # What other trainers call our keys.
@@ -28,6 +29,11 @@ def explain(error: BaseException) -> str:
         hint = f" For a hub id or a folder, write model.path={option}." if group == "model" else ""
         return f"{group}={option} does not exist. Choose from {', '.join(error.options)}.{hint}"
     cause: BaseException | None = error
+    while cause and not isinstance(cause, ConfigError):
+        cause = cause.__cause__ or cause.__context__
+    if cause:  # One of our resolvers has raised it.
+        return str(cause)
+    cause = error
     while cause and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__
     if unknown := re.match(r"Could not override '(.+?)'", str(error)):

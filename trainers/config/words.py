@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, Transformer
 
 from trainers.config.arguments import key_of
 from trainers.config.hidden import HIDDEN, Secrets, hide
@@ -38,9 +38,12 @@ def each_choice(override: str) -> list[str]:
     parsed = OverridesParser.create().parse_override(override)
     if not parsed.is_sweep_override():
         return [override]
-    if not isinstance(parsed.value(), ChoiceSweep):
+    sweep = parsed.value()
+    if not isinstance(sweep, ChoiceSweep):
         return []
-    return [f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()]
+    # `choice()` takes the quotes off its texts, and Hydra does not put them back.
+    values = [quoted(value) if isinstance(value, str) else Transformer.str(value) for value in sweep.list]
+    return [f"{parsed.get_key_element()}={value}" for value in values]
 
 
 def quoted(text: str) -> str:
@@ -50,6 +53,10 @@ def quoted(text: str) -> str:
 def escaped(text: str) -> str:
     """Return the text with its control characters spelled out, since a terminal would obey them."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def escaped_lines(text: str) -> str:
+    return "\n".join(map(escaped, text.split("\n")))
 
 
 def _requoted(override: str) -> str:
