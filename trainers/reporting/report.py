@@ -1,6 +1,5 @@
 """report.html: one file with no script and no link, for a run or for a sweep."""
 
-import csv
 import itertools
 import math
 import sys
@@ -76,9 +75,7 @@ def write_run(folder: Path, samples: Mapping[int, Sequence[Example]] | None = No
 
 
 def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
-    """`table` has a header, and then a row for each job, with its number second. It is also kept as ranking.csv."""
-    with (folder / "ranking.csv").open("w", newline="", errors="surrogateescape") as file:
-        csv.writer(file).writerows(table)
+    """`table` has a header, and then a row for each job, with its number second."""
     _write(folder / "report.html", table=table, charts=_charts([read_history(folder / row[1]) for row in table[1:]]))
     return folder / "report.html"
 
