@@ -98,7 +98,12 @@ def test_a_template_that_trims():
 
 def test_thinking_is_trained_where_the_template_keeps_it():
     thoughtful, plain = conversation("<think>hm</think>1", "<think>ah</think>2"), conversation("1", "2")
-    assert demonstrate({"messages": thoughtful}, QWEN3)[1] == ["1<|im_end|>", "<think>ah</think>2<|im_end|>"]
+    with pytest.raises(ConfigError, match=r"thinking of message 3.*data\.drop_thinking=true.*\"weight\": 0"):
+        demonstrate({"messages": thoughtful}, QWEN3)
+    _, targets = demonstrate({"messages": thoughtful}, QWEN3, drop_thinking=True)
+    assert targets == ["1<|im_end|>", "<think></think>2<|im_end|>"]
+    thoughtful[2]["weight"] = 0
+    assert demonstrate({"messages": thoughtful}, QWEN3)[1] == ["<think>ah</think>2<|im_end|>"]
     assert demonstrate({"messages": plain}, QWEN3)[1] == ["1<|im_end|>", "<think></think>2<|im_end|>"]
     _, targets = demonstrate({"messages": plain}, QWEN3, chat_template_kwargs={"enable_thinking": False})
     assert targets == ["1<|im_end|>", "2<|im_end|>"]

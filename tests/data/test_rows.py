@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it(content, tmp_path):
         (b'{"a": 1}\n\n{"a": \n', "line 3 is not valid JSON"),
         (b'{"a": 1}\n[1]\n', "line 2 is not a JSON object"),
         (b'{"a": 1}\n{"a": "\xe9"}\n', "line 2 is not UTF-8"),
-        (b"[" * 100_000, "line 1 is not valid JSON"),
+        (b"[" * 100_000, "line 1 is nested more than 64 deep"),
     ],
     ids=["empty", "cut", "list", "Latin-1", "deep"],
 )

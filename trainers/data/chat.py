@@ -1,22 +1,22 @@
-"""Conversations as text, and text as tokens."""
+"""The chat template that a run uses, with the system prompt, tools and variables that each row adds to it."""
 
+import difflib
+import functools
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import DataConfig
+from trainers.data.messages import Messages, from_json, is_gap
 from trainers.data.sources import Row
-from trainers.data.tree import common_length
+from trainers.data.template import PROBE_TOOLS, Template, variables_of
+from trainers.data.tokens import Tokens
 
 log = logging.getLogger(__name__)
-
-Messages = list[dict[str, Any]]
 
 # For messages to a base model, which has no template of its own.
 PLAIN = (
@@ -25,29 +25,25 @@ PLAIN = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-
-
-def is_chat(content: Any) -> bool:
-    return isinstance(content, list) and bool(content) and all(map(_is_message, content))
-
-
-def _is_message(item: Any) -> bool:
-    if not (isinstance(item, dict) and isinstance(item.get("role"), str)):
-        return False
-    return isinstance(item.get("content"), str) or (item.get("content") is None and bool(item.get("tool_calls")))
+_BOM = "\ufeff"
 
 
 class Chat:
     def __init__(self, data: DataConfig, tokenizer: Any) -> None:
-        self.tokenizer, self._variables = tokenizer, data.chat_template_kwargs
+        self.data, self.tokenizer, self.tokens = data, tokenizer, Tokens(tokenizer)
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
-        self._system = data.system_prompt
-        for name in (name for name in self._variables if name not in (self.template or PLAIN)):
-            log.warning(f"data.chat_template_kwargs.{name} has no effect, since the chat template never reads it.")
+        self._source = self._tool_source = self.template or PLAIN
+        if data.chat_template is None and isinstance(tokenizer.chat_template, dict):
+            self._tool_source = tokenizer.chat_template.get("tool_use", self._source).removeprefix(_BOM)
+        self._templates = functools.lru_cache(maxsize=64)(self._make_template)
+        for name in data.chat_template_kwargs:
+            if name not in self._known_variables:
+                raise self._unread(name, "data.chat_template_kwargs")
 
     def key(self) -> Any:
         """All that decides the tokens of a conversation."""
-        return [tokenizer_key(self.tokenizer), self.template, self._variables, self._system]
+        templates = [self.template, self._tool_source, self.data.chat_template_kwargs]
+        return [tokenizer_key(self.tokenizer), templates, self.data.system_prompt]
 
     def adopt(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
@@ -56,62 +52,89 @@ class Chat:
                 "There is no chat template, so turns are written `User: ...`. Set data.chat_template for another form."
             )
             self.tokenizer.chat_template = PLAIN
-        elif self.template and not (
-            self.tokenizer.chat_template and self.template == self.tokenizer.get_chat_template()
-        ):
+        elif self.template is None:
+            self.tokenizer.chat_template = None  # The model's own was not trained with.
+        elif not (self.tokenizer.chat_template and self.template == self.tokenizer.get_chat_template()):
             self.tokenizer.chat_template = self.template
 
-    def lead(self, row: Row) -> str:
-        """The system prompt, before text that gets no template."""
-        return f"{system}\n\n" if (system := self._system_for(row)) else ""
-
-    def _system_for(self, row: Row) -> str | None:
-        return own if isinstance(own := row.columns.get("system"), str) and own else self._system
-
     def render(self, messages: Messages, row: Row, **options: bool) -> str:
-        if (system := self._system_for(row)) and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
+        """Return what the template makes of messages, unchecked. Rows to train on go through rendering.py."""
+        tools = tools_of(row)
+        template = self.template_for(variables_in(row), bool(tools))
+        return apply(template, self.with_system(messages, row), tools, row.origin, **options)
+
+    def system_for(self, row: Row) -> str | None:
+        own = row.columns.get("system")
+        return own if isinstance(own, str) and own else self.data.system_prompt
+
+    def with_system(self, messages: Messages, row: Row) -> Messages:
+        system = self.system_for(row)
+        if system and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": system}, *messages]
+        return messages
+
+    def template_for(self, variables: dict[str, Any], has_tools: bool = False, has_calls: bool = False) -> Template:
+        """Return the template with a row's own variables, which go before those of the config."""
+        has_tools = has_tools or bool(self.data.chat_template_kwargs.get("tools"))
+        source = self._tool_source if has_tools or has_calls else self._source
+        return self._templates(source, json.dumps(variables, default=str) if variables else "{}", has_tools)
+
+    def _make_template(self, source: str, variables: str, has_tools: bool) -> Template:
+        tools = {"tools": PROBE_TOOLS} if has_tools else {}  # A row's own take their place.
+        return Template(self.tokenizer, source, tools | self.data.chat_template_kwargs | json.loads(variables))
+
+    def check_variables(self, variables: dict[str, Any], origin: str) -> None:
+        """Refuse a row's variable that would have no effect, unless it switches a feature that the template lacks."""
+        for name, value in variables.items():
+            if name in self._known_variables or value in ("", [], {}):
+                continue
+            if not isinstance(value, bool) or self._nearest(name):
+                raise self._unread(name, f"{origin}: chat_template_kwargs")
+
+    @functools.cached_property
+    def _known_variables(self) -> frozenset[str]:
         try:
-            tools = row.columns.get("tools") or None
-            settings = {"tools": json.loads(tools) if isinstance(tools, str) else tools, **self._variables, **options}
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=self.template or PLAIN, tokenize=False, **settings
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise ConfigError(
-                f"The chat template fails on {row.origin} ({brief(error)}). Correct the row or data.chat_template."
-            ) from None
+            return variables_of(self._source) | variables_of(self._tool_source)
+        except jinja2.TemplateError as error:
+            raise ConfigError(f"The chat template is not valid ({brief(error)}). Check data.chat_template.") from None
 
-    def encode(self, text: str, origin: str, is_rendered: bool) -> list[int]:
-        return self._tokenize(text, origin, is_rendered)["input_ids"]
+    def _nearest(self, name: str) -> list[str]:
+        return difflib.get_close_matches(name, self._known_variables, n=1, cutoff=0.65)
 
-    def encode_spans(
-        self, text: str, spans: Sequence[tuple[int, int]], origin: str, is_rendered: bool
-    ) -> tuple[list[int], np.ndarray]:
-        """The text's ids, and which of them reach into one of the spans of its characters."""
-        if not self.tokenizer.is_fast:  # it knows no offsets, so count the tokens that a prefix has in common
-            ids = self.encode(text, origin, is_rendered)
-            edges = [
-                [common_length(np.array(ids), np.array(self.encode(text[:edge], origin, is_rendered))) for edge in span]
-                for span in spans
-            ]
-        else:
-            encoded = self._tokenize(text, origin, is_rendered, return_offsets_mapping=True)
-            # Tokens that the tokenizer adds have the offsets (0, 0), and go with the token before them.
-            ends = np.maximum.accumulate([end for _, end in encoded["offset_mapping"]] or [0])
-            ids = encoded["input_ids"]
-            edges = np.searchsorted(ends, spans, side="right").tolist()
-        inside = np.zeros(len(ids), dtype=bool)
-        for start, end in edges:
-            inside[start:end] = True
-        return ids, inside
+    def _unread(self, name: str, where: str) -> ConfigError:
+        known = ", ".join(self._nearest(name) or sorted(self._known_variables))
+        fix = f"It reads {known}. Correct the name, or leave it out." if known else "Leave it out."
+        return ConfigError(f"{where}.{name} would have no effect, since the chat template has no such variable. {fix}")
 
-    def _tokenize(self, text: str, origin: str, is_rendered: bool, **options: bool) -> Any:
-        """A template writes its own special tokens; plain text gets the tokenizer's."""
-        try:
-            return self.tokenizer(text, add_special_tokens=not is_rendered, verbose=False, **options)
-        except TypeError:
-            raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
+
+def apply(template: Template, messages: Messages, tools: list[Any], origin: str, **options: bool) -> str:
+    try:
+        return template.render(messages, **options, **({"tools": tools} if tools else {}))
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise ConfigError(
+            f"The chat template fails on {origin} ({brief(error)}). Correct the row or data.chat_template."
+        ) from None
+
+
+def tools_of(row: Row) -> list[dict[str, Any]]:
+    written = row.columns.get("tools")
+    if is_gap(written) or not written:
+        return []
+    tools = from_json(written, row.origin) or []
+    tools = [from_json(tool, row.origin) for tool in tools] if isinstance(tools, list) else [None]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ConfigError(f"{row.origin}: `tools` must be a list of JSON schemas. Correct it, or rename the column.")
+    return tools
+
+
+def variables_in(row: Row) -> dict[str, Any]:
+    written = row.columns.get("chat_template_kwargs")
+    if is_gap(written) or not written:
+        return {}
+    variables = from_json(written, row.origin)
+    if not isinstance(variables, dict):
+        raise ConfigError(f"{row.origin}: `chat_template_kwargs` must be a JSON object. Correct the row.")
+    return {name: value for name, value in variables.items() if not is_gap(value)}
 
 
 def tokenizer_key(tokenizer: Any) -> Any:
@@ -127,14 +150,15 @@ def tokenizer_key(tokenizer: Any) -> Any:
 def _template(data: DataConfig, tokenizer: Any) -> str | None:
     chosen = data.chat_template
     if chosen is None:
-        return tokenizer.get_chat_template() if tokenizer.chat_template else None
+        return tokenizer.get_chat_template().removeprefix(_BOM) if tokenizer.chat_template else None
     if chosen.lower() in ("none", "false"):
         return None
     if "{{" in chosen or "{%" in chosen:
-        return chosen
+        return chosen.removeprefix(_BOM)
     try:
-        return Path(chosen).expanduser().read_text(encoding="utf-8")
-    except OSError as error:
+        return Path(chosen).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise ConfigError(
-            f"Cannot read data.chat_template={chosen}: {error.strerror}. Give a Jinja file, Jinja text or `none`."
+            f"Cannot read data.chat_template={chosen}: {cause}. Give a Jinja file, Jinja text or `none`."
         ) from None

@@ -2,17 +2,26 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat import Messages, is_chat
+from trainers.data.messages import Message, Messages, is_chat, is_gap, read_messages, without_loss, without_thinking
 from trainers.data.prompts import as_messages, prompt_of
+from trainers.data.rendering import (
+    as_it_is,
+    check_answer,
+    check_columns,
+    check_media,
+    preference_error,
+    render_dialogue,
+)
 from trainers.data.sample import Sample
 from trainers.data.sources import Row
+from trainers.data.tokens import Span
 from trainers.data.turns import Turns
 
 
@@ -32,6 +41,15 @@ class Demonstration:
         return Sample(self.ids[: targets[0]], self.ids[response], self.is_target[response])
 
 
+class Draft(NamedTuple):
+    """A row as text."""
+
+    text: str
+    spans: list[Span]  # that carry loss
+    is_chat: bool
+    shared: int = 0  # characters that other rows are likely to begin with too
+
+
 @dataclass(frozen=True)
 class Demonstrator:
     """The encoding of a table of demonstrations."""
@@ -43,66 +61,115 @@ class Demonstrator:
     fields = {"is_target": pa.list_(pa.bool_()), "targets": pa.int32(), "is_cut": pa.bool_(), "is_chat": pa.bool_()}  # noqa: RUF012
 
     def key(self) -> Any:
-        keys = [self.data.prompt_key, self.data.answer_key]
+        keys = [self.data.prompt_key, self.data.answer_key, self.data.drop_thinking]
         return ["demonstrations", keys, self.max_length, sorted(self.turns.stop_ids), self.turns.chat.key()]
 
-    def encode(self, row: Row) -> dict[str, Any]:
-        found = self(row)
-        return vars(found) | {"targets": found.is_target.sum()}
+    def encode(self, row: Row, draft: Draft | None = None) -> dict[str, Any]:
+        found = self(row, draft)
+        return vars(found) | {"targets": np.count_nonzero(found.is_target)}
 
     def decode(self, record: dict[str, Any]) -> Demonstration:
         return Demonstration(record["ids"], record["is_target"], record["is_cut"], record["is_chat"])
 
-    def __call__(self, row: Row) -> Demonstration:
-        key = None if self.data.prompt_key else row.find(["messages"])
-        if key:
-            if not is_chat(row.columns[key]):
-                raise ConfigError(
-                    f"{row.origin}: `messages` must be a list of {{role, content}}, with text as content."
-                )
-            return self._from_messages(row.columns[key], 0, row)
-        if not self.data.prompt_key and not row.find(["prompt", "question"]):
+    def __call__(self, row: Row, draft: Draft | None = None) -> Demonstration:
+        text, spans, is_chat, shared = draft or self.draft(row)
+        ids, is_target = self.turns.chat.tokens.encode(text, row.origin, spans, self.max_length, shared)
+        if not is_chat:
+            ids, is_target = self._with_ends(ids, is_target, is_ended=text.endswith(self.turns.stop_tokens))
+        is_target[:1] = False  # nothing predicts it
+        kept = slice(self.max_length)
+        is_cut = bool(self.max_length and is_target[self.max_length :].any())
+        return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat)
+
+    def draft(self, row: Row) -> Draft:
+        check_media(row)
+        data, chat = self.data, self.turns.chat
+        answer_keys = ["completion", "answer"] if data.answer_key == "answer" else [data.answer_key]
+        answer_key = next((key for key in answer_keys if not is_gap(row.columns.get(key))), None)
+        is_whole = data.prompt_key is None or (data.prompt_key == "messages" and answer_key is None)
+        if is_whole and row.find(["messages"]) and answer_key != "chosen":
+            if not is_chat(row.columns["messages"]):
+                raise ConfigError(f"{row.origin}: `messages` must be a list of {{role, content}}.")
+            messages = read_messages(row.columns["messages"], row.origin)
+            check_answer(messages, "messages", row)
+            check_columns(chat, messages, row, None if answer_key else "messages")
+            return self._from_messages(messages, row)
+        if answer_key == "chosen" and is_chat(row.columns["chosen"]) and len(row.columns["chosen"]) > 1:
+            *asked, reply = read_messages(row.columns["chosen"], row.origin)
+            if asked[0]["role"] != "assistant":  # It repeats the prompt, as in most sets of preferences.
+                return self._from_messages([*map(without_loss, asked), reply], row)
+        if answer_key is None and row.find(["chosen"]) and row.find(["rejected"]):
+            raise preference_error(row)
+        if not data.prompt_key and not row.find(["prompt", "question"]):
             if not isinstance(row.columns.get("text"), str):
                 raise ConfigError(
                     f"{row.origin} has none of `messages`, `prompt`, `question` or `text`; its columns are "
                     f"{list(row.columns)}. Rename them, or set data.prompt_key and data.answer_key."
                 )
-            return self._from_text("", row.columns["text"], row)
-        prompt, (key, answer) = prompt_of(row, self.data.prompt_key), self._answer(row)
-        if self.turns.chat.template is None and isinstance(prompt, str) and isinstance(answer, str):
-            # A completion continues its prompt, and an answer starts a line of its own.
-            return self._from_text(
-                self.turns.chat.lead(row) + prompt, answer if key == "completion" else f"\n{answer}", row
-            )
-        asked = as_messages(prompt, "user")
-        return self._from_messages(asked + as_messages(answer, "assistant"), len(asked), row)
+            return self._from_text("", row.columns["text"])
+        prompt = prompt_of(row, data.prompt_key)
+        answer = _answer(row, answer_key, answer_keys)
+        check_answer(answer, str(answer_key), row)
+        check_columns(chat, as_messages(prompt, "user"), row, row.find(["prompt", "question"]))
+        return self._from_pair(prompt, answer, answer_key == "completion", row)
 
-    def _answer(self, row: Row) -> tuple[str, str | Messages]:
-        keys = ["completion", "answer"] if self.data.answer_key == "answer" else [self.data.answer_key]
-        key = row.find(keys)
-        answer = row.columns[key] if key else None
-        if type(answer) in (int, float):
-            answer = f"{Decimal(str(answer)):f}"
-        if not key or not (isinstance(answer, str) or is_chat(answer)):
+    def _from_pair(self, prompt: str | Messages, answer: str | Messages, continues: bool, row: Row) -> Draft:
+        chat = self.turns.chat
+        text = as_it_is(chat, prompt, row) if isinstance(prompt, str) else None
+        if text is not None and isinstance(answer, str):
+            reply = self._reply({"role": "assistant", "content": answer})["content"]
+            if chat.template is None:
+                # A completion continues its prompt, and an answer starts a line of its own.
+                return self._from_text(text, reply if continues else f"\n{reply}")
+            whole = text + reply + (self.turns.closing_token or chat.tokenizer.eos_token or "")
+            return Draft(whole, [(len(text), len(whole))], is_chat=True)
+        if text is not None and chat.template is not None:
             raise ConfigError(
-                f"{row.origin} has no text or messages in {' or '.join(f'`{key}`' for key in keys)}; its columns "
-                f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
+                f"{row.origin}: the prompt has been through the chat template, so give the answer as text."
             )
-        return key, answer  # type: ignore[return-value]
+        asked = map(without_loss, as_messages(prompt, "user"))
+        return self._from_messages([*asked, *as_messages(answer, "assistant")], row)
 
-    def _from_messages(self, messages: Messages, first: int, row: Row) -> Demonstration:
-        text, spans = self.turns.assistant_spans(messages, first, row)
-        return self._fit(*self.turns.chat.encode_spans(text, spans, row.origin, is_rendered=True), is_chat=True)
+    def _from_messages(self, messages: Messages, row: Row) -> Draft:
+        messages = [self._reply(message) if message["role"] == "assistant" else message for message in messages]
+        rendered = render_dialogue(self.turns.chat, messages, row)
+        text, spans = self.turns.assistant_spans(rendered, row.origin)
+        # The template's opening and the system prompt are the same in many rows.
+        starts = (piece.start for piece in rendered.pieces if rendered.messages[piece.message]["role"] != "system")
+        shared = min(next(starts, 0), spans[0][0]) if spans else 0
+        return Draft(text, spans, is_chat=True, shared=shared)
 
-    def _from_text(self, prompt: str, completion: str, row: Row) -> Demonstration:
-        text, eos = prompt + completion, self.turns.chat.tokenizer.eos_token_id
-        ids, is_target = self.turns.chat.encode_spans(text, [(len(prompt), len(text))], row.origin, is_rendered=False)
-        if eos is not None and ids[-1:] != [eos]:
-            ids, is_target = [*ids, eos], np.append(is_target, True)
-        return self._fit(ids, is_target, is_chat=False)
+    def _reply(self, message: Message) -> Message:
+        """Return the assistant's message without a closing token of its own, since its turn gets one."""
+        content = message["content"].rstrip()
+        for token in filter(None, [self.turns.closing_token, *self.turns.stop_tokens]):
+            if content.endswith(token):
+                content = content.removesuffix(token)
+                message = message | {"content": content}
+        return without_thinking(message) if self.data.drop_thinking else message
 
-    def _fit(self, ids: list[int], is_target: np.ndarray, is_chat: bool) -> Demonstration:
-        is_target[:1] = False  # nothing predicts it
-        kept = slice(self.max_length)
-        is_cut = bool(self.max_length and is_target[self.max_length :].any())
-        return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat)
+    def _from_text(self, prompt: str, completion: str) -> Draft:
+        if completion.rstrip().endswith(self.turns.stop_tokens):
+            completion = completion.rstrip()
+        return Draft(prompt + completion, [(len(prompt), len(prompt) + len(completion))], is_chat=False)
+
+    def _with_ends(self, ids: list[int], is_target: np.ndarray, is_ended: bool) -> tuple[list[int], np.ndarray]:
+        """Give plain text the BOS and the EOS that it lacks."""
+        tokens, eos = self.turns.chat.tokens, self.turns.chat.tokenizer.eos_token_id
+        start = tokens.missing_start(ids)
+        end = [] if is_ended else tokens.affixes[1]
+        if not is_ended and eos is not None and end[-1:] != [eos]:
+            end = [*end, eos]
+        return start + ids + end, np.concatenate([np.zeros(len(start), bool), is_target, np.ones(len(end), bool)])
+
+
+def _answer(row: Row, key: str | None, keys: list[str]) -> str | Messages:
+    answer = row.columns[key] if key else None
+    if type(answer) in (int, float):
+        return f"{Decimal(str(answer)):f}"
+    if not (isinstance(answer, str) or is_chat(answer)):
+        raise ConfigError(
+            f"{row.origin} has no text or messages in {' or '.join(f'`{key}`' for key in keys)}; its columns "
+            f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
+        )
+    return answer if isinstance(answer, str) else read_messages(answer, row.origin)  # type: ignore[arg-type]

@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat, Messages, is_chat
+from trainers.data.chat import Chat
+from trainers.data.messages import Messages, is_chat, read_messages
 from trainers.data.mixture import Mixture
+from trainers.data.rendering import as_it_is, check_columns, check_media, render_prompt
 from trainers.data.sources import Row
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | Messages  # as the row has it
+    content: str | Messages  # before any template
     ids: np.ndarray
     row: Row
 
@@ -38,18 +40,25 @@ class Prompter:
     fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_(), "form": pa.uint32()}  # noqa: RUF012
 
     def key(self) -> Any:
-        return ["prompts", self.prompt_key, self.chat.key()]
+        return ["prompts", self.prompt_key, self.chat.data.answer_key, self.chat.key()]
 
-    def encode(self, row: Row) -> dict[str, Any]:
+    def draft(self, row: Row) -> tuple[Row, str | Messages, str]:
+        """Return the row with its prompt as a column, that prompt, and its text for the model."""
+        check_media(row)
+        key = row.find(["prompt", "question"])
         row = self._without_reply(row)
-        content, chat = prompt_of(row, self.prompt_key), self.chat
+        content = prompt_of(row, self.prompt_key)
         messages = as_messages(content, "user")
-        is_begun = messages[-1]["role"] == "assistant"
-        if isinstance(content, str) and chat.template is None:
-            ids = chat.encode(chat.lead(row) + content, row.origin, is_rendered=False)
-        else:
-            text = chat.render(messages, row, add_generation_prompt=not is_begun, continue_final_message=is_begun)
-            ids = chat.encode(text, row.origin, is_rendered=True)
+        check_columns(self.chat, messages, row, key)
+        text = as_it_is(self.chat, content, row) if isinstance(content, str) else None
+        return row, content, render_prompt(self.chat, messages, row) if text is None else text
+
+    def encode(self, row: Row, draft: tuple[Row, str | Messages, str] | None = None) -> dict[str, Any]:
+        row, content, text = draft or self.draft(row)
+        is_begun = not isinstance(content, str) and content[-1]["role"] == "assistant"
+        ids, _ = self.chat.tokens.encode(text, row.origin)
+        if isinstance(content, str) and self.chat.template is None:
+            ids = self.chat.tokens.missing_start(ids) + ids  # and no EOS, which some tokenizers would add
         if not ids:
             raise ConfigError(f"{row.origin}: the prompt has no tokens. Check the row and model.tokenizer.")
         # Rows of one form have the same columns, of the same types, and blank or not. A reward checks one of each.
@@ -70,9 +79,11 @@ class Prompter:
         if self.prompt_key or row.find(["prompt", "question"]) or not is_chat(messages):
             return row
         assert messages
+        messages = read_messages(messages, row.origin)
         if len(messages) == 1 or messages[-1]["role"] != "assistant":
             return Row(row.columns | {"prompt": messages}, row.origin)
-        return Row({"answer": messages[-1].get("content")} | row.columns | {"prompt": messages[:-1]}, row.origin)
+        answer = {"answer": messages[-1]["content"] or None} if self.chat.data.answer_key == "answer" else {}
+        return Row(answer | row.columns | {"prompt": messages[:-1]}, row.origin)
 
     def decode(self, record: dict[str, Any]) -> Prompt:
         row = Row(json.loads(record["columns"]), record["origin"])
@@ -90,7 +101,7 @@ def prompt_of(row: Row, prompt_key: str | None) -> str | Messages:
     content = row.columns[key]
     if not ((isinstance(content, str) and content.strip()) or is_chat(content)):
         raise ConfigError(f"{row.origin}: `{key}` must be some text, or messages: {{role, content}}, each with text.")
-    return content
+    return content if isinstance(content, str) else read_messages(content, row.origin)
 
 
 def as_messages(content: str | Messages, role: str) -> Messages:
@@ -101,7 +112,7 @@ def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:
     if (highest := table.column("highest").max()) >= vocabulary:
         raise ConfigError(
             f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
-            "Set model.tokenizer to the model's own."
+            "Set model.tokenizer to the model's own, or add rows for its new tokens with model.resize_embeddings=true."
         )
 
 

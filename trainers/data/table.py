@@ -20,7 +20,7 @@ from trainers.data.sources import Row, Source
 T = TypeVar("T", covariant=True)
 
 # Raise this with any change that gives a row or a document other tokens, or refuses one. All caches are then made anew.
-TOKENS_VERSION = 1
+TOKENS_VERSION = 2
 
 CHUNK = 256  # the most rows in a record batch, which is also a worker's turn
 CHUNK_CHARACTERS = 2**18  # Long rows make a shorter chunk, so that memory does not grow with their number.
@@ -38,9 +38,12 @@ class Encoding(Protocol[T]):
         """Of a record, beside `ids`."""
 
     def key(self) -> Any:
-        """All that decides the records, but the rows and this package's code."""
+        """All that decides the records, but the rows and TOKENS_VERSION."""
 
-    def encode(self, row: Row) -> dict[str, Any]: ...
+    def draft(self, row: Row) -> Any:
+        """Check the row, and return it as text."""
+
+    def encode(self, row: Row, draft: Any = None) -> dict[str, Any]: ...
 
     def decode(self, record: dict[str, Any]) -> T: ...
 
@@ -59,7 +62,10 @@ class Table(Sequence[T], Generic[T]):
         schema = pa.schema(_FIELDS | encoding.fields)
 
         def encode(rows: list[Row]) -> pa.RecordBatch:
-            return pa.RecordBatch.from_pylist([_record(encoding.encode(row), row) for row in rows], schema)
+            # One stage at a time is faster, since its code stays in the processor's caches.
+            drafts = [encoding.draft(row) for row in rows]
+            records = [_record(encoding.encode(row, draft), row) for row, draft in zip(rows, drafts, strict=True)]
+            return pa.RecordBatch.from_pylist(records, schema)
 
         def write(folder: Path) -> None:
             folder.mkdir()
