@@ -321,9 +321,9 @@ def test_a_key_that_does_not_apply_is_refused(words, message):
         runs.job(*words.split())
 
 
-def test_a_key_that_is_read_in_vain_gets_a_notice(sft, tmp_path, caplog):
+def test_a_key_that_is_read_in_vain_gets_a_notice(sft, tmp_path):
     assert runs.job("algo.clip_high=0.3").notes["no effect"].startswith("algo.clip_high with one update a step")
     assert runs.job("slurm.partition=gpu").notes["no effect"] == "slurm.partition without launcher=slurm"
     assert "no effect" not in runs.job("algo.clip_high=0.3", "train.mini_batch_size=4").notes
-    runs.here(tmp_path, *sft, "data.chat_template_kwargs.enable_thinkng=false")
-    assert "enable_thinkng has no effect" in caplog.text
+    with pytest.raises(ConfigError, match="enable_thinkng would have no effect"):
+        runs.here(tmp_path, *sft, "data.chat_template_kwargs.enable_thinkng=false")
