@@ -13,6 +13,7 @@ from pathlib import Path
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.inputs import digest_of, files_of, row_files_of
+from trainers.config.relevance import CHAT
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.hub import HubSplit
@@ -36,9 +37,9 @@ def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
 def check_held_out(config: Config, cache: Cache) -> None:
     """Refuse a run that would train on what it reports as held out, and say which files are left out for that."""
     data = config.data
-    if config.command == "evaluate" or data.source == "custom" or not data.eval:
+    if config.command == "evaluate" or not data.eval:
         return
-    listing = files_of if config.algo.kind == "pretrain" else row_files_of
+    listing = row_files_of if config.algo.kind in CHAT else files_of  # To pretraining, a README is a document too.
     sources = _local_sources(data, "train", listing)
     if data.eval == FROM_SPLIT:
         if data.split and data.split[1]:

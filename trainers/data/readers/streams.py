@@ -57,7 +57,7 @@ def _decompressed(file: Any) -> contextlib.AbstractContextManager[io.BufferedRea
 
 
 @contextlib.contextmanager
-def _from_xz(file: Any) -> Iterator[io.BufferedReader]:
+def _from_xz(file: Any) -> Iterator[Any]:
     import lzma  # Some builds of Python lack it.
 
     try:
