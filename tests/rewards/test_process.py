@@ -133,7 +133,12 @@ def test_the_parts_of_a_mix_are_in_flight_together(tmp_path):
 
 WAITING = """
     import os, signal, time
-    seen, current = [], [None]
+
+    class Tally:
+        def __init__(self):
+            self.calls = 0
+
+    tally, current = Tally(), [None]
 
     def f(level):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
@@ -147,8 +152,8 @@ WAITING = """
 
 @pytest.mark.parametrize(
     ("effect", "may_overlap"),
-    [("pass", True), ("seen.append(level)", False), ("open(__file__ + '.txt', 'w').close()", False)],
-    ids=["only waits", "keeps a list", "has a scratch file"],
+    [("pass", True), ("tally.calls += 1", False), ("open(__file__ + '.txt', 'w').close()", False)],
+    ids=["only waits", "keeps a count", "has a scratch file"],
 )
 def test_a_sync_function_runs_in_several_processes_if_it_only_waits(effect, may_overlap, tmp_path):
     with open_reward(tmp_path, WAITING.format(effect=effect), concurrency=4) as reward:

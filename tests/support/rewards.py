@@ -14,6 +14,11 @@ def digits(completions, **_):
     return [sum(c.isdigit() for c in text) / max(len(text), 1) for text in completions]
 
 
+def many_digits(completions, **_):
+    """Right or wrong, so that there is an accuracy."""
+    return [float(share > 0.3) for share in digits(completions)]
+
+
 def some_constant(completions, n, **_):
     return digits(completions) if n[0] % 3 == 0 else [0.5] * len(completions)
 

@@ -44,7 +44,7 @@ class RewardProcess:
         futures = [self._caller.submit(request, prompt) for request in requests]
 
         def finish(on_wait: Callable[[], None]) -> list[Grade]:
-            grades = []
+            grades: list[Grade] = []
             for request, future in zip(requests, futures, strict=True):
                 outcome = result(future, on_wait)
                 grades += outcome.value or [Grade(failure=outcome.failure)] * len(request.texts)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from trainers.config.compose import parts_of
 from trainers.config.schema import Config, RewardConfig
@@ -61,7 +62,9 @@ class Mix:
         return finish
 
     def _total(self, grades: dict[str, Grade]) -> Grade:
-        terms, parts, extras = [], {}, {}
+        terms: list[float] = []
+        parts: dict[str, float] = {}
+        extras: dict[str, Any] = {}
         for name, grade in grades.items():
             if grade.has_score:
                 terms.append(self._weights[name] * grade.score)

@@ -13,7 +13,7 @@ from trainers.config.errors import brief
 from trainers.config.hidden import scrub
 
 # The errors of HTTP clients share no base class, so they are known by their status or their names.
-_TRANSIENT_NAME = re.compile(r"Connect|Timeout|RateLimit|URLError|RemoteProtocol|ReadError")
+_TRANSIENT_NAME = re.compile(r"Connect|Timeout(?!Expired)|RateLimit|URLError|RemoteProtocol|ReadError")
 _TRANSIENT_TEXT = re.compile(r"\b(429|50[234])\b|rate.?limit|too many requests", re.IGNORECASE)
 
 

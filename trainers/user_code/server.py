@@ -41,12 +41,13 @@ def serve(rank: Connection) -> None:
         _serve_tasks(rank, concurrency)
     elif overlap is Overlap.THREADS:
         rank.send((concurrency, _handler.traits))
-        _relay(rank, functools.partial(ThreadPoolExecutor(concurrency).submit, _call))
+        threads = ThreadPoolExecutor(concurrency)
+        _relay(rank, lambda request: threads.submit(_call, request))
     elif forks > 1:
         pool = ProcessPoolExecutor(forks, multiprocessing.get_context("fork"), die_with_parent)
         pool.submit(int).result()  # It forks now, so that no call's time pays for that.
         rank.send((forks, _handler.traits))
-        _relay(rank, functools.partial(pool.submit, _call))
+        _relay(rank, lambda request: pool.submit(_call, request))
     else:
         may_fork = overlap is Overlap.FORKS and concurrency > 1 and held() == held_before
         rank.send((1, _handler.traits))

@@ -65,13 +65,16 @@ class Watch:
             self._has_effects = True
 
     def _variables(self) -> list[Any]:
-        """Return a summary of the data that the function's module, object and closure keep between calls."""
+        """Return a summary of the data that the function, its module and that module's objects keep between calls."""
         function = self._function
-        owner = getattr(function, "__self__", function)
-        module = sys.modules.get(getattr(function, "__module__", ""))
-        values = [*getattr(module, "__dict__", {}).values(), *getattr(owner, "__dict__", {}).values()]
-        values += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+        module = getattr(function, "__module__", "")
+        values = [getattr(function, "__self__", function), *_attributes(sys.modules.get(module))]
         values += getattr(function, "__defaults__", None) or ()
+        for cell in getattr(function, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # It is empty.
+                values.append(cell.cell_contents)
+        for own in [value for value in values if value is function or type(value).__module__ == module]:
+            values += _attributes(own)
         data = [value for value in values if isinstance(value, _DATA)]
         return [(reprlib.repr(value), len(value) if hasattr(value, "__len__") else 0) for value in data]
 
@@ -79,3 +82,7 @@ class Watch:
         grown = max(0, psutil.Process().memory_info().rss - self._bytes)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return int(MEMORY_SHARE * psutil.virtual_memory().available / ranks / (FORK_BYTES + grown))
+
+
+def _attributes(holder: Any) -> list[Any]:
+    return list(getattr(holder, "__dict__", {}).values())
