@@ -27,6 +27,7 @@ def test_preview_tries_the_reward_on_the_answers_of_a_spreadsheet(small, tmp_pat
 @pytest.mark.parametrize("more", [[], ["model.lora.rank=2"]], ids=["whole", "LoRA"])
 def test_a_checkpoint_scores_what_its_run_reported(more, small, tmp_path):
     words = [*small, *more, runs.HELD_OUT, "eval.every=1", "eval.samples=4", "checkpoint.every=2"]
+    words.append(runs.reward("many_digits"))
     reported = runs.metrics(runs.here(tmp_path, *words))
     for step, chosen in ((0, ["eval.checkpoint=null"]), (2, [f"eval.checkpoint={tmp_path}/checkpoints/step-2"])):
         (row,) = runs.metrics(runs.call(evaluate, tmp_path, *words, *chosen))
