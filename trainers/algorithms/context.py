@@ -48,6 +48,8 @@ class Context:
     def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
         """The tokenized rows of `data.train` or `data.eval`."""
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
+        if self.peers.world.size > 1:  # The first rank tokenizes, since only its progress is shown.
+            self.peers.ask_first(lambda: len(Mixture.of(data, split, encoding, self.cache, limit)))
         table = Mixture.of(data, split, encoding, self.cache, limit)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
