@@ -110,7 +110,7 @@ def words(small, tmp_path):
 def test_the_limit_remembers_failures_across_a_resume(words, tmp_path):
     words += [f"reward.function={tmp_path}/mine.py:rare"]
     runs.here(tmp_path / "run", *words, "train.steps=1")
-    with pytest.raises(CannotLearn, match=r"failed on 8 of the last 36 responses.* saved at step 2"):
+    with pytest.raises(CannotLearn, match=r"failures on 8 of the last 36 responses.* saved at step 2"):
         runs.here(tmp_path / "run", *words)
 
 

@@ -31,8 +31,9 @@ def check_failures(groups: Sequence[Group], limit: float, earlier: History) -> H
         is_stray = limit > 0 and sum(1 for _, failures, _ in window if failures) == 1
         if failed > limit * total and not is_stray:
             raise CannotLearn(
-                f"The {_culprit(groups)} failed on {failed} of the last {total} responses, which is more than "
-                f"reward.max_failed={limit:g} allows. {_cause(groups)} Mend it, or raise that share."
+                f"There were failures on {failed} of the last {total} responses, which is more than "
+                f"reward.max_failed={limit:g} allows. The latest are of the {_culprit(groups)}. {_cause(groups)} "
+                "Mend it, or raise that share."
             )
         log.warning(f"The {_culprit(groups)} failed on {new_failed} of {new_total} responses. {_cause(groups)}")
     elif new_scored < new_total:
