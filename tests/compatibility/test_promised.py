@@ -68,9 +68,10 @@ def test_the_command_has_each_key_and_reads_each_variable(tmp_path):
     [("failure", "echo CANCELLED None"), ("interrupted", "kill -INT $PPID; echo RUNNING None")],
     ids=["cancelled in Slurm", "Ctrl-C"],
 )
-def test_a_job_that_does_not_finish_has_its_exit_status(ending, squeue, sft, tmp_path):
+def test_a_job_that_does_not_finish_has_its_exit_status(ending, squeue, tmp_path):
+    words = ["hw=cpu", "launcher=slurm", "output_dir=run"]
     path = stored.with_programs(tmp_path / "bin", sbatch="echo 7", squeue=squeue, scancel="", scontrol="")
-    result = runs.command(*sft, "hw=cpu", "launcher=slurm", "output_dir=run", cwd=tmp_path, env={"PATH": path})
+    result = runs.command(*words, cwd=tmp_path, env={"PATH": path, "HF_HUB_OFFLINE": "1"})
     assert result.returncode == STATUSES[ending]
     assert "Slurm job 7" in result.stderr and "Traceback" not in result.stderr
     assert not stored.missing_files(tmp_path / "run", "slurm")
@@ -106,7 +107,7 @@ def test_a_type_is_built_by_position_and_by_keyword(name):
 
 
 class OwnSampler:
-    """It answers each request with ones and twos, and fails if what it receives lacks a promised field."""
+    """It answers each request with responses of one token and of two, and fails if what it receives lacks a promised field."""
 
     keeps_own_weights = True
 
@@ -130,6 +131,8 @@ class OwnSampler:
             assert [field for field in PYTHON["received"][name] if not hasattr(value, field)] == []
 
 
-def test_a_sampler_receives_the_promised_fields(small, tmp_path):
-    run = runs.here(tmp_path, *small, "algo=grpo", "train.steps=1", f"rollout._target_={__file__}:OwnSampler")
+@pytest.mark.parametrize("release", stored.RELEASES[-1:])
+def test_a_sampler_receives_the_promised_fields(work):
+    words = stored.expected("grpo")["words"]
+    run = runs.here(work / "own", *words, "train.steps=1", f"rollout._target_={__file__}:OwnSampler")
     assert runs.metrics(run)[-1]["response_length/mean"] == 1.5
