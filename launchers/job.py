@@ -11,7 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from trainers.config import arguments, hidden, run_files, site
+from trainers.config import arguments, hidden, run_files, run_folder, site
 from trainers.config.adapter_base import follow_adapter
 from trainers.config.checks import check
 from trainers.config.compose import from_dict, new_folder, to_config, to_dict, unset_keys
@@ -82,6 +82,8 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
     check(config)
     config.engine.adjustable = [key for key in config.engine.adjustable if key in unset]
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
+    if config.data.source == "megatron" and not config.data.split and "data.split" not in given:
+        config.data.split = _stored_split(config.folder)
     if config.command == "evaluate" and "eval.checkpoint" not in given:
         _require_a_result(config, config.folder.parent)
     python = config.launcher.python or sys.executable
@@ -111,6 +113,12 @@ def in_sweep(job: Job, number: int) -> Job:
     config.wandb.name = f"{config.wandb.name or sweep}-{number}"
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep
     return dataclasses.replace(job, number=number)
+
+
+def _stored_split(folder: Path) -> list[float] | None:
+    """Release 0.1.0 split a corpus even where data.eval named another. Such a run goes on over the same windows."""
+    stored = run_folder.stored_config(folder) if run_files.saved_steps(folder) else {}
+    return stored.get("data", {}).get("split")
 
 
 def _require_a_result(config: Config, run: Path) -> None:
