@@ -176,6 +176,8 @@ def test_random_text_survives_every_form(seed, tmp_path):
         ("a.csv", 'text\n"' + "x\n" * 60_000 + '"', "line 2 has more than 100,000 characters"),
         ("a.jsonl", '{"a":' * 9000 + "1" + "}" * 9000, "line 1 is nested more than 64 deep"),
         ("a.json", '[{"a":' + "[" * 9000 + "]" * 9000 + "}]", "line 1 is nested more than 64 deep"),
+        ("a.csv", as_table([{"": json.dumps([{"content": nested(300)}])}], header=["prompt"]), "line 2 is nested more"),
+        ("a.csv", as_table([{"": str([{"content": nested(300)}])}], header=["prompt"]), "line 2 is nested more"),
         ("a.parquet", as_parquet([nested(65)]), "row 1 is nested more than 64 deep"),
         ("a.csv", "text" + "," * 16_384, "more than 16,384 columns"),
         ("a.jsonl.gz", gzip.compress(b"\n" * 2000), "more than 1,000 blank lines.* by line 1001"),
