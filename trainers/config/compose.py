@@ -126,7 +126,10 @@ def parts_of(mix: RewardConfig) -> dict[str, RewardConfig]:
         if not isinstance(keys, dict) or "parts" in keys:
             raise ConfigError(f"reward.parts.{name} must be one reward, set as in reward.parts.{name}.weight=1.")
         kind = next((kind for key, kind in _KINDS.items() if keys.get(key)), name)
-        defaults = OmegaConf.structured(RewardConfig(kind, timeout_seconds=mix.timeout_seconds))
+        inherited = RewardConfig(
+            kind, timeout_seconds=mix.timeout_seconds, concurrency=mix.concurrency, retries=mix.retries
+        )
+        defaults = OmegaConf.structured(inherited)
         try:
             parts[name] = cast(RewardConfig, OmegaConf.to_object(OmegaConf.merge(defaults, keys)))
         except OmegaConfBaseException as error:
