@@ -17,6 +17,7 @@ from hydra_plugins.trainers_launcher import TrainersLauncher
 from launchers import preview, sweep
 from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
+from launchers.hardware import PROFILES
 from launchers.job import make_job
 from trainers.acceptance import command as acceptance
 from trainers.config import arguments, compose, hidden, printout, user_files
@@ -78,6 +79,8 @@ def _single_run(composed: DictConfig, is_acceptance: bool, errors: list[Exceptio
         refuse_idle([job.idle_keys])
         if typed := [key for key in job.given if key.startswith("sweep.")]:
             raise ConfigError(f"{typed[0]} has no effect without a sweep. Add -m, or leave it out.")
+        if job.config.hw.vendor == "auto":
+            _warn_of_unused_profiles()
         if is_acceptance:
             acceptance.run(job, compose.typed_overrides(settings))
             return
@@ -88,3 +91,11 @@ def _single_run(composed: DictConfig, is_acceptance: bool, errors: list[Exceptio
             launcher.run()
     except Exception as error:
         errors.append(error)  # raised from here, it would make Hydra print the command line, secrets and all
+
+
+def _warn_of_unused_profiles() -> None:
+    """Under hw=auto each node chooses a profile, and only the built-in ones are sure to be there."""
+    folder = user_files.folder()
+    for name in PROFILES.values():
+        if folder and (folder / "hw" / f"{name}.yaml").exists():
+            print(f"warning: hw=auto takes only built-in profiles. To use yours, add hw={name}.", file=sys.stderr)

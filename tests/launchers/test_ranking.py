@@ -136,10 +136,11 @@ def test_a_sweep_refuses_to_write_over_what_is_not_its_own(names, sweep, tmp_pat
 def test_a_users_other_files_stay_and_the_terminal_gets_no_escape(sweep, tmp_path):
     (tmp_path / "all").mkdir()
     (tmp_path / "all" / "multirun.yaml").write_text("mine")
-    swept = "data.system_prompt=a\x1b[2Jb,c"
-    for printed in (sweep(swept, "dry_run=true"), sweep(swept), sweep("data.eval=\x1b[2J,c")):
+    swept = "hw.env.PLAIN=choice('at-home\x1b[2J','a&b')"
+    for printed in (sweep(swept, "dry_run=true"), sweep(swept), sweep("data.eval=\x1b[2J")):
         assert "\x1b" not in printed and r"\x1b[2J" in printed
-    assert "\x1b" not in (tmp_path / "all" / "ranking.csv").read_text()
+    assert r"at-home\x1b[2J" in (tmp_path / "all" / "ranking.csv").read_text()
+    assert "at-home" not in (tmp_path / "all" / "report.html").read_text()
     assert (tmp_path / "all" / "multirun.yaml").read_text() == "mine"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
@@ -153,9 +153,20 @@ def _override(key: str, value: str, sweep: bool) -> str:
         if not is_text:
             raise ConfigError(f"{shown} has several values. Add -m to run each, or write a list as [a,b].")
         return f"{key}={_quoted(value)}"
+    if parsed.is_choice_sweep() and value.startswith("choice("):
+        return f"{key}={_with_quotes_kept(value, parsed)}"
     if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
         raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")
     return f"{key}={value}"
+
+
+def _with_quotes_kept(value: str, parsed: Override) -> str:
+    """`choice()` drops the quotes that a text such as a URL needs, and a list with commas keeps them."""
+    items = list(parsed.sweep_iterator())
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) < len(items) or all(re.fullmatch(r"[\w/:+.$%*@?|{} -]*", text, re.ASCII) for text in texts):
+        return value
+    return ",".join(QuotedString(text, Quote.single).with_quotes() for text in texts)
 
 
 def _is_grammar(key: str, value: str) -> bool:

@@ -108,7 +108,10 @@ def unknown_secret(key: str) -> ConfigError:
 
 def scrub(text: str, others: Secrets | None = None) -> str:
     """Return a message without what looks like a secret, or is one of the environment's or of `others`."""
-    for secret in sorted(_known(others or []), key=len, reverse=True):
+    known = _known(others or [])
+    for _, value in (*(others or []), *_carried()):
+        known.update(forms.opaque_parts(str(value)))  # A server may quote a header or a parameter, of any name.
+    for secret in sorted(known, key=len, reverse=True):
         pattern = re.escape(secret) if len(secret) >= LONG_SECRET else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
         text = re.sub(pattern, HIDDEN, text)
     text = forms.mask_urls(text, HIDDEN)
@@ -156,7 +159,10 @@ def _shown(path: Sequence[Any], value: Any, known: set[str]) -> Any:
     if not (isinstance(value, str) or is_long_number) or value in ("", HIDDEN) or forms.is_reference(str(value)):
         return value
     is_variable = len(path) > 2 and path[0] == "hw" and path[1] in ENVIRONMENTS
-    if _has_secret_name(path) or (is_variable and (forms.is_secret_variable(path[2]) or value in known)):
+    if _has_secret_name(path) or (is_variable and forms.is_secret_variable(path[2])):
+        return HIDDEN
+    is_in_open_map = len(path) > 2  # Elsewhere a short secret, such as `test`, may be a choice of ours by chance.
+    if is_in_open_map and value in known:
         return HIDDEN
     if is_long_number:
         return value

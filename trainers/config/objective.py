@@ -12,7 +12,7 @@ _MAXIMIZED = re.compile(
 )
 _MINIMIZED = re.compile(
     r"(eval/)?(loss|perplexity)|actor/(pg|kl)_loss|critic/vf_loss|(timing|memory)/.+|skipped_updates"
-    r"|(eval|reward)/failures|rollout/(truncated_fraction|logprob_gap)"
+    r"|(eval|reward|tools)/failures(/.+)?|reward/not_applicable|rollout/(truncated_fraction|logprob_gap)"
 )
 _PART = re.compile(r"(eval|reward)/parts/(?P<name>[^/]+)")
 

@@ -114,3 +114,9 @@ def found_in(text: str) -> Iterator[str]:
                 continue
             if not match["secret"].startswith(("<", "${")):
                 yield match["secret"]
+
+
+def opaque_parts(value: str) -> list[str]:
+    """Return the value, or those in its query, that are one long word as a key is."""
+    parts = re.findall(r"[?&](?:[^=&]*=)?([^&]*)", value) or [value]
+    return [part for part in parts if re.fullmatch(r"[\w+=%.~-]{10,}", part)]
