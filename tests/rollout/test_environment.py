@@ -83,7 +83,7 @@ def test_replies_are_the_same_when_many_tokens_are_decoded_between_looks(words, 
 
 def test_an_environment_that_always_fails_stops_the_run_and_names_the_row(words, tmp_path):
     with pytest.raises(
-        CannotLearn, match=r"environment failed .*rows.jsonl, line \d, it raised TypeError: it returned 7"
+        CannotLearn, match=r"of the environment.*rows.jsonl, line \d, it raised TypeError: it returned 7"
     ):
         runs.here(tmp_path / "run", *words, f"rollout.environment={tmp_path}/mine.py:broken")
 
