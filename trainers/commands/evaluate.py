@@ -14,6 +14,7 @@ from trainers.commands.build import build_engine, open_algorithm
 from trainers.config import changes, checkpoint_record, identity, run_folder
 from trainers.config.checkpoint_record import Damaged, Record
 from trainers.config.errors import ConfigError
+from trainers.config.relevance import CHAT
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Role
@@ -81,8 +82,8 @@ def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[st
     """Give the run's values to the keys that format rows, unless they are set. Returns the keys that changed."""
     now, defaults = changes.settings(config), changes.settings(Config())
     keys = list(changes.FORMATTING)
-    if trained_with.get("algo.kind") == config.algo.kind == "pretrain":
-        keys.append("data.max_length")  # The loss depends on the length of the windows.
+    if trained_with.get("algo.kind") == config.algo.kind not in CHAT:
+        keys.append("data.max_length")  # The loss on a corpus depends on the length of its windows.
     adopted = []
     for key, value in trained_with.items():
         if changes.is_among(key, keys) and now.get(key) == defaults.get(key) != value:
