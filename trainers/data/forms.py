@@ -73,10 +73,13 @@ class Forms:
     def _around_question(self, columns: dict[str, Any]) -> list[str]:
         """Return the instruction, the context and the question, without one that another holds already."""
         question = columns["question"]
-        parts = [columns.get(key) for key in ("instruction", "context") if key != self._data.answer_key]
-        parts = [part for part in parts if isinstance(part, str) and part.strip() not in question]
-        has_question = bool(parts) and parts[0] is columns.get("instruction") and question in parts[0]
-        return parts if has_question else [*parts, question]  # type: ignore[return-value]
+        parts = []
+        for key in ("instruction", "context"):
+            part = columns.get(key)
+            if key != self._data.answer_key and isinstance(part, str) and part.strip() not in question:
+                parts.append(part)
+        instruction = columns.get("instruction")
+        return parts if instruction in parts and question in str(instruction) else [*parts, question]
 
 
 def _nested(columns: dict[str, Any], key: str) -> Any:

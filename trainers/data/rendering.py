@@ -35,6 +35,7 @@ from trainers.data.template import Template
 _PROMPT_COLUMNS = ("system", "system_prompt", "instruction", "context", "input", "question", "history")
 _MEDIA_COLUMNS = frozenset(["image", "images", "video", "videos", "audio", "audios"])
 _MEDIA_FILE = re.compile(r"^(data:|https?://)|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac|ogg)\b", re.I)
+_MOST_FRAMED = 64  # messages, since longer conversations rarely have the same roles
 _BLANKS = dict.fromkeys(map(ord, " \t\r\n"))
 
 
@@ -217,7 +218,7 @@ def _checked(template: Template, messages: Messages, tools: list[Any], row: Row,
 
 def _in_frames(template: Template, messages: Messages, options: dict[str, bool]) -> Rendered | None:
     """Return a guess that saves the marks: plain messages stand where others of their roles do."""
-    if "continue_final_message" in options or not all(map(is_plain, messages)):
+    if "continue_final_message" in options or len(messages) > _MOST_FRAMED or not all(map(is_plain, messages)):
         return None
     frames = template.frames(tuple(message["role"] for message in messages), bool(options))
     if frames is None:
