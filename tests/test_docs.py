@@ -34,7 +34,7 @@ def test_each_command_is_valid(words):
 @pytest.mark.parametrize("words", WITH_FLAGS, ids=" ".join)
 def test_each_command_with_flags_has_a_dry_run(words, tmp_path):
     result = runs.command(*words, "dry_run=true", f"output_dir={tmp_path}/run", cwd=runs.ROOT)
-    assert result.returncode == 0 and ("torch.distributed.run" in result.stdout or "--help" in words), result.stderr
+    assert result.returncode == 0 and ("-m trainers.worker" in result.stdout or "--help" in words), result.stderr
 
 
 def test_the_readmes_own_data(model_folder, tmp_path, monkeypatch, capsys):
