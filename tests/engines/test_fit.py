@@ -134,7 +134,7 @@ def test_what_cannot_fit_is_said_before_starting(sft, tmp_path, caplog):
 def test_each_recipe_renders_and_fits_its_hardware(name):
     job = runs.make_job(runs.composed(f"experiment={name}", "dry_run=true"), [])
     launcher = open_launcher(job)
-    assert "torch.distributed.run" in str(launcher.preview()) and not job.idle_keys
+    assert "-m trainers.ranks.torchrun" in str(launcher.preview()) and not job.idle_keys
     assert fit.forecast(launcher.job.config, launcher.devices).keys() == {"engine", "memory"}
 
 
