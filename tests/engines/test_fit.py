@@ -96,6 +96,7 @@ def test_a_run_takes_and_shows_what_auto_has_adjusted(sft, tmp_path, capsys):
             runs.here(tmp_path / folder, *sft, "train.steps=1", *words)
         return len(seen)
 
+    passes("first")  # A process's first run makes more.
     assert passes("tight", "hw.memory_gib=0.1") > passes("roomy")  # Its layers are computed twice.
     assert capsys.readouterr().out.count("model.gradient_checkpointing=true, by engine=auto") == 1
     runs.assert_same(tmp_path / "tight", tmp_path / "roomy")

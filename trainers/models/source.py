@@ -33,6 +33,7 @@ class ModelSource:
 
     Models are built for sequences of up to `longest` tokens. An engine then gives them their weights and precision.
     A run that goes on from a checkpoint passes that checkpoint's `record` as `resumed`, which is empty if it has none.
+    `tokenizer` takes the place of model.tokenizer. `settings` must be no copy, since engine=auto changes them.
     """
 
     def __init__(
@@ -43,8 +44,10 @@ class ModelSource:
         cache: Cache,
         ask_first: AskFirst | None = None,
         resumed: Mapping[str, Any] | None = None,
+        tokenizer: str | None = None,
     ) -> None:
         self.settings, self._seed, self._device, self._resumed = settings, seed, device, resumed
+        self._tokenizer_name = tokenizer or settings.tokenizer
         if resumed is None:
             overrides.refuse_unused("model.config", settings.config)
             overrides.refuse_unused("model.shape", settings.shape)
@@ -233,7 +236,7 @@ class ModelSource:
 
     def _open_tokenizer(self) -> Any:
         """An adapter's folder has the tokenizer and chat template that it was trained with."""
-        if name := self.settings.tokenizer:
+        if name := self._tokenizer_name:
             path = Path(name).expanduser()
             return sentencepiece_tokenizer(path) if path.is_file() else self.open("model.tokenizer", name).tokenizer()
         if self.start and self.start.files and (self.start.files.folder / "tokenizer_config.json").exists():
@@ -248,7 +251,7 @@ class ModelSource:
     @functools.cached_property
     def _tokens_in_spare_rows(self) -> set[int]:
         """Some models, such as Qwen's, have more rows than tokens. A new token then needs no new row."""
-        if not (self.settings.resize_embeddings and self.settings.tokenizer and self.files):
+        if not (self.settings.resize_embeddings and self._tokenizer_name and self.files):
             return set()
         if not (self.files.folder / "tokenizer_config.json").exists():
             return set()
