@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from trainers.config.inputs import corpus_tokenizer
@@ -37,9 +37,10 @@ class Context:
     def model(self) -> ModelSource:
         """The language model, for algorithms that train one."""
         config = self.config
-        # The config stays as it was typed, since checkpoints are compared with it.
-        settings = replace(config.model, tokenizer=config.model.tokenizer or corpus_tokenizer(config))
-        return ModelSource(settings, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model)
+        tokenizer = config.model.tokenizer or corpus_tokenizer(config)
+        return ModelSource(
+            config.model, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model, tokenizer
+        )
 
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
