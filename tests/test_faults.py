@@ -118,18 +118,16 @@ def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_
             process.kill()
     assert process.returncode == 130 and "Interrupted. It is saved at step 2" in stderr
     assert runs.summary(tmp_path / "run")["status"] == "interrupted"
+    words.append("rollout._target_=trainers.rollout.builtin.BuiltinSampler")
     runs.assert_same(runs.here(tmp_path / "run", *words), runs.here(tmp_path / "whole", *words))
 
 
 @launch
 def test_a_save_that_outlasts_the_grace_time_harms_nothing(sft, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import time\nfrom trainers.checkpoint import files\nfrom trainers.algorithms.supervised import Supervised\n"
-        "files._flush = lambda _: time.sleep(600)\nclass Mine(Supervised): pass\n"
-    )
+    sft = [*sft, faults.target("algo", "OnAHangingDisk")]
     folder = runs.here(tmp_path / "run", *sft, "train.steps=1")
-    words = [*sft, "hw=cpu", "algo._target_=mine.py:Mine", "train.steps=999999", "checkpoint.every=0", "output_dir=run"]
-    with runs.start(*words, "launcher.grace_seconds=2", cwd=tmp_path) as process:
+    words = [*sft, "hw=cpu", "train.steps=999999", "checkpoint.every=0", "output_dir=run"]
+    with runs.start(*words, "launcher.grace_seconds=2", cwd=tmp_path, env={"DISK_HANGS": "1"}) as process:
         try:
             assert any(line.startswith("step 3/") for line in process.stdout)
             process.send_signal(signal.SIGINT)
@@ -138,7 +136,7 @@ def test_a_save_that_outlasts_the_grace_time_harms_nothing(sft, tmp_path):
             process.kill()
     assert process.returncode == 130 and "It is saved at step 1" in stderr and list(folder.glob("checkpoints/.*"))
     assert "No new checkpoint could be saved: a worker was killed, as after launcher.grace_seconds=2." in stderr
-    runs.assert_same(runs.here(folder, *sft), runs.here(tmp_path / "whole", *sft), tolerance=0)
+    runs.assert_same(runs.here(folder, *sft, "checkpoint.every=0"), runs.here(tmp_path / "whole", *sft), tolerance=0)
 
 
 @launch

@@ -10,6 +10,7 @@ import torch
 
 from trainers.algorithms.policy_gradient import PolicyGradient
 from trainers.algorithms.supervised import Supervised
+from trainers.checkpoint import files
 from trainers.rollout.builtin import BuiltinSampler
 
 
@@ -98,6 +99,15 @@ class SlowToStop(Supervised):
         if self.context.peers.roster.is_asked_to_stop:
             time.sleep(3)
         return super().loss(scores, pack)
+
+
+class OnAHangingDisk(Supervised):
+    """Where DISK_HANGS is set, no save ever ends."""
+
+    def batches(self, engine, step):
+        if os.environ.get("DISK_HANGS"):
+            files._flush = lambda _: time.sleep(600)
+        return super().batches(engine, step)
 
 
 class Stuck(Supervised):
