@@ -57,6 +57,12 @@ class Context:
             self.data_digest = table.digest
         return table
 
+    def describe_eval(self, count: int) -> str:
+        """Return the plan's words for the rows or tokens that are evaluated."""
+        if self.config.data.evaluates_on_train and self.config.command != "evaluate":
+            return f"none held out, {count:,} of them evaluated"
+        return f"{count:,} held out" if count else "none held out"
+
     def release(self) -> None:
         """Once an engine has the models."""
         if "model" in vars(self):

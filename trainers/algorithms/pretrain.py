@@ -41,10 +41,9 @@ class Pretrain(NextToken):
 
     def plan(self) -> dict[str, str]:
         config, count = self.context.config, sum(len(sample.response_ids) for sample in self._held_out)
-        held_out = f"{count:,}" if count else "none"
         return {
             "model": self.context.model.describe(),
-            "data": f"{source_name(config.data)}: {self._tokens:,} tokens, {held_out} held out",
+            "data": f"{source_name(config.data)}: {self._tokens:,} tokens, {self.context.describe_eval(count)}",
             "batch": f"{config.train.batch_size} sequences of {self.longest} tokens",
         }
 

@@ -40,9 +40,10 @@ class Supervised(NextToken):
     def plan(self) -> dict[str, str]:
         config = self.context.config
         tokens, targets = self._train.column("length").sum(), self._train.column("targets").sum()
+        evaluated = self.context.describe_eval(len(self._held_out))
         return {
             "model": self.context.model.describe(),
-            "data": f"{source_name(config.data)}: {len(self._train):,} rows, {len(self._held_out) or 'none'} held out",
+            "data": f"{source_name(config.data)}: {len(self._train):,} rows, {evaluated}",
             "batch": f"{config.train.batch_size} rows",
             "lengths": f"up to {self.longest} tokens; {targets:,} of all {tokens:,} carry loss",
         }

@@ -176,6 +176,11 @@ class DataConfig:
     eval_dataset: dict[str, Any] = field(default_factory=dict)  # likewise, held out
     collator: dict[str, Any] = field(default_factory=dict)  # by default torch's
 
+    @property
+    def evaluates_on_train(self) -> bool:
+        """Whether one source was named for both, as in a check that a model can overfit. Nothing is held out then."""
+        return bool(self.eval) and self.eval == self.train
+
 
 @dataclass
 class RewardConfig:

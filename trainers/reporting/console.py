@@ -66,10 +66,13 @@ def show_plan(plan: Mapping[str, str]) -> None:
 
 
 class Display(Sink):
-    def __init__(self, folder: Path, steps: int, history: Sequence[Metrics], done: int = 0) -> None:
+    def __init__(
+        self, folder: Path, steps: int, history: Sequence[Metrics], done: int = 0, is_held_out: bool = True
+    ) -> None:
         """`history` has the rows of earlier starts that this one's scores can be compared with."""
         self._folder, self._steps = folder, steps
         self._evaluations = list(filter(None, map(_evaluation, history)))
+        self._eval_label = "Held-out" if is_held_out else "Training-set"
         self._example: Example | None = None
         self._shown: Example | None = None
         self._seconds: list[float] = []
@@ -112,7 +115,8 @@ class Display(Sink):
                 console.print(f"step {step}/{self._steps}  {recent[-1]:.1f} s  {line}")
         if evaluation := _evaluation(metrics):
             self._evaluations.append(evaluation)
-            console.print(f"Held-out, at step {step}:  {_format(evaluation, EVAL_METRICS)}{_rewards(metrics, 'eval')}")
+            scores = _format(evaluation, EVAL_METRICS) + _rewards(metrics, "eval")
+            console.print(f"{self._eval_label}, at step {step}:  {scores}")
         if example and self._example is None:
             self._shown = example
             show_example("Before training" if step == 0 else f"At step {step}", example)
@@ -131,7 +135,7 @@ class Display(Sink):
             for key, (label, form) in EVAL_METRICS.items():
                 if key in first and key in last:
                     before, after = as_text(first[key], form), as_text(last[key], form)
-                    console.print(f"Held-out {label}: {before} -> {after}", style="bold")
+                    console.print(f"{self._eval_label} {label}: {before} -> {after}", style="bold")
         elapsed = _duration(time.monotonic() - self._start)
         final = self._folder / "final"
         merged = ", and merged with its base in merged/ there" * (final / "merged").exists()

@@ -61,6 +61,8 @@ def write_run(folder: Path, samples: Mapping[int, Sequence[Example]] | None = No
         facts[name] = " \N{RIGHTWARDS ARROW} ".join(texts)
         if ends and ends[-1] is not rows[-1]:
             facts[name] += f", at step {ends[-1]['step']}"
+    if config["data"]["eval"] and config["data"]["eval"] == config["data"]["train"]:
+        facts["evaluated on"] = "the training data"
     if measure_changes:
         steps = ", ".join(map(str, measure_changes))
         facts["scores"] = (

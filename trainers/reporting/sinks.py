@@ -53,7 +53,8 @@ def _sinks(
 ) -> Iterator[Sink]:
     records = Records(config.folder, resumed, device, measure_changes)
     yield records
-    yield Display(config.folder, steps, comparable(records.history, measure_changes), done=resumed or 0)
+    history = comparable(records.history, measure_changes)
+    yield Display(config.folder, steps, history, resumed or 0, is_held_out=not config.data.evaluates_on_train)
     yield Report(config.folder)
     if tensorboard := config.logger.tensorboard:
         from trainers.reporting.tensorboard import TensorBoard
