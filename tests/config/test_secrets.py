@@ -11,7 +11,7 @@ import threading
 import pytest
 import yaml
 
-from tests.support import inline, runs
+from tests.support import inline, runs, tiny
 from trainers.config import hidden
 from trainers.config.hidden import HIDDEN
 
@@ -135,7 +135,9 @@ def test_secrets_reach_the_workers_and_nothing_that_is_written_or_printed(
     work, witness = tmp_path / "work", tmp_path / "seen.json"
     work.mkdir()
     words = [*common, *planted.words, "rollout.samples=2", "rollout.max_new_tokens=4", "rollout.dump=true"]
-    words += ["train.steps=2", "reward.max_failed=1", "logger=[wandb]"]
+    private = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "a private row", "answer": "1"}] * 3)
+    private.chmod(0o600)
+    words += [f"data.train={private}", "train.steps=2", "reward.max_failed=1", "logger=[wandb]"]
     swept = f"hw.env.SWEPT_KEY=choice('{planted.swept[0]}','{planted.swept[1]}')"
     search = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.storage=sqlite:///study.db"]
     env = planted.env | {"WITNESS": str(witness), "TMPDIR": str(work), "WANDB_CACHE_DIR": str(work)}
@@ -180,6 +182,10 @@ def test_secrets_reach_the_workers_and_nothing_that_is_written_or_printed(
     (uploaded,) = run.glob("wandb/offline-run-*/*.wandb")
     for shared in (uploaded.read_bytes(), (run / "report.html").read_bytes()):
         assert b"only-at-home" not in shared and b"4000000000" in shared  # The second is the profile's.
+    quoting = [path for path in run.rglob("*") if path.is_file() and b"a private row" in path.read_bytes()]
+    entries = {path.relative_to(run).parts[0] for path in quoting}
+    assert {"rollouts", "report.html"} <= entries
+    assert [name for name in entries if (run / name).stat().st_mode & 0o077] == []
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,8 @@
 """What a sweep ranks its jobs by, and what it refuses before any starts. No job here trains."""
 
+import copy
 import csv
+import functools
 import json
 import shutil
 
@@ -82,24 +84,33 @@ def test_a_stored_study_takes_no_trial_under_another_reward(sweep):
     assert "has trials with another reward.function" in sweep(*words, "reward.function=b.py:f", "output_dir=other")
 
 
+@functools.cache
+def composed(*words):
+    return runs.job(*words).config
+
+
 @pytest.mark.parametrize(
-    ("common", "one", "other", "cause"),
+    ("words", "changes", "cause"),
     [
-        ([], [], ["reward=python", "reward.function=a.py:f"], "reward.name"),
-        (FILES, [], ["data.eval=c.jsonl"], "data.eval"),
-        ([], ["eval.max_rows=4"], ["eval.max_rows=8"], "eval.max_rows"),
-        ([], [], ["eval.samples=4"], "the temperature of evaluation"),
-        ([*MIX, "data.eval=null"], [], ["reward.parts.format.weight=2"], "reward.parts.format.weight"),
-        (["algo=sft", *FILES, "data.eval=split", "data.split=9,1"], [], ["data.train=c.jsonl"], "data.train"),
-        (["algo=sft", *FILES], [], ["data.max_length=8"], "data.max_length"),
-        (["algo=sft", *FILES], [], ["data.train=c.jsonl", "optim.lr=1"], None),
-        ([], [], ["algo=ppo", "rollout.temperature=0.5", "reward.timeout_seconds=5", "model.path=a/b"], None),
-        (["sweep.metric=eval/reward"], [], ["eval.temperature=1"], None),
-        (["sweep.metric=e2e_tps", *FILES], [], ["data.eval=c.jsonl"], None),
+        ([], {"reward.name": "python"}, "reward.name"),
+        ([], {"data.eval": "train"}, "data.eval"),
+        ([], {"eval.max_rows": 3}, "eval.max_rows"),
+        ([], {"eval.samples": 4}, "the temperature of evaluation"),
+        ([], {"algo.kind": "ppo", "rollout.temperature": 0.5, "reward.timeout_seconds": 5, "model.path": "a/b"}, None),
+        ([*MIX, "data.eval=null"], {"reward.parts": {"math": {"weight": 2}}}, "reward.parts.math.weight"),
+        (["algo=sft", *FILES, "data.eval=split", "data.split=9,1"], {"data.train": "c.jsonl"}, "data.train"),
+        (["algo=sft", *FILES], {"data.max_length": 8}, "data.max_length"),
+        (["algo=sft", *FILES], {"data.train": "c.jsonl", "optim.lr": 1}, None),
+        (["sweep.metric=eval/reward"], {"eval.temperature": 1}, None),
+        (["sweep.metric=e2e_tps"], {"data.eval": "train"}, None),
     ],
 )
-def test_jobs_are_ranked_only_where_the_figure_means_the_same(common, one, other, cause):
-    chosen = comparison.choose([runs.job(*common, *words).config for words in (one, other)], have_run=True)
+def test_jobs_are_ranked_only_where_the_figure_means_the_same(words, changes, cause):
+    other = copy.deepcopy(composed(*words))
+    for key, value in changes.items():
+        block, name = key.split(".")
+        setattr(getattr(other, block), name, value)
+    chosen = comparison.choose([composed(*words), other], have_run=True)
     assert f"differ in {cause}" in chosen.obstacle if cause else not chosen.obstacle
 
 

@@ -43,4 +43,6 @@ class Pretend(Launcher):
             metrics |= {"eval/parts/math": right, "eval/parts/format": 1, "eval/reward": right + part.weight}
         config.folder.mkdir(parents=True, exist_ok=True)
         (config.folder / "metrics.jsonl").write_text(json.dumps({"step": 1, **metrics}) + "\n")
-        return {"status": "finished", "steps": 1, "metrics": metrics}
+        summary = {"status": "finished", "steps": 1, "metrics": metrics, "versions": {}}
+        (config.folder / "summary.json").write_text(json.dumps(summary))
+        return summary
