@@ -11,7 +11,7 @@ from pathlib import Path
 from launchers import allocation, controller, folder, preview, sbatch, shell, status
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
-from trainers.config import run_files
+from trainers.config import run_files, run_folder
 from trainers.config.disk import write_failure
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.handoff import Failure
@@ -88,7 +88,8 @@ class Slurm(Launcher):
                 script.write_bytes(os.fsencode(self._script))
             except OSError as error:
                 raise write_failure(error) or RunError(f"Cannot write {error.filename}: {error.strerror}.") from None
-            status.write(job.folder, "queued")
+            if run_files.saved_steps(job.folder):  # Any other summary is of a run that will be set aside.
+                status.write(job.folder, "queued")
         try:
             job_id = self._call_sbatch(script)
         except ConfigError:
@@ -101,6 +102,10 @@ class Slurm(Launcher):
                 folder.discard(job.folder)
             raise
         run_files.write_whole(allocation.id_file(job), job_id)
+        if script in before and before[script] != script.read_bytes():  # It may have been edited by hand.
+            place = run_folder.unused(job.folder / run_folder.EARLIER / "script")
+            place.mkdir(parents=True)
+            (place / script.name).write_bytes(before[script])
         return job_id
 
     def _call_sbatch(self, script: Path) -> str:
