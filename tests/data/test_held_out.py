@@ -94,6 +94,8 @@ def test_no_row_is_both_trained_on_and_held_out(source, world):
         data = DataConfig(source, "org/name", "main", blend, evaluated, workers=0)
         if is_split:
             data.eval, data.split, evaluated = "split", [7, 3], []
+        if data.evaluates_on_train:
+            continue
         named = [number for name in trained for number in names[name]]
         held = {number for name in evaluated for number in names[name]}
         try:
@@ -122,7 +124,7 @@ def test_a_run_trains_on_the_rest_of_a_folder_and_cannot_be_resumed_on_other_row
         runs.here(run, *words, "train.steps=2", "data.eval=d/a.jsonl")
 
 
-def test_one_file_for_both_is_refused_but_by_evaluate(sft, rows_file, tmp_path):
+def test_a_copy_of_the_training_file_is_refused_but_by_evaluate(sft, rows_file, tmp_path):
     words = [*sft, f"data.eval={shutil.copy(rows_file, tmp_path)}"]
     with pytest.raises(ConfigError, match=r"holds out all of data\.train=.* data\.eval=null"):
         runs.here(tmp_path / "run", *words)
@@ -130,5 +132,10 @@ def test_one_file_for_both_is_refused_but_by_evaluate(sft, rows_file, tmp_path):
     job.folder.mkdir(exist_ok=True)
     evaluate.run(job.config, runs.CPU, Peers(), {})
     assert runs.metrics(job.folder)[0]["eval/loss"] > 0
-    with pytest.raises(ConfigError, match=r"data\.eval=train holds out all"):
-        check_held_out(runs.job("data.eval=train").config, Cache())
+
+
+def test_one_source_for_both_trains_on_all_and_calls_nothing_held_out(sft, world, capsys):
+    run = runs.here(world / "run", *sft, "train.steps=1", "data.train=d", "data.eval=d", "logger=[]")
+    assert runs.metrics(run)[-1]["epoch"] == 3 / 30
+    printed = capsys.readouterr().out
+    assert "none held out" in printed and "Training-set loss" in printed and "Held-out" not in printed

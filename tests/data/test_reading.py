@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+from datetime import date
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -63,10 +64,10 @@ def sft(columns, tokenizer=None, **settings):
     return shown(tokenizer, demonstration(columns, tokenizer, **settings))
 
 
-def rl(columns, tokenizer=None, **settings):
+def rl(columns, tokenizer=None, has_reader=False, **settings):
     tokenizer, data = tokenizer or make_tokenizer(), DataConfig(**settings)
     row = Row(Forms(data)(columns, "row 1"), "row 1")
-    return tokenizer.decode(Prompter(data.prompt_key, Chat(data, tokenizer)).encode(row)["ids"])
+    return tokenizer.decode(Prompter(data.prompt_key, Chat(data, tokenizer), has_reader).encode(row)["ids"])
 
 
 def said(role, content, **keys):
@@ -133,6 +134,8 @@ def test_a_turn_without_weight_carries_no_loss_in_any_form_of_row(mark):
         ({"prompt": "<s><|go|>u:q<|end|><|go|>a:"}, "u:q"),
         ({"prompt": "<|go|>u:q<|end|><|go|>a:"}, "u:q"),
         ({"prompt": "q", "images": [], "image": "python:3.11", "label": True}, "u:q"),
+        ({"prompt": [Q | {"tool_calls": ""}], "question": "reworded", "input": "i", "images": [None]}, "u:q"),
+        ({"question": "q: b or c", "choices": ["b", "c"]}, "u:q: b or c"),
     ],
     ids=str,
 )
@@ -147,6 +150,9 @@ def test_what_the_model_is_asked_in_sft_and_rl(row, prompt):
     [
         ({"prompt": "q", "context": "c"}, "`context`, which is not in `prompt`.*data.prompt_key=prompt"),
         ({"question": "q", "context": ["c", "d"]}, "`context`"),
+        ({"question": "q", "choices": ["c", "d"]}, "`choices`"),
+        ({"question": "q", "history": "c"}, "`history`.*data.prompt_key=question"),
+        ({"prompt": [said("system", "b"), Q], "system_prompt": "c"}, "`system_prompt`"),
         ({"prompt": "q", "history": [["b", "c"]]}, "`history`"),
         ({"prompt": [said("system", "b"), Q], "system": "c"}, "`system`"),
         ({"prompt": "q", "Images": ["a.png"]}, "`Images`"),
@@ -164,6 +170,27 @@ def test_what_the_model_would_not_get_is_refused_in_sft_and_rl(row, message):
     for read in (sft, rl):
         with pytest.raises(ConfigError, match=f"row 1.*({message})"):
             read(row | {"answer": "a"})
+
+
+def test_columns_beside_a_whole_prompt_may_be_meant_for_the_users_reward():
+    others = {"context": "c", "input": "1 2", "instruction": "i", "question": "z"}
+    for prompt in ("q", [Q]):
+        assert rl({"prompt": prompt} | others, has_reader=True) == "<s><|go|>u:q<|end|><|go|>a:"
+    with pytest.raises(ConfigError, match="`context`"):
+        rl({"question": "q", "context": ["c"]}, has_reader=True)
+
+
+def test_openais_older_functions_are_tools():
+    assert sft({"messages": [Q, A], "functions": [{"name": "add"}]}).startswith(" add;<s>")
+
+
+def test_a_template_writes_the_day_that_it_is_given_and_the_cache_knows_it():
+    tokenizer = make_tokenizer("{{ strftime_now('%d %b %Y') if strftime_now is defined }}" + NO_TOOLS)
+    days = [Chat(DataConfig(), tokenizer, date(2001, 2, day)) for day in (3, 4)]
+    ids = Prompter(None, days[0]).encode(Row({"prompt": "q"}, "row 1"))["ids"]
+    assert tokenizer.decode(ids).startswith(" 03 Feb 2001<s>") and days[0].key() != days[1].key()
+    days[0].adopt(has_messages=True)
+    assert "strftime_now('%d %b %Y')" in tokenizer.chat_template  # The export writes the day on which it is used.
 
 
 def test_a_typed_prompt_key_takes_that_column_alone():
@@ -302,7 +329,7 @@ def test_only_a_large_file_gets_workers_and_its_progress_shows(tmp_path, monkeyp
 
 
 # By the version: a digest of what the rows below become. Add a line for a new version, and change none.
-DIGESTS = {2: "5d60f946cc695d1a"}
+DIGESTS = {2: "5d60f946cc695d1a", 3: "5d60f946cc695d1a"}
 
 
 def test_rows_get_other_tokens_only_with_a_new_version_of_the_cache(tmp_path):

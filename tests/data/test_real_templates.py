@@ -220,3 +220,28 @@ def test_a_row_trains_as_it_reads_or_is_refused(name, count=6):
             assert special_ids(ids) == [token for token in tokenizer.encode(expected) if token >= 256]
             assert spelled(tokenizer, ids).replace(talk.forgery, "") == expected.replace("< |", "<|")
     assert accepted >= 2  # the plain chat and the forged one
+
+
+def turns_under(name):
+    tokenizer = make_tokenizer((FOLDER / f"{name}.jinja").read_text())
+    return Turns(Chat(DataConfig(), tokenizer), [tokenizer.eos_token_id])
+
+
+@pytest.mark.parametrize("name", ["inkling", "muse_spark"])
+def test_calls_that_share_an_id_each_carry_loss_and_their_results_none(name):
+    """These templates head a result with the name of a call that has its id."""
+    turns, messages = turns_under(name), []
+    for number in range(2):
+        call = {"type": "function", "id": "call_0", "function": {"name": "add", "arguments": {"key": f"Given{number}"}}}
+        messages.append({"role": "user", "content": "Asked"})
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": "Result", "tool_call_id": "call_0"})
+        messages.append({"role": "assistant", "content": "Said"})
+    found = Demonstrator(DataConfig(), turns, None)(Row({"messages": messages}, "row"))
+    loss = turns.chat.tokenizer.decode(found.ids[found.is_target])
+    assert re.findall(r"Given\d|Said|Asked|Result|tool[ |]", loss) == ["Given0", "Said", "Given1", "Said"]
+
+
+def test_the_token_that_hands_over_to_a_tool():
+    expected = {"gptoss": "<|call|>", "glm4moe": "<|observation|>", "qwen3": "<|im_end|>", "phi3": None}
+    assert {name: turns_under(name).call_closing_token for name in expected} == expected

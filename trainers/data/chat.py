@@ -4,6 +4,8 @@ import difflib
 import functools
 import json
 import logging
+import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +28,19 @@ PLAIN = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 _BOM = "\ufeff"
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
 class Chat:
-    def __init__(self, data: DataConfig, tokenizer: Any) -> None:
+    def __init__(self, data: DataConfig, tokenizer: Any, day: date | None = None) -> None:
+        """A template that writes today's date writes `day`, so that tokens do not depend on when they are made."""
         self.data, self.tokenizer, self.tokens = data, tokenizer, Tokens(tokenizer)
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
-        self._source = self._tool_source = self.template or PLAIN
+        source = tool_source = self.template or PLAIN
         if data.chat_template is None and isinstance(tokenizer.chat_template, dict):
-            self._tool_source = tokenizer.chat_template.get("tool_use", self._source).removeprefix(_BOM)
+            tool_source = tokenizer.chat_template.get("tool_use", source).removeprefix(_BOM)
+        day = day or date.today()
+        self._source, self._tool_source = _dated(source, day), _dated(tool_source, day)
         self._templates = functools.lru_cache(maxsize=64)(self._make_template)
         for name in data.chat_template_kwargs:
             if name not in self._known_variables:
@@ -42,7 +48,7 @@ class Chat:
 
     def key(self) -> Any:
         """All that decides the tokens of a conversation."""
-        templates = [self.template, self._tool_source, self.data.chat_template_kwargs]
+        templates = [self.template is None, self._source, self._tool_source, self.data.chat_template_kwargs]
         return [tokenizer_key(self.tokenizer), templates, self.data.system_prompt]
 
     def adopt(self, has_messages: bool) -> None:
@@ -145,6 +151,10 @@ def tokenizer_key(tokenizer: Any) -> Any:
         rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
     options = [type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None)]
     return [rules, options, repr(tokenizer.special_tokens_map)]
+
+
+def _dated(source: str, day: date) -> str:
+    return _TODAY.sub(lambda call: f"{call[1]}{day.strftime(call[2])}{call[1]}", source)
 
 
 def _template(data: DataConfig, tokenizer: Any) -> str | None:

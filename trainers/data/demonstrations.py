@@ -9,20 +9,26 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.messages import Message, Messages, is_chat, is_gap, read_messages, without_loss, without_thinking
-from trainers.data.prompts import as_messages, prompt_of
-from trainers.data.rendering import (
-    as_it_is,
-    check_answer,
-    check_columns,
-    check_media,
-    preference_error,
-    render_dialogue,
+from trainers.data.columns import check_answer, check_columns, check_media, preference_error
+from trainers.data.messages import (
+    Message,
+    Messages,
+    as_messages,
+    carries_loss,
+    is_chat,
+    is_gap,
+    read_messages,
+    without_loss,
+    without_thinking,
 )
+from trainers.data.prompts import prompt_of
+from trainers.data.rendering import as_it_is, render_dialogue
 from trainers.data.sample import Sample
 from trainers.data.sources import Row
 from trainers.data.tokens import Span
 from trainers.data.turns import Turns
+
+_FLAGS = ("is_cut", "is_chat", "has_calls")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Demonstration:
     is_target: np.ndarray
     is_cut: bool
     is_chat: bool  # whether it went through a template
+    has_calls: bool
 
     def sample(self) -> Sample | None:
         """From its first target to its last, if it has any."""
@@ -48,6 +55,7 @@ class Draft(NamedTuple):
     spans: list[Span]  # that carry loss
     is_chat: bool
     shared: int = 0  # characters that other rows are likely to begin with too
+    has_calls: bool = False  # that carry loss
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,9 @@ class Demonstrator:
     turns: Turns
     max_length: int | None
 
-    fields = {"is_target": pa.list_(pa.bool_()), "targets": pa.int32(), "is_cut": pa.bool_(), "is_chat": pa.bool_()}  # noqa: RUF012
+    @property
+    def fields(self) -> dict[str, pa.DataType]:
+        return {"is_target": pa.list_(pa.bool_()), "targets": pa.int32(), **dict.fromkeys(_FLAGS, pa.bool_())}
 
     def key(self) -> Any:
         keys = [self.data.prompt_key, self.data.answer_key, self.data.drop_thinking]
@@ -69,49 +79,53 @@ class Demonstrator:
         return vars(found) | {"targets": np.count_nonzero(found.is_target)}
 
     def decode(self, record: dict[str, Any]) -> Demonstration:
-        return Demonstration(record["ids"], record["is_target"], record["is_cut"], record["is_chat"])
+        return Demonstration(record["ids"], record["is_target"], **{name: record[name] for name in _FLAGS})
 
     def __call__(self, row: Row, draft: Draft | None = None) -> Demonstration:
-        text, spans, is_chat, shared = draft or self.draft(row)
+        text, spans, is_chat, shared, has_calls = draft or self.draft(row)
         ids, is_target = self.turns.chat.tokens.encode(text, row.origin, spans, self.max_length, shared)
         if not is_chat:
             ids, is_target = self._with_ends(ids, is_target, is_ended=text.endswith(self.turns.stop_tokens))
         is_target[:1] = False  # nothing predicts it
         kept = slice(self.max_length)
         is_cut = bool(self.max_length and is_target[self.max_length :].any())
-        return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat)
+        return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat, has_calls)
 
     def draft(self, row: Row) -> Draft:
         check_media(row)
-        data, chat = self.data, self.turns.chat
+        data = self.data
         answer_keys = ["completion", "answer"] if data.answer_key == "answer" else [data.answer_key]
         answer_key = next((key for key in answer_keys if not is_gap(row.columns.get(key))), None)
-        is_whole = data.prompt_key is None or (data.prompt_key == "messages" and answer_key is None)
-        if is_whole and row.find(["messages"]) and answer_key != "chosen":
-            if not is_chat(row.columns["messages"]):
-                raise ConfigError(f"{row.origin}: `messages` must be a list of {{role, content}}.")
-            messages = read_messages(row.columns["messages"], row.origin)
-            check_answer(messages, "messages", row)
-            check_columns(chat, messages, row, None if answer_key else "messages")
+        messages = self._conversation(row, answer_key)
+        if messages:
             return self._from_messages(messages, row)
-        if answer_key == "chosen" and is_chat(row.columns["chosen"]) and len(row.columns["chosen"]) > 1:
-            *asked, reply = read_messages(row.columns["chosen"], row.origin)
-            if asked[0]["role"] != "assistant":  # It repeats the prompt, as in most sets of preferences.
-                return self._from_messages([*map(without_loss, asked), reply], row)
         if answer_key is None and row.find(["chosen"]) and row.find(["rejected"]):
             raise preference_error(row)
-        if not data.prompt_key and not row.find(["prompt", "question"]):
-            if not isinstance(row.columns.get("text"), str):
-                raise ConfigError(
-                    f"{row.origin} has none of `messages`, `prompt`, `question` or `text`; its columns are "
-                    f"{list(row.columns)}. Rename them, or set data.prompt_key and data.answer_key."
-                )
-            return self._from_text("", row.columns["text"])
+        prompt_key = data.prompt_key or row.find(["prompt", "question"])
+        if prompt_key is None:
+            return self._from_text("", _text(row))
         prompt = prompt_of(row, data.prompt_key)
         answer = _answer(row, answer_key, answer_keys)
         check_answer(answer, str(answer_key), row)
-        check_columns(chat, as_messages(prompt, "user"), row, row.find(["prompt", "question"]))
+        check_columns(self.turns.chat, prompt, row, prompt_key)
         return self._from_pair(prompt, answer, answer_key == "completion", row)
+
+    def _conversation(self, row: Row, answer_key: str | None) -> Messages | None:
+        """Return the messages of a row that has its prompt and its answer in one column."""
+        if answer_key == "chosen":
+            chosen = read_messages(row.columns["chosen"], row.origin) if is_chat(row.columns["chosen"]) else []
+            repeats_prompt = len(chosen) > 1 and chosen[0]["role"] != "assistant"  # as in most sets of preferences
+            return [*map(without_loss, chosen[:-1]), chosen[-1]] if repeats_prompt else None
+        prompt_key = self.data.prompt_key
+        is_whole = prompt_key is None or (prompt_key == "messages" and answer_key is None)
+        if not (is_whole and row.find(["messages"])):
+            return None
+        if not is_chat(row.columns["messages"]):
+            raise ConfigError(f"{row.origin}: `messages` must be a list of {{role, content}}.")
+        messages = read_messages(row.columns["messages"], row.origin)
+        check_answer(messages, "messages", row)
+        check_columns(self.turns.chat, messages, row, None if answer_key else "messages")
+        return messages
 
     def _from_pair(self, prompt: str | Messages, answer: str | Messages, continues: bool, row: Row) -> Draft:
         chat = self.turns.chat
@@ -137,7 +151,8 @@ class Demonstrator:
         # The template's opening and the system prompt are the same in many rows.
         starts = (piece.start for piece in rendered.pieces if rendered.messages[piece.message]["role"] != "system")
         shared = min(next(starts, 0), spans[0][0]) if spans else 0
-        return Draft(text, spans, is_chat=True, shared=shared)
+        has_calls = any("tool_calls" in message and carries_loss(message) for message in messages)
+        return Draft(text, spans, is_chat=True, shared=shared, has_calls=has_calls)
 
     def _reply(self, message: Message) -> Message:
         """Return the assistant's message without a closing token of its own, since its turn gets one."""
@@ -161,6 +176,16 @@ class Demonstrator:
         if not is_ended and eos is not None and end[-1:] != [eos]:
             end = [*end, eos]
         return start + ids + end, np.concatenate([np.zeros(len(start), bool), is_target, np.ones(len(end), bool)])
+
+
+def _text(row: Row) -> str:
+    text = row.columns.get("text")
+    if not isinstance(text, str):
+        raise ConfigError(
+            f"{row.origin} has none of `messages`, `prompt`, `question` or `text`; its columns are "
+            f"{list(row.columns)}. Rename them, or set data.prompt_key and data.answer_key."
+        )
+    return text
 
 
 def _answer(row: Row, key: str | None, keys: list[str]) -> str | Messages:

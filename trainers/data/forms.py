@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import re
-from functools import reduce
 from typing import Any
 
 from trainers.config.errors import ConfigError
@@ -32,43 +31,51 @@ class Forms:
         self.spellings = {name.lower(): name for name in (*NAMES, *self._own)}
 
     def __call__(self, record: dict[str, Any], origin: str) -> dict[str, Any]:
+        columns = self._spelled(record, origin)
+        for key in self._own:
+            _add(columns, key, _nested(columns, key))
+        turns = columns.get("conversations")
+        if isinstance(turns, list) and not columns.get("messages"):  # ShareGPT
+            _add(columns, "messages", [_message(turn, origin) for turn in turns])
+        if columns.get("messages"):
+            _add(columns, "tools", columns.get("functions"))  # OpenAI's older name
+        _add(columns, "question", columns.get("problem"))
+        _add(columns, "prompt", self._prompt(columns, origin))
+        if not self._data.prompt_key:
+            _add(columns, "system", columns.get("system_prompt"))  # OpenOrca
+        if "answer" in self._own:
+            truth = _nested(columns, GROUND_TRUTH)
+            if truth is not None:  # verl reads nothing else, and its files may keep a worked answer beside it.
+                columns["answer"] = truth
+            _add(columns, "answer", columns.get("output"))
+            _add(columns, "answer", columns.get("response"))
+        return columns
+
+    def _spelled(self, record: dict[str, Any], origin: str) -> dict[str, Any]:
+        """Return the record with the known columns also under their usual names, and with their cells read."""
         columns, seen = dict(record), set()
         for written, value in record.items():
-            if (name := self.spellings.get(written.strip().lower(), written)) in seen:
+            name = self.spellings.get(written.strip().lower(), written)
+            if name in seen:
                 raise ConfigError(f"{origin} has `{name}` twice, in different letter case. Rename one.")
             seen.add(name)
             if is_gap(value) and name in NAMES and name != self._data.answer_key:
                 value = None
             columns[name] = _from_cell(value, origin) if name in _CHAT_COLUMNS or name in self._own else value
-
-        def add(name: str, value: Any) -> None:
-            if is_gap(columns.get(name)) and value is not None:
-                columns[name] = value
-
-        for key in self._own:
-            add(key, _nested(columns, key))
-        if isinstance(turns := columns.get("conversations"), list) and not columns.get("messages"):  # ShareGPT
-            add("messages", [_message(turn, origin) for turn in turns])
-        add("question", columns.get("problem"))
-        if columns.get("question") is None:
-            if isinstance(columns.get("instruction"), str):  # Alpaca and Dolly
-                parts = [columns.get(key) for key in ("instruction", "input", "context")]
-                add("prompt", _after_history([str(part) for part in parts if part or part == 0], columns, origin))
-        elif (
-            isinstance(columns["question"], str)
-            and self._data.prompt_key in (None, "prompt")
-            and not columns.get("prompt")
-        ):  # SQuAD and its like
-            prompt = _after_history(self._around_question(columns), columns, origin)
-            add("prompt", None if prompt == columns["question"] else prompt)
-        if not self._data.prompt_key:
-            add("system", columns.get("system_prompt"))  # OpenOrca
-        if (truth := _nested(columns, GROUND_TRUTH)) is not None and "answer" in self._own:
-            columns["answer"] = truth  # verl reads nothing else, and its files may keep a worked answer beside it
-        if "answer" in self._own:
-            add("answer", columns.get("output"))
-            add("answer", columns.get("response"))
         return columns
+
+    def _prompt(self, columns: dict[str, Any], origin: str) -> Any:
+        """Return the prompt of a row that has it in several columns, or else None."""
+        question, history = columns.get("question"), columns.get("history")
+        if question is None and isinstance(columns.get("instruction"), str):  # Alpaca and Dolly
+            if history and history != "[]" and not _is_history(history):
+                raise ConfigError(f"{origin}: `history` must be a list of [instruction, output].")
+            parts = [columns.get(key) for key in ("instruction", "input", "context")]
+            return _after_history([str(part) for part in parts if part or part == 0], history)
+        if isinstance(question, str) and self._data.prompt_key in (None, "prompt"):  # SQuAD and its like
+            prompt = _after_history(self._around_question(columns), history)
+            return None if prompt == question else prompt
+        return None
 
     def _around_question(self, columns: dict[str, Any]) -> list[str]:
         """Return the instruction, the context and the question, without one that another holds already."""
@@ -82,8 +89,17 @@ class Forms:
         return parts if instruction in parts and question in str(instruction) else [*parts, question]
 
 
+def _add(columns: dict[str, Any], name: str, value: Any) -> None:
+    if value is not None and is_gap(columns.get(name)):
+        columns[name] = value
+
+
 def _nested(columns: dict[str, Any], key: str) -> Any:
-    return reduce(lambda node, part: node.get(part) if isinstance(node, dict) else None, key.split("."), columns)  # type: ignore[arg-type,return-value]
+    """Return the value at a dotted key, or None."""
+    node: Any = columns
+    for part in key.split("."):
+        node = node.get(part) if isinstance(node, dict) else None
+    return node
 
 
 def _from_cell(value: Any, origin: str) -> Any:
@@ -104,12 +120,14 @@ def _from_cell(value: Any, origin: str) -> Any:
     raise ConfigError(f"{origin} has a cell that begins as messages do, and cannot be read as them. Write it as JSON.")
 
 
-def _after_history(parts: list[str], columns: dict[str, Any], origin: str) -> Any:
+def _is_history(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value)
+
+
+def _after_history(parts: list[str], history: Any) -> Any:
     text = "\n\n".join(parts)
-    if (history := columns.get("history") or "[]") == "[]":
+    if not (history and _is_history(history)):
         return text
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise ConfigError(f"{origin}: `history` must be a list of [instruction, output].")
     roles = itertools.cycle(["user", "assistant"])
     return [{"role": next(roles), "content": said} for said in (*itertools.chain(*history), text)]
 

@@ -1,7 +1,8 @@
 """Held-out rows are never trained on.
 
 A file of `data.eval` is left out of the folders and globs of `data.train`, whatever its name there. Any other overlap
-is refused. Files are compared whole: a row that two different files both hold counts as two rows.
+is refused, unless both keys are the same: then nothing is called held out. Files are compared whole: a row that two
+different files both hold counts as two rows.
 """
 
 import itertools
@@ -28,7 +29,7 @@ _FIX = "Give other data as data.eval, hold out a share with data.eval=split data
 def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
     """Return the files of one source in `data.train` that are trained on.
 
-    Where all are held out, all are returned: only `evaluate` gets past `check_held_out` so, and it trains nothing.
+    Where `data.eval` has them all, all are returned, since `check_held_out` lets that pass only if none is held out.
     """
     held_out = _held_out_among(files, data)
     return [file for file in files if file not in held_out] or files
@@ -37,7 +38,7 @@ def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
 def check_held_out(config: Config, cache: Cache) -> None:
     """Refuse a run that would train on what it reports as held out, and say which files are left out for that."""
     data = config.data
-    if config.command == "evaluate" or not data.eval:
+    if config.command == "evaluate" or not data.eval or data.evaluates_on_train:
         return
     listing = row_files_of if config.algo.kind in CHAT else files_of  # To pretraining, a README is a document too.
     sources = _local_sources(data, "train", listing)
@@ -52,8 +53,6 @@ def check_held_out(config: Config, cache: Cache) -> None:
         if held_out:
             others = f" and {len(held_out) - 1:,} more" if len(held_out) > 1 else ""
             log.info(f"Left out of data.train={name}, since data.eval holds it out: {min(held_out)}{others}.")
-    if data.source == "arithmetic" and data.train == data.eval:
-        raise ConfigError(f"data.eval={data.eval} holds out all of data.train={data.train}. {_FIX}")
     for trained, evaluated in itertools.product(_hub_splits(data, "train"), _hub_splits(data, "eval")):
         if trained.overlaps(evaluated, cache):
             raise ConfigError(f"{evaluated.label} holds out rows of {trained.label}. {_FIX}")

@@ -4,6 +4,7 @@ They are digits, which no template escapes, trims or changes the case of.
 """
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -48,17 +49,26 @@ class Marked:
         self.messages = [self._message(index, message) for index, message in enumerate(messages)]
 
     def read(self, rendered: str) -> tuple[str, list[Piece | None]]:
-        """Return the text without the marks, and for each wanted piece its first place there, if it has one."""
+        """Return the text without the marks, and for each wanted piece its place there, if it has one."""
         parts = _MARK.split(rendered)
-        places: dict[int, int] = {}
+        places = defaultdict(list)
         position = 0
         for text, number in zip(parts[::2], parts[1::2], strict=False):
             position += len(text)
-            places.setdefault(int(number), position)
+            places[int(number)].append(position)
         pieces: list[Piece | None] = []
+        last, earliest = None, 0
         for number, wanted in enumerate(self.wanted):
-            start, end = places.get(2 * number + 1), places.get(2 * number + 2)
-            pieces.append(None if start is None or end is None else Piece(start, end, wanted.message, wanted.kind))
+            if last and last.message != wanted.message:
+                earliest = last.start
+            spans = list(zip(places[2 * number + 1], places[2 * number + 2], strict=False))
+            if not spans:
+                pieces.append(None)
+                continue
+            # A call's name may head an earlier result too, if the row gives both calls one id.
+            start, end = next((span for span in spans if span[0] >= earliest), spans[0])
+            last = Piece(start, end, wanted.message, wanted.kind)
+            pieces.append(last)
         return "".join(parts[::2]), pieces
 
     def _message(self, index: int, message: Message) -> Message:

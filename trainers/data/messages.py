@@ -22,6 +22,7 @@ _ROLES = {
     **dict.fromkeys(["tool_call", "function_call"], "tool_call"),
     "system": "system",
 }
+_BLANKS = dict.fromkeys(map(ord, " \t\r\n"))
 
 
 def is_chat(content: Any) -> bool:
@@ -43,6 +44,10 @@ def is_plain(message: Message) -> bool:
 
 def carries_loss(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def as_messages(content: str | Messages, role: str) -> Messages:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
 def read_messages(written: Messages, origin: str) -> Messages:
@@ -75,7 +80,7 @@ def _read(item: Message, origin: str) -> Message:
         return message
 
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if role == "tool_call" or calls not in (None, "[]"):
+    if role == "tool_call" or calls not in (None, "", "[]"):
         message["tool_calls"] = read_calls(calls, origin)
     thoughts = [key for key in THINKING_KEYS if isinstance(message.get(key), str) and message[key].strip()]
     if thoughts:
@@ -168,6 +173,11 @@ def split_thinking(content: str) -> tuple[str, str]:
     if not tag or "<think>" in thinking.lstrip().removeprefix("<think>"):
         return "", content
     return thinking + tag, answer
+
+
+def squeezed(text: str) -> str:
+    """Return text without its blanks, which templates and people are free to change."""
+    return text.translate(_BLANKS)
 
 
 def without_loss(message: Message) -> Message:

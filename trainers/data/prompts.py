@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat
-from trainers.data.messages import Messages, is_chat, read_messages
+from trainers.data.columns import check_columns, check_media
+from trainers.data.messages import Messages, as_messages, is_chat, read_messages
 from trainers.data.mixture import Mixture
-from trainers.data.rendering import as_it_is, check_columns, check_media, render_prompt
+from trainers.data.rendering import as_it_is, render_prompt
 from trainers.data.sources import Row
 
 log = logging.getLogger(__name__)
@@ -36,11 +37,12 @@ class Prompter:
 
     prompt_key: str | None
     chat: Chat
+    has_reader: bool = False  # whether the user's reward or environment gets each row's columns
 
     fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_(), "form": pa.uint32()}  # noqa: RUF012
 
     def key(self) -> Any:
-        return ["prompts", self.prompt_key, self.chat.data.answer_key, self.chat.key()]
+        return ["prompts", self.prompt_key, self.chat.data.answer_key, self.has_reader, self.chat.key()]
 
     def draft(self, row: Row) -> tuple[Row, str | Messages, str]:
         """Return the row with its prompt as a column, that prompt, and its text for the model."""
@@ -48,10 +50,11 @@ class Prompter:
         key = row.find(["prompt", "question"])
         row = self._without_reply(row)
         content = prompt_of(row, self.prompt_key)
-        messages = as_messages(content, "user")
-        check_columns(self.chat, messages, row, key)
+        check_columns(self.chat, content, row, key, self.has_reader)
         text = as_it_is(self.chat, content, row) if isinstance(content, str) else None
-        return row, content, render_prompt(self.chat, messages, row) if text is None else text
+        if text is None:
+            text = render_prompt(self.chat, as_messages(content, "user"), row)
+        return row, content, text
 
     def encode(self, row: Row, draft: tuple[Row, str | Messages, str] | None = None) -> dict[str, Any]:
         row, content, text = draft or self.draft(row)
@@ -102,10 +105,6 @@ def prompt_of(row: Row, prompt_key: str | None) -> str | Messages:
     if not ((isinstance(content, str) and content.strip()) or is_chat(content)):
         raise ConfigError(f"{row.origin}: `{key}` must be some text, or messages: {{role, content}}, each with text.")
     return content if isinstance(content, str) else read_messages(content, row.origin)
-
-
-def as_messages(content: str | Messages, role: str) -> Messages:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
 def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:

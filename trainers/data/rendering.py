@@ -4,12 +4,12 @@ Every message, call and known column shows in the rendered text, and only the as
 row is refused. The tokens that open and close a turn come from the template alone.
 
 A template drops in silence what it does not know. So a conversation is rendered once more with marks around its
-pieces, which tell whether each shows, and where. turns.py puts the loss on the assistant's.
+pieces, which tell whether each shows, and where. turns.py puts the loss on the assistant's, and columns.py looks for
+the row's other columns in the messages.
 """
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,21 +22,17 @@ from trainers.data.messages import (
     carries_loss,
     from_json,
     function_of,
-    is_gap,
     is_plain,
     nested,
     split_thinking,
+    squeezed,
     with_function,
     without_loss,
 )
 from trainers.data.sources import Row
 from trainers.data.template import Template
 
-_PROMPT_COLUMNS = ("system", "system_prompt", "instruction", "context", "input", "question", "history")
-_MEDIA_COLUMNS = frozenset(["image", "images", "video", "videos", "audio", "audios"])
-_MEDIA_FILE = re.compile(r"^(data:|https?://)|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac|ogg)\b", re.I)
 _MOST_FRAMED = 64  # messages, since longer conversations rarely have the same roles
-_BLANKS = dict.fromkeys(map(ord, " \t\r\n"))
 
 
 @dataclass(frozen=True)
@@ -80,63 +76,6 @@ def as_it_is(chat: Chat, prompt: str, row: Row) -> str | None:
             "added. Leave out data.system_prompt and the columns `system` and `tools`, or give the prompt as messages."
         )
     return prompt if prompt.startswith(template.bos) else template.bos + prompt
-
-
-def check_media(row: Row) -> None:
-    for name, value in row.columns.items():
-        if name.strip().lower() not in _MEDIA_COLUMNS or is_gap(value) or value in ("", "[]", [], {}):
-            continue
-        # Other text under such a name is no picture: an agent's task names its container's image.
-        if isinstance(value, list | dict | bytes) or _MEDIA_FILE.search(str(value)):
-            raise ConfigError(
-                f"{row.origin} has `{name}`, and the model would get only the row's text. Remove such rows, or that "
-                "column if the text does without it."
-            )
-
-
-def check_columns(chat: Chat, messages: Messages, row: Row, key: str | None) -> None:
-    """Refuse a row with a known column that the model would not get, unless the user has chosen with data.prompt_key.
-
-    `key` is the value of data.prompt_key that would give these messages, if one would.
-    """
-    if chat.data.prompt_key or row.columns.keys().isdisjoint(_PROMPT_COLUMNS):
-        return
-    for name in _PROMPT_COLUMNS:
-        value = row.columns.get(name)
-        if is_gap(value) or name == chat.data.answer_key or value in ("[]", messages[0]["content"]):
-            continue
-        if name == "question" and value is row.columns.get("problem"):  # Prompts are often rewritten from it.
-            continue
-        said = _squeezed(" ".join(_texts(chat.with_system(messages, row))))
-        if _squeezed(str(value)) not in said and not all(_squeezed(text) in said for text in _texts(value)):
-            fix = f"set data.prompt_key={key} to train without it" if key else "rename the column"
-            raise ConfigError(
-                f"{row.origin} has `{name}`, which is not in `{key or 'messages'}`, so the model would not see it. "
-                f"Put it there, or {fix}."
-            )
-
-
-def check_answer(answer: str | Messages, answer_key: str, row: Row) -> None:
-    """Refuse to imitate an answer that the row marks as bad, or may."""
-    columns = {name.strip().lower(): value for name, value in row.columns.items() if name != answer_key}
-    for name in ("label", "kto_tag"):
-        mark = str(columns.get(name)).lower()
-        # Beside anything but TRL's `completion`, a label of 0 is the number of a class.
-        if mark == "false" or (mark in ("0", "0.0") and (name == "kto_tag" or answer_key == "completion")):
-            raise ConfigError(
-                f"{row.origin} has `{name}`: {mark}, which marks its answer as bad, and SFT would imitate it. Remove "
-                "such rows, or rename the column if it means something else."
-            )
-    is_pair = columns.get("chosen") and columns.get("rejected")
-    if answer_key == "rejected" or (is_pair and _last_words(answer) != _last_words(columns["chosen"])):
-        raise preference_error(row)
-
-
-def preference_error(row: Row) -> ConfigError:
-    return ConfigError(
-        f"{row.origin} has `chosen` and `rejected`, and SFT imitates one answer. Set data.answer_key=chosen, or keep "
-        "only the chosen answer, in `messages`."
-    )
 
 
 def _render(chat: Chat, messages: Messages, row: Row, options: dict[str, bool]) -> Rendered:
@@ -234,7 +173,7 @@ def _in_frames(template: Template, messages: Messages, options: dict[str, bool])
 
 def _check_piece(wanted: Wanted, shown: str | None, message: Message, row: Row) -> None:
     if shown is not None:
-        is_shortened = shown != wanted.text and len(_squeezed(shown)) < len(_squeezed(wanted.text))
+        is_shortened = shown != wanted.text and len(squeezed(shown)) < len(squeezed(wanted.text))
         if not (is_shortened and carries_loss(message)):
             return
     which, quote = f"message {wanted.message + 1}", repr(wanted.text.strip().replace(BREAK, "")[:40])
@@ -280,20 +219,3 @@ def _hidden(row: Row, what: str, fix: str) -> ConfigError:
 def _is_word(name: Any) -> bool:
     """Return whether it is written the same however a template quotes it."""
     return isinstance(name, str) and name.isascii() and name.isidentifier()
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-    elif not is_gap(value):
-        yield str(value)
-
-
-def _last_words(answer: Any) -> str:
-    last = answer[-1] if isinstance(answer, list) else answer
-    return _squeezed("".join(_texts(last.get("content", last.get("value")) if isinstance(last, dict) else last)))
-
-
-def _squeezed(text: str) -> str:
-    return text.translate(_BLANKS)

@@ -20,7 +20,7 @@ from trainers.data.sources import Row, Source
 T = TypeVar("T", covariant=True)
 
 # Raise this with any change that gives a row or a document other tokens, or refuses one. All caches are then made anew.
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 
 CHUNK = 256  # the most rows in a record batch, which is also a worker's turn
 CHUNK_CHARACTERS = 2**18  # Long rows make a shorter chunk, so that memory does not grow with their number.

@@ -9,7 +9,6 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from trainers.data.messages import THINKING_KEYS, Message, Messages
 from trainers.data.tokens import any_of
@@ -56,6 +55,9 @@ class Template:
 
     @functools.cached_property
     def _compiled(self) -> tuple[jinja2.Template, dict[str, Any]]:
+        # The name is private. Without it `confirms` says no, which costs only time.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
         compiled = _compile_jinja_template(self.source)
         given = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map, **self._variables}
         return compiled, {**compiled.globals, **given}
@@ -133,7 +135,7 @@ class Template:
     def control_tokens(self) -> re.Pattern[str]:
         """All that it writes, but for tags such as <tool_call> that are no special tokens: prompts speak of those."""
         special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
-        written = self._tokens_in(self.source + self._probe(self._round(0)))
+        written = self._tokens_in(self.source + self._probe(self.probe_round(0)))
         return any_of(
             [*self._tokens_in(self._dialogue), *(t for t in written if t in special or not _TAG.fullmatch(t))]
         )
@@ -181,7 +183,7 @@ class Template:
         """What a turn of calls ends with, whether or not a result follows."""
         endings = []
         for variant in range(len(_ARGUMENTS)):
-            user, call, result = self._round(variant)
+            user, call, result = self.probe_round(variant)
             last = self._after(_ASKED, [user, call]).partition(_NAME)[2]
             earlier = self._after(_ASKED, [user, call, result]).partition(_NAME)[2]
             endings.append(_whole_tags(_common_prefix([last, earlier or last])))
@@ -195,7 +197,9 @@ class Template:
         if role is None:
             closing = self._after(_ASKED, [_USER], system=system)
             return [header[len(_common_prefix([header, closing])) :] for header in self.headers("user", system)]
-        word, openings = (_RESULT, [self._round(0), self._round(1)]) if role == "tool" else (_ASKED, [[_USER]])
+        word, openings = (
+            (_RESULT, [self.probe_round(0), self.probe_round(1)]) if role == "tool" else (_ASKED, [[_USER]])
+        )
         prompts = (self._after(word, opening, system=system, add_generation_prompt=True) for opening in openings)
         prompt = _common_suffix(prompts)
         if system != _SYSTEM:  # It can switch thinking off, and so change the prompt.
@@ -207,7 +211,7 @@ class Template:
             )
         return [prompt, *sorted(others, key=len, reverse=True)]
 
-    def _round(self, variant: int) -> Messages:
+    def probe_round(self, variant: int) -> Messages:
         """Return a question, a call and its result."""
         arguments, identifier = _ARGUMENTS[variant], "abc"[variant] * 9
         call = _call(json.dumps(arguments) if self.wants_arguments_as_text else arguments, identifier)

@@ -10,7 +10,8 @@ from trainers.config.errors import ConfigError
 from trainers.data.chat import Chat
 from trainers.data.marks import Kind
 from trainers.data.messages import carries_loss
-from trainers.data.rendering import Rendered
+from trainers.data.rendering import Rendered, render_dialogue
+from trainers.data.sources import Row
 from trainers.data.tokens import Span, any_of
 
 
@@ -32,6 +33,17 @@ class Turns:
     def closing_token(self) -> str | None:
         """The special token that the template puts after an assistant's words."""
         return self._first_token(self.chat.template_for({}).after_reply[0])
+
+    @functools.cached_property
+    def call_closing_token(self) -> str | None:
+        """The special token with which the model hands over to a tool, such as GPT-OSS's <|call|>."""
+        template, row = self.chat.template_for({}, has_calls=True), Row({}, "a call")
+        try:
+            text, spans = self.assistant_spans(render_dialogue(self.chat, template.probe_round(0), row), row.origin)
+        except ConfigError:
+            return None
+        found = re.search(rf"({template.control_tokens.pattern})\Z", text[: spans[0][1]])
+        return found[0] if found else None
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[str, ...]:
