@@ -90,7 +90,7 @@ def test_a_new_run_moves_the_old_ones_results_aside(sft, tmp_path, caplog):
 def test_a_folder_that_is_no_runs_is_refused(name, sft, tmp_path):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("algo: mine")
-    with pytest.raises(ConfigError, match="not a run's.*write over") as refusal:
+    with pytest.raises(ConfigError, match=r"not a run's.*write over") as refusal:
         open_launcher(runs.job(*sft, "launcher=slurm", f"output_dir={tmp_path}"))
     assert name.split("/")[0] in str(refusal.value)
     assert files_in(tmp_path) == {tmp_path / name: b"algo: mine"}
