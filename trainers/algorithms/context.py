@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, TypeVar
 
 from trainers.config.inputs import corpus_tokenizer
@@ -42,9 +43,16 @@ class Context:
             config.model, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model, tokenizer
         )
 
+    @functools.cached_property
+    def day(self) -> date:
+        """The day on which the run began, which a chat template may write into each prompt."""
+        stored = (self.resumed_model or {}).get("day")
+        return date.fromisoformat(stored or self.peers.ask_first(lambda: date.today().isoformat()))
+
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
-        return self.model.record() if "model" in vars(self) else {}
+        record = self.model.record() if "model" in vars(self) else {}
+        return record | {"day": self.day.isoformat()} if "day" in vars(self) else record
 
     def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
         """The tokenized rows of `data.train` or `data.eval`."""

@@ -17,7 +17,7 @@ from trainers.algorithms.failures import History, check_failures
 from trainers.algorithms.rollouts import Group, Rollouts
 from trainers.algorithms.selection import Selection, select_informative
 from trainers.algorithms.statistics import ScoreRange
-from trainers.config.compose import judges_final_answer
+from trainers.config.compose import judges_final_answer, parts_of
 from trainers.config.errors import CannotLearn, Diverged
 from trainers.data.chat import Chat
 from trainers.data.mixture import Mixture
@@ -52,7 +52,7 @@ class OnlineAlgorithm(Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, rollout = context.config, context.config.rollout
-        self._chat = Chat(config.data, context.model.tokenizer)
+        self._chat = Chat(config.data, context.model.tokenizer, context.day)
         train = self._prompts("train")
         self._held_out = list(self._prompts("eval")) if config.data.eval else []
         self.rows, self._stream = len(train), train.stream(config.seed, config.data.shuffle)
@@ -189,7 +189,9 @@ class OnlineAlgorithm(Algorithm):
 
     def _prompts(self, split: str) -> Mixture[Prompt]:
         config, model = self.context.config, self.context.model
-        prompts = self.context.table(split, Prompter(config.data.prompt_key, self._chat))
+        rewards = [config.reward, *parts_of(config.reward).values()]
+        has_reader = bool(config.rollout.environment) or any(reward.function for reward in rewards)
+        prompts = self.context.table(split, Prompter(config.data.prompt_key, self._chat, has_reader))
         check_prompts(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
         return prompts
 

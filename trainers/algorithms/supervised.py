@@ -26,7 +26,7 @@ class Supervised(NextToken):
         limit, most = config.data.max_length, model.context_length
         if limit and most and limit > most:
             raise ConfigError(f"data.max_length={limit} exceeds the model's context of {most} tokens. Lower it.")
-        turns = Turns(Chat(config.data, model.tokenizer), model.stop_ids)
+        turns = Turns(Chat(config.data, model.tokenizer, context.day), model.stop_ids)
         self._demonstrator = Demonstrator(config.data, turns, limit or most)
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
@@ -36,6 +36,8 @@ class Supervised(NextToken):
         turns.chat.adopt(has_messages := bool(self._train.column("is_chat").any()))
         if has_messages and turns.closing_token:
             model.end_with(turns.closing_token)
+        if self._train.column("has_calls").any() and turns.call_closing_token:
+            model.end_with(turns.call_closing_token, ends_reply=False)
 
     def plan(self) -> dict[str, str]:
         config = self.context.config

@@ -106,13 +106,17 @@ class ModelSource:
         """Every token that any of the model's files calls an end of sequence."""
         return eos_ids(self.tokenizer, self.config.get_text_config(), self.generation)
 
-    def end_with(self, token: str) -> None:
-        """Make a token that the model is taught to end with an EOS, of what is exported too."""
+    def end_with(self, token: str, ends_reply: bool = True) -> None:
+        """Make a token that the model is taught to end with an EOS, of what is exported too.
+
+        A tokenizer has only one EOS, which is the token that ends a reply.
+        """
         index = self.tokenizer.convert_tokens_to_ids(token)
         self._closing_ids.add(index)
         if index not in self.stop_ids:
             self.stop_ids |= {index}
-            self.tokenizer.eos_token = token
+            if ends_reply:
+                self.tokenizer.eos_token = token
 
     @property
     def trained_tokens(self) -> list[int]:

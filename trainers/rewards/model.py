@@ -10,7 +10,8 @@ from transformers import AutoModelForSequenceClassification
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
 from trainers.data.chat import Chat
-from trainers.data.prompts import Prompt, as_messages
+from trainers.data.messages import as_messages
+from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.files import ModelFiles, context_length
