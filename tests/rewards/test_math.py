@@ -61,6 +61,8 @@ RIGHT = [
     ("Of these 2, the answer is Paris.", "Paris"),
     (r"\boxed{\text{New York}}", "New York"),
     ("Apollo 11", "Apollo 11"),
+    (r"\boxed{5}, or \boxed{\frac{1}{2} \boxed{", "5"),
+    (r"So \[ 2 \[ \frac{1}{2} \]", "0.5"),
     ("Answer: B", "B"),
     (r"\boxed{C}", r"\text{(C)}"),
 ]

@@ -3,24 +3,34 @@
 import re
 from dataclasses import dataclass
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![A-Za-z\d_.])\.\d+)"
+# Numbers.
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![A-Za-z\d_.])\.\d+)"  # 1,000.5 or .5
 # A minus after a digit, a variable or a bracket subtracts; it is not a sign.
 _SIGN = r"(?:(?<![A-Za-z\d_)}])-)?"
 NUMBER = rf"{_SIGN}(?:\\?\$)?{_DIGITS}"
 SCALE = r"(?:hundred|thousand|[mb]illion|trillion)"
 _NUMBER_OR_FRACTION = re.compile(rf"{_SIGN}\\[dt]?frac\{{\d+\}}\{{\d+\}}|{NUMBER}(?:/\d+(?!\.?\d))?")
+_HEDGE = re.compile(rf"\d.*\bor\b.*\d|\d\s+{SCALE}\b")  # Neither `3 or 4` nor `3 million` is 3.
+
+# Prose and formulas. Prose has a word outside LaTeX's commands: three letters, or one that is not Latin or Greek.
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
 _WORD = re.compile(r"(?<![A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[A-Za-z]{3,}|[^\W\d_A-Za-z\u0370-\u03ff]")
-_HEDGE = re.compile(rf"\d.*\bor\b.*\d|\d\s+{SCALE}\b")
 # What makes a number part of an expression. The letters that are left out follow numbers as units, as in `5m`.
 _STRUCTURE = re.compile(r"\\(?!text|times|cdot|div)[a-z]{2,}|[\^√π]|sqrt|(?<!\$)\d(?![ghlmsCFL])[A-Za-z]\b")
 _UNSPACED = re.compile(r"[!-~√π]+")
+# A formula ends at the next opening too, or a response that repeats an opening would take quadratic time.
+_DISPLAYED = r"\$\$(.+?)\$\$|\\\[((?:(?!(?<!\\)\\\[).)+?)\\\]"
+_BRACKETED = r"\\\(((?:(?!(?<!\\)\\\().)+?)\\\)"
 # As in Markdown, a dollar sign that closes has no space before it and no digit after it, so prices are left alone.
-_FORMULA = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<![\\\d])\$((?:\\.|[^$\\\n])+)(?<!\s)\$(?!\d)")
-_DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
+_INLINE = r"(?<![\\\d])\$((?:\\.|[^$\\\n])+)(?<!\s)\$(?!\d)"
+_FORMULA = re.compile(f"{_DISPLAYED}|{_BRACKETED}|{_INLINE}")
+_DISPLAY = re.compile(_DISPLAYED, re.DOTALL)
+
+# Where an answer stands.
 _MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)|<answer>((?s:(?!<answer>).)*?)</answer>|\\(?:boxed|fbox)\s*\{")
-_LABELLED = re.compile(r"(?:answer|答案)\s*[:\uff1a]\s*(?=(\S.*))", re.IGNORECASE)
-_SAID = re.compile(r"(?:answer(?: is\b:?|\s*:)|答案[是为:\uff1a]+)\s*(?=(\S.*?)(?:\.\s|。|$))", re.I | re.MULTILINE)
+_LABEL = re.compile(r"(?:answer|答案)\s*[:\uff1a]\s*(?=\S)", re.IGNORECASE)
+_SAYING = re.compile(r"(?:answer(?: is\b:?|\s*:)|答案[是为:\uff1a]+)\s*(?=\S)", re.IGNORECASE)
+_SENTENCE = re.compile(r"(.+?)(?:\.\s|。|$)", re.MULTILINE)
 _THINKING_ENDS = re.compile(r"</think>|\[/THINK\]")
 _THINKING_STARTS = re.compile(r"<think>|\[THINK\]")
 
@@ -36,22 +46,27 @@ def final_answer(response: str) -> Answer:
     """The last one that is marked, else the one that it says is its answer, else its last number or formula."""
     text = tidy(_THINKING_STARTS.split(_THINKING_ENDS.split(response)[-1])[0])
     marked, end = marked_answer(text)
-    labelled = _LABELLED.findall(text, end)
-    line = labelled[-1] if labelled else ""
-    value = _value(line)
-    # Reasoning may follow an `Answer:` too, and a choice's letter may follow its boxed number.
-    if value and not _is_prose(line) and not re.search(r"\d.*=", line) and (not marked or re.search(r"\d", line)):
-        return Answer(line, value)
+    labels = list(_LABEL.finditer(text, end))
+    if labels:
+        line = text[labels[-1].end() :].partition("\n")[0]
+        is_reasoning = _is_prose(line) or re.search(r"\d.*=", line)
+        is_choice = marked and not re.search(r"\d", line)  # Its letter may follow a boxed number.
+        value = None if is_reasoning or is_choice else _value(line)
+        if value:
+            return Answer(line, value)
     return marked or _unmarked_answer(text)
 
 
 def marked_answer(text: str) -> tuple[Answer | None, int]:
     """Return what is in the last box or `<answer>` tags, or follows the last `####`, and where that ends."""
+    limit = len(text)  # No box closes beyond one that is left open.
     for marker in reversed(list(_MARKER.finditer(text))):
         line, tagged = marker.groups()
         if line is None and tagged is None:
-            boxed = _braced(text, marker.end())
-            if boxed.strip():
+            boxed = _braced(text, marker.end(), limit)
+            if boxed is None:
+                limit = marker.start()
+            elif boxed.strip():
                 return Answer(boxed.strip(), boxed.strip(), is_boxed=True), marker.end() + len(boxed)
             continue
         is_heading = line and re.match(r"(\d+\. )?[^\W\d]{2,}\W", line) and text[marker.end() :].strip()
@@ -79,10 +94,10 @@ def unwrapped(text: str) -> str:
 
 
 def _unmarked_answer(text: str) -> Answer:
-    said = list(_SAID.finditer(text))
-    if said and not re.search(r"\d", text[said[-1].end(1) :]):
-        sentence = said[-1][1]
-        return Answer(sentence, _value(sentence) or _last_value(text))
+    sayings = list(_SAYING.finditer(text))
+    said = _SENTENCE.match(text, sayings[-1].end()) if sayings else None
+    if said and not re.search(r"\d", text[said.end(1) :]):
+        return Answer(said[1], _value(said[1]) or _last_value(text))
     return Answer(text, _last_value(text))
 
 
@@ -127,10 +142,11 @@ def _inside(formula: re.Match[str]) -> str:
     return formula[formula.lastindex or 0].strip()
 
 
-def _braced(text: str, start: int) -> str:
+def _braced(text: str, start: int, limit: int) -> str | None:
+    """Return what stands between a brace just before `start` and the one that closes it, if one does."""
     depth = 1
-    for end in range(start, len(text)):
+    for end in range(start, limit):
         depth += (text[end] == "{") - (text[end] == "}")
         if depth == 0:
             return text[start:end]
-    return ""
+    return None
