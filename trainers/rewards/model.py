@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, BatchEncoding
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
 from trainers.data.chat import Chat
+from trainers.data.marks import broken
 from trainers.data.messages import as_messages
 from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
@@ -78,19 +79,22 @@ class RewardModel:
 
     def _score(self, attempts: Attempts, text: str) -> Grade:
         inputs = self._encode(attempts.prompt, text, Row(attempts.columns, "a response"))
-        if (length := inputs["input_ids"].shape[1]) > self._longest:
+        length = inputs["input_ids"].shape[1]
+        if length > self._longest:
             return Grade(failure=f"got {length} tokens for a model that reads {self._longest}")
         logits = self._model(**inputs.to(self._model.device)).logits[0].float()
         score = logits[0] if self._label is None else logits.softmax(0)[self._label]
         return Grade.of(score.item())
 
-    def _encode(self, prompt: str | list[dict[str, Any]], response: str, row: Row) -> Any:
-        tokenizer, messages = self._chat.tokenizer, as_messages(prompt, "user")
-        if self._chat.template:
-            rendered = self._chat.render([*messages, *as_messages(response, "assistant")], row)
-            return tokenizer(rendered, add_special_tokens=False, return_tensors="pt", verbose=False)
-        question = "\n".join(message.get("content") or "" for message in messages)
-        return tokenizer([question], [response], return_tensors="pt", verbose=False)
+    def _encode(self, prompt: str | list[dict[str, Any]], response: str, row: Row) -> BatchEncoding:
+        """Tokens that the response spells out stay text, or it could write a turn in which a user thanks it."""
+        chat, messages = self._chat, as_messages(prompt, "user")
+        if not chat.template:
+            question = "\n".join(message.get("content") or "" for message in messages)
+            return chat.tokenizer([question], [response], split_special_tokens=True, return_tensors="pt", verbose=False)
+        messages = broken([*messages, *as_messages(response, "assistant")], chat.template_for({}).control_tokens)
+        ids, _ = chat.tokens.encode(chat.render(messages, row), row.origin)
+        return BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
 
 
 def _label(labels: dict[int, str], chosen: str | None, key: str, model: str) -> int | None:
