@@ -7,12 +7,19 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
-from trainers.config.errors import CannotLearn
+from trainers.config.errors import CannotLearn, ConfigError
 from trainers.devices.cpu import Cpu
 from trainers.rollout.builtin import BuiltinSampler
 
 ENVIRONMENT = """
 import os, signal, time
+
+sessions = {}
+
+def remembering(turns, n):
+    assert len(turns) == 1 or (n, *turns[:-1]) in sessions
+    sessions[(n, *turns)] = True
+    return "ab"
 
 def echo(turns, n):
     return None if len(turns[-1]) > 12 else f"{n}+{len(turns)}abcde"
@@ -86,6 +93,18 @@ def test_an_environment_that_always_fails_stops_the_run_and_names_the_row(words,
         CannotLearn, match=r"of the environment.*rows.jsonl, line \d, it raised TypeError: it returned 7"
     ):
         runs.here(tmp_path / "run", *words, f"rollout.environment={tmp_path}/mine.py:broken")
+
+
+def test_an_environment_keeps_its_state_between_turns(words, tmp_path):
+    folder = runs.here(tmp_path / "run", *words, f"rollout.environment={tmp_path}/mine.py:remembering")
+    (row,), (samples,) = runs.metrics(folder), runs.rollouts(folder)
+    assert row["tools/failures"] == 0 and any(sample["response"].count("ab") >= 2 for sample in samples)
+
+
+def test_a_model_on_the_plain_path_is_refused_before_it_samples(words, tmp_path, monkeypatch):
+    monkeypatch.delattr(BuiltinSampler, "serve")
+    with pytest.raises(ConfigError, match="needs a model on the fast path"):
+        runs.here(tmp_path / "run", *words, f"model.path={tiny.save(tmp_path / 'mamba', 'mamba')}")
 
 
 def test_the_default_reward_reads_the_models_own_turns_alone(words, tmp_path):

@@ -25,6 +25,7 @@ from trainers.data.prompts import Prompt, Prompter, check_prompts
 from trainers.data.sources import source_name
 from trainers.data.turns import Turns
 from trainers.engines.base import Engine, Role
+from trainers.models.causal_lm import CausalLM
 from trainers.reporting.preview import Preview
 from trainers.reporting.records import write_rollouts
 from trainers.rewards.scorers import describe
@@ -80,7 +81,13 @@ class OnlineAlgorithm(Algorithm):
 
     def role(self, trainable: bool) -> Role:
         """The configured model, scoring tokens at the temperature that they were drawn at."""
-        return Role(lambda: self.context.model.policy(self._sampling.temperature, self.longest, trainable), trainable)
+
+        def build() -> CausalLM:
+            model = self.context.model.policy(self._sampling.temperature, self.longest, trainable)
+            self.rollouts.check_policy(model)
+            return model
+
+        return Role(build, trainable)
 
     def plan(self) -> dict[str, str]:
         config = self.context.config

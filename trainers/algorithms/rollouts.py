@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.context import Context
+from trainers.config.errors import ConfigError
 from trainers.config.targets import load_target
 from trainers.data.chat import Chat
 from trainers.data.prompts import Prompt
 from trainers.engines.base import ACTOR, Engine
+from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.saving import as_in_files
 from trainers.ranks.peers import Stop
 from trainers.reporting.base import Example
 from trainers.rewards.base import Attempts, Grade
 from trainers.rewards.scorers import Mix, open_scorer
 from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampler, Sampling
+from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.environment import Environment, Episodes
 from trainers.rollout.transcript import Transcript
 
@@ -56,6 +59,13 @@ class Rollouts:
             self.close = opened.pop_all().close
         self.scores_are_verdicts = self._reward.gives_verdicts
         self._parts = self._reward.scorers if isinstance(self._reward, Mix) else {}
+
+    def check_policy(self, model: CausalLM) -> None:
+        """Refuse a model that the sampler cannot give an environment's replies to. Its weights need not be read yet."""
+        if self._environment and isinstance(self._sampler, BuiltinSampler) and not isinstance(model, PackedLM):
+            raise ConfigError(
+                "rollout.environment needs a model on the fast path. Choose another model, or use rollout=vllm."
+            )
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:

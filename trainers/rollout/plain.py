@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from trainers.config.errors import ConfigError
 from trainers.models.causal_lm import CausalLM
 from trainers.rollout.base import Claims, Request, Response, Sampling
 from trainers.rollout.draw import Dice, draw, require_finite
@@ -21,8 +20,6 @@ def generate(
     claims: Claims | None = None,
 ) -> Iterator[tuple[int, list[Response]]]:
     """One group at a time: its rows are equally long, so nothing is padded."""
-    if any(request.reply for request in requests):
-        raise ConfigError("rollout.environment needs a model on the fast path. Choose another model.")
     claims = claims or Claims(len(requests))
     while (index := claims.take(0)) is not None:
         yield index, _group(model, requests[index], sampling, on_progress)
