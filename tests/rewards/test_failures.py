@@ -114,6 +114,11 @@ def test_the_limit_remembers_failures_across_a_resume(words, tmp_path):
         runs.here(tmp_path / "run", *words)
 
 
+def test_a_resumed_run_counts_its_failures_as_an_unbroken_one(small, tmp_path):
+    runs.assert_resumes(tmp_path, *small, runs.reward("fussy"), "reward.max_failed=0.9", runs.HELD_OUT)
+    assert all(row["reward/failures"] for row in runs.metrics(tmp_path / "whole") if row["step"] > 2)
+
+
 def test_a_runs_means_count_its_failures(words, tmp_path):
     folder = runs.here(tmp_path / "run", *words, "train.steps=1", "reward.max_failed=0.9")
     (row,), (samples,) = runs.metrics(folder), runs.rollouts(folder)

@@ -195,6 +195,19 @@ def test_requests_are_in_flight_together_and_those_refused_are_made_again_alone(
     assert in_flight == [5, 6, 7, 8]
 
 
+def test_a_sync_judges_calls_are_in_flight_together_from_the_first(server, tmp_path):
+    together = threading.Barrier(8)
+    server.behave = lambda request: together.wait(timeout=30)
+    (tmp_path / "judge.py").write_text(
+        "import json, urllib.request\n"
+        "def f(solution_str):\n"
+        f"    with urllib.request.urlopen('http://127.0.0.1:{server.server_port}', b'[]') as response:\n"
+        "        return json.load(response)['rewards'][0] * len(solution_str)\n"
+    )
+    with open_reward("reward=python", f"reward.function={tmp_path}/judge.py:f") as reward:
+        assert list(map(outcomes, [reward.begin(ATTEMPTS) for _ in range(4)])) == [[1, 2]] * 4
+
+
 def test_a_part_that_goes_on_refusing_half_the_prompts_stops_the_run_saved(small, server, tmp_path):
     server.behave = lambda request: "busy" if request["labels"][0] in "57" else None
     words = ["reward=mix", "reward.function=null", "algo=grpo", "data.shuffle=false", "rollout.samples=2"]

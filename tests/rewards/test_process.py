@@ -131,35 +131,38 @@ def test_the_parts_of_a_mix_are_in_flight_together(tmp_path):
         assert score(Mix({"reader": (1, reader), "writer": (10, writer)})) == [22, 22]
 
 
-WAITING = """
-    import os, signal, time
+def test_a_sync_function_that_may_keep_state_takes_turns_in_the_main_thread(tmp_path, caplog):
+    (tmp_path / "neighbour.py").write_text("calls = 0")
+    source = """
+        import neighbour, signal, time
 
-    class Tally:
-        def __init__(self):
-            self.calls = 0
-
-    tally, current = Tally(), [None]
-
-    def f(level):
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        current[0] = level[0]  # Threads would overwrite each other's.
-        {effect}
-        time.sleep(0.05)
-        own, current[0] = current[0], None
-        return [own, os.getpid()]
-"""
+        def f(level):
+            before = neighbour.calls
+            time.sleep(0.03)
+            neighbour.calls = before + 1
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            return [before, level[0]]
+    """
+    with caplog.at_level("INFO"), open_reward(tmp_path, source) as reward:
+        assert score_levels(reward, range(8)) == [[level, level] for level in range(8)]
+    assert "take turns, since it sets `neighbour.calls`" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("effect", "may_overlap"),
-    [("pass", True), ("tally.calls += 1", False), ("open(__file__ + '.txt', 'w').close()", False)],
-    ids=["only waits", "keeps a count", "has a scratch file"],
-)
-def test_a_sync_function_runs_in_several_processes_if_it_only_waits(effect, may_overlap, tmp_path):
-    with open_reward(tmp_path, WAITING.format(effect=effect), concurrency=4) as reward:
-        levels, processes = zip(*score_levels(reward, range(12)), strict=True)
-    assert levels == tuple(range(12))
-    assert len(set(processes)) in ((3, 4, 5) if may_overlap else (1,))
+def test_a_sync_function_overlaps_behind_an_async_one(tmp_path):
+    source = """
+        import asyncio, functools, threading
+        barrier = threading.Barrier(40)
+
+        def judge(level):
+            barrier.wait()
+            return level
+
+        @functools.wraps(judge)
+        async def f(**arguments):
+            return await asyncio.to_thread(judge, **arguments)
+    """
+    with open_reward(tmp_path, source) as reward:
+        assert score_levels(reward, range(40)) == [[level, level] for level in range(40)]
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,13 @@ def flaky(completions, n, **_):
     return [float("nan"), None, *scores[2:]] if n[0] == 3 else scores
 
 
+def fussy(solution_str):
+    """It fails on some responses, and scores below 0 at times."""
+    if len(solution_str) % 5 == 0:
+        raise ValueError("malformed")
+    return {"score": digits([solution_str])[0] - 0.2, "acc": len(solution_str) % 2}
+
+
 def witness(completions, **_):
     """Leaves what its rank can see in the folder WITNESS."""
     seen = {

@@ -64,7 +64,8 @@ def grades_of(values: Any, count: int) -> list[Grade]:
         with contextlib.suppress(TypeError):
             if len(values) == count:
                 return [Grade.of(value) for value in values]
-    return [Grade(failure=f"returned {quoted(values)} and not a list of {count} numbers")] * count
+    failure = f"returned {quoted(values)} and not a list of {count} numbers"
+    return [Grade(failure=failure) for _ in range(count)]
 
 
 # It waits for a prompt's grades. Meanwhile it calls its argument often, which may raise to give up.

@@ -11,7 +11,7 @@ from typing import Any
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import Config
 from trainers.rewards.base import Attempts, Grade, Rows, grades_of
-from trainers.user_code.base import Handler, Overlap, quoted
+from trainers.user_code.base import Handler, Overlap, Traits, quoted
 
 LABEL_COLUMNS = ("label", "labels", "ground_truth")
 
@@ -65,7 +65,7 @@ def _as_list(values: Any) -> Any:
 
 
 class HttpReward(Handler):
-    overlap = Overlap.THREADS
+    traits = Traits(Overlap.THREADS)
 
     def __init__(self, config: Config, rows: Rows) -> None:
         self._url, self._answer_key = str(config.reward.url), config.data.answer_key

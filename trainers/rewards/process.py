@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable
 
 from trainers.config.schema import Config
 from trainers.rewards.base import Attempts, Grade, Pending, Rows
 from trainers.rewards.math import MathReward
 from trainers.rewards.openrlhf import HttpReward
-from trainers.rewards.python import ONE_RESPONSE_A_CALL, PythonReward
+from trainers.rewards.python import PythonReward
 from trainers.user_code.base import Handler
 from trainers.user_code.caller import Caller, Limits, result
+
+log = logging.getLogger(__name__)
 
 REWARDS: dict[str, Callable[[Config, Rows], Handler]] = {"math": MathReward, "python": PythonReward, "http": HttpReward}
 
@@ -31,6 +34,12 @@ class RewardProcess:
         )
         self._caller = Caller(f"{key}.function", functools.partial(REWARDS[reward.name], config, rows), limits)
         self._prompts = itertools.count()
+        reason = self._caller.traits.why_in_turn
+        if reason and reward.concurrency > 1:
+            log.info(
+                f"The calls of {key}.function take turns, since it {reason}. If they can safely overlap, "
+                "make it async: see docs/rewards.md."
+            )
 
     @property
     def seconds(self) -> float:
@@ -38,7 +47,7 @@ class RewardProcess:
 
     def begin(self, attempts: Attempts) -> Pending:
         requests = [attempts]
-        if self._caller.traits == ONE_RESPONSE_A_CALL:
+        if self._caller.traits.takes_one_response:
             requests = [attempts.only(index) for index in range(len(attempts.texts))]
         prompt = next(self._prompts)
         futures = [self._caller.submit(request, prompt) for request in requests]

@@ -14,12 +14,12 @@ from trainers.config.schema import Config
 from trainers.config.targets import load_target
 from trainers.rewards import openrlhf
 from trainers.rewards.base import Attempts, Grade, Rows, grades_of
-from trainers.user_code.base import Handler, Overlap
+from trainers.rewards.overlap import Survey
+from trainers.user_code.base import Handler, Overlap, Traits
 
 TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 OPENRLHF = ("queries", "prompts", "labels")
-ONE_RESPONSE_A_CALL = "one response a call"
 
 Reader = Callable[[Any], list[Grade]]  # From what the function returns.
 
@@ -27,22 +27,20 @@ Reader = Callable[[Any], list[Grade]]  # From what the function returns.
 class PythonReward(Handler):
     def __init__(self, config: Config, rows: Rows) -> None:
         self._name, self._answer_key = str(config.reward.function), config.data.answer_key
-        self.function = load_target("reward.function", self._name)
-        parameters = inspect.signature(self.function).parameters.values()
+        self._function = load_target("reward.function", self._name)
+        parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self._given = VERL if "solution_str" in self._named else OPENRLHF if "queries" in self._named else TRL
         self._columns: dict[str, str] = {}  # by the arguments that they arrive in
-        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        self.overlap = Overlap.TASKS if is_async else Overlap.FORKS
-        self.traits = ONE_RESPONSE_A_CALL if self._given is VERL else None
+        self.traits = Traits(*_overlap(self._function), takes_one_response=self._given is VERL)
         self._check(rows)
 
     def __call__(self, attempts: Attempts) -> list[Grade] | Awaitable[list[Grade]]:
         arguments, read = self._prepare(attempts)
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
-        returned = self.function(**arguments)
+        returned = self._function(**arguments)
         return _read_later(returned, read) if inspect.isawaitable(returned) else read(returned)
 
     def _check(self, rows: Rows) -> None:
@@ -51,7 +49,8 @@ class PythonReward(Handler):
             self._refuse_two_answers()
             if self._answer_key in self._columns:  # its own name may be none that a parameter can have
                 self._columns["answer"] = self._answer_key
-        if clash := self._columns.keys() & TRL:
+        clash = self._columns.keys() & TRL
+        if clash:
             raise ConfigError(f"The column `{clash.pop()}` would hide an argument of the reward. Rename it.")
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in {*self._columns, *self._given}:
@@ -62,7 +61,11 @@ class PythonReward(Handler):
                 )
         if self._given is OPENRLHF and "labels" in self._named:
             openrlhf.check_labels(rows, self._answer_key)
-        for origin, columns in rows if self._given is VERL and "ground_truth" in self._named else ():
+        if self._given is VERL and "ground_truth" in self._named:
+            self._check_ground_truth(rows)
+
+    def _check_ground_truth(self, rows: Rows) -> None:
+        for origin, columns in rows:
             if columns.get(self._answer_key) is None:
                 raise ConfigError(
                     f"{origin} has no ground truth in `{self._answer_key}` or `reward_model.ground_truth`. "
@@ -73,7 +76,7 @@ class PythonReward(Handler):
         """The column of data.answer_key arrives as `answer` too, so a function cannot read another of that name."""
         both = {"answer", self._answer_key}
         # The keys that it looks up in its `**columns` are among its constants.
-        constants = getattr(getattr(self.function, "__code__", None), "co_consts", ())
+        constants = getattr(getattr(self._function, "__code__", None), "co_consts", ())
         if len(both) == 2 and both <= self._columns.keys() and both <= {*self._named, *constants}:
             raise ConfigError(
                 f"data.answer_key={self._answer_key} reaches reward.function={self._name} as `answer`, and the rows "
@@ -128,6 +131,16 @@ class _TrlLogs:
             if not grade.failure:
                 grade.parts.update({name: fmean(values) for name, values in self._metrics.items()})
         return grades
+
+
+def _overlap(function: Callable[..., Any]) -> tuple[Overlap, str | None]:
+    """Return how its calls overlap, and if it waits and they cannot, why not."""
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        return Overlap.TASKS, None
+    survey = Survey(function)
+    if not survey.waits:
+        return Overlap.NEVER, None
+    return (Overlap.NEVER if survey.obstacle else Overlap.THREADS), survey.obstacle
 
 
 def _plain(value: Any) -> Any:

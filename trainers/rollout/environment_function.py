@@ -11,8 +11,8 @@ from trainers.user_code.base import Handler, quoted
 
 class EnvironmentFunction(Handler):
     def __init__(self, target: str) -> None:
-        self.function = load_target("rollout.environment", target)
-        parameters = inspect.signature(self.function).parameters
+        self._function = load_target("rollout.environment", target)
+        parameters = inspect.signature(self._function).parameters
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if not parameters:
             raise ConfigError(f"rollout.environment={target} must be f(turns, **columns).")
@@ -21,7 +21,7 @@ class EnvironmentFunction(Handler):
     def __call__(self, request: tuple[list[str], dict[str, Any]]) -> Awaitable[str | None] | str | None:
         turns, columns = request
         wanted = {k: v for k, v in columns.items() if k != self._first and (self._takes_all or k in self._named)}
-        reply = self.function(turns, **wanted)
+        reply = self._function(turns, **wanted)
         return _text_later(reply) if inspect.isawaitable(reply) else _text(reply)
 
 

@@ -4,7 +4,6 @@ import enum
 import re
 import sysconfig
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,15 +22,21 @@ class Overlap(enum.Enum):
     NEVER = enum.auto()
     TASKS = enum.auto()
     THREADS = enum.auto()
-    FORKS = enum.auto()  # Only once the function has been seen to do nothing but wait.
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a rank must know of code that it never imports."""
+
+    overlap: Overlap = Overlap.NEVER
+    why_in_turn: str | None = None  # For a function that waits, and would be much faster if its calls overlapped.
+    takes_one_response: bool = False  # A call of the reward does, as in verl's form.
 
 
 class Handler:
     """Built and called in the process. Its constructor raises ConfigError for what could never work."""
 
-    overlap = Overlap.NEVER
-    function: Callable[..., Any]  # The user's own, which is watched under Overlap.FORKS.
-    traits: Any = None  # Sent to the rank, which never imports the user's code.
+    traits = Traits()
 
     def __call__(self, request: Any) -> Any:
         """Return the answer, or an awaitable of it."""

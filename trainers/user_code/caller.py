@@ -5,20 +5,17 @@ that crashes the process, costs time and never another call's result.
 """
 
 import itertools
-import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from trainers.config.errors import ConfigError, brief
-from trainers.user_code.base import Handler, Outcome
+from trainers.config.errors import brief
+from trainers.user_code.base import Handler, Outcome, Overlap
 from trainers.user_code.process import Process
-
-log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.25  # The seconds before a retry. Each pause is twice the one before.
 LONGEST_PAUSE = 60.0
@@ -49,6 +46,10 @@ class _Call:
     has_timed_out: bool = False
     may_be_innocent: bool = False  # It was lost with the process, while others were in flight.
 
+    def end_try(self, outcome: Outcome, has_timed_out: bool = False) -> None:
+        self.outcome, self.has_timed_out = outcome, has_timed_out
+        self.ended_at = time.monotonic()
+
 
 class Caller:
     def __init__(self, key: str, build: Callable[[], Handler], limits: Limits) -> None:
@@ -60,13 +61,13 @@ class Caller:
         self._process: Process | None = None
         self._starting = threading.Lock()
         self._closed = threading.Event()
-        self._useful_forks = 1
         self._has_answered = False
         self._timed_out: set[Hashable] = set()  # The subjects since the last answer.
-        self._refusals = 0
-        self._hopeless: str | None = None
+        self._refusals = 0  # The calls in a row that have used up their retries.
+        self._hopeless: str | None = None  # The failure of all further calls.
         self._counted_until = 0.0
-        self._start(forks=1)
+        self._start()
+        self._capacity = 1 if self.traits.overlap is Overlap.NEVER else limits.concurrency
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, request: Any, subject: Hashable) -> Future[Outcome]:
@@ -87,7 +88,6 @@ class Caller:
             self._counted_until = time.monotonic()
             unsettled = [first]
             try:
-                self._fork_if_useful()
                 self._exchange(unsettled, has_company=True)
                 for call in [call for call in unsettled if not call.future.done()]:
                     self._retry(call)
@@ -101,7 +101,7 @@ class Caller:
         """Make the one call in `calls`, and with company add and make those that wait, until none is in flight."""
         if self._hopeless:
             return self._settle(calls[0], Outcome(failure=self._hopeless))
-        process = self._process or self._start(forks=1)
+        process = self._process or self._start()
         in_flight: dict[int, _Call] = {}
         deadline = self._send(process, calls[0], in_flight)
         while in_flight:
@@ -117,17 +117,19 @@ class Caller:
                     if time.monotonic() > deadline:
                         return self._lose(process, list(in_flight.values()), has_timed_out=True)
                     continue
-                number, outcome, self._useful_forks = process.connection.recv()
+                number, outcome = process.connection.recv()
             except (EOFError, OSError):
                 return self._lose(process, list(in_flight.values()), has_timed_out=False)
             # A server or a semaphore may queue the calls, so their time starts again with each answer.
             deadline = time.monotonic() + self._limits.timeout
             call = in_flight.pop(number)
-            call.outcome, call.ended_at, call.has_timed_out = outcome, time.monotonic(), False
+            call.end_try(outcome)
             if outcome.is_transient:
                 has_company = False  # The server is given no more until the retries are over.
             else:
-                self._has_answered, self._refusals, self._timed_out = True, 0, set()
+                self._has_answered = True
+                self._refusals = 0
+                self._timed_out.clear()
                 self._settle(call, outcome)
 
     def _send(self, process: Process, call: _Call, in_flight: dict[int, _Call]) -> float:
@@ -139,14 +141,14 @@ class Caller:
 
     def _lose(self, process: Process, calls: list[_Call], has_timed_out: bool) -> None:
         process.kill()
-        self._process, self._useful_forks = None, 1
+        self._process = None
         limits = self._limits
         outcome = Outcome(failure="ended its process")
         if has_timed_out:
             failure = f"did not return within {limits.timeout_key}={limits.timeout:g}"
             outcome = Outcome(failure=failure, is_transient=limits.retries_timeouts)
         for call in calls:
-            call.outcome, call.ended_at, call.has_timed_out = outcome, time.monotonic(), has_timed_out
+            call.end_try(outcome, has_timed_out)
             call.may_be_innocent = len(calls) > 1
 
     def _retry(self, call: _Call) -> None:
@@ -163,7 +165,8 @@ class Caller:
             self._exchange([call], has_company=False)
         if call.future.done():
             return
-        self._refusals += call.outcome.is_transient
+        if call.outcome.is_transient:
+            self._refusals += 1
         if call.has_timed_out:
             self._timed_out.add(call.subject)
         if len(self._timed_out) >= (HOPELESS_TIMEOUTS if self._has_answered else HOPELESS_AT_FIRST):
@@ -176,30 +179,13 @@ class Caller:
         self._counted_until = now
         call.future.set_result(outcome)
 
-    def _fork_if_useful(self) -> None:
-        forks = min(self._useful_forks, self._limits.concurrency)
-        if forks == 1 or self._waiting.empty() or not self._process:
-            return
-        self._process.kill()  # Its calls may have left connections open, which forks must not share.
-        self._useful_forks = 1
-        try:
-            self._start(forks)
-        except ConfigError:
-            self._limits = replace(self._limits, concurrency=1)
-            self._process = None
-            log.info(f"This machine does not start {forks} processes for {self._key}, so its calls take turns.")
-        else:
-            log.info(f"{self._key} mostly waits, so it runs in up to reward.concurrency processes from now on.")
-
-    def _start(self, forks: int) -> Process:
+    def _start(self) -> Process:
         with self._starting:
             if self._closed.is_set():
                 raise EOFError("The run is over.")
             process = self._process = Process()
         limits = self._limits
-        self._capacity, self.traits = process.set_up(
-            self._key, self._build, limits.concurrency, forks, max(limits.start_timeout, 60)
-        )
+        self.traits = process.set_up(self._key, self._build, limits.concurrency, max(limits.start_timeout, 60))
         return process
 
 

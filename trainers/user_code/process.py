@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.user_code.base import Handler
+from trainers.user_code.base import Handler, Traits
 
 
 class Process:
@@ -24,10 +24,10 @@ class Process:
             self._popen = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         self._sender = ThreadPoolExecutor(1)
 
-    def set_up(self, key: str, build: Callable[[], Handler], concurrency: int, forks: int, timeout: float) -> Any:
-        """Have it import the code that `key` names. Return how many calls it takes at once, and its traits."""
+    def set_up(self, key: str, build: Callable[[], Handler], concurrency: int, timeout: float) -> Traits:
+        """Have it import the code that `key` names."""
         try:
-            self.connection.send((build, concurrency, forks))
+            self.connection.send((build, concurrency))
             if not self.connection.poll(timeout):
                 raise ConfigError(f"Importing {key} does not finish.")
             answer = self.connection.recv()

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, TextIO, cast
 
@@ -19,56 +18,35 @@ from trainers.config.errors import ConfigError
 from trainers.config.hidden import Scrubbed
 from trainers.config.signals import die_with_parent
 from trainers.user_code.base import Handler, Outcome, Overlap
-from trainers.user_code.watch import Watch, held
-
-_handler: Handler  # A global, so that forks inherit it and it is never pickled.
 
 
 def serve(rank: Connection) -> None:
-    global _handler
-    build, concurrency, forks = rank.recv()
-    held_before = held()
+    build, concurrency = rank.recv()
     try:
-        _handler = build()
+        handler = build()
     except ConfigError as error:
         rank.send(error)
         return
     del build  # It holds the rows that were checked.
-    overlap = _handler.overlap
+    rank.send(handler.traits)
 
-    if overlap is Overlap.TASKS:
-        rank.send((concurrency, _handler.traits))
-        _serve_tasks(rank, concurrency)
-    elif overlap is Overlap.THREADS:
-        rank.send((concurrency, _handler.traits))
-        threads = ThreadPoolExecutor(concurrency)
-        _relay(rank, lambda request: threads.submit(_call, request))
-    elif forks > 1:
-        pool = ProcessPoolExecutor(forks, multiprocessing.get_context("fork"), die_with_parent)
-        pool.submit(int).result()  # It forks now, so that no call's time pays for that.
-        rank.send((forks, _handler.traits))
-        _relay(rank, lambda request: pool.submit(_call, request))
+    if handler.traits.overlap is Overlap.TASKS:
+        _serve_tasks(rank, handler, concurrency)
+    elif handler.traits.overlap is Overlap.THREADS:
+        _relay(rank, functools.partial(ThreadPoolExecutor(concurrency).submit, _call, handler))
     else:
-        may_fork = overlap is Overlap.FORKS and concurrency > 1 and held() == held_before
-        rank.send((1, _handler.traits))
-        _serve_in_turn(rank, Watch(_handler.function) if may_fork else None)
+        while True:
+            number, request = rank.recv()
+            rank.send((number, _call(handler, request)))
 
 
-def _serve_in_turn(rank: Connection, watch: Watch | None) -> None:
-    while True:
-        number, request = rank.recv()
-        with watch.call() if watch else contextlib.nullcontext():
-            outcome = _call(request)
-        rank.send((number, outcome, watch.forks if watch else 1))
-
-
-def _serve_tasks(rank: Connection, concurrency: int) -> None:
+def _serve_tasks(rank: Connection, handler: Handler, concurrency: int) -> None:
     """The event loop has the main thread, where alone a user's code can set signals."""
     loop = _event_loop()
     loop.set_default_executor(ThreadPoolExecutor(concurrency))  # For `asyncio.to_thread`.
 
     async def call(request: Any) -> Any:
-        return await _handler(request)
+        return await handler(request)
 
     def submit(request: Any) -> Future[Outcome]:
         return asyncio.run_coroutine_threadsafe(_awaited(call(request)), loop)
@@ -83,8 +61,8 @@ def _relay(rank: Connection, submit: Callable[[Any], Future[Outcome]]) -> None:
     def answer(number: int, future: Future[Outcome]) -> None:
         try:
             with sending:
-                rank.send((number, future.result(), 1))
-        except BaseException:  # A fork has died. The rank finds out which call did that.
+                rank.send((number, future.result()))
+        except BaseException:  # Such as SystemExit. The rank finds out which call has raised it.
             os._exit(1)
 
     try:
@@ -95,9 +73,9 @@ def _relay(rank: Connection, submit: Callable[[Any], Future[Outcome]]) -> None:
         os._exit(1)  # Calls that hang would hold up an orderly exit.
 
 
-def _call(request: Any) -> Outcome:
+def _call(handler: Handler, request: Any) -> Outcome:
     try:
-        value = _handler(request)
+        value = handler(request)
     except Exception as error:  # The user's code can raise anything.
         traceback.print_exc()
         return Outcome.of_error(error)
