@@ -64,6 +64,7 @@ def check(job: Job) -> None:
     """Raise ConfigError if the job would harm its folder, or take up its run with keys that were forgotten."""
     if job.config.command in ("train", "evaluate"):
         run_folder.require_own(job.folder)
+        run_folder.refuse_inputs_within(job.folder, changes.settings(job.config))
     script = job.folder / "job.sbatch"
     if job.config.launcher.name == "slurm" and script.is_file() and b"launchers.allocation" not in script.read_bytes():
         raise ConfigError(f"{script} is not a run's, and this one would write over it. Choose another output_dir.")

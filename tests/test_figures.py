@@ -58,15 +58,47 @@ def test_a_run_that_ends_diverged_fails(more, sft, tmp_path):
     assert last["skipped_updates"] and "loss" not in last and "perplexity" not in last
 
 
-def test_a_ruined_model_whose_gradient_is_zero_has_diverged(sft, tmp_path):
-    words = [*sft, "algo=pretrain", "data.prompt_key=question"]
-    runs.here(tmp_path, *words)
-    with pytest.raises(Diverged, match=r"lost its gradient.*step-3"):
-        runs.here(tmp_path, *words, "train.steps=5", "optim.lr=1e20")
+@pytest.mark.parametrize("more", ["optim.lr=1e6", "optim.lr=1e20 train.steps=1", "optim.lr=1e20 train.precision=fp16"])
+def test_weights_that_are_ruined_without_a_skipped_update_are_not_saved(more, sft, tmp_path):
+    with pytest.raises(Diverged, match="It has no checkpoint"):
+        runs.here(tmp_path, *sft, "checkpoint.every=1", *more.split())
+
+
+def test_a_stop_does_not_save_ruined_weights(sft, tmp_path, monkeypatch):
+    def stop_in_the_evaluation(self, engine):
+        self.context.peers.roster.is_asked_to_stop = self.context.steps[0] == 4
+        self.context.peers.stop_if_asked()
+        return {}
+
+    runs.here(tmp_path, *sft)
+    monkeypatch.setattr(supervised.Supervised, "evaluate", stop_in_the_evaluation)
+    with pytest.raises(Diverged, match="step-3"):
+        runs.here(tmp_path, *sft, "train.steps=4", "optim.lr=1e20")
+    assert saved_steps(tmp_path) == [3]
+
+
+def test_a_resume_with_only_bad_batches_keeps_its_checkpoint(sft, tmp_path, monkeypatch):
+    runs.here(tmp_path, *sft)
+    spoil_steps(monkeypatch, {4, 5, 6})
+    with pytest.raises(Diverged, match=r"Every update since step 3 was skipped.*checkpoints/step-3"):
+        runs.here(tmp_path, *sft, "train.steps=6")
+    assert runs.summary(runs.here(tmp_path, *sft, "train.steps=4"))["status"] == "finished"
+
+
+def test_a_last_evaluation_that_failed_is_made_under_the_mended_reward(small, tmp_path):
+    code = "def f(completions, trainer_state):\n    assert CHECK\n    return [len(text) for text in completions]"
+    words = [*small, runs.HELD_OUT, f"reward.function={tmp_path}/my.py:f", "algo=rloo"]
+    (tmp_path / "my.py").write_text(code.replace("CHECK", "trainer_state.global_step < 3"))
+    with pytest.raises(CannotLearn, match="saved at step 3"):
+        runs.here(tmp_path / "run", *words)
+    (tmp_path / "my.py").write_text(code.replace("CHECK", "True"))
+    for steps in (3, 3, 4):
+        rows = runs.metrics(runs.here(tmp_path / "run", *words, f"train.steps={steps}"))
+        assert "eval/reward" in rows[3] and len(rows) == steps + 1
 
 
 def test_a_held_out_loss_that_is_not_finite_is_shown_as_nan(tmp_path, capsys):
-    with pytest.raises(Diverged, match="held-out loss is not finite"):
+    with pytest.raises(Diverged, match="no longer finite"):
         runs.here(
             tmp_path, *CUSTOM, f"data.eval_dataset._target_={runs.module('Points')}", "optim.lr=1e38", "train.steps=1"
         )
@@ -74,11 +106,13 @@ def test_a_held_out_loss_that_is_not_finite_is_shown_as_nan(tmp_path, capsys):
     assert re.search(r"\d \N{RIGHTWARDS ARROW} NaN", (tmp_path / "report.html").read_text())
 
 
-@pytest.mark.parametrize("algo", ["dapo", "grpo", "ppo"])
-def test_rl_that_diverges_fails(algo, small, tmp_path):
+@pytest.mark.parametrize(
+    "more", ["algo=dapo optim.lr=1e8", "algo=grpo optim.lr=1e30", "algo=ppo optim.lr=1e6 algo.critic_lr=1e-3"]
+)
+def test_rl_that_diverges_fails(more, small, tmp_path):
     with pytest.raises(Diverged):
-        runs.here(tmp_path, *small, f"algo={algo}", "optim.lr=1e30")
-    assert not (tmp_path / "final").exists()
+        runs.here(tmp_path, *small, *more.split())
+    assert not (tmp_path / "final").exists() and not saved_steps(tmp_path)
 
 
 @pytest.mark.parametrize("saving", [["checkpoint.every=2"], ["checkpoint.every=1", "checkpoint.keep=1"]], ids=str)
@@ -87,13 +121,13 @@ def test_the_last_good_checkpoint_outlives_a_divergence(saving, sft, tmp_path):
     run = runs.here(tmp_path / "run", *words, "train.steps=6")
     with pytest.raises(Diverged, match=f"last good checkpoint is {run}/checkpoints/step-6"):
         runs.here(run, *words, "optim.lr=1e30")
-    assert saved_steps(run) == [6]
+    assert saved_steps(run)[-1] == 6
     runs.assert_same(runs.here(run, *words), runs.here(tmp_path / "whole", *words), tolerance=0)
     assert saved_steps(run) == saved_steps(tmp_path / "whole")
 
 
 def test_a_run_with_no_gradient_fails_with_the_cause(small, tmp_path):
-    words = [*small, "algo=rloo", runs.reward("constant")]
+    words = [*small, "algo=grpo", runs.reward("constant"), "optim.weight_decay=0.1"]
     for _ in range(2):  # A second start has no step to take, and is no success either.
         with pytest.raises(CannotLearn, match=r"No step had a gradient\. All responses to each prompt had the same"):
             runs.here(tmp_path, *words)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NoReturn
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
@@ -34,27 +35,21 @@ class Loop:
     state: RunState = field(default_factory=RunState)
 
     def __post_init__(self) -> None:
-        self._gradients = GradientWatch(self.engine)
+        self._gradients = GradientWatch(self.engine, self.algorithm.is_learned)
         self._is_between_steps = True  # The engine holds the weights of `state.step`, and no part of the next.
-        self._held_out: Metrics = {}  # the latest evaluation
+        self._skipped_steps = 0  # of this start, in which every update was skipped
 
     def run(self) -> None:
         """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
         self.context.progress = self._show
         try:
-            self._train()
+            try:
+                self._train()
+            except CannotLearn as reason:
+                self._stop(reason)
         except Diverged as reason:
             self._report({})
-            raise Diverged(f"The run has diverged. {reason} {self._return_to_sound_weights()}") from None
-        except CannotLearn as reason:
-            self._report({})
-            if not self.state.step:
-                raise
-            self._save()
-            self.export.write(self.algorithm.writer(self.engine))
-            raise CannotLearn(
-                f"{reason} The run is saved at step {self.state.step} in {self.context.folder}."
-            ) from None
+            raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
         self.export.write(self.algorithm.writer(self.engine))
 
     def _train(self) -> None:
@@ -63,17 +58,24 @@ class Loop:
         self._saving_if_cut_short(self._evaluate_and_report)
         while state.step < self.steps:
             self._saving_if_cut_short(self._advance)
-            if self.checkpoints.is_due(state.step):
+            if state.step < self.steps and self.checkpoints.is_due(state.step):
                 self._save()
-            elif state.step - 1 == self.checkpoints.step:  # This step may have shown that checkpoint to be sound.
-                self.checkpoints.prune(sound_before=state.last_gradient_step)
+        if state.step == first_step:
+            self.checkpoints.amend(state)
+        elif self._skipped_steps == state.step - first_step > 1:  # One alone may have been a bad batch.
+            raise Diverged(f"Every update since step {first_step} was skipped: {self.engine.last_skip}")
         self._save()
-        self._gradients.require_sound_weights(self._held_out)
-        if state.step > first_step:
-            self.checkpoints.prune(sound_before=state.step + 1)
-        if not state.last_gradient_step:
+        if not state.has_had_gradient:
             cause = self.engine.last_skip and f"Updates were skipped: {self.engine.last_skip}"
             raise CannotLearn(f"No step had a gradient. {cause or self.algorithm.why_no_gradient()}")
+
+    def _stop(self, reason: CannotLearn) -> NoReturn:
+        self._save()  # First, so that a resume makes an evaluation that has failed.
+        self._report({})
+        if not self.state.step:
+            raise reason
+        self.export.write(self.algorithm.writer(self.engine))
+        raise CannotLearn(f"{reason} The run is saved at step {self.state.step} in {self.context.folder}.") from None
 
     def _advance(self) -> None:
         """Take the next step, and then evaluate and report it."""
@@ -82,8 +84,8 @@ class Loop:
         state.unreported = self._step(state.step + 1)
         state.algorithm = copy.deepcopy(self.algorithm.state())
         state.step += 1
-        if self._gradients.end_step():
-            state.last_gradient_step = state.step
+        state.has_had_gradient |= self._gradients.has_seen_gradient and self.algorithm.has_signal
+        self._skipped_steps += self._is_between_steps and state.unreported["skipped_updates"] > 0
         self._is_between_steps = True
         self.steps = min(self.steps, self.algorithm.last_step(state.step))
         self._evaluate_and_report()
@@ -131,8 +133,7 @@ class Loop:
         if self.state.unreported is None:
             return
         is_due = step in (0, self.steps) or (every and step % every == 0)
-        self._held_out = self.algorithm.evaluate(self.engine) if is_due else {}
-        self._report(self._held_out)
+        self._report(self.algorithm.evaluate(self.engine) if is_due else {})
 
     def _report(self, evaluation: Metrics) -> None:
         metrics = (self.state.unreported or {}) | evaluation
@@ -147,8 +148,11 @@ class Loop:
             sink.progress(what, done, total)
 
     def _save(self) -> None:
-        if self.state.step:
-            self.checkpoints.save(self.state, self.engine)
+        if self.state.step == (self.checkpoints.step or 0):
+            return
+        self._gradients.require_sound_weights()
+        self.checkpoints.save(self.state, self.engine)
+        self.checkpoints.prune()
 
     def _saving_if_cut_short(self, work: Callable[[], None]) -> None:
         try:
@@ -168,18 +172,19 @@ class Loop:
         if not self._is_between_steps or step == (self.checkpoints.step or 0):
             return
         try:
-            if self.context.peers.roster.regroup(step, error):
-                self._save()
-                log.info(f"The run has failed, and is saved at step {step}.")
+            if not self.context.peers.roster.regroup(step, error):
+                raise RuntimeError("some ranks do not answer")
+            # A trial of the weights might meet the same error. Without one, no older checkpoint is deleted.
+            self.checkpoints.save(self.state, self.engine)
+            log.info(f"The run has failed, and is saved at step {step}.")
         except Exception as second:  # The first error is the one to show.
             log.warning(f"Step {step} could not be saved ({brief(second)}).")
 
-    def _return_to_sound_weights(self) -> str:
-        """Return what the user can do next."""
-        step = self.checkpoints.set_aside_unsound(sound_before=self.state.last_gradient_step)
-        if step is None:
-            return "No checkpoint is from before that, so the next start begins anew."
-        return f"The last good checkpoint is {checkpoint_dir(self.context.folder, step)}, and a resume goes on from it."
+    def _last_good_checkpoint(self) -> str:
+        if self.checkpoints.step is None:
+            return "It has no checkpoint, so the next start begins anew."
+        path = checkpoint_dir(self.context.folder, self.checkpoints.step)
+        return f"The last good checkpoint is {path}, and a resume goes on from it."
 
 
 def _for_role(role: str, result: Metrics) -> Metrics:

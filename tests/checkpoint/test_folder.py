@@ -77,6 +77,8 @@ def test_a_new_run_moves_the_old_ones_results_aside(sft, tmp_path, caplog):
     (tmp_path / "wandb/id").write_text("old")
     weights, rows = files_in(tmp_path / "final"), runs.metrics(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ConfigError, match="is a result of"):
+        runs.here(tmp_path, *sft, f"model.path={tmp_path}/final")
     runs.here(tmp_path, *sft, "seed=1", "train.steps=1")
     earlier = tmp_path / "earlier/run"
     assert str(earlier) in caplog.text and runs.metrics(earlier) == rows and len(runs.metrics(tmp_path)) == 1
@@ -112,6 +114,9 @@ def test_a_resume_names_the_keys_that_it_leaves_out(small, tmp_path):
     first = files_in(tmp_path / "final")
     with pytest.raises(ConfigError, match=r"reward=python, reward.function=\S+digits, model.lora.merge=True, which"):
         open_launcher(runs.job(*plain, *lora, "train.steps=5", f"output_dir={tmp_path}"))
+    shutil.rmtree(tmp_path / "logs")
+    with pytest.raises(ConfigError, match=r"model.lora.merge=True, reward.name=python"):
+        open_launcher(runs.job(*plain, *lora, "train.steps=5", f"output_dir={tmp_path}"))
     runs.here(tmp_path, *plain, *lora, "train.steps=5", "reward=math", "model.lora.merge=false")
     assert runs.config(tmp_path)["reward"]["name"] == "math" and not (tmp_path / "final/merged").exists()
     assert sorted(files_in(tmp_path / "earlier/step-3/final").values()) == sorted(first.values())
@@ -139,7 +144,7 @@ def test_with_no_step_to_take_the_export_is_left_alone(sft, tmp_path):
     runs.here(tmp_path, *words, "model.lora.merge=true")
     runs.here(tmp_path, *words, "model.lora.merge=false")
     assert {path: path.stat().st_mtime_ns for path in before} == before
-    assert (tmp_path / "final/merged/model.safetensors").exists() and not (tmp_path / "earlier").exists()
+    assert (tmp_path / "final/merged/model.safetensors").exists() and not list(tmp_path.glob("earlier/*/final"))
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o077])
@@ -169,7 +174,7 @@ def test_any_change_to_a_record_is_found(sft, tmp_path, caplog):
 def test_a_record_with_no_checksum_is_checked_as_far_as_it_can_be(sft, tmp_path, caplog):
     path = runs.here(tmp_path, *sft, "checkpoint.every=1") / "checkpoints/step-3/state.json"
     record = json.loads(path.read_text())
-    for later_field in ("checksum", "settings", "last_gradient_step", "measure_changes", "model"):
+    for later_field in ("checksum", "settings", "has_had_gradient", "measure_changes", "model"):
         del record[later_field]
     path.write_text(json.dumps(record).replace('"seed"', '"sedd"'))
     runs.here(tmp_path, *sft, "checkpoint.every=1")
@@ -196,13 +201,18 @@ def test_code_may_move_or_be_mended_and_other_code_is_another_run(tmp_path, capl
         train(moved, "train.steps=7", f"algo._target_={tmp_path}/algo.py:Mine")
 
 
-@pytest.mark.parametrize("formatting", ["data.chat_template=none", TEMPLATE, "data.system_prompt=abc"])
+@pytest.mark.parametrize(
+    "formatting", ["data.chat_template=none", TEMPLATE, "data.system_prompt=abc", "data.max_length=18"]
+)
 def test_an_evaluation_formats_rows_as_the_run_did(formatting, sft, tmp_path):
     words = [*sft, runs.HELD_OUT]
     reported = runs.metrics(runs.here(tmp_path, *words, formatting))[-1]["eval/loss"]
     for model in (f"eval.checkpoint={tmp_path}/checkpoints/step-3", f"model.path={tmp_path}/final"):
         (row,) = runs.metrics(runs.call(evaluate, tmp_path, *words, model))
         assert row["eval/loss"] == pytest.approx(reported)
+    (tmp_path / "final/training.json").unlink()  # as in the first release
+    (row,) = runs.metrics(runs.call(evaluate, tmp_path, *words, model))
+    assert row["eval/loss"] == pytest.approx(reported)
     assert runs.config(tmp_path / "evaluate/earlier/run")["eval"]["checkpoint"].endswith("step-3")
 
 

@@ -105,6 +105,8 @@ def test_a_login_node_lets_a_run_resume_whose_files_it_sees_in_part(sft, rows_fi
     other = shutil.copy(rows_file, tmp_path / "other.jsonl")
     words = [*sft, f"data.train=[{rows_file},{other}]", "model.config.id2label={0:a,1:b}"]  # JSON has no such keys
     run = runs.here(tmp_path / "run", *words)
+    moved = shutil.copy(other, tmp_path / "moved.jsonl")
+    assert open_launcher(runs.job(*words, f"data.train=[{rows_file},{moved}]", "dry_run=true", f"output_dir={run}"))
     other.unlink()
     assert open_launcher(runs.job(*words, "launcher=slurm", f"output_dir={run}")).has_queue
 

@@ -25,6 +25,7 @@ class Algorithm(ABC):
     longest: int  # tokens in a sample
     example: Example | None = None  # the latest response worth showing
     examples: Sequence[Example] = ()  # a few of the step just taken
+    has_signal = True  # False after a step whose gradient, if it had one, is known to have taught nothing
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -72,6 +73,10 @@ class Algorithm(ABC):
         if taken is None:
             return math.ceil(end / train.batch_size)
         return done + math.ceil(max(end - taken, 0) / train.batch_size)
+
+    def is_learned(self, loss: float, earlier_loss: float) -> bool:
+        """Return whether a batch that had a gradient may rightly have none at this loss."""
+        return loss <= earlier_loss
 
     def why_no_gradient(self) -> str:
         """Return the likely cause and its fix, for a run in which no step had a gradient."""

@@ -26,6 +26,9 @@ class NextToken(Algorithm):
     def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         return -(pack.values("weight") * scores.log_probs).sum(), {}
 
+    def is_learned(self, loss: float, earlier_loss: float) -> bool:
+        return loss < 1e-3  # Cross-entropy has a gradient until it is zero.
+
     def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
         peers, loss = self.context.peers, 0.0
         size = max(self.context.config.train.batch_size, 16 * peers.size)

@@ -26,6 +26,8 @@ class PolicyGradient(ClippedPolicy):
         groups = self.next_groups(engine, step)
         rewards = [self.rewards(group) for group in groups]
         advantages = [group_advantages(reward, algo.scale_advantages, algo.baseline) for reward in rewards]
+        # A KL term has a gradient of its own, which only leads back to the start.
+        self.has_signal = bool(np.any(advantages)) or type(self) is not PolicyGradient
         if groups and not np.any(advantages):
             log.warning(
                 "In a step, all responses to a prompt had the same reward, so there is nothing to learn from it."

@@ -2,13 +2,13 @@
 
 import json
 import logging
-import tempfile
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from trainers.checkpoint.files import creating, settle
+from trainers.checkpoint.files import creating, scratch_for, settle
 from trainers.checkpoint.store import Checkpoints
 from trainers.config import changes, run_folder
 from trainers.config.checkpoint_record import checksum
@@ -24,11 +24,28 @@ Writer = AbstractContextManager[Callable[[Path], None]]
 
 
 def read_note(final: Path) -> dict[str, Any]:
-    """Return `step`, the checksum of the `checkpoint` and the `formatting`, or nothing for any other folder."""
+    """Return `step`, the checksum of the `checkpoint` and the `formatting`. Any other folder has none of them."""
     try:
         return json.loads((final / NOTE).read_bytes())
     except (OSError, ValueError):
         return {}
+
+
+def formatting_of(model: Path) -> changes.Settings:
+    """Return the settings that an exported model's rows were formatted with, but for the template, which it holds."""
+    if note := read_note(model):
+        return note["formatting"]
+    final = model.parent if model.name == "merged" else model
+    # Release 0.1.0 left no note, so the run's config tells, for as long as the export is beside it.
+    return _formatting(changes.settings(run_folder.stored_config(final.parent))) if final.name == "final" else {}
+
+
+def _formatting(settings: changes.Settings) -> changes.Settings:
+    keys = {*changes.FORMATTING, "algo.kind", "data.max_length"}
+    formatting = {key: value for key, value in settings.items() if changes.is_among(key, keys)}
+    if str(formatting.get("data.chat_template")).lower() not in ("none", "false"):
+        formatting.pop("data.chat_template")
+    return formatting
 
 
 class Export:
@@ -39,13 +56,23 @@ class Export:
         self._final = config.folder / "final"
         self._note = read_note(self._final)
         summary = run_folder.stored_summary(config.folder)
-        has_ended = summary.get("status") in ("finished", "stopped")
+        has_ended = summary.get("status_before_queue", summary.get("status")) in ("finished", "stopped")
         if not self._note and has_ended and summary["steps"] == checkpoints.step:  # Release 0.1.0 left no note.
             self._note = {"step": checkpoints.step, "checkpoint": checksum(checkpoints.files)}
 
+    def is_current(self) -> bool:
+        """Return whether final/ has the weights of the newest checkpoint."""
+
+        def on_first_rank() -> bool:
+            has_weights = any(self._final.glob("*.safetensors"))
+            return has_weights and self._note.get("checkpoint") == checksum(self._checkpoints.files)
+
+        return self._peers.ask_first(on_first_rank)
+
     def write(self, writer: Writer) -> None:
-        """Export the weights of the newest checkpoint, unless final/ has them already."""
-        is_current, lacks_merged = self._peers.ask_first(self._compare)
+        """Export the weights of the newest checkpoint, or of a current export only the merged model that it lacks."""
+        is_current = self.is_current()
+        lacks_merged = self._config.model.lora.merge and not self._peers.ask_first((self._final / "merged").exists)
         if is_current and not lacks_merged:
             return
         with writer as write:
@@ -57,16 +84,11 @@ class Export:
                         self._replace(write)
         self._peers.wait()
 
-    def _compare(self) -> tuple[bool, bool]:
-        has_weights = any(self._final.glob("*.safetensors"))
-        is_current = has_weights and self._note.get("checkpoint") == checksum(self._checkpoints.files)
-        return is_current, self._config.model.lora.merge and not (self._final / "merged").exists()
-
     def _add_merged(self, write: Callable[[Path], None]) -> None:
-        with tempfile.TemporaryDirectory(prefix=".merging-", dir=self._final) as scratch:
-            self._fill(Path(scratch), write)
-            settle(Path(scratch) / "merged")
-            (Path(scratch) / "merged").rename(self._final / "merged")
+        with scratch_for(self._final) as scratch:
+            self._fill(scratch, write)
+            settle(scratch / "merged")
+            shutil.move(scratch / "merged", self._final / "merged")
 
     def _replace(self, write: Callable[[Path], None]) -> None:
         with creating(self._final) as partial:
@@ -76,13 +98,10 @@ class Export:
 
     def _fill(self, folder: Path, write: Callable[[Path], None]) -> None:
         write(folder)
-        settings = changes.settings(self._config)
-        # The tokenizer has the template itself.
-        keys = {*changes.FORMATTING, "algo.kind", "data.max_length"} - {"data.chat_template"}
         note = {
             "step": self._checkpoints.step,
             "checkpoint": checksum(self._checkpoints.files),
-            "formatting": {key: value for key, value in settings.items() if changes.is_among(key, keys)},
+            "formatting": _formatting(changes.settings(self._config)),
         }
         for model in (folder, folder / "merged"):
             if model.exists():
@@ -90,6 +109,6 @@ class Export:
 
     def _set_aside(self) -> None:
         label = f"step-{self._note['step']}" if self._note else "export"
-        place = run_folder.set_aside(self._config.folder, label, [self._final])
-        if place.exists():
+        place = run_folder.set_aside(self._config.folder, label, [self._final, self._final.with_name("report.html")])
+        if (place / "final").exists():
             log.info(f"The model that was exported before is now in {place / 'final'}.")

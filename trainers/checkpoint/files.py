@@ -22,20 +22,27 @@ SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 
 
 @contextlib.contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """Give an empty folder beside this one. What a kill leaves of it is removed by the next call."""
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def creating(folder: Path) -> Iterator[Path]:
     """Give an empty folder to fill, which becomes `folder` if the block succeeds. It never replaces any content."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    with scratch_for(folder) as partial:
         yield partial
         settle(partial)
         if folder.is_symlink() and not any(folder.glob("*")):
             folder.unlink()
         partial.rename(folder)
         _flush(folder.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def settle(folder: Path) -> None:

@@ -32,8 +32,7 @@ class RunState:
     step: int = 0
     algorithm: dict[str, Any] = field(default_factory=dict)  # what its `state` gave
     unreported: dict[str, float] | None = field(default_factory=dict)  # the step's metrics, until it is evaluated
-    # The last step whose gradient was finite and not zero. It shows that the weights before it were sound.
-    last_gradient_step: int = 0
+    has_had_gradient: bool = False
     measure_changes: list[int] = field(default_factory=list)  # the steps after which scores measure something else
 
     @property
@@ -101,7 +100,7 @@ class Checkpoints:
             read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
             engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
         for damaged in self._damaged:  # or it would count as the newest, and outlive the good ones
-            _rename(damaged, "damaged")
+            damaged.rename(run_folder.unused(damaged.with_name(f"damaged-{damaged.name}")))
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -112,38 +111,26 @@ class Checkpoints:
         return bool(minutes and self._peers.gather(time.monotonic() - self._saved_at > 60 * minutes)[0])
 
     def save(self, state: RunState, engine: Engine) -> None:
-        if state.step == self.step:
-            return
         if self._peers.is_first:
             with self._peers.busy():
                 self._write(state, engine)
-                self.prune(sound_before=state.last_gradient_step)
         else:
             for role in engine.roles:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
         self._peers.wait()
         self.step, self._saved_at = state.step, time.monotonic()
 
-    def prune(self, sound_before: int) -> None:
-        """Delete those beyond `checkpoint.keep`, but never the newest whose weights are known to be sound."""
-        if not self._peers.is_first:
-            return
-        saved = saved_steps(self._run)
-        sound = [step for step in saved if step < sound_before]
-        for step in saved[: -self._config.checkpoint.keep]:
-            if step not in sound[-1:]:
+    def amend(self, state: RunState) -> None:
+        """Record what a start that took no step has done: the last evaluation, perhaps under mended keys."""
+        if self._peers.is_first and self.record and (self.changed_keys or self.record["unreported"] is not None):
+            checkpoint_record.write(self._path(state.step), self.record | asdict(state) | self._identity)
+
+    def prune(self) -> None:
+        """Delete those beyond `checkpoint.keep`."""
+        with self._peers.busy():
+            for step in saved_steps(self._run)[: -self._config.checkpoint.keep] if self._peers.is_first else ():
                 remove(self._path(step), self._run)
-
-    def set_aside_unsound(self, sound_before: int) -> int | None:
-        """Keep a resume from taking weights that may have diverged. Returns the step that it will take, if any."""
-
-        def on_first_rank() -> int | None:
-            for step in saved_steps(self._run):
-                if step >= sound_before:
-                    _rename(self._path(step), "diverged")
-            return max(saved_steps(self._run), default=None)
-
-        return self._peers.ask_first(on_first_rank)
+        self._peers.wait()
 
     def _write(self, state: RunState, engine: Engine) -> None:
         path = self._path(state.step)
@@ -207,7 +194,3 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return checkpoint_dir(self._run, step)
-
-
-def _rename(checkpoint: Path, label: str) -> None:
-    checkpoint.rename(run_folder.unused(checkpoint.with_name(f"{label}-{checkpoint.name}")))

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.checkpoint.export import read_note
+from trainers.checkpoint.export import formatting_of
 from trainers.checkpoint.files import TensorReader, verify
 from trainers.commands.build import build_engine, open_algorithm
-from trainers.config import changes, checkpoint_record, identity, run_folder
+from trainers.config import changes, checkpoint_record, identity, inputs, run_folder
 from trainers.config.checkpoint_record import Damaged, Record
 from trainers.config.errors import ConfigError
-from trainers.config.relevance import CHAT
+from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.engines.base import ACTOR, Role
@@ -35,7 +35,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         saved, trained_with, model = TensorReader(path / ACTOR), record["settings"], record["model"]
     else:
         exported = Path(config.model.lora.init or config.model.path).expanduser()
-        saved, trained_with, model = None, peers.ask_first(lambda: read_note(exported)).get("formatting", {}), None
+        saved, trained_with, model = None, peers.ask_first(lambda: formatting_of(exported)), None
     adopted = _adopt_formatting(config, trained_with)
     context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp), resumed_model=model)
     with open_algorithm(context) as algorithm:
@@ -72,6 +72,12 @@ def _checked_record(path: Path, config: Config) -> Record:
         model_keys = {key: value for key, value in record["run"].items() if key.startswith("model.")}
         if found := list(identity.differences(record | {"run": model_keys}, identity.of(config))):
             raise ConfigError(f"eval.checkpoint={path} is of another model: {'; '.join(found)}. Give the run's keys.")
+        key, template = "data.chat_template", record["settings"].get("data.chat_template")
+        digests = record["contents"].get(key)
+        if digests and config.data.chat_template is None and digests != [inputs.digest_of(template)]:
+            raise ConfigError(
+                f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
+            )
         verify(path, {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")})
     except Damaged as damage:
         raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
@@ -82,8 +88,8 @@ def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[st
     """Give the run's values to the keys that format rows, unless they are set. Returns the keys that changed."""
     now, defaults = changes.settings(config), changes.settings(Config())
     keys = list(changes.FORMATTING)
-    if trained_with.get("algo.kind") == config.algo.kind not in CHAT:
-        keys.append("data.max_length")  # The loss on a corpus depends on the length of its windows.
+    if trained_with.get("algo.kind") == config.algo.kind not in ONLINE:
+        keys.append("data.max_length")  # The loss depends on where rows and windows are cut.
     adopted = []
     for key, value in trained_with.items():
         if changes.is_among(key, keys) and now.get(key) == defaults.get(key) != value:

@@ -49,7 +49,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             algorithm.load_state(state.algorithm)
         steps = algorithm.last_step(state.step)
         if state.step >= steps:
-            _require_same_run(config, algorithm, checkpoints, steps)
+            is_complete = state.unreported is None and export.is_current()
+            _require_same_run(config, algorithm, checkpoints, steps, is_complete)
         estimate = _settle_engine(context, algorithm)
         with peers.busy():
             engine = build_engine(context, algorithm.roles())
@@ -67,7 +68,9 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             Loop(context, algorithm, engine, checkpoints, export, sinks, steps, state).run()
 
 
-def _require_same_run(config: Config, algorithm: Algorithm, checkpoints: Checkpoints, steps: int) -> None:
+def _require_same_run(
+    config: Config, algorithm: Algorithm, checkpoints: Checkpoints, steps: int, is_complete: bool
+) -> None:
     """With no step to take, a new value would have no effect, and yet the folder would seem to be its result."""
     step, changed = checkpoints.step or 0, checkpoints.changed_keys
     end = algorithm.rows_in_run()
@@ -75,7 +78,11 @@ def _require_same_run(config: Config, algorithm: Algorithm, checkpoints: Checkpo
     if step > steps or has_fewer_epochs:
         key = "train.steps" if config.train.steps else "train.epochs"
         raise ConfigError(f"{config.folder} is at step {step}, past the end of this run. Raise {key}.")
-    unused = [key for key in changed if not changes.is_among(key, [*changes.LENGTH, "checkpoint", "model.lora.merge"])]
+    allowed = [*changes.LENGTH, "checkpoint", "model.lora.merge"]
+    if not is_complete:  # The last evaluation or the export is still to come, and may have failed for one of these.
+        allowed += ["eval", "reward", "data.eval", "data.eval_dataset", "rollout.environment"]
+        allowed += [key for key in changed if key.endswith("._target_")]
+    unused = [key for key in changed if not changes.is_among(key, allowed)]
     if unused:
         shown = changes.describe(unused, checkpoints.record["settings"], changes.settings(config))
         raise ConfigError(
@@ -93,7 +100,7 @@ def _begin_folder(config: Config, checkpoints: Checkpoints, steps: int) -> None:
     restrict_rows(config)
     if step == steps:
         log.warning(f"This run has taken its {steps} steps, so nothing is trained. Raise train.steps to go on.")
-        if run_folder.stored_config(folder):
+        if run_folder.stored_config(folder) and not checkpoints.changed_keys:
             return
     show_changes(config, checkpoints.changed_keys)
     write_config(config)

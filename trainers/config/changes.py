@@ -32,7 +32,7 @@ MEASURE = (
     *("data.eval", "data.eval_dataset", "data.collator", "data.prompt_key", "data.answer_key", "data.max_length"),
     *("eval.samples", "eval.temperature", "eval.max_rows", *FORMATTING),
     *("rollout.environment", "rollout.max_turns", "rollout.max_reply_tokens", "rollout.max_new_tokens"),
-    *("rollout.temperature", "rollout.top_p", "rollout.top_k"),
+    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "algo.overlong_buffer"),
 )
 
 # The key that names each group's option.
@@ -86,7 +86,8 @@ def refuse_forgotten(config: Config, typed: Collection[str]) -> None:
     was, now = settings(run_folder.stored_config(folder)), settings(config)
     unasked = [key for key in changed(was, now) if not _is_asked_for(key, typed, was, now)]
     same_groups = [group for group, option in _OPTIONS.items() if was.get(option) == now[option]]
-    left_out = [word for word in _typed_before(folder) if word not in (*typed, *same_groups)]
+    # With the log of commands gone, any key may have been typed.
+    left_out = [word for word in _typed_before(folder) or unasked if word not in (*typed, *same_groups)]
     forgotten = [word for word in left_out if any(_may_set(word, key) for key in unasked)]
     if not forgotten:
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainers.config import changes, run_folder
 from trainers.config.errors import ConfigError
+from trainers.config.run_files import write_whole
 
 FORMAT_VERSION = 1
 
@@ -33,7 +34,7 @@ def checksum(values: Any) -> int:
 
 def write(checkpoint: Path, record: Record) -> None:
     as_read = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record}))  # The keys of a map become text.
-    (checkpoint / "state.json").write_text(json.dumps(as_read | {"checksum": checksum(as_read)}, indent=2))
+    write_whole(checkpoint / "state.json", json.dumps(as_read | {"checksum": checksum(as_read)}, indent=2))
 
 
 def read(checkpoint: Path) -> Record:
@@ -66,6 +67,6 @@ def _from_0_1(record: Record, run: Path) -> Record:
         "run": record["run"] | target,
         "settings": settings,
         "model": {},
-        "last_gradient_step": record["step"],
+        "has_had_gradient": True,
         "measure_changes": [],
     }

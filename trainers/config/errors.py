@@ -18,7 +18,7 @@ class CannotLearn(RunError):
 
 
 class Diverged(RunError):
-    """Raised on all ranks at once, when the weights no longer give finite numbers. They are not saved."""
+    """The weights no longer give finite numbers, so they are not saved."""
 
 
 class Crash(RunError):

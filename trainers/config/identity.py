@@ -81,6 +81,11 @@ def _leaves(run: Mapping[str, Any]) -> dict[str, Any]:
 
 def _has_moved(was: Any, now: Any, digests_before: list[str] | None, digests_now: list[str] | None) -> bool:
     """Return whether two values name the same content at different places."""
+    if isinstance(was, list) and isinstance(now, list):  # Sources, perhaps with their weights.
+        weights = [[item for item in sources if not isinstance(item, str)] for sources in (was, now)]
+        names = len(was) - len(weights[0])
+        is_all_local = len(digests_before or []) >= names > 0
+        return is_all_local and len(was) == len(now) and weights[0] == weights[1] and digests_before == digests_now
     if not (isinstance(was, str) and isinstance(now, str)):
         return False
     is_code = ".py:" in was

@@ -7,7 +7,8 @@ would be replaced moves to `earlier/`. The only results that are deleted are the
 import itertools
 import json
 import logging
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 EARLIER = "earlier"
 RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "rollouts")
 LOGGERS = ("tb", "wandb")  # These only add files, so a folder of the user's may have them.
+_INPUTS = ("path", ".tokenizer", ".init", ".weights", ".chat_template", "data.train", "data.eval")  # ends of keys
 
 
 def require_own(folder: Path) -> None:
@@ -32,6 +34,16 @@ def require_own(folder: Path) -> None:
             f"{folder} is not a run's folder, and a run would write over its {', '.join(taken)}. "
             "Choose another output_dir, such as a new folder within it."
         )
+
+
+def refuse_inputs_within(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Raise ConfigError if a run would read one of its folder's results, which it is going to set aside."""
+    results = [(folder / name).resolve() for name in RESULTS if _has_content(folder / name)]
+    for key, value in settings.items() if results else ():
+        names = value if isinstance(value, list) else [value]
+        for name in names if key.endswith(_INPUTS) else ():
+            if isinstance(name, str) and any(Path(name).expanduser().resolve().is_relative_to(one) for one in results):
+                raise ConfigError(f"{key}={name} is a result of {folder}. To start from it, choose another output_dir.")
 
 
 def set_aside_results(folder: Path) -> None:
@@ -49,7 +61,7 @@ def set_aside(folder: Path, label: str, paths: Iterable[Path]) -> Path:
         if _has_content(path) or (path.is_symlink() and not path.exists()):
             target = place / path.relative_to(folder)
             target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
+            shutil.move(path, target)  # checkpoints/ may be on another disk.
     return place
 
 
@@ -85,5 +97,5 @@ def _is_run(folder: Path) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    """An empty folder has none, so a link to a larger disk may be made in advance."""
+    """An empty folder has none, so checkpoints/ may be a link to a larger disk that was made in advance."""
     return any(path.iterdir()) if path.is_dir() else path.exists()

@@ -64,7 +64,6 @@ class Engine(ABC):
         self.dtype = device.dtype_for(self.precision)
         self.last_skip = ""  # why the latest update that was skipped was, with the fix
         self._skipped = 0
-        self._not_finite: set[str] = set()
         self._skipped_in_a_row: Counter[str] = Counter()
 
     @abstractmethod
@@ -82,24 +81,20 @@ class Engine(ABC):
     def whole_model(self, role: str) -> AbstractContextManager[Any]:
         """The model with its current weights, all on this device."""
 
+    def trial(self, update: Update) -> dict[str, float] | None:
+        """Return the `loss` and `grad_norm` that an update would have, and change nothing. None if it cannot tell."""
+        return None
+
     def skip(self, role: str, reason: str, advice: str, is_finite: bool = True) -> None:
         """All ranks go without an update. Too many in a row stop the run."""
         self.last_skip = f"{reason}. {advice}"
         self._skipped += 1
         self._skipped_in_a_row[role] += 1
-        if is_finite:
-            self._not_finite.discard(role)
-        else:
-            self._not_finite.add(role)
         count = self._skipped_in_a_row[role]
         if count >= self.config.train.max_skipped:
             kind = RunError if is_finite else Diverged
             raise kind(f"{count} update{'s in a row were' if count > 1 else ' was'} skipped: {self.last_skip}")
         log.warning(f"An update is skipped on all ranks: {self.last_skip}")
-
-    def diverging_roles(self) -> list[str]:
-        """Return the roles whose latest update was skipped because its loss or gradient was not finite."""
-        return [role for role in self.roles if role in self._not_finite and self._skipped_in_a_row[role]]
 
     def take_skipped(self) -> int:
         """Since the last call."""

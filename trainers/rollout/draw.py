@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from trainers import kernels
-from trainers.config.errors import RunError
+from trainers.config.errors import Diverged
 from trainers.rollout.base import Request, Sampling
 
 
@@ -32,7 +32,7 @@ def draw(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -> 
 def require_finite(log_probs: np.ndarray) -> np.ndarray:
     """Return a response's log-probs. A draw shows logits that are not finite only by these, since it cannot wait."""
     if not np.isfinite(log_probs).all():
-        raise RunError(
+        raise Diverged(
             "The model's logits are not finite, so it cannot be sampled. Lower optim.lr, or in fp16 use "
             "train.precision=bf16 or fp32."
         )
