@@ -107,7 +107,7 @@ def test_a_type_is_built_by_position_and_by_keyword(name):
 
 
 class OwnSampler:
-    """It answers each request with responses of one token and of two, and fails if what it receives lacks a promised field."""
+    """Its responses have one token and two. It fails if what it receives lacks a promised field."""
 
     keeps_own_weights = True
 
