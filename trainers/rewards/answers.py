@@ -25,6 +25,7 @@ _BRACKETED = r"\\\(((?:(?!(?<!\\)\\\().)+?)\\\)"
 _INLINE = r"(?<![\\\d])\$((?:\\.|[^$\\\n])+)(?<!\s)\$(?!\d)"
 _FORMULA = re.compile(f"{_DISPLAYED}|{_BRACKETED}|{_INLINE}")
 _DISPLAY = re.compile(_DISPLAYED, re.DOTALL)
+_MARKUP = re.compile(r"</?(?:[bips]|em|strong|code)>|\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}")
 
 # Where an answer stands.
 _MARKER = re.compile(r"(?<!#)####(?!#)\s*(\S.*)|<answer>((?s:(?!<answer>).)*?)</answer>|\\(?:boxed|fbox)\s*\{")
@@ -48,10 +49,12 @@ def final_answer(response: str) -> Answer:
     marked, end = marked_answer(text)
     labels = list(_LABEL.finditer(text, end))
     if labels:
-        line = text[labels[-1].end() :].partition("\n")[0]
+        before, line = text[: labels[-1].start()], text[labels[-1].end() :].partition("\n")[0]
         is_reasoning = _is_prose(line) or re.search(r"\d.*=", line)
-        is_choice = marked and not re.search(r"\d", line)  # Its letter may follow a boxed number.
-        value = None if is_reasoning or is_choice else _value(line)
+        # A box is not undone by `Check the answer: 5 - 2`, or by the letter of its choice.
+        opens_line = re.fullmatch(r"\W*(final |最终)?", before.rpartition("\n")[2], re.IGNORECASE)
+        is_aside = marked and not (opens_line and re.search(r"\d", line))
+        value = None if is_reasoning or is_aside else _value(line)
         if value:
             return Answer(line, value)
     return marked or _unmarked_answer(text)
@@ -77,6 +80,8 @@ def marked_answer(text: str) -> tuple[Answer | None, int]:
 
 
 def tidy(text: str) -> str:
+    """Return it without markup, with one spelling of minus, powers and thousands, and each formula on one line."""
+    text = _MARKUP.sub("", text)
     text = re.sub("[\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}]", "-", text)
     text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text).replace("**", "")
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3})", ",", text)
@@ -103,9 +108,9 @@ def _unmarked_answer(text: str) -> Answer:
 
 def _value(statement: str) -> str | None:
     """`72 clips, in total` and `It is 72` both mean 72."""
-    statement = unwrapped(statement.rstrip("! "))
+    statement = unwrapped(statement.rstrip("!. ").strip("*"))
     if re.fullmatch(r"\(?[^\W\d]+\)?", statement):
-        return None
+        return None  # A word, or a choice's letter.
     if _HEDGE.search(statement):
         return statement
     numbers = list(_NUMBER_OR_FRACTION.finditer(statement))
@@ -121,7 +126,8 @@ def _value(statement: str) -> str | None:
 
 def _last_value(text: str) -> str | None:
     """Return the last number, with all of the expression that it is part of."""
-    text = re.sub(r"(?<=\d) (?=\\(?:sqrt|pi))|(?<=\\sqrt) |(?<=[ ckm]m)\^[23]\b", "", text)  # `3 \sqrt 2`, `5 cm^2`
+    # `3 \sqrt 2` is one expression, and `5 cm^2` ends in no number of its own.
+    text = re.sub(r"(?<=\d) (?=\\(?:sqrt|pi))|(?<=\\sqrt) |(?<=[ ckm]m|ft|in|yd)\^[23]\b", "", text)
     numbers = list(_NUMBER_OR_FRACTION.finditer(text))
     last = numbers[-1].end() if numbers else 0
     for formula in reversed(list(_FORMULA.finditer(text))):

@@ -12,10 +12,12 @@ from trainers.rewards.answers import NUMBER, SCALE, Answer, final_answer, marked
 from trainers.rewards.base import Attempts, Grade, Rows
 from trainers.user_code.base import Handler
 
-_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")  # \text{cm}
+# A word after a space, as in `5 apples`, `5 km/h` or `5 m^2`.
 _UNIT = rf"\s+(?!(?:pi|{SCALE})\b)(?:[^\W\d]{{2,}}|[ghlms]\b)(?:/[^\W\d]+)?(?:\^[23])?"
 _NUMBER_WITH_UNIT = re.compile(rf"({NUMBER})(?:\s*\\?%|(?:{_UNIT})*)\.?")
 _WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*")
+# Numbers and operators alone, as in `(24 + 27) * 2`.
 _ARITHMETIC = re.compile(r"[-\d.,()\s]*\d[\s)]*(?:(?:[-+*\u00d7]|\\times|\\cdot|\\div)[\d.,()\s]+)+")
 # math-verify drops these as units, so that `4t` would be 4.
 _NO_UNIT = re.compile(rf"(?<![A-Za-z\\])(?:[A-Za-z]|ab|bc|st)(?<![\d}}] m)$|{SCALE}")
@@ -50,15 +52,17 @@ def is_correct(turns: Sequence[str], answer: str) -> bool:
         if given.value:
             return _is_equal(given, unwrapped(wanted.value or wanted.written))
         if given.written and _WORDS.fullmatch(_as_text(wanted.written)):
-            break
+            break  # Where the answer is words, any turn gives one.
     return False
 
 
 def _is_equal(given: Answer, wanted: str) -> bool:
-    value, wanted_number = unwrapped(given.value or ""), _as_number(wanted)
+    value = unwrapped(given.value or "")
+    wanted_number = _as_number(wanted)
     if wanted_number is not None:
-        if "," not in re.sub(NUMBER, "", value) and not re.search(r"\bor\b|[<>!]=", value):
-            value = re.split(r"=|\\approx|≈", value)[-1].strip()
+        has_several = "," in re.sub(NUMBER, "", value) or re.search(r"\bor\b|[<>!]=", value)
+        if not has_several:
+            value = re.split(r"=|\\approx|≈", value)[-1].strip()  # `x = 2 + 3 = 5` gives 5.
         given_number = _as_number(value)
         if given_number is not None:
             return given_number == wanted_number
