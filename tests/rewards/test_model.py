@@ -1,4 +1,5 @@
 import dataclasses
+from datetime import date
 
 import pytest
 import torch
@@ -88,6 +89,16 @@ def test_a_response_cannot_write_the_tokens_of_a_turn(has_template, settings, tm
     marks = [tiny.SPECIAL.index(token) for token in ("<eos>", "<user>", "<assistant>")]
     honest, forged = ([token for token in ids if token in marks] for ids in read)
     assert forged == honest and len(read[1]) > len(read[0]) + 20
+
+
+def test_a_template_that_writes_the_date_writes_the_runs(settings, tmp_path):
+    folder = tiny.save_classifier(tmp_path / "scorer")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}{{ messages[-1].content }}")
+    config = runs.job(*settings, "reward=model", f"reward.path={folder}").config
+    open_files = Context(config, runs.CPU, Peers()).model.open
+    reward = open_scorer(config, [Prompt("1", [], Row({}, "row 1"))], runs.CPU, open_files, date(1987, 1, 1))
+    stock = AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([tiny.tokenizer().encode("19872")]))
+    assert outcomes(reward.begin(attempts(["2"], {}, "1"))) == pytest.approx([stock.logits.item()])
 
 
 def test_a_model_without_one_score_is_refused(settings, model_folder, tmp_path):

@@ -94,12 +94,13 @@ class OnlineAlgorithm(Algorithm):
         train = config.train
         updates = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
         updates *= config.algo.epochs_per_rollout
+        evaluated = self.context.describe_eval(len(self._held_out))
+        batch = f"{_several(train.batch_size, 'prompt')} x {config.rollout.samples} responses"
         return {
             "model": self.context.model.describe(),
-            "data": f"{source_name(config.data)}: {self.rows:,} prompts, {len(self._held_out) or 'none'} held out",
+            "data": f"{source_name(config.data)}: {self.rows:,} prompts, {evaluated}",
             "reward": describe(config.reward),
-            "batch": f"{train.batch_size} prompt{'s' * (train.batch_size > 1)} x {config.rollout.samples} responses, "
-            f"{updates} update{'s' * (updates > 1)} a step",
+            "batch": f"{batch}, {_several(updates, 'update')} a step",
             "lengths": f"prompts up to {self._longest_prompt} tokens, responses up to {config.rollout.max_new_tokens}",
         }
 
@@ -249,6 +250,10 @@ class OnlineAlgorithm(Algorithm):
                 f"{cut:.0%} of responses are cut off at rollout.max_new_tokens={self._sampling.max_new_tokens}. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
+
+
+def _several(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _require_finite(groups: Sequence[Group]) -> None:

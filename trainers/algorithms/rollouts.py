@@ -51,7 +51,7 @@ class Rollouts:
         self._transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
         self._environment: Environment | None = None
         with contextlib.ExitStack() as opened:
-            self._reward = open_scorer(config, prompts, context.device, context.model.open)
+            self._reward = open_scorer(config, prompts, context.device, context.model.open, context.day)
             opened.callback(self._reward.close)
             if config.rollout.environment:
                 self._environment = Environment(config, chat, self._transcript, self._on_progress)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from datetime import date
 from typing import Any
 
 import torch
@@ -29,12 +30,13 @@ class RewardModel:
         prompts: Sequence[Prompt],
         device: Device,
         open_files: Callable[[str, str], ModelFiles],
+        day: date | None,
     ) -> None:
         self.seconds = 0.0  # For which it has scored.
         files = open_files(f"{key}.path", str(config.reward.path))
         settings, dtype = files.config({}), device.dtype_for(config.train.precision)
         self._timeout = config.reward.timeout_seconds
-        self._chat = Chat(DataConfig(), files.tokenizer("Save it with the model."))
+        self._chat = Chat(DataConfig(), files.tokenizer("Save it with the model."), day)
         kind = "a reward model, a sequence classifier with a score head"
         if settings.architectures and not any(name.endswith("Classification") for name in settings.architectures):
             raise ConfigError(f"{files.label} is a {settings.architectures[0]}. Give {kind}.")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from datetime import date
 from typing import Any
 
 from trainers.config.compose import parts_of
@@ -17,13 +18,20 @@ from trainers.rewards.process import RewardProcess
 
 
 def open_scorer(
-    config: Config, prompts: Sequence[Prompt], device: Device, open_files: Callable[[str, str], ModelFiles]
+    config: Config,
+    prompts: Sequence[Prompt],
+    device: Device,
+    open_files: Callable[[str, str], ModelFiles],
+    day: date | None = None,
 ) -> Scorer:
-    """It raises ConfigError for any of the prompts whose responses could not be scored."""
+    """It raises ConfigError for any of the prompts whose responses could not be scored.
+
+    `day` is the date that a reward model's chat template writes, so that a resume gives the same scores.
+    """
 
     def open_one(key: str, one: Config) -> RewardModel | RewardProcess:
         if one.reward.name == "model":
-            return RewardModel(one, key, prompts, device, open_files)
+            return RewardModel(one, key, prompts, device, open_files, day)
         return RewardProcess(one, [(prompt.row.origin, prompt.row.columns) for prompt in prompts], key)
 
     if config.reward.name != "mix":
