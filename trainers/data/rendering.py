@@ -114,7 +114,7 @@ def _fitted(message: Message, template: Template, origin: str) -> Message:
             content, rest["reasoning_content"] = answer.lstrip(), re.sub("</?think>", "", thinking).strip()
     # The assistant may write a call or its thinking with the template's tokens.
     content = broken(content, template.turn_tokens if role == "assistant" else template.control_tokens)
-    return {"role": role, "content": content, **(rest and broken(rest, template.control_tokens))}
+    return {"role": role, "content": content, **broken(rest, template.control_tokens)}
 
 
 def _with_arguments(call: dict[str, Any], template: Template, origin: str) -> dict[str, Any]:
@@ -128,20 +128,27 @@ def _with_arguments(call: dict[str, Any], template: Template, origin: str) -> di
 
 
 def _checked(template: Template, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]) -> Rendered:
+    """Render the messages, and find their pieces: in known frames where that can be done, since marks take longer."""
     framed = None if tools else _in_frames(template, messages, options)
     if framed and template.confirms(framed.text, messages, bool(options)):
         return framed
     text = apply(template, messages, tools, row.origin, **options)
     if framed and framed.text == text:
         return framed
-    for is_tight in (False, True):
+    names = [function_of(tool).get("name", "") for tool in tools]
+    if not all(name in text for name in names if _is_word(name)):
+        raise _hidden(row, "all of the row's `tools`", "Correct them")
+
+    for is_tight in (False, True):  # until the marks change nothing else
         marked = Marked(messages, is_tight)
         unmarked, found = marked.read(apply(template, marked.messages, tools, row.origin, **options))
         if unmarked == text:
             break
-    pairs = zip(marked.wanted, found, strict=True)
-    for wanted, piece in sorted(pairs, key=lambda pair: not carries_loss(messages[pair[0].message])):
-        _check_piece(wanted, unmarked[piece.start : piece.end] if piece else None, messages[wanted.message], row)
+    pairs = list(zip(marked.wanted, found, strict=True))
+    pairs.sort(key=lambda pair: not carries_loss(messages[pair[0].message]))  # A lost call explains its lost result.
+    for wanted, piece in pairs:
+        shown = unmarked[piece.start : piece.end] if piece else None
+        _check_piece(wanted, shown, messages[wanted.message], row)
     if unmarked != text and not options:  # A prompt has no loss to place.
         raise ConfigError(
             f"{row.origin}: the chat template rewrites the row's text, so the assistant's turns cannot be found in it. "
@@ -149,9 +156,6 @@ def _checked(template: Template, messages: Messages, tools: list[Any], row: Row,
         )
     pieces = sorted(filter(None, found))
     _check_arguments(messages, pieces, unmarked, row)
-    names = [function_of(tool).get("name", "") for tool in tools]
-    if not all(name in text for name in names if _is_word(name)):
-        raise _hidden(row, "all of the row's `tools`", "Correct them")
     return Rendered(text, messages, pieces, template)
 
 

@@ -54,7 +54,8 @@ class Tokens:
         Of a long text, little more than `limit` tokens are made. The last one then stands for all the rest.
         The first `shared` characters lie before the spans, and other texts are likely to begin with them too.
         """
-        size = min(max(FIRST_WINDOW, 8 * limit) if limit else len(text), MOST_CHARACTERS)
+        size = max(FIRST_WINDOW, 8 * limit) if limit else len(text)
+        size = min(size, MOST_CHARACTERS)
         while size < len(text):
             if limit:
                 ids, inside = self._encode(text[:size], origin, spans)

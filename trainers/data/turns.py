@@ -61,12 +61,13 @@ class Turns:
             if message["role"] != "assistant":
                 cursor = run.end
                 continue
-            start = self._start(rendered, run, cursor)
+            start = _start(rendered, run, cursor)
             if start is None and place and messages[runs[place - 1].message]["role"] == "assistant":
                 start = cursor  # The template makes one turn of both.
             is_last = place == len(runs) - 1
             limit = len(text) if is_last else runs[place + 1].start
-            end, is_closed = self._end(rendered, run, run.end if run.first or start is None else start, limit)
+            words_end = start if start is not None and run.first is None else run.end  # An empty turn has none.
+            end, is_closed = self._end(rendered, run, words_end, limit)
             cursor = run.end if run.last == "text" else end  # The token that closes it may begin the next header.
             if not carries_loss(message):
                 continue
@@ -81,53 +82,32 @@ class Turns:
             spans.append((max(start, spans[-1][1] if spans else 0), end))
         return text, spans
 
-    def _start(self, rendered: Rendered, run: _Run, cursor: int) -> int | None:
-        """Return where the model takes over: after the header that stands between the cursor and the turn."""
-        text, messages, template = rendered.text, rendered.messages, rendered.template
-        before = messages[run.message - 1]["role"] if run.message else None
-        roles = [before, None] if before in ("user", "tool") else [None]
-        if run.first == "text" and text.endswith(template.headers(roles[0])[0] or "\0", cursor, run.start):
-            return run.start
-        system = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-        # An empty message leaves no piece to move the cursor, so the first header may be that of an earlier turn.
-        follows_blank = run.first and before and not messages[run.message - 1]["content"].strip()
-        search, choose = (text.rfind, max) if follows_blank else (text.find, min)
-        for role in roles:
-            headers = template.headers(role, *system)
-            # Words that do not follow the prompt are trained by themselves. Thinking and calls need their opening.
-            headers = [header for header in headers[: 1 if run.first == "text" else None] if header.strip()]
-            found = [(search(header, cursor, run.start), header) for header in headers]
-            found = [(position, header) for position, header in found if position >= 0]
-            if found:
-                position, header = choose(found, key=lambda pair: pair[0])
-                return position + len(header)
-        if run.first != "text":
-            return None
-        content = messages[run.message]["content"]
-        blanks = content[: len(content) - len(content.lstrip())]  # which tight marks leave out
-        is_shown = any(header and text.endswith(header + blanks, 0, run.start) for header in template.headers(roles[0]))
-        return run.start - len(blanks) if is_shown else run.start
-
     def _end(self, rendered: Rendered, run: _Run, end: int, limit: int) -> tuple[int, bool]:
         """Return where a turn ends whose last piece ends at `end`, and whether the template closes it."""
-        text, template = rendered.text, rendered.template
+        text = rendered.text
         if run.last == "text":
-            closer = self.chat.tokens.next_added.match(text, end, limit)
-            return (closer.end(), True) if closer else (end, False)
-        ending = template.after_calls if run.last == "call" else ""
+            return self._with_next_token(text, end, limit)
+        ending = rendered.template.after_calls if run.last == "call" else ""
         position = text.rfind(ending, end, limit) if ending else -1
-        if position < 0:
-            closer = (self._last_closers if limit == len(text) else self._closers).search(text, end, limit)
-            if closer:
-                return closer.end(), True
-            return (max(end, len(text.rstrip())) if limit == len(text) else end), False
-        end = position + len(ending)
-        closer = self._closers.search(text, position, limit)
+        if position >= 0:
+            return self._after_calls(text, position, position + len(ending), limit)
+        is_last = limit == len(text)
+        closer = (self._last_closers if is_last else self._closers).search(text, end, limit)
+        if closer:
+            return closer.end(), True
+        return (max(end, len(text.rstrip())) if is_last else end), False
+
+    def _after_calls(self, text: str, start: int, end: int, limit: int) -> tuple[int, bool]:
+        """Return the same for a turn of calls, given where the template's ending for those stands."""
+        closer = self._closers.search(text, start, limit)
         if closer and not text[end : closer.start()].strip():
             return closer.end(), True
         if self.closing_token:  # A call has a closing token of its own, as GPT-OSS's <|call|>.
             return end, True
-        closer = self.chat.tokens.next_added.match(text, end, limit)  # As under GLM's, the next turn's opening ends it.
+        return self._with_next_token(text, end, limit)  # As under GLM's, the next turn's opening ends it.
+
+    def _with_next_token(self, text: str, end: int, limit: int) -> tuple[int, bool]:
+        closer = self.chat.tokens.next_added.match(text, end, limit)
         return (closer.end(), True) if closer else (end, False)
 
     @functools.cached_property
@@ -142,6 +122,43 @@ class Turns:
     def _first_token(self, text: str) -> str | None:
         found = self.chat.tokens.next_added.match(text)
         return found[1] if found else None
+
+
+def _start(rendered: Rendered, run: _Run, cursor: int) -> int | None:
+    """Return where the model takes over: after the header that stands between the cursor and the turn."""
+    text, messages, template = rendered.text, rendered.messages, rendered.template
+    before = messages[run.message - 1]["role"] if run.message else None
+    role = before if before in ("user", "tool") else None  # Headers are known after these, and after any.
+    usual = template.headers(role)
+    if run.first == "text" and usual[0] and text.endswith(usual[0], cursor, run.start):
+        return run.start
+    start = _after_header(rendered, run, cursor, role) if role else None
+    if start is None:
+        start = _after_header(rendered, run, cursor, None)
+    if start is not None or run.first != "text":
+        return start
+    content = messages[run.message]["content"]
+    blanks = content[: len(content) - len(content.lstrip())]  # which tight marks leave out
+    is_shown = any(header and text.endswith(header + blanks, 0, run.start) for header in usual)
+    return run.start - len(blanks) if is_shown else run.start
+
+
+def _after_header(rendered: Rendered, run: _Run, cursor: int, role: str | None) -> int | None:
+    """Search between the cursor and the turn for a header that may follow a message of that role."""
+    text, messages = rendered.text, rendered.messages
+    system = [messages[0]["content"]] if messages[0]["role"] == "system" else []
+    headers = rendered.template.headers(role, *system)
+    if run.first == "text":  # Words that do not follow the prompt train by themselves. Calls need their opening.
+        headers = headers[:1]
+    # An empty message leaves no piece to move the cursor, so the first header may be that of an earlier turn.
+    follows_blank = run.first and run.message and not messages[run.message - 1]["content"].strip()
+    search, choose = (text.rfind, max) if follows_blank else (text.find, min)
+    ends: dict[int, int] = {}  # by where they start
+    for header in headers:
+        position = search(header, cursor, run.start) if header.strip() else -1
+        if position >= 0:
+            ends.setdefault(position, position + len(header))
+    return ends[choose(ends)] if ends else None
 
 
 def _runs(rendered: Rendered) -> list[_Run]:
