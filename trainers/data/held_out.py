@@ -38,7 +38,9 @@ def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
 def check_held_out(config: Config, cache: Cache) -> None:
     """Refuse a run that would train on what it reports as held out, and say which files are left out for that."""
     data = config.data
-    if config.command == "evaluate" or not data.eval or data.evaluates_on_train:
+    if config.command == "evaluate" or not data.eval:
+        return
+    if data.evaluates_on_train and config.command != "tokenize":  # whose two corpora no run would take
         return
     listing = row_files_of if config.algo.kind in CHAT else files_of  # To pretraining, a README is a document too.
     sources = _local_sources(data, "train", listing)
