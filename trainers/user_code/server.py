@@ -33,7 +33,8 @@ def serve(rank: Connection) -> None:
     if handler.traits.overlap is Overlap.TASKS:
         _serve_tasks(rank, handler, concurrency)
     elif handler.traits.overlap is Overlap.THREADS:
-        _relay(rank, functools.partial(ThreadPoolExecutor(concurrency).submit, _call, handler))
+        threads = ThreadPoolExecutor(concurrency)
+        _relay(rank, lambda request: threads.submit(_call, handler, request))
     else:
         while True:
             number, request = rank.recv()
