@@ -124,6 +124,26 @@ class HoldingEngine(Engine):
         means = {name: value if name == update.divisor else value / count for name, value in totals.items()}
         return {"loss": 0.0, **means, "grad_norm": clip.norm}
 
+    def trial(self, update: Update) -> dict[str, float] | None:
+        holder, norms = self.holders[update.role], list[float]()
+        scale = holder.scale.value, holder.scale.good_updates
+        buffers = [(tensor, tensor.clone()) for _, tensor in holder.model.named_state()]
+        try:
+            while True:
+                totals = holder.backward(update.samples, update.loss)
+                if totals.get(UNFIT):
+                    return None
+                norms[:] = [math.inf]  # It stays so if the holder itself finds the gradient not finite.
+                holder.step(0.0, norms.append)  # With no factor in return, it only clears the gradient.
+                count = totals.get(update.divisor, 0.0) if update.divisor else 1.0
+                loss = totals.get("loss", 0.0) / (count or 1)
+                if math.isfinite(norms[-1]) or not (math.isfinite(loss) and holder.scale.back_off()):
+                    return {"loss": loss, "grad_norm": norms[-1] / (count or 1) / holder.scale.value}
+        finally:
+            holder.scale.value, holder.scale.good_updates = scale
+            for tensor, before in buffers:
+                tensor.copy_(before)
+
     @torch.no_grad()
     def infer(self, role: str, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         yield from self.holders[role].infer(samples)
