@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from transformers import AutoModelForCausalLM
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import chat_base, modules, runs, tiny
 from trainers.config.errors import ConfigError
@@ -140,6 +141,28 @@ def zero2_runs(root, cases):
     }
 
 
+def router_runs(root, cases):
+    """Return runs in bf16 of a family that keeps its routers' biases in fp32. A shift of all biases changes nothing."""
+    experts = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 0}
+    sizes = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = AutoConfig.for_model("ernie4_5_moe", initializer_range=0.2, eos_token_id=tiny.EOS, **sizes, **experts)
+    planned = {}
+    for shift in (0, 100):
+        torch.manual_seed(0)
+        stock, model = AutoModelForCausalLM.from_config(config), root / f"biases near {shift}"
+        for name, parameter in stock.named_parameters():
+            if name.endswith("e_score_correction_bias"):
+                parameter.data = shift + 0.1 * torch.randn_like(parameter)
+        stock.save_pretrained(model)
+        tiny.tokenizer().save_pretrained(model)
+        words = [*cases["sft"], f"model.path={model}", "train.precision=bf16", "train.steps=1"]
+        planned |= {model / engine: [*words, f"engine={engine}"] for engine in ("zero2", "zero3")}
+    planned[model / "lora"] = [*words, "engine=zero2", "model.lora.rank=2"]
+    planned[model / "offload"] = [*words, *OFFLOADED["zero3"]]
+    planned[model / "mesh"] = [*words, "engine=mesh"]
+    return planned
+
+
 @pytest.fixture(scope="module")
 def on_two(cases, tmp_path_factory):
     """The folder of all runs on two ranks. Later ones go on from copies of earlier ones."""
@@ -161,7 +184,7 @@ def on_two(cases, tmp_path_factory):
         runs.here(root / engine / "from one rank", *cases["ppo"], "train.steps=1")
         planned[root / engine / "from one rank"] = [*cases["ppo"], *own]
         planned[root / engine / "to one rank"] = [*cases["ppo"], *own, "train.steps=1"]
-    planned |= zero2_runs(root, cases)
+    planned |= zero2_runs(root, cases) | router_runs(root, cases)
     runs.on_ranks(2, planned)
     return root
 
@@ -246,6 +269,14 @@ def test_8_bit_moments_follow_adamw_and_resume_only_as_they_were_laid_out(engine
     assert column(on_two / engine / "8-bit, resumed", "timing/steps_of_this_start") == [1, 2, 1]
     with pytest.raises(ConfigError, match=f"laid out for engine={engine} .*on 2 ranks, which cannot be resharded"):
         runs.here(folder, *cases["wide"], "optim=adamw_8bit", COUNTING, "train.steps=4")
+
+
+def test_biases_that_need_fp32_keep_it_or_are_refused(on_two):
+    small, large = on_two / "biases near 0", on_two / "biases near 100"
+    assert column(large / "zero3", "loss") == pytest.approx(column(small / "zero3", "loss"), abs=1e-4)
+    assert column(small / "zero2", "loss") == pytest.approx(column(small / "zero3", "loss"), rel=0.01)
+    for name in ("zero2", "lora", "offload", "mesh"):
+        assert "e_score_correction_bias need fp32" in (large / name / "error-0.txt").read_text()
 
 
 def test_no_partition_is_too_large_for_8_bit_moments(on_two):

@@ -1,7 +1,6 @@
 """A model whose optimizer state is in pieces on many ranks, and whole only one parameter at a time."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainers.config.errors import ConfigError
 from trainers.engines import lockstep, optimizers
 from trainers.engines.base import Engine, StateItem
 from trainers.engines.holder import Holder, Read
 from trainers.models.base import Model, with_new_parameters
-from trainers.models.critic import VALUE_HEAD
 
-log = logging.getLogger(__name__)
+MAX_ROUNDING = 0.1  # of the spread of a weight's values; an ordinary one loses 0.002 of it in bf16
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,6 @@ class Sharded(Holder):
         self.stored_dtype = (
             torch.float32 if all(model.needs_fp32(name) for name, _ in model.named_weights()) else self.dtype
         )
-        names = [name for name, _ in model.named_weights() if model.needs_fp32(name) and VALUE_HEAD not in name]
-        if names and self.stored_dtype != torch.float32:
-            log.warning(
-                f"This model wants {names[0]} in fp32, and this engine may compute with it in 16 bits. ddp does not."
-            )
 
     def shard_weights(self) -> Model:
         """For engines that shard the weights too: a copy to do it to, while `model` keeps only the structure."""
@@ -57,8 +51,30 @@ class Sharded(Holder):
 
     def fill(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         for name, whole in weights:
+            self.check_rounding(name, whole)
             self._set_weight(name, whole)
             self.peers.beat()
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Return the precision in which the model computes with that parameter."""
+        return self.stored_dtype
+
+    def check_rounding(self, name: str, whole: Tensor) -> None:
+        """Refuse to round away what the model's family keeps in fp32.
+
+        Most such weights lose no more than any other. But a router's biases can be large and nearly equal, and once
+        they are rounded, tokens go to other experts.
+        """
+        is_rounded = whole.is_floating_point() and self.dtype_of(name) != torch.float32
+        if not (is_rounded and self.model.needs_fp32(name)):
+            return
+        spread = whole.std(correction=0)
+        error = (whole.to(self.dtype_of(name)) - whole).square().mean().sqrt()
+        if spread > 0 and error > MAX_ROUNDING * spread:
+            raise ConfigError(
+                f"The values of {name} need fp32 to be told apart, and engine={self.config.engine.name} would round "
+                "them to 16 bits. Use engine=zero3 without offload, engine=ddp, or train.precision=fp32."
+            )
 
     def begin(self, tables: Sequence[Tensor]) -> None:
         """`tables` are the masters that hold embeddings."""

@@ -123,6 +123,9 @@ class WholeWeights(Zero):
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
         fill(model, self.dtype, but_trained=True)
+        for name, parameter in model.named_weights():
+            if not parameter.requires_grad:
+                self.check_rounding(name, parameter.detach())
         source = with_new_parameters(model, lambda parameter: parameter.data)  # DeepSpeed will cast the model's own
         self.start(model)
         groups = self.optimizer.param_groups
@@ -178,6 +181,10 @@ class ShardedWeights(Zero):
         self.fill(model.initial_weights(self._parameters))
         if self.optimizer:
             self.begin([self.pieces[name].master for name in self._tables])
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """DeepSpeed keeps in fp32 what the model's family lists, unless the weights are offloaded."""
+        return self._parameters[name].ds_tensor.dtype
 
     def assign(self, name: str, whole: Tensor) -> None:
         start, count = self._extent(name)
