@@ -17,6 +17,7 @@ from tests.support.hub import MockHub
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig, ModelConfig
 from trainers.data.cache import Cache
+from trainers.models.hub import ask_alone
 from trainers.models.source import ModelSource
 
 
@@ -35,7 +36,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def opened(cache=None, ask_first=None, resumed=None, **settings):
+def opened(cache=None, ask_first=ask_alone, resumed=None, **settings):
     return ModelSource(ModelConfig(**{"path": "a/b"} | settings), 0, runs.CPU, cache or Cache(), ask_first, resumed)
 
 
@@ -77,6 +78,26 @@ def test_what_from_pretrained_has_cached_loads_offline(hub, model_folder, tmp_pa
         opened(tokenizer=str(model_folder)).policy(1.0, 64)
 
 
+@pytest.mark.parametrize("lost", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_cache_without_a_file_that_changes_the_result_will_not_do(lost, hub, model_folder, monkeypatch):
+    hub.push("a/b", model_folder)
+    (opened().files.folder / lost).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match=lost):
+        opened()
+
+
+def test_a_cached_model_loads_while_the_hub_is_down(hub, model_folder):
+    hub.push("a/b", model_folder)
+    opened().fetch()
+    hub.requests.clear()
+    hub.is_down = True
+    assert_has_weights_of(opened(), seed=0)
+    assert len(hub.requests) == 1
+    with pytest.raises(ConfigError, match="503"):
+        opened(path="a/uncached")
+
+
 def test_a_run_reads_one_commit_on_all_ranks_whatever_is_pushed(hub, model_folder, tmp_path):
     answers = []
 
@@ -109,6 +130,10 @@ def test_a_resume_and_an_adapter_keep_their_commit(hub, sft, model_folder, tmp_p
     assert json.loads((resumed / "final/adapter_config.json").read_text())["revision"] == first
     assert json.loads((resumed / "commits.json").read_text()) == {"a/b": first}
     assert opened(lora=LoraConfig(init=str(resumed / "final"))).files.folder.name == first
+    # Stock transformers would take the newest commit of the base, unless the weights are beside the adapter.
+    second = runs.here(tmp_path / "second", *sft, "model.path=a/b", f"model.lora.init={whole / 'final'}")
+    loaded = AutoModelForCausalLM.from_pretrained(second / "final")
+    assert torch.equal(loaded.get_input_embeddings().weight, tiny.model(seed=0).get_input_embeddings().weight)
 
 
 def test_pins_of_the_first_release_spare_a_run_the_hub(hub, model_folder, tmp_path):
@@ -129,6 +154,12 @@ def test_a_base_on_the_hub_is_known_by_its_weights(hub, sft, model_folder, tmp_p
     opened(path=str(model_folder), lora=LoraConfig(init="a/adapter")).policy(1.0, 64)
     with pytest.raises(ConfigError, match="same shape, but other weights"):
         opened(path="other/b", lora=LoraConfig(init="a/adapter")).policy(1.0, 64)
+
+    # The other ranks take the first one's word, and fetch nothing of that base.
+    shutil.rmtree(tmp_path / "hub/models--a--b")
+    hub.requests.clear()
+    opened(path=str(model_folder), lora=LoraConfig(init=str(tmp_path / "peft")), ask_first=lambda _: None).policy(1, 64)
+    assert not hub.requests
 
 
 def test_one_rank_downloads_while_the_others_wait(hub, model_folder):

@@ -56,7 +56,8 @@ def test_the_export_loads_in_peft_and_merged_as_it_was_trained(case, small, tmp_
     settings = [*small, f"model.path={base}", "algo=grpo"]
     runs.here(tmp_path, *settings, "model.lora.rank=4", "model.lora.merge=true")
     assert all(row["rollout/logprob_gap"] < 1e-5 for row in runs.metrics(tmp_path))
-    ours = log_probs(context(tmp_path, *settings, f"model.lora.init={tmp_path / 'final'}").model.policy(1.0, 64).load())
+    source = context(tmp_path / "next", *settings, f"model.lora.init={tmp_path / 'final'}").model
+    ours = log_probs(source.policy(1.0, 64).load())
     assert (ours - stock_log_probs(tiny.model(case))).abs().max() > 0.01
     for loaded in (
         peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "final"),

@@ -1,6 +1,10 @@
 """New tokens, and the head and embeddings beside LoRA, against stock PEFT and transformers."""
 
+import errno
 import json
+import os
+import shutil
+from unittest import mock
 
 import numpy as np
 import peft
@@ -78,7 +82,37 @@ def test_a_closing_token_is_learned_and_the_stock_pipeline_stops_at_it(sft, tmp_
     assert chat.tokenizer.convert_ids_to_tokens(response) == ["5", "<stop>"]
     assert tiny.stock_log_probs(chat.model, prompt, response)[-1].exp() > 0.9
     assert json.loads((final / "adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
-    assert (final / "base/part-1.safetensors").samefile(base / "model.safetensors")
+    (link,) = (final / "base").iterdir()
+    assert link.samefile(base / "model.safetensors")
+
+
+@pytest.mark.parametrize("is_on_one_disk", [True, False])
+def test_the_base_beside_an_adapter_is_neither_changed_nor_exposed(is_on_one_disk, sft, tmp_path, monkeypatch):
+    if not is_on_one_disk:
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError(errno.EXDEV, "Invalid cross-device link")))
+    bases = [chat_base.save(tmp_path / name, seed=seed) for seed, name in enumerate(["private", "open"])]
+    files = [base / "model.safetensors" for base in bases]
+    for file in files:
+        file.chmod(0o644)
+    bases[0].chmod(0o700)
+    before = [(file.read_bytes(), file.stat().st_mode) for file in files]
+
+    def train(base, steps):
+        words = [f"model.path={base}", "model.lora.rank=2", f"train.steps={steps}", runs.HELD_OUT]
+        return runs.here(tmp_path / f"on {base.name}", *sft, *words)
+
+    private, other = (train(base, steps=1) for base in bases)
+    assert not (private / "final/base").stat().st_mode & 0o077
+    assert (other / "final/base").stat().st_mode == (other / "final").stat().st_mode
+
+    first_loss = runs.metrics(private)[-1]["eval/loss"]
+    earlier = train(bases[0], steps=2) / "earlier/step-1/final"
+    moved = AutoModelForCausalLM.from_pretrained(earlier)
+    assert held_out_loss(moved, AutoTokenizer.from_pretrained(earlier)) == pytest.approx(first_loss, abs=5e-5)
+    for folder in (earlier, earlier / "base"):
+        tiny.model(seed=7).save_pretrained(folder)
+    shutil.copytree(other / "final", private / "final", dirs_exist_ok=True)  # as `cp -rL` would
+    assert [(file.read_bytes(), file.stat().st_mode) for file in files] == before
 
 
 def test_a_model_that_knows_its_closing_token_gets_a_plain_adapter(adapter):

@@ -14,6 +14,7 @@ class MockHub(ThreadingHTTPServer):
         self.refs = {}  # commits, by repository and revision
         self.files = {}  # their contents, by commit and path
         self.requests = []
+        self.is_down = False
 
     def push(self, name, folder, ref="main"):
         """Make the folder's files a new commit, and return that."""
@@ -28,6 +29,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(path)
+        if self.server.is_down:
+            return self._answer(503, b"", {})
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         name, kind, revision, file = re.fullmatch(pattern, path).groups()
         commit = self.server.refs.get((name, revision or "main"))

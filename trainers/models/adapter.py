@@ -22,7 +22,8 @@ class Base:
     """What an adapter records of the model that it was trained on. Other tools' adapters record less."""
 
     name: str | None = None  # a hub id or a folder
-    revision: str | None = None
+    revision: str | None = None  # its commit
+    is_pinned: bool = False  # That commit was asked for, so it need not be the one that the name alone gives.
     fingerprint: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # of its config
     vocabulary: int = 0  # if it was resized

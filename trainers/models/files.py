@@ -26,7 +26,9 @@ class ModelFiles:
     def __init__(self, key: str, name: str, hub: Hub, trust_remote_code: bool, revision: str | None = None) -> None:
         self.label, self._key, self._name, self._hub = f"{key}={name}", key, name, hub
         self.trust_remote_code, self._trust = trust_remote_code, {"trust_remote_code": trust_remote_code}
-        self.folder = hub.open(self.label, name, revision)
+        # The trained model's stop tokens must not depend on what a node happens to have cached.
+        needed = ["generation_config.json"] if key == "model.path" else []
+        self.folder = hub.open(self.label, name, revision, needed)
         self._weights_file = "model.safetensors"
         if (self.folder / "summary.json").exists() and not any(self.folder.glob("*config.json")):
             raise ConfigError(f"{self.label} is a run's folder. What it trained is in {self.folder / 'final'}.")

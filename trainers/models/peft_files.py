@@ -55,6 +55,7 @@ def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFil
         base = Base(
             name=options.get("base_model_name_or_path"),
             revision=options.get("revision"),
+            is_pinned=json.loads(metadata.get("base_is_pinned", "false")),
             fingerprint=metadata.get("base_fingerprint"),
             overrides=json.loads(metadata.get("base_overrides", "{}")),
             vocabulary=int(metadata.get("base_vocabulary", 0)),
@@ -102,6 +103,7 @@ def write_adapter(stock: Any, weights: Mapping[str, Tensor], folder: Path, base:
     metadata = {
         "format": "pt",
         CONFIG_FILE: json.dumps(json.loads((folder / CONFIG_FILE).read_text())),
+        "base_is_pinned": json.dumps(base.is_pinned),
         "base_fingerprint": base.fingerprint or "",
         "base_overrides": json.dumps(base.overrides),
         "base_vocabulary": str(base.vocabulary),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import itertools
 import json
 import os
@@ -17,7 +18,9 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from trainers.config.hidden import restrict
 from trainers.models import merging, tables
+from trainers.models.files import PICKLED
 from trainers.models.origin import layer_of
 from trainers.models.peft_files import write_adapter
 from trainers.models.source import ModelSource, eos_ids
@@ -36,9 +39,10 @@ def save_language_model(source: ModelSource, stock: Any, weights: Weights, folde
         return
     _save_preprocessing(source, folder)
     adapter = {name: tensor.cpu() for name, tensor in weights}
-    write_adapter(stock, adapter, folder, source.as_base())
+    base = source.as_base()
+    write_adapter(stock, adapter, folder, base)
     stops_elsewhere = not source.stop_ids <= eos_ids(source.generation)
-    if stops_elsewhere or source.overrides or source.settings.revision:
+    if stops_elsewhere or source.overrides or base.is_pinned:
         _save_base(source, folder)
     if source.settings.lora.merge:
         plain, own = source.unadapted()
@@ -97,10 +101,12 @@ def _save_base(source: ModelSource, folder: Path) -> None:
     """
     assert source.files
     config, inner = source.files.config(source.overrides), folder / "base"
-    inner.mkdir()
     shards = source.files.shards()
+    inner.mkdir()
+    # A hard link would get around the rights of the base's own folders. This comes first, or it would chmod the base.
+    restrict(inner, shards or source.files.shards(PICKLED))
     if shards and not source.added_tokens:
-        files = [_link(shard, inner / f"part-{number}.safetensors") for number, shard in enumerate(shards, 1)]
+        files = [_link(shard.resolve(), inner) for shard in shards]
     else:
         files = _write_shards(inner, *source.unadapted())
     _write_index(folder, files)
@@ -109,11 +115,13 @@ def _save_base(source: ModelSource, folder: Path) -> None:
     _save_configs(source, config, folder)
 
 
-def _link(original: Path, link: Path) -> Path:
+def _link(original: Path, folder: Path) -> Path:
     """A hard link outlives the hub's cache, but cannot cross file systems. Some of them have no links at all."""
+    # `cp` writes through a link. Since a name stands for one file, a copy of one export over another harms no base.
+    link = folder / f"{hashlib.sha256(bytes(original)).hexdigest()[:16]}.safetensors"
     for make in (os.link, os.symlink):
         with contextlib.suppress(OSError):
-            make(original.resolve(), link)
+            make(original, link)
             return link
     return shutil.copyfile(original, link)
 

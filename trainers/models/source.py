@@ -14,11 +14,11 @@ from trainers.config.shape import Shape
 from trainers.data.cache import Cache
 from trainers.devices import Device
 from trainers.models import lora, nf4, overrides, tables
-from trainers.models.adapter import Base, new_adapter
+from trainers.models.adapter import Adapter, Base, new_adapter
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
 from trainers.models.files import ModelFiles, context_length, sentencepiece_tokenizer
-from trainers.models.hub import AskFirst, Hub
+from trainers.models.hub import AskFirst, Hub, ask_alone
 from trainers.models.origin import Origin, Seeded, Stored
 from trainers.models.paths import choose_path
 from trainers.models.peft_files import read_adapter
@@ -42,7 +42,7 @@ class ModelSource:
         seed: int,
         device: Device,
         cache: Cache,
-        ask_first: AskFirst | None = None,
+        ask_first: AskFirst = ask_alone,
         resumed: Mapping[str, Any] | None = None,
         tokenizer: str | None = None,
     ) -> None:
@@ -51,6 +51,7 @@ class ModelSource:
         if resumed is None:
             overrides.refuse_unused("model.config", settings.config)
             overrides.refuse_unused("model.shape", settings.shape)
+        self._cache, self._ask_first = cache, ask_first
         self._hub = Hub(cache, ask_first, (resumed or {}).get("commits"))
         self.open = functools.partial(ModelFiles, hub=self._hub, trust_remote_code=settings.trust_remote_code)
         self.start = read_adapter(settings.lora, self.open, resumed is not None) if settings.lora.init else None
@@ -138,9 +139,11 @@ class ModelSource:
     def as_base(self) -> Base:
         """Return what an adapter records of this model."""
         name, folder = self.settings.path, Path(self.settings.path).expanduser()
+        inherits_pin = self.start is not None and self.start.base.name == name and self.start.base.is_pinned
         return Base(
             name=str(folder.absolute()) if folder.is_dir() else name,
             revision=self._hub.commits.get(name),
+            is_pinned=bool(self.settings.revision) or inherits_pin,
             fingerprint=self.fingerprint(),
             overrides=self._overrides,
             vocabulary=self.vocabulary if self.added_tokens else 0,
@@ -168,7 +171,9 @@ class ModelSource:
             parts.append("the head and embeddings train too")
         elif self.trained_tokens:
             tokens = " ".join(map(str, self.tokenizer.convert_ids_to_tokens(self.trained_tokens[:3])))
-            parts.append(f"the rows of {tokens}{' ...' if self.trained_tokens[3:] else ''} train too")
+            if len(self.trained_tokens) > 3:
+                tokens += " ..."
+            parts.append(f"the rows of {tokens} train too")
         return ", ".join(parts)
 
     def policy(self, temperature: float, longest: int, trainable: bool = True) -> CausalLM:
@@ -190,7 +195,7 @@ class ModelSource:
         own_tables = self._attach_tables(stock, origin, trainable)
         is_vouched_for = self.settings.lora.trust_base or self._resumed is not None
         if self.start and is_first and not is_vouched_for:  # last, since the checks of shapes say more
-            self.start.check_base(self.settings.path, self.fingerprint(), self.open)
+            self._check_base(self.start)
         return self._wrap(stock, origin, temperature, longest, own_tables)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
@@ -238,9 +243,15 @@ class ModelSource:
             revision = revision or trained_on.revision
         return self.open("model.path", path, revision=revision)
 
+    def _check_base(self, start: Adapter) -> None:
+        """The first rank judges for all, since that may take a download, and nodes differ in what they can reach."""
+        open_alone = functools.partial(ModelFiles, hub=Hub(self._cache), trust_remote_code=False)
+        self._ask_first(lambda: start.check_base(self.settings.path, self.fingerprint(), open_alone))
+
     def _open_tokenizer(self) -> Any:
         """An adapter's folder has the tokenizer and chat template that it was trained with."""
-        if name := self._tokenizer_name:
+        name = self._tokenizer_name
+        if name:
             path = Path(name).expanduser()
             return sentencepiece_tokenizer(path) if path.is_file() else self.open("model.tokenizer", name).tokenizer()
         if self.start and self.start.files and (self.start.files.folder / "tokenizer_config.json").exists():

@@ -80,6 +80,10 @@ def attach_rows(stock: Any, values: Mapping[str, Tensor], token_ids: list[int], 
         module.token_ids = token_ids
         module.register_buffer("token_index", torch.tensor(token_ids, device=device), persistent=False)
         module.token_rows = torch.nn.Parameter(values[f"{name}.weight"][token_ids].to(device), trainable)
+    # For each token of the vocabulary: which of the rows is its own, or -1.
+    row_of_token = torch.full([embedding.num_embeddings], -1, device=device)
+    row_of_token[token_ids] = torch.arange(len(token_ids), device=device)
+    embedding.register_buffer("row_of_token", row_of_token, persistent=False)
     if is_tied(stock):
         head.token_rows = embedding.token_rows
     vars(embedding)["forward"] = MethodType(_embed, embedding)
@@ -93,11 +97,11 @@ def with_rows(module: Any, weight: Tensor, rows: Tensor) -> Tensor:
 
 def _embed(embedding: Any, tokens: Tensor) -> Tensor:
     frozen = type(embedding).forward(embedding, tokens)
-    matches = tokens[..., None] == embedding.token_index
-    own = F.embedding(matches.int().argmax(-1), embedding.token_rows)
+    rows = embedding.row_of_token[tokens]
+    own = F.embedding(rows.clamp(min=0), embedding.token_rows)
     if hasattr(embedding, "embed_scale"):  # as Gemma's has
         own = own * embedding.embed_scale
-    return torch.where(matches.any(-1, keepdim=True), own.to(frozen.dtype), frozen)
+    return torch.where(rows[..., None] >= 0, own.to(frozen.dtype), frozen)
 
 
 def _project(head: Any, hidden: Tensor, scoring: tuple[kernels.LogitRule, kernels.Targets] | None = None) -> Any:
