@@ -213,8 +213,47 @@ def test_hiding_can_be_repeated_and_undone(seed, tmp_path, monkeypatch):
     ],
 )
 def test_a_url_keeps_its_host_and_other_text_stays_whole(value, shown):
-    stored = hidden.hide({"data": {"system_prompt": value}})[0]["data"]["system_prompt"]
+    stored = hidden.hide({"algo": {"options": {"note": value}}})[0]["algo"]["options"]["note"]
     assert stored == (shown or value) and hidden.is_marked(stored) == bool(shown)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_hidden"),
+    [
+        ("See https://example.org/search?q=cats for more.", False),
+        ("Bearer of bad news: write to email:john@example.org.", False),
+        ('Log in with {"password": "hunter2"} or api_key=YOUR_API_KEY.', False),
+        ("{% if tools %}Call /find?a=b{% endif %}", False),
+        ("Call https://example.org/search?api-key=Zq81mXw07Lpe.", True),
+    ],
+)
+def test_text_for_the_model_is_hidden_only_if_it_has_a_real_key(text, is_hidden):
+    values = {"data": {"system_prompt": text, "chat_template": text, "chat_template_kwargs": {"rules": text}}}
+    assert len(hidden.hide(values)[1]) == (3 if is_hidden else 0)
+
+
+def test_a_column_or_a_token_is_not_taken_for_a_key():
+    plain = {"key": "text", "json_keys": ["long_text"], "d_key": 4096, "boi_token": "<|image|>", "other": "text"}
+    secret = {"api_key": "hush", "openai_key": "Zq81mXw07Lpe"}
+    shown = hidden.hide({"data": {"dataset": plain | secret}})[0]
+    assert shown == {"data": {"dataset": plain | dict.fromkeys(secret, HIDDEN)}}
+
+
+def test_an_ordinary_shell_hides_nothing(monkeypatch):
+    shell = {"PGPASSWORD": "postgres", "OPENAI_API_KEY": "EMPTY", "DB_PASS": "test", "KEYBOARD": "us"}
+    shell |= {"USER": "ada.l2024", "SMB_PASSWORD": "ada.l2024", "PWD": "/gone/project-7", "MY_SECRET": "project-7"}
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    values = {"model": {"path": "/home/ada.l2024/postgres-7b"}, "output_dir": "/gone/project-7/test"}
+    assert hidden.hide(values) == (values, [])
+    message = f"The test split is EMPTY: {values}\n  load(tokenizer, token=token, use_auth_token=None)"
+    assert hidden.scrub(message) == message
+    monkeypatch.setenv("PGPASSWORD", "postgres-7b")
+    assert "postgres" not in hidden.scrub(message)
+
+
+def test_a_message_keeps_the_punctuation_after_a_url():
+    assert hidden.scrub("No answer ('http://host/a?x=1').") == "No answer ('http://host/a?x=<hidden>')."
 
 
 def test_a_short_secret_is_hidden_where_it_is_a_whole_value_that_is_not_ours(monkeypatch):

@@ -6,11 +6,12 @@ in one environment variable, from which `reveal` puts them back.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, TextIO
 from urllib.parse import unquote
@@ -25,15 +26,15 @@ HIDDEN = "<hidden>"
 VARIABLE = "TRAINERS_SECRETS"
 ENVIRONMENTS = ("env", "network_env")  # the maps of variables in `hw`
 
-# A known secret of this length is searched for within any text. A shorter one could be part of an ordinary word.
-LONG_SECRET = 8
+# Text for the model. It may speak of passwords and URLs, and a resume and `evaluate` need it as it is.
+_PROSE = ("system_prompt", "chat_template", "chat_template_kwargs")
 
 Secrets = list[tuple[list[Any], Any]]  # each value with the path to it
 
 
 def hide(values: dict[str, Any], others: Secrets | None = None) -> tuple[dict[str, Any], Secrets]:
     """Return the values without their secrets, and those. A copy of a secret, or of one of `others`, is hidden too."""
-    known = _known([*_leaves(values, []), *(others or [])])
+    known = _secrets_of([*_leaves(values, []), *(others or []), *_carried()]) | _secrets_of_environment()
     found: Secrets = []
 
     def walk(node: Any, path: list[Any], previous: Any = None) -> Any:
@@ -76,7 +77,7 @@ def shareable(values: dict[str, Any]) -> dict[str, Any]:
 
 def is_secret(path: list[Any], value: str) -> bool:
     """Return whether `hide` would change this value of the key at `path`."""
-    return _shown(path, value, _known([])) is not value
+    return _shown(path, value, _secrets_of_environment()) is not value
 
 
 def is_marked(value: Any) -> bool:
@@ -108,16 +109,15 @@ def unknown_secret(key: str) -> ConfigError:
 
 def scrub(text: str, others: Secrets | None = None) -> str:
     """Return a message without what looks like a secret, or is one of the environment's or of `others`."""
-    known = _known(others or [])
-    for _, value in (*(others or []), *_carried()):
+    own = [*(others or []), *_carried()]
+    known = _secrets_of(own)
+    for _, value in own:
         known.update(forms.opaque_parts(str(value)))  # A server may quote a header or a parameter, of any name.
-    for secret in sorted(known, key=len, reverse=True):
-        pattern = re.escape(secret) if len(secret) >= LONG_SECRET else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
-        text = re.sub(pattern, HIDDEN, text)
+    # Shells hold placeholders such as `test` and `EMPTY`, which messages use as ordinary words.
+    known.update(secret for secret in _secrets_of_environment() if not forms.is_word(secret))
+    text = _without(known, text)
     text = forms.mask_urls(text, HIDDEN)
-    for secret in set(forms.found_in(text)):
-        text = text.replace(secret, HIDDEN)
-    return text
+    return _without(set(forms.found_in(text)), text)
 
 
 class Scrubbed:
@@ -153,49 +153,93 @@ def restrict(copy: Path, sources: Iterable[Path]) -> None:
             path.chmod(stat.S_IMODE(path.stat().st_mode) & ~denied)
 
 
-def _shown(path: Sequence[Any], value: Any, known: set[str]) -> Any:
+def _without(secrets: set[str], text: str) -> str:
+    """Return the text with the mark in place of each secret. One that could be part of a word must stand alone."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if forms.is_distinctive(secret):
+            text = text.replace(secret, HIDDEN)
+        elif secret in text:
+            text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
+    return text
+
+
+def _shown(path: Sequence[Any], value: Any, known: Set[str]) -> Any:
     """Return the value as it may be stored, which is the same object if it has no secret."""
     is_long_number = isinstance(value, int) and value >= 1000  # A password can be all digits.
-    if not (isinstance(value, str) or is_long_number) or value in ("", HIDDEN) or forms.is_reference(str(value)):
+    if not (isinstance(value, str) or is_long_number) or forms.is_placeholder(str(value)):
         return value
-    is_variable = len(path) > 2 and path[0] == "hw" and path[1] in ENVIRONMENTS
-    if _has_secret_name(path) or (is_variable and forms.is_secret_variable(path[2])):
-        return HIDDEN
-    is_in_open_map = len(path) > 2  # Elsewhere a short secret, such as `test`, may be a choice of ours by chance.
-    if is_in_open_map and value in known:
+    if _is_named_as_secret(path, str(value)):
         return HIDDEN
     if is_long_number:
         return value
-    masked = forms.mask_urls(value, HIDDEN, is_value=True)
-    if any(forms.found_in(masked)) or any(secret in masked for secret in known if len(secret) >= LONG_SECRET):
+    is_in_open_map = len(path) > 2  # Elsewhere a short secret, such as `test`, may be a choice of ours by chance.
+    if is_in_open_map and value in known:
+        return HIDDEN
+    masked = value if _is_prose(path) else forms.mask_urls(value, HIDDEN, is_value=True)
+    has_copy = any(secret in masked and forms.is_distinctive(secret) for secret in known)
+    if has_copy or _found_in(path, masked):
         return HIDDEN
     return value if masked == value else masked
 
 
-def _has_secret_name(path: Sequence[Any]) -> bool:
+def _is_prose(path: Sequence[Any]) -> bool:
+    return len(path) > 1 and path[0] == "data" and path[1] in _PROSE
+
+
+def _found_in(path: Sequence[Any], text: str) -> list[str]:
+    """Return the parts of a key's value that have a secret's form. In prose, only what looks like a key counts."""
+    return [part for part in forms.found_in(text) if not _is_prose(path) or forms.is_key(part)]
+
+
+def _is_named_as_secret(path: Sequence[Any], value: str) -> bool:
     """All that is inside a map or list with such a name, as `credentials` or `headers`, is secret."""
-    names = [name for name in path if isinstance(name, str)]
-    if names[:2] == ["reward", "parts"]:
-        del names[2:3]  # A part's name says what it rewards.
+    names = _names(path, value)
+    if len(names) > 2 and names[0] == "hw" and names[1] in ENVIRONMENTS and forms.is_secret_variable(names[2]):
+        return True
     if any(map(forms.is_headers, names)) and not forms.is_plain_header(names[-1]):
         return True
     return any(map(forms.is_secret_name, names))
 
 
-def _known(candidates: Secrets) -> set[str]:
-    """Return the secrets within these values, within those that the launcher sent, and within the environment."""
-    variables: Secrets = [([name], value) for name, value in os.environ.items() if name != VARIABLE]
+def _names(path: Sequence[Any], value: str) -> list[str]:
+    """Return those names on the path to a value that can mark it as a secret."""
+    names = [name for name in path if isinstance(name, str)]
+    if names[:2] == ["reward", "parts"]:
+        del names[2:3]  # A part's name says what it rewards.
+    if names[:1] in (["data"], ["model"]) and forms.is_column(names[-1], value):
+        del names[-1]
+    return names
+
+
+def _secrets_of(values: Secrets) -> set[str]:
+    """Return the secrets among and within these values, so that their copies can be found."""
     known: set[str] = set()
-    for path, value in (*candidates, *_carried(), *variables):
-        if not isinstance(value, str) or not path:
+    for path, value in values:
+        if not isinstance(value, str):
             continue
-        names = [name for name in path if isinstance(name, str)]
-        is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (as PWD; Path raises on long names)
-        if names and forms.is_secret_name(names[-1]) and not is_file:
+        names = _names(path, value)
+        if names and forms.is_secret_name(names[-1]) and not _is_file(value):
             known.add(value)
-        known.update(forms.found_in(value))
+        known.update(_found_in(path, value))
     known |= {unquote(secret) for secret in known}
+    for name in ("USER", "HOME", "PWD"):  # A password that is also the user's name, or a folder's, is in every path.
+        public = os.environ.get(name, "")
+        known -= {public, *public.split("/")}
     return {secret for secret in known if forms.may_be_secret(secret) and secret not in HIDDEN}
+
+
+def _secrets_of_environment() -> frozenset[str]:
+    return _secrets_of_variables(tuple(os.environ.items()))
+
+
+@functools.lru_cache(maxsize=1)  # Each line of a log asks, and the environment seldom changes.
+def _secrets_of_variables(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
+    return frozenset(_secrets_of([([name], value) for name, value in variables if name != VARIABLE]))
+
+
+def _is_file(value: str) -> bool:
+    """Unlike Path's, these functions raise nothing for a long or strange name."""
+    return value.startswith(("/", "~/")) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
 def _leaves(node: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]]:

@@ -28,6 +28,7 @@ _REFERENCE = r"\$\{oc\.env:\w+\}"
 # A password may hold characters that it should have had escaped. A port's number is no password.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@?\[]*:(?!\d+[/?#])[^\s@]*(?:@[^\s/?@]*)*|[^\s/?#]+)(?=@)")
 _QUERY = r"(?P<start>\bhttps?://[^\s?]{1,2000}\?|\?(?=[\w.%\[\]-]+=))(?P<query>\S+)"
+_PUNCTUATION = "'\"`).,:"
 _FORMS = [
     re.compile(pattern)
     for pattern in (
@@ -73,8 +74,15 @@ def is_flag(item: Any) -> bool:
     return isinstance(item, str) and bool(re.fullmatch(r"--[\w-]+", item))
 
 
-def is_reference(text: str) -> bool:
-    return bool(re.fullmatch(_REFERENCE, text))
+def is_placeholder(text: str) -> bool:
+    """Return whether the text is empty, a reference to a variable, or a token such as `<eos>`."""
+    return bool(re.fullmatch(rf"|{_REFERENCE}|<[a-z_|/]+>", text))
+
+
+def is_column(name: str, value: str) -> bool:
+    """Return whether a setting of a data set or a model is like `key=text` or `d_key=4096`, and unlike `api_key`."""
+    is_weak_name = re.search(r"(^|_)keys?$", name) and not _ANYWHERE.search(name)
+    return bool(is_weak_name and re.fullmatch(r"[a-z]{1,12}(_[a-z]{1,12})?|\d{1,5}", value))
 
 
 def may_be_secret(text: str) -> bool:
@@ -82,22 +90,38 @@ def may_be_secret(text: str) -> bool:
     return len(text) >= 4 and not re.fullmatch(r"(?i)true|false|none|null|auto|\d{1,7}", text)
 
 
+def is_word(text: str) -> bool:
+    """Return whether the text may be an ordinary word, such as `postgres` or `EMPTY`."""
+    return bool(re.fullmatch(r"[A-Z]?[a-z]{1,9}|[A-Z]{1,9}", text))
+
+
+def is_distinctive(secret: str) -> bool:
+    """Return whether other text can contain this secret only as a copy, and not by chance."""
+    return len(secret) >= 8 and not is_word(secret)
+
+
+def is_key(text: str) -> bool:
+    """Return whether the text looks drawn at random, unlike an example such as `hunter2` or `YOUR_API_KEY`."""
+    return len(text) >= 12 and bool(re.search(r"\d|[a-z][A-Z]", text))
+
+
 def mask_urls(text: str, mark: str, is_value: bool = False) -> str:
     """Put `mark` in place of each URL's user info, and of every value in its query.
 
-    In a message a URL ends at a space. A key's value that begins as a URL is one to its end.
+    In a message a URL ends at a space, less any punctuation. A key's value that begins as a URL is one to its end.
     """
 
     def mask(part: str) -> str:
         return part if re.fullmatch(rf"|([\w.-]*:)?{_REFERENCE}", part) else mark
 
     def mask_query(match: re.Match[str]) -> str:
+        query = match["query"] if is_value else match["query"].rstrip(_PUNCTUATION)
         items = []
-        for item in match["query"].split("&"):
+        for item in query.split("&"):
             name, equals, value = item.partition("=")
             is_pair = equals and value.strip("=")  # Base64 ends in the same sign.
             items.append(f"{name}={mask(value)}" if is_pair else mask(item))
-        return match["start"] + "&".join(items)
+        return match["start"] + "&".join(items) + match["query"].removeprefix(query)
 
     text = _USER_INFO.sub(lambda match: mask(match[0]), text)
     is_url = is_value and re.match(r"\w+://\S*\?", text)
@@ -109,11 +133,17 @@ def found_in(text: str) -> Iterator[str]:
     is_template = "{%" in text  # The names in Jinja's code are those of its own variables.
     for form in _FORMS:
         for match in form.finditer(text):
-            name = match.groupdict().get("name")
-            if name and (is_template or name.lower() == "key" or not is_secret_name(name)):  # as in sorted(key=len)
+            name, secret = match.groupdict().get("name"), match["secret"]
+            if name and (is_template or not is_secret_name(name) or _is_code(name, secret)):
                 continue
-            if not match["secret"].startswith(("<", "${")):
-                yield match["secret"]
+            if not secret.startswith(("<", "${")):
+                yield secret
+
+
+def _is_code(name: str, value: str) -> bool:
+    """Tracebacks quote arguments such as `key=len`, `token=None` and `token=self.token`."""
+    last_word = value.rstrip(")").rpartition(".")[2]
+    return name.lower() == "key" or last_word in (name, "None", "True", "False")
 
 
 def opaque_parts(value: str) -> list[str]:
