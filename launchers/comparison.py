@@ -41,14 +41,15 @@ def choose(configs: Sequence[Config], have_run: bool) -> Objective:
     for name in _stand_ins(configs):
         if not difference(configs, name, have_run):
             return Objective(name, objective.goal(first, name), reason=problem)
-    return Objective(usual, objective.goal(first), obstacle=f"{problem} {_advice(configs, usual, have_run)}")
+    advice = f"To rank them by it all the same, add sweep.metric={usual}."
+    if _other_meanings(configs, usual, have_run):
+        advice = "Set sweep.metric to a figure that does, or `evaluate` the models of separate runs under one setting."
+    return Objective(usual, objective.goal(first), obstacle=f"{problem} {advice}")
 
 
 def difference(configs: Sequence[Config], metric: str, have_run: bool) -> str:
     """Return a sentence on why the metric means different things in these jobs, or nothing if it does not."""
-    keys = _differing([meaning(config, metric) for config in configs])
-    if _is_for_each_token(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
-        keys.append("their tokenizers")
+    keys = _other_meanings(configs, metric, have_run)
     if not configs[0].sweep.metric:  # To name the metric is to ask which of these settings gives the best figure.
         keys += _differing([_procedure(config, metric) for config in configs])
     if not keys:
@@ -77,6 +78,14 @@ def meaning(config: Config, metric: str) -> Terms:
     if objective.is_online(config):
         return terms | _reward_terms(config.reward, metric)
     return terms | {"algo.kind": config.algo.kind}
+
+
+def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> list[str]:
+    """Return the differences between the jobs that no naming of the metric can make up for."""
+    keys = _differing([meaning(config, metric) for config in configs])
+    if _is_for_each_token(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
+        keys.append("their tokenizers")
+    return keys
 
 
 def _reward_terms(reward: RewardConfig, metric: str) -> Terms:
@@ -123,13 +132,6 @@ def _stand_ins(configs: Sequence[Config]) -> list[str]:
     fixed = [name for name, part in parts.items() if name not in swept and part.weight > 0]
     fixed.sort(key=lambda name: -parts[name].weight)
     return [f"eval/parts/{name}" for name in (*right, *fixed)]
-
-
-def _advice(configs: Sequence[Config], metric: str, have_run: bool) -> str:
-    is_same = not _differing([meaning(config, metric) for config in configs])
-    if is_same and (not _is_for_each_token(configs[0], metric) or _share_a_vocabulary(configs, have_run)):
-        return f"To rank them by it all the same, add sweep.metric={metric}."
-    return "Set sweep.metric to a figure that does, or `evaluate` the models of separate runs under one setting."
 
 
 def _values(config: Config, keys: Sequence[str]) -> Terms:

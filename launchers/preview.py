@@ -1,19 +1,19 @@
 """dry_run=true."""
 
-import dataclasses
 import os
 
 from launchers import environment, shell, torchrun
 from launchers.base import Launcher
 from launchers.job import Job
 from trainers.config import fit, run_files
-from trainers.config.hidden import Secrets, hide, scrub
+from trainers.config.compose import secrets_of
+from trainers.config.hidden import hide, scrub
 
 
 def show(launcher: Launcher) -> None:
     job, estimate = launcher.job, fit.forecast(launcher.job.config, launcher.devices)
     config, saved = job.config, run_files.saved_steps(job.folder)
-    secrets = _secrets(job)
+    secrets = secrets_of(config)
     facts = {"algorithm": config.algo.name} if config.command == "train" else {"command": config.command}
     facts["folder"] = str(job.folder) + (f", to resume after step {saved[-1]}" if saved else "")
     for label, text in [*(facts | job.notes | estimate).items(), *(("warning", text) for text in launcher.warnings)]:
@@ -40,13 +40,9 @@ def variables(job: Job, nodes: int) -> str:
     present = {name: value for name, value in os.environ.items() if name not in environment.PATH_LISTS}
     added = environment.additions(job, present, nodes)
     kept = {name: present[name] for name in hw.env | hw.network_env if name in present and name not in added}
-    shown = hide({"hw": {"env": added | kept}}, _secrets(job))[0]["hw"]["env"]
+    shown = hide({"hw": {"env": added | kept}}, secrets_of(job.config))[0]["hw"]["env"]
     lines = shell.exports(shown, environment.PATH_LISTS)
     lines += [f"# {library} is looked up and preloaded" for library in hw.preload]
     lines += [f"ulimit -n {hw.open_files}"] if hw.open_files else []
     lines += ["# hw=auto adds the profile of the devices that each node finds"] if hw.vendor == "auto" else []
     return "\n".join(lines)
-
-
-def _secrets(job: Job) -> Secrets:
-    return hide(dataclasses.asdict(job.config))[1]

@@ -2,11 +2,11 @@
 
 import math
 import re
-from dataclasses import asdict
 
 from launchers import grace, shell
 from launchers.job import Job
 from trainers.config import hidden, run_files
+from trainers.config.compose import secrets_of
 from trainers.config.errors import ConfigError
 
 CPUS_PER_DEVICE = 4
@@ -27,11 +27,10 @@ def script(job: Job, srun: list[str]) -> str:
     arguments = f'-m launchers.allocation {job_file} "$unsourced" {shell.join(srun)}'
     ignore = "trap '' USR1  # the warning of the time limit, until Python can take it"
     keep = "exec {unsourced}< <(env -0)  # for srun, since each node sources the set-up scripts itself"
-    _, secrets = hidden.hide(asdict(job.config))
+    secrets = [secret for _, secret in secrets_of(job.config)]
     lines = []
     for name, value in directives(job).items():  # `options` has the true values, which beat these.
-        is_secret = any(value == secret for _, secret in secrets)
-        suffix = "" if value == "true" else "=" + _word(hidden.HIDDEN if is_secret else value)
+        suffix = "" if value == "true" else "=" + _word(hidden.HIDDEN if value in secrets else value)
         lines.append(f"#SBATCH --{name}{suffix}")
     return "\n".join(["#!/bin/bash", *lines, "", _USE, ignore, keep, *shell.boot(job, arguments, job.folder), ""])
 
@@ -60,7 +59,7 @@ def directives(job: Job) -> dict[str, str]:
         "open-mode": "append",
         "export": "ALL",
         "requeue" if slurm.requeue else "no-requeue": "true",
-        "signal": f"B:USR1@{warning_seconds(job, slurm.time)}" if slurm.requeue else None,
+        "signal": f"B:USR1@{_warning_seconds(job)}" if slurm.requeue else None,
     }
     if hw.vendor == "auto" and not (slurm.cpus_per_task or devices):
         del values["cpus-per-task"]  # the cluster's default
@@ -95,10 +94,10 @@ def options(job: Job) -> list[str]:
     ]
 
 
-def warning_seconds(job: Job, time_limit: str | None) -> int:
+def _warning_seconds(job: Job) -> int:
     """Return the time to save and to requeue in, but not so much that a short job would never train."""
     wanted = grace.seconds(job, may_ask_hub=True) + REQUEUE_SECONDS
-    return math.ceil(min(wanted, limit_seconds(time_limit) / 4, 65535))
+    return math.ceil(min(wanted, limit_seconds(job.config.slurm.time) / 4, 65535))
 
 
 def limit_seconds(time_limit: str | None) -> float:

@@ -25,8 +25,9 @@ from launchers.ranking import Result, aligned, table
 from launchers.sweep_jobs import run_all
 from trainers.config import objective
 from trainers.config.arguments import key_of
+from trainers.config.compose import secrets_of
 from trainers.config.errors import ConfigError, RunError, brief
-from trainers.config.hidden import hide, is_secret
+from trainers.config.hidden import is_secret
 from trainers.config.relevance import refuse_idle
 from trainers.config.schema import Config
 from trainers.config.words import escaped, plain, secrets_in, storable
@@ -65,7 +66,7 @@ class SweepLauncher(HydraLauncher):
             self._steer(results, batch[0])
         sweep_folder.require_same_jobs(self._folder, results, _is_search(self._config))
         if self._config.dry_run:
-            _preview(planned, results)
+            self._preview(planned, results)
             raise SystemExit(0)
         sweep_folder.note_jobs(self._folder, results)
         self.results.extend(results)
@@ -99,6 +100,15 @@ class SweepLauncher(HydraLauncher):
             planned.append((launcher, results[-1]))
         return results, planned
 
+    def _preview(self, planned: Sequence[tuple[Launcher, Result]], results: Sequence[Result]) -> None:
+        for launcher, result in planned:
+            launcher.say(f"\n# === Job {result.number}: {escaped(result.settings)}")
+            preview.show(launcher)
+        if not self._searched:
+            _settle_objectives(results, have_run=False)
+        for remark in _remarks(results):
+            print(f"# {remark}")
+
     def _run(self, planned: Sequence[tuple[Launcher, Result]]) -> None:
         try:
             run_all(planned)
@@ -109,7 +119,8 @@ class SweepLauncher(HydraLauncher):
             if not self._searched:
                 _settle_objectives(self.results, have_run=True)
         if self._searched:
-            self._require_comparable(self._searched, [result for result in self.results if result.has_finished], True)
+            finished = [result for result in self.results if result.has_finished]
+            self._require_comparable(self._searched, finished, have_run=True)
             if missing := _missing_metric(self.results):
                 raise ConfigError(missing)
 
@@ -138,7 +149,7 @@ class SweepLauncher(HydraLauncher):
             self._searched = chosen
         for result in results:
             result.objective = self._searched
-        self._require_comparable(self._searched, [*self.results, *results], False)
+        self._require_comparable(self._searched, [*self.results, *results], have_run=False)
 
     def _extremes(self, overrides: Sequence[str]) -> Iterator[Config]:
         """Yield the first job's config with each swept key at its other values, which later trials may draw."""
@@ -157,7 +168,7 @@ class SweepLauncher(HydraLauncher):
 
     def _swept(self, overrides: Sequence[str], config: Config | None) -> dict[str, str]:
         fixed = {override.key_or_group for override in self._space if not override.is_sweep_override()}
-        secrets = hide(dataclasses.asdict(config))[1] if config else secrets_in(overrides)
+        secrets = secrets_of(config) if config else secrets_in(overrides)
         words = [plain(storable(override, secrets)) for override in filter_overrides(overrides)]
         return {key_of(word): word.partition("=")[2] for word in words if key_of(word) not in fixed}
 
@@ -219,16 +230,6 @@ def _settle_objectives(results: Sequence[Result], have_run: bool) -> None:
         chosen = comparison.choose(_configs(standing or alike), have_run)
         for result in alike:
             result.objective = chosen
-
-
-def _preview(planned: Sequence[tuple[Launcher, Result]], results: Sequence[Result]) -> None:
-    for launcher, result in planned:
-        launcher.say(f"\n# === Job {result.number}: {escaped(result.settings)}")
-        preview.show(launcher)
-    if not any(result.objective.reason for result in results):
-        _settle_objectives(results, have_run=False)
-    for remark in _remarks(results):
-        print(f"# {remark}")
 
 
 def _remarks(results: Sequence[Result]) -> list[str]:

@@ -226,6 +226,13 @@ def test_a_users_file_takes_the_place_of_the_built_in_one_of_its_name(tmp_path, 
     assert shown()["seed"] == 42
 
 
+def test_hw_auto_says_that_it_leaves_a_users_profile_unused(tmp_path, monkeypatch, capsys):
+    (tmp_path / "hw").mkdir()
+    (tmp_path / "hw" / "cuda1.yaml").write_text((CONF_DIR / "hw" / "cuda1.yaml").read_text())
+    printed = inline.command(monkeypatch, capsys, f"--config-dir={tmp_path}", inline.PRETEND, "dry_run=true")
+    assert "To use yours, add hw=cuda1." in printed
+
+
 def test_text_stays_text_in_a_sweep():
     words = ["-m", "hw.env.A=^docker0,lo", "hw.env.B=cost ${price}", "data.train=007,1.10,true"]
     assert arguments.parse(words).overrides == [

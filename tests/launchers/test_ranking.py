@@ -9,7 +9,7 @@ import shutil
 import pytest
 import yaml
 
-from launchers import comparison
+from launchers import comparison, sweep_folder
 from tests.support import inline, runs
 from trainers.config import objective
 from trainers.config.errors import ConfigError
@@ -46,9 +46,7 @@ def test_each_metric_has_its_direction_or_needs_a_goal(sweep, tmp_path):
         with pytest.raises(ConfigError, match=r"Add sweep\.goal"):
             objective.goal(config, name)
     for words in ([], SEARCH):
-        assert sweep(*words, "seed=1,2", "sweep.metric=eval/own").startswith(
-            "error: sweep.metric=eval/own has no known"
-        )
+        assert sweep(*words, "sweep.metric=eval/own").startswith("error: sweep.metric=eval/own has no known")
     assert not list(tmp_path.iterdir())
     sweep("seed=1,2", "sweep.metric=eval/own", "sweep.goal=minimize")
     assert ranks(tmp_path) == [("1", 0), ("2", 1)]
@@ -78,7 +76,7 @@ def test_a_search_with_nothing_to_go_by_is_refused_before_its_first_job(sweep, t
 
 def test_a_stored_study_takes_no_trial_under_another_reward(sweep):
     study = [*SEARCH, "hydra.sweeper.n_trials=1", "hydra.sweeper.storage=sqlite:///s.db", "hydra.sweeper.study_name=s"]
-    words = [*study, "reward=python", "seed=1,2"]
+    words = [*study, "reward=python", "seed=choice(1)"]
     assert "finished" in sweep(*words, "reward.function=a.py:f")
     assert "finished" in sweep(*words, "reward.function=a.py:f", "output_dir=more")
     assert "has trials with another reward.function" in sweep(*words, "reward.function=b.py:f", "output_dir=other")
@@ -96,7 +94,7 @@ def composed(*words):
         ([], {"data.eval": "train"}, "data.eval"),
         ([], {"eval.max_rows": 3}, "eval.max_rows"),
         ([], {"eval.samples": 4}, "the temperature of evaluation"),
-        ([], {"algo.kind": "ppo", "rollout.temperature": 0.5, "reward.timeout_seconds": 5, "model.path": "a/b"}, None),
+        ([], {"rollout.temperature": 0.5, "reward.timeout_seconds": 5}, None),
         ([*MIX, "data.eval=null"], {"reward.parts": {"math": {"weight": 2}}}, "reward.parts.math.weight"),
         (["algo=sft", *FILES, "data.eval=split", "data.split=9,1"], {"data.train": "c.jsonl"}, "data.train"),
         (["algo=sft", *FILES], {"data.max_length": 8}, "data.max_length"),
@@ -114,6 +112,11 @@ def test_jobs_are_ranked_only_where_the_figure_means_the_same(words, changes, ca
     assert f"differ in {cause}" in chosen.obstacle if cause else not chosen.obstacle
 
 
+def test_jobs_of_other_algorithms_rates_and_seeds_are_ranked():
+    configs = [composed(), composed("algo=ppo", "optim.lr=1e-3", "seed=1", "model=qwen3_8b")]
+    assert comparison.choose(configs, have_run=True) == comparison.Objective("eval/reward", "maximize")
+
+
 def test_losses_are_compared_across_models_that_share_a_vocabulary(model_folder, tmp_path):
     same, other = (shutil.copytree(model_folder, tmp_path / name) for name in ("same", "other"))
     tokenizer = json.loads((other / "tokenizer.json").read_text())
@@ -124,17 +127,15 @@ def test_losses_are_compared_across_models_that_share_a_vocabulary(model_folder,
     assert "their tokenizers" in comparison.choose([first, configs[1]], have_run=False).obstacle
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["jobs.json"],
-        ["ranking.csv"],
-        ["report.html"],
-        ["config.yaml", "summary.json"],
-        ["0/config.yaml", "0/summary.json"],
-    ],
-    ids=" ".join,
-)
+@pytest.mark.parametrize("names", [["ranking.csv"], ["report.html"], ["config.yaml", "summary.json"]], ids=" ".join)
+def test_a_folder_with_a_report_or_a_run_is_not_a_sweeps(names, tmp_path):
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises(ConfigError, match="Choose another output_dir"):
+        sweep_folder.require_own(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["jobs.json"], ["0/config.yaml", "0/summary.json"]], ids=" ".join)
 def test_a_sweep_refuses_to_write_over_what_is_not_its_own(names, sweep, tmp_path):
     paths = [tmp_path / "all" / name for name in names]
     for path in paths:

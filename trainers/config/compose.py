@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config import objective, site
 from trainers.config.errors import ConfigError, brief
-from trainers.config.hidden import hide
+from trainers.config.hidden import Secrets, hide
 from trainers.config.schema import Config, RewardConfig
 
 _KINDS = {"function": "python", "url": "http", "path": "model"}  # of a mix's part, by the key that it has
@@ -65,6 +65,11 @@ def unset_keys(composed: DictConfig) -> set[str]:
 def to_dict(config: Config) -> dict[str, Any]:
     """The config as plain values, without its secrets."""
     return hide(dataclasses.asdict(config))[0]
+
+
+def secrets_of(config: Config) -> Secrets:
+    """Return the values that `to_dict` hides."""
+    return hide(dataclasses.asdict(config))[1]
 
 
 def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
