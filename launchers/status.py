@@ -15,7 +15,10 @@ REPORT_SECONDS = 15
 
 def close(folder: Path, status: str) -> dict[str, Any]:
     """The run's summary. It gets `status` if its first rank has not said how it ended."""
-    if _summary(folder).get("status") in ("queued", "running"):
+    summary = _summary(folder)
+    if summary.get("status_before_queue") == "finished":  # The job never began, so the run is as it was.
+        write(folder, "finished")
+    elif summary.get("status") in ("queued", "running"):
         write(folder, status)
     _draw_missing_report(folder)
     return _summary(folder)
@@ -30,6 +33,9 @@ def close_from_outside(folder: Path, status: str) -> None:
 def write(folder: Path, status: str) -> None:
     """If an earlier start has left a summary."""
     if summary := _summary(folder):
+        before = summary.pop("status_before_queue", summary["status"])
+        if status == "queued":
+            summary["status_before_queue"] = before
         with contextlib.suppress(OSError):
             run_files.write_whole(folder / "summary.json", json.dumps(summary | {"status": status}, indent=2) + "\n")
 

@@ -168,9 +168,11 @@ class Roster:
         self.store.add("stop", 1)
         self.store.set(f"regrouped/{self.rank}", str(step))
         keys = [f"regrouped/{rank}" for rank in range(self.size)]
-        deadline = time.monotonic() + min(REGROUP_SECONDS, self.timeout / 2)
+        beats, since = None, time.monotonic()
         while not self.store.check(keys):
-            if time.monotonic() > deadline:
+            if (latest := self.beats()) != beats:  # A rank that is still at work will come.
+                beats, since = latest, time.monotonic()
+            elif time.monotonic() - since > min(REGROUP_SECONDS, self.timeout / 2):
                 return False
             self.touch()
             time.sleep(0.02)
