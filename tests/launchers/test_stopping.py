@@ -116,6 +116,14 @@ def test_a_killed_run_gets_its_report(sft, tmp_path):
     assert "failed" in report.read_text() and "<svg" in report.read_text()
 
 
+@pytest.mark.parametrize(("before", "after"), [("finished", "finished"), ("interrupted", "failed")])
+def test_a_queued_job_that_never_begins_leaves_a_finished_run_finished(before, after, tmp_path):
+    (tmp_path / "summary.json").write_text(json.dumps({"status": before}))
+    for _ in range(2):
+        status.write(tmp_path, "queued")
+    assert status.close(tmp_path, "failed") == {"status": after}
+
+
 @pytest.mark.launch
 @pytest.mark.parametrize("launcher", ["local", "slurm"])
 def test_a_file_that_cannot_be_written_is_named_with_the_cause(launcher, sft, tmp_path):
