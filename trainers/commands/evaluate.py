@@ -14,6 +14,7 @@ from trainers.commands.build import build_engine, open_algorithm
 from trainers.config import changes, checkpoint_record, identity, inputs, run_folder
 from trainers.config.checkpoint_record import Damaged, Record
 from trainers.config.errors import ConfigError
+from trainers.config.hidden import is_marked, unknown_secret
 from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config
 from trainers.devices import Device
@@ -93,6 +94,8 @@ def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[st
     adopted = []
     for key, value in trained_with.items():
         if changes.is_among(key, keys) and now.get(key) == defaults.get(key) != value:
+            if is_marked(value):
+                raise unknown_secret(key)
             *blocks, name = key.split(".")[1:]
             node = functools.reduce(lambda outer, block: outer.setdefault(block, {}), blocks, vars(config.data))
             node[name] = value
