@@ -70,8 +70,9 @@ def settings(config: Config, precision: str, stored: str, width: int, parameters
     passed = _without_auto({key: given[key] for key in _PASSED if key in given})
     own = passed.get(ZERO, {})
     zero |= own
-    for part in sorted(offloaded(config)) if config.engine.offload else ():
-        zero[part] = {"device": "cpu", "pin_memory": not is_cpu} | (own.get(part) or {})
+    if config.engine.offload:
+        for part in sorted(offloaded(config)):
+            zero[part] = {"device": "cpu", "pin_memory": not is_cpu} | (own.get(part) or {})
     return {
         "communication_data_type": "fp32",
         **passed,

@@ -67,7 +67,7 @@ class Hub:
         commit, revision = self.commits.get(name), self._revisions.get(name)
         key = ["model", name, patterns, revision] if revision else ["model", name, patterns]
         download = functools.partial(_download, label, name, commit or revision, patterns, files)
-        folder = self._cache.fetch(key, download)
+        folder = self._cache.fetch(key, download)  # A snapshot's folder is named after its commit.
         if commit and folder.name != commit:  # `prepare` has pinned another.
             return download()
         return folder

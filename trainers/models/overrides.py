@@ -41,7 +41,8 @@ def new_config(settings: ModelConfig, tokenizer: Any) -> Any:
     """Return the config of a model from scratch."""
     values = {
         "vocab_size": len(tokenizer),
-        **{f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("bos", "eos")},
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
     }
     values |= settings.shape | settings.config
     try:

@@ -43,7 +43,8 @@ _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nor
 
 def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFiles], is_resumed: bool) -> Adapter:
     """Its layers and ranks come from the tensors, which every form has."""
-    label, path, files = f"model.lora.init={settings.init}", Path(str(settings.init)).expanduser(), None
+    label = f"model.lora.init={settings.init}"
+    path, files = Path(str(settings.init)).expanduser(), None
     if path.suffix != ".safetensors":
         files = open_files("model.lora.init", str(settings.init))
         path = files.fetch([WEIGHTS_FILE]) / WEIGHTS_FILE
@@ -64,7 +65,8 @@ def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFil
         raise ConfigError(f"Cannot read {label} ({brief(error)}). Give a PEFT folder or a safetensors file.") from None
 
     _check_options(options, label)
-    rows, whole = _take_rows(tensors, options, label), _take_tables(tensors, options)
+    rows = _take_rows(tensors, options, label)
+    whole = _take_tables(tensors, options)
     weights = _lora_weights(tensors, label)
     ranks = {layer: len(tensor) for (layer, side), tensor in weights.items() if side == "lora_A"}
     if not ranks or len(weights) != 2 * len(ranks) or any((layer, "lora_B") not in weights for layer in ranks):
@@ -75,8 +77,17 @@ def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFil
     if "lora_alpha" not in options and settings.alpha is None and not is_resumed:
         raise ConfigError(f"{label} does not record its alpha. Set model.lora.alpha to what it was trained with.")
     pattern = {layer: other for layer, other in ranks.items() if other != rank}
-    found = {"r": rank, "rank_pattern": pattern, **_scale(settings, options, rank, label)}
-    return Adapter(list(ranks), found, weights, whole, rows, label, files, base, options.get("lora_dropout") or 0.0)
+    return Adapter(
+        layers=list(ranks),
+        settings={"r": rank, "rank_pattern": pattern, **_scale(settings, options, rank, label)},
+        weights=weights,
+        tables=whole,
+        rows=rows,
+        label=label,
+        files=files,
+        base=base,
+        dropout=options.get("lora_dropout") or 0.0,
+    )
 
 
 def write_adapter(stock: Any, weights: Mapping[str, Tensor], folder: Path, base: Base) -> None:

@@ -58,7 +58,8 @@ class ModelSource:
         trained_on = self.start.base if self.start else Base()
         self.files = self._open_model(trained_on) if settings.path else None  # with none, from scratch
         self._overrides = overrides.merge(trained_on.overrides, settings.config)
-        own_config = self.files and self.files.config(self._overrides)
+        # The config comes before the tokenizer, since its message says more about a wrong folder.
+        own_config = self.files.config(self._overrides) if self.files else None
         self.tokenizer = self._open_tokenizer()
         self.config = self._stored_config = own_config or overrides.new_config(settings, self.tokenizer)
         self.vocabulary: int = self.config.get_text_config().vocab_size
@@ -68,6 +69,7 @@ class ModelSource:
             self.config = self.files.config(self.overrides)
         self.context_length = context_length(self.config)
         self._closing_ids: set[int] = set()
+        # Release 0.1.0 trained vision towers too, and its checkpoints have no record.
         self._trains_towers = resumed is not None and resumed.get("trains_towers", True)
         self._base: Any = None
 
