@@ -25,7 +25,7 @@ def test_a_run_shows_its_plan_progress_and_result_and_resumes(small, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     (folder,) = (tmp_path / "outputs").iterdir()
     shown = ["2 x CPU", "3 prompts x 4 responses", "NPROC=2", "Before training", "step 3/3", "After training"]
-    for text in [*shown, "Held-out accuracy:", str(folder / "final")]:
+    for text in [*shown, "Held-out reward:", str(folder / "final")]:
         assert result.stdout.count(text) == 1, text
     assert (folder / "logs" / "rank-1.log").exists()
 

@@ -88,6 +88,7 @@ ELSEWHERE = {
     "algorithms/test_pretrain": "hw.peak_tflops",
     "algorithms/test_supervised": "model.trust_remote_code",
     "config/test_keys": "hw.backend hw.masks hw.ports train.tf32 sweep.metric sweep.goal sweep.max_jobs",
+    "data/test_reading": "data.drop_thinking",
     "engines/test_ddp": "train.max_skipped",
     "engines/test_engines": "engine.offload engine.deepspeed_json engine.tp engine.pp engine.sp",
     "launchers/test_local": "dry_run",
@@ -218,7 +219,7 @@ def observe(words_for, tmp_path_factory):
             seen[kind] += 1
 
         def init(dir, id, config, settings, **options):
-            seen["wandb"] = options | {"name": options["name"].replace(folder.name, "")}
+            seen["wandb"] = seen["wandb"] or options | {"name": options["name"].replace(folder.name, "")}
             raise OSError("no service")
 
         with pytest.MonkeyPatch.context() as patch:
