@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from trainers.config import arguments, hidden, run_files, run_folder, site
 from trainers.config.adapter_base import follow_adapter
 from trainers.config.checks import check
-from trainers.config.compose import from_dict, new_folder, to_config, to_dict, unset_keys
+from trainers.config.compose import from_dict, new_folder, secrets_of, to_config, to_dict, unset_keys
 from trainers.config.errors import ConfigError
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
@@ -51,7 +51,7 @@ class Job:
 
     def environment(self) -> dict[str, str]:
         """The command's own, with the config's secrets. They travel this way alone, and so reach no file."""
-        return os.environ | {hidden.VARIABLE: json.dumps(hidden.hide(dataclasses.asdict(self.config))[1])}
+        return os.environ | {hidden.VARIABLE: json.dumps(secrets_of(self.config))}
 
     def is_typed(self, variable: str) -> bool:
         return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
@@ -98,7 +98,7 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
             f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
         ),
     }
-    secrets = hidden.hide(dataclasses.asdict(config))[1]
+    secrets = secrets_of(config)
     words = [storable(override, secrets) for override in overrides]
     flags = ["=".join(pair) for pair in arguments.config_flags(sys.argv)]
     notes = {label: hidden.scrub(text, secrets) for label, text in notes.items() if text}
