@@ -23,7 +23,7 @@ class SmallPartitions(zero.ZeroEngine):
     limit = 10_000
 
     def hold(self, model, is_trained):
-        with mock.patch.object(zero, "MAX_8BIT_ELEMENTS", self.limit):
+        with mock.patch.object(zero.Zero, "max_8bit_elements", return_value=self.limit):
             holder = super().hold(model, is_trained)
         sizes = [master.numel() for master in holder.masters]
         (self.config.folder / f"partitions-{self.peers.rank}.json").write_text(json.dumps(sizes))

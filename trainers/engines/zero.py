@@ -7,6 +7,7 @@ step with the norm known, and the gradient is scaled there, as under every engin
 import contextlib
 import functools
 import logging
+import math
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -68,9 +69,14 @@ class Zero(Sharded):
     def arrange_groups(self) -> None:
         """Change the optimizer's parameter groups, before DeepSpeed flattens them."""
 
+    def max_8bit_elements(self) -> float:
+        """Only an accelerator's kernel has a limit. Stored moments that were stepped on the host may be beyond it."""
+        is_on_host = self.place.type == "cpu" or "offload_optimizer" in deepspeed_json.offloaded(self.config)
+        return math.inf if is_on_host else MAX_8BIT_ELEMENTS
+
     def begin(self, tables: Sequence[Tensor]) -> None:
         largest = max(master.numel() for master in self.masters)
-        if optimizers.is_8bit(self.optimizer) and largest > MAX_8BIT_ELEMENTS:
+        if optimizers.is_8bit(self.optimizer) and largest > self.max_8bit_elements():
             raise ConfigError(
                 f"optim=adamw_8bit cannot step a partition of {largest:,} elements. Use more devices, optim=adamw, "
                 "or a lower sub_group_size if engine.deepspeed_json sets one."
@@ -142,7 +148,7 @@ class WholeWeights(Zero):
     def arrange_groups(self) -> None:
         """Each group becomes one flat partition on each rank, so a large one is split for bitsandbytes."""
         if optimizers.is_8bit(self.optimizer):
-            limit = MAX_8BIT_ELEMENTS * self.peers.size
+            limit = self.max_8bit_elements() * self.peers.size
             self.optimizer.param_groups = _split_groups(self.optimizer.param_groups, limit)
         self._group_of: dict[Tensor, int] = {}
         for index, group in enumerate(self.optimizer.param_groups):
@@ -243,7 +249,7 @@ class ShardedWeights(Zero):
                 yield from ((name, parameter.data.to(self.place, copy=True)) for name, parameter in bucket.items())
 
 
-def _split_groups(groups: Sequence[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+def _split_groups(groups: Sequence[dict[str, Any]], limit: float) -> list[dict[str, Any]]:
     """Return groups with the same settings and order, and up to `limit` elements. A larger parameter goes alone."""
     parts: list[dict[str, Any]] = []
     for group in groups:
