@@ -79,7 +79,7 @@ class Replay:
                 pg_losses.append(self.descend(1, torch.where(advantage < 0, loss.minimum(-3 * advantage), loss).mean()))
         return {
             "critic/vf_loss": fmean(vf_losses),
-            "loss": fmean(pg_losses) if pg_losses else None,
+            **({"loss": fmean(pg_losses)} if pg_losses else {}),
             "critic/explained_variance": 1 - (everything.var() / (everything + joined("value")).var()).item(),
             "actor/reward_kl": fmean(s["kl"].mean().item() for s in samples),
         }
@@ -112,7 +112,8 @@ def test_a_run_equals_the_formulas(overrides, settings, small, model_folder, rew
     for row, samples in zip(runs.metrics(tmp_path), runs.rollouts(tmp_path), strict=True):
         assert "advantage" not in samples[0]
         expected = replay.step(row["step"], samples)
-        assert {name: row.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+        assert ("loss" in row) == ("loss" in expected)
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
     assert "clip" not in settings or row["critic/vf_clipfrac"] > 0
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     torch.testing.assert_close(trained.state_dict(), replay.actor.state_dict(), atol=1e-4, rtol=0)
@@ -122,7 +123,8 @@ def test_a_run_equals_the_formulas(overrides, settings, small, model_folder, rew
 
 @pytest.mark.parametrize("overrides", [[], ["model.lora.rank=8", "train.precision=bf16"]], ids=str)
 def test_the_reward_rises(overrides, small, tmp_path):
-    runs.here(tmp_path, *small, *PPO, *overrides, "train.steps=25", "train.batch_size=16", "rollout.samples=1")
+    sizes = ["train.steps=25", "train.batch_size=16", "rollout.samples=1"]
+    runs.here(tmp_path, *small, *PPO, *overrides, *sizes, "algo.max_cut_steps=0")  # Endless digits score best.
     rewards = [row["reward/mean"] for row in runs.metrics(tmp_path)]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.25
 

@@ -122,6 +122,7 @@ def test_a_fault_is_named(words, message, cluster, small, tmp_path):
 def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_path):
     words = ["-m", *small, *TWO_NODES, "slurm.directives.hold=true", "seed=1,2,3", "output_dir=all"]
     earlier = runs.here(tmp_path / "all/0", *small, "seed=1", "train.steps=1")
+    (tmp_path / "all/jobs.json").write_text('{"0": "seed=1"}')
     with cluster.start(*words, cwd=tmp_path, env={"SCANCEL_PARTITION": "another"}) as process:
         try:
             submitted = (line for line in process.stdout if "Submitted" in line)
@@ -134,7 +135,7 @@ def test_a_sweep_is_queued_at_once_and_ctrl_c_cancels_it(cluster, small, tmp_pat
         finally:
             process.kill()
     wait_for_an_empty_queue(cluster)
-    assert runs.summary(earlier)["status"] == "interrupted"
+    assert runs.summary(earlier)["status"] == "finished"  # Its job never began.
 
 
 @on_cluster
