@@ -2,7 +2,9 @@
 BIN := .venv/bin
 READY := .venv/.installed
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-QUICK := tests/algorithms tests/data tests/engines/test_ddp.py tests/models/test_fast_path.py tests/test_design.py
+QUICK := $(addprefix tests/algorithms/test_,losses.py policy_gradient.py supervised.py) \
+	$(addprefix tests/data/test_,demonstrations.py files.py reading.py rows.py) \
+	tests/engines/test_ddp.py tests/models/test_fast_path.py tests/test_design.py
 
 .PHONY: train test quick lint docs bench bundle
 
