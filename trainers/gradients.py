@@ -33,13 +33,16 @@ class GradientWatch:
         """Raise Diverged if the weights of any role are ruined. It changes nothing."""
         for role, (update, earlier_loss) in self._good_updates.items():
             # One sample on each rank is nearly always enough to show a gradient.
-            result = self._engine.trial(dataclasses.replace(update, samples=update.samples[:1]))
-            if result is None or 0 < result["grad_norm"] < math.inf:
-                continue
-            result = self._engine.trial(update)
-            if result is None or 0 < result["grad_norm"] < math.inf:
+            few = dataclasses.replace(update, samples=update.samples[:1])
+            result = self._failed_trial(few) and self._failed_trial(update)
+            if not result:
                 continue
             if result["grad_norm"] != 0:
                 raise Diverged(f"The {role}'s gradient is no longer finite on a batch that was good. Lower optim.lr.")
             if not self._is_learned(result["loss"], earlier_loss):
                 raise Diverged(f"The {role} has lost its gradient on a batch that had one. Lower optim.lr.")
+
+    def _failed_trial(self, update: Update) -> dict[str, float] | None:
+        """Return the trial's result if its gradient is zero or not finite, and None otherwise."""
+        result = self._engine.trial(update)
+        return None if result is None or 0 < result["grad_norm"] < math.inf else result
