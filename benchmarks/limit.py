@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from trainers.config.shape import Shape
 from trainers.data.tree import Tree, common_length
+from trainers.planning.shape import Shape
 
 
 class Flops(NamedTuple):

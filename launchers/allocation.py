@@ -10,15 +10,18 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import controller, folder, grace, sbatch, shell, status
+from launchers import sbatch, shell
+from launchers import slurm_controller as controller
 from launchers.base import Summary, interrupted
-from launchers.crew import Crew, Interrupted
+from launchers.control import grace
+from launchers.control.link import Route
+from launchers.control.supervisor import Crew, Interrupted
 from launchers.job import Job
-from launchers.link import Route
-from trainers.config import run_files
+from launchers.node import folder, status
 from trainers.config.errors import RunError
-from trainers.config.handoff import Failure
-from trainers.config.signals import interrupt_once_on
+from trainers.run import run_files
+from trainers.run.handoff import Failure
+from trainers.run.signals import interrupt_once_on
 
 NODE_INDEX = '"$SLURM_PROCID"'
 

@@ -3,15 +3,15 @@
 import copy
 import shutil
 
-from launchers import folder, hardware
 from launchers.base import Launcher, Summary
 from launchers.job import Job
 from launchers.local import Local
-from trainers.config import identity
-from trainers.config.layout import check_mesh
+from launchers.node import folder, hardware
 from trainers.config.schema import HardwareConfig
-from trainers.config.shape import find_shape
 from trainers.config.targets import load_target
+from trainers.planning.layout import check_mesh
+from trainers.planning.shape import find_shape
+from trainers.run import identity
 
 READING = ("prepare", "tokenize", "preview")  # commands that run where they are typed, whatever will run the training
 

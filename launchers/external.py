@@ -4,9 +4,9 @@ import os
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.crew import Crew
+from launchers.control.link import Route
+from launchers.control.supervisor import Crew
 from launchers.job import Job
-from launchers.link import Route
 from trainers.config.errors import ConfigError
 
 NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -11,14 +11,17 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from trainers.config import arguments, hidden, run_files, run_folder, site
-from trainers.config.adapter_base import follow_adapter
+from trainers.config import hidden
 from trainers.config.checks import check
-from trainers.config.compose import from_dict, new_folder, secrets_of, to_config, to_dict, unset_keys
 from trainers.config.errors import ConfigError
+from trainers.config.loading import arguments, site
+from trainers.config.loading.compose import from_dict, new_folder, secrets_of, to_config, to_dict, unset_keys
+from trainers.config.loading.words import storable
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
-from trainers.config.words import storable
+from trainers.planning.layout import check_pairings
+from trainers.run import run_files, run_folder
+from trainers.run.adapter_base import follow_adapter
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
     if config.model.lora.init and "model.path" in unset and "model" not in given:
         follow_adapter(config)
     check(config)
+    check_pairings(config)
     config.engine.adjustable = [key for key in config.engine.adjustable if key in unset]
     config.output_dir = str(_folder(config, folder).expanduser().absolute())
     if config.data.source == "megatron" and not config.data.split and "data.split" not in given:

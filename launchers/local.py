@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary, Turn
-from launchers.crew import Crew
-from launchers.link import Route
-from launchers.places import Places
+from launchers.control.link import Route
+from launchers.control.supervisor import Crew
+from launchers.sweep.places import Places
 
 
 class Local(Launcher):

@@ -2,12 +2,14 @@
 
 import os
 
-from launchers import environment, shell, torchrun
+from launchers import shell
 from launchers.base import Launcher
 from launchers.job import Job
-from trainers.config import fit, run_files
-from trainers.config.compose import secrets_of
+from launchers.node import environment, torchrun
 from trainers.config.hidden import hide, scrub
+from trainers.config.loading.compose import secrets_of
+from trainers.planning import fit
+from trainers.run import run_files
 
 
 def show(launcher: Launcher) -> None:

@@ -3,11 +3,13 @@
 import math
 import re
 
-from launchers import grace, shell
+from launchers import shell
+from launchers.control import grace
 from launchers.job import Job
-from trainers.config import hidden, run_files
-from trainers.config.compose import secrets_of
+from trainers.config import hidden
 from trainers.config.errors import ConfigError
+from trainers.config.loading.compose import secrets_of
+from trainers.run import run_files
 
 CPUS_PER_DEVICE = 4
 REQUEUE_SECONDS = 30

@@ -36,7 +36,7 @@ def exports(env: Mapping[str, str], prepended: Iterable[str] = ()) -> list[str]:
 
 def node_script(job: Job, index: str, before: Sequence[str] = ()) -> str:
     """For BASH, on each node. `index` is shell code. The braces have all of it read before any is run."""
-    return "\n".join(["{", *before, *boot(job, f"-m launchers.node {index}"), "}", ""])
+    return "\n".join(["{", *before, *boot(job, f"-m launchers.node.agent {index}"), "}", ""])
 
 
 def boot(job: Job, arguments: str, only_from: Path | None = None) -> list[str]:

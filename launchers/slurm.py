@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launchers import allocation, controller, folder, preview, sbatch, shell, status
+from launchers import allocation, preview, sbatch, shell
+from launchers import slurm_controller as controller
 from launchers.base import Launcher, Summary, Turn, interrupted
 from launchers.job import Job
-from trainers.config import run_files, run_folder
-from trainers.config.disk import write_failure
+from launchers.node import folder, status
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.handoff import Failure
+from trainers.run import run_files, run_folder
+from trainers.run.disk import write_failure
+from trainers.run.handoff import Failure
 
 LONGEST_PAUSE = 30  # seconds between questions to the controller; the job's own files are read more often
 NFS_SECONDS = 65  # for which a client may show a folder as it was

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.crew import Crew
-from launchers.environment import ADDRESS_VARIABLES, PATH_LISTS
+from launchers.control.link import Route
+from launchers.control.supervisor import Crew
 from launchers.job import Job
-from launchers.link import Route
+from launchers.node.environment import ADDRESS_VARIABLES, PATH_LISTS
 from trainers.config.errors import ConfigError
 
 _HOST = re.compile(r"(?P<target>(?:\w[\w.@-]*@)?\w[\w.-]*)(?::(?P<port>\d{1,5}))?", re.ASCII)

@@ -6,7 +6,7 @@ import torch
 
 from tests.support import runs, tiny
 from trainers import kernels
-from trainers.config.arguments import VARIABLES
+from trainers.config.loading.arguments import VARIABLES
 
 
 def pytest_configure():

@@ -17,13 +17,13 @@ from trainers.acceptance import command, part, shapes, training
 from trainers.acceptance.outcome import FAILED, PASSED, SKIPPED, Machine, Outcome, log_file, outcome_file
 from trainers.acceptance.runner import Part, run_parts
 from trainers.commands import doctor
-from trainers.config import arguments
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.shape import Shape
-from trainers.config.usage import usage
+from trainers.config.loading import arguments
+from trainers.config.loading.usage import usage
 from trainers.kernels import audit, choice
 from trainers.kernels.native import Unsupported
 from trainers.kernels.portable import Portable
+from trainers.planning.shape import Shape
 
 
 @pytest.mark.parametrize("words", [["doctor", "--acceptance", "hw=cpu"], ["--acceptance", "doctor", "hw=cpu"]])

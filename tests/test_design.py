@@ -5,15 +5,15 @@ import ast
 import pytest
 
 from tests.support import runs
-from trainers.config.usage import groups
+from trainers.config.loading.usage import groups
 
 PACKAGE = runs.ROOT / "trainers"
 
 
 def nodes_outside(*folders):
-    """config/ checks and estimates every option, before torch is imported."""
+    """config/, planning/ and run/ check and estimate every option, before torch is imported."""
     for path in PACKAGE.rglob("*.py"):
-        if path.relative_to(PACKAGE).parts[0] not in ("config", *folders):
+        if path.relative_to(PACKAGE).parts[0] not in ("config", "planning", "run", *folders):
             yield from (
                 (f"{path}:{node.lineno}", node)
                 for node in ast.walk(ast.parse(path.read_text()))
@@ -21,7 +21,7 @@ def nodes_outside(*folders):
             )
 
 
-@pytest.mark.parametrize(("words", "folders"), [("cuda npu hip", "devices"), ("distributed", "ranks engines")])
+@pytest.mark.parametrize(("words", "folders"), [("cuda npu hip", "devices"), ("distributed", "distributed engines")])
 def test_vendors_and_collectives_stay_in_their_folders(words, folders):
     for place, node in nodes_outside(*folders.split()):
         names = [getattr(node, field, None) for field in ("attr", "module", "name", "value")]

@@ -11,13 +11,13 @@ from tests.support import meta, runs, tiny
 from trainers import devices
 from trainers.algorithms.context import Context
 from trainers.commands.build import build_engine, open_algorithm
+from trainers.distributed.peers import Peers
 from trainers.engines.replica import Replica
 from trainers.kernels import choice
 from trainers.loop import Loop
 from trainers.models import attention, fused
 from trainers.models.causal_lm import PackedLM
 from trainers.models.source import ModelSource
-from trainers.ranks.peers import Peers
 from trainers.rollout.builtin import BuiltinSampler
 
 pytest.importorskip("triton")

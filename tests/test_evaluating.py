@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import runs
-from trainers.algorithms.statistics import pass_at
+from trainers.algorithms.rl.statistics import pass_at
 from trainers.commands import evaluate, preview
 from trainers.config.errors import ConfigError
 

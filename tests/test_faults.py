@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from tests.support import cluster, faults, runs
-from trainers.algorithms.clipped import ClippedPolicy
 from trainers.algorithms.next_token import NextToken
+from trainers.algorithms.rl.clipped import ClippedPolicy
 from trainers.commands import train
 from trainers.config.errors import RunError
-from trainers.config.run_files import saved_steps
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
+from trainers.run.run_files import saved_steps
 
 launch = pytest.mark.launch
 

@@ -13,7 +13,7 @@ from trainers.algorithms import supervised
 from trainers.algorithms.next_token import NextToken
 from trainers.checkpoint.files import TensorReader
 from trainers.config.errors import CannotLearn, ConfigError, Diverged
-from trainers.config.run_files import saved_steps
+from trainers.run.run_files import saved_steps
 
 CUSTOM = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Points')}"]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.models.test_fast_path import gradients, make_samples
-from tests.rollout.test_sampler import STOPS, requests
+from tests.rollout.decoding.test_sampler import STOPS, requests
 from tests.support import runs, tiny
 from trainers import kernels
 from trainers.config.schema import Config, TrainConfig

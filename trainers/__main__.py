@@ -4,7 +4,7 @@ import signal
 import sys
 
 from trainers.config.errors import RunError
-from trainers.config.usage import usage
+from trainers.config.loading.usage import usage
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
         return
     if sys.platform != "linux":
         sys.exit("error: hydra-trainers needs Linux. On Windows use WSL, and on a Mac a Linux container.")
-    from trainers.config.signals import interrupt_once_on  # other systems lack its signals
+    from trainers.run.signals import interrupt_once_on  # other systems lack its signals
 
     interrupt_once_on(signal.SIGTERM)
     try:

@@ -14,18 +14,20 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.trainers_launcher import TrainersLauncher
-from launchers import preview, sweep
+from launchers import preview
 from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
-from launchers.hardware import PROFILES
 from launchers.job import make_job
+from launchers.node.hardware import PROFILES
+from launchers.sweep import hydra_launcher as sweep
 from trainers.acceptance import command as acceptance
-from trainers.config import arguments, compose, hidden, printout, user_files
+from trainers.config import hidden
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.explain import explain
+from trainers.config.loading import arguments, compose, printout, user_files
+from trainers.config.loading.explain import explain
+from trainers.config.loading.usage import CONF_DIR
+from trainers.config.loading.words import escaped_lines, secrets_in
 from trainers.config.relevance import refuse_idle
-from trainers.config.usage import CONF_DIR
-from trainers.config.words import escaped_lines, secrets_in
 from trainers.reporting.report import write_sweep
 
 

@@ -11,14 +11,14 @@ from typing import NoReturn
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.checkpoint.export import Export
-from trainers.checkpoint.store import Checkpoints, RunState
+from trainers.checkpoint.manager import Checkpoints, RunState
 from trainers.config.errors import CannotLearn, Diverged, brief
-from trainers.config.run_files import checkpoint_dir
+from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine, Update
-from trainers.engines.schedule import learning_rate
 from trainers.gradients import GradientWatch
-from trainers.ranks.peers import Stop
+from trainers.optim.schedule import learning_rate
 from trainers.reporting.base import Metrics, Sink
+from trainers.run.run_files import checkpoint_dir
 
 log = logging.getLogger(__name__)
 

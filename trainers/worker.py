@@ -14,10 +14,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn, TextIO, cast
 
-from trainers.config import hidden, run_files, signals
-from trainers.config.disk import write_failure
+from trainers.config import hidden
 from trainers.config.errors import Crash, RunError, brief
-from trainers.config.handoff import Failure, Mailbox
+from trainers.run import run_files, signals
+from trainers.run.disk import write_failure
+from trainers.run.handoff import Failure, Mailbox
 
 _UNWATCHED = ("doctor", "tokenize")  # they show no progress as they go
 _BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error|^PeerFailed", re.IGNORECASE)
@@ -53,10 +54,10 @@ class Worker:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
         gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
         from trainers.devices import claim_device
-        from trainers.ranks.likeness import check_alike
-        from trainers.ranks.peers import Peers
-        from trainers.ranks.roster import Roster
-        from trainers.ranks.watchdog import show_progress, watch
+        from trainers.distributed.consistency import check_alike
+        from trainers.distributed.coordinator import Roster
+        from trainers.distributed.peers import Peers
+        from trainers.distributed.watchdog import show_progress, watch
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

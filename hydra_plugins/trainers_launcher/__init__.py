@@ -1,6 +1,6 @@
 """Hydra accepts a launcher only from this namespace."""
 
-from launchers.sweep import SweepLauncher
+from launchers.sweep.hydra_launcher import SweepLauncher
 
 
 class TrainersLauncher(SweepLauncher):

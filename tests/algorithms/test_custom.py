@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import modules, runs
 from trainers.config.errors import CannotLearn, ConfigError
-from trainers.models.state_dict import StoredState, without_values
+from trainers.models.hf.state_dict import StoredState, without_values
 from trainers.models.user_module import UserModule
 
 POINTS = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Points')}"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainers.algorithms.advantages import adapt_kl_coef, gae, group_advantages, is_informative, overlong_penalty
 from trainers.algorithms.losses import kl_estimate, policy_loss, sequence_mean, token_weights, value_loss
+from trainers.algorithms.rl.advantages import adapt_kl_coef, gae, group_advantages, is_informative, overlong_penalty
 
 
 @pytest.mark.parametrize(

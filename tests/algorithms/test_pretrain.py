@@ -13,8 +13,8 @@ from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
 from trainers.data.corpus import Blend, Windows
 from trainers.data.indexed import Indexed
-from trainers.models.files import sentencepiece_tokenizer
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
+from trainers.models.hf.files import sentencepiece_tokenizer
 
 # A folder with a real data set that Megatron's own tools made, in megatron/ag_news_prompt_inputs_document.
 REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))

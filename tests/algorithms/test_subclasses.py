@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import modules, runs
-from trainers.config.run_files import saved_steps
+from trainers.run.run_files import saved_steps
 
 MINE = """
 from pathlib import Path

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
 from trainers.checkpoint import files
-from trainers.config import checkpoint_record
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.run_files import saved_steps
+from trainers.run import checkpoint_record
+from trainers.run.run_files import saved_steps
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from launchers.folder import note_command
 from launchers.job import Job, make_job
+from launchers.node.folder import note_command
 from tests.support import inline, runs
-from trainers.config import arguments
-from trainers.config.compose import from_dict, new_folder, to_dict
 from trainers.config.errors import ConfigError
+from trainers.config.loading import arguments
+from trainers.config.loading.compose import from_dict, new_folder, to_dict
+from trainers.config.loading.usage import CONF_DIR, groups
 from trainers.config.relevance import refuse_idle
-from trainers.config.usage import CONF_DIR, groups
 
 CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
 NEEDS = {

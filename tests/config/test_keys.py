@@ -9,14 +9,15 @@ import pytest
 import torch
 import wandb
 
-from launchers import environment, preview
+from launchers import preview
 from launchers.dispatch import open_launcher
-from launchers.places import Places
+from launchers.node import environment
+from launchers.sweep.places import Places
 from tests.support import modules, runs, tiny
 from trainers.config import objective
 from trainers.config.errors import ConfigError, RunError
 from trainers.devices.cpu import Cpu
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 
 # Each table maps a base, named in `bases`, to the settings that are tried on it one at a time.
 RESULT = {

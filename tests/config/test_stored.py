@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support import runs
-from trainers.config import identity
-from trainers.config.compose import from_dict, to_dict
 from trainers.config.errors import ConfigError
+from trainers.config.loading.compose import from_dict, to_dict
 from trainers.config.schema import CheckpointConfig, LoraConfig, TensorBoardConfig
+from trainers.run import identity
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from trainers.data.corpus import open_corpus
 from trainers.data.demonstrations import Demonstrator
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompter
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from trainers.data.indexed import write_indexed
 from trainers.data.mixture import Mixture
 from trainers.data.prompts import Prompter
 from trainers.data.turns import Turns
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 
 # Each row is known by its number.
 A, B, TEST, OTHER = (list(range(start, start + 10)) for start in (100, 200, 300, 400))

@@ -19,7 +19,7 @@ from trainers.data.cache import Cache
 from trainers.data.corpus import open_corpus
 from trainers.data.indexed import Indexed
 from trainers.data.readers import plain
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 
 TEXTS = [f"{number}+{number}? ab" for number in range(40)]
 TRAINING = ["train.steps=1", "train.batch_size=2", "data.max_length=8", "logger=[]"]

@@ -7,12 +7,12 @@ from trainers.checkpoint.files import TensorReader
 from trainers.config.errors import RunError
 from trainers.config.schema import OptimConfig
 from trainers.data.sample import Sample
-from trainers.engines import optimizers
+from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
-from trainers.engines.schedule import learning_rate
 from trainers.models.paths import choose_path
-from trainers.ranks.peers import Peers
+from trainers.optim import optimizers
+from trainers.optim.schedule import learning_rate
 
 SAMPLES = [Sample(np.arange(5, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
 OTHER = [Sample(np.arange(6, 9), np.arange(9, 12), np.ones(3, dtype=bool))]

@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launchers import shell, torchrun, wire
+from launchers import shell
+from launchers.node import torchrun
+from launchers.protocol import wire
 from tests.launchers.conftest import ODD
 from tests.support import runs
-from trainers.config.handoff import Mailbox
+from trainers.run.handoff import Mailbox
 
 
 @pytest.mark.launch
@@ -96,7 +98,7 @@ def test_a_dry_run_needs_nothing_and_starts_nothing(tmp_path):
     result = runs.command(*words, "hw.env.HF_TOKEN=hf_secret", "dry_run=true", cwd=tmp_path, env={"PATH": "/absent"})
     assert (result.returncode, result.stderr) == (0, "") and not list(tmp_path.glob("outputs/*"))
     assert result.stdout.count("export TASK_QUEUE_ENABLE=2") == 4 and "hf_secret" not in result.stdout
-    assert result.stdout.count("-m trainers.ranks.torchrun") == 3 and "--nproc-per-node=16" in result.stdout
+    assert result.stdout.count("-m trainers.distributed.torchrun") == 3 and "--nproc-per-node=16" in result.stdout
     assert "#SBATCH --gres=npu:16" in result.stdout and "-- b bash -s" in result.stdout
 
 

@@ -12,7 +12,8 @@ from unittest import mock
 
 import pytest
 
-from launchers import allocation, folder, sbatch, status
+from launchers import allocation, sbatch
+from launchers.node import folder, status
 from tests.support import faults, runs
 from trainers.config.errors import ConfigError
 

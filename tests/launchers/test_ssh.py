@@ -10,7 +10,7 @@ import pytest
 from launchers import ssh
 from tests.support import faults, runs
 from trainers.config.errors import ConfigError
-from trainers.config.run_files import saved_steps
+from trainers.run.run_files import saved_steps
 
 on_cluster = pytest.mark.launch
 

@@ -11,12 +11,15 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from launchers import allocation, controller, grace, status, torchrun
+from launchers import allocation
+from launchers import slurm_controller as controller
+from launchers.control import grace
+from launchers.node import status, torchrun
 from tests.support import faults, runs
-from trainers.config.disk import write_failure
-from trainers.config.handoff import Mailbox
-from trainers.ranks.roster import Roster
-from trainers.ranks.watchdog import show_progress
+from trainers.distributed.coordinator import Roster
+from trainers.distributed.watchdog import show_progress
+from trainers.run.disk import write_failure
+from trainers.run.handoff import Mailbox
 
 
 def wait_until(has_happened):

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from tests.models.test_tables import assert_exported_as_trained
+from tests.models.lora.test_tables import assert_exported_as_trained
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from tests.support import runs
-from trainers.algorithms import statistics
-from trainers.algorithms.failures import check_failures
-from trainers.algorithms.rollouts import Group
-from trainers.algorithms.statistics import ScoreRange
+from trainers.algorithms.rl import statistics
+from trainers.algorithms.rl.failures import check_failures
+from trainers.algorithms.rl.rollouts import Group
+from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.commands import evaluate
 from trainers.config.errors import CannotLearn
 from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 from trainers.rewards.base import Grade
 
 FAILED, GOOD = Grade(failure="raised ValueError"), Grade(1.0)

@@ -11,7 +11,7 @@ from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 from trainers.rewards.scorers import open_scorer
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import runs, tiny
-from trainers.ranks.peers import Stop
+from trainers.distributed.peers import Stop
 from trainers.rollout import vllm
 from trainers.rollout.base import Lent
 from trainers.rollout.builtin import BuiltinSampler

@@ -5,8 +5,8 @@ import sys
 
 from launchers.base import Launcher
 from trainers import cli
-from trainers.config.compose import parts_of
 from trainers.config.errors import RunError
+from trainers.config.loading.compose import parts_of
 
 PRETEND = "launcher._target_=tests.support.inline:Pretend"
 

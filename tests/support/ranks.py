@@ -9,10 +9,10 @@ from pathlib import Path
 from tests.support import hccl
 from trainers.commands import train
 from trainers.config.errors import RunError
-from trainers.config.handoff import Mailbox
 from trainers.devices import claim_device
-from trainers.ranks.peers import Peers
-from trainers.ranks.roster import Roster
+from trainers.distributed.coordinator import Roster
+from trainers.distributed.peers import Peers
+from trainers.run.handoff import Mailbox
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()

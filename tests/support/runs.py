@@ -16,17 +16,17 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from launchers import environment, hardware, torchrun
 from launchers.dispatch import open_launcher
-from launchers.folder import note_command
 from launchers.job import make_job
+from launchers.node import environment, hardware, torchrun
+from launchers.node.folder import note_command
 from trainers.commands import train
-from trainers.config import arguments, compose
-from trainers.config.handoff import Mailbox
+from trainers.config.loading import arguments, compose
+from trainers.config.loading.usage import CONF_DIR
 from trainers.config.relevance import refuse_idle
-from trainers.config.usage import CONF_DIR
 from trainers.devices import device_at
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
+from trainers.run.handoff import Mailbox
 
 ROOT = CONF_DIR.parent
 CPU = device_at(torch.device("cpu"))

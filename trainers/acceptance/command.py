@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from launchers import environment, hardware, preview, shell
-from launchers.crew import Crew
-from launchers.folder import make_logs
+from launchers import preview, shell
+from launchers.control.link import Route
+from launchers.control.supervisor import Crew
 from launchers.job import Job
-from launchers.link import Route
 from launchers.local import Local
+from launchers.node import environment, hardware
+from launchers.node.folder import make_logs
 from trainers.acceptance import shapes
 from trainers.acceptance.runner import Part, run_parts
-from trainers.config import run_folder
-from trainers.config.arguments import key_of
 from trainers.config.errors import ConfigError
-from trainers.config.handoff import Mailbox
-from trainers.config.words import plain
+from trainers.config.loading.arguments import key_of
+from trainers.config.loading.words import plain
+from trainers.run import run_folder
+from trainers.run.handoff import Mailbox
 
 ENGINES = ("ddp", "zero2", "zero3", "mesh")
 PASSED_ON = ("hw", "launcher.python", "launcher.port", "train.precision")  # keys, and blocks of keys

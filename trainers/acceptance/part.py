@@ -11,8 +11,8 @@ from pathlib import Path
 
 from trainers.acceptance.outcome import FAILED, PASSED, Machine, Outcome, log_file, outcome_file
 from trainers.config.errors import RunError, brief
-from trainers.config.handoff import Mailbox
-from trainers.config.run_files import write_whole
+from trainers.run.handoff import Mailbox
+from trainers.run.run_files import write_whole
 
 # From the notices that a run gives when it falls back to something slower.
 FALLBACKS = ("uses portable kernels", "without graphs", "takes the plain path")

@@ -15,9 +15,9 @@ import psutil
 
 from launchers import shell
 from trainers.acceptance.outcome import FAILED, PASSED, SKIPPED, Outcome, log_file, outcome_file
-from trainers.config import signals
 from trainers.config.errors import RunError
-from trainers.config.run_files import write_whole
+from trainers.run import signals
+from trainers.run.run_files import write_whole
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainers.config.shape import Shape
+from trainers.planning.shape import Shape
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
 

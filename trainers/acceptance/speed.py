@@ -15,18 +15,18 @@ from trainers.acceptance import shapes
 from trainers.acceptance.device import first_device
 from trainers.acceptance.outcome import PASSED, SKIPPED, Machine, Outcome
 from trainers.algorithms.losses import weigh
-from trainers.config import fit, memory
 from trainers.config.errors import RunError
 from trainers.config.schema import AlgoConfig, Config, EngineConfig, OptimConfig, TrainConfig
-from trainers.config.shape import Shape
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.models.causal_lm import CausalLM, Scores
 from trainers.models.paths import choose_path
-from trainers.ranks.peers import Peers
+from trainers.planning import fit, memory
+from trainers.planning.shape import Shape
 from trainers.rollout.base import Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
 

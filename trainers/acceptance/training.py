@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 
 from trainers.acceptance import toy
 from trainers.acceptance.outcome import FAILED, PASSED, SKIPPED, Machine, Outcome, log_file
-from trainers.config import run_files, signals
 from trainers.config.errors import RunError
+from trainers.run import run_files, signals
 
 LEARNING_STEPS = 60
 LEARNED = 0.75  # the held-out reward; a model that ignores the prompt gets about 0.25 at best

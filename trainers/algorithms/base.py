@@ -11,9 +11,9 @@ from typing import Any
 
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
-from trainers.config.shape import Shape
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.saving import save_language_model
+from trainers.models.hf.saving import save_language_model
+from trainers.planning.shape import Shape
 from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
 

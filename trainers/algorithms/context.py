@@ -13,8 +13,8 @@ from trainers.data.mixture import Mixture
 from trainers.data.prompts import check_vocabulary
 from trainers.data.table import Encoding
 from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource
-from trainers.ranks.peers import Peers
 from trainers.timing import Timer
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from trainers.config.targets import instantiate, load_target
 from trainers.data.loader import Batch, Batcher, is_iterable, load_in_order, seed_all
 from trainers.data.stream import Stream
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.state_dict import StoredState, without_values
+from trainers.models.hf.state_dict import StoredState, without_values
 from trainers.models.user_module import Sums, UserModule
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from trainers.algorithms.advantages import group_advantages
-from trainers.algorithms.clipped import ClippedPolicy
 from trainers.algorithms.losses import kl_estimate
+from trainers.algorithms.rl.advantages import group_advantages
+from trainers.algorithms.rl.clipped import ClippedPolicy
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.engines.base import Engine, Update

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainers.algorithms.advantages import adapt_kl_coef, gae
-from trainers.algorithms.clipped import ClippedPolicy
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import value_loss
+from trainers.algorithms.rl.advantages import adapt_kl_coef, gae
+from trainers.algorithms.rl.clipped import ClippedPolicy
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.engines.base import Engine, Role, Update

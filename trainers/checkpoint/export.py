@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trainers.checkpoint.files import creating, scratch_for, settle
-from trainers.checkpoint.store import Checkpoints
-from trainers.config import changes, run_folder
-from trainers.config.checkpoint_record import checksum
+from trainers.checkpoint.manager import Checkpoints
 from trainers.config.schema import Config
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
+from trainers.run import changes, run_folder
+from trainers.run.checkpoint_record import checksum
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainers.config import checkpoint_record, run_folder
-from trainers.config.checkpoint_record import Damaged
 from trainers.engines.base import StateItem
+from trainers.run import checkpoint_record, run_folder
+from trainers.run.checkpoint_record import Damaged
 
 SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 

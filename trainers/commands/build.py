@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.config import fit
 from trainers.config.errors import RunError, brief
-from trainers.config.layout import check_mesh
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
 from trainers.data.held_out import check_held_out
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import Engine, Role
+from trainers.planning import fit
+from trainers.planning.layout import check_mesh
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 
 from trainers import kernels
-from trainers.config.compose import judges_final_answer
 from trainers.config.errors import RunError, brief
+from trainers.config.loading.compose import judges_final_answer
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 from trainers.reporting.console import console, show_plan
 
 NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow")

@@ -11,18 +11,19 @@ from trainers.algorithms.context import Context
 from trainers.checkpoint.export import formatting_of
 from trainers.checkpoint.files import TensorReader, verify
 from trainers.commands.build import build_engine, open_algorithm
-from trainers.config import changes, checkpoint_record, identity, inputs, run_folder
-from trainers.config.checkpoint_record import Damaged, Record
+from trainers.config import inputs
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import is_marked, unknown_secret
 from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config
 from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
-from trainers.ranks.peers import Peers
 from trainers.reporting.console import show_example, show_plan
 from trainers.reporting.records import Records, restrict_rows, write_config
+from trainers.run import changes, checkpoint_record, identity, run_folder
+from trainers.run.checkpoint_record import Damaged, Record
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from trainers.algorithms.context import Context
 from trainers.commands.build import open_algorithm
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 from trainers.reporting.console import show_plan
 
 log = logging.getLogger(__name__)

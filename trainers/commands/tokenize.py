@@ -18,8 +18,8 @@ from trainers.data.documents import Documents
 from trainers.data.held_out import check_held_out
 from trainers.data.indexed import Indexed, write_indexed
 from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource
-from trainers.ranks.peers import Peers
 from trainers.reporting.console import show_plan
 
 

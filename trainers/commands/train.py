@@ -12,22 +12,23 @@ from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.checkpoint.export import Export
-from trainers.checkpoint.store import Checkpoints
+from trainers.checkpoint.manager import Checkpoints
 from trainers.commands.build import advising, build_engine, open_algorithm
-from trainers.config import changes, fit, memory, run_folder
 from trainers.config.errors import ConfigError
-from trainers.config.layout import check_mesh, describe
-from trainers.config.run_files import write_whole
 from trainers.config.schema import Config
 from trainers.devices import Device
+from trainers.distributed.coordinator import Roster
+from trainers.distributed.peers import Peers, Stop
 from trainers.engines.base import Engine
-from trainers.engines.schedule import learning_rate
 from trainers.loop import Loop
-from trainers.ranks.peers import Peers, Stop
-from trainers.ranks.roster import Roster
+from trainers.optim.schedule import learning_rate
+from trainers.planning import fit, memory
+from trainers.planning.layout import check_mesh, describe
 from trainers.reporting.console import show_plan
 from trainers.reporting.records import keep_steps_taken_again, restrict_rows, show_changes, write_config
 from trainers.reporting.sinks import open_sinks, require_loggers
+from trainers.run import changes, run_folder
+from trainers.run.run_files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The typed config, its checks, and what a launcher hands to its workers. No torch."""
+"""The config's keys and their checks. Nothing here imports torch."""

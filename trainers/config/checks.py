@@ -9,13 +9,12 @@ from operator import attrgetter
 from typing import Any
 
 from trainers.config.blend import FROM_SPLIT, weighted_names
-from trainers.config.compose import flatten, parts_of
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import is_marked, unknown_secret
-from trainers.config.layout import check_pairings
+from trainers.config.loading.compose import flatten, parts_of
+from trainers.config.loading.usage import COMMANDS
 from trainers.config.relevance import KINDS
 from trainers.config.schema import Config, RewardConfig
-from trainers.config.usage import COMMANDS
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -152,7 +151,6 @@ def check(config: Config) -> None:
         if value is not None and value > limit:
             raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
     _check_hardware(config)
-    check_pairings(config)
     if config.algo.critic_lr and not config.optim.lr:
         raise ConfigError(
             "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."

@@ -20,7 +20,7 @@ import yaml
 
 from trainers.config import secret_forms as forms
 from trainers.config.errors import ConfigError
-from trainers.config.usage import CONF_DIR
+from trainers.config.loading.usage import CONF_DIR
 
 HIDDEN = "<hidden>"
 VARIABLE = "TRAINERS_SECRETS"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainers.config.blend import weighted_names, weighted_prefixes
-from trainers.config.compose import flatten, to_dict
+from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config
 
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples

@@ -7,8 +7,8 @@ from typing import Any
 from trainers.config.blend import weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.inputs import files_of
+from trainers.config.loading.usage import groups
 from trainers.config.schema import Config
-from trainers.config.usage import groups
 
 ONLINE = {"group", "ppo"}
 CHAT = {*ONLINE, "sft"}

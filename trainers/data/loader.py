@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainers.config.errors import ConfigError
-from trainers.config.signals import die_with_parent
+from trainers.run.signals import die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")

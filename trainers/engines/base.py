@@ -13,8 +13,8 @@ from torch import Tensor
 from trainers.config.errors import Diverged, RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.models.base import Model
-from trainers.ranks.peers import Peers
 
 log = logging.getLogger(__name__)
 

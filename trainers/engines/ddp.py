@@ -3,7 +3,7 @@
 torch's DistributedDataParallel is not used: it averages, and wants a backward pass from every rank.
 """
 
-from trainers.engines.holder import Holder, HoldingEngine
+from trainers.engines.parallel_model import Holder, HoldingEngine
 from trainers.engines.replica import Replica
 from trainers.models.base import Model
 

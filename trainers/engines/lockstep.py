@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from trainers.distributed.peers import Peers
 from trainers.engines.base import Loss
-from trainers.engines.holder import add_up
+from trainers.engines.parallel_model import add_up
 from trainers.models.base import Model
 from trainers.models.causal_lm import Scores
-from trainers.ranks.peers import Peers
 
 Pass = tuple[Any, bool]  # a pack, and whether it is real and not filler
 

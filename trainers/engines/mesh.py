@@ -13,14 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from trainers.config.errors import ConfigError
-from trainers.engines import lockstep, optimizers
+from trainers.engines import lockstep
 from trainers.engines.base import Engine, Loss
-from trainers.engines.holder import Decide, Holder, HoldingEngine, squared_norm
-from trainers.engines.pipeline import Pipeline
+from trainers.engines.parallel.pipeline import Pipeline
+from trainers.engines.parallel.tensor_parallel import TensorParallel
+from trainers.engines.parallel_model import Decide, Holder, HoldingEngine, squared_norm
 from trainers.engines.sharded import Piece, Sharded
-from trainers.engines.tensor_parallel import TensorParallel
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
+from trainers.optim import optimizers
 
 
 class MeshEngine(HoldingEngine):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from trainers.ranks.peers import Peers
+from trainers.distributed.peers import Peers
 
 
 class Reduction:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
-from trainers.engines import optimizers, unsharded
+from trainers.engines import unsharded
 from trainers.engines.base import Engine, Loss, StateItem
-from trainers.engines.holder import UNFIT, Decide, Holder, Read, add_up, squared_norm
+from trainers.engines.parallel_model import UNFIT, Decide, Holder, Read, add_up, squared_norm
 from trainers.engines.reduction import Reduction
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
+from trainers.optim import optimizers
 
 AGAIN = "<again>"  # among the sums of a backward pass: how many ranks have run out of memory and can use less
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import ConfigError
-from trainers.engines import lockstep, optimizers
+from trainers.engines import lockstep
 from trainers.engines.base import Engine, StateItem
-from trainers.engines.holder import Holder, Read
+from trainers.engines.parallel_model import Holder, Read
 from trainers.models.base import Model, with_new_parameters
+from trainers.optim import optimizers
 
 MAX_ROUNDING = 0.1  # of the spread of a weight's values; an ordinary one loses 0.002 of it in bf16
 

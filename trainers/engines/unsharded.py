@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.config.fit import remedies
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import DoesNotFit
-from trainers.engines.holder import Holder
+from trainers.engines.parallel_model import Holder
 from trainers.models.base import Model
+from trainers.planning.fit import remedies
 
 log = logging.getLogger(__name__)
 

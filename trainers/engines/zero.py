@@ -16,15 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.config import deepspeed_json
 from trainers.config.errors import ConfigError, brief
-from trainers.config.versions import untested_notice
-from trainers.engines import lockstep, optimizers, replica
+from trainers.engines import lockstep, replica
 from trainers.engines.base import Engine, Loss
-from trainers.engines.holder import Decide, Holder, HoldingEngine
+from trainers.engines.parallel_model import Decide, Holder, HoldingEngine
 from trainers.engines.sharded import Piece, Sharded
 from trainers.engines.unsharded import fill, infer
 from trainers.models.base import Model, with_new_parameters
+from trainers.optim import optimizers
+from trainers.planning import deepspeed_json
+from trainers.run.versions import untested_notice
 
 log = logging.getLogger(__name__)
 

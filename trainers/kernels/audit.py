@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from trainers.config.errors import brief
-from trainers.config.shape import Shape
 from trainers.kernels import choice, trials
 from trainers.kernels.arguments import Reach
 from trainers.kernels.choice import Demand
 from trainers.kernels.trials import AttentionShape
+from trainers.planning.shape import Shape
 
 # Sizes that fill no tile evenly, and the options that only some families use.
 ODD = (

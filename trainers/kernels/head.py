@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainers.config.memory import KEPT_LOGITS
 from trainers.kernels import trials
 from trainers.kernels.arguments import LogitRule
 from trainers.kernels.choice import PORTABLE, form_for
+from trainers.planning.memory import KEPT_LOGITS
 
 CPU_LOGITS = 2**21  # a slice stays in the cache
 ACCELERATOR_LOGITS = 2**26  # a slice fills the device

@@ -18,10 +18,10 @@ from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
 from trainers.kernels import Layer
-from trainers.models import nf4
 from trainers.models.attention import Attend
 from trainers.models.base import Model
 from trainers.models.head import Head
+from trainers.models.lora import nf4
 
 
 class Scores(NamedTuple):

@@ -10,20 +10,22 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
-from trainers.config.shape import Shape
 from trainers.data.cache import Cache
 from trainers.devices import Device
-from trainers.models import lora, nf4, overrides, tables
-from trainers.models.adapter import Adapter, Base, new_adapter
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
-from trainers.models.files import ModelFiles, context_length, sentencepiece_tokenizer
-from trainers.models.hub import AskFirst, Hub, ask_alone
-from trainers.models.origin import Origin, Seeded, Stored
+from trainers.models.hf import overrides
+from trainers.models.hf.files import ModelFiles, context_length, sentencepiece_tokenizer
+from trainers.models.hf.hub import AskFirst, Hub, ask_alone
+from trainers.models.hf.resizing import Resized, resize
+from trainers.models.hf.weight_source import Origin, Seeded, Stored
+from trainers.models.lora import layers as lora
+from trainers.models.lora import nf4, tables
+from trainers.models.lora.adapter import Adapter, Base, new_adapter
+from trainers.models.lora.peft_files import read_adapter
 from trainers.models.paths import choose_path
-from trainers.models.peft_files import read_adapter
-from trainers.models.resizing import Resized, resize
 from trainers.models.towers import freeze_towers
+from trainers.planning.shape import Shape
 
 NEW_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a model from scratch, unless one is given
 

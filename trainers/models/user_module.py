@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map
 
 from trainers.config.errors import ConfigError
 from trainers.data.loader import Batch, seed_all
-from trainers.models import state_dict
 from trainers.models.base import Model
-from trainers.models.state_dict import StoredState
+from trainers.models.hf import state_dict
+from trainers.models.hf.state_dict import StoredState
 
 RESERVED = {
     "count", "epoch", "global_batch_size", "grad_norm", "loss", "lr", "skipped_updates", "step", "tokens", "updates",

@@ -14,15 +14,16 @@ from typing import Any
 import yaml
 
 from trainers import kernels
-from trainers.config import changes, inputs, run_folder
+from trainers.config import inputs
 from trainers.config.blend import weighted_names
-from trainers.config.compose import flatten, to_dict
 from trainers.config.hidden import is_marked, restrict
-from trainers.config.run_files import write_whole
+from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.history import read_history
+from trainers.run import changes, run_folder
+from trainers.run.run_files import write_whole
 
 log = logging.getLogger(__name__)
 

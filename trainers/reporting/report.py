@@ -11,10 +11,11 @@ from typing import Any
 import jinja2
 import yaml
 
-from trainers.config import hidden, run_files, run_folder
+from trainers.config import hidden
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.chart import COLOURS, Chart, Line
 from trainers.reporting.history import as_text, comparable, read_history
+from trainers.run import run_files, run_folder
 
 CURVES = (
     *("eval/accuracy", "eval/reward", "eval/loss", "sampling/score", "reward/mean", "loss", "grad_norm", "lr"),

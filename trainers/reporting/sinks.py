@@ -8,7 +8,7 @@ from pathlib import Path
 from trainers.config.errors import CannotLearn, ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.ranks.peers import Peers, Stop
+from trainers.distributed.peers import Peers, Stop
 from trainers.reporting.base import Sink
 from trainers.reporting.console import Display
 from trainers.reporting.history import comparable

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainers.config.compose import to_dict
 from trainers.config.errors import brief
 from trainers.config.hidden import shareable
+from trainers.config.loading.compose import to_dict
 from trainers.config.schema import Config
 from trainers.reporting.base import Example, Metrics, Sink
 

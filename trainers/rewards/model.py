@@ -16,7 +16,7 @@ from trainers.data.messages import as_messages
 from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
 from trainers.devices import Device
-from trainers.models.files import ModelFiles, context_length
+from trainers.models.hf.files import ModelFiles, context_length
 from trainers.rewards.base import Attempts, Grade, Pending
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
-from trainers.config.compose import parts_of
+from trainers.config.loading.compose import parts_of
 from trainers.config.schema import Config, RewardConfig
 from trainers.data.prompts import Prompt
 from trainers.devices import Device
-from trainers.models.files import ModelFiles
+from trainers.models.hf.files import ModelFiles
 from trainers.rewards.base import Attempts, Grade, Pending, Scorer
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess

@@ -11,16 +11,16 @@ import torch
 from trainers.config.schema import Config
 from trainers.devices import Device, is_out_of_memory
 from trainers.kernels import BLOCK
-from trainers.models import merging
 from trainers.models.causal_lm import CausalLM, PackedLM
-from trainers.rollout import plain
+from trainers.models.lora import merging
 from trainers.rollout.base import Claims, Generate, Request, Response, Sampling
-from trainers.rollout.decode import few_row_layers
-from trainers.rollout.draw import draw
-from trainers.rollout.graphs import Graphs
-from trainers.rollout.kv_cache import KVCache, blocks_for
-from trainers.rollout.prefill import prefill
-from trainers.rollout.scheduler import Batch, Scheduler
+from trainers.rollout.decoding import plain
+from trainers.rollout.decoding.decode import few_row_layers
+from trainers.rollout.decoding.draw import draw
+from trainers.rollout.decoding.graphs import Graphs
+from trainers.rollout.decoding.kv_cache import KVCache, blocks_for
+from trainers.rollout.decoding.prefill import prefill
+from trainers.rollout.decoding.scheduler import Batch, Scheduler
 
 log = logging.getLogger(__name__)
 

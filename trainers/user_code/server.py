@@ -16,7 +16,7 @@ from typing import Any, TextIO, cast
 
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import Scrubbed
-from trainers.config.signals import die_with_parent
+from trainers.run.signals import die_with_parent
 from trainers.user_code.base import Handler, Outcome, Overlap
 
 

@@ -1,0 +1,47 @@
+"""How long a run gets to save and stop in."""
+
+import contextlib
+
+from launchers.job import Job
+from trainers.config.relevance import ONLINE
+from trainers.planning.shape import find_shape
+from trainers.run import run_files
+
+LEAST_SECONDS = 120
+STEP_SECONDS = 60  # to finish a step's updates in, before the save begins
+BYTES_PER_SECOND = 100e6  # One rank writes all of it, perhaps over gigabit Ethernet.
+
+
+def seconds(job: Job, may_ask_hub: bool = False) -> float:
+    """Return launcher.grace_seconds, or by default as long as a slow disk would need for the checkpoint."""
+    if typed := job.config.launcher.grace_seconds:
+        return typed
+    if job.config.command != "train":
+        return LEAST_SECONDS
+    size = saved_bytes(job) or estimated_bytes(job, may_ask_hub)
+    return max(LEAST_SECONDS, STEP_SECONDS + size / BYTES_PER_SECOND)
+
+
+def saved_bytes(job: Job) -> int:
+    """Return the size of the run's newest checkpoint, or 0."""
+    with contextlib.suppress(IndexError, OSError):
+        newest = run_files.checkpoint_dir(job.folder, run_files.saved_steps(job.folder)[-1])
+        return sum(path.stat().st_size for path in newest.rglob("*.safetensors"))
+    return 0
+
+
+def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
+    """Return a checkpoint's size by the model's shape, or 0 if that is not known."""
+    config, lora = job.config, job.config.model.lora
+    shape = find_shape(config.model, may_ask_hub=False)
+    if not shape and may_ask_hub:
+        shape = find_shape(config.model, may_ask_hub=True)
+    if not shape:
+        return 0
+    trained = shape.parameters
+    if lora.is_on:
+        trained = shape.adapter(lora.rank or 16) + (shape.tables if lora.train_embeddings else 0)
+    weight, moments = 4, (8 if config.optim.name == "adamw" else 2)
+    trained_roles = 2 if config.algo.kind == "ppo" else 1
+    reference = weight if config.algo.kind in ONLINE and config.algo.kl_coef and not lora.is_on else 0
+    return trained * (trained_roles * (weight + moments) + reference)

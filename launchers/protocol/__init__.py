@@ -1,0 +1,1 @@
+"""The messages between a launcher and its nodes."""

@@ -1,0 +1,192 @@
+"""Jobs are ranked only by a figure that means the same in each of them."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from trainers.config import objective
+from trainers.config.blend import FROM_SPLIT
+from trainers.config.loading.compose import parts_of
+from trainers.config.schema import Config, RewardConfig
+
+Terms = dict[str, Any]  # the settings that give a metric its meaning, by their keys
+
+_QUALITY = re.compile(r"eval/.+|reward/(mean|min|max|parts/.+)|sampling/score|loss|perplexity")
+_JUDGE = ("name", "function", "url", "path", "label")  # the keys of a reward that say who gives the score
+_SFT_TARGETS = ("data.max_length", "data.chat_template", "data.chat_template_kwargs", "data.drop_thinking")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    goal: str
+    obstacle: str = ""  # why the jobs cannot be ranked by it, and what to do
+    reason: str = ""  # why it stands in for the usual metric
+
+
+def choose(configs: Sequence[Config], have_run: bool) -> Objective:
+    """Return the jobs' usual objective, or a part of their reward if only that is the same for all."""
+    first = configs[0]
+    usual = objective.metric(first)
+    if not (problem := difference(configs, usual, have_run)):
+        return Objective(usual, objective.goal(first))
+    for name in _stand_ins(configs):
+        if not difference(configs, name, have_run):
+            return Objective(name, objective.goal(first, name), reason=problem)
+    advice = f"To rank them by it all the same, add sweep.metric={usual}."
+    if _other_meanings(configs, usual, have_run):
+        advice = "Set sweep.metric to a figure that does, or `evaluate` the models of separate runs under one setting."
+    return Objective(usual, objective.goal(first), obstacle=f"{problem} {advice}")
+
+
+def difference(configs: Sequence[Config], metric: str, have_run: bool) -> str:
+    """Return a sentence on why the metric means different things in these jobs, or nothing if it does not."""
+    keys = _other_meanings(configs, metric, have_run)
+    if not configs[0].sweep.metric:  # To name the metric is to ask which of these settings gives the best figure.
+        keys += _differing([_procedure(config, metric) for config in configs])
+    if not keys:
+        return ""
+    return f"The jobs differ in {', '.join(keys)}, so {metric} does not mean the same in each."
+
+
+def meaning(config: Config, metric: str) -> Terms:
+    """Return the settings that say which rows are scored, and by whom."""
+    terms: Terms = {"sweep.metric": objective.metric(config), "sweep.goal": objective.goal(config, metric)}
+    if not _QUALITY.fullmatch(metric):
+        return terms  # A speed or a length is what it is, whatever was trained.
+    data = config.data
+    keys = ["data.source", "data.repo", "data.subset", "data.answer_key"]
+    if not metric.startswith("eval/"):
+        keys += ["data.train", "data.dataset"]
+    elif data.eval == FROM_SPLIT:
+        keys += ["data.train", "data.split", "eval.max_rows"]
+    else:
+        keys += ["data.eval", "data.eval_dataset", "eval.max_rows"]
+    if metric == "loss":
+        keys.append("algo.loss_aggregation")
+    if re.fullmatch(r"reward/(mean|min|max)", metric):
+        keys.append("algo.overlong_buffer")
+    terms |= _values(config, keys)
+    if objective.is_online(config):
+        return terms | _reward_terms(config.reward, metric)
+    return terms | {"algo.kind": config.algo.kind}
+
+
+def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> list[str]:
+    """Return the differences between the jobs that no naming of the metric can make up for."""
+    keys = _differing([meaning(config, metric) for config in configs])
+    if _is_for_each_token(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
+        keys.append("their tokenizers")
+    return keys
+
+
+def _reward_terms(reward: RewardConfig, metric: str) -> Terms:
+    if reward.name != "mix":
+        return {f"reward.{key}": getattr(reward, key) for key in _JUDGE}
+    is_of_a_part = "/parts/" in metric
+    terms: Terms = {"reward.name": "mix"}
+    for name, part in parts_of(reward).items():
+        if is_of_a_part and metric.split("/")[2] != name:
+            continue
+        keys = _JUDGE if is_of_a_part else (*_JUDGE, "weight")
+        terms |= {f"reward.parts.{name}.{key}": getattr(part, key) for key in keys}
+    return terms
+
+
+def _procedure(config: Config, metric: str) -> Terms:
+    """Return the settings that move the figure although the model is the same."""
+    if config.algo.kind == "sft":
+        return _values(config, _SFT_TARGETS)
+    if config.algo.kind == "pretrain":
+        return _values(config, ["data.max_length"])
+    if config.algo.kind == "custom":
+        return {"model.module._target_": config.model.module.get("_target_")}  # It defines the loss.
+    key, temperature = "rollout.temperature", config.rollout.temperature
+    if metric.startswith("eval/"):
+        key = "the temperature of evaluation"
+        default = 0.0 if config.eval.samples == 1 else temperature
+        temperature = default if config.eval.temperature is None else config.eval.temperature
+    sampling = _values(config, ["rollout.top_p", "rollout.top_k"]) if temperature else {}
+    return {key: temperature, "rollout.environment": config.rollout.environment, **sampling}
+
+
+def _stand_ins(configs: Sequence[Config]) -> list[str]:
+    """Return the held-out means of the parts that can speak for a mix: right answers, then the heaviest fixed part."""
+    first = configs[0]
+    if first.sweep.metric or objective.metric(first) != "eval/reward":
+        return []
+    if any(config.reward.name != "mix" for config in configs):
+        return []
+    parts = parts_of(first.reward)
+    weights = [{name: part.weight for name, part in parts_of(config.reward).items()} for config in configs]
+    swept = _differing(weights)
+    right = [name for name, part in parts.items() if part.name == "math"]
+    fixed = [name for name, part in parts.items() if name not in swept and part.weight > 0]
+    fixed.sort(key=lambda name: -parts[name].weight)
+    return [f"eval/parts/{name}" for name in (*right, *fixed)]
+
+
+def _values(config: Config, keys: Sequence[str]) -> Terms:
+    return {key: attrgetter(key)(config) for key in keys}
+
+
+def _differing(terms: Sequence[Terms]) -> list[str]:
+    keys = dict.fromkeys(key for one in terms for key in one)
+    return [key for key in keys if any(one.get(key) != terms[0].get(key) for one in terms)]
+
+
+def _is_for_each_token(config: Config, metric: str) -> bool:
+    """A Megatron corpus brings its own tokens."""
+    is_loss = metric.removeprefix("eval/") in ("loss", "perplexity")
+    return is_loss and config.algo.kind in ("sft", "pretrain") and config.data.source != "megatron"
+
+
+def _share_a_vocabulary(configs: Sequence[Config], have_run: bool) -> bool:
+    """Models of one family do. A hub model's may be unknown until its job has fetched it."""
+    names = [_tokenizer_names(config) for config in configs]
+    if len(set(names)) == 1:
+        return True
+    digests = set()
+    for config, own in zip(configs, names, strict=True):
+        exported = [str(config.folder / "final")] if have_run else []
+        digest = next(filter(None, map(_vocabulary, [*own, *exported])), None)
+        if digest or have_run:
+            digests.add(digest or own)
+    return len(digests) <= 1
+
+
+def _tokenizer_names(config: Config) -> tuple[str, ...]:
+    """Return where a run looks for its tokenizer, in order."""
+    model = config.model
+    return (model.tokenizer,) if model.tokenizer else tuple(filter(None, [model.lora.init, model.path]))
+
+
+def _vocabulary(name: str) -> str | None:
+    """Return a digest of the vocabulary in this file, this folder, or the hub's cache. Nothing is fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    place = Path(name).expanduser()
+    for file_name in _VOCABULARY_FILES:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if place.exists():
+                return _digest(place if place.suffix == ".model" else place / file_name)
+            return _digest(Path(try_to_load_from_cache(name, file_name)))  # type: ignore[arg-type]
+    return None
+
+
+@functools.cache
+def _digest(path: Path) -> str:
+    content = path.read_bytes()
+    if path.suffix == ".json":
+        table = json.loads(content)
+        vocabulary = table["model"]["vocab"] if path.name == "tokenizer.json" else table
+        content = json.dumps(vocabulary, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()

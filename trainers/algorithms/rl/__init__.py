@@ -1,0 +1,1 @@
+"""The parts of online RL, which lead from prompts through rollouts to mini-batches."""

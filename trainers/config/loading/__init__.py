@@ -1,0 +1,1 @@
+"""The way from a command line and YAML files to a typed Config."""

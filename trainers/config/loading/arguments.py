@@ -1,0 +1,187 @@
+"""The command line as people type it, rewritten into Hydra's grammar."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from trainers.config.errors import ConfigError
+from trainers.config.hidden import HIDDEN, is_marked, is_secret, unknown_secret
+from trainers.config.loading.usage import COMMANDS, groups
+
+# The variables of launch scripts. They beat the config files and yield to the command line.
+VARIABLES = {
+    "NPROC": "hw.devices",
+    "PYTHON": "launcher.python",
+    "OUTPUT_DIR": "output_dir",
+    "MASTER_PORT": "launcher.port",
+    "NCCL_TIMEOUT_MIN": "hw.timeout_minutes",
+    "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
+}
+
+_OPEN_MAPS = (
+    *("algo.options.", "hw.env.", "hw.network_env.", "slurm.directives."),
+    *("model.config.", "model.shape.", "rollout.options.", "data.chat_template_kwargs.", "reward.parts."),
+    *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
+)
+# Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
+_TEXT_KEYS = re.compile(
+    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|revision|tokenizer|lora\.init)|algo\.critic_path"
+    r"|engine\.deepspeed_json|data\.system_prompt|reward\.(.+\.)?url|eval\.checkpoint"
+    r"|slurm\.(?!cpus_per_task|requeue|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
+)
+# Lists of text, which people write without quotes, and without brackets around a single item.
+_TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.tags")
+# To a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
+_REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
+_SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
+_ACCEPTANCE = "--acceptance"
+_IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
+_CONFIG_FLAGS = ("--config-path", "--config-name", "--config-dir", "-cp", "-cn", "-cd")
+_FLAGS_WITH_VALUE = (*_CONFIG_FLAGS, "--cfg", "--package", "--info", "-c", "-p", "-i")
+
+
+@dataclass
+class Arguments:
+    flags: list[str]  # Hydra's own
+    overrides: list[str]
+    is_acceptance: bool = False
+
+
+def parse(argv: Sequence[str]) -> Arguments:
+    """Accept flags anywhere, `--key=value`, and values that Hydra takes only in quotes."""
+    arguments = Arguments([], [], is_acceptance=_ACCEPTANCE in argv)
+    argv = [word for word in argv if word != _ACCEPTANCE]
+    sweep = "-m" in argv or "--multirun" in argv
+    for previous, word in zip(["", *argv], argv, strict=False):
+        key, equals, value = word.partition("=")
+        is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
+        if is_flag or (previous in _FLAGS_WITH_VALUE and not equals):
+            arguments.flags.append(word)
+        elif equals:
+            arguments.overrides.append(_override(key.removeprefix("--"), value, sweep))
+        elif word.startswith("~"):
+            arguments.overrides.append(word)
+        elif word in COMMANDS and not previous.startswith("--"):
+            arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
+        else:
+            raise ConfigError(_advice(previous, word))
+    if arguments.is_acceptance:
+        _settle_acceptance(arguments.overrides, sweep)
+    return arguments
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def config_flags(argv: Sequence[str]) -> list[tuple[str, str]]:
+    """Those of Hydra's flags that say where the config files are, each with its value."""
+    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    return [(flag, value) for flag, value in itertools.pairwise(words) if flag in _CONFIG_FLAGS]
+
+
+def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
+    """The override that each variable in effect stands for, by its name."""
+    given = {key_of(override) for override in overrides}
+    if "RANK" in environ and "WORLD_SIZE" in environ:
+        given.add(VARIABLES["MASTER_PORT"])  # it is the platform's
+    if any(key_of(override) == "logger" and "tensorboard" not in override for override in overrides):
+        given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
+    return {
+        name: f"{key}={_quoted(environ[name])}"
+        for name, key in VARIABLES.items()
+        if environ.get(name) and key not in given
+    }
+
+
+def _settle_acceptance(overrides: list[str], sweep: bool) -> None:
+    commands = {override for override in overrides if key_of(override) == "command"}
+    if commands != {"command=doctor"} or sweep:
+        raise ConfigError(f"{_ACCEPTANCE} goes only with `doctor`, and without -m: write `doctor {_ACCEPTANCE}`.")
+    if "launcher" not in map(key_of, overrides):
+        overrides.append("launcher=local")  # It tests this machine, whichever launcher the site's file names.
+
+
+def _advice(previous: str, word: str) -> str:
+    """On a word that is no setting."""
+    key, equals, value = previous.lstrip("-").partition("=")
+    if equals:
+        is_hidden = _shown(key, f"{value} {word}") == HIDDEN
+        name, whole = (f"the word after {key}", "A B") if is_hidden else (f"`{word}`", f"{value} {word}")
+        return f'Cannot read {name}. Write it as KEY=VALUE, or quote a space: "{key}={whole}".'
+    key = key if previous.startswith("--") else "KEY"
+    word = _shown(key, word)
+    return f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples."
+
+
+def _shown(key: str, value: str) -> str:
+    return HIDDEN if is_secret(key_of(key).split("."), value) else value
+
+
+def _override(key: str, value: str, sweep: bool) -> str:
+    if is_marked(value):
+        raise unknown_secret(key_of(key))
+    shown = f"{key}={_shown(key, value)}"
+    if f"{key}.".startswith(_OPEN_MAPS):
+        key = "++" + key
+    elif key.lstrip("+") in groups():
+        key = key.lstrip("+")  # other Hydra programs want `+experiment=`; every group here is in the defaults
+    elif key == "model.lora.targets" and not value.startswith("[") and not sweep:
+        value = "null" if value in ("all-linear", "null") else f"[{value}]"
+    elif key == "data.split" and value[:1].isdigit():
+        value = f"[{value}]"  # as Megatron takes it
+    elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
+        listed = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        return f"{key}=[{','.join(_quoted(item.strip()) for item in listed.split(',') if item.strip())}]"
+    is_text = _TEXT_KEYS.fullmatch(key_of(key))
+    if is_text and not (_is_grammar(key, value) or (sweep and _SWEEP.fullmatch(value))):
+        # Variables and Slurm's options have commas of their own. `choice(a,b)` sweeps those.
+        items = value.split(",") if sweep and not key_of(key).startswith(("hw.", "slurm.")) else [value]
+        return f"{key}={','.join(item if _is_grammar(key, item) else _quoted(item) for item in items)}"
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        if value.startswith("[") or (sweep and "," in value):
+            raise ConfigError(f"Cannot read {shown}. Put each of its items in quotes: \"'a b'\".") from None
+        return f"{key}={_quoted(value)}"
+    if parsed.is_sweep_override() and not sweep:
+        if not is_text:
+            raise ConfigError(f"{shown} has several values. Add -m to run each, or write a list as [a,b].")
+        return f"{key}={_quoted(value)}"
+    if parsed.is_choice_sweep() and value.startswith("choice("):
+        return f"{key}={_with_quotes_kept(value, parsed)}"
+    if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
+        raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")
+    return f"{key}={value}"
+
+
+def _with_quotes_kept(value: str, parsed: Override) -> str:
+    """`choice()` drops the quotes that a text such as a URL needs, and a list with commas keeps them."""
+    items = list(parsed.sweep_iterator())
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) < len(items) or all(re.fullmatch(r"[\w/:+.$%*@?|{} -]*", text, re.ASCII) for text in texts):
+        return value
+    return ",".join(QuotedString(text, Quote.single).with_quotes() for text in texts)
+
+
+def _is_grammar(key: str, value: str) -> bool:
+    """Whether the value of a text key is meant for Hydra: quoted, null, a list of data, or a reference to a key."""
+    if re.fullmatch(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", value, re.DOTALL):
+        return True
+    if "env." in key:
+        return bool(_REFERENCE.search(value))
+    return (
+        value == "null"
+        or bool(_REFERENCE.search(value))
+        or (key in ("data.train", "data.eval") and value.startswith("["))
+    )
+
+
+def _quoted(text: str) -> str:
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return QuotedString(literal, Quote.single).with_quotes()

@@ -1,0 +1,60 @@
+"""--help. It imports nothing heavy: Hydra alone takes a second or two to compose a config."""
+
+import re
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# A wheel holds conf/ inside the package; a checkout holds it alongside.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate")
+
+_TEXT = """\
+Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Commands, which all take the same settings:
+  train       the default
+  preview     show the first rows as the model will see them, and try the reward on them
+  evaluate    score a model or eval.checkpoint on data.eval, and train nothing
+  prepare     fetch the model and data and tokenize, for nodes with no internet
+  doctor      check each node's versions, devices and libraries, and time an all-reduce;
+              with --acceptance, also test this machine's kernels, training and speed, with no download
+  tokenize    write the text of data.train as Megatron's .bin and .idx, into output_dir
+
+Groups, with the default first:
+{groups}
+
+Examples:
+  python -m trainers                            # DAPO on the embedded task, on whatever is here
+  python -m trainers algo=dapo hw=cuda8         # the same run on eight GPUs
+  python -m trainers algo=grpo data=gsm8k model.path=HuggingFaceTB/SmolLM2-360M-Instruct
+  python -m trainers data=file data.train=rows.jsonl reward=python reward.function=my.py:score
+  python -m trainers algo=sft data=file data.train=chats.jsonl model.lora.rank=16 optim.lr=2e-4
+  python -m trainers algo=sft hw=cuda8 model=qwen3_8b engine=zero3 dry_run=true   # shows the memory it needs
+  python -m trainers algo=pretrain model=llama_7b data=megatron data.train=corpus engine=mesh engine.tp=2
+  python -m trainers algo=ppo reward=model reward.path=MY_REWARD_MODEL
+  python -m trainers output_dir=outputs/mine    # run it again to resume
+  python -m trainers algo=grpo hw=ascend16 launcher=ssh 'launcher.hosts=[node1,node2]'
+  python -m trainers hw=cuda8 launcher=slurm launcher.nodes=4 slurm.partition=gpu dry_run=true
+  python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5
+
+Common keys:
+  train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
+  data.train  data.eval  data.split  data.prompt_key  data.answer_key  reward.function
+  model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir  dry_run
+
+--cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""
+
+
+def groups() -> dict[str, list[str]]:
+    """Each group's options, the default first. `null` stands for none."""
+    defaults = re.findall(r"^  - (\w+): \[?(\w+)", (CONF_DIR / "config.yaml").read_text(), re.MULTILINE)
+    return {
+        group: [default, *sorted({path.stem for path in (CONF_DIR / group).glob("*.yaml")} - {default})]
+        for group, default in sorted(defaults)
+    }
+
+
+def usage() -> str:
+    options = {name: ", ".join(found).replace("null", "(none)") for name, found in groups().items()}
+    return _TEXT.format(groups="\n".join(f"  {name:<12}{text}" for name, text in options.items()))

@@ -1,0 +1,37 @@
+"""The files of --config-dir. They come before the built-in ones, which Hydra by itself would prefer."""
+
+import re
+import sys
+from pathlib import Path
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+
+from trainers.config.loading.arguments import config_flags
+
+
+def folder() -> Path | None:
+    """Return the command's --config-dir. As in Hydra, the last one counts."""
+    named = [value for flag, value in config_flags(sys.argv) if flag in ("--config-dir", "-cd")]
+    return Path(named[-1]).absolute() if named else None
+
+
+class UserFilesFirst(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if own := folder():
+            search_path.prepend("user", f"{UserFiles.scheme()}://{own}", anchor="main")
+
+
+class UserFiles(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "user"
+
+    def is_config(self, config_path: str) -> bool:
+        """Runs and other programs have a config.yaml too. Only a copy of ours, which names the schema, replaces it."""
+        if not super().is_config(config_path):
+            return False
+        if config_path not in ("config", "config.yaml"):
+            return True
+        return bool(re.search(rb"(?m)^ *- *schema\b", (Path(self.path) / "config.yaml").read_bytes()))

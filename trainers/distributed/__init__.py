@@ -1,0 +1,1 @@
+"""The collectives outside the engines, and the ranks' liveness."""

@@ -1,0 +1,108 @@
+"""The ranks that share a batch, and their collectives.
+
+It keeps to what HCCL has: sums of float32, `all_gather` and `broadcast`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainers.devices import Device
+from trainers.distributed.coordinator import Roster
+
+T = TypeVar("T")
+
+
+class Stop(Exception):
+    """Raised on all ranks at once, when one has been asked to stop."""
+
+
+class Peers:
+    """A data-parallel group: by default all ranks. `Peers()` is a process on its own.
+
+    Where there are several groups, all make the same calls at the same time, and only `world` sends tensors.
+    """
+
+    def __init__(self, roster: Roster | None = None, members: range | None = None) -> None:
+        self.roster = roster = roster or Roster()
+        self._members = members or range(roster.size)
+        self.rank, self.size = self._members.index(roster.rank), len(self._members)
+        self.is_first = roster.rank == 0  # of all ranks
+        self.world: Peers = Peers(roster) if members else self
+        self.beat, self.busy, self.wait, self.ask_first = roster.beat, roster.busy, roster.wait, roster.ask_first
+
+    def meet(self, backend: str | None, device: Device) -> None:
+        """Allow collectives. Call it once all ranks have their files, so no download counts against a timeout."""
+        self.wait()
+        if self.roster.store is not None and not dist.is_initialized():
+            timeout = timedelta(seconds=device.group_timeout(self.roster.patience))
+            # The groups that DeepSpeed and the mesh make take these, and not the world's.
+            vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+            store, world = dist.PrefixStore("group", self.roster.store), self.world
+            dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+
+    def leave(self) -> None:
+        self.wait()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def data_parallel(self, tp: int, pp: int) -> "Peers":
+        """The ranks with the same part of the model. A tensor's ranks are neighbours, and stages farthest apart."""
+        if tp * pp == 1:
+            return self
+        stage = self.size // pp
+        start = self.rank // stage * stage
+        return Peers(self.roster, range(start + self.rank % tp, start + stage, tp))
+
+    def stop_if_asked(self) -> None:
+        self.wait()
+        if any(self.world.gather(self.roster.is_asked_to_stop)):
+            self.roster.is_asked_to_stop = True  # its own signal may still be on the way
+            raise Stop
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank, in rank order."""
+        values = [value] * self.world.size
+        if len(values) > 1:
+            dist.all_gather_object(values, value)
+        self.roster.touch()
+        return [values[member] for member in self._members]
+
+    def total(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Sums over ranks, by key. A rank that had no work may lack keys."""
+        totals: dict[str, float] = {}
+        for part in self.gather(values):
+            for key, value in part.items():
+                totals[key] = totals.get(key, 0.0) + value
+        return totals
+
+    def sum_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
+        for wait in [self.begin_sum(tensor) for tensor in tensors]:
+            wait()
+
+    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """In place. Returns what waits for it."""
+        assert self.world is self or self.size == 1, "only the world sends tensors"
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+        return lambda: work and work.wait()
+
+    def copy_from(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
+        if self.size > 1:
+            assert self.world is self, "only the world sends tensors"
+            for tensor in tensors:
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense.view(-1).view(torch.uint8), source)  # as bytes, since HCCL lacks some types
+                tensor.detach().copy_(dense)
+
+    def tensors_of(self, source: int, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
+        """One rank's, on every rank, whatever the others pass."""
+        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[source]
+        copies = {
+            name: tensors[name].to(place) if self.rank == source else torch.empty(shape, dtype=dtype, device=place)
+            for name, (shape, dtype) in forms.items()
+        }
+        self.copy_from(source, copies.values())
+        return copies

@@ -1,0 +1,1 @@
+"""The optimizers, the learning-rate schedule and fp16's loss scale."""

@@ -1,0 +1,1 @@
+"""Episodes in which an environment answers the model's turns."""

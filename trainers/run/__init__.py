@@ -1,0 +1,1 @@
+"""What a launcher and its workers share about a run. Nothing here imports torch."""
