@@ -181,7 +181,7 @@ def main() -> None:
         print(*lines[-2:], sep="\n", file=sys.stderr)
     limit = peak_flops()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl"))
-    print(f"{DEVICE.name}, {limit / 1e9:,.0f} GFLOP/s in {DEVICE.settle('auto')}; {versions}\n")
+    print(f"{DEVICE.name}, {limit / 1e9:,.0f} GFLOP/s in {DEVICE.resolve_precision('auto')}; {versions}\n")
     _show(*HEADER)
     print(f"{'|---' * len(HEADER)}|")
     for line in lines:

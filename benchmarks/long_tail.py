@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from trainers.models.causal_lm import CausalLM
-from trainers.rollout.base import Claims
+from trainers.rollout.base import WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 
 KINDS = 32  # of prompt
@@ -52,8 +52,8 @@ class FixedSplit(BuiltinSampler):
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Any]:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
-        def mine(count: int) -> Claims:
-            return Claims(count, size, iter(range(rank, count + 2 * size, size)).__next__)
+        def mine(count: int) -> WorkQueue:
+            return WorkQueue(count, size, iter(range(rank, count + 2 * size, size)).__next__)
 
         with super().serve(model, on_progress) as generate:
             yield lambda requests, sampling, _: generate(requests, sampling, mine(len(requests)))

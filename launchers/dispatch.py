@@ -38,7 +38,7 @@ class Preparing(Local):
         env = hw.env | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         job.config.hw = HardwareConfig("auto", "auto", devices=1, setup_scripts=scripts, env=env)
         job.config.launcher.port = 0
-        hardware.adopt(job.config, "cpu")
+        hardware.apply_profile(job.config, "cpu")
         super().__init__(job)
 
     def run(self) -> Summary:

@@ -66,7 +66,7 @@ def test_weights_that_are_ruined_without_a_skipped_update_are_not_saved(more, sf
 
 def test_a_stop_does_not_save_ruined_weights(sft, tmp_path, monkeypatch):
     def stop_in_the_evaluation(self, engine):
-        self.context.peers.roster.is_asked_to_stop = self.context.steps[0] == 4
+        self.context.peers.coordinator.is_asked_to_stop = self.context.steps[0] == 4
         self.context.peers.stop_if_asked()
         return {}
 

@@ -35,7 +35,7 @@ def passes(model, samples):
         found.append(model(pack).log_probs)
         (found[-1] * pack.values("weight")).sum().backward()
     return torch.cat(found).detach().cpu(), torch.cat(
-        [g.float().flatten().cpu() for g in gradients(model.stock).values()]
+        [g.float().flatten().cpu() for g in gradients(model.hf_model).values()]
     )
 
 

@@ -91,15 +91,15 @@ class Loop:
         self._evaluate_and_report()
 
     def _step(self, step: int) -> Metrics:
-        context, timer, roster = self.context, self.context.timer, self.context.peers.roster
+        context, timer, coordinator = self.context, self.context.timer, self.context.peers.coordinator
         lr = learning_rate(context.config.optim, step, self.steps)
         timer.take()  # an evaluation's time belongs to no step
-        roster.take_waited()
+        coordinator.take_waited()
         with timer("all"):
             results = [self._update(update, lr) for update in self.algorithm.batches(self.engine, step)]
         # A step that made no update has no loss. NaN stands in for it, and what is worked out from that is left out.
         measured = {"loss": math.nan, "grad_norm": math.nan, "timing/update": 0.0} | _means(results) | timer.take()
-        gathered = context.peers.world.gather((context.device.peak_bytes(), roster.take_waited()))
+        gathered = context.peers.world.all_gather_object((context.device.peak_bytes(), coordinator.take_waited()))
         peaks, waits = zip(*gathered, strict=True)
         metrics = self.algorithm.metrics(measured)
         if math.isnan(measured["grad_norm"]):
@@ -116,7 +116,7 @@ class Loop:
     def _update(self, update: Update, lr: float) -> Metrics:
         self.context.progress("updating", 0, 0)
         if self._is_between_steps:
-            self.context.peers.wait()  # A rank that has failed to make its batch can still call the others away.
+            self.context.peers.barrier()  # A rank that has failed to make its batch can still call the others away.
         try:
             with self.context.timer("update"):
                 result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
@@ -172,7 +172,7 @@ class Loop:
         if not self._is_between_steps or step == (self.checkpoints.step or 0):
             return
         try:
-            if not self.context.peers.roster.regroup(step, error):
+            if not self.context.peers.coordinator.regroup(step, error):
                 raise RuntimeError("some ranks do not answer")
             # A trial of the weights might meet the same error. Without one, no older checkpoint is deleted.
             self.checkpoints.save(self.state, self.engine)

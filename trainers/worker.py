@@ -55,28 +55,28 @@ class Worker:
         gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
         from trainers.devices import claim_device
         from trainers.distributed.consistency import check_alike
-        from trainers.distributed.coordinator import Roster
+        from trainers.distributed.coordinator import StoreCoordinator
         from trainers.distributed.peers import Peers
         from trainers.distributed.watchdog import show_progress, watch
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        peers = Peers(Roster.connect(config.hw.timeout_minutes * 60))
+        peers = Peers(StoreCoordinator.connect(config.hw.timeout_minutes * 60))
         is_external = config.launcher.name == "external"
         if is_external:  # A platform's workers have each thought of a folder.
             config.output_dir = peers.ask_first(lambda: config.output_dir)
         self._open_log(config.folder)
         # Each has read its own command line and files. `doctor` is there to show how the nodes differ.
         if is_external and config.command != "doctor":
-            check_alike(config, peers.roster, speaks_for_node=local[0] == 0)
+            check_alike(config, peers.coordinator, speaks_for_node=local[0] == 0)
         device = claim_device(config.hw.device, *local)
         # No other command's module, since `doctor` must do without the libraries that it finds missing.
         command = importlib.import_module(f"trainers.commands.{config.command}")
         gc.freeze()
         gc.enable()
         if config.command not in _UNWATCHED:
-            watch(peers.roster, self._fail)
-            show_progress(peers.roster, self._mailbox)
+            watch(peers.coordinator, self._fail)
+            show_progress(peers.coordinator, self._mailbox)
         command.run(config, device, peers, notes)
         peers.leave()
 

@@ -77,7 +77,7 @@ class Node:
         # The probe needs the library paths and masks that the workers will have.
         self._before = dict(os.environ)
         os.environ.update(environment.additions(job, self._before, self._nodes))
-        warnings = hardware.settle(job.config)
+        warnings = hardware.detect(job.config)
         if job.places:
             environment.confine(hw, job.places)
         self._is_first = int(os.environ["RANK"]) == 0 if self._is_joining else self._index == 0

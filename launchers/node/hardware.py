@@ -35,7 +35,7 @@ print(json.dumps([vendor, count]))
 """
 
 
-def settle(config: Config) -> list[str]:
+def detect(config: Config) -> list[str]:
     """Check the profile against this node's devices, or under `hw=auto` choose it. Returns warnings."""
     hw = config.hw
     build = _require_torch()
@@ -50,7 +50,7 @@ def settle(config: Config) -> list[str]:
             warnings.append(f"There is a {file}, and torch sees no device. Check the driver and torch's build.")
         if warnings and config.command == "doctor":
             raise RunError(warnings[0])
-        adopt(config, vendor if count else "cpu")
+        apply_profile(config, vendor if count else "cpu")
         check(config)
     elif count and vendor != hw.vendor and {vendor, hw.vendor} != {"rocm", "dtk"}:  # those two are hard to tell apart
         raise ConfigError(
@@ -98,7 +98,7 @@ def probe() -> tuple[str, int]:
     return vendor, count
 
 
-def adopt(config: Config, vendor: str) -> None:
+def apply_profile(config: Config, vendor: str) -> None:
     """The vendor's profile, beneath the keys that are set."""
     hw = config.hw
     profile: dict[str, Any] = yaml.safe_load((CONF_DIR / "hw" / f"{PROFILES[vendor]}.yaml").read_text())

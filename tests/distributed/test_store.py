@@ -14,7 +14,7 @@ from launchers.protocol import network
 from tests.support import runs
 from trainers.config.errors import ConfigError
 from trainers.distributed.consistency import check_alike
-from trainers.distributed.coordinator import Roster
+from trainers.distributed.coordinator import StoreCoordinator
 from trainers.run import versions
 
 
@@ -37,15 +37,15 @@ def test_a_platforms_one_node_keeps_its_store_on_loopback(monkeypatch):
     port = runs.free_port()
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": socket.gethostname(), "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
-    roster = Roster.connect(60)
-    assert listening_at(port) == [network.LOOPBACK] and roster.store.add("works", 1) == 1
+    coordinator = StoreCoordinator.connect(60)
+    assert listening_at(port) == [network.LOOPBACK] and coordinator.store.add("works", 1) == 1
 
 
 def test_an_answer_in_the_store_is_never_unpickled():
     store = dist.HashStore()
     store.set("answer/1", pickle.dumps(["an answer", None]))
     with pytest.raises(ValueError):
-        Roster(1, 2, store).ask_first(os.getcwd)
+        StoreCoordinator(1, 2, store).ask_first(os.getcwd)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_platforms_nodes_must_have_the_same_code_and_libraries(function, chang
     def start(rank):
         node.rank = rank
         with pytest.raises(ConfigError, match=message):
-            check_alike(config, Roster(rank, 2, store, timeout=60), speaks_for_node=True)
+            check_alike(config, StoreCoordinator(rank, 2, store, timeout=60), speaks_for_node=True)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(start, (0, 1)))

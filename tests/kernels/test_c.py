@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from tests.support import runs
-from trainers.kernels import Demand, Reach, choice, trials
+from trainers.kernels import AttentionWindow, Demand, choice, trials
 from trainers.kernels.c import C, build, open_form
 
 CPU = runs.CPU.place
 ATTENTIONS = [
-    trials.AttentionShape(9, 3, 64, 64, Reach(), None, False),
-    trials.AttentionShape(4, 2, 80, 24, Reach(window=7), 0.5, True),
-    trials.AttentionShape(14, 1, 8, 8, Reach(chunk=50), None, False),
+    trials.AttentionShape(9, 3, 64, 64, AttentionWindow(), None, False),
+    trials.AttentionShape(4, 2, 80, 24, AttentionWindow(window=7), 0.5, True),
+    trials.AttentionShape(14, 1, 8, 8, AttentionWindow(chunk=50), None, False),
 ]
 DEMANDS = [
     *(Demand(trial, (shape,)) for shape in ATTENTIONS for trial in (trials.pack_attention, trials.decode_attention)),

@@ -9,7 +9,7 @@ import torch
 from tests.support import triton_cases as cases
 from tests.support import triton_interpreter
 from trainers.kernels import trials
-from trainers.kernels.arguments import BUCKET, AdamTensors, Reach, TreeMask
+from trainers.kernels.arguments import BUCKET, AdamTensors, AttentionWindow, TreeMask
 from trainers.kernels.native import AdamFactors, Unsupported
 from trainers.kernels.trials import AttentionShape
 
@@ -24,7 +24,9 @@ in_both_dtypes = pytest.mark.parametrize("dtype", [FP32, FP16], ids=str)  # The 
 
 
 def shape(heads=2, kv_heads=1, width=16, value_width=None, window=None, chunk=None, softcap=None, has_sinks=False):
-    return AttentionShape(heads, kv_heads, width, value_width or width, Reach(window, chunk), softcap, has_sinks)
+    return AttentionShape(
+        heads, kv_heads, width, value_width or width, AttentionWindow(window, chunk), softcap, has_sinks
+    )
 
 
 def demands(attention, vocabulary, softcap=None):
@@ -117,7 +119,7 @@ def test_trees_of_many_blocks(interpret, dtype, shared_memory, attention, groups
     assert interpret(cases.difference, cases.large_pack, dtype, attention, groups, shared_memory=shared_memory) is None
 
 
-@pytest.mark.parametrize("reach", [Reach(), Reach(window=300), Reach(chunk=400)])
+@pytest.mark.parametrize("reach", [AttentionWindow(), AttentionWindow(window=300), AttentionWindow(chunk=400)])
 @pytest.mark.parametrize("make", [walks.over_keys, walks.over_queries])
 def test_walks_visit_what_is_read_and_skip_the_mask_where_all_is(make, reach):
     tree = cases.forest(*GROUPS)
@@ -305,7 +307,7 @@ def test_no_later_call_needs_another_compilation(target, dtype):
     for size in (1, 16, 33, 256):
         form.run_trial(cases.gate_of_views, dtype, size)
         form.run_trial(cases.large_pack, dtype, attention, ((0, size),))
-        form.run_trial(cases.long_decode, dtype, attention._replace(reach=Reach(size)), (0,) * size, size)
+        form.run_trial(cases.long_decode, dtype, attention._replace(reach=AttentionWindow(size)), (0,) * size, size)
         form.run_trial(cases.softmax_of_impossible_tokens, dtype, size, size)
         states = torch.empty(size, 4, 64, dtype=dtype, device="meta")
         form.rotate(cases.unaligned(states), states[:, 0], states[:, 1])

@@ -53,7 +53,7 @@ def gradients(stock):
 def assert_equals_stock(model, stock, samples, budget):
     expected = run_stock(stock, samples, model.temperature)
     torch.testing.assert_close(run_ours(model, samples, budget), expected, atol=5e-5, rtol=0)
-    assert_same_gradients(model.stock, stock)
+    assert_same_gradients(model.hf_model, stock)
 
 
 def assert_same_gradients(ours, stock):
@@ -91,10 +91,10 @@ def test_a_vocabulary_of_many_slices(case, kept, form, monkeypatch):
     logits = stock(torch.from_numpy(samples[2].inputs)[None]).logits[0, pack.sources] / 0.7
     entropies = [model(pack).entropy, torch.distributions.Categorical(logits=logits).entropy()]
     torch.testing.assert_close(*entropies)
-    for one, entropy in zip((model.stock, stock), entropies, strict=True):
+    for one, entropy in zip((model.hf_model, stock), entropies, strict=True):
         one.zero_grad()
         (entropy * pack.values("weight")).sum().backward()
-    assert_same_gradients(model.stock, stock)
+    assert_same_gradients(model.hf_model, stock)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2", "gpt_oss_sinks", "mamba"])
@@ -122,7 +122,7 @@ def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case, form):
     expected = run_stock(exact, samples, 1.0)
     errors = [(got - expected).abs().mean() for got in (run_ours(model, samples, 4096), run_stock(rounded, samples, 1))]
     assert errors[0] < 1.5 * errors[1]
-    flat = [torch.cat([g.float().flatten() for g in gradients(m).values()]) for m in (model.stock, rounded, exact)]
+    flat = [torch.cat([g.float().flatten() for g in gradients(m).values()]) for m in (model.hf_model, rounded, exact)]
     assert (flat[0] - flat[2]).norm() < 1.5 * (flat[1] - flat[2]).norm()
 
 

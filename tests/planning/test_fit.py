@@ -200,7 +200,7 @@ def test_offload_in_a_users_json_counts_as_the_key_does(tmp_path):
 
     def estimate(config):
         load = memory.Load(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
-        return memory.estimate(load, config.engine), fit.settle(load)[1]
+        return memory.estimate(load, config.engine), fit.choose_engine(load)[1]
 
     on_host = {"device": "cpu", "pin_memory": True}
     both, warning = estimate(job({"offload_optimizer": on_host, "offload_param": on_host}))
@@ -244,16 +244,16 @@ def test_offload_pins_its_buffers_once_and_waits_once_each_way(monkeypatch):
 
 
 def test_only_the_actor_is_on_the_device_while_it_samples(small, tmp_path, monkeypatch):
-    from trainers.engines.parallel_model import HoldingEngine
+    from trainers.engines.parallel_model import ParallelEngine
 
-    real, seen = HoldingEngine.whole_model, []
+    real, seen = ParallelEngine.whole_model, []
 
     def whole_model(engine, role):
         parts = {name: [*h.resident_weights(), *h.resident_state()] for name, h in engine.holders.items()}
         seen.append({name: sum(t.untyped_storage().nbytes() for t in tensors) for name, tensors in parts.items()})
         return real(engine, role)
 
-    monkeypatch.setattr(HoldingEngine, "whole_model", whole_model)
+    monkeypatch.setattr(ParallelEngine, "whole_model", whole_model)
     runs.here(tmp_path, *small, "algo=ppo", "rollout.offload=true", "train.precision=bf16")
     assert seen[2] == {"actor": 2 * tiny.model().num_parameters(), "reference": 0, "critic": 0}
     assert all(runs.metrics(tmp_path)[-1][f"timing/resharding_to_{side}"] > 0 for side in ("infer", "train"))

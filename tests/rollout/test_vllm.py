@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support import runs, tiny
 from trainers.distributed.peers import Stop
 from trainers.rollout import vllm
-from trainers.rollout.base import Lent
+from trainers.rollout.base import WeightStream
 from trainers.rollout.builtin import BuiltinSampler
 
 # On a CPU, a tensor-parallel group leaves shared memory behind under a fixed name, and the next then fails.
@@ -73,7 +73,7 @@ def test_vllm_sleeps_after_a_stop_and_wakes_its_cache_once_torch_has_made_room(t
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
     monkeypatch.setattr(vllm.os, "environ", dict(vllm.os.environ))
     sampler = vllm.VllmSampler(runs.job("rollout=vllm").config, calls.device)
-    model = Lent(tmp_path, 16, lambda: "pushed", contextlib.nullcontext)
+    model = WeightStream(tmp_path, 16, lambda: "pushed", contextlib.nullcontext)
     with sampler.serve(model, lambda: None):
         pass
     calls.reset_mock()

@@ -81,7 +81,7 @@ class SignalledLate(Supervised):
     """The first rank is asked to stop in its second step, and the second only when both have saved."""
 
     def batches(self, engine, step):
-        self.context.peers.roster._exchange_stop = lambda: False  # as when the save is over before the next beat
+        self.context.peers.coordinator._exchange_stop = lambda: False  # as when the save is over before the next beat
         if step == 2 and not is_second():
             os.kill(os.getpid(), signal.SIGTERM)
         return super().batches(engine, step)
@@ -96,7 +96,7 @@ class SlowToStop(Supervised):
 
     def loss(self, scores, pack):
         time.sleep(0.2)
-        if self.context.peers.roster.is_asked_to_stop:
+        if self.context.peers.coordinator.is_asked_to_stop:
             time.sleep(3)
         return super().loss(scores, pack)
 

@@ -10,14 +10,14 @@ from tests.support import hccl
 from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.devices import claim_device
-from trainers.distributed.coordinator import Roster
+from trainers.distributed.coordinator import StoreCoordinator
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
     configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
-    peers = Peers(Roster.connect(configs[0].hw.timeout_minutes * 60))
+    peers = Peers(StoreCoordinator.connect(configs[0].hw.timeout_minutes * 60))
     built = Path(os.environ["TRAINERS_CACHE"], "kernels")
     built.mkdir(exist_ok=True)
     for config, box in zip(configs, sys.argv[1:], strict=True):

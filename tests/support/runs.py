@@ -97,7 +97,7 @@ def on_ranks(ranks, runs):
 def prepare(folder, overrides):
     made = job(*overrides, f"output_dir={folder}")
     note_command(made)
-    hardware.settle(made.config)
+    hardware.detect(made.config)
     return made
 
 

@@ -56,7 +56,7 @@ def run(job: Job, overrides: Sequence[str]) -> None:
     (node,) = Crew(job, [Route.here(job)], print).look()
     hw = job.config.hw
     if hw.vendor == "auto":
-        hardware.adopt(job.config, node.vendor)
+        hardware.apply_profile(job.config, node.vendor)
     hw.devices = node.devices
 
     # Given an output_dir, `doctor` works in a folder within it.

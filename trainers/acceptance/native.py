@@ -9,7 +9,7 @@ from trainers.kernels.audit import audit
 
 def compare(machine: Machine) -> Outcome:
     device = first_device(machine)
-    precisions = list(dict.fromkeys([device.settle(machine.config.train.precision), "fp32"]))
+    precisions = list(dict.fromkeys([device.resolve_precision(machine.config.train.precision), "fp32"]))
     models = [shapes.shape_of(model) for model in shapes.ON_AN_ACCELERATOR]
     found = audit(models, [DTYPES[precision] for precision in precisions], device.place)
     if found is None:

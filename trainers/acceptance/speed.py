@@ -23,7 +23,7 @@ from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
-from trainers.models.causal_lm import CausalLM, Scores
+from trainers.models.causal_lm import CausalLM, PolicyOutput
 from trainers.models.paths import choose_path
 from trainers.planning import fit, memory
 from trainers.planning.shape import Shape
@@ -122,7 +122,7 @@ def _start(machine: Machine) -> tuple[Device, Config, Work]:
     """Return the device, the config of a plain run on it, and the work that suits it."""
     device, hw = first_device(machine), machine.config.hw
     work = ON_A_CPU if device.is_cpu else ON_AN_ACCELERATOR
-    precision = device.settle(machine.config.train.precision)
+    precision = device.resolve_precision(machine.config.train.precision)
     train = TrainConfig(batch_size=work.sequences, micro_tokens=hw.micro_tokens, precision=precision)
     optim = OptimConfig("adamw", lr=1e-6)
     config = Config(hw=hw, algo=AlgoConfig(kind="sft"), engine=EngineConfig("ddp"), optim=optim, train=train)
@@ -141,8 +141,8 @@ def _random_model(name: str, shape: Shape, longest: int, device: Device) -> Caus
     config = AutoConfig.for_model(**(shapes.CONFIGS[name] | {"num_hidden_layers": shape.layers}))
     torch.manual_seed(0)
     with device.place:  # The host would take minutes to draw an 8B's weights.
-        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return choose_path(stock.eval(), 1.0, longest)
+        hf_model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return choose_path(hf_model.eval(), 1.0, longest)
 
 
 def _random_ids(shape: Shape, rows: int, length: int) -> np.ndarray:
@@ -166,7 +166,7 @@ def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, s
     return (whole - prefill) / work.decode_steps
 
 
-def _cross_entropy(scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+def _cross_entropy(scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
     return -(pack.values("weight") * scores.log_probs).sum(), {}
 
 

@@ -107,7 +107,7 @@ class Algorithm(ABC):
     def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
         """What writes the trained model for other tools. The first rank alone calls it."""
         weights = engine.weights(ACTOR)
-        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).stock, weights)
+        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).hf_model, weights)
         deque(weights, maxlen=0)  # the others take their part in gathering it here
 
     def preview(self, count: int) -> Preview:

@@ -123,8 +123,8 @@ class Custom(Algorithm):
             for batch, output in engine.infer(ACTOR, list(itertools.islice(batches, 1))):
                 loss, metrics = self.loss(output, batch)
                 sums.update({name: value.item() for name, value in {"loss": loss, **metrics}.items()})
-        peers.wait()
-        totals = peers.total(sums)
+        peers.barrier()
+        totals = peers.all_reduce_dict(sums)
         if not (count := totals.pop(COUNT, 0)):
             raise ConfigError("data.eval_dataset has no rows, or the module counts nothing in them.")
         return {f"eval/{name}": value / count for name, value in totals.items()}

@@ -9,7 +9,7 @@ from trainers.algorithms.losses import weigh
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, share
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.causal_lm import Scores
+from trainers.models.causal_lm import PolicyOutput
 
 
 class NextToken(Algorithm):
@@ -23,7 +23,7 @@ class NextToken(Algorithm):
             weigh(samples, self.context.config.algo.loss_aggregation, limit)
             yield Update(share(samples, peers.rank, peers.size), self.loss)
 
-    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         return -(pack.values("weight") * scores.log_probs).sum(), {}
 
     def is_learned(self, loss: float, earlier_loss: float) -> bool:
@@ -36,5 +36,5 @@ class NextToken(Algorithm):
             peers.stop_if_asked()
             mine = share(samples[start : start + size], peers.rank, peers.size)
             loss -= sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
-        peers.wait()
-        return sum(peers.gather(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))
+        peers.barrier()
+        return sum(peers.all_gather_object(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))

@@ -15,7 +15,7 @@ from trainers.algorithms.rl.clipped import ClippedPolicy
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.engines.base import Engine, Update
-from trainers.models.causal_lm import Scores
+from trainers.models.causal_lm import PolicyOutput
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class PolicyGradient(ClippedPolicy):
         for mine in self.fitting(engine, shares) * algo.epochs_per_rollout:
             yield Update(mine, self.loss)
 
-    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.context.config.algo
         loss, metrics = self.clipped_loss(scores, pack)
         if algo.kl_coef:

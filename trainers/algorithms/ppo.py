@@ -117,7 +117,7 @@ class PPO(ClippedPolicy):
     def _moments(self, arrays: Sequence[np.ndarray]) -> Moments:
         """Over all ranks."""
         mine, peers = np.concatenate([[], *arrays]), self.context.peers
-        totals = peers.total({"count": len(mine), "sum": float(mine.sum())})
+        totals = peers.all_reduce_dict({"count": len(mine), "sum": float(mine.sum())})
         count, mean = int(totals["count"]), totals["sum"] / totals["count"]
-        squares = peers.total({"squares": float(np.square(mine - mean).sum())})["squares"]
+        squares = peers.all_reduce_dict({"squares": float(np.square(mine - mean).sum())})["squares"]
         return Moments(count, mean, squares / max(count - 1, 1))

@@ -82,7 +82,7 @@ class Export:
                         self._add_merged(write)
                     else:
                         self._replace(write)
-        self._peers.wait()
+        self._peers.barrier()
 
     def _add_merged(self, write: Callable[[Path], None]) -> None:
         with scratch_for(self._final) as scratch:

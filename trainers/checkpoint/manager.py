@@ -94,8 +94,8 @@ class Checkpoints:
                 f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
                 "Resume with the engine and ranks that it had."
             )
-        self._peers.wait()
-        is_shared = all(self._peers.gather(self._can_see(path)))
+        self._peers.barrier()
+        is_shared = all(self._peers.all_gather_object(self._can_see(path)))
         for role in (role for role in engine.roles if role in self.record["roles"]):
             read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
             engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
@@ -108,7 +108,7 @@ class Checkpoints:
         if settings.every and step % settings.every == 0:
             return True
         minutes = settings.every_minutes
-        return bool(minutes and self._peers.gather(time.monotonic() - self._saved_at > 60 * minutes)[0])
+        return bool(minutes and self._peers.all_gather_object(time.monotonic() - self._saved_at > 60 * minutes)[0])
 
     def save(self, state: RunState, engine: Engine) -> None:
         if self._peers.is_first:
@@ -117,7 +117,7 @@ class Checkpoints:
         else:
             for role in engine.roles:
                 deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
-        self._peers.wait()
+        self._peers.barrier()
         self.step, self._saved_at = state.step, time.monotonic()
 
     def amend(self, state: RunState) -> None:
@@ -130,7 +130,7 @@ class Checkpoints:
         with self._peers.busy():
             for step in saved_steps(self._run)[: -self._config.checkpoint.keep] if self._peers.is_first else ():
                 remove(self._path(step), self._run)
-        self._peers.wait()
+        self._peers.barrier()
 
     def _write(self, state: RunState, engine: Engine) -> None:
         path = self._path(state.step)

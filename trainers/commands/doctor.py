@@ -47,7 +47,7 @@ class Findings:
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
-    precision = device.settle(config.train.precision)
+    precision = device.resolve_precision(config.train.precision)
     versions = {"Python": platform.python_version(), **device.runtime()}
     versions_and_gaps = versions | {name: _version(name) for name in (*NEEDED, *OPTIONAL)}
     needed = [*NEEDED, "math-verify"] if judges_final_answer(config.reward) else NEEDED
@@ -62,14 +62,14 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     own = Findings(socket.gethostname(), described, versions_and_gaps, flops, form, problems)
     peers.meet(config.hw.backend, device)
     all_reduce = _all_reduce(device, peers, problems)
-    ranks = peers.gather(own)
+    ranks = peers.all_gather_object(own)
     if peers.is_first:
         if notes:
             show_plan(notes)
         for host, group in itertools.groupby(ranks, lambda rank: rank.host):
             show_plan(_describe(host, list(group), precision))
         console.print(f"All-reduce over {peers.size} rank{'s' * (peers.size > 1)} on {config.hw.backend}: {all_reduce}")
-    peers.wait()
+    peers.barrier()
     if found := [f"{rank.host}: {problem}" for rank in ranks for problem in rank.problems]:
         raise RunError("; ".join(dict.fromkeys(found)) + ".")
     if peers.is_first:

@@ -17,7 +17,7 @@ from trainers.commands.build import advising, build_engine, open_algorithm
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.distributed.coordinator import Roster
+from trainers.distributed.coordinator import StoreCoordinator
 from trainers.distributed.peers import Peers, Stop
 from trainers.engines.base import Engine
 from trainers.loop import Loop
@@ -56,13 +56,13 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         with peers.busy():
             engine = build_engine(context, algorithm.roles())
             checkpoints.restore(engine)
-        peers.wait()  # no rank has found a mistake, so the folder may change
+        peers.barrier()  # no rank has found a mistake, so the folder may change
         if peers.is_first:
             _begin_folder(config, checkpoints, steps)
             show_plan({**_plan(context, algorithm, engine, steps, state.step), **estimate, **notes})
         with (
             contextlib.suppress(Stop),
-            _saving_on_signals(peers.roster),
+            _saving_on_signals(peers.coordinator),
             open_sinks(config, device, peers, steps, state.reported_step, state.measure_changes) as sinks,
             advising(config),
         ):
@@ -113,11 +113,14 @@ def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
     """Returns the plan's lines on memory, if there is an estimate."""
     config, device, world = context.config, context.device, context.peers.world
     if not (demand := algorithm.demand()):
-        fit.settle_unknown(config)
+        fit.choose_engine_without_estimate(config)
         return {}
-    capacity = min(world.gather((config.hw.memory_gib or 0) * memory.GIB or device.total_bytes()))
-    precision, host_capacity = device.settle(config.train.precision), min(world.gather(device.host_bytes()))
-    lines, warning = fit.settle(memory.Load(config, *demand, world.size, precision, capacity, host_capacity))
+    capacity = min(world.all_gather_object((config.hw.memory_gib or 0) * memory.GIB or device.total_bytes()))
+    precision, host_capacity = (
+        device.resolve_precision(config.train.precision),
+        min(world.all_gather_object(device.host_bytes())),
+    )
+    lines, warning = fit.choose_engine(memory.Load(config, *demand, world.size, precision, capacity, host_capacity))
     if warning:
         log.warning(f"{warning} It needs {lines['memory']}.")
     return lines
@@ -144,14 +147,16 @@ def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, do
 
 
 @contextlib.contextmanager
-def _saving_on_signals(roster: Roster) -> Iterator[None]:
+def _saving_on_signals(coordinator: StoreCoordinator) -> Iterator[None]:
     def ask(*_: object) -> None:
-        roster.is_asked_to_stop = True
+        coordinator.is_asked_to_stop = True
 
     before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield
     finally:
-        is_ending = roster.is_asked_to_stop and roster.store is not None  # a second signal must not cut that short
+        is_ending = (
+            coordinator.is_asked_to_stop and coordinator.store is not None
+        )  # a second signal must not cut that short
         for number, handler in before.items():
             signal.signal(number, (lambda *_: None) if is_ending else handler)

@@ -70,11 +70,11 @@ class Device:
         """Whether bf16 is native here. Emulated, it is several times slower than fp32."""
         return self.module.is_bf16_supported()
 
-    def settle(self, precision: str) -> str:
+    def resolve_precision(self, precision: str) -> str:
         return ("bf16" if self.has_bf16() else "fp32") if precision == "auto" else precision
 
     def dtype_for(self, precision: str) -> torch.dtype:
-        return DTYPES[self.settle(precision)]
+        return DTYPES[self.resolve_precision(precision)]
 
     def allow_tf32(self, allowed: bool) -> None:
         """Where the device has such a format."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from trainers.config import inputs
 from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config
-from trainers.distributed.coordinator import Roster
+from trainers.distributed.coordinator import StoreCoordinator
 from trainers.run import versions
 
 _OF_A_NODE = ("hw", "launcher", "slurm", "logger", "wandb", "output_dir")
@@ -14,12 +14,12 @@ _OF_A_NODE = ("hw", "launcher", "slurm", "logger", "wandb", "output_dir")
 Given = Mapping[str, Mapping[str, str]]  # values or digests, by their kind and their name
 
 
-def check_alike(config: Config, roster: Roster, speaks_for_node: bool) -> None:
+def check_alike(config: Config, coordinator: StoreCoordinator, speaks_for_node: bool) -> None:
     """One rank reads the files for its node, and all ranks raise what any finds."""
-    with roster.busy():
-        own = _given(config) if speaks_for_node or roster.rank == 0 else None
-    first = roster.ask_first(lambda: own)
-    roster.raise_any(next(_differences(roster.rank, own, first), None) if own and first else None)
+    with coordinator.busy():
+        own = _given(config) if speaks_for_node or coordinator.rank == 0 else None
+    first = coordinator.ask_first(lambda: own)
+    coordinator.raise_any(next(_differences(coordinator.rank, own, first), None) if own and first else None)
 
 
 def _given(config: Config) -> Given:

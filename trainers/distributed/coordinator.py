@@ -28,7 +28,7 @@ class PeerFailed(Exception):
     """Another rank has failed, and calls this one away from its wait."""
 
 
-class Roster:
+class StoreCoordinator:
     """Of all ranks. `Roster()` is a process on its own."""
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = math.inf) -> None:
@@ -41,7 +41,7 @@ class Roster:
         self._beat_every = min(0.5, timeout / 10)
 
     @classmethod
-    def connect(cls, timeout: float) -> "Roster":
+    def connect(cls, timeout: float) -> "StoreCoordinator":
         """Find the other workers that torchrun started."""
         # Ranks start at their own pace, so even a short timeout leaves them time to arrive.
         store, rank, size = join(timedelta(seconds=max(timeout, 300)))
@@ -53,7 +53,7 @@ class Roster:
         """Note progress, and tell nobody."""
         self._progress = time.monotonic()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
         self.touch()
         self._own_beats += 1
@@ -112,7 +112,7 @@ class Roster:
             before = None
             while not is_over.wait(self._beat_every):
                 if has_timeout or before != (before := _activity()):
-                    self.beat()
+                    self.heartbeat()
 
         threading.Thread(target=keep_beating, daemon=True).start()
         try:
@@ -120,7 +120,7 @@ class Roster:
         finally:
             is_over.set()
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """A barrier."""
         if self.size > 1:
             self._meetings += 1
@@ -151,11 +151,11 @@ class Roster:
         if self.size > 1:
             if mistake:
                 self.store.compare_set("mistake", "", mistake)
-            self.wait()
+            self.barrier()
             if self.store.check(["mistake"]):
                 mistake = self.store.get("mistake").decode()
                 with contextlib.suppress(dist.DistError):  # the store ends with the first rank
-                    self.wait()
+                    self.barrier()
         if mistake:
             raise ConfigError(mistake)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from trainers.devices import Device
-from trainers.distributed.coordinator import Roster
+from trainers.distributed.coordinator import StoreCoordinator
 
 T = TypeVar("T")
 
@@ -26,26 +26,31 @@ class Peers:
     Where there are several groups, all make the same calls at the same time, and only `world` sends tensors.
     """
 
-    def __init__(self, roster: Roster | None = None, members: range | None = None) -> None:
-        self.roster = roster = roster or Roster()
-        self._members = members or range(roster.size)
-        self.rank, self.size = self._members.index(roster.rank), len(self._members)
-        self.is_first = roster.rank == 0  # of all ranks
-        self.world: Peers = Peers(roster) if members else self
-        self.beat, self.busy, self.wait, self.ask_first = roster.beat, roster.busy, roster.wait, roster.ask_first
+    def __init__(self, coordinator: StoreCoordinator | None = None, members: range | None = None) -> None:
+        self.coordinator = coordinator = coordinator or StoreCoordinator()
+        self._members = members or range(coordinator.size)
+        self.rank, self.size = self._members.index(coordinator.rank), len(self._members)
+        self.is_first = coordinator.rank == 0  # of all ranks
+        self.world: Peers = Peers(coordinator) if members else self
+        self.heartbeat, self.busy, self.barrier, self.ask_first = (
+            coordinator.heartbeat,
+            coordinator.busy,
+            coordinator.barrier,
+            coordinator.ask_first,
+        )
 
     def meet(self, backend: str | None, device: Device) -> None:
         """Allow collectives. Call it once all ranks have their files, so no download counts against a timeout."""
-        self.wait()
-        if self.roster.store is not None and not dist.is_initialized():
-            timeout = timedelta(seconds=device.group_timeout(self.roster.patience))
+        self.barrier()
+        if self.coordinator.store is not None and not dist.is_initialized():
+            timeout = timedelta(seconds=device.group_timeout(self.coordinator.patience))
             # The groups that DeepSpeed and the mesh make take these, and not the world's.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-            store, world = dist.PrefixStore("group", self.roster.store), self.world
+            store, world = dist.PrefixStore("group", self.coordinator.store), self.world
             dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
 
     def leave(self) -> None:
-        self.wait()
+        self.barrier()
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -55,26 +60,26 @@ class Peers:
             return self
         stage = self.size // pp
         start = self.rank // stage * stage
-        return Peers(self.roster, range(start + self.rank % tp, start + stage, tp))
+        return Peers(self.coordinator, range(start + self.rank % tp, start + stage, tp))
 
     def stop_if_asked(self) -> None:
-        self.wait()
-        if any(self.world.gather(self.roster.is_asked_to_stop)):
-            self.roster.is_asked_to_stop = True  # its own signal may still be on the way
+        self.barrier()
+        if any(self.world.all_gather_object(self.coordinator.is_asked_to_stop)):
+            self.coordinator.is_asked_to_stop = True  # its own signal may still be on the way
             raise Stop
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank, in rank order."""
         values = [value] * self.world.size
         if len(values) > 1:
             dist.all_gather_object(values, value)
-        self.roster.touch()
+        self.coordinator.touch()
         return [values[member] for member in self._members]
 
-    def total(self, values: Mapping[str, float]) -> dict[str, float]:
+    def all_reduce_dict(self, values: Mapping[str, float]) -> dict[str, float]:
         """Sums over ranks, by key. A rank that had no work may lack keys."""
         totals: dict[str, float] = {}
-        for part in self.gather(values):
+        for part in self.all_gather_object(values):
             for key, value in part.items():
                 totals[key] = totals.get(key, 0.0) + value
         return totals
@@ -99,7 +104,7 @@ class Peers:
 
     def tensors_of(self, source: int, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
         """One rank's, on every rank, whatever the others pass."""
-        forms = self.gather({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[source]
+        forms = self.all_gather_object({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[source]
         copies = {
             name: tensors[name].to(place) if self.rank == source else torch.empty(shape, dtype=dtype, device=place)
             for name, (shape, dtype) in forms.items()

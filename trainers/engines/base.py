@@ -60,7 +60,7 @@ class Engine(ABC):
 
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
         self.config, self.device, self.peers, self.roles = config, device, peers, roles
-        self.precision = device.settle(config.train.precision)
+        self.precision = device.resolve_precision(config.train.precision)
         self.dtype = device.dtype_for(self.precision)
         self.last_skip = ""  # why the latest update that was skipped was, with the fix
         self._skipped = 0

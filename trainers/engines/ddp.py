@@ -3,13 +3,13 @@
 torch's DistributedDataParallel is not used: it averages, and wants a backward pass from every rank.
 """
 
-from trainers.engines.parallel_model import Holder, HoldingEngine
+from trainers.engines.parallel_model import ParallelEngine, ParallelModel
 from trainers.engines.replica import Replica
 from trainers.models.base import Model
 
 
-class DDPEngine(HoldingEngine):
-    def hold(self, model: Model, is_trained: bool) -> Holder:
+class DDPEngine(ParallelEngine):
+    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
         if self.config.optim.name == "adamw_8bit":
             self.layout = "engine=ddp"
         return Replica(self, model)

@@ -12,19 +12,19 @@ from trainers.distributed.peers import Peers
 from trainers.engines.base import Loss
 from trainers.engines.parallel_model import add_up
 from trainers.models.base import Model
-from trainers.models.causal_lm import Scores
+from trainers.models.causal_lm import PolicyOutput
 
 Pass = tuple[Any, bool]  # a pack, and whether it is real and not filler
 
 
 def even_passes(model: Model, samples: Sequence[Any], micro_tokens: int, peers: Peers, at_least: int) -> list[Pass]:
     packs = list(model.split(samples, micro_tokens))
-    peers.wait()
-    counts = peers.gather(len(packs))
+    peers.barrier()
+    counts = peers.all_gather_object(len(packs))
     if min(counts) == (count := max(*counts, at_least)):
         return [(pack, True) for pack in packs]
     if (sample := model.filler()) is None:
-        sample = peers.gather(samples[0] if peers.rank == counts.index(count) else None)[counts.index(count)]
+        sample = peers.all_gather_object(samples[0] if peers.rank == counts.index(count) else None)[counts.index(count)]
     filler = next(model.split([sample], micro_tokens))
     return [(pack, True) for pack in packs] + [(filler, False)] * (count - len(packs))
 
@@ -36,7 +36,7 @@ def loss_of(output: Any, one: Pass, loss: Loss, sums: dict[str, Tensor]) -> Tens
         return _zero_from(output)
     value, metrics = loss(output, pack)
     add_up(sums, value, metrics)
-    if isinstance(output, Scores):
+    if isinstance(output, PolicyOutput):
         # Most losses leave the entropy out. ZeRO-3 must see a gradient reach the same outputs as in a pass of filler.
         return value + _zero_from(output)
     return value

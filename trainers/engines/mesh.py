@@ -17,15 +17,15 @@ from trainers.engines import lockstep
 from trainers.engines.base import Engine, Loss
 from trainers.engines.parallel.pipeline import Pipeline
 from trainers.engines.parallel.tensor_parallel import TensorParallel
-from trainers.engines.parallel_model import Decide, Holder, HoldingEngine, squared_norm
-from trainers.engines.sharded import Piece, Sharded
+from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel, squared_norm
+from trainers.engines.sharded import ParamShard, Sharded
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
 from trainers.optim import optimizers
 
 
-class MeshEngine(HoldingEngine):
-    def hold(self, model: Model, is_trained: bool) -> Holder:
+class MeshEngine(ParallelEngine):
+    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
         settings, dp = self.config.engine, self.peers.size
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
@@ -59,7 +59,9 @@ class Meshed(Sharded):
             is_copy = (name in self._tied and mesh["pp"].get_local_rank() > 0) or (
                 self._tp_dimension(name) is None and mesh["tp"].get_local_rank() > 0
             )
-            self.pieces[name] = Piece(functools.partial(self._cut, name), self._local(name), is_original=not is_copy)
+            self.pieces[name] = ParamShard(
+                functools.partial(self._cut, name), self._local(name), is_original=not is_copy
+            )
         self.fill(model.initial_weights(self._parameters))
         if masters := {name: piece.master for name, piece in self.pieces.items()}:
             tables = optimizers.tables_of(model) & masters.keys()
@@ -86,7 +88,7 @@ class Meshed(Sharded):
             for one in passes:
                 scaled_loss(self._forward(one[0]), one).backward()
         is_counted = self._mesh["tp"].get_local_rank() == 0  # and only the last stage has any
-        return self.peers.world.total({name: value.item() for name, value in sums.items() if is_counted})
+        return self.peers.world.all_reduce_dict({name: value.item() for name, value in sums.items() if is_counted})
 
     def step(self, lr: float, decide: Decide) -> None:
         for name, piece in self.pieces.items():
@@ -97,7 +99,7 @@ class Meshed(Sharded):
             if name in self._tied:
                 dist.all_reduce(master.grad, group=self._ends)
         own = squared_norm(p.master.grad for p in self.pieces.values() if p.is_original and p.master.grad is not None)
-        if (factor := decide(math.sqrt(sum(self.peers.world.gather(own))))) is not None:
+        if (factor := decide(math.sqrt(sum(self.peers.world.all_gather_object(own))))) is not None:
             optimizers.step(self.optimizer, lr, factor)
         for name, piece in self.pieces.items():
             piece.master.grad = self._parameters[name].grad = None
@@ -119,7 +121,7 @@ class Meshed(Sharded):
         return optimizers.tensors_in(self.optimizer)
 
     def _forward(self, pack: Any) -> Any:
-        self.peers.beat()
+        self.peers.heartbeat()
         return self._live(self._tensors.padded(pack) if self._tensors else pack)
 
     def _shard(self, unit: torch.nn.Module) -> None:
@@ -155,7 +157,7 @@ class Meshed(Sharded):
         for unit in self._units:
             modules = set(unit.modules())
             if inside := [name for name, (module, _) in pending.items() if module in modules]:
-                self.peers.wait()
+                self.peers.barrier()
                 unit.unshard()
                 yield from ((name, getattr(*pending.pop(name)).detach().clone()) for name in inside)
                 unit.reshard()

@@ -27,7 +27,7 @@ Read = Callable[[str], dict[str, Tensor]]
 Decide = Callable[[float], float | None]
 
 
-class Holder(ABC):
+class ParallelModel(ABC):
     """One role's model, laid out. Every rank makes each call."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
@@ -77,7 +77,7 @@ class Holder(ABC):
         """What it keeps only to train."""
 
 
-class HoldingEngine(Engine):
+class ParallelEngine(Engine):
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
         super().__init__(config, device, peers, roles)
         models = {name: role.build() for name, role in roles.items()}  # before any cast, as they may share weights
@@ -85,14 +85,14 @@ class HoldingEngine(Engine):
             if role.trainable and not any(parameter.requires_grad for parameter in models[name].parameters()):
                 raise ConfigError(f"There is nothing to train: every parameter of the {name} is frozen. Unfreeze some.")
         self._host_buffers = HostBuffers(device)
-        self.holders: dict[str, Holder] = {}
+        self.holders: dict[str, ParallelModel] = {}
         for name, role in roles.items():
-            peers.wait()  # ranks read their files at their own pace, and the next may start with a collective
+            peers.barrier()  # ranks read their files at their own pace, and the next may start with a collective
             self.holders[name] = self.hold(models.pop(name), role.trainable)
-        peers.wait()
+        peers.barrier()
 
     @abstractmethod
-    def hold(self, model: Model, is_trained: bool) -> Holder: ...
+    def hold(self, model: Model, is_trained: bool) -> ParallelModel: ...
 
     def update(self, update: Update, lr: float) -> dict[str, float]:
         holder, scale = self.holders[update.role], self.holders[update.role].scale.value

@@ -18,7 +18,7 @@ class Reduction:
 
     def begin(self) -> None:
         """Before the last backward pass. Ranks meet first, since they may differ by more than a collective waits."""
-        self._peers.wait()
+        self._peers.barrier()
         self._has_begun = True
 
     def complete(self, index: int) -> None:
@@ -33,6 +33,6 @@ class Reduction:
             self.begin()
         for index in range(len(self._gradients)):
             self.complete(index)
-        self._peers.wait()  # so that waiting for a slower rank counts as idle
+        self._peers.barrier()  # so that waiting for a slower rank counts as idle
         for wait in self._waits:
             wait()

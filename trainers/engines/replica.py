@@ -12,7 +12,7 @@ from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
 from trainers.engines import unsharded
 from trainers.engines.base import Engine, Loss, StateItem
-from trainers.engines.parallel_model import UNFIT, Decide, Holder, Read, add_up, squared_norm
+from trainers.engines.parallel_model import UNFIT, Decide, ParallelModel, Read, add_up, squared_norm
 from trainers.engines.reduction import Reduction
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
@@ -21,7 +21,7 @@ from trainers.optim import optimizers
 AGAIN = "<again>"  # among the sums of a backward pass: how many ranks have run out of memory and can use less
 
 
-class Replica(Holder):
+class Replica(ParallelModel):
     """It computes in the engine's dtype. Its trained weights have fp32 masters, which collect their gradients."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
@@ -49,7 +49,7 @@ class Replica(Holder):
             self._reduction = Reduction(self._gradients, self.peers)
             sums = self._try_backward(samples, loss)
             self._reduction.finish()
-            if AGAIN not in (totals := self.peers.total(sums)):
+            if AGAIN not in (totals := self.peers.all_reduce_dict(sums)):
                 return totals
 
     def _try_backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
@@ -68,7 +68,7 @@ class Replica(Holder):
                 for parameter in (p for name, p in self.model.named_weights() if p is not self._masters.get(name)):
                     parameter.grad = None
                 return {AGAIN if unsharded.shrink(self, pack) else UNFIT: 1.0}
-            self.peers.beat()
+            self.peers.heartbeat()
         return {name: value.item() for name, value in sums.items()}
 
     def _pass(self, pack: Any, loss: Loss, sums: dict[str, Tensor], is_last: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainers.config.errors import ConfigError
 from trainers.engines import lockstep
 from trainers.engines.base import Engine, StateItem
-from trainers.engines.parallel_model import Holder, Read
+from trainers.engines.parallel_model import ParallelModel, Read
 from trainers.models.base import Model, with_new_parameters
 from trainers.optim import optimizers
 
@@ -19,7 +19,7 @@ MAX_ROUNDING = 0.1  # of the spread of a weight's values; an ordinary one loses 
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParamShard:
     """This rank's part of a trained parameter."""
 
     cut: Callable[[Tensor], Tensor]  # the view of the whole that it is
@@ -28,14 +28,14 @@ class Piece:
     is_original: bool = True  # on just one of the ranks that have the same piece
 
 
-class Sharded(Holder):
+class Sharded(ParallelModel):
     optimizer: Any = None
 
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
         engine.device.spare_memory()
         self.shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
-        self.pieces: dict[str, Piece] = {}
+        self.pieces: dict[str, ParamShard] = {}
         self.masters: list[Tensor] = []
         # A user's module is its own master, and autocast sets its precision.
         self.stored_dtype = (
@@ -54,7 +54,7 @@ class Sharded(Holder):
         for name, whole in weights:
             self.check_rounding(name, whole)
             self._set_weight(name, whole)
-            self.peers.beat()
+            self.peers.heartbeat()
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Return the precision in which the model computes with that parameter."""
@@ -109,7 +109,9 @@ class Sharded(Holder):
                 own = optimizers.state_of(self.optimizer, self.masters[index]) if rank == world.rank else {}
                 yield from ((kind, name, tensor) for kind, tensor in world.tensors_of(rank, own, self.place).items())
             return
-        steps = max(world.gather(max((float(self.optimizer.state[m]["step"]) for m in self.masters), default=0.0)))
+        steps = max(
+            world.all_gather_object(max((float(self.optimizer.state[m]["step"]) for m in self.masters), default=0.0))
+        )
         for name in self.shapes:
             yield from ((kind, name, self._join(name, kind)) for kind in optimizers.MOMENTS)
             yield "step", name, torch.tensor(steps)
@@ -121,7 +123,7 @@ class Sharded(Holder):
             if "step" in tensors and (piece := self.pieces.get(name)):
                 for kind in optimizers.MOMENTS:
                     self._own(piece, kind).copy_(piece.cut(tensors[kind]))
-            self.peers.beat()
+            self.peers.heartbeat()
         if optimizers.is_8bit(self.optimizer):
             for rank, index, name in self._shards():
                 if (tensors := read(name)) and rank == self.peers.world.rank:
@@ -136,16 +138,16 @@ class Sharded(Holder):
             self._own(piece, None).copy_(piece.cut(whole))
 
     def _join(self, name: str, kind: str | None) -> Tensor:
-        self.peers.wait()  # the first rank may still be writing what came before
+        self.peers.barrier()  # the first rank may still be writing what came before
         whole = torch.zeros(self.shapes[name], device=self.place)
         if (piece := self.pieces.get(name)) and piece.is_original:
             piece.cut(whole).copy_(self._own(piece, kind))
         self.peers.world.sum_in_place([whole])
         return whole
 
-    def _own(self, piece: Piece, kind: str | None) -> Tensor:
+    def _own(self, piece: ParamShard, kind: str | None) -> Tensor:
         return (self.optimizer.state[piece.master][kind] if kind else piece.master.detach())[piece.within]
 
     def _shards(self) -> Iterator[tuple[int, int, str]]:
-        for rank, count in enumerate(self.peers.world.gather(len(self.masters))):
+        for rank, count in enumerate(self.peers.world.all_gather_object(len(self.masters))):
             yield from ((rank, index, f"<rank {rank}, shard {index}>") for index in range(count))

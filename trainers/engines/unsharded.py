@@ -11,14 +11,14 @@ from torch import Tensor
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import DoesNotFit
-from trainers.engines.parallel_model import Holder
+from trainers.engines.parallel_model import ParallelModel
 from trainers.models.base import Model
 from trainers.planning.fit import remedies
 
 log = logging.getLogger(__name__)
 
 
-def infer(holder: Holder, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+def infer(holder: ParallelModel, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     pending = deque(holder.model.split(samples, holder.micro_tokens))
     while pending:
         pack = pending.popleft()
@@ -34,10 +34,10 @@ def infer(holder: Holder, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
             pending.extendleft(holder.model.split(pack.samples, holder.micro_tokens))
             continue
         yield pack, output
-        holder.peers.beat()
+        holder.peers.heartbeat()
 
 
-def shrink(holder: Holder, pack: Any) -> bool:
+def shrink(holder: ParallelModel, pack: Any) -> bool:
     """After a pack has run out of memory: halve the budget for the rest of the run, if that can help."""
     if not isinstance(pack, Pack) or len(pack.samples) == 1 or holder.micro_tokens == 1:
         return False

@@ -19,8 +19,8 @@ from torch import Tensor
 from trainers.config.errors import ConfigError, brief
 from trainers.engines import lockstep, replica
 from trainers.engines.base import Engine, Loss
-from trainers.engines.parallel_model import Decide, Holder, HoldingEngine
-from trainers.engines.sharded import Piece, Sharded
+from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel
+from trainers.engines.sharded import ParamShard, Sharded
 from trainers.engines.unsharded import fill, infer
 from trainers.models.base import Model, with_new_parameters
 from trainers.optim import optimizers
@@ -34,8 +34,8 @@ BUCKET_BYTES = 2**28  # of weights on their way to the sampler
 MAX_8BIT_ELEMENTS = 2**31 - 2**20
 
 
-class ZeroEngine(HoldingEngine):
-    def hold(self, model: Model, is_trained: bool) -> Holder:
+class ZeroEngine(ParallelEngine):
+    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
         if self.config.optim.name == "adamw_8bit":
             self.layout = f"engine={self.config.engine.name} on {self.peers.size} ranks"
         if self.config.engine.name == "zero3":
@@ -102,8 +102,8 @@ class Zero(Sharded):
             self._engine.set_gradient_accumulation_boundary(number == len(passes))
             value = lockstep.loss_of(self._engine(one[0]), one, loss, sums)
             self._engine.backward(value * self.scale.value, scale_wrt_gas=False)
-            self.peers.beat()
-        return self.peers.total({name: value.item() for name, value in sums.items()})
+            self.peers.heartbeat()
+        return self.peers.all_reduce_dict({name: value.item() for name, value in sums.items()})
 
     def step(self, lr: float, decide: Decide) -> None:
         ranks = self.peers.size
@@ -142,7 +142,7 @@ class WholeWeights(Zero):
                 whole, flat = found.lp_fragment_address, found.hp_fragment_address
                 master = self.masters[self._group_of[self._parameters[name]]]
                 cut = functools.partial(_flat_part, whole.start, whole.numel)
-                self.pieces[name] = Piece(cut, master, slice(flat.start, flat.start + flat.numel))
+                self.pieces[name] = ParamShard(cut, master, slice(flat.start, flat.start + flat.numel))
         self.fill(source.initial_weights(self.shapes))
         self.begin([group["params"][0] for group in groups if group["kind"] == "table"])
 
@@ -184,7 +184,7 @@ class ShardedWeights(Zero):
                 index, offset, _ = zero.grad_position[zero.get_param_id(self._parameters[name])]
                 start, count = self._extent(name)
                 cut = functools.partial(_flat_part, start, count)
-                self.pieces[name] = Piece(cut, self.masters[index], slice(offset, offset + count))
+                self.pieces[name] = ParamShard(cut, self.masters[index], slice(offset, offset + count))
         self.fill(model.initial_weights(self._parameters))
         if self.optimizer:
             self.begin([self.pieces[name].master for name in self._tables])
@@ -200,7 +200,7 @@ class ShardedWeights(Zero):
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         for pack, is_real in self.passes(samples):
             output = self._engine(pack)
-            self.peers.beat()
+            self.peers.heartbeat()
             if is_real:
                 yield pack, output
 
@@ -245,7 +245,7 @@ class ShardedWeights(Zero):
                 buckets.append({})
             buckets[-1][name] = parameter
         for bucket in buckets:
-            self.peers.wait()
+            self.peers.barrier()
             with self._deepspeed.zero.GatheredParameters(list(bucket.values())):
                 yield from ((name, parameter.data.to(self.place, copy=True)) for name, parameter in bucket.items())
 

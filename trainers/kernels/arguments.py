@@ -16,7 +16,7 @@ BUCKET = 256  # tokens of the vocabulary in one step of a draw's first search
 LEAST_LOG_PROB = -1e4  # Entropy floors log-probs here, so that an impossible token does not give 0 * inf.
 
 
-class Reach(NamedTuple):
+class AttentionWindow(NamedTuple):
     """How far back a layer looks."""
 
     window: int | None = None
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     """What a layer asks of attention."""
 
     scale: float
-    reach: Reach
+    reach: AttentionWindow
     softcap: float | None
     sinks: Tensor | None  # a logit for each head, which takes weight and has no value
 
@@ -51,7 +51,7 @@ class TreeMask:
         self.device = device
         self._plans: dict[Hashable, Any] = {}
 
-    def bounds(self, reach: Reach) -> Tensor:
+    def bounds(self, reach: AttentionWindow) -> Tensor:
         """Return `ends`, `positions` and `first` as the rows of one int32 tensor on the device."""
 
         def upload() -> Tensor:

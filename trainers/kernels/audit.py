@@ -7,7 +7,7 @@ import torch
 
 from trainers.config.errors import brief
 from trainers.kernels import choice, trials
-from trainers.kernels.arguments import Reach
+from trainers.kernels.arguments import AttentionWindow
 from trainers.kernels.choice import Demand
 from trainers.kernels.trials import AttentionShape
 from trainers.planning.shape import Shape
@@ -22,8 +22,8 @@ ODD = (
         Demand(trial, (shape,))
         for trial in (trials.pack_attention, trials.decode_attention)
         for shape in (
-            AttentionShape(9, 3, 80, 80, Reach(window=37), softcap=5.0, has_sinks=False),
-            AttentionShape(7, 1, 96, 64, Reach(chunk=40), softcap=None, has_sinks=True),
+            AttentionShape(9, 3, 80, 80, AttentionWindow(window=37), softcap=5.0, has_sinks=False),
+            AttentionShape(7, 1, 96, 64, AttentionWindow(chunk=40), softcap=None, has_sinks=True),
         )
     ),
     Demand(trials.draw, (50257, True, False)),
@@ -60,7 +60,9 @@ def audit(models: Sequence[Shape], dtypes: Sequence[torch.dtype], device: torch.
 def _demands_of(model: Shape) -> Iterator[Demand]:
     """Yield what a model that is built like Qwen3 asks of the operations."""
     head = model.head_width
-    attention = AttentionShape(model.heads, model.kv_heads, head, head, Reach(), softcap=None, has_sinks=False)
+    attention = AttentionShape(
+        model.heads, model.kv_heads, head, head, AttentionWindow(), softcap=None, has_sinks=False
+    )
     yield Demand(trials.rms_norm, (model.width,))
     yield Demand(trials.rms_norm, (head,))
     yield Demand(trials.gated_silu, ())

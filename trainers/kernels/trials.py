@@ -16,11 +16,11 @@ from trainers.kernels.arguments import (
     BLOCK,
     AdamSettings,
     AdamTensors,
+    AttentionWindow,
     BlockTables,
     Layer,
     LayerCache,
     LogitRule,
-    Reach,
     TreeMask,
 )
 from trainers.kernels.portable import Portable
@@ -58,7 +58,7 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     width: int
     value_width: int
-    reach: Reach
+    reach: AttentionWindow
     softcap: float | None
     has_sinks: bool
 
@@ -74,7 +74,7 @@ class AttentionShape(NamedTuple):
         return [inputs.normal(tokens, *size) for size in sizes]
 
     def layer(self, inputs: Inputs) -> Layer:
-        reach = Reach(*(length and min(length, LONGEST_REACH) for length in self.reach))
+        reach = AttentionWindow(*(length and min(length, LONGEST_REACH) for length in self.reach))
         sinks = inputs.normal(self.heads) if self.has_sinks else None
         return Layer(2 * self.width**-0.5, reach, self.softcap, sinks)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trainers.kernels import Layer, Reach
+from trainers.kernels import AttentionWindow, Layer
 
 NAME = "hydra_trainers"
 
@@ -20,12 +20,12 @@ class Attend(Protocol):
         """All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
 
 
-def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach:
+def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> AttentionWindow:
     if use_vmap:
         raise NotImplementedError("the model adds a mask of its own")
     if local_size and local_size == getattr(config, "attention_chunk_size", None):
-        return Reach(chunk=local_size)
-    return Reach(window=local_size)
+        return AttentionWindow(chunk=local_size)
+    return AttentionWindow(window=local_size)
 
 
 def _attention(
@@ -33,7 +33,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Reach | None,
+    attention_mask: AttentionWindow | None,
     *,
     attend: Attend,
     scaling: float | None = None,
@@ -45,7 +45,7 @@ def _attention(
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError("the model builds its own mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = Layer(scale, attention_mask or Reach(window=sliding_window), softcap, s_aux)
+    layer = Layer(scale, attention_mask or AttentionWindow(window=sliding_window), softcap, s_aux)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return attend(query, key, value, layer).unsqueeze(0), None
 

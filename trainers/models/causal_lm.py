@@ -24,7 +24,7 @@ from trainers.models.head import Head
 from trainers.models.lora import nf4
 
 
-class Scores(NamedTuple):
+class PolicyOutput(NamedTuple):
     log_probs: Tensor
     entropy: Tensor
 
@@ -32,19 +32,19 @@ class Scores(NamedTuple):
 class CausalLM(Model):
     """The plain path: the stock forward, on one sequence at a time. It serves any model."""
 
-    def __init__(self, stock: Any, temperature: float = 1.0) -> None:
+    def __init__(self, hf_model: Any, temperature: float = 1.0) -> None:
         super().__init__()
-        self.stock = stock
-        self.temperature, self.device = temperature, stock.device
+        self.hf_model = hf_model
+        self.temperature, self.device = temperature, hf_model.device
         # If the stock's weights are stand-ins: the real ones, by their names in a model with no adapter.
         self.read: Callable[[Collection[str]], Iterator[tuple[str, Tensor]]] | None = None
         self.eval()  # dropout would make the result depend on how samples are packed
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        return self.stock.named_parameters()
+        return self.hf_model.named_parameters()
 
     def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        own, buffers = dict(self.named_weights()), dict(self.stock.named_buffers())
+        own, buffers = dict(self.named_weights()), dict(self.hf_model.named_buffers())
         pending = {name.replace(".base_layer.", "."): name for name in own if name in wanted}
         for name, value in self.read(set(pending)) if self.read else ():
             if name in buffers:
@@ -57,7 +57,7 @@ class CausalLM(Model):
         return Sample(np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32), np.ones(1, dtype=bool))
 
     def layers(self) -> list[torch.nn.Module]:
-        names = self.stock._no_split_modules or ()
+        names = self.hf_model._no_split_modules or ()
         marked = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
         return marked or [m for m in self.modules() if type(m).__name__ in names]
 
@@ -70,20 +70,20 @@ class CausalLM(Model):
         ]
 
     def needs_fp32(self, name: str) -> bool:
-        return any(part in name for part in getattr(self.stock, "_keep_in_fp32_modules_strict", None) or ())
+        return any(part in name for part in getattr(self.hf_model, "_keep_in_fp32_modules_strict", None) or ())
 
     def compute_in(self, dtype: torch.dtype) -> None:
-        nf4.compute_in(self.stock, dtype)
+        nf4.compute_in(self.hf_model, dtype)
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return (Pack([sample], Tree.of([sample.inputs]), self.device) for sample in samples)
 
-    def forward(self, pack: Pack) -> Scores:
+    def forward(self, pack: Pack) -> PolicyOutput:
         tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
-        logits = self.stock(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
+        logits = self.hf_model(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
         everything = (logits.float() / self.temperature).log_softmax(-1)
         entropy = -(everything.exp() * everything.clamp(min=kernels.LEAST_LOG_PROB)).sum(-1)
-        return Scores(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
+        return PolicyOutput(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
 
     def states(self, pack: Pack) -> Tensor:
         """The last hidden state of each token of the pack's tree."""
@@ -92,9 +92,9 @@ class CausalLM(Model):
 
     def body(self) -> Any:
         """All but the head. Some families name it wrongly, and `base_model` is then the whole model."""
-        if self.stock.base_model is not self.stock:
-            return self.stock.base_model
-        return next(child for child in self.stock.children() if isinstance(child, PreTrainedModel))
+        if self.hf_model.base_model is not self.hf_model:
+            return self.hf_model.base_model
+        return next(child for child in self.hf_model.children() if isinstance(child, PreTrainedModel))
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
@@ -107,10 +107,10 @@ class CausalLM(Model):
 class PackedLM(CausalLM):
     """The fast path: whole packs, through our attention function."""
 
-    def __init__(self, stock: Any, temperature: float = 1.0) -> None:
-        super().__init__(stock, temperature)
-        self._rule = kernels.LogitRule.of(stock.config.get_text_config())
-        stock.get_output_embeddings().__class__ = Head
+    def __init__(self, hf_model: Any, temperature: float = 1.0) -> None:
+        super().__init__(hf_model, temperature)
+        self._rule = kernels.LogitRule.of(hf_model.config.get_text_config())
+        hf_model.get_output_embeddings().__class__ = Head
         self.demands: frozenset[kernels.Demand] = frozenset()  # of a pass, on the kernels
 
     def compute_in(self, dtype: torch.dtype) -> None:
@@ -120,10 +120,10 @@ class PackedLM(CausalLM):
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
 
-    def forward(self, pack: Pack) -> Scores:
+    def forward(self, pack: Pack) -> PolicyOutput:
         rule = dataclasses.replace(self._rule, temperature=self.temperature)
         targets = kernels.Targets(pack.host_sources, pack.host_targets, self.device)
-        return Scores(*self.stock.get_output_embeddings()(self.states(pack), (rule, targets)))
+        return PolicyOutput(*self.hf_model.get_output_embeddings()(self.states(pack), (rule, targets)))
 
     def states(self, pack: Pack) -> Tensor:
         attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
@@ -152,7 +152,7 @@ class PackedLM(CausalLM):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, at temperature 1."""
-        return self._rule(self.stock.get_output_embeddings()(hidden))
+        return self._rule(self.hf_model.get_output_embeddings()(hidden))
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

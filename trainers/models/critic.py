@@ -18,8 +18,8 @@ class Critic(Model):
         """Without `head_weight` all values start at 0, so the first advantages are not noise."""
         super().__init__()
         self.body = body
-        self.head = _ValueHead(body.stock.get_output_embeddings().weight.shape[1], 1, device=body.device)
-        body.stock.set_output_embeddings(torch.nn.Identity())
+        self.head = _ValueHead(body.hf_model.get_output_embeddings().weight.shape[1], 1, device=body.device)
+        body.hf_model.set_output_embeddings(torch.nn.Identity())
         self.head.bias.detach().zero_()
         self.head.weight.detach().copy_(torch.zeros(()) if head_weight is None else head_weight)
 

@@ -20,8 +20,8 @@ from trainers import kernels
 ROTATION = "apply_rotary_pos_emb"
 
 
-def fuse(stock: torch.nn.Module) -> None:
-    for module in stock.modules():
+def fuse(hf_model: torch.nn.Module) -> None:
+    for module in hf_model.modules():
         if _is_like(module, LlamaRMSNorm) and module.weight.ndim == 1:
             forward: Callable[..., Any] | None = _norm
         elif _is_like(module, LlamaMLP) and type(module.act_fn) in (type(ACT2FN["silu"]), torch.nn.SiLU):
@@ -32,8 +32,8 @@ def fuse(stock: torch.nn.Module) -> None:
             module.forward = MethodType(forward, module)  # which a deep copy binds to the copy
 
 
-def undo(stock: torch.nn.Module) -> None:
-    for module in stock.modules():
+def undo(hf_model: torch.nn.Module) -> None:
+    for module in hf_model.modules():
         if getattr(vars(module).get("forward"), "__func__", 0) in (_norm, _gated, _rotating(type(module).forward)):
             del vars(module)["forward"]
 

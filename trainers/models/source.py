@@ -18,7 +18,7 @@ from trainers.models.hf import overrides
 from trainers.models.hf.files import ModelFiles, context_length, sentencepiece_tokenizer
 from trainers.models.hf.hub import AskFirst, Hub, ask_alone
 from trainers.models.hf.resizing import Resized, resize
-from trainers.models.hf.weight_source import Origin, Seeded, Stored
+from trainers.models.hf.weight_source import Seeded, Stored, WeightSource
 from trainers.models.lora import layers as lora
 from trainers.models.lora import nf4, tables
 from trainers.models.lora.adapter import Adapter, Base, new_adapter
@@ -83,7 +83,7 @@ class ModelSource:
         return overrides.merge(self._overrides, overrides.for_vocabulary(self._stored_config, self.vocabulary))
 
     @functools.cached_property
-    def origin(self) -> Origin:
+    def origin(self) -> WeightSource:
         if not self.files:
             return Seeded(self.config, self._seed)
         stored = Stored(self.files, self._stored_config)
@@ -184,23 +184,23 @@ class ModelSource:
         """The model as training finds it. Under LoRA, all that this returns share one base."""
         origin = None if self._is_quantized(self.config) else self.origin
         if not self.settings.lora.is_on:
-            stock = self._build(origin).requires_grad_(trainable)
+            hf_model = self._build(origin).requires_grad_(trainable)
             if origin and not self._trains_towers:
-                freeze_towers(stock)
-            return self._wrap(stock, origin, temperature, longest)
+                freeze_towers(hf_model)
+            return self._wrap(hf_model, origin, temperature, longest)
         is_first = self._base is None
         if is_first:
             self._base = self._build(origin).requires_grad_(False)
-        stock = lora.sharing_weights(self._base)
+        hf_model = lora.sharing_weights(self._base)
         if not (trainable or self.start):
-            return self._wrap(stock, origin, temperature, longest)
-        adapter = self.start or new_adapter(self.settings.lora, stock, self._trains_towers)
-        lora.attach(stock, adapter, trainable, self._seed)
-        own_tables = self._attach_tables(stock, origin, trainable)
+            return self._wrap(hf_model, origin, temperature, longest)
+        adapter = self.start or new_adapter(self.settings.lora, hf_model, self._trains_towers)
+        lora.attach(hf_model, adapter, trainable, self._seed)
+        own_tables = self._attach_tables(hf_model, origin, trainable)
         is_vouched_for = self.settings.lora.trust_base or self._resumed is not None
         if self.start and is_first and not is_vouched_for:  # last, since the checks of shapes say more
             self._check_base(self.start)
-        return self._wrap(stock, origin, temperature, longest, own_tables)
+        return self._wrap(hf_model, origin, temperature, longest, own_tables)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
         """On the policy's weights, or on those of `files`, whose score head it keeps if they have one."""
@@ -208,13 +208,13 @@ class ModelSource:
             return Critic(self.policy(1.0, longest))
         config, optional = files.config({}), ["lm_head.weight", "embed_out.weight"]
         origin = None if self._is_quantized(config) else Stored(files, config, optional)
-        stock = origin.hollow(self._device.place) if origin else self._load(files, config, optional=optional)
+        hf_model = origin.build_empty(self._device.place) if origin else self._load(files, config, optional=optional)
         if self.settings.lora.is_on:
             rank = self.start.settings["r"] if self.start else None
-            adapter = new_adapter(self.settings.lora, stock, self._trains_towers, rank)
-            lora.attach(stock.requires_grad_(False), adapter, trainable=True, seed=self._seed)
+            adapter = new_adapter(self.settings.lora, hf_model, self._trains_towers, rank)
+            lora.attach(hf_model.requires_grad_(False), adapter, trainable=True, seed=self._seed)
         heads = [tensor[:] for name, tensor in files.tensors() if name == "score.weight" and tensor.get_shape()[0] == 1]
-        return Critic(self._wrap(stock, origin, 1.0, longest), *heads)
+        return Critic(self._wrap(hf_model, origin, 1.0, longest), *heads)
 
     def release(self) -> None:
         """Once all roles are built. An engine may have made its own copies of the base."""
@@ -280,7 +280,7 @@ class ModelSource:
     def _trains_tables(self) -> bool:
         return self.settings.lora.train_embeddings or bool(self.start and self.start.tables)
 
-    def _attach_tables(self, stock: Any, origin: Origin | None, trainable: bool) -> Collection[str]:
+    def _attach_tables(self, hf_model: Any, origin: WeightSource | None, trainable: bool) -> Collection[str]:
         """Returns the names of the base's parameters that the model now has values of its own for."""
         if trainable or not self.start:
             is_whole, token_ids = self._trains_tables, self.trained_tokens
@@ -288,26 +288,26 @@ class ModelSource:
             is_whole, token_ids = bool(self.start.tables), sorted(self.start.token_ids)
         if not (is_whole or token_ids):
             return ()
-        shared = tables.parameters_of(stock)
+        shared = tables.parameters_of(hf_model)
         base = dict(origin.read(shared)) if origin else {name: table.detach().cpu() for name, table in shared.items()}
-        values = tables.starting_values(stock, base, self.start)
+        values = tables.starting_values(hf_model, base, self.start)
         if is_whole:
-            tables.attach_whole(stock, values, trainable)
+            tables.attach_whole(hf_model, values, trainable)
             return list(values)
-        tables.attach_rows(stock, values, token_ids, trainable)
+        tables.attach_rows(hf_model, values, token_ids, trainable)
         return ()
 
     def _is_quantized(self, config: Any) -> bool:
         """Then transformers loads it whole, since only its quantizers know the tensors."""
         return bool(self.settings.quantize or getattr(config, "quantization_config", None))
 
-    def _build(self, origin: Origin | None) -> Any:
+    def _build(self, origin: WeightSource | None) -> Any:
         if origin:
-            return origin.hollow(self._device.place)
+            return origin.build_empty(self._device.place)
         assert self.files
-        stock = self._load(self.files, self._stored_config)
-        resize(stock, self.added_tokens)
-        return stock
+        hf_model = self._load(self.files, self._stored_config)
+        resize(hf_model, self.added_tokens)
+        return hf_model
 
     def _load(self, files: ModelFiles, config: Any, **options: Any) -> Any:
         load = functools.partial(
@@ -316,10 +316,10 @@ class ModelSource:
         return nf4.load(load, self._device.place) if self.settings.quantize else load().to(self._device.place)
 
     def _wrap(
-        self, stock: Any, origin: Origin | None, temperature: float, longest: int, own: Collection[str] = ()
+        self, hf_model: Any, origin: WeightSource | None, temperature: float, longest: int, own: Collection[str] = ()
     ) -> CausalLM:
         """The parameters named in `own` have their values already."""
-        model = choose_path(stock, temperature, longest)
+        model = choose_path(hf_model, temperature, longest)
         if origin:  # A function, which copies of the model share.
             model.read = lambda wanted: (item for item in origin.read(wanted) if item[0] not in own)
         if self.settings.gradient_checkpointing:

@@ -21,7 +21,7 @@ LADDER = ("ddp", "zero1", "zero2", "zero3")  # from the simplest
 SMALLEST_PACK = 2048  # tokens; in smaller packs, launches and reductions take much of a device's time
 
 
-def settle(load: Load) -> tuple[dict[str, str], str | None]:
+def choose_engine(load: Load) -> tuple[dict[str, str], str | None]:
     """Replace `engine=auto` with the simplest layout that fits.
 
     Returns the plan's lines by their labels, and a warning if the run does not fit.
@@ -49,7 +49,7 @@ def settle(load: Load) -> tuple[dict[str, str], str | None]:
     return lines, f"By the estimate, this run does not fit its devices. Try {advice}."
 
 
-def settle_unknown(config: Config) -> None:
+def choose_engine_without_estimate(config: Config) -> None:
     """For a model of which there is no estimate."""
     if config.engine.name == "auto":
         config.engine.name = LADDER[0]
@@ -73,7 +73,7 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
         longest = (data.max_length or 512) + config.rollout.max_new_tokens
     precision = config.train.precision.replace("auto", "fp32" if hw.device == "cpu" else "bf16")
     ranks = max(devices, config.engine.tp * config.engine.pp)
-    lines, warning = settle(Load(config, shape, longest, ranks, precision, gib * GIB))
+    lines, warning = choose_engine(Load(config, shape, longest, ranks, precision, gib * GIB))
     lines["memory"] += f", for sequences of {longest} tokens"
     facts = {"engine": f"{describe(config.engine)} on {devices} x {hw.vendor}", **lines}
     return facts | ({"warning": warning} if warning else {})

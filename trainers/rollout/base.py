@@ -38,7 +38,7 @@ class Response:
     is_own: np.ndarray | None = None  # which ids the model has drawn, if an environment has added any
 
 
-class Claims:
+class WorkQueue:
     """Hands out the indices of requests that all ranks share, each once."""
 
     def __init__(self, count: int, ranks: int = 1, draw: Callable[[], int] | None = None) -> None:
@@ -56,13 +56,13 @@ class Claims:
 
 class Generate(Protocol):
     def __call__(
-        self, requests: Sequence[Request], sampling: Sampling, claims: Claims | None = None
+        self, requests: Sequence[Request], sampling: Sampling, claims: WorkQueue | None = None
     ) -> Iterator[tuple[int, list[Response]]]:
         """The index and responses of each request that it claims, by default all, as they are finished."""
 
 
 @dataclass(frozen=True)
-class Lent:
+class WeightStream:
     """The actor, for a sampler that keeps weights of its own. It is never whole on one device."""
 
     folder: Path  # with its config
@@ -73,7 +73,7 @@ class Lent:
 
 
 class Sampler(Protocol):
-    """It is served the whole model, or a `Lent` if it has the attribute `keeps_own_weights`."""
+    """It is served the whole model, or a `WeightStream` if it has the attribute `keeps_own_weights`."""
 
     def serve(self, model: Any, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
         """Take the model's weights as they are now, once for all the rounds of a rollout.

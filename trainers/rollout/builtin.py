@@ -13,7 +13,7 @@ from trainers.devices import Device, is_out_of_memory
 from trainers.kernels import BLOCK
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.lora import merging
-from trainers.rollout.base import Claims, Generate, Request, Response, Sampling
+from trainers.rollout.base import Generate, Request, Response, Sampling, WorkQueue
 from trainers.rollout.decoding import plain
 from trainers.rollout.decoding.decode import few_row_layers
 from trainers.rollout.decoding.draw import draw
@@ -42,7 +42,7 @@ class BuiltinSampler:
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
         self._prefill_tokens = self._prefill_tokens or self._train.micro_tokens  # engine=auto has settled it by now.
-        with merging.merged(model.stock, self._device.free_bytes()):
+        with merging.merged(model.hf_model, self._device.free_bytes()):
             if isinstance(model, PackedLM):
                 self._graphs.follow(model)
                 with few_row_layers(model):
@@ -56,10 +56,10 @@ class BuiltinSampler:
         on_progress: Callable[[], None],
         requests: Sequence[Request],
         sampling: Sampling,
-        claims: Claims | None = None,
+        claims: WorkQueue | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
         """Out of memory, it takes up its unfinished requests again with less at once, and draws the same tokens."""
-        claims, in_hand = claims or Claims(len(requests)), set[int]()
+        claims, in_hand = claims or WorkQueue(len(requests)), set[int]()
         again: list[int] = []
 
         def take() -> int | None:
@@ -139,7 +139,7 @@ class BuiltinSampler:
         # A row's first block also has the end of its prompt.
         useful = sum(map(blocks_for, prompts[: min(rows, most)])) + rows * (blocks_for(sampling.max_new_tokens) + 1)
 
-        head = model.stock.get_output_embeddings().weight
+        head = model.hf_model.get_output_embeddings().weight
         vocabulary, width = head.shape
         work_space = PREFILL_COPIES * max(self._prefill_tokens, longest) * width * head.element_size()
         work_space += LOGITS_COPIES * rows * vocabulary * 4

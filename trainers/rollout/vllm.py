@@ -15,7 +15,7 @@ import numpy as np
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampling
+from trainers.rollout.base import Generate, Request, Response, Sampling, WeightStream, WorkQueue
 
 
 @dataclass
@@ -53,7 +53,7 @@ class VllmSampler:
         self._numbers = itertools.count()
 
     @contextlib.contextmanager
-    def serve(self, model: Lent, on_progress: Callable[[], None]) -> Iterator[Generate]:
+    def serve(self, model: WeightStream, on_progress: Callable[[], None]) -> Iterator[Generate]:
         self._device.release_cache()
         if self._llm is None:
             with model.busy(), contextlib.redirect_stdout(sys.stderr):
@@ -73,7 +73,7 @@ class VllmSampler:
             if self._can_sleep:
                 self._llm.sleep(level=2)  # drops the weights too, which will be stale
 
-    def _start(self, model: Lent) -> Any:
+    def _start(self, model: WeightStream) -> Any:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         import vllm
@@ -104,7 +104,7 @@ class VllmSampler:
         self._push(model)
         return self._llm
 
-    def _push(self, model: Lent) -> None:
+    def _push(self, model: WeightStream) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": model.weights()})
 
     def _generate(
@@ -112,12 +112,12 @@ class VllmSampler:
         on_progress: Callable[[], None],
         requests: Sequence[Request],
         sampling: Sampling,
-        claims: Claims | None = None,
+        claims: WorkQueue | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
         """The ranks of a tensor-parallel group take every step together. The first claims for all, and reports."""
         from vllm.distributed import get_tp_group
 
-        engine, group, claims = self._llm.llm_engine, get_tp_group(), claims or Claims(len(requests))
+        engine, group, claims = self._llm.llm_engine, get_tp_group(), claims or WorkQueue(len(requests))
         claims.share *= self._config.rollout.tp
         room = max(1, self._config.rollout.max_sequences - sampling.samples + 1)
         drafts: dict[str, _Draft] = {}

@@ -21,7 +21,7 @@ from trainers.run import versions
 def settled(monkeypatch, found, *words):
     monkeypatch.setattr(hardware, "probe", lambda: found)
     job = runs.job(*words)
-    hardware.settle(job.config)
+    hardware.detect(job.config)
     return job
 
 
@@ -151,13 +151,13 @@ def test_auto_precision_goes_by_a_hip_devices_architecture(monkeypatch):
     native = ["gfx908", "gfx90a:sramecc+:xnack-", "gfx928", "gfx936", "gfx942", "gfx950", "gfx1100", "gfx1201"]
     for name in emulating + native:
         monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock(return_value=mock.Mock(gcnArchName=name)))
-        assert device.settle("auto") == ("bf16" if name in native else "fp32"), name
+        assert device.resolve_precision("auto") == ("bf16" if name in native else "fp32"), name
 
 
 @pytest.mark.parametrize(("version", "count"), [("5.17.0", 0), ("5.27.1+vendor", 0), ("5.100.0", 1), ("6.0.dev0", 1)])
 def test_a_newer_transformers_gets_a_notice(version, count, monkeypatch):
     monkeypatch.setattr(versions, "installed", lambda: {"transformers": version, "deepspeed": "9.0"})
-    notices = hardware.settle(runs.job().config)
+    notices = hardware.detect(runs.job().config)
     assert [notice.partition(",")[0] for notice in notices] == [f"transformers {version} is newer than 5.27.1"] * count
 
 

@@ -41,7 +41,7 @@ def opened(cache=None, ask_first=ask_alone, resumed=None, **settings):
 
 
 def assert_has_weights_of(source, seed):
-    loaded = source.policy(1.0, 64).load().stock
+    loaded = source.policy(1.0, 64).load().hf_model
     torch.testing.assert_close(loaded.state_dict(), tiny.model(seed=seed).state_dict(), atol=0, rtol=0)
 
 

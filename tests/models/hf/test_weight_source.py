@@ -31,11 +31,11 @@ def test_each_family_loads_takes_its_path_and_is_saved_in_shards(case, tmp_path,
     opened = source(tiny.save(tmp_path / "source", case))
     model = opened.policy(1.0, 64).load()
     assert isinstance(model, PackedLM) == (case in tiny.FAST)
-    assert_loads_as_stock(model.stock, tmp_path / "source")
+    assert_loads_as_stock(model.hf_model, tmp_path / "source")
     monkeypatch.setattr(saving, "SHARD_BYTES", 1)
     (tmp_path / "saved").mkdir()
-    saving.save_language_model(opened, model.stock, model.named_weights(), tmp_path / "saved")
-    assert_loads_as_stock(model.stock, tmp_path / "saved")
+    saving.save_language_model(opened, model.hf_model, model.named_weights(), tmp_path / "saved")
+    assert_loads_as_stock(model.hf_model, tmp_path / "saved")
     saved = json.loads((tmp_path / "saved/model.safetensors.index.json").read_text())["weight_map"]
     assert saved.keys() == load_file(tmp_path / "source/model.safetensors").keys() and len(set(saved.values())) > 2
 
@@ -48,14 +48,14 @@ def test_shards_in_bf16_and_the_older_format(tmp_path):
     stock.config.save_pretrained(tmp_path / "pickled")
     torch.save(stock.state_dict(), tmp_path / "pickled/pytorch_model.bin")
     for name in ("shards", "pickled"):
-        assert_loads_as_stock(source(tmp_path / name).policy(1.0, 64).load().stock, tmp_path / "shards")
+        assert_loads_as_stock(source(tmp_path / name).policy(1.0, 64).load().hf_model, tmp_path / "shards")
 
 
 def test_a_built_model_holds_one_matrix_and_reads_only_the_layers_that_are_wanted(tmp_path):
     opened = source(tiny.save(tmp_path, num_hidden_layers=16, hidden_size=128, intermediate_size=512))
     model = opened.policy(1.0, 64)
     held = {(storage := parameter.untyped_storage()).data_ptr(): storage.nbytes() for parameter in model.parameters()}
-    assert sum(held.values()) < 4 * model.stock.num_parameters() / 30
+    assert sum(held.values()) < 4 * model.hf_model.num_parameters() / 30
     assert {name[:15] for name, _ in opened.origin.read({"model.layers.3.mlp.up_proj.weight"})} == {"model.layers.3."}
 
 

@@ -127,7 +127,7 @@ def test_all_roles_share_one_base_which_sampling_never_touches(overrides, small,
 
     before, calls = {name: parameter.clone() for name, parameter in models["actor"].items()}, []
     with engine.whole_model("actor") as model:
-        for layer in lora.adapted_layers(model.stock).values():
+        for layer in lora.adapted_layers(model.hf_model).values():
             layer.lora_A["default"].register_forward_hook(lambda *_: calls.append(1))
         for _ in range(3):
             with BuiltinSampler(built.config, runs.CPU).serve(model, lambda: None) as generate:
@@ -140,8 +140,8 @@ def test_all_roles_share_one_base_which_sampling_never_touches(overrides, small,
 
 def test_without_room_to_merge_it_samples_unmerged_with_a_notice(sft, adapter, tmp_path, caplog):
     model = context(tmp_path, *sft, f"model.lora.init={adapter}").model.policy(1.0, 64).load()
-    with merging.merged(model.stock, free_bytes=100):
-        assert lora.adapted_layers(model.stock) and "no room" in caplog.text
+    with merging.merged(model.hf_model, free_bytes=100):
+        assert lora.adapted_layers(model.hf_model) and "no room" in caplog.text
 
 
 def test_qlora_equals_the_stock_4bit_model_and_learns(sft, small, adapter, model_folder, tmp_path):
@@ -150,7 +150,7 @@ def test_qlora_equals_the_stock_4bit_model_and_learns(sft, small, adapter, model
     stock = AutoModelForCausalLM.from_pretrained(model_folder, quantization_config=settings, device_map="cpu")
     stock = peft.PeftModel.from_pretrained(stock, adapter).train()  # in eval mode it takes a coarser kernel
     model = context(tmp_path, *sft, *quantized).model.policy(1.0, 64).load()
-    assert type(model) is PackedLM and model.stock.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
+    assert type(model) is PackedLM and model.hf_model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     torch.testing.assert_close(log_probs(model), stock_log_probs(stock), atol=5e-5, rtol=0)
 
     rows = runs.metrics(runs.here(tmp_path / "sft", *sft, *quantized, "train.steps=20", "train.precision=bf16"))
@@ -283,7 +283,10 @@ def test_an_adapter_is_not_applied_to_its_own_merged_model(sft, tmp_path):
 
 def test_merging_in_bf16_keeps_changes_below_half_a_step(sft, tmp_path):
     stock = (
-        context(tmp_path, *sft, "model.lora.rank=1", "model.lora.alpha=1").model.policy(1.0, 64).load().stock.bfloat16()
+        context(tmp_path, *sft, "model.lora.rank=1", "model.lora.alpha=1")
+        .model.policy(1.0, 64)
+        .load()
+        .hf_model.bfloat16()
     )
     layer = stock.model.layers[0].mlp.up_proj
     torch.nn.init.ones_(layer.base_layer.weight)

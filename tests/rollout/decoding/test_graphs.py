@@ -52,7 +52,7 @@ def test_replayed_steps_draw_the_same_tokens_as_rows_come_and_go(case, settings,
 
 def test_graphs_serve_a_new_cache_and_new_values_until_the_weights_move(monkeypatch):
     model, recorder, sampling = choose_path(tiny.model(), 1.0, 128), Recorder(), Sampling(4, 12, frozenset())
-    head = model.stock.get_output_embeddings().weight
+    head = model.hf_model.get_output_embeddings().weight
     original, changed = head.data.clone(), head.data.flip(0)
     expected = []
     for value in (changed, original):

@@ -12,7 +12,7 @@ from trainers.config.schema import Config, RolloutConfig, TrainConfig
 from trainers.devices.cpu import Cpu
 from trainers.kernels import BLOCK
 from trainers.models.paths import choose_path
-from trainers.rollout.base import Claims, Request, Sampling
+from trainers.rollout.base import Request, Sampling, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.draw import Dice, draw
 from trainers.rollout.decoding.kv_cache import SCRATCH_BLOCK, blocks_for
@@ -141,7 +141,7 @@ def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():
 @pytest.mark.parametrize("case", ["llama", "mamba"])
 def test_a_model_that_has_diverged_is_not_sampled(case, temperature, form):
     model = choose_path(tiny.model(case), 1.0, 128)
-    model.stock.get_output_embeddings().weight.data[7, 0] = torch.nan
+    model.hf_model.get_output_embeddings().weight.data[7, 0] = torch.nan
     with pytest.raises(RunError, match="logits are not finite"):
         sample(model, requests([5]), Sampling(2, 3, STOPS, temperature))
 
@@ -155,7 +155,7 @@ def test_a_sample_depends_on_its_key_and_not_on_its_neighbours():
 
 def test_each_prompt_is_computed_once():
     model, counted = choose_path(tiny.model(), 1.0, 128), []
-    model.stock.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
+    model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
     (group,) = sample(model, requests([64]), Sampling(8, 10, STOPS))
     assert sum(counted) <= 1 + 64 + sum(len(response.ids) - 1 for response in group)  # 1 measures the cache
 
@@ -199,7 +199,7 @@ def test_a_rank_claims_a_prompt_only_when_it_has_room_and_the_tokens_are_the_sam
     model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests() * 3
     config, draw = Config(rollout=RolloutConfig(max_sequences=4), train=TrainConfig(micro_tokens=99)), itertools.count()
     with BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate:
-        slow, fast = (generate(asked, sampling, Claims(len(asked), 2, draw.__next__)) for _ in range(2))
+        slow, fast = (generate(asked, sampling, WorkQueue(len(asked), 2, draw.__next__)) for _ in range(2))
         first, rest = dict([next(slow)]), dict(fast)
         assert list(first) == [0] and sorted(rest) == list(range(1, len(asked))) and not list(slow)
     assert tokens([(first | rest)[index] for index in range(len(asked))]) == tokens(sample(model, asked, sampling))

@@ -15,7 +15,7 @@ from trainers.algorithms.rl.statistics import spread
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, share
 from trainers.engines.base import ACTOR, DoesNotFit, Engine, Role
-from trainers.models.causal_lm import Scores
+from trainers.models.causal_lm import PolicyOutput
 from trainers.planning.fit import remedies
 from trainers.reporting.records import write_rollouts
 
@@ -25,13 +25,13 @@ REFERENCE = "reference"
 LOSS_METRICS = ("actor/pg_loss", "actor/pg_clipfrac", "actor/ppo_kl", "actor/kl_loss")
 
 
-class Share(list[Sample]):
+class LocalBatch(list[Sample]):
     """This rank's part of a mini-batch."""
 
     is_unfit = False  # one of its sequences is too large for the rank's memory
 
 
-Shares = Sequence[Share]
+Shares = Sequence[LocalBatch]
 
 
 class ClippedPolicy(OnlineAlgorithm):
@@ -64,7 +64,7 @@ class ClippedPolicy(OnlineAlgorithm):
 
     def mini_batches(
         self, groups: Sequence[list[Sample]], is_needed: Callable[[Sample], bool] = lambda _: True
-    ) -> list[Share]:
+    ) -> list[LocalBatch]:
         """This rank's share of each mini-batch that has any loss, weighted as parts of the whole.
 
         A sample that is not needed counts in the weights, and is not computed.
@@ -78,7 +78,7 @@ class ClippedPolicy(OnlineAlgorithm):
                 computed = sum(s.loss_mask.sum() for s in samples)
                 for sample in samples:
                     sample.fill("mean_weight", 1 / computed)
-                shares.append(Share(share(samples, peers.rank, peers.size)))
+                shares.append(LocalBatch(share(samples, peers.rank, peers.size)))
         if groups and not shares:
             log.warning("No response of a step carries loss, so it trains nothing. See algo.mask_truncated.")
         return shares
@@ -90,11 +90,11 @@ class ClippedPolicy(OnlineAlgorithm):
         if self.context.config.algo.kl_coef:
             self.record(engine, REFERENCE, shares, "reference_log_prob", "reference_model")
 
-    def loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the actor's loss on a pack, and its metrics. A subclass adds its own terms here."""
         return self.clipped_loss(scores, pack)
 
-    def clipped_loss(self, scores: Scores, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+    def clipped_loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.context.config.algo
         if not pack.has("old_log_prob"):
             pack.keep("old_log_prob", scores.log_probs)
@@ -123,14 +123,14 @@ class ClippedPolicy(OnlineAlgorithm):
             with self.context.timer(phase):
                 try:
                     for pack, output in engine.infer(role, mine):
-                        pack.keep(name, output.log_probs if isinstance(output, Scores) else output)
+                        pack.keep(name, output.log_probs if isinstance(output, PolicyOutput) else output)
                 except DoesNotFit:
                     mine.is_unfit = True
 
-    def fitting(self, engine: Engine, shares: Shares) -> list[Share]:
+    def fitting(self, engine: Engine, shares: Shares) -> list[LocalBatch]:
         """Those that every rank could record."""
-        self.context.peers.wait()
-        marks = np.any(self.context.peers.gather([mine.is_unfit for mine in shares]), axis=0)
+        self.context.peers.barrier()
+        marks = np.any(self.context.peers.all_gather_object([mine.is_unfit for mine in shares]), axis=0)
         for _ in np.flatnonzero(marks):
             engine.skip(ACTOR, "one sequence does not fit a device's memory", f"Try {remedies(self.context.config)}.")
         return [mine for mine, is_unfit in zip(shares, marks, strict=True) if not is_unfit]

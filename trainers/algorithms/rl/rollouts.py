@@ -22,7 +22,7 @@ from trainers.reporting.base import Example
 from trainers.rewards.base import Attempts, Grade
 from trainers.rewards.scorers import Mix, open_scorer
 from trainers.rollout.agents.environment import Environment, Episodes
-from trainers.rollout.base import Claims, Generate, Lent, Request, Response, Sampler, Sampling
+from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling, WeightStream, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.transcript import Transcript
 
@@ -74,7 +74,7 @@ class Rollouts:
         with contextlib.ExitStack() as stack:
             with timer("resharding_to_infer"):
                 model = stack.enter_context(self._actor(engine))
-            with timer("resharding_to_infer" if isinstance(model, Lent) else "rollout"):
+            with timer("resharding_to_infer" if isinstance(model, WeightStream) else "rollout"):
                 generate = stack.enter_context(self._sampler.serve(model, self._on_progress))
             yield functools.partial(self._collect, generate, sampling, stream)
             with timer("resharding_to_train"):
@@ -86,11 +86,13 @@ class Rollouts:
             with engine.sampling() as model:
                 yield model
             return
-        files, stock = self._context.model.files, engine.structure(ACTOR).stock
+        files, hf_model = self._context.model.files, engine.structure(ACTOR).hf_model
         assert files
         with engine.lending() as fetch:
-            weights = functools.partial(as_in_files, stock, fetch)
-            yield Lent(files.folder, self._longest, weights, self._context.peers.busy, self._context.model.overrides)
+            weights = functools.partial(as_in_files, hf_model, fetch)
+            yield WeightStream(
+                files.folder, self._longest, weights, self._context.peers.busy, self._context.model.overrides
+            )
 
     def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
         peers, timer = self._context.peers, self._context.timer
@@ -100,7 +102,7 @@ class Rollouts:
             Request(prompt.ids, (self._context.config.seed, stream, position), own.reply if own else None)
             for position, prompt, own in zip(positions, ordered, episodes, strict=True)
         ]
-        claims = Claims(len(requests), peers.size, peers.roster.claims())
+        claims = WorkQueue(len(requests), peers.size, peers.coordinator.claims())
         self._shown = "sampling", 0, claims.share
         pending, results = {}, {}
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
@@ -113,7 +115,7 @@ class Rollouts:
                     own = episodes[index]
                     results[index] = responses, finish(), sum(map(own.calls, responses)) if own else 0
         peers.stop_if_asked()
-        results = {index: result for part in peers.gather(results) for index, result in part.items()}
+        results = {index: result for part in peers.all_gather_object(results) for index, result in part.items()}
         groups = []
         for index, (position, prompt) in enumerate(prompts.items()):
             responses, grades, calls = results[index]
@@ -160,7 +162,7 @@ class Rollouts:
         tokenizer = self._context.model.tokenizer
         ids, rendered = tokenizer.encode(text, add_special_tokens=False), tokenizer.decode(prompt.ids.tolist())
         attempts = Attempts(prompt.content, [text], [ids], prompt.row.columns, rendered, [text], [[text]])
-        (grade,) = self._reward.begin(attempts)(self._context.peers.beat)
+        (grade,) = self._reward.begin(attempts)(self._context.peers.heartbeat)
         verdict = f"gives {grade.score:g}" if grade.has_score else grade.failure or "returned None"
         return f"On {label} the reward {verdict}."
 
@@ -194,7 +196,7 @@ class Rollouts:
         return finish
 
     def _on_progress(self) -> None:
-        self._context.peers.beat()
+        self._context.peers.heartbeat()
         self._context.progress(*self._shown)
-        if self._context.peers.roster.is_asked_to_stop:
+        if self._context.peers.coordinator.is_asked_to_stop:
             raise Stop

@@ -17,7 +17,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack
 from trainers.engines.lockstep import Pass
-from trainers.models.causal_lm import PackedLM, Scores
+from trainers.models.causal_lm import PackedLM, PolicyOutput
 from trainers.planning.memory import PASSES_PER_STAGE
 
 Forward = Callable[[Pack], Any]
@@ -30,11 +30,11 @@ class Pipeline:
         self._is_first, self._is_last = self._index == 0, self._index == self._count - 1
         self._place, self._dtype = model.device, dtype
         body, layers = model.body(), model.layers()
-        embedding, head = body.get_input_embeddings(), model.stock.get_output_embeddings()
+        embedding, head = body.get_input_embeddings(), model.hf_model.get_output_embeddings()
         self._width = embedding.embedding_dim
         known = {id(p) for part in (embedding, getattr(body, "norm", head), *layers) for p in part.parameters()}
         if not hasattr(body, "norm") or any(id(parameter) not in known for parameter in body.parameters()):
-            kind = model.stock.config.model_type
+            kind = model.hf_model.config.model_type
             raise ConfigError(f"engine.pp cannot cut a {kind}, which has more than an embedding, layers and a norm.")
         share = len(layers) // self._count
         self.layers = layers[self._index * share :][:share]
@@ -77,7 +77,7 @@ class Pipeline:
         schedule = Schedule1F1B(stage, len(passes), lambda value, _: value[0], scale_grads=False)
         schedule.step(*[nothing] * self._is_first, number=number, target=nothing if self._is_last else None)
 
-    def infer(self, pack: Pack, forward: Forward) -> Scores:
+    def infer(self, pack: Pack, forward: Forward) -> PolicyOutput:
         """On every stage."""
         group, length = self._mesh.get_group(), len(pack.tree.tokens) + SPARE
         incoming = torch.empty(1, length, self._width, dtype=self._dtype, device=self._place)
@@ -88,7 +88,7 @@ class Pipeline:
             dist.send(output, group=group, group_dst=self._index + 1)
         scores = torch.stack(output) if self._is_last else torch.empty(2, sum(pack.counts), device=self._place)
         dist.broadcast(scores, group=group, group_src=self._count - 1)
-        return Scores(*scores)
+        return PolicyOutput(*scores)
 
     def _run(self, incoming: Tensor, pack: Pack, forward: Forward, length: int) -> Any:
         self._received = incoming

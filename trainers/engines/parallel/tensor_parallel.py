@@ -28,7 +28,7 @@ class TensorParallel:
     def __init__(self, model: PackedLM, layers: Sequence[Any], mesh: DeviceMesh, splits_tokens: bool) -> None:
         self._mesh, self._splits_tokens = mesh, splits_tokens
         self._between = TOKENS if splits_tokens else Replicate()  # how hidden states lie outside the split blocks
-        config = model.stock.config.get_text_config()
+        config = model.hf_model.config.get_text_config()
         plan = {key.removeprefix("layers.*."): style for key, style in (config.base_model_tp_plan or {}).items()}
         self._plan = {path: style for path, style in plan.items() if path.count(".") == 1 and "experts" not in path}
         if not self._plan or set(self._plan.values()) - {"colwise", "rowwise", PER_HEAD}:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainers.data.tree import Tree
-from trainers.kernels.arguments import Reach
+from trainers.kernels.arguments import AttentionWindow
 
 MERGED_QUERIES = 128  # short branches share a tile up to this size, to save calls
 
@@ -23,7 +23,7 @@ class Tile:
     allowed: Tensor | None  # [queries, keys]; None if simply causal
 
 
-def cut(tree: Tree, reach: Reach, size: int, device: torch.device, may_be_causal: bool) -> Iterator[Tile]:
+def cut(tree: Tree, reach: AttentionWindow, size: int, device: torch.device, may_be_causal: bool) -> Iterator[Tile]:
     """Yield tiles of up to `size` queries. If it `may_be_causal`, a branch that needs no other mask stays whole."""
     positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
     first = reach.first(positions)

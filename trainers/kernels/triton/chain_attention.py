@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import attention
 
-from trainers.kernels.arguments import Layer, Reach, TreeMask
+from trainers.kernels.arguments import AttentionWindow, Layer, TreeMask
 
 
 def serves(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> bool:
     is_chain = mask.tree.positions[-1] == len(query) - 1
-    is_plain = layer.reach == Reach() and not layer.softcap and layer.sinks is None
+    is_plain = layer.reach == AttentionWindow() and not layer.softcap and layer.sinks is None
     if not is_chain or not is_plain or query.dtype == torch.float32 or query.shape[2] != value.shape[2]:
         return False
     return has_flash_kernel(query, key, value)

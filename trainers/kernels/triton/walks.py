@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainers.data.tree import Tree
-from trainers.kernels.arguments import Reach, TreeMask
+from trainers.kernels.arguments import AttentionWindow, TreeMask
 from trainers.kernels.triton.tiles import Tiling
 
 
@@ -23,7 +23,7 @@ class Walk(NamedTuple):
     runs: Tensor  # [runs, 2]: the first block of `step` tokens, and the one after the last
 
 
-def over_keys(mask: TreeMask, reach: Reach, tiling: Tiling) -> Walk:
+def over_keys(mask: TreeMask, reach: AttentionWindow, tiling: Tiling) -> Walk:
     """Return the keys that each tile of queries reads."""
 
     def make() -> Walk:
@@ -33,7 +33,7 @@ def over_keys(mask: TreeMask, reach: Reach, tiling: Tiling) -> Walk:
     return mask.plan(("over keys", reach, tiling.held, tiling.step), make)
 
 
-def over_queries(mask: TreeMask, reach: Reach, tiling: Tiling) -> Walk:
+def over_queries(mask: TreeMask, reach: AttentionWindow, tiling: Tiling) -> Walk:
     """Return the queries that read each tile of keys."""
 
     def make() -> Walk:
@@ -45,7 +45,7 @@ def over_queries(mask: TreeMask, reach: Reach, tiling: Tiling) -> Walk:
     return mask.plan(("over queries", reach, tiling.held, tiling.step), make)
 
 
-def _block_pairs(tree: Tree, reach: Reach, query_size: int, key_size: int) -> tuple[np.ndarray, np.ndarray]:
+def _block_pairs(tree: Tree, reach: AttentionWindow, query_size: int, key_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return two of [query blocks, key blocks]: whether some query may read some key, and whether all read all."""
     count = len(tree.tokens)
     first = reach.first(torch.from_numpy(tree.positions)).numpy()
@@ -57,7 +57,7 @@ def _block_pairs(tree: Tree, reach: Reach, query_size: int, key_size: int) -> tu
     least_position, most_position = _extremes(tree.positions, key_size)
 
     some = (key_starts < query_stops) & (most_end > query_starts) & (most_position >= least_first[:, None])
-    if reach != Reach():
+    if reach != AttentionWindow():
         # Where a block of queries starts a new branch, `first` drops. That must not bring back the old branch's keys,
         # so only the queries before the keys' end count.
         padded = np.pad(first, (0, -count % query_size), mode="edge").reshape(-1, query_size)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from trainers.models.hf.files import ModelFiles
-from trainers.models.hf.weight_source import Origin
+from trainers.models.hf.weight_source import WeightSource
 from trainers.models.lora import tables
 
 
-class Resized(Origin):
+class Resized(WeightSource):
     """The weights of `stored`, for a config with a larger vocabulary."""
 
-    def __init__(self, stored: Origin, config: Any, files: ModelFiles) -> None:
+    def __init__(self, stored: WeightSource, config: Any, files: ModelFiles) -> None:
         super().__init__(config, files.label, files.trust_remote_code)
         self._stored = stored
         self.skeleton._weight_conversions = stored.skeleton._weight_conversions
@@ -28,12 +28,12 @@ class Resized(Origin):
             yield name, value
 
 
-def resize(stock: Any, added: range) -> None:
+def resize(hf_model: Any, added: range) -> None:
     """For a model that is loaded already."""
     if not added:
         return
-    stock.resize_token_embeddings(added.stop, mean_resizing=False)
-    for table in tables.parameters_of(stock).values():
+    hf_model.resize_token_embeddings(added.stop, mean_resizing=False)
+    for table in tables.parameters_of(hf_model).values():
         table.data[added.start :] = _mean_row(table.data[: added.start].cpu())
 
 

@@ -31,49 +31,49 @@ PROCESSOR_FILES = ["*processor*.json", "*processing*.py", "audio_tokenizer_confi
 Weights = Iterable[tuple[str, Tensor]]
 
 
-def save_language_model(source: ModelSource, stock: Any, weights: Weights, folder: Path) -> None:
+def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
     """Always in fp32: rounding to bf16 would undo much of what a low learning rate has done."""
     if not source.settings.lora.is_on:
-        everything = itertools.chain(_with_frozen(source, stock, weights), _saved_buffers(stock))
-        _save_whole(source, stock, everything, folder)
+        everything = itertools.chain(_with_frozen(source, hf_model, weights), _saved_buffers(hf_model))
+        _save_whole(source, hf_model, everything, folder)
         return
     _save_preprocessing(source, folder)
     adapter = {name: tensor.cpu() for name, tensor in weights}
     base = source.as_base()
-    write_adapter(stock, adapter, folder, base)
+    write_adapter(hf_model, adapter, folder, base)
     stops_elsewhere = not source.stop_ids <= eos_ids(source.generation)
     if stops_elsewhere or source.overrides or base.is_pinned:
         _save_base(source, folder)
     if source.settings.lora.merge:
         plain, own = source.unadapted()
-        _save_whole(source, plain, merging.merge_into(own, stock, adapter), folder / "merged")
+        _save_whole(source, plain, merging.merge_into(own, hf_model, adapter), folder / "merged")
 
 
-def as_in_files(stock: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
+def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
     """The weights that `fetch` gives, a layer at a time, named as in the model's files, any adapter merged.
 
     A tied weight comes under each of its names.
     """
-    names = [name for name, _ in stock.named_parameters()]
+    names = [name for name, _ in hf_model.named_parameters()]
     adapter = dict(fetch([name for name in names if ".lora_" in name or name.endswith(tables.ROWS)]))
     base = (
         (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
     )
-    for _, layer in itertools.groupby(merging.merge_into(base, stock, adapter), lambda item: layer_of(item[0])):
+    for _, layer in itertools.groupby(merging.merge_into(base, hf_model, adapter), lambda item: layer_of(item[0])):
         tensors = dict(layer)
-        tensors |= {alias: tensors[name] for alias, name in stock.all_tied_weights_keys.items() if name in tensors}
-        yield from revert_weight_conversion(stock, tensors).items()
-    yield from revert_weight_conversion(stock, dict(_saved_buffers(stock))).items()
+        tensors |= {alias: tensors[name] for alias, name in hf_model.all_tied_weights_keys.items() if name in tensors}
+        yield from revert_weight_conversion(hf_model, tensors).items()
+    yield from revert_weight_conversion(hf_model, dict(_saved_buffers(hf_model))).items()
 
 
-def _saved_buffers(stock: Any) -> Weights:
-    parameters = dict(stock.named_parameters(remove_duplicate=False))
-    return [(name, tensor) for name, tensor in stock.state_dict().items() if name not in parameters]
+def _saved_buffers(hf_model: Any) -> Weights:
+    parameters = dict(hf_model.named_parameters(remove_duplicate=False))
+    return [(name, tensor) for name, tensor in hf_model.state_dict().items() if name not in parameters]
 
 
-def _with_frozen(source: ModelSource, stock: Any, trained: Weights) -> Weights:
+def _with_frozen(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
     """What has not been trained, such as a vision tower, comes from the model's files."""
-    missing = {name for name, _ in stock.named_parameters()}
+    missing = {name for name, _ in hf_model.named_parameters()}
     for name, tensor in trained:
         missing.discard(name)
         yield name, tensor
@@ -81,15 +81,15 @@ def _with_frozen(source: ModelSource, stock: Any, trained: Weights) -> Weights:
         yield from (item for item in source.origin.read(missing) if item[0] in missing)
 
 
-def _save_whole(source: ModelSource, stock: Any, weights: Weights, folder: Path) -> None:
+def _save_whole(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
     _save_preprocessing(source, folder)
-    files = _write_shards(folder, stock, weights)
+    files = _write_shards(folder, hf_model, weights)
     if len(files) > 1:
         _write_index(folder, files)
-    config = copy.deepcopy(stock.config)
-    config.dtype, config.architectures = torch.float32, [type(stock).__name__]
-    if stock._auto_class:
-        custom_object_save(stock, folder, config=config)
+    config = copy.deepcopy(hf_model.config)
+    config.dtype, config.architectures = torch.float32, [type(hf_model).__name__]
+    if hf_model._auto_class:
+        custom_object_save(hf_model, folder, config=config)
     _save_configs(source, config, folder)
 
 
@@ -161,14 +161,14 @@ def _shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def _write_shards(folder: Path, stock: Any, weights: Weights) -> list[Path]:
+def _write_shards(folder: Path, hf_model: Any, weights: Weights) -> list[Path]:
     """Write the weights under the names that the model's files have, and return the files."""
     written: list[Path] = []
     for shard in _shards(weights):
         # Copies of those that are views, as experts are once they are apart again.
         tensors = {
             k: t if t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() else t.clone().contiguous()
-            for k, t in revert_weight_conversion(stock, shard).items()
+            for k, t in revert_weight_conversion(hf_model, shard).items()
         }
         written.append(folder / f"shard-{len(written)}")
         save_file(tensors, written[-1], {"format": "pt"})

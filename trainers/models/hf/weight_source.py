@@ -26,20 +26,20 @@ def layer_of(name: str) -> str:
     return found[0] if (found := re.match(r".*?\.\d+(?=\.)", name)) else ""
 
 
-class Origin(ABC):
+class WeightSource(ABC):
     def __init__(self, config: Any, label: str, trust_remote_code: bool) -> None:
         self._label = label
         try:
             with init_empty_weights(include_buffers=False):
-                stock = AutoModelForCausalLM.from_config(
+                hf_model = AutoModelForCausalLM.from_config(
                     config, dtype=torch.float32, trust_remote_code=trust_remote_code
                 )
         except Exception as error:  # a model's constructor validates with errors of its own
             raise ConfigError(f"Cannot load {label} as a causal LM ({brief(error)}).") from error
-        stock.tie_weights()
-        self.skeleton = stock.eval()
+        hf_model.tie_weights()
+        self.skeleton = hf_model.eval()
 
-    def hollow(self, device: torch.device) -> Any:
+    def build_empty(self, device: torch.device) -> Any:
         """A model that runs, in fp32, on random stand-ins. Its matrices are all views of one buffer."""
         generator = torch.Generator(device).manual_seed(0)
         matrices = [parameter for parameter in self.skeleton.parameters() if parameter.ndim > 1]
@@ -53,10 +53,10 @@ class Origin(ABC):
                 return noise[starts[id(old)] :][: old.numel()].view(old.shape)
             return torch.empty(old.shape, device=device).uniform_(0.5, 1.0, generator=generator).to(old.dtype)
 
-        stock = with_new_parameters(self.skeleton, stand_in)
-        for module in stock.modules():
+        hf_model = with_new_parameters(self.skeleton, stand_in)
+        for module in hf_model.modules():
             module._buffers = {k: None if v is None else v.to(device, copy=True) for k, v in module._buffers.items()}
-        return stock
+        return hf_model
 
     @abstractmethod
     def read(self, wanted: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -66,7 +66,7 @@ class Origin(ABC):
         return with_new_parameters(self.skeleton, torch.empty_like)
 
 
-class Seeded(Origin):
+class Seeded(WeightSource):
     """Each part has a seed of its own, so the weights do not depend on which rank makes which."""
 
     def __init__(self, config: Any, seed: int) -> None:
@@ -74,46 +74,46 @@ class Seeded(Origin):
         self._seed = seed
 
     def read(self, wanted: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        stock, parts = self._empty(), defaultdict(list)
-        for name, _ in stock.named_parameters():
+        hf_model, parts = self._empty(), defaultdict(list)
+        for name, _ in hf_model.named_parameters():
             parts[layer_of(name) or name.rpartition(".")[0]].append(name)
         for part, names in parts.items():
             if wanted is None or any(name in wanted for name in names):
-                module = with_new_parameters(stock.get_submodule(part), lambda old: torch.zeros(old.shape))
+                module = with_new_parameters(hf_model.get_submodule(part), lambda old: torch.zeros(old.shape))
                 with torch.random.fork_rng(devices=[]), torch.no_grad():
                     torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {part}".encode()))
-                    module.apply(stock._init_weights)
+                    module.apply(hf_model._init_weights)
                 yield from ((name, value.detach()) for name, value in module.named_parameters(part) if name in names)
 
 
-class Stored(Origin):
+class Stored(WeightSource):
     """Opening it checks the names and shapes in the files, and reads no values."""
 
     def __init__(self, files: ModelFiles, config: Any, optional: Collection[str] = ()) -> None:
         super().__init__(config, files.label, files.trust_remote_code)
-        self._files, stock = files, self._empty()
-        first_names = {parameter: name for name, parameter in stock.named_parameters()}
-        self._own_name = {name: first_names[p] for name, p in stock.named_parameters(remove_duplicate=False)}
-        self._mapping = get_model_conversion_mapping(stock)
+        self._files, hf_model = files, self._empty()
+        first_names = {parameter: name for name, parameter in hf_model.named_parameters()}
+        self._own_name = {name: first_names[p] for name, p in hf_model.named_parameters(remove_duplicate=False)}
+        self._mapping = get_model_conversion_mapping(hf_model)
         files.fetch_weights()
         self._keys: dict[str, list[str]] = defaultdict(list)
         with self._reading() as tensors:
             for key in tensors:
                 self._keys[layer_of(key)].append(key)
-            self._names = {part: set(self._convert(stock, tensors, part, "meta")) for part in self._keys}
+            self._names = {part: set(self._convert(hf_model, tensors, part, "meta")) for part in self._keys}
         found = {self._own_name.get(name, name) for names in self._names.values() for name in names}
-        excused = "|".join([*map(re.escape, optional), *(stock._keys_to_ignore_on_load_missing or ()), "(?!)"])
+        excused = "|".join([*map(re.escape, optional), *(hf_model._keys_to_ignore_on_load_missing or ()), "(?!)"])
         for name in self.skeleton.state_dict():
             if self._own_name.get(name, name) not in found and not re.search(excused, name):
                 raise ConfigError(f"{files.label} is not a causal LM: its files lack {name}.")
         self.skeleton._weight_conversions = [one for one in self._mapping if one.was_used()]  # to undo on export
 
     def read(self, wanted: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        stock = self._empty()
+        hf_model = self._empty()
         for part, names in self._names.items():
             if wanted is None or any(name not in self._own_name or self._own_name[name] in wanted for name in names):
                 with self._reading() as tensors:  # afresh, so that the pages already read are let go
-                    values = self._convert(stock, tensors, part, "cpu")
+                    values = self._convert(hf_model, tensors, part, "cpu")
                 for name in (name for name in list(values) if self._own_name.get(name, name) != name):
                     if not torch.equal(values.setdefault(self._own_name[name], values[name]), values.pop(name)):
                         raise ConfigError(
@@ -123,12 +123,12 @@ class Stored(Origin):
                 while values:
                     yield values.popitem()
 
-    def _convert(self, stock: Any, tensors: dict[str, Any], part: str, device: str) -> dict[str, Tensor]:
+    def _convert(self, hf_model: Any, tensors: dict[str, Any], part: str, device: str) -> dict[str, Tensor]:
         """transformers renames and fuses a part's tensors into the model. They are taken out again."""
         settings = LoadStateDictConfig(device_map={"": device}, dtype=torch.float32, weight_mapping=self._mapping)
-        before = stock.state_dict(keep_vars=True)
+        before = hf_model.state_dict(keep_vars=True)
         report, _ = convert_and_load_state_dict_in_model(
-            stock, {key: tensors[key] for key in self._keys[part]}, settings
+            hf_model, {key: tensors[key] for key in self._keys[part]}, settings
         )
         for name, found, expected in sorted(report.mismatched_keys):
             raise ConfigError(
@@ -137,11 +137,11 @@ class Stored(Origin):
         for name in report.conversion_errors:
             raise ConfigError(f"Cannot load {self._label}: its files do not add up to {name}.")
         values = {}
-        for name, tensor in stock.state_dict(keep_vars=True).items():
+        for name, tensor in hf_model.state_dict(keep_vars=True).items():
             if tensor is not before[name]:
                 values[name] = tensor.detach()
                 holder, _, leaf = name.rpartition(".")
-                setattr(stock.get_submodule(holder), leaf, before[name])
+                setattr(hf_model.get_submodule(holder), leaf, before[name])
         return values
 
     @contextlib.contextmanager

@@ -73,16 +73,16 @@ class Adapter:
         return ConfigError(f"{self.label} is for another base model: {problem}.{was} {fix}")
 
 
-def linear_layers(stock: Any) -> dict[str, torch.nn.Module]:
+def linear_layers(hf_model: Any) -> dict[str, torch.nn.Module]:
     """Those that an adapter can take: all but the head, and routers, which return more than their product."""
-    head = stock.get_output_embeddings()
-    layers = {name: m for name, m in stock.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    head = hf_model.get_output_embeddings()
+    layers = {name: m for name, m in hf_model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
     return {name: m for name, m in layers.items() if m is not head and "Router" not in type(m).__name__}
 
 
-def new_adapter(settings: LoraConfig, stock: Any, with_towers: bool, rank: int | None = None) -> Adapter:
-    spared = set() if with_towers else tower_modules(stock)
-    layers = [name for name in linear_layers(stock) if name not in spared]
+def new_adapter(settings: LoraConfig, hf_model: Any, with_towers: bool, rank: int | None = None) -> Adapter:
+    spared = set() if with_towers else tower_modules(hf_model)
+    layers = [name for name in linear_layers(hf_model) if name not in spared]
     if settings.targets:
         matches = {
             target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in settings.targets

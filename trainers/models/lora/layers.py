@@ -16,41 +16,41 @@ from trainers.models.lora.adapter import Adapter, linear_layers
 NAME = "default"
 
 
-def sharing_weights(stock: Any) -> Any:
+def sharing_weights(hf_model: Any) -> Any:
     """Modules of its own over the same tensors. Each role has one adapter, and none is ever switched."""
-    tensors = [*stock.parameters(), *stock.buffers()]
+    tensors = [*hf_model.parameters(), *hf_model.buffers()]
     shared = [*tensors, *(tensor.quant_state for tensor in tensors if hasattr(tensor, "quant_state"))]
-    return copy.deepcopy(stock, {id(item): item for item in shared})
+    return copy.deepcopy(hf_model, {id(item): item for item in shared})
 
 
-def attach(stock: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
+def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
     import peft  # takes seconds
 
-    layers = linear_layers(stock)
-    _check_shapes(adapter, stock, layers)
+    layers = linear_layers(hf_model)
+    _check_shapes(adapter, hf_model, layers)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules=_shortest(adapter.layers, stock),
+        target_modules=_shortest(adapter.layers, hf_model),
         fan_in_fan_out=isinstance(layers[adapter.layers[0]], Conv1D),
         **adapter.settings,
     )
     try:
         with torch.random.fork_rng(devices=[]):  # every rank must draw the same, whatever it has drawn before
             torch.default_generator.manual_seed(seed)
-            peft.inject_adapter_in_model(config, stock, NAME)
+            peft.inject_adapter_in_model(config, hf_model, NAME)
     except ValueError as error:
         raise ConfigError(
             f"PEFT refuses these layers. Choose others with model.lora.targets. ({brief(error)})"
         ) from None
-    if odd := sorted(adapted_layers(stock).keys() ^ set(adapter.layers)):
+    if odd := sorted(adapted_layers(hf_model).keys() ^ set(adapter.layers)):
         raise ConfigError(f"PEFT cannot adapt exactly the chosen layers, as at {odd[0]}. Change model.lora.targets.")
-    for layer in adapted_layers(stock).values():
+    for layer in adapted_layers(hf_model).values():
         layer.lora_A.float().requires_grad_(trainable)
         layer.lora_B.float().requires_grad_(trainable)
         if not nf4.is_quantized(layer.get_base_layer()):
             layer.forward = MethodType(_adapted, layer)
     for (name, side), tensor in adapter.weights.items():
-        stock.get_parameter(f"{name}.{side}.{NAME}.weight").detach().copy_(tensor)
+        hf_model.get_parameter(f"{name}.{side}.{NAME}.weight").detach().copy_(tensor)
 
 
 def _adapted(layer: Any, x: Tensor) -> Tensor:
@@ -59,12 +59,12 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     return base + up(down(x.to(down.weight.dtype)) * layer.scaling[NAME]).to(base.dtype)
 
 
-def adapted_layers(stock: Any) -> dict[str, Any]:
-    return {name: module for name, module in stock.named_modules() if hasattr(module, "lora_A")}
+def adapted_layers(hf_model: Any) -> dict[str, Any]:
+    return {name: module for name, module in hf_model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _check_shapes(adapter: Adapter, stock: Any, layers: Mapping[str, Any]) -> None:
-    modules = dict(stock.named_modules())
+def _check_shapes(adapter: Adapter, hf_model: Any, layers: Mapping[str, Any]) -> None:
+    modules = dict(hf_model.named_modules())
     for (name, side), tensor in adapter.weights.items():
         if name not in layers:
             mixture, experts, _ = name.partition(".experts")
@@ -83,10 +83,10 @@ def _check_shapes(adapter: Adapter, stock: Any, layers: Mapping[str, Any]) -> No
             raise adapter.misfit(f"{name}.{side} is {list(tensor.shape)}, where this model needs {wanted}")
 
 
-def _shortest(names: list[str], stock: Any) -> list[str]:
+def _shortest(names: list[str], hf_model: Any) -> list[str]:
     """`q_proj` for all layers' q_proj where that means the same, as other tools expect to read it."""
-    if any(parameter.ndim == 3 for parameter in stock.parameters()):
+    if any(parameter.ndim == 3 for parameter in hf_model.parameters()):
         return names  # PEFT would take `up_proj` to mean a mixture's fused experts too
     leaves = {name.rpartition(".")[2] for name in names}
-    meant = {name for name, _ in stock.named_modules() if name.rpartition(".")[2] in leaves}
+    meant = {name for name, _ in hf_model.named_modules() if name.rpartition(".")[2] in leaves}
     return sorted(leaves) if meant == set(names) else names

@@ -19,11 +19,11 @@ MERGED_SHARE = 0.5  # of free memory; the KV cache needs the rest
 
 
 @contextlib.contextmanager
-def merged(stock: Any, free_bytes: int) -> Iterator[None]:
+def merged(hf_model: Any, free_bytes: int) -> Iterator[None]:
     """Plain layers stand in for the adapted ones. They are copies, since unmerging would round the base."""
-    layers = adapted_layers(stock)
+    layers = adapted_layers(hf_model)
     needed = sum(m.in_features * m.out_features * m.lora_A[NAME].weight.element_size() for m in layers.values())
-    head = stock.get_output_embeddings()
+    head = hf_model.get_output_embeddings()
     has_rows = hasattr(head, tables.ROWS)
     if has_rows:
         needed += head.weight.nbytes
@@ -33,31 +33,31 @@ def merged(stock: Any, free_bytes: int) -> Iterator[None]:
     if not layers:
         yield
         return
-    dither = _dither(max(layer.in_features * layer.out_features for layer in layers.values()), stock.device)
+    dither = _dither(max(layer.in_features * layer.out_features for layer in layers.values()), hf_model.device)
     if has_rows:
-        layers[tables.names_of(stock)[1]] = head
+        layers[tables.names_of(hf_model)[1]] = head
     try:
         for name, layer in layers.items():
-            stock.set_submodule(name, _merge_rows(head) if layer is head else _merge(layer, dither))
+            hf_model.set_submodule(name, _merge_rows(head) if layer is head else _merge(layer, dither))
         yield
     finally:
         for name, layer in layers.items():
-            stock.set_submodule(name, layer)
+            hf_model.set_submodule(name, layer)
 
 
 def merge_into(
-    base: Iterable[tuple[str, Tensor]], stock: Any, adapter: Mapping[str, Tensor]
+    base: Iterable[tuple[str, Tensor]], hf_model: Any, adapter: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """The base's weights, with the adapter's products added, and its tables and rows in their places."""
-    layers = adapted_layers(stock)
+    layers = adapted_layers(hf_model)
     # `adapter` has a tied parameter under its first name only.
-    first_names = {parameter: name for name, parameter in stock.named_parameters()}
-    own = {name: first_names[parameter] for name, parameter in tables.parameters_of(stock).items()}
+    first_names = {parameter: name for name, parameter in hf_model.named_parameters()}
+    own = {name: first_names[parameter] for name, parameter in tables.parameters_of(hf_model).items()}
     for name, weight in base:
         prefix = name.removesuffix(".weight")
         rows_name = own.get(f"{prefix}.{tables.ROWS}")
         if rows_name:
-            weight = tables.with_rows(stock.get_submodule(prefix), weight, adapter[rows_name])
+            weight = tables.with_rows(hf_model.get_submodule(prefix), weight, adapter[rows_name])
         elif name in own:
             weight = adapter.get(own[name], weight)
         elif prefix in layers:

@@ -10,11 +10,11 @@ from transformers import BitsAndBytesConfig
 def load(loader: Callable[..., Any], device: torch.device) -> Any:
     """Each layer is quantized as it is read, so the whole model is never held in full precision."""
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    stock = loader(quantization_config=settings, device_map={"": device})
-    for layer in filter(is_quantized, stock.modules()):
+    hf_model = loader(quantization_config=settings, device_map={"": device})
+    for layer in filter(is_quantized, hf_model.modules()):
         # In eval mode it would repack its weight for a CPU kernel that has no backward pass.
         layer.support_avx512bf16_for_cpu = False
-    return stock
+    return hf_model
 
 
 def is_quantized(layer: torch.nn.Module) -> bool:
@@ -27,6 +27,6 @@ def dequantize(layer: Any) -> torch.Tensor:
     return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
 
 
-def compute_in(stock: Any, dtype: torch.dtype) -> None:
-    for layer in filter(is_quantized, stock.modules()):
+def compute_in(hf_model: Any, dtype: torch.dtype) -> None:
+    for layer in filter(is_quantized, hf_model.modules()):
         layer.compute_dtype = dtype

@@ -90,19 +90,19 @@ def read_adapter(settings: LoraConfig, open_files: Callable[[str, str], ModelFil
     )
 
 
-def write_adapter(stock: Any, weights: Mapping[str, Tensor], folder: Path, base: Base) -> None:
-    """`weights` are the trained ones of `stock`, by their names in it."""
-    config = copy.copy(stock.peft_config[NAME])
+def write_adapter(hf_model: Any, weights: Mapping[str, Tensor], folder: Path, base: Base) -> None:
+    """`weights` are the trained ones of `hf_model`, by their names in it."""
+    config = copy.copy(hf_model.peft_config[NAME])
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.revision, True
     tensors = {}
     for name, tensor in weights.items():
         name = name.replace(f".{NAME}.weight", ".weight").replace(f".{tables.ROWS}", ROWS_SUFFIX)
         tensors[name] = tensor
 
-    embedding, head = tables.names_of(stock)
-    is_tied = tables.is_tied(stock)
+    embedding, head = tables.names_of(hf_model)
+    is_tied = tables.is_tied(hf_model)
     if embedding + ROWS_SUFFIX in tensors:
-        token_ids = stock.get_input_embeddings().token_ids
+        token_ids = hf_model.get_input_embeddings().token_ids
         config.trainable_token_indices = token_ids if is_tied else {embedding: token_ids, head: token_ids}
     elif f"{embedding}.weight" in tensors:
         config.modules_to_save, config.ensure_weight_tying = [embedding, head], is_tied

@@ -20,28 +20,28 @@ from trainers.models.lora.adapter import Adapter
 ROWS = "token_rows"
 
 
-def names_of(stock: Any) -> tuple[str, str]:
+def names_of(hf_model: Any) -> tuple[str, str]:
     """Return the names of the embedding and of the head."""
-    names = {module: name for name, module in stock.named_modules()}
-    return names[stock.get_input_embeddings()], names[stock.get_output_embeddings()]
+    names = {module: name for name, module in hf_model.named_modules()}
+    return names[hf_model.get_input_embeddings()], names[hf_model.get_output_embeddings()]
 
 
-def is_tied(stock: Any) -> bool:
-    return stock.get_input_embeddings().weight is stock.get_output_embeddings().weight
+def is_tied(hf_model: Any) -> bool:
+    return hf_model.get_input_embeddings().weight is hf_model.get_output_embeddings().weight
 
 
-def parameters_of(stock: Any) -> dict[str, Tensor]:
+def parameters_of(hf_model: Any) -> dict[str, Tensor]:
     """Return the parameters of both. A tied weight comes under each of its names."""
     found: dict[str, Tensor] = {}
-    for name in names_of(stock):
-        found |= dict(stock.get_submodule(name).named_parameters(name))
+    for name in names_of(hf_model):
+        found |= dict(hf_model.get_submodule(name).named_parameters(name))
     return found
 
 
-def starting_values(stock: Any, base: Mapping[str, Tensor], start: Adapter | None) -> dict[str, Tensor]:
+def starting_values(hf_model: Any, base: Mapping[str, Tensor], start: Adapter | None) -> dict[str, Tensor]:
     """Return the values of `parameters_of`: the base's, with the tables and rows that an adapter brings."""
-    embedding, head = (f"{name}.weight" for name in names_of(stock))
-    values = {name: base[name if name in base else embedding].float() for name in parameters_of(stock)}
+    embedding, head = (f"{name}.weight" for name in names_of(hf_model))
+    values = {name: base[name if name in base else embedding].float() for name in parameters_of(hf_model)}
     if start is None:
         return values
     for name, table in start.tables.items():
@@ -50,33 +50,33 @@ def starting_values(stock: Any, base: Mapping[str, Tensor], start: Adapter | Non
     for name, (token_ids, rows) in start.rows.items():
         _check_fit(start, name, values, (max(token_ids) + 1, rows.shape[1]), may_be_longer=True)
         values[name] = values[name].index_copy(0, torch.tensor(token_ids), rows.float())
-        if is_tied(stock) and name == embedding and head not in start.rows:
+        if is_tied(hf_model) and name == embedding and head not in start.rows:
             values[head] = values[embedding]
-    if is_tied(stock) and not torch.equal(values[embedding], values[head]):
+    if is_tied(hf_model) and not torch.equal(values[embedding], values[head]):
         raise ConfigError(f"{start.label} has trained apart a head and an embedding that are tied. Merge it with PEFT.")
     return values
 
 
-def attach_whole(stock: Any, values: Mapping[str, Tensor], trainable: bool) -> None:
+def attach_whole(hf_model: Any, values: Mapping[str, Tensor], trainable: bool) -> None:
     """Give the model tables of its own, in place of those that it shares with the other roles."""
     own: dict[Tensor, torch.nn.Parameter] = {}
-    for name, shared in parameters_of(stock).items():
+    for name, shared in parameters_of(hf_model).items():
         if shared not in own:
             own[shared] = torch.nn.Parameter(values[name].to(shared.device, copy=True), trainable)
         module, _, attribute = name.rpartition(".")
-        setattr(stock.get_submodule(module), attribute, own[shared])
+        setattr(hf_model.get_submodule(module), attribute, own[shared])
 
 
-def attach_rows(stock: Any, values: Mapping[str, Tensor], token_ids: list[int], trainable: bool) -> None:
+def attach_rows(hf_model: Any, values: Mapping[str, Tensor], token_ids: list[int], trainable: bool) -> None:
     """The rows take the place of the frozen ones. `token_ids` are in ascending order."""
-    embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
+    embedding, head = hf_model.get_input_embeddings(), hf_model.get_output_embeddings()
     if not isinstance(embedding, torch.nn.Embedding) or type(head) not in (torch.nn.Linear, Head):
         raise ConfigError(
             f"Token {token_ids[0]} is new to this model, and its row cannot train beside LoRA: the head is a "
             f"{type(head).__name__}, and the embedding a {type(embedding).__name__}. Train without model.lora."
         )
     device = embedding.weight.device
-    for name, module in zip(names_of(stock), (embedding, head), strict=True):
+    for name, module in zip(names_of(hf_model), (embedding, head), strict=True):
         module.token_ids = token_ids
         module.register_buffer("token_index", torch.tensor(token_ids, device=device), persistent=False)
         module.token_rows = torch.nn.Parameter(values[f"{name}.weight"][token_ids].to(device), trainable)
@@ -84,7 +84,7 @@ def attach_rows(stock: Any, values: Mapping[str, Tensor], token_ids: list[int], 
     row_of_token = torch.full([embedding.num_embeddings], -1, device=device)
     row_of_token[token_ids] = torch.arange(len(token_ids), device=device)
     embedding.register_buffer("row_of_token", row_of_token, persistent=False)
-    if is_tied(stock):
+    if is_tied(hf_model):
         head.token_rows = embedding.token_rows
     vars(embedding)["forward"] = MethodType(_embed, embedding)
     vars(head)["forward"] = MethodType(_project, head)

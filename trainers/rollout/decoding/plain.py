@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from trainers.models.causal_lm import CausalLM
-from trainers.rollout.base import Claims, Request, Response, Sampling
+from trainers.rollout.base import Request, Response, Sampling, WorkQueue
 from trainers.rollout.decoding.draw import Dice, draw, require_finite
 
 
@@ -17,10 +17,10 @@ def generate(
     on_progress: Callable[[], None],
     requests: Sequence[Request],
     sampling: Sampling,
-    claims: Claims | None = None,
+    claims: WorkQueue | None = None,
 ) -> Iterator[tuple[int, list[Response]]]:
     """One group at a time: its rows are equally long, so nothing is padded."""
-    claims = claims or Claims(len(requests))
+    claims = claims or WorkQueue(len(requests))
     while (index := claims.take(0)) is not None:
         yield index, _group(model, requests[index], sampling, on_progress)
 
@@ -40,11 +40,11 @@ def _group(model: CausalLM, request: Request, sampling: Sampling, on_progress: C
     stops = sorted(sampling.stop_ids)
     greedy = GenerationConfig(max_new_tokens=sampling.max_new_tokens, eos_token_id=stops or None, pad_token_id=0)
     # Swapped in and not passed, or the model's own settings would fill its gaps with penalties and the like.
-    own, model.stock.generation_config = model.stock.generation_config, greedy
+    own, model.hf_model.generation_config = model.hf_model.generation_config, greedy
     try:
-        model.stock.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=[force_our_draw])
+        model.hf_model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=[force_our_draw])
     finally:
-        model.stock.generation_config = own
+        model.hf_model.generation_config = own
 
     tokens, log_probs = (torch.stack(part, dim=1).cpu().numpy() for part in zip(*drawn, strict=True))
     responses = []
