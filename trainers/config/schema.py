@@ -14,6 +14,8 @@ class AlgoConfig:
     _target_: str = MISSING  # a subclass of trainers.algorithms.base.Algorithm
     options: dict[str, Any] = field(default_factory=dict)  # the settings of an algorithm of your own
     default_lr: float = 1e-6  # of optim.lr
+    policy_loss: str = "clip"  # `clip`, `cispo`, or FILE.py:NAME of f(log_probs, old_log_probs, advantages)
+    entropy_coef: float = 0.0  # the weight of an entropy bonus; 0 is off
     clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: float = 0.2  # and above at 1 plus this
     clip_dual: float = 3.0  # caps the ratio where the advantage is negative
@@ -21,6 +23,7 @@ class AlgoConfig:
     kl_coef: float = 0.0  # 0 loads no reference model
     kl_estimator: str = "k3"  # of the KL term in the loss
     loss_aggregation: str = "token-mean"  # how tokens are weighted, over the whole mini-batch
+    advantage: str | None = None  # FILE.py:NAME of f(rewards), which returns a group's advantages
     baseline: str = "mean"  # of the group, or `leave-one-out`
     scale_advantages: bool = True  # divide by the group's standard deviation
     dynamic_sampling: bool = False  # drop groups whose scores are all equal, and sample more
@@ -262,6 +265,8 @@ class CheckpointConfig:
     every: int = 50  # steps; 0 saves only after the last
     every_minutes: float | None = 30.0  # also after the first step that ends this long after the last save; null is off
     keep: int = 2  # how many of the newest stay
+    best: str | None = None  # a held-out metric, such as eval/accuracy: the best model by it is kept in best/
+    best_goal: str | None = None  # maximize or minimize; the built-in metrics know theirs
 
 
 @dataclass
@@ -304,6 +309,7 @@ class Config:
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    callbacks: list[str] = field(default_factory=list)  # FILE.py:NAME of classes that are told of the run's events
     command: str = "train"  # the command line's first word, such as `doctor`, sets it
     preview_rows: int = 3  # that `preview` shows
     dry_run: bool = False  # print what would be started, and start nothing
