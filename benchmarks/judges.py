@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from trainers.config.schema import Config, RewardConfig
-from trainers.rewards.base import Attempts
+from trainers.rewards.base import RewardInput
 from trainers.rewards.process import RewardProcess
 
 PROMPTS, SAMPLES, STEPS = 32, 8, 3
@@ -53,9 +53,9 @@ class Server(ThreadingHTTPServer):
 
 def step_seconds(reward: RewardProcess) -> float:
     texts = ["4"] * SAMPLES
-    attempts = Attempts("2+2?", texts, [[4]] * SAMPLES, {}, "2+2?", texts, [[text] for text in texts])
+    inputs = RewardInput("2+2?", texts, [[4]] * SAMPLES, {}, "2+2?", texts, [[text] for text in texts])
     start = time.perf_counter()
-    pending = [reward.begin(attempts) for _ in range(PROMPTS)]
+    pending = [reward.submit(inputs) for _ in range(PROMPTS)]
     scores = [grade.score for finish in pending for grade in finish(lambda: None)]
     assert scores == [1.0] * PROMPTS * SAMPLES
     return time.perf_counter() - start

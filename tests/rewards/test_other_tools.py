@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support import runs, tiny
-from tests.support.grading import attempts, outcomes
+from tests.support.grading import outcomes, reward_input
 from trainers.config.errors import CannotLearn, ConfigError
 from trainers.rewards import openrlhf
 from trainers.rewards.math import is_correct
@@ -21,7 +21,7 @@ from trainers.user_code import caller
 
 # A folder with verl/aime-2024.parquet and gsm8k/test.jsonl.
 REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))
-ATTEMPTS = attempts(["2", "33"], {"answer": "2"})
+INPUTS = reward_input(["2", "33"], {"answer": "2"})
 FUNCTIONS = """
 import numpy as np
 
@@ -63,7 +63,7 @@ def open_reward(*words, rows=()):
 
 def score(*words):
     with open_reward(*words) as reward:
-        return outcomes(reward.begin(ATTEMPTS))
+        return outcomes(reward.submit(INPUTS))
 
 
 def test_a_function_is_told_by_its_signature(functions):
@@ -73,7 +73,7 @@ def test_a_function_is_told_by_its_signature(functions):
         1,
     ]
     with open_reward("reward=python", f"reward.function={functions}:openrlhf") as reward:
-        grades = reward.begin(ATTEMPTS)(lambda: None)
+        grades = reward.submit(INPUTS)(lambda: None)
     assert [(one.score, one.parts) for one in grades] == [(1, {"size": 1}), (0, {"size": 2})]
 
 
@@ -172,7 +172,7 @@ def server(monkeypatch):
 def test_a_server_that_is_slow_fails_and_answers_short_is_asked_again(server):
     server.plan = ["slow", "down", "short", "garbled"]
     assert score(*server.words, "reward.timeout_seconds=0.5") == [1, -1] and len(server.seen) == 5
-    prompt = ATTEMPTS.rendered
+    prompt = INPUTS.rendered
     assert server.seen[0] == {"query": [f"{prompt}2<eos>", f"{prompt}33"], "prompts": [prompt] * 2, "labels": ["2"] * 2}
     server.plan = ["short"] * 2
     assert all("answers [1.0] to 2 queries" in failure for failure in score(*server.words, "reward.retries=1"))
@@ -191,7 +191,7 @@ def test_requests_are_in_flight_together_and_those_refused_are_made_again_alone(
 
     server.behave = behave
     with open_reward(*server.words, "reward.concurrency=4", "reward.retries=1") as reward:
-        assert list(map(outcomes, [reward.begin(ATTEMPTS) for _ in range(4)])) == [[1, -1]] * 4
+        assert list(map(outcomes, [reward.submit(INPUTS) for _ in range(4)])) == [[1, -1]] * 4
     assert in_flight == [5, 6, 7, 8]
 
 
@@ -205,7 +205,7 @@ def test_a_sync_judges_calls_are_in_flight_together_from_the_first(server, tmp_p
         "        return json.load(response)['rewards'][0] * len(solution_str)\n"
     )
     with open_reward("reward=python", f"reward.function={tmp_path}/judge.py:f") as reward:
-        assert list(map(outcomes, [reward.begin(ATTEMPTS) for _ in range(4)])) == [[1, 2]] * 4
+        assert list(map(outcomes, [reward.submit(INPUTS) for _ in range(4)])) == [[1, 2]] * 4
 
 
 def test_a_part_that_goes_on_refusing_half_the_prompts_stops_the_run_saved(small, server, tmp_path):

@@ -7,7 +7,7 @@ import textwrap
 import psutil
 import pytest
 
-from tests.support.grading import attempts, outcomes
+from tests.support.grading import outcomes, reward_input
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig, RewardConfig
 from trainers.rewards.process import RewardProcess
@@ -26,12 +26,12 @@ def open_reward(tmp_path, source, timeout=20, answer_key="answer", **keys):
 
 
 def score(reward, prompt="q"):
-    return outcomes(reward.begin(attempts(["a", "bb"], COLUMNS, prompt)))
+    return outcomes(reward.submit(reward_input(["a", "bb"], COLUMNS, prompt)))
 
 
 def score_levels(reward, levels):
     """All prompts are handed over before any is waited for, as in a step."""
-    pending = [reward.begin(attempts(["a", "bb"], {"level": level})) for level in levels]
+    pending = [reward.submit(reward_input(["a", "bb"], {"level": level})) for level in levels]
     return [outcomes(one) for one in pending]
 
 

@@ -1,12 +1,12 @@
 """Asking a reward directly, with no run around it."""
 
-from trainers.rewards.base import Attempts
+from trainers.rewards.base import RewardInput
 
 
-def attempts(texts, columns, prompt="q"):
+def reward_input(texts, columns, prompt="q"):
     ids = [[len(text)] * len(text) for text in texts]
     raw_texts = [f"{texts[0]}<eos>", *texts[1:]]
-    return Attempts(prompt, texts, ids, columns, f"<user>{prompt}<assistant>", raw_texts, [[text] for text in texts])
+    return RewardInput(prompt, texts, ids, columns, f"<user>{prompt}<assistant>", raw_texts, [[text] for text in texts])
 
 
 def outcomes(pending):

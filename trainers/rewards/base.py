@@ -12,7 +12,7 @@ Rows = Sequence[tuple[str, dict[str, Any]]]  # Each row's origin and columns.
 
 
 @dataclass(frozen=True)
-class Attempts:
+class RewardInput:
     """The responses to one prompt."""
 
     prompt: str | list[dict[str, Any]]  # as the row has it
@@ -24,7 +24,7 @@ class Attempts:
     turns: list[list[str]]  # the model's own words in each response, which is all that built-in rewards read
     steps: tuple[int, int] = (0, 0)  # taken so far, and in all
 
-    def only(self, index: int) -> "Attempts":
+    def only(self, index: int) -> "RewardInput":
         one = slice(index, index + 1)
         return replace(
             self, texts=self.texts[one], ids=self.ids[one], raw_texts=self.raw_texts[one], turns=self.turns[one]
@@ -78,7 +78,7 @@ class Scorer(Protocol):
     uses_device: bool
     gives_verdicts: bool  # Whether scores of only 0 and 1 mean wrong and right.
 
-    def begin(self, attempts: Attempts) -> Pending:
+    def submit(self, inputs: RewardInput) -> Pending:
         """Start to score, unless that needs the device, which the sampler still has."""
 
     def close(self) -> None: ...

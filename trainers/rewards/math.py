@@ -9,7 +9,7 @@ from typing import Any
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.rewards.answers import NUMBER, SCALE, Answer, final_answer, marked_answer, tidy, unwrapped
-from trainers.rewards.base import Attempts, Grade, Rows
+from trainers.rewards.base import Grade, RewardInput, Rows
 from trainers.user_code.base import Handler
 
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")  # \text{cm}
@@ -34,10 +34,10 @@ class MathReward(Handler):
                     f"{list(columns)}. Add it, name its column with data.answer_key, or use reward=python."
                 )
 
-    def __call__(self, attempts: Attempts) -> list[Grade]:
-        answer = attempts.columns[self._key]
+    def __call__(self, inputs: RewardInput) -> list[Grade]:
+        answer = inputs.columns[self._key]
         answer = answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
-        return [Grade(float(is_correct(turns, answer))) for turns in attempts.turns]
+        return [Grade(float(is_correct(turns, answer))) for turns in inputs.turns]
 
 
 def is_correct(turns: Sequence[str], answer: str) -> bool:

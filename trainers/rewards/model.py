@@ -17,7 +17,7 @@ from trainers.data.prompts import Prompt
 from trainers.data.sources import Row
 from trainers.devices import Device
 from trainers.models.hf.files import ModelFiles, context_length
-from trainers.rewards.base import Attempts, Grade, Pending
+from trainers.rewards.base import Grade, Pending, RewardInput
 
 
 class RewardModel:
@@ -49,8 +49,8 @@ class RewardModel:
             return
         self._model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.place).eval()
 
-    def begin(self, attempts: Attempts) -> Pending:
-        return lambda _: self._score_all(attempts)
+    def submit(self, inputs: RewardInput) -> Pending:
+        return lambda _: self._score_all(inputs)
 
     def close(self) -> None:
         pass
@@ -69,22 +69,22 @@ class RewardModel:
             )
 
     @torch.inference_mode()
-    def _score_all(self, attempts: Attempts) -> list[Grade]:
+    def _score_all(self, inputs: RewardInput) -> list[Grade]:
         # One at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
         start, late = time.monotonic(), Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}")
-        texts = ["\n\n".join(turns) for turns in attempts.turns]
+        texts = ["\n\n".join(turns) for turns in inputs.turns]
         grades = {}
         for text in dict.fromkeys(texts):
-            grades[text] = self._score(attempts, text) if time.monotonic() < start + self._timeout else late
+            grades[text] = self._score(inputs, text) if time.monotonic() < start + self._timeout else late
         self.seconds += time.monotonic() - start
         return [grades[text] for text in texts]
 
-    def _score(self, attempts: Attempts, text: str) -> Grade:
-        inputs = self._encode(attempts.prompt, text, Row(attempts.columns, "a response"))
-        length = inputs["input_ids"].shape[1]
+    def _score(self, inputs: RewardInput, text: str) -> Grade:
+        encoded = self._encode(inputs.prompt, text, Row(inputs.columns, "a response"))
+        length = encoded["input_ids"].shape[1]
         if length > self._longest:
             return Grade(failure=f"got {length} tokens for a model that reads {self._longest}")
-        logits = self._model(**inputs.to(self._model.device)).logits[0].float()
+        logits = self._model(**encoded.to(self._model.device)).logits[0].float()
         score = logits[0] if self._label is None else logits.softmax(0)[self._label]
         return Grade.of(score.item())
 

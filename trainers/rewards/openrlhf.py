@@ -10,7 +10,7 @@ from typing import Any
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import Config
-from trainers.rewards.base import Attempts, Grade, Rows, grades_of
+from trainers.rewards.base import Grade, RewardInput, Rows, grades_of
 from trainers.user_code.base import Handler, Overlap, Traits, quoted
 
 LABEL_COLUMNS = ("label", "labels", "ground_truth")
@@ -27,12 +27,12 @@ def check_labels(rows: Rows, answer_key: str) -> None:
                 )
 
 
-def request(attempts: Attempts, answer_key: str) -> dict[str, list[Any]]:
-    count = len(attempts.texts)
+def request(inputs: RewardInput, answer_key: str) -> dict[str, list[Any]]:
+    count = len(inputs.texts)
     return {
-        "query": [attempts.rendered + text for text in attempts.raw_texts],
-        "prompts": [attempts.rendered] * count,
-        "labels": [attempts.columns.get(answer_key)] * count,
+        "query": [inputs.rendered + text for text in inputs.raw_texts],
+        "prompts": [inputs.rendered] * count,
+        "labels": [inputs.columns.get(answer_key)] * count,
     }
 
 
@@ -71,9 +71,9 @@ class HttpReward(Handler):
         self._url, self._answer_key = str(config.reward.url), config.data.answer_key
         check_labels(rows, self._answer_key)
 
-    def __call__(self, attempts: Attempts) -> list[Grade]:
+    def __call__(self, inputs: RewardInput) -> list[Grade]:
         """The rank times the request out, and makes it again after a ConnectionError or a status that allows it."""
-        body = json.dumps(request(attempts, self._answer_key)).encode()
+        body = json.dumps(request(inputs, self._answer_key)).encode()
         message = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
         try:
             with urllib.request.urlopen(message) as response:
@@ -82,7 +82,7 @@ class HttpReward(Handler):
             raise
         except (OSError, http.client.HTTPException, ValueError) as error:
             raise ConnectionError(brief(error)) from None
-        count, rewards = len(attempts.texts), _rewards(answer)
+        count, rewards = len(inputs.texts), _rewards(answer)
         if not isinstance(rewards, list) or len(rewards) != count:
             raise ConnectionError(f"the server answers {quoted(rewards)} to {count} queries")
         return grades(answer, count)

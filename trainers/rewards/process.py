@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from trainers.config.schema import Config
-from trainers.rewards.base import Attempts, Grade, Pending, Rows
+from trainers.rewards.base import Grade, Pending, RewardInput, Rows
 from trainers.rewards.math import MathReward
 from trainers.rewards.openrlhf import HttpReward
 from trainers.rewards.python import PythonReward
@@ -45,10 +45,10 @@ class RewardProcess:
     def seconds(self) -> float:
         return self._caller.seconds
 
-    def begin(self, attempts: Attempts) -> Pending:
-        requests = [attempts]
+    def submit(self, inputs: RewardInput) -> Pending:
+        requests = [inputs]
         if self._caller.traits.takes_one_response:
-            requests = [attempts.only(index) for index in range(len(attempts.texts))]
+            requests = [inputs.only(index) for index in range(len(inputs.texts))]
         prompt = next(self._prompts)
         futures = [self._caller.submit(request, prompt) for request in requests]
 

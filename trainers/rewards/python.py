@@ -13,7 +13,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
 from trainers.rewards import openrlhf
-from trainers.rewards.base import Attempts, Grade, Rows, grades_of
+from trainers.rewards.base import Grade, RewardInput, Rows, grades_of
 from trainers.rewards.overlap import Survey
 from trainers.user_code.base import Handler, Overlap, Traits
 
@@ -36,8 +36,8 @@ class PythonReward(Handler):
         self.traits = Traits(*_overlap(self._function), takes_one_response=self._given is VERL)
         self._check(rows)
 
-    def __call__(self, attempts: Attempts) -> list[Grade] | Awaitable[list[Grade]]:
-        arguments, read = self._prepare(attempts)
+    def __call__(self, inputs: RewardInput) -> list[Grade] | Awaitable[list[Grade]]:
+        arguments, read = self._prepare(inputs)
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
         returned = self._function(**arguments)
@@ -83,22 +83,22 @@ class PythonReward(Handler):
                 "have a column `answer` too. Rename that column, or name just one of the two in the function."
             )
 
-    def _prepare(self, attempts: Attempts) -> tuple[dict[str, Any], Reader]:
+    def _prepare(self, inputs: RewardInput) -> tuple[dict[str, Any], Reader]:
         """Return all the arguments of the function's form, and what reads its result."""
-        columns, count = attempts.columns, len(attempts.texts)
+        columns, count = inputs.columns, len(inputs.texts)
         if self._given is VERL:
-            (text,) = attempts.texts
+            (text,) = inputs.texts
             values = columns.get("data_source"), text, columns.get(self._answer_key), columns.get("extra_info") or {}
             return dict(zip(VERL, values, strict=True)), _verl_grades
         if self._given is OPENRLHF:
-            lists = openrlhf.request(attempts, self._answer_key).values()
+            lists = openrlhf.request(inputs, self._answer_key).values()
             return dict(zip(OPENRLHF, lists, strict=True)), lambda returned: openrlhf.grades(returned, count)
-        is_chat, logs = not isinstance(attempts.prompt, str), _TrlLogs(count)
+        is_chat, logs = not isinstance(inputs.prompt, str), _TrlLogs(count)
         arguments = {name: [columns.get(key)] * count for name, key in self._columns.items()} | {
-            "prompts": [attempts.prompt] * count,
-            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in attempts.texts],
-            "completion_ids": attempts.ids,
-            "trainer_state": SimpleNamespace(global_step=attempts.steps[0], max_steps=attempts.steps[1]),
+            "prompts": [inputs.prompt] * count,
+            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in inputs.texts],
+            "completion_ids": inputs.ids,
+            "trainer_state": SimpleNamespace(global_step=inputs.steps[0], max_steps=inputs.steps[1]),
             "log_metric": logs.log_metric,
             "log_extra": logs.log_extra,
         }

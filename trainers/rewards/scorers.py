@@ -12,7 +12,7 @@ from trainers.config.schema import Config, RewardConfig
 from trainers.data.prompts import Prompt
 from trainers.devices import Device
 from trainers.models.hf.files import ModelFiles
-from trainers.rewards.base import Attempts, Grade, Pending, Scorer
+from trainers.rewards.base import Grade, Pending, RewardInput, Scorer
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
 
@@ -60,8 +60,8 @@ class Mix:
         self._weights = {name: weight for name, (weight, _) in parts.items()}
         self.uses_device = any(scorer.uses_device for scorer in self.scorers.values())
 
-    def begin(self, attempts: Attempts) -> Pending:
-        pending = [scorer.begin(attempts) for scorer in self.scorers.values()]
+    def submit(self, inputs: RewardInput) -> Pending:
+        pending = [scorer.submit(inputs) for scorer in self.scorers.values()]
 
         def finish(on_wait: Callable[[], None]) -> list[Grade]:
             columns = [part(on_wait) for part in pending]

@@ -56,7 +56,7 @@ class WorkQueue:
 
 class Generate(Protocol):
     def __call__(
-        self, requests: Sequence[Request], sampling: Sampling, claims: WorkQueue | None = None
+        self, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue | None = None
     ) -> Iterator[tuple[int, list[Response]]]:
         """The index and responses of each request that it claims, by default all, as they are finished."""
 

@@ -56,20 +56,20 @@ class BuiltinSampler:
         on_progress: Callable[[], None],
         requests: Sequence[Request],
         sampling: Sampling,
-        claims: WorkQueue | None = None,
+        queue: WorkQueue | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
         """Out of memory, it takes up its unfinished requests again with less at once, and draws the same tokens."""
-        claims, in_hand = claims or WorkQueue(len(requests)), set[int]()
+        queue, in_hand = queue or WorkQueue(len(requests)), set[int]()
         again: list[int] = []
 
         def take() -> int | None:
-            if (index := again.pop() if again else claims.take(len(in_hand))) is not None:
+            if (index := again.pop() if again else queue.take(len(in_hand))) is not None:
                 in_hand.add(index)
             return index
 
         while requests:
             try:
-                for index, responses in self._decode(model, on_progress, requests, sampling, take, claims.share):
+                for index, responses in self._decode(model, on_progress, requests, sampling, take, queue.share):
                     in_hand.remove(index)
                     yield index, responses
                 return
@@ -77,7 +77,7 @@ class BuiltinSampler:
                 if not is_out_of_memory(error) or self._max_sequences == 1:
                     raise
             again[:] = sorted(in_hand, reverse=True)
-            self._max_sequences = max(1, min(self._max_sequences, claims.share * sampling.samples) // 2)
+            self._max_sequences = max(1, min(self._max_sequences, queue.share * sampling.samples) // 2)
             self._kv_tokens = self._last_kv_tokens // 2 or self._kv_tokens
             self._prefill_tokens = max(1, self._prefill_tokens // 2)
             log.warning(

@@ -112,13 +112,13 @@ class VllmSampler:
         on_progress: Callable[[], None],
         requests: Sequence[Request],
         sampling: Sampling,
-        claims: WorkQueue | None = None,
+        queue: WorkQueue | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
         """The ranks of a tensor-parallel group take every step together. The first claims for all, and reports."""
         from vllm.distributed import get_tp_group
 
-        engine, group, claims = self._llm.llm_engine, get_tp_group(), claims or WorkQueue(len(requests))
-        claims.share *= self._config.rollout.tp
+        engine, group, queue = self._llm.llm_engine, get_tp_group(), queue or WorkQueue(len(requests))
+        queue.share *= self._config.rollout.tp
         room = max(1, self._config.rollout.max_sequences - sampling.samples + 1)
         drafts: dict[str, _Draft] = {}
         done: dict[int, dict[int, Response]] = {}
@@ -127,7 +127,7 @@ class VllmSampler:
             try:
                 on_progress()
                 while group.is_first_rank and len(drafts) + len(orders) * sampling.samples < room:
-                    if (index := claims.take(len(done) + len(orders))) is None:
+                    if (index := queue.take(len(done) + len(orders))) is None:
                         break
                     orders.append(index)
             except Exception as error:  # a request to stop, on which the group must act as one

@@ -19,7 +19,7 @@ from trainers.engines.base import ACTOR, Engine
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.hf.saving import as_in_files
 from trainers.reporting.base import Example
-from trainers.rewards.base import Attempts, Grade
+from trainers.rewards.base import Grade, RewardInput
 from trainers.rewards.scorers import Mix, open_scorer
 from trainers.rollout.agents.environment import Environment, Episodes
 from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling, WeightStream, WorkQueue
@@ -102,14 +102,14 @@ class Rollouts:
             Request(prompt.ids, (self._context.config.seed, stream, position), own.reply if own else None)
             for position, prompt, own in zip(positions, ordered, episodes, strict=True)
         ]
-        claims = WorkQueue(len(requests), peers.size, peers.coordinator.claims())
-        self._shown = "sampling", 0, claims.share
+        queue = WorkQueue(len(requests), peers.size, peers.coordinator.claims())
+        self._shown = "sampling", 0, queue.share
         pending, results = {}, {}
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
             with timer("rollout"):
-                for index, responses in generate(requests, sampling, claims):
+                for index, responses in generate(requests, sampling, queue):
                     pending[index] = responses, self._begin_scoring(ordered[index], responses, episodes[index])
-                    self._shown = "sampling", len(pending), max(len(pending), claims.share)
+                    self._shown = "sampling", len(pending), max(len(pending), queue.share)
             with timer("reward"):
                 for index, (responses, finish) in pending.items():
                     own = episodes[index]
@@ -161,15 +161,15 @@ class Rollouts:
             return ""
         tokenizer = self._context.model.tokenizer
         ids, rendered = tokenizer.encode(text, add_special_tokens=False), tokenizer.decode(prompt.ids.tolist())
-        attempts = Attempts(prompt.content, [text], [ids], prompt.row.columns, rendered, [text], [[text]])
-        (grade,) = self._reward.begin(attempts)(self._context.peers.heartbeat)
+        inputs = RewardInput(prompt.content, [text], [ids], prompt.row.columns, rendered, [text], [[text]])
+        (grade,) = self._reward.submit(inputs)(self._context.peers.heartbeat)
         verdict = f"gives {grade.score:g}" if grade.has_score else grade.failure or "returned None"
         return f"On {label} the reward {verdict}."
 
-    def _attempts(self, prompt: Prompt, responses: list[Response]) -> Attempts:
+    def _reward_input(self, prompt: Prompt, responses: list[Response]) -> RewardInput:
         decode = self._context.model.tokenizer.decode
         ids = [response.ids.tolist() for response in responses]
-        return Attempts(
+        return RewardInput(
             prompt=prompt.content,
             texts=[self.text(response) for response in responses],
             ids=ids,
@@ -186,7 +186,7 @@ class Rollouts:
         """Beside the sampling of other groups, where it can be. Returns what waits for the grades."""
         failures = [episodes.failure(response) if episodes else None for response in responses]
         whole = [response for response, failure in zip(responses, failures, strict=True) if not failure]
-        pending = self._reward.begin(self._attempts(prompt, whole)) if whole else None
+        pending = self._reward.submit(self._reward_input(prompt, whole)) if whole else None
 
         def finish() -> list[Grade]:
             self._on_progress()

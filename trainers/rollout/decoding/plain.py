@@ -17,11 +17,11 @@ def generate(
     on_progress: Callable[[], None],
     requests: Sequence[Request],
     sampling: Sampling,
-    claims: WorkQueue | None = None,
+    queue: WorkQueue | None = None,
 ) -> Iterator[tuple[int, list[Response]]]:
     """One group at a time: its rows are equally long, so nothing is padded."""
-    claims = claims or WorkQueue(len(requests))
-    while (index := claims.take(0)) is not None:
+    queue = queue or WorkQueue(len(requests))
+    while (index := queue.take(0)) is not None:
         yield index, _group(model, requests[index], sampling, on_progress)
 
 
