@@ -22,6 +22,7 @@ from trainers.models.attention import Attend
 from trainers.models.base import Model
 from trainers.models.head import Head
 from trainers.models.lora import nf4
+from trainers.models.patching import replace_forward
 
 
 class PolicyOutput(NamedTuple):
@@ -101,7 +102,7 @@ class CausalLM(Model):
         if not (layers := self.layers()):
             raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
         for layer in layers:
-            layer.forward = functools.partial(_recomputed, layer.forward)
+            replace_forward(layer, functools.partial(_recomputed, layer.forward))
 
 
 class PackedLM(CausalLM):

@@ -1,8 +1,8 @@
 """PEFT's LoRA layers on a stock model."""
 
 import copy
+import functools
 from collections.abc import Mapping
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from trainers.config.errors import ConfigError, brief
 from trainers.models.lora import nf4
 from trainers.models.lora.adapter import Adapter, linear_layers
+from trainers.models.patching import replace_forward
 
 NAME = "default"
 
@@ -48,7 +49,7 @@ def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
         layer.lora_A.float().requires_grad_(trainable)
         layer.lora_B.float().requires_grad_(trainable)
         if not nf4.is_quantized(layer.get_base_layer()):
-            layer.forward = MethodType(_adapted, layer)
+            replace_forward(layer, functools.partial(_adapted, layer))
     for (name, side), tensor in adapter.weights.items():
         hf_model.get_parameter(f"{name}.{side}.{NAME}.weight").detach().copy_(tensor)
 

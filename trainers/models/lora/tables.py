@@ -4,8 +4,8 @@ PEFT's own wrappers would make a copy and a gradient of the whole table in each 
 So the rows are a parameter of the stock module, and only the export takes PEFT's form.
 """
 
+import functools
 from collections.abc import Mapping
-from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from trainers import kernels
 from trainers.config.errors import ConfigError
 from trainers.models.head import Head
 from trainers.models.lora.adapter import Adapter
+from trainers.models.patching import replace_forward
 
 ROWS = "token_rows"
 
@@ -86,8 +87,8 @@ def attach_rows(hf_model: Any, values: Mapping[str, Tensor], token_ids: list[int
     embedding.register_buffer("row_of_token", row_of_token, persistent=False)
     if is_tied(hf_model):
         head.token_rows = embedding.token_rows
-    vars(embedding)["forward"] = MethodType(_embed, embedding)
-    vars(head)["forward"] = MethodType(_project, head)
+    replace_forward(embedding, functools.partial(_embed, embedding))
+    replace_forward(head, functools.partial(_project, head))
 
 
 def with_rows(module: Any, weight: Tensor, rows: Tensor) -> Tensor:
