@@ -20,10 +20,10 @@ import yaml
 from benchmarks import rewards
 from benchmarks.workloads import MODEL, SAMPLES, Workload
 from trainers.config.loading.usage import CONF_DIR
-from trainers.devices import device_at
+from trainers.devices import get_device
 
 ALLOCATOR: dict[str, str] = yaml.safe_load((CONF_DIR / "hw" / "cpu.yaml").read_text())["env"]
-DEVICE = device_at(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+DEVICE = get_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 HARDWARE = ["hw=cpu"] if DEVICE.is_cpu else ["hw=auto", "hw.devices=1"]
 FOLDER = "<folder>"  # in a command, stands for where it is to write
 

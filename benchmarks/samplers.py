@@ -26,7 +26,7 @@ def ours(eos: int) -> Sample:
     from trainers.rollout.base import Request, Sampling
     from trainers.rollout.builtin import BuiltinSampler
 
-    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.place)
+    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.torch_device)
     model = choose_path(stock, 1.0, 1024)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DTYPE)
@@ -42,11 +42,11 @@ def ours(eos: int) -> Sample:
 
 
 def generate(eos: int) -> Sample:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE.place)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE.torch_device)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
     def sample(prompts: list[Ids], limit: int) -> list[Ids]:
-        batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE.place)
+        batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE.torch_device)
         output = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=limit, num_return_sequences=SAMPLES)
         rows = output[:, batch["input_ids"].shape[1] :].tolist()
         return [row[: row.index(eos) + 1] if eos in row else row for row in rows]

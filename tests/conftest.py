@@ -32,12 +32,12 @@ def caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def native_kernels(caches):
     """Outside a run, a kernel that fails its trial fails the test, and no test inherits another's choice."""
-    kernels.start("native", runs.CPU.place)
+    kernels.start("native", runs.CPU.torch_device)
 
 
 @pytest.fixture(params=["native", "portable"])
 def form(request):
-    kernels.start(request.param, runs.CPU.place)
+    kernels.start(request.param, runs.CPU.torch_device)
     return request.param
 
 

@@ -107,7 +107,7 @@ def test_a_ranks_notice_of_a_fallback_fails_the_part(tmp_path, monkeypatch, capl
     monkeypatch.setattr(choice, "native_form", no_compiler)
     monkeypatch.setattr(choice, "_choices", choice._choices)  # so that it is put back
     with caplog.at_level(logging.WARNING):
-        kernels.start("auto", runs.CPU.place)
+        kernels.start("auto", runs.CPU.torch_device)
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "rank-1.log").write_text(caplog.text)
     failed = part.without_fallbacks(outcome, tmp_path)
@@ -150,11 +150,11 @@ def test_the_audit_names_each_wrong_or_missing_kernel(monkeypatch):
 
     models = [Shape.of(tiny.model().config.to_dict())]
     monkeypatch.setattr(choice, "native_form", lambda device, dtype: Faulty())
-    wrong, missing = audit.audit(models, [torch.float32], runs.CPU.place).failures
+    wrong, missing = audit.audit(models, [torch.float32], runs.CPU.torch_device).failures
     assert wrong.startswith("gated_silu") and "differ by 0.01" in wrong
     assert missing.startswith("rms_norm(1001,)") and "the width is odd" in missing
     monkeypatch.setattr(choice, "native_form", lambda device, dtype: None)
-    assert audit.audit(models, [torch.float32], runs.CPU.place) is None
+    assert audit.audit(models, [torch.float32], runs.CPU.torch_device) is None
 
 
 @pytest.mark.parametrize(("model", "billions"), [("Qwen3-0.6B", 0.596), ("Qwen3-8B", 8.191), ("SmolLM2-135M", 0.135)])

@@ -76,7 +76,7 @@ def steps(small, tmp_path_factory):
         patch.setattr(F, "rms_norm", lambda hidden, shape, weight, eps: F.layer_norm(hidden, shape, weight, eps=eps))
         for name, (owner, method) in PHASES.items():
             patch.setattr(owner, method, in_phase(name, getattr(owner, method)))
-        context = Context(config, devices.device_at(torch.device("meta")), Peers())
+        context = Context(config, devices.get_device(torch.device("meta")), Peers())
         with open_algorithm(context) as algorithm:
             loop = Loop(context, algorithm, build_engine(context, algorithm.roles()), None, None, [], 2)
             for step in (1, 2):

@@ -11,7 +11,7 @@ from tests.rollout.decoding.test_sampler import STOPS, requests
 from tests.support import runs, tiny
 from trainers import kernels
 from trainers.config.schema import Config, TrainConfig
-from trainers.devices import device_at
+from trainers.devices import get_device
 from trainers.devices.cuda import GraphRecorder
 from trainers.models.paths import choose_path
 from trainers.rollout.base import Sampling
@@ -19,7 +19,7 @@ from trainers.rollout.builtin import BuiltinSampler
 
 pytestmark = pytest.mark.gpu
 
-GPU = device_at(torch.device("cuda", 0))
+GPU = get_device(torch.device("cuda", 0))
 CASES = ["llama", "qwen3", "mistral_window", "gemma2_soft_caps"]
 
 
@@ -45,12 +45,12 @@ def test_triton_in_bf16_is_as_close_to_the_cpus_fp32_as_the_portable_form(case):
     exact = passes(choose_path(copy.deepcopy(stock), 1.0, 1024), samples)
     results = {}
     for mode in ("native", "portable"):
-        kernels.start(mode, GPU.place)
-        model = choose_path(copy.deepcopy(stock).to(GPU.place), 1.0, 1024)
+        kernels.start(mode, GPU.torch_device)
+        model = choose_path(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 1024)
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16()
         found = passes(model, samples)
-        results[kernels.describe(GPU.place)] = found
+        results[kernels.describe(GPU.torch_device)] = found
     for due, got, other in zip(exact, results["triton"], results["portable"], strict=True):
         assert (got - due).norm() < 1.5 * (other - due).norm()
 
@@ -58,14 +58,16 @@ def test_triton_in_bf16_is_as_close_to_the_cpus_fp32_as_the_portable_form(case):
 @pytest.mark.parametrize("case", CASES)
 def test_graphs_give_the_stock_models_log_probs_in_one_rollout_after_another(case, caplog, monkeypatch):
     stock, asked = tiny.model(case), requests()
-    model = choose_path(copy.deepcopy(stock).to(GPU.place), 1.0, 128)
+    model = choose_path(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 128)
     sampler, captures, others = BuiltinSampler(Config(train=TrainConfig(micro_tokens=4096)), GPU), [], []
     record = GraphRecorder.record
     monkeypatch.setattr(GraphRecorder, "record", lambda *given: captures.append(len(others)) or record(*given))
     for _ in range(2):
         with sampler.serve(model, lambda: None) as generate:
             groups = dict(generate(asked, Sampling(4, 40, STOPS, top_p=0.95)))
-        others.append([torch.full([2**14], torch.nan, device=GPU.place) for _ in range(64)])  # where the cache was
+        others.append(
+            [torch.full([2**14], torch.nan, device=GPU.torch_device) for _ in range(64)]
+        )  # where the cache was
         for index, group in groups.items():
             for response in group:
                 expected = tiny.stock_log_probs(stock, asked[index].prompt_ids, response.ids).detach()

@@ -94,12 +94,12 @@ class Loop:
         context, timer, coordinator = self.context, self.context.timer, self.context.peers.coordinator
         lr = learning_rate(context.config.optim, step, self.steps)
         timer.take()  # an evaluation's time belongs to no step
-        coordinator.take_waited()
+        coordinator.pop_wait_seconds()
         with timer("all"):
             results = [self._update(update, lr) for update in self.algorithm.batches(self.engine, step)]
         # A step that made no update has no loss. NaN stands in for it, and what is worked out from that is left out.
         measured = {"loss": math.nan, "grad_norm": math.nan, "timing/update": 0.0} | _means(results) | timer.take()
-        gathered = context.peers.world.all_gather_object((context.device.peak_bytes(), coordinator.take_waited()))
+        gathered = context.peers.world.all_gather_object((context.device.peak_bytes(), coordinator.pop_wait_seconds()))
         peaks, waits = zip(*gathered, strict=True)
         metrics = self.algorithm.metrics(measured)
         if math.isnan(measured["grad_norm"]):
@@ -172,7 +172,7 @@ class Loop:
         if not self._is_between_steps or step == (self.checkpoints.step or 0):
             return
         try:
-            if not self.context.peers.coordinator.regroup(step, error):
+            if not self.context.peers.coordinator.rendezvous_after_error(step, error):
                 raise RuntimeError("some ranks do not answer")
             # A trial of the weights might meet the same error. Without one, no older checkpoint is deleted.
             self.checkpoints.save(self.state, self.engine)

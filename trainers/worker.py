@@ -53,32 +53,32 @@ class Worker:
     def _work(self) -> None:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
         gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
-        from trainers.devices import claim_device
-        from trainers.distributed.consistency import check_alike
+        from trainers.devices import init_device
+        from trainers.distributed.consistency import check_consistency
         from trainers.distributed.coordinator import StoreCoordinator
         from trainers.distributed.peers import Peers
-        from trainers.distributed.watchdog import show_progress, watch
+        from trainers.distributed.watchdog import start_progress_relay, start_watchdog
 
         config, notes = self._mailbox.read_job()
         local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         peers = Peers(StoreCoordinator.connect(config.hw.timeout_minutes * 60))
         is_external = config.launcher.name == "external"
         if is_external:  # A platform's workers have each thought of a folder.
-            config.output_dir = peers.ask_first(lambda: config.output_dir)
+            config.output_dir = peers.run_on_main_process(lambda: config.output_dir)
         self._open_log(config.folder)
         # Each has read its own command line and files. `doctor` is there to show how the nodes differ.
         if is_external and config.command != "doctor":
-            check_alike(config, peers.coordinator, speaks_for_node=local[0] == 0)
-        device = claim_device(config.hw.device, *local)
+            check_consistency(config, peers.coordinator, speaks_for_node=local[0] == 0)
+        device = init_device(config.hw.device, *local)
         # No other command's module, since `doctor` must do without the libraries that it finds missing.
         command = importlib.import_module(f"trainers.commands.{config.command}")
         gc.freeze()
         gc.enable()
         if config.command not in _UNWATCHED:
-            watch(peers.coordinator, self._fail)
-            show_progress(peers.coordinator, self._mailbox)
+            start_watchdog(peers.coordinator, self._fail)
+            start_progress_relay(peers.coordinator, self._mailbox)
         command.run(config, device, peers, notes)
-        peers.leave()
+        peers.destroy_process_group()
 
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, RunError):

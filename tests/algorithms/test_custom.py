@@ -70,7 +70,7 @@ def test_a_module_from_a_file_takes_the_room_of_one_tensor_until_an_engine_fills
     with without_values():
         module = modules.Stack(width=64, depth=9)
     assert all(parameter.is_meta for parameter in module.parameters())
-    model = UserModule(module, runs.CPU.place, StoredState(str(tmp_path)))
+    model = UserModule(module, runs.CPU.torch_device, StoredState(str(tmp_path)))
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
     assert sum(storages.values()) == 4 * 64 * 64
 
@@ -85,7 +85,7 @@ def test_a_module_from_a_file_keeps_its_recurrent_layers_its_frozen_types_and_it
     save_file(whole.state_dict(), tmp_path / "start.safetensors")
     with without_values():
         module = build()
-    UserModule(module, runs.CPU.place, StoredState(str(tmp_path))).load()
+    UserModule(module, runs.CPU.torch_device, StoredState(str(tmp_path))).load()
     torch.testing.assert_close([module.state_dict(), module.gru(inputs)], [whole.state_dict(), whole.gru(inputs)])
     assert module.frozen.weight.mark == "mine"
 

@@ -268,7 +268,7 @@ def test_a_key_changes_what_is_started(base, word, words_for, capsys):
 def test_keys_of_the_hardware(sft, tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(Cpu, "allow_tf32", lambda _, allowed: seen.append(allowed))
-    monkeypatch.setattr(Peers, "meet", lambda _, backend, device: seen.append(backend))
+    monkeypatch.setattr(Peers, "init_process_group", lambda _, backend, device: seen.append(backend))
     runs.here(tmp_path, *sft, "train.tf32=true", "hw.backend=mpi")
     assert seen == ["mpi", False, True]
     job = runs.job("hw=cuda8", "hw.masks=[MASK]", "hw.ports=[PORT]", "hw.env.PORT=9000")

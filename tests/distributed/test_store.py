@@ -13,7 +13,7 @@ import torch.distributed as dist
 from launchers.protocol import network
 from tests.support import runs
 from trainers.config.errors import ConfigError
-from trainers.distributed.consistency import check_alike
+from trainers.distributed.consistency import check_consistency
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.run import versions
 
@@ -45,7 +45,7 @@ def test_an_answer_in_the_store_is_never_unpickled():
     store = dist.HashStore()
     store.set("answer/1", pickle.dumps(["an answer", None]))
     with pytest.raises(ValueError):
-        StoreCoordinator(1, 2, store).ask_first(os.getcwd)
+        StoreCoordinator(1, 2, store).run_on_main_process(os.getcwd)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_platforms_nodes_must_have_the_same_code_and_libraries(function, chang
     def start(rank):
         node.rank = rank
         with pytest.raises(ConfigError, match=message):
-            check_alike(config, StoreCoordinator(rank, 2, store, timeout=60), speaks_for_node=True)
+            check_consistency(config, StoreCoordinator(rank, 2, store, timeout=60), speaks_for_node=True)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(start, (0, 1)))

@@ -41,7 +41,9 @@ def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_a
     engine, events = engine_for("train.precision=fp32", "train.micro_tokens=1"), []
     layer = engine.structure(ACTOR).layers()[0]
     layer.register_full_backward_pre_hook(lambda *_: events.append("first layer"))
-    monkeypatch.setattr(Peers, "begin_sum", lambda _, tensor: events.append((tensor, tensor.clone())) or (lambda: None))
+    monkeypatch.setattr(
+        Peers, "all_reduce_async", lambda _, tensor: events.append((tensor, tensor.clone())) or (lambda: None)
+    )
     monkeypatch.setattr(optimizers, "step", lambda *_: None)
     engine.update(Update(SAMPLES * 2 + OTHER, lambda scores, _: (-scores.log_probs.sum(), {})), lr=0.1)
     marks = [index for index, event in enumerate(events) if event == "first layer"]

@@ -14,7 +14,7 @@ from tests.support import runs
 from trainers.kernels import AttentionWindow, Demand, choice, trials
 from trainers.kernels.c import C, build, open_form
 
-CPU = runs.CPU.place
+CPU = runs.CPU.torch_device
 ATTENTIONS = [
     trials.AttentionShape(9, 3, 64, 64, AttentionWindow(), None, False),
     trials.AttentionShape(4, 2, 80, 24, AttentionWindow(window=7), 0.5, True),

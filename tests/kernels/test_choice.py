@@ -48,8 +48,8 @@ def test_a_cache_that_cannot_be_written_costs_only_the_native_kernels(tmp_path, 
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRAINERS_CACHE", str(tmp_path / "file"))
     monkeypatch.setattr(c, "open_form", c.open_form.__wrapped__)
-    kernels.start("auto", runs.CPU.place)
-    assert kernels.form_name(runs.CPU.place) == "portable" and "Set TRAINERS_CACHE" in notices(caplog)[0]
+    kernels.start("auto", runs.CPU.torch_device)
+    assert kernels.form_name(runs.CPU.torch_device) == "portable" and "Set TRAINERS_CACHE" in notices(caplog)[0]
 
 
 class WrongGradient(c.C):
@@ -84,10 +84,10 @@ def test_an_odd_head_is_right_or_takes_the_portable_form_with_a_notice(width, co
 
 def test_a_device_with_no_native_form_needs_no_notice_and_refuses_native(monkeypatch, caplog):
     monkeypatch.setattr(choice, "native_form", lambda *_: None)
-    kernels.start("auto", runs.CPU.place)
-    assert kernels.describe(runs.CPU.place) == "portable" and not caplog.text
+    kernels.start("auto", runs.CPU.torch_device)
+    assert kernels.describe(runs.CPU.torch_device) == "portable" and not caplog.text
     with pytest.raises(ConfigError, match="has only portable ones"):
-        kernels.start("native", runs.CPU.place)
+        kernels.start("native", runs.CPU.torch_device)
 
 
 def test_the_portable_form_gives_sdpa_no_bias(small, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from trainers import kernels
 from trainers.data.tree import Tree
 from trainers.kernels import BLOCK, AttentionWindow, Layer
 
-CPU = runs.CPU.place
+CPU = runs.CPU.torch_device
 
 
 def random_layer(random):

@@ -17,7 +17,7 @@ from launchers.control import grace
 from launchers.node import status, torchrun
 from tests.support import faults, runs
 from trainers.distributed.coordinator import StoreCoordinator
-from trainers.distributed.watchdog import show_progress
+from trainers.distributed.watchdog import start_progress_relay
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Mailbox
 
@@ -87,9 +87,9 @@ def test_progress_renews_the_default_grace_and_not_a_typed_one(is_renewed, kille
 def test_a_node_hears_of_the_progress_of_a_rank_on_another(tmp_path):
     store, mailbox = dist.HashStore(), Mailbox(tmp_path)
     saving, waiting = StoreCoordinator(0, 2, store, timeout=60), StoreCoordinator(1, 2, store, timeout=60)
-    waiting.touch()
-    assert waiting.beats() == 0
-    show_progress(waiting, mailbox)
+    waiting.mark_progress()
+    assert waiting.heartbeat_count() == 0
+    start_progress_relay(waiting, mailbox)
     with saving.busy():
         wait_until(mailbox.last_progress)
 

@@ -64,7 +64,7 @@ def assert_same_gradients(ours, stock):
 @pytest.mark.parametrize(("form", "budget"), [("native", 1), ("native", 40), ("native", 4096), ("portable", 4096)])
 @pytest.mark.parametrize("case", tiny.FAST)
 def test_log_probs_and_gradients_equal_the_stock_models(case, form, budget):
-    kernels.start(form, runs.CPU.place)
+    kernels.start(form, runs.CPU.torch_device)
     stock = tiny.model(case)
     model = choose_path(copy.deepcopy(stock), 0.7, 64)
     assert type(model) is PackedLM

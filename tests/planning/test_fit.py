@@ -223,7 +223,7 @@ def test_offload_frees_memory_and_keeps_every_view():
 
 
 def test_offload_pins_its_buffers_once_and_waits_once_each_way(monkeypatch):
-    accelerator = mock.Mock(is_cpu=False, place=torch.device("cpu"))
+    accelerator = mock.Mock(is_cpu=False, torch_device=torch.device("cpu"))
     empty, pinned = torch.empty, []
 
     def pinning_empty(size, pin_memory=False, **options):

@@ -80,10 +80,10 @@ def test_vllm_sleeps_after_a_stop_and_wakes_its_cache_once_torch_has_made_room(t
     with pytest.raises(Stop), sampler.serve(model, lambda: None):
         raise Stop
     assert calls.mock_calls == [
-        mock.call.device.release_cache(),
+        mock.call.device.empty_cache(),
         mock.call.llm.wake_up(tags=["weights"]),
         mock.call.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": "pushed"}),
-        mock.call.device.release_cache(),
+        mock.call.device.empty_cache(),
         mock.call.llm.wake_up(tags=["kv_cache"]),
         mock.call.llm.reset_prefix_cache(),
         mock.call.llm.sleep(level=2),

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support import hccl
 from trainers.commands import train
 from trainers.config.errors import RunError
-from trainers.devices import claim_device
+from trainers.devices import init_device
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
@@ -27,7 +27,7 @@ if __name__ == "__main__":
         print(folder := Path(config.output_dir), flush=True)
         logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]
         try:
-            train.run(config, claim_device("cpu", peers.rank, peers.size), peers, {})
+            train.run(config, init_device("cpu", peers.rank, peers.size), peers, {})
         except RunError as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
-    peers.leave()
+    peers.destroy_process_group()

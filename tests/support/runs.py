@@ -24,12 +24,12 @@ from trainers.commands import train
 from trainers.config.loading import arguments, compose
 from trainers.config.loading.usage import CONF_DIR
 from trainers.config.relevance import refuse_idle
-from trainers.devices import device_at
+from trainers.devices import get_device
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
 
 ROOT = CONF_DIR.parent
-CPU = device_at(torch.device("cpu"))
+CPU = get_device(torch.device("cpu"))
 HELD_OUT_FILE = Path(__file__).with_name("held_out.jsonl")  # ten prompts like those of `rows_file`
 HELD_OUT = f"data.eval={HELD_OUT_FILE}"
 

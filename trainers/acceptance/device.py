@@ -5,11 +5,11 @@ import os
 import torch
 
 from trainers.acceptance.outcome import Machine
-from trainers.devices import Device, claim_device
+from trainers.devices import Device, init_device
 
 
 def first_device(machine: Machine) -> Device:
     """Claim it as the only worker of a run would."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(len(os.sched_getaffinity(0)))
-    return claim_device(machine.config.hw.device, 0, 1)
+    return init_device(machine.config.hw.device, 0, 1)

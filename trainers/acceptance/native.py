@@ -11,7 +11,7 @@ def compare(machine: Machine) -> Outcome:
     device = first_device(machine)
     precisions = list(dict.fromkeys([device.resolve_precision(machine.config.train.precision), "fp32"]))
     models = [shapes.shape_of(model) for model in shapes.ON_AN_ACCELERATOR]
-    found = audit(models, [DTYPES[precision] for precision in precisions], device.place)
+    found = audit(models, [DTYPES[precision] for precision in precisions], device.torch_device)
     if found is None:
         return Outcome(SKIPPED, "This kind of device has only the portable kernels.")
     agreeing = found.trials - len(found.failures)

@@ -107,7 +107,7 @@ def update(machine: Machine, name: str) -> Outcome:
             raise RunError("The update was skipped, for a lack of memory or a gradient that is not finite.")
 
     step()  # The first compiles the kernels, and makes the optimizer's state.
-    tokens_a_second = work.sequences * work.sequence_tokens / device.least_seconds(step, repeats=2)
+    tokens_a_second = work.sequences * work.sequence_tokens / device.best_time(step, repeats=2)
     rate = max(rate, _product_rate(device, config))
     flops = tokens_a_second * shape.training_flops(work.sequence_tokens // 2)  # Causal attention reads half the pairs.
     summary = (
@@ -127,7 +127,7 @@ def _start(machine: Machine) -> tuple[Device, Config, Work]:
     optim = OptimConfig("adamw", lr=1e-6)
     config = Config(hw=hw, algo=AlgoConfig(kind="sft"), engine=EngineConfig("ddp"), optim=optim, train=train)
     device.allow_tf32(False)
-    kernels.start(hw.kernels, device.place)
+    kernels.start(hw.kernels, device.torch_device)
     return device, config, work
 
 
@@ -140,7 +140,7 @@ def _deepest_that_fits(name: str, device: Device, needed_bytes: Callable[[Shape]
 def _random_model(name: str, shape: Shape, longest: int, device: Device) -> CausalLM:
     config = AutoConfig.for_model(**(shapes.CONFIGS[name] | {"num_hidden_layers": shape.layers}))
     torch.manual_seed(0)
-    with device.place:  # The host would take minutes to draw an 8B's weights.
+    with device.torch_device:  # The host would take minutes to draw an 8B's weights.
         hf_model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     return choose_path(hf_model.eval(), 1.0, longest)
 
@@ -161,8 +161,8 @@ def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, s
                     raise RunError("The sampler gave a response that is too short, or log-probs that are not finite.")
 
         # The first of each compiles kernels and records graphs, so it is not the least.
-        whole = device.least_seconds(lambda: rollout(1 + work.decode_steps))
-        prefill = device.least_seconds(lambda: rollout(1))
+        whole = device.best_time(lambda: rollout(1 + work.decode_steps))
+        prefill = device.best_time(lambda: rollout(1))
     return (whole - prefill) / work.decode_steps
 
 
@@ -177,9 +177,9 @@ def _product_rate(device: Device, config: Config) -> float:
 
 def _copy_bandwidth(device: Device) -> float:
     """Return the bytes that a large copy reads and writes in a second."""
-    source = torch.ones(2**27 if device.is_cpu else 2**29, device=device.place)
+    source = torch.ones(2**27 if device.is_cpu else 2**29, device=device.torch_device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / device.least_seconds(lambda: target.copy_(source), repeats=5)
+    return 2 * source.nbytes / device.best_time(lambda: target.copy_(source), repeats=5)
 
 
 def _kv_numbers(shape: Shape) -> int:
@@ -203,6 +203,6 @@ def _facts(device: Device, config: Config, shape: Shape, rate: float) -> dict[st
         "layers": shape.layers,
         "precision": config.train.precision,
         "device": device.name,
-        "kernels": kernels.describe(device.place),
+        "kernels": kernels.describe(device.torch_device),
         "peak_gib": device.peak_bytes() / 2**30,
     }

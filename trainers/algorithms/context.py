@@ -40,14 +40,20 @@ class Context:
         config = self.config
         tokenizer = config.model.tokenizer or corpus_tokenizer(config)
         return ModelSource(
-            config.model, config.seed, self.device, self.cache, self.peers.ask_first, self.resumed_model, tokenizer
+            config.model,
+            config.seed,
+            self.device,
+            self.cache,
+            self.peers.run_on_main_process,
+            self.resumed_model,
+            tokenizer,
         )
 
     @functools.cached_property
     def day(self) -> date:
         """The day on which the run began, which a chat template may write into each prompt."""
         stored = (self.resumed_model or {}).get("day")
-        return date.fromisoformat(stored or self.peers.ask_first(lambda: date.today().isoformat()))
+        return date.fromisoformat(stored or self.peers.run_on_main_process(lambda: date.today().isoformat()))
 
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
@@ -58,7 +64,7 @@ class Context:
         """The tokenized rows of `data.train` or `data.eval`."""
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
         if self.peers.world.size > 1:  # The first rank tokenizes, since only its progress is shown.
-            self.peers.ask_first(lambda: len(Mixture.of(data, split, encoding, self.cache, limit)))
+            self.peers.run_on_main_process(lambda: len(Mixture.of(data, split, encoding, self.cache, limit)))
         table = Mixture.of(data, split, encoding, self.cache, limit)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":

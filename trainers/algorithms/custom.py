@@ -62,9 +62,9 @@ class Custom(Algorithm):
             settings = self.context.config.model
             with without_values() if self._stored else contextlib.nullcontext():
                 module = self._build("model.module", settings.module)
-            model = UserModule(module, self.context.device.place, self._stored, settings.blocks)
+            model = UserModule(module, self.context.device.torch_device, self._stored, settings.blocks)
             # Its constructor may draw from a generator that no seed of ours reaches.
-            self.context.peers.copy_from(0, [*(() if self._stored else model.parameters()), *model.buffers()])
+            self.context.peers.broadcast(0, [*(() if self._stored else model.parameters()), *model.buffers()])
             return model
 
         return {ACTOR: Role(build, trainable=True)}

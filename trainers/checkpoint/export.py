@@ -67,16 +67,18 @@ class Export:
             has_weights = any(self._final.glob("*.safetensors"))
             return has_weights and self._note.get("checkpoint") == checksum(self._checkpoints.files)
 
-        return self._peers.ask_first(on_first_rank)
+        return self._peers.run_on_main_process(on_first_rank)
 
     def write(self, writer: Writer) -> None:
         """Export the weights of the newest checkpoint, or of a current export only the merged model that it lacks."""
         is_current = self.is_current()
-        lacks_merged = self._config.model.lora.merge and not self._peers.ask_first((self._final / "merged").exists)
+        lacks_merged = self._config.model.lora.merge and not self._peers.run_on_main_process(
+            (self._final / "merged").exists
+        )
         if is_current and not lacks_merged:
             return
         with writer as write:
-            if self._peers.is_first:
+            if self._peers.is_main_process:
                 with self._peers.busy():
                     if is_current:
                         self._add_merged(write)

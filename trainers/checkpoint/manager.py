@@ -56,8 +56,8 @@ class Checkpoints:
         self._sources: dict[str, Any] = {}
         self.model: dict[str, Any] = {}  # what the language model needs to be built the same again
         with peers.busy():
-            self.record: Record = peers.ask_first(self._newest)  # of the one that the run resumes, if any
-        self.changed_keys: list[str] = peers.ask_first(self._changed_keys)  # since that was saved
+            self.record: Record = peers.run_on_main_process(self._newest)  # of the one that the run resumes, if any
+        self.changed_keys: list[str] = peers.run_on_main_process(self._changed_keys)  # since that was saved
         self.step: int | None = self.record.get("step")  # of the newest
         self.files: dict[str, int] = self.record.get("files", {})  # their checksums, on the first rank
         self._saved_at = time.monotonic()
@@ -97,7 +97,7 @@ class Checkpoints:
         self._peers.barrier()
         is_shared = all(self._peers.all_gather_object(self._can_see(path)))
         for role in (role for role in engine.roles if role in self.record["roles"]):
-            read: Any = TensorReader(path / role) if is_shared or self._peers.is_first else lambda _: {}
+            read: Any = TensorReader(path / role) if is_shared or self._peers.is_main_process else lambda _: {}
             engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
         for damaged in self._damaged:  # or it would count as the newest, and outlive the good ones
             damaged.rename(run_folder.unused(damaged.with_name(f"damaged-{damaged.name}")))
@@ -111,7 +111,7 @@ class Checkpoints:
         return bool(minutes and self._peers.all_gather_object(time.monotonic() - self._saved_at > 60 * minutes)[0])
 
     def save(self, state: RunState, engine: Engine) -> None:
-        if self._peers.is_first:
+        if self._peers.is_main_process:
             with self._peers.busy():
                 self._write(state, engine)
         else:
@@ -122,13 +122,13 @@ class Checkpoints:
 
     def amend(self, state: RunState) -> None:
         """Record what a start that took no step has done: the last evaluation, perhaps under mended keys."""
-        if self._peers.is_first and self.record and (self.changed_keys or self.record["unreported"] is not None):
+        if self._peers.is_main_process and self.record and (self.changed_keys or self.record["unreported"] is not None):
             checkpoint_record.write(self._path(state.step), self.record | asdict(state) | self._identity)
 
     def prune(self) -> None:
         """Delete those beyond `checkpoint.keep`."""
         with self._peers.busy():
-            for step in saved_steps(self._run)[: -self._config.checkpoint.keep] if self._peers.is_first else ():
+            for step in saved_steps(self._run)[: -self._config.checkpoint.keep] if self._peers.is_main_process else ():
                 remove(self._path(step), self._run)
         self._peers.barrier()
 
@@ -152,7 +152,7 @@ class Checkpoints:
         self.files = files
 
     def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
-        return self._peers.tensors_of(0, read(name), engine.device.place)
+        return self._peers.broadcast_tensor_dict(0, read(name), engine.device.torch_device)
 
     def _can_see(self, path: Path) -> bool:
         try:

@@ -38,7 +38,7 @@ def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
     config, device = context.config, context.device
     device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
     with advising(config):
-        kernels.start(config.hw.kernels, device.place)
+        kernels.start(config.hw.kernels, device.torch_device)
         engine = load_target("engine._target_", config.engine._target_)(config, device, context.peers, roles)
     context.release()
     device.allow_tf32(config.train.tf32)

@@ -60,10 +60,10 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     described = f"{device.name}, {device.total_bytes() / 2**30:.0f} GiB each"
     flops = device.measure_flops(precision)
     own = Findings(socket.gethostname(), described, versions_and_gaps, flops, form, problems)
-    peers.meet(config.hw.backend, device)
+    peers.init_process_group(config.hw.backend, device)
     all_reduce = _all_reduce(device, peers, problems)
     ranks = peers.all_gather_object(own)
-    if peers.is_first:
+    if peers.is_main_process:
         if notes:
             show_plan(notes)
         for host, group in itertools.groupby(ranks, lambda rank: rank.host):
@@ -72,7 +72,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     peers.barrier()
     if found := [f"{rank.host}: {problem}" for rank in ranks for problem in rank.problems]:
         raise RunError("; ".join(dict.fromkeys(found)) + ".")
-    if peers.is_first:
+    if peers.is_main_process:
         console.print("No problem found.", style="bold")
 
 
@@ -120,7 +120,7 @@ def _check_arithmetic(device: Device, precision: str) -> list[str]:
 
     expected = gradient(torch.device("cpu"), torch.float64)
     try:
-        error = float((gradient(device.place, device.dtype_for(precision)) - expected).norm() / expected.norm())
+        error = float((gradient(device.torch_device, device.dtype_for(precision)) - expected).norm() / expected.norm())
     except Exception as failure:  # a vendor's build can fail in any way
         return [f"a training step fails with {brief(failure)}"]
     tolerance = 1e-3 if precision == "fp32" else 5e-2
@@ -132,7 +132,7 @@ def _check_bitsandbytes(device: Device) -> list[str]:
     problems = []
     for label, error_of in {"an 8-bit optimizer step": _8bit_error, "quantizing to nf4": _nf4_error}.items():
         # Tensors of fewer than 4,096 numbers would get an fp32 optimizer.
-        matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)).to(device.place)
+        matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)).to(device.torch_device)
         try:
             error = error_of(matrix)
         except Exception as failure:  # a vendor's build can fail in any way
@@ -163,20 +163,20 @@ def _nf4_error(matrix: torch.Tensor) -> float:
 def _start_kernels(config: Config, device: Device, problems: list[str]) -> str:
     """Return which kernels a run would use here."""
     try:
-        kernels.start(config.hw.kernels, device.place)
+        kernels.start(config.hw.kernels, device.torch_device)
     except RunError as error:  # Under hw.kernels=native. The other ranks must still get this one's findings.
         problems.append(str(error).removesuffix("."))
         return "none that hw.kernels allows"
-    return kernels.describe(device.place)
+    return kernels.describe(device.torch_device)
 
 
 def _all_reduce(device: Device, peers: Peers, problems: list[str]) -> str:
     if peers.size == 1:
         return "nothing to send"
-    tensor = torch.full([2**22 if device.is_cpu else 2**26], peers.rank + 1.0, device=device.place)
-    peers.sum_in_place([tensor])
+    tensor = torch.full([2**22 if device.is_cpu else 2**26], peers.rank + 1.0, device=device.torch_device)
+    peers.all_reduce([tensor])
     if not (tensor == peers.size * (peers.size + 1) / 2).all():
         problems.append("an all-reduce gives a wrong sum")
-    seconds = device.least_seconds(lambda: peers.sum_in_place([tensor]))
+    seconds = device.best_time(lambda: peers.all_reduce([tensor]))
     bus = tensor.nbytes / seconds * 2 * (peers.size - 1) / peers.size  # as nccl-tests reckon it
     return f"{tensor.nbytes // 2**20} MiB in {seconds * 1e3:.1f} ms, a bus bandwidth of {bus / 1e9:.2f} GB/s"

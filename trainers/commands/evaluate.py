@@ -27,25 +27,25 @@ from trainers.run.checkpoint_record import Damaged, Record
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
-    peers.ask_first(lambda: run_folder.require_own(config.folder))
+    peers.run_on_main_process(lambda: run_folder.require_own(config.folder))
     if config.eval.checkpoint:
         path = Path(config.eval.checkpoint).expanduser()
         with peers.busy():
-            record = peers.ask_first(functools.partial(_checked_record, path, config))
+            record = peers.run_on_main_process(functools.partial(_checked_record, path, config))
         if not (path / ACTOR).is_dir():
             raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
         saved, trained_with, model = TensorReader(path / ACTOR), record["settings"], record["model"]
     else:
         exported = Path(config.model.lora.init or config.model.path).expanduser()
-        saved, trained_with, model = None, peers.ask_first(lambda: formatting_of(exported)), None
+        saved, trained_with, model = None, peers.run_on_main_process(lambda: formatting_of(exported)), None
     adopted = _adopt_formatting(config, trained_with)
     context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp), resumed_model=model)
     with open_algorithm(context) as algorithm:
-        peers.meet(config.hw.backend, device)
+        peers.init_process_group(config.hw.backend, device)
         build = algorithm.roles()[ACTOR].build
         with peers.busy():
             engine = build_engine(context, {ACTOR: Role(lambda: _frozen(build(), saved), trainable=False)})
-        if peers.is_first:
+        if peers.is_main_process:
             run_folder.set_aside_results(config.folder)
             restrict_rows(config)
             write_config(config)  # Now, so that the folder is known as a run's if the evaluation fails.
@@ -53,7 +53,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             raise ConfigError(
                 "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
             )
-        if peers.is_first:
+        if peers.is_main_process:
             records = Records(config.folder, None, device)
             records.step(0, metrics, None)
             records.close("finished")

@@ -37,7 +37,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     torch.manual_seed(config.seed)
     require_loggers(config)
     check_mesh(config.engine, peers.size, None)
-    peers.ask_first(lambda: run_folder.require_own(config.folder))
+    peers.run_on_main_process(lambda: run_folder.require_own(config.folder))
     checkpoints = Checkpoints(config.folder, config, peers)
     export, state = Export(config, checkpoints, peers), checkpoints.resumed_state()
     data_parallel = peers.data_parallel(config.engine.tp, config.engine.pp)
@@ -45,7 +45,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     with open_algorithm(context) as algorithm:
         checkpoints.model = context.model_record()
         checkpoints.confirm(algorithm.sources())
-        peers.meet(config.hw.backend, device)
+        peers.init_process_group(config.hw.backend, device)
         if state.step:
             algorithm.load_state(state.algorithm)
         steps = algorithm.last_step(state.step)
@@ -57,7 +57,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             engine = build_engine(context, algorithm.roles())
             checkpoints.restore(engine)
         peers.barrier()  # no rank has found a mistake, so the folder may change
-        if peers.is_first:
+        if peers.is_main_process:
             _begin_folder(config, checkpoints, steps)
             show_plan({**_plan(context, algorithm, engine, steps, state.step), **estimate, **notes})
         with (
@@ -138,7 +138,7 @@ def _plan(context: Context, algorithm: Algorithm, engine: Engine, steps: int, do
     return {
         "algorithm": config.algo.name,
         "devices": f"{context.peers.world.size} x {context.device.name}, {describe(config.engine)}, {engine.precision}",
-        "kernels": kernels.describe(context.device.place),
+        "kernels": kernels.describe(context.device.torch_device),
         **algorithm.plan(),
         "learning rate": rate,
         "steps": f"{length}, resuming after step {done}" if done else length,

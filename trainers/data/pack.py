@@ -8,7 +8,7 @@ import torch
 
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree, grow_trees
-from trainers.devices import device_at
+from trainers.devices import get_device
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,6 @@ class Pack:
 
 
 def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
-    enough = device_at(device).enough_tokens
+    enough = get_device(device).saturating_tokens
     for members, tree in grow_trees([sample.inputs for sample in samples], budget, enough):
         yield Pack([samples[i] for i in members], tree, device)

@@ -7,14 +7,14 @@ from trainers.devices.cpu import Cpu
 from trainers.devices.cuda import Cuda
 from trainers.devices.npu import Npu
 
-__all__ = ["DTYPES", "Device", "Recorder", "claim_device", "device_at", "is_out_of_memory"]
+__all__ = ["DTYPES", "Device", "Recorder", "get_device", "init_device", "is_out_of_memory"]
 
 _KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
 
 
-def claim_device(kind: str, index: int, neighbours: int) -> Device:
-    return _KINDS[kind].claim(kind, index, neighbours)
+def init_device(kind: str, index: int, local_world_size: int) -> Device:
+    return _KINDS[kind].initialize(kind, index, local_world_size)
 
 
-def device_at(place: torch.device) -> Device:
+def get_device(place: torch.device) -> Device:
     return _KINDS[place.type](place)

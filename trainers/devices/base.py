@@ -31,29 +31,29 @@ class Recorder(Protocol):
 
 @dataclass(frozen=True)
 class Device:
-    place: torch.device
-    neighbours: int = 1  # ranks on this node, this one included
+    torch_device: torch.device
+    local_world_size: int = 1  # ranks on this node, this one included
 
     is_cpu: ClassVar[bool] = False
     has_triton: ClassVar[bool] = False
-    enough_tokens: ClassVar[float] = math.inf  # in a pack, beyond which its products are no faster
+    saturating_tokens: ClassVar[float] = math.inf  # in a pack, beyond which its products are no faster
     lookahead: ClassVar[int] = 16  # tokens that it decodes before the host looks at them
     cache_share: ClassVar[float] = 0.95  # of its free memory, for a KV cache; the allocator loses the rest
     trial_width: ClassVar[int] = 8192  # of a matrix whose product shows the device's rate
 
     @classmethod
-    def claim(cls, kind: str, index: int, neighbours: int) -> "Device":
+    def initialize(cls, kind: str, index: int, local_world_size: int) -> "Device":
         """Make it this process's own."""
         torch.get_device_module(kind).set_device(index)
-        return cls(torch.device(kind, index), neighbours)
+        return cls(torch.device(kind, index), local_world_size)
 
     @property
     def module(self) -> Any:
-        return torch.get_device_module(self.place)
+        return torch.get_device_module(self.torch_device)
 
     @property
     def name(self) -> str:
-        return self.module.get_device_name(self.place)
+        return self.module.get_device_name(self.torch_device)
 
     def runtime(self) -> dict[str, str]:
         """The versions of the vendor's software under torch."""
@@ -92,10 +92,10 @@ class Device:
 
     def measure_flops(self, precision: str) -> float:
         size = self.trial_width
-        matrix = torch.full((size, size), 1 / size, device=self.place, dtype=self.dtype_for(precision))
-        return 2 * size**3 / self.least_seconds(lambda: matrix @ matrix)
+        matrix = torch.full((size, size), 1 / size, device=self.torch_device, dtype=self.dtype_for(precision))
+        return 2 * size**3 / self.best_time(lambda: matrix @ matrix)
 
-    def least_seconds(self, work: Callable[[], object], repeats: int = 3) -> float:
+    def best_time(self, work: Callable[[], object], repeats: int = 3) -> float:
         times = []
         for _ in range(repeats):
             self.synchronize()
@@ -105,16 +105,16 @@ class Device:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def release_cache(self) -> None:
+    def empty_cache(self) -> None:
         """For another allocator on the same device."""
         self.module.empty_cache()
 
-    def spare_memory(self) -> None:
+    def limit_heap_growth(self) -> None:
         """From now on, where that can be had for some speed."""
 
     def host_bytes(self) -> int:
         """This rank's share of them."""
-        return psutil.virtual_memory().total // self.neighbours
+        return psutil.virtual_memory().total // self.local_world_size
 
     def total_bytes(self) -> int:
         return self.module.mem_get_info()[1]

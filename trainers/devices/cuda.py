@@ -17,9 +17,9 @@ class Cuda(Device):
     has_triton = True
 
     @classmethod
-    def claim(cls, kind: str, index: int, neighbours: int) -> Device:
+    def initialize(cls, kind: str, index: int, local_world_size: int) -> Device:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and tiles have many
-        return super().claim(kind, index, neighbours)
+        return super().initialize(kind, index, local_world_size)
 
     def runtime(self) -> dict[str, str]:
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
@@ -32,7 +32,7 @@ class Cuda(Device):
     def has_bf16(self) -> bool:
         if torch.version.hip:
             # torch says yes for every HIP device. Those before the MI100, and Radeons before RDNA 3, only emulate it.
-            architecture = torch.cuda.get_device_properties(self.place).gcnArchName.partition(":")[0]
+            architecture = torch.cuda.get_device_properties(self.torch_device).gcnArchName.partition(":")[0]
             return architecture in ("gfx908", "gfx90a") or not architecture.startswith(("gfx8", "gfx90", "gfx10"))
         return torch.cuda.is_bf16_supported(including_emulation=False)
 

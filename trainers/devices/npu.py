@@ -8,9 +8,9 @@ from trainers.devices.base import Device
 
 class Npu(Device):
     @classmethod
-    def claim(cls, kind: str, index: int, neighbours: int) -> Device:
+    def initialize(cls, kind: str, index: int, local_world_size: int) -> Device:
         importlib.import_module("torch_npu")  # which makes `npu` a device, and `hccl` a backend
-        return super().claim(kind, index, neighbours)
+        return super().initialize(kind, index, local_world_size)
 
     def runtime(self) -> dict[str, str]:
         return {"torch_npu": importlib.import_module("torch_npu").__version__}

@@ -14,12 +14,12 @@ _OF_A_NODE = ("hw", "launcher", "slurm", "logger", "wandb", "output_dir")
 Given = Mapping[str, Mapping[str, str]]  # values or digests, by their kind and their name
 
 
-def check_alike(config: Config, coordinator: StoreCoordinator, speaks_for_node: bool) -> None:
+def check_consistency(config: Config, coordinator: StoreCoordinator, speaks_for_node: bool) -> None:
     """One rank reads the files for its node, and all ranks raise what any finds."""
     with coordinator.busy():
         own = _given(config) if speaks_for_node or coordinator.rank == 0 else None
-    first = coordinator.ask_first(lambda: own)
-    coordinator.raise_any(next(_differences(coordinator.rank, own, first), None) if own and first else None)
+    first = coordinator.run_on_main_process(lambda: own)
+    coordinator.raise_if_any(next(_differences(coordinator.rank, own, first), None) if own and first else None)
 
 
 def _given(config: Config) -> Given:

@@ -33,7 +33,7 @@ class StoreCoordinator:
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = math.inf) -> None:
         self.rank, self.size, self.store, self.timeout = rank, size, store, timeout
-        self.patience = 1.1 * timeout + 5  # with others; a rank that hangs is to say so first
+        self.peer_timeout = 1.1 * timeout + 5  # with others; a rank that hangs is to say so first
         self.is_asked_to_stop = False  # on this rank, or on one that it has heard from
         self._meetings = self._questions = self._rounds = self._own_beats = 0
         self._progress = time.monotonic()  # when this rank last made some
@@ -49,18 +49,18 @@ class StoreCoordinator:
         generation = (store.add("workers", 1) - 1) // size
         return cls(rank, size, dist.PrefixStore(f"trainers/{generation}", store), timeout)
 
-    def touch(self) -> None:
+    def mark_progress(self) -> None:
         """Note progress, and tell nobody."""
         self._progress = time.monotonic()
 
     def heartbeat(self) -> None:
         """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
-        self.touch()
+        self.mark_progress()
         self._own_beats += 1
         if self._exchange_stop():
             self.store.add("beats", 1)
 
-    def beats(self) -> int:
+    def heartbeat_count(self) -> int:
         """Return a count that grows while any rank makes progress. Waiting for others is none."""
         return self._own_beats if self.size == 1 else self.store.add("beats", 0)
 
@@ -73,7 +73,7 @@ class StoreCoordinator:
             self.is_asked_to_stop = True
         return True
 
-    def compare(self, topic: str, note: str) -> dict[int, str]:
+    def exchange_notes(self, topic: str, note: str) -> dict[int, str]:
         """The notes of all ranks that come here at about the same time. For when some cannot be waited for."""
         if self.size == 1:
             return {0: note}
@@ -82,11 +82,11 @@ class StoreCoordinator:
         keys = {rank: f"{topic}/{rank}" for rank in range(self.size)}
         return {rank: self.store.get(key).decode() for rank, key in keys.items() if self.store.check([key])}
 
-    def silence(self) -> float:
+    def seconds_since_progress(self) -> float:
         """Seconds since this rank last made progress, or waited for others."""
         return time.monotonic() - self._progress
 
-    def claims(self) -> Callable[[], int]:
+    def new_shared_counter(self) -> Callable[[], int]:
         """A new counter from 0 that all ranks draw on, each number once. They must all wait before the next."""
         if self.size == 1:
             return itertools.count().__next__
@@ -95,7 +95,7 @@ class StoreCoordinator:
             self.store.delete_key(f"claims/{self._rounds - 1}")
         return lambda: self.store.add(f"claims/{self._rounds}", 1) - 1
 
-    def take_waited(self) -> float:
+    def pop_wait_seconds(self) -> float:
         """The seconds spent in `wait` since the last call."""
         seconds, self._waited = self._waited, 0.0
         return seconds
@@ -129,7 +129,7 @@ class StoreCoordinator:
             self._until(lambda: self.store.add("arrivals", 0) >= self._meetings * self.size)
             self._waited += time.monotonic() - start
 
-    def ask_first(self, question: Callable[[], T]) -> T:
+    def run_on_main_process(self, question: Callable[[], T]) -> T:
         """The first rank's answer, which must be JSON, or the mistake that it finds, on every rank."""
         if self.size == 1:
             return question()
@@ -146,7 +146,7 @@ class StoreCoordinator:
             raise ConfigError(mistake)
         return answer
 
-    def raise_any(self, mistake: str | None) -> None:
+    def raise_if_any(self, mistake: str | None) -> None:
         """A barrier, after which all ranks raise a mistake that one has found."""
         if self.size > 1:
             if mistake:
@@ -159,7 +159,7 @@ class StoreCoordinator:
         if mistake:
             raise ConfigError(mistake)
 
-    def regroup(self, step: int, error: Exception) -> bool:
+    def rendezvous_after_error(self, step: int, error: Exception) -> bool:
         """Call all ranks together after an error. Returns whether all have come, from the same step."""
         if self.size == 1:
             return True
@@ -170,11 +170,11 @@ class StoreCoordinator:
         keys = [f"regrouped/{rank}" for rank in range(self.size)]
         beats, since = None, time.monotonic()
         while not self.store.check(keys):
-            if (latest := self.beats()) != beats:  # A rank that is still at work will come.
+            if (latest := self.heartbeat_count()) != beats:  # A rank that is still at work will come.
                 beats, since = latest, time.monotonic()
             elif time.monotonic() - since > min(REGROUP_SECONDS, self.timeout / 2):
                 return False
-            self.touch()
+            self.mark_progress()
             time.sleep(0.02)
         steps = set(self.store.multi_get(keys))
         # The ranks have left their waits at different counts, so all count anew.
@@ -185,11 +185,11 @@ class StoreCoordinator:
     def _until(self, has_happened: Callable[[], bool]) -> None:
         beats, since, pause = None, time.monotonic(), 0.0002
         while not has_happened():
-            if (latest := self.beats()) != beats:
+            if (latest := self.heartbeat_count()) != beats:
                 beats, since = latest, time.monotonic()
-            elif time.monotonic() - since > self.patience:
+            elif time.monotonic() - since > self.peer_timeout:
                 raise self._hang()
-            self.touch()
+            self.mark_progress()
             self._exchange_stop()
             if self.is_asked_to_stop and self.store.check(["failure"]):
                 raise PeerFailed(self.store.get("failure").decode())
@@ -198,7 +198,7 @@ class StoreCoordinator:
 
     def _hang(self) -> Crash:
         """For a rank that is too far gone to tell of it. All others give up at about this time."""
-        silent = ", ".join(map(str, sorted(set(range(self.size)) - self.compare("waiting", "").keys())))
+        silent = ", ".join(map(str, sorted(set(range(self.size)) - self.exchange_notes("waiting", "").keys())))
         return Crash(
             f"Rank {silent} has made no progress for {self.timeout:.0f} s. If it is slow and not hung, raise "
             "hw.timeout_minutes. Its stack is at the end of its file in logs/, unless it is frozen."

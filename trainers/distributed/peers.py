@@ -30,26 +30,26 @@ class Peers:
         self.coordinator = coordinator = coordinator or StoreCoordinator()
         self._members = members or range(coordinator.size)
         self.rank, self.size = self._members.index(coordinator.rank), len(self._members)
-        self.is_first = coordinator.rank == 0  # of all ranks
+        self.is_main_process = coordinator.rank == 0  # of all ranks
         self.world: Peers = Peers(coordinator) if members else self
-        self.heartbeat, self.busy, self.barrier, self.ask_first = (
+        self.heartbeat, self.busy, self.barrier, self.run_on_main_process = (
             coordinator.heartbeat,
             coordinator.busy,
             coordinator.barrier,
-            coordinator.ask_first,
+            coordinator.run_on_main_process,
         )
 
-    def meet(self, backend: str | None, device: Device) -> None:
+    def init_process_group(self, backend: str | None, device: Device) -> None:
         """Allow collectives. Call it once all ranks have their files, so no download counts against a timeout."""
         self.barrier()
         if self.coordinator.store is not None and not dist.is_initialized():
-            timeout = timedelta(seconds=device.group_timeout(self.coordinator.patience))
+            timeout = timedelta(seconds=device.group_timeout(self.coordinator.peer_timeout))
             # The groups that DeepSpeed and the mesh make take these, and not the world's.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
             store, world = dist.PrefixStore("group", self.coordinator.store), self.world
             dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
 
-    def leave(self) -> None:
+    def destroy_process_group(self) -> None:
         self.barrier()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -73,7 +73,7 @@ class Peers:
         values = [value] * self.world.size
         if len(values) > 1:
             dist.all_gather_object(values, value)
-        self.coordinator.touch()
+        self.coordinator.mark_progress()
         return [values[member] for member in self._members]
 
     def all_reduce_dict(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -84,17 +84,17 @@ class Peers:
                 totals[key] = totals.get(key, 0.0) + value
         return totals
 
-    def sum_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
-        for wait in [self.begin_sum(tensor) for tensor in tensors]:
+    def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:
+        for wait in [self.all_reduce_async(tensor) for tensor in tensors]:
             wait()
 
-    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
+    def all_reduce_async(self, tensor: torch.Tensor) -> Callable[[], object]:
         """In place. Returns what waits for it."""
         assert self.world is self or self.size == 1, "only the world sends tensors"
         work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
         return lambda: work and work.wait()
 
-    def copy_from(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast(self, source: int, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
             assert self.world is self, "only the world sends tensors"
             for tensor in tensors:
@@ -102,12 +102,14 @@ class Peers:
                 dist.broadcast(dense.view(-1).view(torch.uint8), source)  # as bytes, since HCCL lacks some types
                 tensor.detach().copy_(dense)
 
-    def tensors_of(self, source: int, tensors: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
+    def broadcast_tensor_dict(
+        self, source: int, tensors: dict[str, torch.Tensor], place: torch.device
+    ) -> dict[str, torch.Tensor]:
         """One rank's, on every rank, whatever the others pass."""
         forms = self.all_gather_object({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})[source]
         copies = {
             name: tensors[name].to(place) if self.rank == source else torch.empty(shape, dtype=dtype, device=place)
             for name, (shape, dtype) in forms.items()
         }
-        self.copy_from(source, copies.values())
+        self.broadcast(source, copies.values())
         return copies

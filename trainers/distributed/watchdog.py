@@ -17,14 +17,14 @@ FRAMES = 8
 DEFERENCE_SECONDS = 2  # for the hung rank to speak first, since the first failure ends all others
 
 
-def show_progress(coordinator: StoreCoordinator, mailbox: Mailbox) -> None:
+def start_progress_relay(coordinator: StoreCoordinator, mailbox: Mailbox) -> None:
     """Pass on the progress of all ranks, since only the first one writes while the others wait for a save."""
 
     def keep_showing() -> None:
         shown = 0
         with contextlib.suppress(DistError, OSError):  # The store and the mailbox end with the run.
             while True:
-                beats = coordinator.beats()
+                beats = coordinator.heartbeat_count()
                 if beats != shown:
                     mailbox.note_progress()
                     shown = beats
@@ -33,9 +33,9 @@ def show_progress(coordinator: StoreCoordinator, mailbox: Mailbox) -> None:
     threading.Thread(target=keep_showing, daemon=True).start()
 
 
-def watch(coordinator: StoreCoordinator, fail: Callable[[Failure], object]) -> None:
+def start_watchdog(coordinator: StoreCoordinator, fail: Callable[[Failure], object]) -> None:
     def keep_watch() -> None:
-        while (silence := coordinator.silence()) <= coordinator.timeout:
+        while (silence := coordinator.seconds_since_progress()) <= coordinator.timeout:
             time.sleep(min(1.0, coordinator.timeout / 10))
         stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
         message = (
@@ -44,11 +44,11 @@ def watch(coordinator: StoreCoordinator, fail: Callable[[Failure], object]) -> N
         )
         # Those that a hung rank holds up in a collective stand still too: inside torch, or all at the same place.
         place = str([(frame.filename, frame.lineno) for frame in stack])
-        counts = Counter(coordinator.compare("stuck", place).values())
+        counts = Counter(coordinator.exchange_notes("stuck", place).values())
         is_inside = any("torch/distributed/" in f.filename or "work.wait()" in (f.line or "") for f in stack[-2:])
         is_held_up = is_inside or counts[place] > min(counts.values())
         time.sleep(DEFERENCE_SECONDS * is_held_up)
-        fail(Failure(message, 1, time.time() - coordinator.silence(), is_crash=True, is_echo=is_held_up))
+        fail(Failure(message, 1, time.time() - coordinator.seconds_since_progress(), is_crash=True, is_echo=is_held_up))
 
     coordinator.heartbeat()
     threading.Thread(target=keep_watch, daemon=True).start()

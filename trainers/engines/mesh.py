@@ -31,7 +31,7 @@ class MeshEngine(ParallelEngine):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
         if self.config.optim.name == "adamw_8bit":
             self.layout = f"engine=mesh with tp {settings.tp} and pp {settings.pp} on {self.peers.world.size} ranks"
-        return Meshed(self, model, *_groups(self.device.place.type, settings.pp, dp, settings.tp))
+        return Meshed(self, model, *_groups(self.device.torch_device.type, settings.pp, dp, settings.tp))
 
 
 class Meshed(Sharded):

@@ -71,7 +71,7 @@ def _movable_storages(tensors: Sequence[Tensor], but: Iterable[Tensor], device: 
     storages = {}
     for tensor in tensors:
         storage = tensor.untyped_storage()
-        is_on_device = tensor.device.type == device.place.type
+        is_on_device = tensor.device.type == device.torch_device.type
         if is_on_device and storage.resizable() and storage.data_ptr() not in needed:
             storages[storage.data_ptr()] = storage
     return list(storages.values())

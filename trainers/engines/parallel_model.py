@@ -31,7 +31,12 @@ class ParallelModel(ABC):
     """One role's model, laid out. Every rank makes each call."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
-        self.config, self.peers, self.dtype, self.place = engine.config, engine.peers, engine.dtype, engine.device.place
+        self.config, self.peers, self.dtype, self.place = (
+            engine.config,
+            engine.peers,
+            engine.dtype,
+            engine.device.torch_device,
+        )
         self.model, self.scale = model, LossScale.of(engine.dtype)
         self.micro_tokens = self.config.train.micro_tokens
 
@@ -120,7 +125,7 @@ class ParallelEngine(Engine):
                 return {}
         self._skipped_in_a_row[update.role] = 0
         holder.scale.succeed()
-        self.peers.world.copy_from(0, (tensor for _, tensor in holder.model.named_state()))
+        self.peers.world.broadcast(0, (tensor for _, tensor in holder.model.named_state()))
         means = {name: value if name == update.divisor else value / count for name, value in totals.items()}
         return {"loss": 0.0, **means, "grad_norm": clip.norm}
 

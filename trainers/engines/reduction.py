@@ -26,7 +26,7 @@ class Reduction:
         if self._has_begun:
             self._complete.add(index)
             while (following := len(self._gradients) - 1 - len(self._waits)) in self._complete:
-                self._waits.append(self._peers.begin_sum(self._gradients[following]))
+                self._waits.append(self._peers.all_reduce_async(self._gradients[following]))
 
     def finish(self) -> None:
         if not self._has_begun:

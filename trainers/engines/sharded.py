@@ -33,7 +33,7 @@ class Sharded(ParallelModel):
 
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
-        engine.device.spare_memory()
+        engine.device.limit_heap_growth()
         self.shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
         self.pieces: dict[str, ParamShard] = {}
         self.masters: list[Tensor] = []
@@ -107,7 +107,9 @@ class Sharded(ParallelModel):
         if optimizers.is_8bit(self.optimizer):  # its blocks straddle parameters, so each rank's are kept as they are
             for rank, index, name in self._shards():
                 own = optimizers.state_of(self.optimizer, self.masters[index]) if rank == world.rank else {}
-                yield from ((kind, name, tensor) for kind, tensor in world.tensors_of(rank, own, self.place).items())
+                yield from (
+                    (kind, name, tensor) for kind, tensor in world.broadcast_tensor_dict(rank, own, self.place).items()
+                )
             return
         steps = max(
             world.all_gather_object(max((float(self.optimizer.state[m]["step"]) for m in self.masters), default=0.0))
@@ -142,7 +144,7 @@ class Sharded(ParallelModel):
         whole = torch.zeros(self.shapes[name], device=self.place)
         if (piece := self.pieces.get(name)) and piece.is_original:
             piece.cut(whole).copy_(self._own(piece, kind))
-        self.peers.world.sum_in_place([whole])
+        self.peers.world.all_reduce([whole])
         return whole
 
     def _own(self, piece: ParamShard, kind: str | None) -> Tensor:

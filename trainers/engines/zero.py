@@ -46,7 +46,7 @@ class ZeroEngine(ParallelEngine):
 class Zero(Sharded):
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
-        self._deepspeed = _start(engine.device.place.type)
+        self._deepspeed = _start(engine.device.torch_device.type)
         sizes = [parameter.numel() for parameter in model.parameters()]
         width = max((m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=1024)
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.stored_dtype, "fp32")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import ConfigError, brief
-from trainers.devices import DTYPES, device_at, is_out_of_memory
+from trainers.devices import DTYPES, get_device, is_out_of_memory
 from trainers.kernels import trials
 from trainers.kernels.native import Unsupported
 from trainers.kernels.portable import Portable
@@ -126,11 +126,11 @@ def _open(dtype: torch.dtype, device: torch.device) -> Portable:
 
 def native_form(device: torch.device, dtype: torch.dtype) -> Portable | None:
     """Return the device's own form, if its kind has one. Raises Unsupported if that cannot be had on this machine."""
-    if device_at(device).is_cpu:
+    if get_device(device).is_cpu:
         from trainers.kernels.c import open_form
 
         return open_form(dtype)
-    if not device_at(device).has_triton:
+    if not get_device(device).has_triton:
         return None
     try:
         from trainers.kernels.triton import TRITON
@@ -165,7 +165,7 @@ def compare(form: Portable, demand: Demand, dtype: torch.dtype, device: torch.de
     """Run the trial in `form`, and in the portable one in fp32. Returns how they differ, if by more than rounding."""
     # The first use of a shape may come during a rollout, or in a layer that is being checkpointed.
     untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), untouched, device_at(device).exact_fp32():
+    with torch.inference_mode(False), torch.enable_grad(), untouched, get_device(device).exact_fp32():
         results = demand.trial(form, trials.Inputs(dtype, dtype, device), *demand.shape)
         expected = demand.trial(PORTABLE, trials.Inputs(dtype, torch.float32, device), *demand.shape)
     for got, due in zip(results, expected, strict=True):

@@ -44,7 +44,7 @@ class ModelSource:
         seed: int,
         device: Device,
         cache: Cache,
-        ask_first: AskFirst = ask_alone,
+        run_on_main_process: AskFirst = ask_alone,
         resumed: Mapping[str, Any] | None = None,
         tokenizer: str | None = None,
     ) -> None:
@@ -53,8 +53,8 @@ class ModelSource:
         if resumed is None:
             overrides.refuse_unused("model.config", settings.config)
             overrides.refuse_unused("model.shape", settings.shape)
-        self._cache, self._ask_first = cache, ask_first
-        self._hub = Hub(cache, ask_first, (resumed or {}).get("commits"))
+        self._cache, self._ask_first = cache, run_on_main_process
+        self._hub = Hub(cache, run_on_main_process, (resumed or {}).get("commits"))
         self.open = functools.partial(ModelFiles, hub=self._hub, trust_remote_code=settings.trust_remote_code)
         self.start = read_adapter(settings.lora, self.open, resumed is not None) if settings.lora.init else None
         trained_on = self.start.base if self.start else Base()
@@ -208,7 +208,9 @@ class ModelSource:
             return Critic(self.policy(1.0, longest))
         config, optional = files.config({}), ["lm_head.weight", "embed_out.weight"]
         origin = None if self._is_quantized(config) else Stored(files, config, optional)
-        hf_model = origin.build_empty(self._device.place) if origin else self._load(files, config, optional=optional)
+        hf_model = (
+            origin.build_empty(self._device.torch_device) if origin else self._load(files, config, optional=optional)
+        )
         if self.settings.lora.is_on:
             rank = self.start.settings["r"] if self.start else None
             adapter = new_adapter(self.settings.lora, hf_model, self._trains_towers, rank)
@@ -303,7 +305,7 @@ class ModelSource:
 
     def _build(self, origin: WeightSource | None) -> Any:
         if origin:
-            return origin.build_empty(self._device.place)
+            return origin.build_empty(self._device.torch_device)
         assert self.files
         hf_model = self._load(self.files, self._stored_config)
         resize(hf_model, self.added_tokens)
@@ -313,7 +315,11 @@ class ModelSource:
         load = functools.partial(
             files.weights, AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32, **options
         )
-        return nf4.load(load, self._device.place) if self.settings.quantize else load().to(self._device.place)
+        return (
+            nf4.load(load, self._device.torch_device)
+            if self.settings.quantize
+            else load().to(self._device.torch_device)
+        )
 
     def _wrap(
         self, hf_model: Any, origin: WeightSource | None, temperature: float, longest: int, own: Collection[str] = ()

@@ -31,7 +31,7 @@ def open_sinks(
     sinks: list[Sink] = []
     status = "failed"
     try:
-        for sink in _sinks(config, device, steps, resumed, measure_changes) if peers.is_first else ():
+        for sink in _sinks(config, device, steps, resumed, measure_changes) if peers.is_main_process else ():
             sinks.append(sink)
         yield sinks
         status = "finished"

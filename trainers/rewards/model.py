@@ -47,7 +47,9 @@ class RewardModel:
             files.fetch_weights()
         if config.command in ("prepare", "preview"):  # a login node may have no room for it
             return
-        self._model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.place).eval()
+        self._model = (
+            files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.torch_device).eval()
+        )
 
     def submit(self, inputs: RewardInput) -> Pending:
         return lambda _: self._score_all(inputs)

@@ -54,14 +54,14 @@ class VllmSampler:
 
     @contextlib.contextmanager
     def serve(self, model: WeightStream, on_progress: Callable[[], None]) -> Iterator[Generate]:
-        self._device.release_cache()
+        self._device.empty_cache()
         if self._llm is None:
             with model.busy(), contextlib.redirect_stdout(sys.stderr):
                 self._llm = self._start(model)
         elif self._can_sleep:
             self._llm.wake_up(tags=["weights"])
             self._push(model)
-            self._device.release_cache()  # torch still caches the weights that were pushed, where the KV cache goes.
+            self._device.empty_cache()  # torch still caches the weights that were pushed, where the KV cache goes.
             self._llm.wake_up(tags=["kv_cache"])
         else:
             self._push(model)

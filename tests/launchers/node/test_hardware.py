@@ -13,7 +13,7 @@ from launchers.node import environment, hardware
 from tests.support import hccl, runs
 from trainers.config.errors import ConfigError
 from trainers.config.loading.compose import to_dict
-from trainers.devices import device_at
+from trainers.devices import get_device
 from trainers.engines import zero
 from trainers.run import versions
 
@@ -124,7 +124,7 @@ def test_a_library_is_looked_up():
 
 
 def test_the_group_outlasts_hccls_own_timeout(monkeypatch):
-    npu = device_at(type("Place", (), {"type": "npu"})())
+    npu = get_device(type("Place", (), {"type": "npu"})())
     assert npu.group_timeout(1200) > 1836 and runs.CPU.group_timeout(1200) == 1200
 
 
@@ -146,7 +146,7 @@ def test_ascends_variables_follow_the_sampler_and_the_timeout(words, queue, seco
 
 def test_auto_precision_goes_by_a_hip_devices_architecture(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    device = device_at(torch.device("cuda", 0))
+    device = get_device(torch.device("cuda", 0))
     emulating = ["gfx803", "gfx900", "gfx906:sramecc+:xnack-", "gfx90c", "gfx1030"]
     native = ["gfx908", "gfx90a:sramecc+:xnack-", "gfx928", "gfx936", "gfx942", "gfx950", "gfx1100", "gfx1201"]
     for name in emulating + native:

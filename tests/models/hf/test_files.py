@@ -36,8 +36,10 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def opened(cache=None, ask_first=ask_alone, resumed=None, **settings):
-    return ModelSource(ModelConfig(**{"path": "a/b"} | settings), 0, runs.CPU, cache or Cache(), ask_first, resumed)
+def opened(cache=None, run_on_main_process=ask_alone, resumed=None, **settings):
+    return ModelSource(
+        ModelConfig(**{"path": "a/b"} | settings), 0, runs.CPU, cache or Cache(), run_on_main_process, resumed
+    )
 
 
 def assert_has_weights_of(source, seed):
@@ -106,10 +108,10 @@ def test_a_run_reads_one_commit_on_all_ranks_whatever_is_pushed(hub, model_folde
         return answers[-1]
 
     first = hub.push("a/b", model_folder)
-    source = opened(ask_first=as_first_rank)
+    source = opened(run_on_main_process=as_first_rank)
     hub.push("a/b", tiny.save(tmp_path / "newer", seed=1))
     assert_has_weights_of(source, seed=0)
-    assert_has_weights_of(opened(ask_first=lambda _: answers.pop(0)), seed=0)
+    assert_has_weights_of(opened(run_on_main_process=lambda _: answers.pop(0)), seed=0)
     assert_has_weights_of(opened(revision=first), seed=0)
     assert_has_weights_of(opened(), seed=1)
     assert f"commit {first[:10]}" in source.describe()
@@ -158,7 +160,9 @@ def test_a_base_on_the_hub_is_known_by_its_weights(hub, sft, model_folder, tmp_p
     # The other ranks take the first one's word, and fetch nothing of that base.
     shutil.rmtree(tmp_path / "hub/models--a--b")
     hub.requests.clear()
-    opened(path=str(model_folder), lora=LoraConfig(init=str(tmp_path / "peft")), ask_first=lambda _: None).policy(1, 64)
+    opened(
+        path=str(model_folder), lora=LoraConfig(init=str(tmp_path / "peft")), run_on_main_process=lambda _: None
+    ).policy(1, 64)
     assert not hub.requests
 
 

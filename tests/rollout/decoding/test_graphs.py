@@ -100,7 +100,7 @@ def test_a_recording_that_runs_out_of_memory_takes_the_earlier_graphs_with_it(mo
 
 
 def test_portable_attention_is_never_recorded(monkeypatch, caplog):
-    kernels.start("portable", runs.CPU.place)
+    kernels.start("portable", runs.CPU.torch_device)
     groups, expected = recorded(tiny.model(), recorder := Recorder(), monkeypatch)
     assert tokens(groups) == tokens(expected) and not recorder.recordings and not caplog.text
 

@@ -57,7 +57,7 @@ class ClippedPolicy(OnlineAlgorithm):
             counted = np.concatenate([self._counted(*pair) for pair in zip(groups, columns["reward"], strict=True)])
             self.step_metrics |= spread("reward", counted) | {"reward/std": float(counted.std())}
         rows = [{name: column[i] for name, column in columns.items()} for i in range(len(groups))]
-        if self.context.config.rollout.dump and self.context.peers.is_first:
+        if self.context.config.rollout.dump and self.context.peers.is_main_process:
             records = (record for pair in zip(groups, rows, strict=True) for record in self.rollouts.records(*pair))
             write_rollouts(self.context.folder, step, records)
         return [list(self._samples(*pair)) for pair in zip(groups, rows, strict=True)]

@@ -170,7 +170,7 @@ class OnlineAlgorithm(Algorithm):
         with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
             groups = collect(dict(enumerate(self._held_out)))
         _require_finite(groups)
-        if config.command == "evaluate" and config.rollout.dump and self.context.peers.is_first:
+        if config.command == "evaluate" and config.rollout.dump and self.context.peers.is_main_process:
             records = (self.rollouts.records(group, {"reward": group.scores}) for group in groups)
             write_rollouts(self.context.folder, 0, itertools.chain.from_iterable(records))
         check_failures(groups, config.reward.max_failed, earlier=[])

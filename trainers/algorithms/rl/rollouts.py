@@ -102,7 +102,7 @@ class Rollouts:
             Request(prompt.ids, (self._context.config.seed, stream, position), own.reply if own else None)
             for position, prompt, own in zip(positions, ordered, episodes, strict=True)
         ]
-        queue = WorkQueue(len(requests), peers.size, peers.coordinator.claims())
+        queue = WorkQueue(len(requests), peers.size, peers.coordinator.new_shared_counter())
         self._shown = "sampling", 0, queue.share
         pending, results = {}, {}
         with contextlib.suppress(Stop):  # this rank has heard of it; all agree below

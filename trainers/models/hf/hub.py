@@ -33,8 +33,10 @@ def ask_alone(question: Callable[[], Any]) -> Any:
 class Hub:
     """Every rank opens the same names in the same order, and the first rank chooses their commits."""
 
-    def __init__(self, cache: Cache, ask_first: AskFirst = ask_alone, commits: Mapping[str, str] | None = None) -> None:
-        self._cache, self._ask_first = cache, ask_first
+    def __init__(
+        self, cache: Cache, run_on_main_process: AskFirst = ask_alone, commits: Mapping[str, str] | None = None
+    ) -> None:
+        self._cache, self._ask_first = cache, run_on_main_process
         self._revisions: dict[str, str] = {}
         self.commits = dict(commits or {})  # by repository
 

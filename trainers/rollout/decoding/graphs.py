@@ -73,7 +73,7 @@ class Graphs:
         assert self._recorder
         state.load(batch)
         due = step().float()  # It also has each kernel chosen and compiled, which a recording could not do.
-        if not kernels.can_replay(self._device.place):
+        if not kernels.can_replay(self._device.torch_device):
             return None
         try:
             state.clear()
