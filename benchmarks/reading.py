@@ -21,8 +21,8 @@ import pyarrow.parquet
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.documents import Documents
-from trainers.data.sources import open_source
+from trainers.data.corpus.documents import Documents
+from trainers.data.sources.source import open_source
 
 CAP_BYTES, CAP_SECONDS = 2 * 2**30, 60
 SENTENCE = "the quick brown fox jumps over one lazy dog, and "

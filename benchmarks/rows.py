@@ -44,10 +44,10 @@ def measure() -> dict[str, float]:
 
     from trainers.config.schema import DataConfig
     from trainers.data.cache import Cache
-    from trainers.data.chat import Chat
-    from trainers.data.demonstrations import Demonstrator
-    from trainers.data.mixture import Mixture
-    from trainers.data.turns import Turns
+    from trainers.data.chat.formatter import Chat
+    from trainers.data.chat.turns import Turns
+    from trainers.data.tokenized.mixture import Mixture
+    from trainers.data.tokenized.sft import Demonstrator
 
     tokenizer, rates = AutoTokenizer.from_pretrained(MODEL), {}
     gc.freeze()  # as a rank does after its imports

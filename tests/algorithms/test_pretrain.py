@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import runs, tiny
 from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
-from trainers.data.corpus import Blend, Windows
-from trainers.data.indexed import Indexed
+from trainers.data.corpus.indexed import Indexed
+from trainers.data.corpus.windows import Blend, Windows
 from trainers.distributed.peers import Peers
 from trainers.models.hf.files import sentencepiece_tokenizer
 

@@ -18,11 +18,11 @@ from trainers.config.errors import ConfigError
 from trainers.config.hidden import restrict
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat import Chat
-from trainers.data.corpus import open_corpus
-from trainers.data.demonstrations import Demonstrator
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import Prompter
+from trainers.data.chat.formatter import Chat
+from trainers.data.corpus.windows import open_corpus
+from trainers.data.tokenized.mixture import Mixture
+from trainers.data.tokenized.prompts import Prompter
+from trainers.data.tokenized.sft import Demonstrator
 from trainers.distributed.peers import Peers
 
 

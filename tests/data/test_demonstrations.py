@@ -8,11 +8,11 @@ from transformers import PreTrainedTokenizerFast
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat import Chat
-from trainers.data.demonstrations import Demonstrator
-from trainers.data.prompts import Prompter
-from trainers.data.sources import Row
-from trainers.data.turns import Turns
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
+from trainers.data.row import Row
+from trainers.data.tokenized.prompts import Prompter
+from trainers.data.tokenized.sft import Demonstrator
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"

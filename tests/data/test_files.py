@@ -17,14 +17,14 @@ from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat import Chat
-from trainers.data.demonstrations import Demonstrator
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import Prompter
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
 from trainers.data.readers import limits, objects, parquet, tables
 from trainers.data.readers import text as reading
-from trainers.data.sources import open_source
-from trainers.data.turns import Turns
+from trainers.data.sources.source import open_source
+from trainers.data.tokenized.mixture import Mixture
+from trainers.data.tokenized.prompts import Prompter
+from trainers.data.tokenized.sft import Demonstrator
 
 ROWS = [
     {"question": 'caf\xe9, "a"; b\nc', "answer": "007"},

@@ -14,14 +14,14 @@ from trainers.commands import evaluate
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat import Chat
-from trainers.data.corpus import open_corpus
-from trainers.data.demonstrations import Demonstrator
-from trainers.data.held_out import check_held_out
-from trainers.data.indexed import write_indexed
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import Prompter
-from trainers.data.turns import Turns
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
+from trainers.data.corpus.indexed import write_indexed
+from trainers.data.corpus.windows import open_corpus
+from trainers.data.sources.held_out import check_held_out
+from trainers.data.tokenized.mixture import Mixture
+from trainers.data.tokenized.prompts import Prompter
+from trainers.data.tokenized.sft import Demonstrator
 from trainers.distributed.peers import Peers
 
 # Each row is known by its number.

@@ -15,14 +15,17 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data import progress, table, tokens
+from trainers.data import progress
 from trainers.data.cache import Cache
-from trainers.data.chat import Chat
-from trainers.data.demonstrations import Demonstrator
-from trainers.data.forms import Forms
-from trainers.data.prompts import Prompter
-from trainers.data.sources import Row, open_source
-from trainers.data.turns import Turns
+from trainers.data.chat import span_tokenizer as tokens
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
+from trainers.data.row import Row
+from trainers.data.sources.normalizer import Forms
+from trainers.data.sources.source import open_source
+from trainers.data.tokenized import table
+from trainers.data.tokenized.prompts import Prompter
+from trainers.data.tokenized.sft import Demonstrator
 
 PLAIN = (
     "<s>{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}<|go|>{{ m.role[0] }}:"

@@ -5,12 +5,13 @@ import pytest
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.arithmetic import arithmetic
 from trainers.data.cache import Cache
-from trainers.data.chat import Chat
-from trainers.data.prompts import Prompter
-from trainers.data.sources import Row, open_source
+from trainers.data.chat.formatter import Chat
+from trainers.data.row import Row
+from trainers.data.sources.arithmetic import arithmetic
+from trainers.data.sources.source import open_source
 from trainers.data.stream import Stream
+from trainers.data.tokenized.prompts import Prompter
 
 ROWS = [{"question": "caf\xe9 \u2028 1+1?", "answer": "007"}, {"question": "2+2?", "answer": 4}]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

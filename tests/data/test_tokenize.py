@@ -14,10 +14,10 @@ from tests.support import runs, tiny
 from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data import documents
 from trainers.data.cache import Cache
-from trainers.data.corpus import open_corpus
-from trainers.data.indexed import Indexed
+from trainers.data.corpus import documents
+from trainers.data.corpus.indexed import Indexed
+from trainers.data.corpus.windows import open_corpus
 from trainers.data.readers import plain
 from trainers.distributed.peers import Peers
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import chat_base, modules, runs, tiny
 from trainers.config.errors import ConfigError
-from trainers.data.indexed import write_indexed
+from trainers.data.corpus.indexed import write_indexed
 
 pytestmark = pytest.mark.launch
 

@@ -12,8 +12,8 @@ from trainers.algorithms.rl.rollouts import Group
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.commands import evaluate
 from trainers.config.errors import CannotLearn
-from trainers.data.prompts import Prompt
-from trainers.data.sources import Row
+from trainers.data.row import Row
+from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Peers
 from trainers.rewards.base import Grade
 

@@ -9,8 +9,8 @@ from tests.support import rewards, runs, tiny
 from tests.support.grading import outcomes, reward_input
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
-from trainers.data.prompts import Prompt
-from trainers.data.sources import Row
+from trainers.data.row import Row
+from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Peers
 from trainers.rewards.scorers import open_scorer
 

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 from trainers.config.inputs import corpus_tokenizer
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import check_vocabulary
-from trainers.data.table import Encoding
+from trainers.data.tokenized.mixture import Mixture, check_vocabulary
+from trainers.data.tokenized.table import Encoding
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource

@@ -16,8 +16,9 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.config.targets import instantiate, load_target
-from trainers.data.loader import Batch, Batcher, is_iterable, load_in_order, seed_all
 from trainers.data.stream import Stream
+from trainers.data.user_dataset import Batch, Batcher, is_iterable, seed_all
+from trainers.data.workers import load_in_order
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.hf.state_dict import StoredState, without_values
 from trainers.models.user_module import Sums, UserModule

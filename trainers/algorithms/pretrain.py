@@ -9,9 +9,9 @@ import numpy as np
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
-from trainers.data.corpus import Blend, open_corpus
+from trainers.data.corpus.windows import Blend, open_corpus
 from trainers.data.sample import Sample
-from trainers.data.sources import joint_digest, source_name
+from trainers.data.sources.source import joint_digest, source_name
 from trainers.engines.base import Engine, Update
 from trainers.reporting.preview import Preview
 

@@ -7,12 +7,12 @@ from typing import Any
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat
-from trainers.data.demonstrations import Demonstration, Demonstrator
-from trainers.data.mixture import Mixture
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
 from trainers.data.sample import Sample
-from trainers.data.sources import source_name
-from trainers.data.turns import Turns
+from trainers.data.sources.source import source_name
+from trainers.data.tokenized.mixture import Mixture
+from trainers.data.tokenized.sft import Demonstration, Demonstrator
 from trainers.engines.base import Engine, Update
 from trainers.reporting.preview import Preview
 

@@ -10,7 +10,7 @@ from trainers.algorithms.context import Context
 from trainers.config.errors import RunError, brief
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
-from trainers.data.held_out import check_held_out
+from trainers.data.sources.held_out import check_held_out
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import Engine, Role
 from trainers.planning import fit

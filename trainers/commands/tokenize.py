@@ -13,10 +13,10 @@ from trainers.config.hidden import restrict
 from trainers.config.inputs import TOKENIZER_FOLDER, vocabulary_file
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
-from trainers.data.corpus import share_of
-from trainers.data.documents import Documents
-from trainers.data.held_out import check_held_out
-from trainers.data.indexed import Indexed, write_indexed
+from trainers.data.corpus.documents import Documents
+from trainers.data.corpus.indexed import Indexed, write_indexed
+from trainers.data.corpus.windows import share_of
+from trainers.data.sources.held_out import check_held_out
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource

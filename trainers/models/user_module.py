@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from trainers.config.errors import ConfigError
-from trainers.data.loader import Batch, seed_all
+from trainers.data.user_dataset import Batch, seed_all
 from trainers.models.base import Model
 from trainers.models.hf import state_dict
 from trainers.models.hf.state_dict import StoredState

@@ -10,11 +10,11 @@ from transformers import AutoModelForSequenceClassification, BatchEncoding
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
-from trainers.data.chat import Chat
-from trainers.data.marks import broken
-from trainers.data.messages import as_messages
-from trainers.data.prompts import Prompt
-from trainers.data.sources import Row
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.messages import as_messages
+from trainers.data.chat.sentinels import broken
+from trainers.data.row import Row
+from trainers.data.tokenized.prompts import Prompt
 from trainers.devices import Device
 from trainers.models.hf.files import ModelFiles, context_length
 from trainers.rewards.base import Grade, Pending, RewardInput

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainers.config.loading.compose import parts_of
 from trainers.config.schema import Config, RewardConfig
-from trainers.data.prompts import Prompt
+from trainers.data.tokenized.prompts import Prompt
 from trainers.devices import Device
 from trainers.models.hf.files import ModelFiles
 from trainers.rewards.base import Grade, Pending, RewardInput, Scorer

@@ -19,11 +19,11 @@ from trainers.algorithms.rl.selection import Selection, select_informative
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.config.errors import CannotLearn, Diverged
 from trainers.config.loading.compose import judges_final_answer, parts_of
-from trainers.data.chat import Chat
-from trainers.data.mixture import Mixture
-from trainers.data.prompts import Prompt, Prompter, check_prompts
-from trainers.data.sources import source_name
-from trainers.data.turns import Turns
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.turns import Turns
+from trainers.data.sources.source import source_name
+from trainers.data.tokenized.mixture import Mixture
+from trainers.data.tokenized.prompts import Prompt, Prompter, check_prompts
 from trainers.engines.base import Engine, Role
 from trainers.models.causal_lm import CausalLM
 from trainers.reporting.preview import Preview

@@ -12,8 +12,8 @@ import numpy as np
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.config.targets import load_target
-from trainers.data.chat import Chat
-from trainers.data.prompts import Prompt
+from trainers.data.chat.formatter import Chat
+from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine
 from trainers.models.causal_lm import CausalLM, PackedLM

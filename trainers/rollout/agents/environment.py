@@ -7,8 +7,8 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
-from trainers.data.chat import Chat
-from trainers.data.sources import Row
+from trainers.data.chat.formatter import Chat
+from trainers.data.row import Row
 from trainers.distributed.peers import Stop
 from trainers.rollout.agents.environment_function import EnvironmentFunction
 from trainers.rollout.base import Response

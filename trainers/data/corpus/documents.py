@@ -9,11 +9,12 @@ from trainers.config.errors import ConfigError
 from trainers.config.inputs import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.held_out import without_held_out
 from trainers.data.progress import showing_progress
 from trainers.data.readers import plain
 from trainers.data.readers.streams import suffix_of
-from trainers.data.sources import Row, Source, joint_digest, open_files, open_source
+from trainers.data.row import Row
+from trainers.data.sources.held_out import without_held_out
+from trainers.data.sources.source import Source, joint_digest, open_files, open_source
 
 # The most texts and characters that the tokenizer takes at once, on all cores.
 BATCH_TEXTS, BATCH_CHARACTERS = 512, 2**20

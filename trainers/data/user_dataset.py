@@ -2,54 +2,17 @@
 
 import itertools
 import random
-import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from trainers.config.errors import ConfigError
-from trainers.run.signals import die_with_parent
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 ROW, MICRO_BATCH, FORWARD = range(3)  # what a seed is for
-
-
-def load_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """`map`, run ahead in that many processes. A mistake in the data arrives without a worker's traceback."""
-    context = "fork" if workers else None  # the user's objects need not be picklable
-    options = {"num_workers": workers, "multiprocessing_context": context, "worker_init_fn": _follow_the_rank}
-    own = torch.Generator()  # or it would draw from torch's, on those ranks that load
-    loader: Any = DataLoader(_Calls(function), None, sampler=items, collate_fn=_same, generator=own, **options)  # type: ignore[arg-type]
-    for result in loader:
-        if isinstance(result, ConfigError):
-            raise result
-        yield result
-
-
-class _Calls(Dataset[Any], Generic[T, R]):
-    def __init__(self, function: Callable[[T], R]) -> None:
-        self._function = function
-
-    def __getitem__(self, item: Any) -> R | ConfigError:
-        try:
-            return self._function(item)
-        except ConfigError as error:
-            return error
-
-
-def _follow_the_rank(_: int) -> None:
-    die_with_parent()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the rank has yet to save
-
-
-def _same(value: T) -> T:
-    return value
 
 
 def seed_all(key: tuple[int, ...]) -> int:

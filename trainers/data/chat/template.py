@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import jinja2.meta
 
-from trainers.data.messages import THINKING_KEYS, Message, Messages
-from trainers.data.tokens import any_of
+from trainers.data.chat.messages import THINKING_KEYS, Message, Messages
+from trainers.data.chat.span_tokenizer import any_of
 
 # What the probes say.
 _SYSTEM, _ASKED, _THOUGHT, _REPLY, _NAME, _VALUE, _RESULT, _AGAIN = (f"86420{digit}97531" for digit in range(8))

@@ -13,9 +13,10 @@ import psutil
 import pyarrow as pa
 
 from trainers.data.cache import Cache
-from trainers.data.loader import load_in_order
 from trainers.data.progress import showing_progress
-from trainers.data.sources import Row, Source
+from trainers.data.row import Row
+from trainers.data.sources.source import Source
+from trainers.data.workers import load_in_order
 
 T = TypeVar("T", covariant=True)
 

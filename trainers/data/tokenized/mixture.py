@@ -10,10 +10,10 @@ from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.shares import edges, furthest_behind
-from trainers.data.sources import joint_digest, open_source
+from trainers.data.proportions import edges, furthest_behind
+from trainers.data.sources.source import joint_digest, open_source
 from trainers.data.stream import Stream
-from trainers.data.table import Encoding, Table
+from trainers.data.tokenized.table import Encoding, Table
 
 T = TypeVar("T")
 PERIOD = 10_000  # positions, after which the order of a mix's sources repeats
@@ -92,6 +92,14 @@ class Weighted(Generic[T]):
         periods, offset = divmod(position, PERIOD)
         source, count = self._order[offset]
         return self._streams[source][periods * self._counts[source] + count]
+
+
+def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:
+    if (highest := table.column("highest").max()) >= vocabulary:
+        raise ConfigError(
+            f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
+            "Set model.tokenizer to the model's own, or add rows for its new tokens with model.resize_embeddings=true."
+        )
 
 
 def _share(size: int, shares: Sequence[float], is_held_out: bool) -> Any:

@@ -17,9 +17,9 @@ from trainers.config.inputs import digest_of, files_of, row_files_of
 from trainers.config.relevance import CHAT
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
-from trainers.data.hub import HubSplit
 from trainers.data.readers import plain
 from trainers.data.readers.streams import suffix_of
+from trainers.data.sources.hub import HubSplit
 
 log = logging.getLogger(__name__)
 

@@ -10,25 +10,16 @@ from typing import Any
 from trainers.config.errors import ConfigError
 from trainers.config.inputs import row_files_of
 from trainers.config.schema import DataConfig
-from trainers.data.arithmetic import arithmetic
 from trainers.data.cache import Cache
-from trainers.data.forms import Forms
-from trainers.data.held_out import without_held_out
-from trainers.data.hub import HubSplit, rows_digest
 from trainers.data.readers.files import SUFFIXES, read_file
 from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.streams import suffix_of
 from trainers.data.readers.text import Record
-
-
-@dataclass(frozen=True)
-class Row:
-    columns: dict[str, Any]
-    origin: str  # where the user finds it, for messages
-
-    def find(self, keys: Iterable[str]) -> str | None:
-        """The first of `keys` that has a value here."""
-        return next((key for key in keys if self.columns.get(key) is not None), None)
+from trainers.data.row import Row
+from trainers.data.sources.arithmetic import arithmetic
+from trainers.data.sources.held_out import without_held_out
+from trainers.data.sources.hub import HubSplit, rows_digest
+from trainers.data.sources.normalizer import Forms
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat
-from trainers.data.marks import Kind
-from trainers.data.messages import carries_loss
-from trainers.data.rendering import Rendered, render_dialogue
-from trainers.data.sources import Row
-from trainers.data.tokens import Span, any_of
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.messages import carries_loss
+from trainers.data.chat.rendering import Rendered, render_dialogue
+from trainers.data.chat.sentinels import Kind
+from trainers.data.chat.span_tokenizer import Span, any_of
+from trainers.data.row import Row
 
 
 class _Run(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.messages import is_gap, nested, read_calls
+from trainers.data.chat.messages import is_gap, nested, read_calls
 from trainers.data.readers.limits import check_depth, too_deep
 
 NAMES = (

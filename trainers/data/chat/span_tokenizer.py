@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainers.config.errors import ConfigError
-from trainers.data.marks import BREAK
+from trainers.data.chat.sentinels import BREAK
 from trainers.data.tree import common_length
 
 MOST_CHARACTERS = 2**22  # in one text, for each of which a tokenizer takes about 400 bytes

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat
-from trainers.data.columns import check_columns, check_media
-from trainers.data.messages import Messages, as_messages, is_chat, read_messages
-from trainers.data.mixture import Mixture
-from trainers.data.rendering import as_it_is, render_prompt
-from trainers.data.sources import Row
+from trainers.data.chat.columns import check_columns, check_media
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages
+from trainers.data.chat.rendering import as_it_is, render_prompt
+from trainers.data.row import Row
+from trainers.data.tokenized.mixture import Mixture
 
 log = logging.getLogger(__name__)
 
@@ -105,14 +105,6 @@ def prompt_of(row: Row, prompt_key: str | None) -> str | Messages:
     if not ((isinstance(content, str) and content.strip()) or is_chat(content)):
         raise ConfigError(f"{row.origin}: `{key}` must be some text, or messages: {{role, content}}, each with text.")
     return content if isinstance(content, str) else read_messages(content, row.origin)
-
-
-def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:
-    if (highest := table.column("highest").max()) >= vocabulary:
-        raise ConfigError(
-            f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
-            "Set model.tokenizer to the model's own, or add rows for its new tokens with model.resize_embeddings=true."
-        )
 
 
 def check_prompts(prompts: Mixture[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.columns import check_answer, check_columns, check_media, preference_error
-from trainers.data.messages import (
+from trainers.data.chat.columns import check_answer, check_columns, check_media, preference_error
+from trainers.data.chat.messages import (
     Message,
     Messages,
     as_messages,
@@ -21,12 +21,12 @@ from trainers.data.messages import (
     without_loss,
     without_thinking,
 )
-from trainers.data.prompts import prompt_of
-from trainers.data.rendering import as_it_is, render_dialogue
+from trainers.data.chat.rendering import as_it_is, render_dialogue
+from trainers.data.chat.span_tokenizer import Span
+from trainers.data.chat.turns import Turns
+from trainers.data.row import Row
 from trainers.data.sample import Sample
-from trainers.data.sources import Row
-from trainers.data.tokens import Span
-from trainers.data.turns import Turns
+from trainers.data.tokenized.prompts import prompt_of
 
 _FLAGS = ("is_cut", "is_chat", "has_calls")
 

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat, apply, tools_of, variables_in
-from trainers.data.marks import BREAK, Marked, Piece, Wanted, broken
-from trainers.data.messages import (
+from trainers.data.chat.formatter import Chat, apply, tools_of, variables_in
+from trainers.data.chat.messages import (
     Message,
     Messages,
     carries_loss,
@@ -29,8 +28,9 @@ from trainers.data.messages import (
     with_function,
     without_loss,
 )
-from trainers.data.sources import Row
-from trainers.data.template import Template
+from trainers.data.chat.sentinels import BREAK, Marked, Piece, Wanted, broken
+from trainers.data.chat.template import Template
+from trainers.data.row import Row
 
 _MOST_FRAMED = 64  # messages, since longer conversations rarely have the same roles
 

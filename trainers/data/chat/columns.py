@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat import Chat
-from trainers.data.messages import Messages, as_messages, is_gap, squeezed
-from trainers.data.sources import Row
+from trainers.data.chat.formatter import Chat
+from trainers.data.chat.messages import Messages, as_messages, is_gap, squeezed
+from trainers.data.row import Row
 
 # The columns whose text belongs in the prompt, by what the row's prompt is. Messages have been made from `question`
 # or `input`, which may since have been reworded.

@@ -13,10 +13,10 @@ import jinja2
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import DataConfig
-from trainers.data.messages import Messages, from_json, is_gap
-from trainers.data.sources import Row
-from trainers.data.template import PROBE_TOOLS, Template, variables_of
-from trainers.data.tokens import Tokens
+from trainers.data.chat.messages import Messages, from_json, is_gap
+from trainers.data.chat.span_tokenizer import Tokens
+from trainers.data.chat.template import PROBE_TOOLS, Template, variables_of
+from trainers.data.row import Row
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat import tokenizer_key
-from trainers.data.documents import Documents
-from trainers.data.indexed import Indexed, write_indexed
-from trainers.data.shares import edges, furthest_behind
+from trainers.data.chat.formatter import tokenizer_key
+from trainers.data.corpus.documents import Documents
+from trainers.data.corpus.indexed import Indexed, write_indexed
+from trainers.data.corpus.vocabulary import check_range, check_tokenizer
+from trainers.data.proportions import edges, furthest_behind
 from trainers.data.stream import Stream
-from trainers.data.table import code_key
-from trainers.data.vocabulary import check_range, check_tokenizer
+from trainers.data.tokenized.table import code_key
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from trainers.data.messages import Message, Messages, function_of, split_thinking, with_function
+from trainers.data.chat.messages import Message, Messages, function_of, split_thinking, with_function
 
 STEM = "7395028461730594826"
 BREAK = f"{STEM}00000000"  # No token reaches across it. It is taken out when the text is tokenized.

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from trainers.config.errors import ConfigError, brief
 from trainers.config.inputs import tokenizer_beside, vocabulary_file
 from trainers.data.cache import Cache
-from trainers.data.indexed import Indexed
+from trainers.data.corpus.indexed import Indexed
 
 SCAN_TOKENS = 2**24
 

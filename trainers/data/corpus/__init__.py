@@ -1,0 +1,1 @@
+"""Token streams for pretraining, in Megatron's indexed format."""

@@ -1,0 +1,1 @@
+"""Rows for SFT and RL, tokenized once and kept in the cache."""
