@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from trainers.data.tree import Tree, common_length
+from trainers.data.tree import Tree, common_prefix_length
 from trainers.planning.shape import Shape
 
 
@@ -46,4 +46,6 @@ class Flops(NamedTuple):
 def shared_start(model: str) -> int:
     """The tokens that the chat template puts before every question."""
     chats = [[{"role": "user", "content": text}] for text in "ab"]
-    return common_length(*map(np.array, AutoTokenizer.from_pretrained(model).apply_chat_template(chats)["input_ids"]))
+    return common_prefix_length(
+        *map(np.array, AutoTokenizer.from_pretrained(model).apply_chat_template(chats)["input_ids"])
+    )

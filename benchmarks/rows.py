@@ -44,10 +44,10 @@ def measure() -> dict[str, float]:
 
     from trainers.config.schema import DataConfig
     from trainers.data.cache import Cache
-    from trainers.data.chat.formatter import Chat
-    from trainers.data.chat.turns import Turns
+    from trainers.data.chat.formatter import ChatFormatter
+    from trainers.data.chat.turns import TurnFinder
     from trainers.data.tokenized.mixture import Mixture
-    from trainers.data.tokenized.sft import Demonstrator
+    from trainers.data.tokenized.sft import SftEncoder
 
     tokenizer, rates = AutoTokenizer.from_pretrained(MODEL), {}
     gc.freeze()  # as a rank does after its imports
@@ -59,11 +59,11 @@ def measure() -> dict[str, float]:
             seconds: list[float] = []
             while len(seconds) < REPEATS and sum(seconds) < 5:
                 os.environ["TRAINERS_CACHE"] = tempfile.mkdtemp(dir=folder)
-                conversations = Chat(data, tokenizer)
+                conversations = ChatFormatter(data, tokenizer)
                 conversations.key = list  # type: ignore[method-assign]  # Its digest takes the same for any rows.
-                encoding = Demonstrator(data, Turns(conversations, [tokenizer.eos_token_id]), None)
+                encoding = SftEncoder(data, TurnFinder(conversations, [tokenizer.eos_token_id]), None)
                 start = time.process_time()
-                Mixture.of(data, "train", encoding, Cache(), None)
+                Mixture.load(data, "train", encoding, Cache(), None)
                 seconds.append(time.process_time() - start)
             rates[name] = len(rows) / min(seconds)
     return rates

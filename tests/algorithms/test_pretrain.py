@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import runs, tiny
 from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
-from trainers.data.corpus.indexed import Indexed
-from trainers.data.corpus.windows import Blend, Windows
+from trainers.data.corpus.indexed import IndexedDataset
+from trainers.data.corpus.windows import BlendedWindows, TokenWindows
 from trainers.distributed.peers import Peers
 from trainers.models.hf.files import sentencepiece_tokenizer
 
@@ -86,8 +86,8 @@ def test_a_blend_resumes_exactly(pretrain, corpus, tmp_path):
 
 
 def test_a_blend_takes_from_the_source_furthest_behind():
-    sources = [Windows(np.full(99, index), 4, weight) for index, weight in enumerate([5, 3, 2])]
-    blend = Blend(sources, seed=0, shuffle=True)
+    sources = [TokenWindows(np.full(99, index), 4, weight) for index, weight in enumerate([5, 3, 2])]
+    blend = BlendedWindows(sources, seed=0, shuffle=True)
     assert [int(blend.next()[0]) for _ in range(10)] == [0, 1, 2, 0, 1, 0, 2, 0, 1, 0]
 
 
@@ -99,7 +99,7 @@ def test_tokenize_writes_what_pretraining_on_the_text_reads(pretrain, tmp_path):
     on_text = [*pretrain, "data=file", f"data.train={tmp_path / 'text'}"]
     tokenize.run(runs.job("tokenize", *on_text, f"output_dir={tmp_path / 'out'}").config, runs.CPU, Peers(), {})
     written, tokenizer = (
-        Indexed.open(tmp_path / "out" / "train"),
+        IndexedDataset.open(tmp_path / "out" / "train"),
         AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer"),
     )
     assert written.tokens.tolist() == [

@@ -18,11 +18,11 @@ from trainers.config.errors import ConfigError
 from trainers.config.hidden import restrict
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.corpus.windows import open_corpus
 from trainers.data.tokenized.mixture import Mixture
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 from trainers.distributed.peers import Peers
 
 
@@ -67,7 +67,7 @@ def test_tokens_are_no_more_readable_than_any_of_their_sources(name, mode, expec
     for path in (public / "d").iterdir():
         (public / "links" / path.name).symlink_to(path)
     data, tokenizer = DataConfig("file", train=str(public / "links")), tiny.tokenizer()
-    Mixture.of(data, "train", Prompter("text", Chat(data, tokenizer)), Cache(), None)
+    Mixture.load(data, "train", PromptEncoder("text", ChatFormatter(data, tokenizer)), Cache(), None)
     open_corpus(data, tokenizer, tiny.VOCABULARY, 8, Cache())
     words = ["tokenize", f"model.tokenizer={model_folder}", f"data.train={data.train}", f"output_dir={public}/out"]
     tokenize.run(runs.job(*words).config, runs.CPU, Peers(), {})
@@ -82,7 +82,7 @@ def test_an_entry_is_private_while_it_is_written_and_follows_its_source(public, 
         seen.append(modes([path.parent]))
         path.write_text("rows")
 
-    entry = Cache().of([source]).file("kind", 1, write)
+    entry = Cache().derived_from([source]).file("kind", 1, write)
     assert seen == [{0o700}] and modes([entry]) == {0o644}
     source.chmod(0o640)
     restrict(entry, [source])
@@ -91,15 +91,15 @@ def test_an_entry_is_private_while_it_is_written_and_follows_its_source(public, 
         os.chown(source, -1, 4321)  # a group that the entry is not in
     else:
         source.chmod(0o600)
-    assert Cache().of([source]).file("kind", 1, write) == entry and modes([entry]) == {0o600}
+    assert Cache().derived_from([source]).file("kind", 1, write) == entry and modes([entry]) == {0o600}
     monkeypatch.setattr(os, "access", lambda *_: False)  # as for a colleague, who then makes one of their own
-    assert Cache().of([source]).file("kind", 1, write) != entry
+    assert Cache().derived_from([source]).file("kind", 1, write) != entry
 
 
 def test_a_private_repository_stays_private(public):
     tiny.write_repository(public / "repository", {"train": [{"text": "a"}]}).chmod(0o700)
     data = DataConfig("hub", str(public / "repository"), "main", "train")
-    Mixture.of(data, "train", Prompter("text", Chat(data, tiny.tokenizer())), Cache(), None)
+    Mixture.load(data, "train", PromptEncoder("text", ChatFormatter(data, tiny.tokenizer())), Cache(), None)
     for kind, mode in {"hub": 0o600, "datasets": 0o700, "tokens": 0o700}.items():
         assert modes(path for path in (public / "cache" / kind).iterdir() if path.suffix != ".lock") == {mode}
     assert list(public.glob("cache/datasets/**/*.arrow"))
@@ -139,8 +139,8 @@ def test_one_rank_writes_while_the_others_wait():
 
 
 def test_rows_are_tokenized_again_only_when_their_tokens_could_differ(sft, rows_file, tmp_path, monkeypatch):
-    path, real, calls = tmp_path / "rows.jsonl", Demonstrator.encode, []
-    monkeypatch.setattr(Demonstrator, "encode", lambda *arguments: calls.append(1) or real(*arguments))
+    path, real, calls = tmp_path / "rows.jsonl", SftEncoder.encode, []
+    monkeypatch.setattr(SftEncoder, "encode", lambda *arguments: calls.append(1) or real(*arguments))
 
     def encoded(*words):
         calls.clear()

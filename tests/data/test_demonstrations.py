@@ -8,11 +8,11 @@ from transformers import PreTrainedTokenizerFast
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.row import Row
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
@@ -67,7 +67,9 @@ def make_tokenizer():
 def demonstrate(columns, template="none", **settings):
     """The row's text, and the runs of it that carry loss."""
     tokenizer, data = make_tokenizer(), DataConfig(chat_template=template, **settings)
-    found = Demonstrator(data, Turns(Chat(data, tokenizer), [tokenizer.eos_token_id]), None)(Row(columns, "row 1"))
+    found = SftEncoder(data, TurnFinder(ChatFormatter(data, tokenizer), [tokenizer.eos_token_id]), None)(
+        Row(columns, "row 1")
+    )
     runs = itertools.groupby(zip(found.ids.tolist(), found.is_target, strict=True), lambda pair: pair[1])
     return tokenizer.decode(found.ids), [tokenizer.decode([i for i, _ in run]) for is_target, run in runs if is_target]
 
@@ -154,8 +156,8 @@ def test_sft_and_rl_give_a_row_the_same_prompt(template):
         Row({"q": "2+2?", "a": "4"}, "row 1"),
         DataConfig(chat_template=template, prompt_key="q", answer_key="a"),
     )
-    chat = Chat(data, make_tokenizer())
+    chat = ChatFormatter(data, make_tokenizer())
     assert (
-        Demonstrator(data, Turns(chat, []), None)(row).sample().prompt_ids.tolist()
-        == Prompter("q", chat).encode(row)["ids"].tolist()
+        SftEncoder(data, TurnFinder(chat, []), None)(row).sample().prompt_ids.tolist()
+        == PromptEncoder("q", chat).encode(row)["ids"].tolist()
     )

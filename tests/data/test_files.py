@@ -17,14 +17,14 @@ from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.readers import limits, objects, parquet, tables
 from trainers.data.readers import text as reading
 from trainers.data.sources.source import open_source
 from trainers.data.tokenized.mixture import Mixture
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 
 ROWS = [
     {"question": 'caf\xe9, "a"; b\nc', "answer": "007"},
@@ -44,7 +44,7 @@ def as_lines(rows):
 
 
 def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    pyarrow.parquet.write_table(pyarrow.TokenTable.from_pylist(rows), content := io.BytesIO())
     return content.getvalue()
 
 
@@ -233,14 +233,14 @@ def user(text):
 )
 def test_each_form_of_row_serves_rl_and_sft(row, settings, tmp_path):
     data = DataConfig("file", train=str(tiny.write_rows(tmp_path / "a.jsonl", [row])), system_prompt="ab", **settings)
-    chat = Chat(
+    chat = ChatFormatter(
         data,
         tiny.tokenizer("{% for m in messages %}{{ m.role[0] in 'sa' and '-' or '+' }}{{ m.content }}<eos>{% endfor %}"),
     )
-    (prompt,) = Mixture.of(data, "train", Prompter(data.prompt_key, chat), Cache(), None)
+    (prompt,) = Mixture.load(data, "train", PromptEncoder(data.prompt_key, chat), Cache(), None)
     assert chat.tokenizer.decode(prompt.ids) == "-ab<eos>+1+1?<eos>" and prompt.row.columns[data.answer_key] == "2"
-    chat = Chat(data, tiny.tokenizer())
-    (shown,) = Mixture.of(data, "train", Demonstrator(data, Turns(chat, [tiny.EOS]), None), Cache(), None)
+    chat = ChatFormatter(data, tiny.tokenizer())
+    (shown,) = Mixture.load(data, "train", SftEncoder(data, TurnFinder(chat, [tiny.EOS]), None), Cache(), None)
     assert chat.tokenizer.decode(shown.ids[shown.is_target]) == "2<eos>"
 
 
@@ -248,7 +248,8 @@ def test_a_weighted_mix_keeps_its_shares_and_a_held_out_share_is_never_trained_o
     paths = [tiny.write_rows(tmp_path / f"{c}.jsonl", [{"prompt": f"{c}{n}"} for n in range(20)]) for c in "ab"]
     data = runs.job("data=file", f"data.train=[3,{paths[0]},1,{paths[1]}]", "data.split=4,1").config.data
     train, held_out = (
-        Mixture.of(data, key, Prompter(None, Chat(data, tiny.tokenizer())), Cache(), None) for key in ("train", "eval")
+        Mixture.load(data, key, PromptEncoder(None, ChatFormatter(data, tiny.tokenizer())), Cache(), None)
+        for key in ("train", "eval")
     )
     stream = train.stream(seed=0, shuffle=True)
     drawn = [stream[position].content for position in range(9968, 10032)]

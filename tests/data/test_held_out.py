@@ -14,14 +14,14 @@ from trainers.commands import evaluate
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.corpus.indexed import write_indexed
 from trainers.data.corpus.windows import open_corpus
 from trainers.data.sources.held_out import check_held_out
 from trainers.data.tokenized.mixture import Mixture
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 from trainers.distributed.peers import Peers
 
 # Each row is known by its number.
@@ -74,9 +74,9 @@ def opened(kind, data, tokenizer):
     if kind == "pretrain":
         sides = [[part.tokens for part in side] for side in open_corpus(data, tokenizer, tiny.VOCABULARY, 8, Cache())]
     else:
-        chat = Chat(data, tokenizer)
-        encoding = Demonstrator(data, Turns(chat, [tiny.EOS]), None) if kind == "sft" else Prompter(None, chat)
-        sides = [[row.ids for row in Mixture.of(data, key, encoding, Cache(), None)] for key in ("train", "eval")]
+        chat = ChatFormatter(data, tokenizer)
+        encoding = SftEncoder(data, TurnFinder(chat, [tiny.EOS]), None) if kind == "sft" else PromptEncoder(None, chat)
+        sides = [[row.ids for row in Mixture.load(data, key, encoding, Cache(), None)] for key in ("train", "eval")]
     return [{int(number) for number in re.findall(r"\d+", tokenizer.decode(np.concatenate(side)))} for side in sides]
 
 

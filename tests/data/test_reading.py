@@ -18,14 +18,14 @@ from trainers.config.schema import DataConfig
 from trainers.data import progress
 from trainers.data.cache import Cache
 from trainers.data.chat import span_tokenizer as tokens
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.row import Row
-from trainers.data.sources.normalizer import Forms
+from trainers.data.sources.normalizer import ColumnNormalizer
 from trainers.data.sources.source import open_source
 from trainers.data.tokenized import table
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 
 PLAIN = (
     "<s>{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}<|go|>{{ m.role[0] }}:"
@@ -59,7 +59,9 @@ def shown(tokenizer, found):
 
 def demonstration(columns, tokenizer, limit=None, **settings):
     data = DataConfig(**settings)
-    return Demonstrator(data, Turns(Chat(data, tokenizer), [1]), limit)(Row(Forms(data)(columns, "row 1"), "row 1"))
+    return SftEncoder(data, TurnFinder(ChatFormatter(data, tokenizer), [1]), limit)(
+        Row(ColumnNormalizer(data)(columns, "row 1"), "row 1")
+    )
 
 
 def sft(columns, tokenizer=None, **settings):
@@ -69,8 +71,10 @@ def sft(columns, tokenizer=None, **settings):
 
 def rl(columns, tokenizer=None, has_reader=False, **settings):
     tokenizer, data = tokenizer or make_tokenizer(), DataConfig(**settings)
-    row = Row(Forms(data)(columns, "row 1"), "row 1")
-    return tokenizer.decode(Prompter(data.prompt_key, Chat(data, tokenizer), has_reader).encode(row)["ids"])
+    row = Row(ColumnNormalizer(data)(columns, "row 1"), "row 1")
+    return tokenizer.decode(
+        PromptEncoder(data.prompt_key, ChatFormatter(data, tokenizer), has_reader).encode(row)["ids"]
+    )
 
 
 def said(role, content, **keys):
@@ -189,10 +193,10 @@ def test_openais_older_functions_are_tools():
 
 def test_a_template_writes_the_day_that_it_is_given_and_the_cache_knows_it():
     tokenizer = make_tokenizer("{{ strftime_now('%d %b %Y') if strftime_now is defined }}" + NO_TOOLS)
-    days = [Chat(DataConfig(), tokenizer, date(2001, 2, day)) for day in (3, 4)]
-    ids = Prompter(None, days[0]).encode(Row({"prompt": "q"}, "row 1"))["ids"]
+    days = [ChatFormatter(DataConfig(), tokenizer, date(2001, 2, day)) for day in (3, 4)]
+    ids = PromptEncoder(None, days[0]).encode(Row({"prompt": "q"}, "row 1"))["ids"]
     assert tokenizer.decode(ids).startswith(" 03 Feb 2001<s>") and days[0].key() != days[1].key()
-    days[0].adopt(has_messages=True)
+    days[0].set_tokenizer_template(has_messages=True)
     assert "strftime_now('%d %b %Y')" in tokenizer.chat_template  # The export writes the day on which it is used.
 
 
@@ -259,7 +263,7 @@ def test_a_closing_token_that_takes_in_the_newline_after_it_is_trained():
 def test_a_template_that_was_switched_off_is_not_exported():
     for chosen, exported in ((None, TOOLS), ("none", None)):
         tokenizer = make_tokenizer()
-        Chat(DataConfig(chat_template=chosen), tokenizer).adopt(has_messages=False)
+        ChatFormatter(DataConfig(chat_template=chosen), tokenizer).set_tokenizer_template(has_messages=False)
         assert tokenizer.chat_template == exported
 
 
@@ -308,14 +312,14 @@ def test_little_more_of_a_huge_row_is_tokenized_than_is_kept(monkeypatch):
 
 def table_of(path, make_encoding=None, **settings):
     data, tokenizer = DataConfig("file", train=str(path), **settings), make_tokenizer()
-    chat = Chat(data, tokenizer)
-    encoding = make_encoding(None, chat) if make_encoding else Demonstrator(data, Turns(chat, [1]), None)
-    return table.Table.of(open_source(data, "train", str(path), Cache()), encoding, Cache(), None, data.workers)
+    chat = ChatFormatter(data, tokenizer)
+    encoding = make_encoding(None, chat) if make_encoding else SftEncoder(data, TurnFinder(chat, [1]), None)
+    return table.TokenTable.load(open_source(data, "train", str(path), Cache()), encoding, Cache(), None, data.workers)
 
 
 def test_only_a_large_file_gets_workers_and_its_progress_shows(tmp_path, monkeypatch, caplog):
-    pools, load = [], table.load_in_order
-    monkeypatch.setattr(table, "load_in_order", lambda *arguments: pools.append(arguments[2]) or load(*arguments))
+    pools, load = [], table.map_in_workers
+    monkeypatch.setattr(table, "map_in_workers", lambda *arguments: pools.append(arguments[2]) or load(*arguments))
     monkeypatch.setattr(table, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr(table, "WORKER_BYTES", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
@@ -350,7 +354,7 @@ def test_rows_get_other_tokens_only_with_a_new_version_of_the_cache(tmp_path):
     (tmp_path / "c.csv").write_text('A title\nQuestion;Answer\n" q\r\nr";007\n')
     tables = [table_of(chats), table_of(texts, chat_template="none"), table_of(tmp_path / "c.csv")]
     found = [[one.ids.tolist(), one.is_target.tolist()] for one in itertools.chain(*tables)]
-    found += [prompt.ids.tolist() for prompt in table_of(chats, Prompter)]
+    found += [prompt.ids.tolist() for prompt in table_of(chats, PromptEncoder)]
     digest = hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16]
     assert digest == DIGESTS.get(table.TOKENS_VERSION), "Raise TOKENS_VERSION, or caches will serve the old tokens."
     assert str(table.TOKENS_VERSION) in table.code_key()

@@ -17,11 +17,11 @@ from transformers import PreTrainedTokenizerFast
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.row import Row
-from trainers.data.tokenized.prompts import Prompter
-from trainers.data.tokenized.sft import Demonstrator
+from trainers.data.tokenized.prompts import PromptEncoder
+from trainers.data.tokenized.sft import SftEncoder
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -187,8 +187,11 @@ def conversations(name, tokenizer, count):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_row_trains_as_it_reads_or_is_refused(name, count=6):
     tokenizer, data = make_tokenizer((FOLDER / f"{name}.jinja").read_text()), DataConfig()
-    chat = Chat(data, tokenizer)
-    demonstrator, prompter = Demonstrator(data, Turns(chat, [tokenizer.eos_token_id]), None), Prompter(None, chat)
+    chat = ChatFormatter(data, tokenizer)
+    demonstrator, prompter = (
+        SftEncoder(data, TurnFinder(chat, [tokenizer.eos_token_id]), None),
+        PromptEncoder(None, chat),
+    )
     accepted = 0
     for talk in conversations(name, tokenizer, count):
         columns = {"messages": talk.as_written(), "tools": talk.tools}
@@ -224,7 +227,7 @@ def test_a_row_trains_as_it_reads_or_is_refused(name, count=6):
 
 def turns_under(name):
     tokenizer = make_tokenizer((FOLDER / f"{name}.jinja").read_text())
-    return Turns(Chat(DataConfig(), tokenizer), [tokenizer.eos_token_id])
+    return TurnFinder(ChatFormatter(DataConfig(), tokenizer), [tokenizer.eos_token_id])
 
 
 @pytest.mark.parametrize("name", ["inkling", "muse_spark"])
@@ -237,7 +240,7 @@ def test_calls_that_share_an_id_each_carry_loss_and_their_results_none(name):
         messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         messages.append({"role": "tool", "content": "Result", "tool_call_id": "call_0"})
         messages.append({"role": "assistant", "content": "Said"})
-    found = Demonstrator(DataConfig(), turns, None)(Row({"messages": messages}, "row"))
+    found = SftEncoder(DataConfig(), turns, None)(Row({"messages": messages}, "row"))
     loss = turns.chat.tokenizer.decode(found.ids[found.is_target])
     assert re.findall(r"Given\d|Said|Asked|Result|tool[ |]", loss) == ["Given0", "Said", "Given1", "Said"]
 

@@ -6,12 +6,12 @@ from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
 from trainers.data.sources.source import open_source
-from trainers.data.stream import Stream
-from trainers.data.tokenized.prompts import Prompter
+from trainers.data.stream import EpochStream
+from trainers.data.tokenized.prompts import PromptEncoder
 
 ROWS = [{"question": "caf\xe9 \u2028 1+1?", "answer": "007"}, {"question": "2+2?", "answer": 4}]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -25,7 +25,9 @@ def read(tmp_path, content):
 def prompt_text(columns, **settings):
     tokenizer = tiny.tokenizer()
     data = DataConfig(**settings)
-    return tokenizer.decode(Prompter(data.prompt_key, Chat(data, tokenizer)).encode(Row(columns, "row 1"))["ids"])
+    return tokenizer.decode(
+        PromptEncoder(data.prompt_key, ChatFormatter(data, tokenizer)).encode(Row(columns, "row 1"))["ids"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,7 @@ def test_a_row_without_a_prompt_is_refused(columns, message):
 
 def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed():
     def order(seed, positions):
-        stream = Stream(range(10), seed, shuffle=True)
+        stream = EpochStream(range(10), seed, shuffle=True)
         return [stream[position] for position in positions]
 
     first, second = order(0, range(10)), order(0, range(10, 20))

@@ -16,7 +16,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.corpus import documents
-from trainers.data.corpus.indexed import Indexed
+from trainers.data.corpus.indexed import IndexedDataset
 from trainers.data.corpus.windows import open_corpus
 from trainers.data.readers import plain
 from trainers.distributed.peers import Peers
@@ -67,7 +67,7 @@ def contents(folder):
 def test_a_split_is_written_and_the_printed_keys_use_every_token(make, tmp_path):
     keys = make("data.split=90,10")
     assert trained_and_held_out(*keys) == [tokens_of(TEXTS[:36]), tokens_of(TEXTS[36:])]
-    assert Indexed.open(tmp_path / "c/eval").documents.tolist() == [0, 1, 2, 3, 4]
+    assert IndexedDataset.open(tmp_path / "c/eval").documents.tolist() == [0, 1, 2, 3, 4]
     assert trained_and_held_out(*keys, "data.eval=null") == [tokens_of(TEXTS[:36]), []]
     assert trained_and_held_out(*keys, "data.split=1,1") == [tokens_of(TEXTS[:18]), tokens_of(TEXTS[36:])]
     assert trained_and_held_out(*keys[:-1]) == [tokens_of(TEXTS[:34]), tokens_of(TEXTS[34:36])]
@@ -103,7 +103,7 @@ def test_the_tokenizer_may_be_in_the_folder_already(make, model_folder, tmp_path
     folder = shutil.copytree(model_folder, tmp_path / "c/tokenizer")
     before = contents(folder)
     make(f"model.tokenizer={folder}")
-    assert contents(folder) == before and Indexed.open(tmp_path / "c/train").tokens.tolist() == tokens_of(TEXTS)
+    assert contents(folder) == before and IndexedDataset.open(tmp_path / "c/train").tokens.tolist() == tokens_of(TEXTS)
 
 
 def test_a_new_model_takes_the_tokenizer_of_its_corpus(make, tmp_path):

@@ -33,7 +33,7 @@ def make_samples(prompt_lengths=(9, 1, 14), response_lengths=(1, 9, 17), vocabul
 def run_ours(model, samples, budget):
     for pack in model.split(samples, budget):
         log_probs = model(pack).log_probs
-        pack.keep("log_prob", log_probs)
+        pack.set_values("log_prob", log_probs)
         (log_probs * pack.values("weight")).sum().backward()
     return torch.from_numpy(np.concatenate([s.values["log_prob"][s.loss_mask] for s in samples]))
 

@@ -10,7 +10,7 @@ from trainers.config.inputs import corpus_tokenizer
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary
-from trainers.data.tokenized.table import Encoding
+from trainers.data.tokenized.table import RowEncoder
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource
@@ -59,12 +59,12 @@ class Context:
         record = self.model.record() if "model" in vars(self) else {}
         return record | {"day": self.day.isoformat()} if "day" in vars(self) else record
 
-    def table(self, split: str, encoding: Encoding[T]) -> Mixture[T]:
+    def table(self, split: str, encoding: RowEncoder[T]) -> Mixture[T]:
         """The tokenized rows of `data.train` or `data.eval`."""
         data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
         if self.peers.world.size > 1:  # The first rank tokenizes, since only its progress is shown.
-            self.peers.run_on_main_process(lambda: len(Mixture.of(data, split, encoding, self.cache, limit)))
-        table = Mixture.of(data, split, encoding, self.cache, limit)
+            self.peers.run_on_main_process(lambda: len(Mixture.load(data, split, encoding, self.cache, limit)))
+        table = Mixture.load(data, split, encoding, self.cache, limit)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest

@@ -16,9 +16,9 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.config.targets import instantiate, load_target
-from trainers.data.stream import Stream
-from trainers.data.user_dataset import Batch, Batcher, is_iterable, seed_all
-from trainers.data.workers import load_in_order
+from trainers.data.stream import EpochStream
+from trainers.data.user_dataset import Batch, MicroBatchLoader, is_iterable, seed_all
+from trainers.data.workers import map_in_workers
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.hf.state_dict import StoredState, without_values
 from trainers.models.user_module import Sums, UserModule
@@ -81,11 +81,11 @@ class Custom(Algorithm):
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         config, size = self.context.config, self.context.config.train.batch_size
         if self._loader is None:
-            order = Stream(range(self.rows or 0), config.seed, config.data.shuffle)
-            batcher = Batcher(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
+            order = EpochStream(range(self.rows or 0), config.seed, config.data.shuffle)
+            batcher = MicroBatchLoader(self._dataset, order, self._collate, (config.seed, TRAIN_STREAM))
             batches = (self.within_run(range(start, start + size)) for start in itertools.count(self._cursor, size))
             wanted = (piece for batch in itertools.takewhile(len, batches) for piece in self._mine(batch))
-            self._loader = load_in_order(batcher, wanted, self._workers)
+            self._loader = map_in_workers(batcher, wanted, self._workers)
         positions = self.within_run(range(self._cursor, self._cursor + size))
         with self.context.timer("data"):
             mine = [next(self._loader) for _ in self._mine(positions)]
@@ -116,9 +116,9 @@ class Custom(Algorithm):
             seed_all((config.seed, EVAL_STREAM))
             dataset = list(itertools.islice(dataset, config.eval.max_rows))
         order = range(len(dataset))[: config.eval.max_rows]
-        batcher = Batcher(dataset, order, self._collate, (config.seed, EVAL_STREAM))
+        batcher = MicroBatchLoader(dataset, order, self._collate, (config.seed, EVAL_STREAM))
         sums: Counter[str] = Counter()
-        batches = load_in_order(batcher, self._mine(order), self._workers)
+        batches = map_in_workers(batcher, self._mine(order), self._workers)
         for _ in self._cut(order)[:: peers.size]:  # as often on every rank
             peers.stop_if_asked()
             for batch, output in engine.infer(ACTOR, list(itertools.islice(batches, 1))):

@@ -7,7 +7,7 @@ from torch import Tensor
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.losses import weigh
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample, share
+from trainers.data.sample import Sample, split_for_rank
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import PolicyOutput
 
@@ -21,7 +21,7 @@ class NextToken(Algorithm):
         if samples:
             peers = self.context.peers
             weigh(samples, self.context.config.algo.loss_aggregation, limit)
-            yield Update(share(samples, peers.rank, peers.size), self.loss)
+            yield Update(split_for_rank(samples, peers.rank, peers.size), self.loss)
 
     def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         return -(pack.values("weight") * scores.log_probs).sum(), {}
@@ -34,7 +34,7 @@ class NextToken(Algorithm):
         size = max(self.context.config.train.batch_size, 16 * peers.size)
         for start in range(0, len(samples), size):
             peers.stop_if_asked()
-            mine = share(samples[start : start + size], peers.rank, peers.size)
+            mine = split_for_rank(samples[start : start + size], peers.rank, peers.size)
             loss -= sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
         peers.barrier()
         return sum(peers.all_gather_object(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))

@@ -91,9 +91,9 @@ class PPO(ClippedPolicy):
         algo = self.context.config.algo
         kls, advantages, returns = [], [], []
         for sample in samples:
-            values = sample.on_targets("old_value")
+            values = sample.target_values("old_value")
             kl = (
-                sample.on_targets("old_log_prob") - sample.on_targets("reference_log_prob")
+                sample.target_values("old_log_prob") - sample.target_values("reference_log_prob")
                 if algo.kl_coef
                 else 0 * values
             )
@@ -104,8 +104,8 @@ class PPO(ClippedPolicy):
             returns.append(advantages[-1] + values)
         kl, advantage, target = (self._moments(arrays) for arrays in (kls, advantages, returns))
         for sample, own, wanted in zip(samples, advantages, returns, strict=True):
-            sample.set_on_targets("advantage", (own - advantage.mean) / np.sqrt(advantage.variance + 1e-8))
-            sample.set_on_targets("return", wanted)
+            sample.set_target_values("advantage", (own - advantage.mean) / np.sqrt(advantage.variance + 1e-8))
+            sample.set_target_values("return", wanted)
         self.step_metrics |= {
             "critic/explained_variance": 1 - advantage.variance / target.variance if target.variance else 0.0,
             "actor/reward_kl": kl.mean,

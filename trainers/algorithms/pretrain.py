@@ -9,7 +9,7 @@ import numpy as np
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
-from trainers.data.corpus.windows import Blend, open_corpus
+from trainers.data.corpus.windows import BlendedWindows, open_corpus
 from trainers.data.sample import Sample
 from trainers.data.sources.source import joint_digest, source_name
 from trainers.engines.base import Engine, Update
@@ -32,7 +32,7 @@ class Pretrain(NextToken):
             config.data, model.tokenizer, model.vocabulary, self.longest, context.cache, folder
         )
         context.data_digest = joint_digest(part.digest for part in train)
-        self._blend = Blend(train, config.seed, config.data.shuffle)
+        self._blend = BlendedWindows(train, config.seed, config.data.shuffle)
         self.rows, self._tokens = sum(len(part) for part in train), sum(len(part.tokens) for part in train)
         total, limit = sum(part.weight for part in held_out), config.eval.max_rows or HELD_OUT
         shares = [(part, min(len(part), math.ceil(limit * part.weight / total))) for part in held_out]

@@ -7,12 +7,12 @@ from typing import Any
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.sample import Sample
 from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
-from trainers.data.tokenized.sft import Demonstration, Demonstrator
+from trainers.data.tokenized.sft import SftEncoder, SftExample
 from trainers.engines.base import Engine, Update
 from trainers.reporting.preview import Preview
 
@@ -26,14 +26,14 @@ class Supervised(NextToken):
         limit, most = config.data.max_length, model.context_length
         if limit and most and limit > most:
             raise ConfigError(f"data.max_length={limit} exceeds the model's context of {most} tokens. Lower it.")
-        turns = Turns(Chat(config.data, model.tokenizer, context.day), model.stop_ids)
-        self._demonstrator = Demonstrator(config.data, turns, limit or most)
+        turns = TurnFinder(ChatFormatter(config.data, model.tokenizer, context.day), model.stop_ids)
+        self._demonstrator = SftEncoder(config.data, turns, limit or most)
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
         self.longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.rows, self._stream = len(self._train), self._train.stream(config.seed, config.data.shuffle)
         self._cursor = 0
-        turns.chat.adopt(has_messages := bool(self._train.column("is_chat").any()))
+        turns.chat.set_tokenizer_template(has_messages := bool(self._train.column("is_chat").any()))
         if has_messages and turns.closing_token:
             model.end_with(turns.closing_token)
         if self._train.column("has_calls").any() and turns.call_closing_token:
@@ -85,7 +85,7 @@ class Supervised(NextToken):
     def load_state(self, state: dict[str, Any]) -> None:
         self._cursor = state["cursor"]
 
-    def _read(self, split: str) -> Mixture[Demonstration]:
+    def _read(self, split: str) -> Mixture[SftExample]:
         table, key = self.context.table(split, self._demonstrator), f"data.{split}"
         limit = f"data.max_length={self._demonstrator.max_length}"
         cut, empty = table.column("is_cut"), table.column("targets") == 0
@@ -105,5 +105,5 @@ class Supervised(NextToken):
         return table
 
 
-def _samples(demonstrations: Iterable[Demonstration]) -> list[Sample]:
+def _samples(demonstrations: Iterable[SftExample]) -> list[Sample]:
     return [sample for one in demonstrations if (sample := one.sample())]

@@ -14,8 +14,8 @@ from trainers.config.inputs import TOKENIZER_FOLDER, vocabulary_file
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.corpus.documents import Documents
-from trainers.data.corpus.indexed import Indexed, write_indexed
-from trainers.data.corpus.windows import share_of
+from trainers.data.corpus.indexed import IndexedDataset, write_indexed
+from trainers.data.corpus.windows import split_range
 from trainers.data.sources.held_out import check_held_out
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
@@ -47,7 +47,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             f"Cannot write to {folder}: {error.strerror}. Make room, or choose another output_dir."
         ) from None
     lines = {
-        split: f"{len(Indexed.open(folder / split).tokens):,} tokens in {folder / split}.bin and .idx"
+        split: f"{len(IndexedDataset.open(folder / split).tokens):,} tokens in {folder / split}.bin and .idx"
         for split in splits
     }
     keys = [f"data.{split}={folder / split}" for split in splits]
@@ -67,8 +67,8 @@ def _write(private: Path, folder: Path, data: DataConfig, texts: Mapping[str, Do
         write_indexed(private / "whole", texts["train"].sequences(tokenizer), len(tokenizer))
     for part, (split, documents) in enumerate(texts.items()):
         if data.split:
-            whole = Indexed.open(private / "whole")
-            sequences = whole.sequences(*share_of(whole, data.split, part))
+            whole = IndexedDataset.open(private / "whole")
+            sequences = whole.sequences(*split_range(whole, data.split, part))
         else:
             sequences = documents.sequences(tokenizer)
         write_indexed(private / split, sequences, len(tokenizer))

@@ -22,7 +22,7 @@ class Cache:
     is_preparing: bool = False  # pins what it fetches, so that later runs do not ask the hub for it
     sources: Sequence[Path] = ()  # the files from which its entries are made
 
-    def of(self, sources: Sequence[Path]) -> "Cache":
+    def derived_from(self, sources: Sequence[Path]) -> "Cache":
         """Return the same cache, for entries that only those may read who can read all of `sources`."""
         return dataclasses.replace(self, sources=sources)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trainers.data.sample import Sample
-from trainers.data.tree import Tree, grow_trees
+from trainers.data.tree import Tree, build_trees
 from trainers.devices import get_device
 
 
@@ -41,20 +41,20 @@ class Pack:
         return self._upload(self.host_sources)
 
     @property
-    def counts(self) -> list[int]:
+    def target_counts(self) -> list[int]:
         """How many targets each sample has."""
         return [int(sample.loss_mask.sum()) for sample in self.samples]
 
-    def has(self, name: str) -> bool:
+    def has_values(self, name: str) -> bool:
         return all(name in sample.values for sample in self.samples)
 
     def values(self, name: str) -> torch.Tensor:
         return self._upload(self._join([sample.values[name].astype(np.float32) for sample in self.samples]))
 
-    def keep(self, name: str, per_target: torch.Tensor) -> None:
+    def set_values(self, name: str, per_target: torch.Tensor) -> None:
         """Store a model's output in the samples, as `values` will find it in any later pack."""
-        for sample, part in zip(self.samples, per_target.detach().cpu().split(self.counts), strict=True):
-            sample.set_on_targets(name, part.numpy())
+        for sample, part in zip(self.samples, per_target.detach().cpu().split(self.target_counts), strict=True):
+            sample.set_target_values(name, part.numpy())
 
     def _join(self, per_sample: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)])
@@ -65,5 +65,5 @@ class Pack:
 
 def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
     enough = get_device(device).saturating_tokens
-    for members, tree in grow_trees([sample.inputs for sample in samples], budget, enough):
+    for members, tree in build_trees([sample.inputs for sample in samples], budget, enough):
         yield Pack([samples[i] for i in members], tree, device)

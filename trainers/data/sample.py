@@ -23,16 +23,16 @@ class Sample:
         """Give every response token the same number."""
         self.values[name] = np.broadcast_to(np.float32(value), self.response_ids.shape)
 
-    def on_targets(self, name: str) -> np.ndarray:
+    def target_values(self, name: str) -> np.ndarray:
         """The numbers of the tokens that carry loss."""
         return self.values[name][self.loss_mask].astype(np.float64)
 
-    def set_on_targets(self, name: str, numbers: np.ndarray) -> None:
+    def set_target_values(self, name: str, numbers: np.ndarray) -> None:
         self.values[name] = np.zeros(len(self.response_ids), dtype=np.float32)
         self.values[name][self.loss_mask] = numbers
 
 
-def share(samples: Sequence[Sample], rank: int, size: int) -> list[Sample]:
+def split_for_rank(samples: Sequence[Sample], rank: int, size: int) -> list[Sample]:
     """A rank's part of a batch: neighbours stay together, and parts have about the same number of tokens."""
     costs = np.array([len(sample.response_ids) for sample in samples])
     for i, sample in enumerate(samples):

@@ -8,7 +8,7 @@ import numpy as np
 T = TypeVar("T")
 
 
-class Stream(Generic[T]):
+class EpochStream(Generic[T]):
     """Any position can be asked for, so a place in the data is one integer."""
 
     def __init__(self, items: Sequence[T], seed: int, shuffle: bool) -> None:

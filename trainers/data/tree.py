@@ -26,7 +26,7 @@ class Tree:
         previous = path = np.empty(0, dtype=np.int64)
         size = 0
         for sequence in sequences:
-            shared = common_length(previous, sequence)
+            shared = common_prefix_length(previous, sequence)
             added = len(sequence) - shared
             path = np.concatenate([path[:shared], np.arange(size, size + added)])
             tokens.append(sequence[shared:])
@@ -39,7 +39,7 @@ class Tree:
         return cls(np.concatenate(tokens).astype(np.int64), np.concatenate(positions), ends, paths)
 
 
-def grow_trees(
+def build_trees(
     sequences: Sequence[np.ndarray], budget: int, enough: float = math.inf
 ) -> Iterator[tuple[list[int], Tree]]:
     """Trees of at most `budget` tokens, each with the indices of its sequences. A longer one goes alone.
@@ -50,7 +50,7 @@ def grow_trees(
     size = 0
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
         sequence = sequences[index]
-        added = len(sequence) - (common_length(sequences[members[-1]], sequence) if members else 0)
+        added = len(sequence) - (common_prefix_length(sequences[members[-1]], sequence) if members else 0)
         if members and (size + added > budget or size >= enough + 2 * (len(sequence) - added)):
             yield members, Tree.of([sequences[i] for i in members])
             members, size, added = [], 0, len(sequence)
@@ -60,7 +60,7 @@ def grow_trees(
         yield members, Tree.of([sequences[i] for i in members])
 
 
-def common_length(a: np.ndarray, b: np.ndarray) -> int:
+def common_prefix_length(a: np.ndarray, b: np.ndarray) -> int:
     """Of the beginning that they share."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])

@@ -34,7 +34,7 @@ class Batch:
     key: tuple[int, ...]  # seeds its forward pass
 
 
-class Batcher:
+class MicroBatchLoader:
     """Collates the rows at given positions of a stream, which must be asked for in rising order."""
 
     def __init__(self, dataset: Any, order: Any, collate: Callable[[list[Any]], Any], key: tuple[int, ...]) -> None:

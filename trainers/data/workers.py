@@ -14,7 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def load_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+def map_in_workers(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
     """`map`, run ahead in that many processes. A mistake in the data arrives without a worker's traceback."""
     context = "fork" if workers else None  # the user's objects need not be picklable
     options = {"num_workers": workers, "multiprocessing_context": context, "worker_init_fn": _follow_the_rank}

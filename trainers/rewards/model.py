@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification, BatchEncoding
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config, DataConfig
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import as_messages
-from trainers.data.chat.sentinels import broken
+from trainers.data.chat.sentinels import escape_tokens
 from trainers.data.row import Row
 from trainers.data.tokenized.prompts import Prompt
 from trainers.devices import Device
@@ -36,7 +36,7 @@ class RewardModel:
         files = open_files(f"{key}.path", str(config.reward.path))
         settings, dtype = files.config({}), device.dtype_for(config.train.precision)
         self._timeout = config.reward.timeout_seconds
-        self._chat = Chat(DataConfig(), files.tokenizer("Save it with the model."), day)
+        self._chat = ChatFormatter(DataConfig(), files.tokenizer("Save it with the model."), day)
         kind = "a reward model, a sequence classifier with a score head"
         if settings.architectures and not any(name.endswith("Classification") for name in settings.architectures):
             raise ConfigError(f"{files.label} is a {settings.architectures[0]}. Give {kind}.")
@@ -96,7 +96,7 @@ class RewardModel:
         if not chat.template:
             question = "\n".join(message.get("content") or "" for message in messages)
             return chat.tokenizer([question], [response], split_special_tokens=True, return_tensors="pt", verbose=False)
-        messages = broken([*messages, *as_messages(response, "assistant")], chat.template_for({}).control_tokens)
+        messages = escape_tokens([*messages, *as_messages(response, "assistant")], chat.template_for({}).control_tokens)
         ids, _ = chat.tokens.encode(chat.render(messages, row), row.origin)
         return BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
 

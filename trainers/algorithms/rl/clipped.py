@@ -13,7 +13,7 @@ from trainers.algorithms.rl.online import OnlineAlgorithm
 from trainers.algorithms.rl.rollouts import Group
 from trainers.algorithms.rl.statistics import spread
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample, share
+from trainers.data.sample import Sample, split_for_rank
 from trainers.engines.base import ACTOR, DoesNotFit, Engine, Role
 from trainers.models.causal_lm import PolicyOutput
 from trainers.planning.fit import remedies
@@ -78,7 +78,7 @@ class ClippedPolicy(OnlineAlgorithm):
                 computed = sum(s.loss_mask.sum() for s in samples)
                 for sample in samples:
                     sample.fill("mean_weight", 1 / computed)
-                shares.append(LocalBatch(share(samples, peers.rank, peers.size)))
+                shares.append(LocalBatch(split_for_rank(samples, peers.rank, peers.size)))
         if groups and not shares:
             log.warning("No response of a step carries loss, so it trains nothing. See algo.mask_truncated.")
         return shares
@@ -96,12 +96,12 @@ class ClippedPolicy(OnlineAlgorithm):
 
     def clipped_loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.context.config.algo
-        if not pack.has("old_log_prob"):
-            pack.keep("old_log_prob", scores.log_probs)
+        if not pack.has_values("old_log_prob"):
+            pack.set_values("old_log_prob", scores.log_probs)
         old, weights, mean = (pack.values(name) for name in ("old_log_prob", "weight", "mean_weight"))
         log_ratio = scores.log_probs - old
         if algo.ratio == "sequence":
-            log_ratio = sequence_mean(log_ratio, pack.counts)
+            log_ratio = sequence_mean(log_ratio, pack.target_counts)
         per_token, is_clipped = policy_loss(
             log_ratio, pack.values("advantage"), algo.clip_low, algo.clip_high, algo.clip_dual
         )
@@ -123,7 +123,7 @@ class ClippedPolicy(OnlineAlgorithm):
             with self.context.timer(phase):
                 try:
                     for pack, output in engine.infer(role, mine):
-                        pack.keep(name, output.log_probs if isinstance(output, PolicyOutput) else output)
+                        pack.set_values(name, output.log_probs if isinstance(output, PolicyOutput) else output)
                 except DoesNotFit:
                     mine.is_unfit = True
 

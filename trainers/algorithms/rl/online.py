@@ -19,11 +19,11 @@ from trainers.algorithms.rl.selection import Selection, select_informative
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.config.errors import CannotLearn, Diverged
 from trainers.config.loading.compose import judges_final_answer, parts_of
-from trainers.data.chat.formatter import Chat
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
-from trainers.data.tokenized.prompts import Prompt, Prompter, check_prompts
+from trainers.data.tokenized.prompts import Prompt, PromptEncoder, check_prompts
 from trainers.engines.base import Engine, Role
 from trainers.models.causal_lm import CausalLM
 from trainers.reporting.preview import Preview
@@ -53,17 +53,17 @@ class OnlineAlgorithm(Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, rollout = context.config, context.config.rollout
-        self._chat = Chat(config.data, context.model.tokenizer, context.day)
+        self._chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
         train = self._prompts("train")
         self._held_out = list(self._prompts("eval")) if config.data.eval else []
         self.rows, self._stream = len(train), train.stream(config.seed, config.data.shuffle)
         self._longest_prompt = max([int(train.column("length").max()), *(len(one.ids) for one in self._held_out)])
         self.longest = self._longest_prompt + rollout.max_new_tokens
         has_messages = bool(train.column("has_messages").any())
-        self._chat.adopt(has_messages)
+        self._chat.set_tokenizer_template(has_messages)
         if has_messages or self._chat.template:
             # A base model's files may not call the token that closes a turn an EOS.
-            closing_token = Turns(self._chat, context.model.stop_ids).closing_token
+            closing_token = TurnFinder(self._chat, context.model.stop_ids).closing_token
             if closing_token:
                 context.model.end_with(closing_token)
         self._sampling = Sampling(
@@ -74,7 +74,7 @@ class OnlineAlgorithm(Algorithm):
         self.score_range = ScoreRange()  # of the training steps so far
         self._expects_cuts = (config.data.source, config.model.path) == TOY_RUN
         self._may_warn_of_cuts = not self._expects_cuts
-        self._train, forms = train, sorted(np.unique(train.column("form"), return_index=True)[1])
+        self._train, forms = train, sorted(np.unique(train.column("signature"), return_index=True)[1])
         longest = np.argsort(train.column("length"))[-LONG_PROMPTS:]
         checked = [train[index] for index in dict.fromkeys([*forms, *longest])]
         self.rollouts = Rollouts(context, [*checked, *self._held_out], self._chat, self.longest)
@@ -199,7 +199,7 @@ class OnlineAlgorithm(Algorithm):
         config, model = self.context.config, self.context.model
         rewards = [config.reward, *parts_of(config.reward).values()]
         has_reader = bool(config.rollout.environment) or any(reward.function for reward in rewards)
-        prompts = self.context.table(split, Prompter(config.data.prompt_key, self._chat, has_reader))
+        prompts = self.context.table(split, PromptEncoder(config.data.prompt_key, self._chat, has_reader))
         check_prompts(prompts, config.rollout.max_new_tokens, model.context_length, config.data.max_length)
         return prompts
 

@@ -12,7 +12,7 @@ import numpy as np
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.config.targets import load_target
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine
@@ -42,7 +42,7 @@ Collect = Callable[[dict[int, Prompt]], list[Group]]
 
 
 class Rollouts:
-    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: Chat, longest: int) -> None:
+    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: ChatFormatter, longest: int) -> None:
         """`prompts` stand for all, when the reward checks its rows."""
         self._context, self._longest = context, longest
         self._shown = ("sampling", 0, 0)  # this rank's finished prompts, of about as many as it will take

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_gap, squeezed
 from trainers.data.row import Row
 
@@ -32,7 +32,9 @@ def check_media(row: Row) -> None:
             )
 
 
-def check_columns(chat: Chat, prompt: str | Messages, row: Row, key: str | None, has_reader: bool = False) -> None:
+def check_columns(
+    chat: ChatFormatter, prompt: str | Messages, row: Row, key: str | None, has_reader: bool = False
+) -> None:
     """Refuse a row with a known column that the model would not get, unless the user has chosen with data.prompt_key.
 
     `key` is the value of data.prompt_key that would give this prompt, if one would. `has_reader` says that the user's

@@ -14,8 +14,8 @@ import jinja2
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import DataConfig
 from trainers.data.chat.messages import Messages, from_json, is_gap
-from trainers.data.chat.span_tokenizer import Tokens
-from trainers.data.chat.template import PROBE_TOOLS, Template, variables_of
+from trainers.data.chat.span_tokenizer import SpanTokenizer
+from trainers.data.chat.template import PROBE_TOOLS, ChatTemplate, variables_of
 from trainers.data.row import Row
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,10 @@ _BOM = "\ufeff"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
-class Chat:
+class ChatFormatter:
     def __init__(self, data: DataConfig, tokenizer: Any, day: date | None = None) -> None:
         """A template that writes today's date writes `day`, so that tokens do not depend on when they are made."""
-        self.data, self.tokenizer, self.tokens = data, tokenizer, Tokens(tokenizer)
+        self.data, self.tokenizer, self.tokens = data, tokenizer, SpanTokenizer(tokenizer)
         self.template = _template(data, tokenizer)  # with none, text is sent as it is
         source = tool_source = self.template or PLAIN
         if data.chat_template is None and isinstance(tokenizer.chat_template, dict):
@@ -51,7 +51,7 @@ class Chat:
         templates = [self.template is None, self._source, self._tool_source, self.data.chat_template_kwargs]
         return [tokenizer_key(self.tokenizer), templates, self.data.system_prompt]
 
-    def adopt(self, has_messages: bool) -> None:
+    def set_tokenizer_template(self, has_messages: bool) -> None:
         """Leave the template in use on the tokenizer, which is exported with the model."""
         if self.template is None and has_messages:
             log.warning(
@@ -79,15 +79,15 @@ class Chat:
             return [{"role": "system", "content": system}, *messages]
         return messages
 
-    def template_for(self, variables: dict[str, Any], has_tools: bool = False, has_calls: bool = False) -> Template:
+    def template_for(self, variables: dict[str, Any], has_tools: bool = False, has_calls: bool = False) -> ChatTemplate:
         """Return the template with a row's own variables, which go before those of the config."""
         has_tools = has_tools or bool(self.data.chat_template_kwargs.get("tools"))
         source = self._tool_source if has_tools or has_calls else self._source
         return self._templates(source, json.dumps(variables, default=str) if variables else "{}", has_tools)
 
-    def _make_template(self, source: str, variables: str, has_tools: bool) -> Template:
+    def _make_template(self, source: str, variables: str, has_tools: bool) -> ChatTemplate:
         tools = {"tools": PROBE_TOOLS} if has_tools else {}  # A row's own take their place.
-        return Template(self.tokenizer, source, tools | self.data.chat_template_kwargs | json.loads(variables))
+        return ChatTemplate(self.tokenizer, source, tools | self.data.chat_template_kwargs | json.loads(variables))
 
     def check_variables(self, variables: dict[str, Any], origin: str) -> None:
         """Refuse a row's variable that would have no effect, unless it switches a feature that the template lacks."""
@@ -113,7 +113,7 @@ class Chat:
         return ConfigError(f"{where}.{name} would have no effect, since the chat template has no such variable. {fix}")
 
 
-def apply(template: Template, messages: Messages, tools: list[Any], origin: str, **options: bool) -> str:
+def apply(template: ChatTemplate, messages: Messages, tools: list[Any], origin: str, **options: bool) -> str:
     try:
         return template.render(messages, **options, **({"tools": tools} if tools else {}))
     except Exception as error:  # A template is a program, and can raise anything.

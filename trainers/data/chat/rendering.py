@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat.formatter import Chat, apply, tools_of, variables_in
+from trainers.data.chat.formatter import ChatFormatter, apply, tools_of, variables_in
 from trainers.data.chat.messages import (
     Message,
     Messages,
@@ -28,8 +28,8 @@ from trainers.data.chat.messages import (
     with_function,
     without_loss,
 )
-from trainers.data.chat.sentinels import BREAK, Marked, Piece, Wanted, broken
-from trainers.data.chat.template import Template
+from trainers.data.chat.sentinels import BREAK, Marked, Piece, Wanted, escape_tokens
+from trainers.data.chat.template import ChatTemplate
 from trainers.data.row import Row
 
 _MOST_FRAMED = 64  # messages, since longer conversations rarely have the same roles
@@ -40,15 +40,15 @@ class Rendered:
     text: str  # with a BREAK in each of the template's tokens that the row spells
     messages: Messages  # as the template got them
     pieces: list[Piece]  # in the order of the text
-    template: Template
+    template: ChatTemplate
 
 
-def render_dialogue(chat: Chat, messages: Messages, row: Row) -> Rendered:
+def render_dialogue(chat: ChatFormatter, messages: Messages, row: Row) -> Rendered:
     """Return a conversation to imitate, and where its pieces are."""
     return _render(chat, messages, row, {})
 
 
-def render_prompt(chat: Chat, messages: Messages, row: Row) -> str:
+def render_prompt(chat: ChatFormatter, messages: Messages, row: Row) -> str:
     """Return the text for the model to go on from: a new turn, or the last one if that is the assistant's."""
     is_begun = messages[-1]["role"] == "assistant"
     history = [without_loss(message) for message in messages[:-1]]
@@ -56,7 +56,7 @@ def render_prompt(chat: Chat, messages: Messages, row: Row) -> str:
     return _render(chat, [*history, messages[-1]], row, {option: True}).text
 
 
-def as_it_is(chat: Chat, prompt: str, row: Row) -> str | None:
+def as_it_is(chat: ChatFormatter, prompt: str, row: Row) -> str | None:
     """Return the text of a prompt that gets no template, because there is none or it has been through one."""
     system, bos = chat.system_for(row), chat.tokenizer.bos_token
     has_tools = bool(tools_of(row))
@@ -78,14 +78,14 @@ def as_it_is(chat: Chat, prompt: str, row: Row) -> str | None:
     return prompt if prompt.startswith(template.bos) else template.bos + prompt
 
 
-def _render(chat: Chat, messages: Messages, row: Row, options: dict[str, bool]) -> Rendered:
+def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str, bool]) -> Rendered:
     tools, variables = tools_of(row), variables_in(row)
     has_calls = any("tool_calls" in message for message in messages)
     chat.check_variables(variables, row.origin)
     template = chat.template_for({}, bool(tools), has_calls)
     try:
         if tools or variables:
-            tools, variables = broken([tools, variables], template.control_tokens)
+            tools, variables = escape_tokens([tools, variables], template.control_tokens)
             template = chat.template_for(variables, bool(tools), has_calls)
         messages = [_fitted(message, template, row.origin) for message in chat.with_system(messages, row)]
     except ValueError as error:
@@ -102,7 +102,7 @@ def _render(chat: Chat, messages: Messages, row: Row, options: dict[str, bool]) 
     return _checked(template, messages, list(map(nested, tools)), row, options)
 
 
-def _fitted(message: Message, template: Template, origin: str) -> Message:
+def _fitted(message: Message, template: ChatTemplate, origin: str) -> Message:
     """Return the message in the form that the template reads, and with none of the template's tokens."""
     role, content = template.other_roles.get(message["role"], message["role"]), message["content"]
     rest = {key: value for key, value in message.items() if key not in ("role", "content")}
@@ -113,11 +113,11 @@ def _fitted(message: Message, template: Template, origin: str) -> Message:
         if thinking and not rest.get("reasoning_content") and template.wants_thinking_apart:
             content, rest["reasoning_content"] = answer.lstrip(), re.sub("</?think>", "", thinking).strip()
     # The assistant may write a call or its thinking with the template's tokens.
-    content = broken(content, template.turn_tokens if role == "assistant" else template.control_tokens)
-    return {"role": role, "content": content, **broken(rest, template.control_tokens)}
+    content = escape_tokens(content, template.turn_tokens if role == "assistant" else template.control_tokens)
+    return {"role": role, "content": content, **escape_tokens(rest, template.control_tokens)}
 
 
-def _with_arguments(call: dict[str, Any], template: Template, origin: str) -> dict[str, Any]:
+def _with_arguments(call: dict[str, Any], template: ChatTemplate, origin: str) -> dict[str, Any]:
     function = function_of(call)
     written = function.get("arguments", function.get("parameters")) or {}
     if template.wants_arguments_as_text:
@@ -127,7 +127,9 @@ def _with_arguments(call: dict[str, Any], template: Template, origin: str) -> di
     return with_function(call, arguments=arguments)
 
 
-def _checked(template: Template, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]) -> Rendered:
+def _checked(
+    template: ChatTemplate, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]
+) -> Rendered:
     """Render the messages, and find their pieces: in known frames where that can be done, since marks take longer."""
     framed = None if tools else _in_frames(template, messages, options)
     if framed and template.confirms(framed.text, messages, bool(options)):
@@ -159,7 +161,7 @@ def _checked(template: Template, messages: Messages, tools: list[Any], row: Row,
     return Rendered(text, messages, pieces, template)
 
 
-def _in_frames(template: Template, messages: Messages, options: dict[str, bool]) -> Rendered | None:
+def _in_frames(template: ChatTemplate, messages: Messages, options: dict[str, bool]) -> Rendered | None:
     """Return a guess that saves the marks: plain messages stand where others of their roles do."""
     if "continue_final_message" in options or len(messages) > _MOST_FRAMED or not all(map(is_plain, messages)):
         return None

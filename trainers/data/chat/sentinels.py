@@ -109,15 +109,15 @@ def _core(text: str, has_switches: bool) -> tuple[int, int]:
     return first.end(), len(text[: last.start()].rstrip()) if last else end
 
 
-def broken(value: Any, tokens: re.Pattern[str]) -> Any:
+def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
     """Return JSON with a BREAK inside each of the tokens that its strings spell, so that they stay text."""
     if isinstance(value, str):
         if STEM in value:
             raise ValueError(f"holds the number {STEM}, which the trainer uses as a mark")
         return tokens.sub(_break, value)
     if isinstance(value, dict):
-        return {broken(key, tokens): broken(item, tokens) for key, item in value.items()}
-    return [broken(item, tokens) for item in value] if isinstance(value, list) else value
+        return {escape_tokens(key, tokens): escape_tokens(item, tokens) for key, item in value.items()}
+    return [escape_tokens(item, tokens) for item in value] if isinstance(value, list) else value
 
 
 def _break(found: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat.sentinels import BREAK
-from trainers.data.tree import common_length
+from trainers.data.tree import common_prefix_length
 
 MOST_CHARACTERS = 2**22  # in one text, for each of which a tokenizer takes about 400 bytes
 FIRST_WINDOW = 2**16  # characters
@@ -21,7 +21,7 @@ MARGIN = 256  # tokens at the end of a window, which the text after it could cha
 Span = tuple[int, int]
 
 
-class Tokens:
+class SpanTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items()}
@@ -143,7 +143,7 @@ class Tokens:
         character = token = 0  # Prefixes begin at the last added token, or the time would be quadratic in the turns.
         for edge in edges:
             prefix = encode(text[character:edge])
-            place = token + common_length(np.array(ids[token : token + len(prefix)]), np.array(prefix))
+            place = token + common_prefix_length(np.array(ids[token : token + len(prefix)]), np.array(prefix))
             places.append(place)
             last = self._added.get(ids[place - 1]) if place else None
             if last and text.endswith(last, 0, edge):

@@ -34,7 +34,7 @@ def variables_of(source: str) -> frozenset[str]:
     return frozenset(found - {"messages", "add_generation_prompt", "raise_exception", "strftime_now"})
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str, variables: dict[str, Any]) -> None:
         self._tokenizer, self.source, self._variables = tokenizer, source, variables
         self.headers = functools.lru_cache(maxsize=64)(self._headers)

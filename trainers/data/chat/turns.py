@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import carries_loss
 from trainers.data.chat.rendering import Rendered, render_dialogue
 from trainers.data.chat.sentinels import Kind
@@ -25,8 +25,8 @@ class _Run(NamedTuple):
     last: Kind | None = None
 
 
-class Turns:
-    def __init__(self, chat: Chat, stop_ids: Collection[int]) -> None:
+class TurnFinder:
+    def __init__(self, chat: ChatFormatter, stop_ids: Collection[int]) -> None:
         self.chat, self.stop_ids = chat, stop_ids
 
     @functools.cached_property

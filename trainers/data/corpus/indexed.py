@@ -16,7 +16,7 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 a
 
 
 @dataclass(frozen=True)
-class Indexed:
+class IndexedDataset:
     """Mapped, and not read."""
 
     path: Path  # of the tokens
@@ -25,7 +25,7 @@ class Indexed:
     documents: np.ndarray  # the number of each one's first sequence
 
     @classmethod
-    def open(cls, prefix: str | Path) -> "Indexed":
+    def open(cls, prefix: str | Path) -> "IndexedDataset":
         index, path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
         try:
             with index.open("rb") as file:

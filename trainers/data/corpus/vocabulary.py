@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 from trainers.config.errors import ConfigError, brief
 from trainers.config.inputs import tokenizer_beside, vocabulary_file
 from trainers.data.cache import Cache
-from trainers.data.corpus.indexed import Indexed
+from trainers.data.corpus.indexed import IndexedDataset
 
 SCAN_TOKENS = 2**24
 
 
-def check_range(corpus: Indexed, embeddings: int, cache: Cache) -> None:
+def check_range(corpus: IndexedDataset, embeddings: int, cache: Cache) -> None:
     """Refuse an id that the model has no embedding for. This reads every token, once for each file system."""
 
     def scan(path: Path) -> None:
@@ -33,7 +33,7 @@ def check_range(corpus: Indexed, embeddings: int, cache: Cache) -> None:
         )
 
 
-def check_tokenizer(corpus: Indexed, tokenizer: Any, model_folder: Path | None, cache: Cache) -> None:
+def check_tokenizer(corpus: IndexedDataset, tokenizer: Any, model_folder: Path | None, cache: Cache) -> None:
     """Refuse a corpus that uses an id for another token than the model does. Megatron's own do not say, and pass.
 
     `model_folder` is that of a trained model. Its own tokenizer counts too, since its embeddings were learned for it.
@@ -53,7 +53,7 @@ def check_tokenizer(corpus: Indexed, tokenizer: Any, model_folder: Path | None, 
         used = (ids[np.isin(ids, differing)] for ids in _scan(corpus))
         path.write_text(json.dumps(next((int(ids[0]) for ids in used if len(ids)), None)))
 
-    index = json.loads(cache.of([corpus.path]).file("ids", [_key(corpus), differing], scan).read_text())
+    index = json.loads(cache.derived_from([corpus.path]).file("ids", [_key(corpus), differing], scan).read_text())
     if index is not None:
         fix = "Run `tokenize` again with this model.path"
         if not model_folder:
@@ -92,12 +92,12 @@ def _by_id(vocabulary: Mapping[str, int]) -> dict[int, str]:
     return {int(index): token for token, index in sorted(vocabulary.items())}
 
 
-def _scan(corpus: Indexed) -> Iterator[np.ndarray]:
+def _scan(corpus: IndexedDataset) -> Iterator[np.ndarray]:
     with corpus.path.open("rb") as file:  # not through the map, whose pages would count as this rank's memory
         for _ in range(0, len(corpus.tokens), SCAN_TOKENS):
             yield np.fromfile(file, corpus.tokens.dtype, SCAN_TOKENS)
 
 
-def _key(corpus: Indexed) -> list[Any]:
+def _key(corpus: IndexedDataset) -> list[Any]:
     status = corpus.path.stat()
     return [str(corpus.path.resolve()), status.st_size, status.st_mtime_ns, corpus.tokens.dtype.str]

@@ -14,15 +14,15 @@ from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.formatter import tokenizer_key
 from trainers.data.corpus.documents import Documents
-from trainers.data.corpus.indexed import Indexed, write_indexed
+from trainers.data.corpus.indexed import IndexedDataset, write_indexed
 from trainers.data.corpus.vocabulary import check_range, check_tokenizer
 from trainers.data.proportions import edges, furthest_behind
-from trainers.data.stream import Stream
+from trainers.data.stream import EpochStream
 from trainers.data.tokenized.table import code_key
 
 
 @dataclass(frozen=True)
-class Windows(Sequence[np.ndarray]):
+class TokenWindows(Sequence[np.ndarray]):
     """Each begins with the last token of the one before, so that all but the very first are predicted once."""
 
     tokens: np.ndarray
@@ -37,11 +37,11 @@ class Windows(Sequence[np.ndarray]):
         return self.tokens[range(len(self))[index] * self.length :][: self.length + 1]
 
 
-class Blend:
+class BlendedWindows:
     """Each window comes from the source that is furthest behind its share."""
 
-    def __init__(self, sources: Sequence[Windows], seed: int, shuffle: bool) -> None:
-        self._streams = [Stream(source, seed + index, shuffle) for index, source in enumerate(sources)]
+    def __init__(self, sources: Sequence[TokenWindows], seed: int, shuffle: bool) -> None:
+        self._streams = [EpochStream(source, seed + index, shuffle) for index, source in enumerate(sources)]
         self._weights = [source.weight for source in sources]
         self.counts = [0] * len(sources)  # the place in the data
 
@@ -53,19 +53,19 @@ class Blend:
 
 def open_corpus(
     data: DataConfig, tokenizer: Any, vocabulary: int, length: int, cache: Cache, model_folder: Path | None = None
-) -> tuple[list[Windows], list[Windows]]:
+) -> tuple[list[TokenWindows], list[TokenWindows]]:
     """Return the sources to train on, and those held out. `model_folder` is that of a trained model to go on from."""
 
-    def open_one(split: str, name: str) -> tuple[Indexed, str]:
+    def open_one(split: str, name: str) -> tuple[IndexedDataset, str]:
         if data.source == "megatron":
-            source = Indexed.open(name)
+            source = IndexedDataset.open(name)
             check_tokenizer(source, tokenizer, model_folder, cache)
             return source, ""
         documents = Documents(data, split, name, cache)
-        return _tokenized(documents, tokenizer, cache.of(documents.files)), documents.digest
+        return _tokenized(documents, tokenizer, cache.derived_from(documents.files)), documents.digest
 
     names_of = weighted_prefixes if data.source == "megatron" else weighted_names
-    found: dict[str, list[Windows]] = {"train": [], "eval": []}
+    found: dict[str, list[TokenWindows]] = {"train": [], "eval": []}
     for split in found:
         for weight, name in names_of(data, split):
             source, digest = open_one(split, name)
@@ -74,15 +74,15 @@ def open_corpus(
                 raise ConfigError(f"data.{split}={name} has a single token. Give more data.")
             shares = {split: source.tokens}
             if split == "train" and data.split:
-                shares["train"] = source.between(*share_of(source, data.split, 0))
+                shares["train"] = source.between(*split_range(source, data.split, 0))
                 if data.eval == FROM_SPLIT and data.split[1]:
-                    shares["eval"] = source.between(*share_of(source, data.split, 1))
+                    shares["eval"] = source.between(*split_range(source, data.split, 1))
             for use, tokens in shares.items():
-                found[use].append(Windows(tokens, length, weight or len(tokens), digest))
+                found[use].append(TokenWindows(tokens, length, weight or len(tokens), digest))
     return found["train"], found["eval"]
 
 
-def share_of(source: Indexed, shares: Sequence[float], part: int) -> tuple[int, int]:
+def split_range(source: IndexedDataset, shares: Sequence[float], part: int) -> tuple[int, int]:
     """Return where the sequences start and stop that `data.split` gives to training (0) or holds out (1)."""
     start, stop = edges(len(source.offsets), shares, part)
     if len(source.between(start, stop)) < 2:
@@ -93,9 +93,11 @@ def share_of(source: Indexed, shares: Sequence[float], part: int) -> tuple[int, 
     return start, stop
 
 
-def _tokenized(documents: Documents, tokenizer: Any, cache: Cache) -> Indexed:
+def _tokenized(documents: Documents, tokenizer: Any, cache: Cache) -> IndexedDataset:
     def write(folder: Path) -> None:
         folder.mkdir()
         write_indexed(folder / "text", documents.sequences(tokenizer), len(tokenizer))
 
-    return Indexed.open(cache.file("corpora", [documents.key, tokenizer_key(tokenizer), code_key()], write) / "text")
+    return IndexedDataset.open(
+        cache.file("corpora", [documents.key, tokenizer_key(tokenizer), code_key()], write) / "text"
+    )

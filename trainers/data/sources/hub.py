@@ -46,7 +46,7 @@ class HubSplit:
             found = self._load(self.split, cache)
             sources = self._own_files() or [Path(file["filename"]) for file in found.cache_files]
             key = [self.repo, self.subset, self.split, found._fingerprint]
-            return cache.of(sources).file("hub", key, found.to_parquet)
+            return cache.derived_from(sources).file("hub", key, found.to_parquet)
 
         return download() if self._own_files() else cache.fetch(["data", self.repo, self.subset, self.split], download)
 
@@ -89,7 +89,9 @@ class HubSplit:
 
         options = {}
         if own := self._own_files():  # `datasets` would copy these into its own cache, for all to read.
-            options["cache_dir"] = str(cache.of(own).file("datasets", [self._identity(), os.geteuid()], Path.mkdir))
+            options["cache_dir"] = str(
+                cache.derived_from(own).file("datasets", [self._identity(), os.geteuid()], Path.mkdir)
+            )
         try:
             return datasets.load_dataset(self.repo, self.subset, split=split, **options)
         except Exception as error:  # the hub's client, the network and Arrow share no base class

@@ -24,7 +24,7 @@ _OTHER_SPEAKERS = ("system", "developer", "tool_call", "tool_response")
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "question", "completion", "tools")
 
 
-class Forms:
+class ColumnNormalizer:
     def __init__(self, data: DataConfig) -> None:
         self._own = [key for key in (data.prompt_key, data.answer_key) if key]
         self._data = data

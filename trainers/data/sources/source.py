@@ -19,7 +19,7 @@ from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.hub import HubSplit, rows_digest
-from trainers.data.sources.normalizer import Forms
+from trainers.data.sources.normalizer import ColumnNormalizer
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
 
 
 def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
-    known = Forms(data).spellings
+    known = ColumnNormalizer(data).spellings
 
     def records() -> Iterator[Record]:
         for file in files:
@@ -81,7 +81,7 @@ def joint_digest(digests: Iterable[str]) -> str:
 def _source(
     data: DataConfig, label: str, origin: Any, records: Callable[[], Iterable[Record]], files: list[Path], digest: str
 ) -> Source:
-    forms = Forms(data)
+    forms = ColumnNormalizer(data)
 
     def rows() -> Iterator[Row]:
         return (Row(forms(record, place), place) for record, place in records())

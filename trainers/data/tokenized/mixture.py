@@ -12,8 +12,8 @@ from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.proportions import edges, furthest_behind
 from trainers.data.sources.source import joint_digest, open_source
-from trainers.data.stream import Stream
-from trainers.data.tokenized.table import Encoding, Table
+from trainers.data.stream import EpochStream
+from trainers.data.tokenized.table import RowEncoder, TokenTable
 
 T = TypeVar("T")
 PERIOD = 10_000  # positions, after which the order of a mix's sources repeats
@@ -22,7 +22,7 @@ PERIOD = 10_000  # positions, after which the order of a mix's sources repeats
 @dataclass(frozen=True)
 class Part:
     weight: float | None
-    table: Table[Any]
+    table: TokenTable[Any]
     rows: Sequence[int]  # of the table
     digest: str  # of its source's content
 
@@ -34,14 +34,18 @@ class Mixture(Sequence[T], Generic[T]):
         self.digest = joint_digest(part.digest for part in parts)
 
     @classmethod
-    def of(cls, data: DataConfig, split: str, encoding: Encoding[T], cache: Cache, limit: int | None) -> "Mixture[T]":
+    def load(
+        cls, data: DataConfig, split: str, encoding: RowEncoder[T], cache: Cache, limit: int | None
+    ) -> "Mixture[T]":
         """With `limit`, of about that many rows in all: the first of each source."""
         read = "train" if data.eval == FROM_SPLIT else split
         names, parts = weighted_names(data, read), []
         for weight, name in names:
             most = limit and -(-limit // len(names))
             source = open_source(data, read, name, cache)
-            table = Table.of(source, encoding, cache.of(source.files), most if read == split else None, data.workers)
+            table = TokenTable.load(
+                source, encoding, cache.derived_from(source.files), most if read == split else None, data.workers
+            )
             rows = (
                 _share(len(table), data.split, split == "eval") if data.split and read == "train" else range(len(table))
             )
@@ -66,22 +70,22 @@ class Mixture(Sequence[T], Generic[T]):
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.table.column(name)[_index(part.rows)] for part in self._parts])
 
-    def stream(self, seed: int, shuffle: bool) -> "Stream[T] | Weighted[T]":
+    def stream(self, seed: int, shuffle: bool) -> "EpochStream[T] | WeightedStream[T]":
         if self._parts[0].weight is None:
-            return Stream(self, seed, shuffle)
-        streams = [Stream(Mixture[T]([part]), seed + index, shuffle) for index, part in enumerate(self._parts)]
-        return Weighted(streams, [part.weight or 0 for part in self._parts])
+            return EpochStream(self, seed, shuffle)
+        streams = [EpochStream(Mixture[T]([part]), seed + index, shuffle) for index, part in enumerate(self._parts)]
+        return WeightedStream(streams, [part.weight or 0 for part in self._parts])
 
-    def _locate(self, index: int) -> tuple[Table[Any], int]:
+    def _locate(self, index: int) -> tuple[TokenTable[Any], int]:
         index = range(len(self))[index]
         place = int(np.searchsorted(self._starts, index, side="right")) - 1
         return self._parts[place].table, int(self._parts[place].rows[index - self._starts[place]])
 
 
-class Weighted(Generic[T]):
+class WeightedStream(Generic[T]):
     """Each position goes to the source that is furthest behind its share. Each source has its own epochs."""
 
-    def __init__(self, streams: Sequence[Stream[T]], weights: Sequence[float]) -> None:
+    def __init__(self, streams: Sequence[EpochStream[T]], weights: Sequence[float]) -> None:
         self._streams, self._counts, self._order = streams, [0] * len(streams), []
         for _ in range(PERIOD):
             source = furthest_behind(weights, self._counts)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat.columns import check_columns, check_media
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages
 from trainers.data.chat.rendering import as_it_is, render_prompt
 from trainers.data.row import Row
@@ -32,14 +32,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Prompter:
+class PromptEncoder:
     """The encoding of a table of prompts."""
 
     prompt_key: str | None
-    chat: Chat
+    chat: ChatFormatter
     has_reader: bool = False  # whether the user's reward or environment gets each row's columns
 
-    fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_(), "form": pa.uint32()}  # noqa: RUF012
+    fields = {"columns": pa.string(), "has_messages": pa.bool_(), "is_begun": pa.bool_(), "signature": pa.uint32()}  # noqa: RUF012
 
     def key(self) -> Any:
         return ["prompts", self.prompt_key, self.chat.data.answer_key, self.has_reader, self.chat.key()]
@@ -70,7 +70,7 @@ class Prompter:
             for name, v in row.columns.items()
         ]
         flags = {
-            "form": zlib.crc32(ascii(kinds).encode()),
+            "signature": zlib.crc32(ascii(kinds).encode()),
             "has_messages": not isinstance(content, str),
             "is_begun": is_begun,
         }

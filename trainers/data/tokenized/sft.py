@@ -23,7 +23,7 @@ from trainers.data.chat.messages import (
 )
 from trainers.data.chat.rendering import as_it_is, render_dialogue
 from trainers.data.chat.span_tokenizer import Span
-from trainers.data.chat.turns import Turns
+from trainers.data.chat.turns import TurnFinder
 from trainers.data.row import Row
 from trainers.data.sample import Sample
 from trainers.data.tokenized.prompts import prompt_of
@@ -32,7 +32,7 @@ _FLAGS = ("is_cut", "is_chat", "has_calls")
 
 
 @dataclass(frozen=True)
-class Demonstration:
+class SftExample:
     ids: np.ndarray
     is_target: np.ndarray
     is_cut: bool
@@ -59,11 +59,11 @@ class Draft(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demonstrator:
+class SftEncoder:
     """The encoding of a table of demonstrations."""
 
     data: DataConfig
-    turns: Turns
+    turns: TurnFinder
     max_length: int | None
 
     @property
@@ -78,10 +78,10 @@ class Demonstrator:
         found = self(row, draft)
         return vars(found) | {"targets": np.count_nonzero(found.is_target)}
 
-    def decode(self, record: dict[str, Any]) -> Demonstration:
-        return Demonstration(record["ids"], record["is_target"], **{name: record[name] for name in _FLAGS})
+    def decode(self, record: dict[str, Any]) -> SftExample:
+        return SftExample(record["ids"], record["is_target"], **{name: record[name] for name in _FLAGS})
 
-    def __call__(self, row: Row, draft: Draft | None = None) -> Demonstration:
+    def __call__(self, row: Row, draft: Draft | None = None) -> SftExample:
         text, spans, is_chat, shared, has_calls = draft or self.draft(row)
         ids, is_target = self.turns.chat.tokens.encode(text, row.origin, spans, self.max_length, shared)
         if not is_chat:
@@ -89,7 +89,7 @@ class Demonstrator:
         is_target[:1] = False  # nothing predicts it
         kept = slice(self.max_length)
         is_cut = bool(self.max_length and is_target[self.max_length :].any())
-        return Demonstration(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat, has_calls)
+        return SftExample(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat, has_calls)
 
     def draft(self, row: Row) -> Draft:
         check_media(row)

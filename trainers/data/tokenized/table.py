@@ -16,7 +16,7 @@ from trainers.data.cache import Cache
 from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
-from trainers.data.workers import load_in_order
+from trainers.data.workers import map_in_workers
 
 T = TypeVar("T", covariant=True)
 
@@ -31,7 +31,7 @@ WORKER_BYTES = 2**30
 _FIELDS = {"ids": pa.list_(pa.int32()), "length": pa.int32(), "highest": pa.int32(), "origin": pa.binary()}
 
 
-class Encoding(Protocol[T]):
+class RowEncoder(Protocol[T]):
     """How rows become records of tokens, and records become what an algorithm reads."""
 
     @property
@@ -49,16 +49,16 @@ class Encoding(Protocol[T]):
     def decode(self, record: dict[str, Any]) -> T: ...
 
 
-class Table(Sequence[T], Generic[T]):
-    def __init__(self, folder: Path, encoding: Encoding[T]) -> None:
+class TokenTable(Sequence[T], Generic[T]):
+    def __init__(self, folder: Path, encoding: RowEncoder[T]) -> None:
         self._folder, self._encoding = folder, encoding
         self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
         self._starts = np.cumsum([0, *np.fromfile(folder / "chunks", np.int32)])
 
     @classmethod
-    def of(
-        cls, source: Source, encoding: Encoding[T], cache: Cache, limit: int | None, workers: int | None
-    ) -> "Table[T]":
+    def load(
+        cls, source: Source, encoding: RowEncoder[T], cache: Cache, limit: int | None, workers: int | None
+    ) -> "TokenTable[T]":
         """Return the table of the first `limit` rows. Where `workers` is None, a large source gets all free cores."""
         schema = pa.schema(_FIELDS | encoding.fields)
 
@@ -84,7 +84,7 @@ class Table(Sequence[T], Generic[T]):
                     for name, column in columns.items():
                         column.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
 
-        return cls(cache.file("tokens", [source.key, encoding.key(), limit, code_key()], write), encoding)
+        return cls(cache.file("tokens", [source.key, encoding.key(), schema.names, limit, code_key()], write), encoding)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -142,7 +142,7 @@ def _encoded(
         # All of the node's, since its other ranks only wait for this one.
         cores = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // WORKER_BYTES)
         workers = cores if cores > 1 else 0
-    yield from load_in_order(encode, chunks, workers)
+    yield from map_in_workers(encode, chunks, workers)
 
 
 def code_key() -> str:

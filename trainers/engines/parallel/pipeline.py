@@ -86,7 +86,7 @@ class Pipeline:
         output = self._run(incoming, pack, forward, length)
         if not self._is_last:
             dist.send(output, group=group, group_dst=self._index + 1)
-        scores = torch.stack(output) if self._is_last else torch.empty(2, sum(pack.counts), device=self._place)
+        scores = torch.stack(output) if self._is_last else torch.empty(2, sum(pack.target_counts), device=self._place)
         dist.broadcast(scores, group=group, group_src=self._count - 1)
         return PolicyOutput(*scores)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
-from trainers.data.chat.formatter import Chat
+from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.row import Row
 from trainers.distributed.peers import Stop
 from trainers.rollout.agents.environment_function import EnvironmentFunction
@@ -22,7 +22,9 @@ Turns = Sequence[list[int]]  # The ids of the model's own, each with the token t
 
 
 class Environment:
-    def __init__(self, config: Config, chat: Chat, transcript: Transcript, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, chat: ChatFormatter, transcript: Transcript, on_progress: Callable[[], None]
+    ) -> None:
         """`on_progress` is called while a call lasts, and raises Stop if the run is to end."""
         self.max_turns = config.rollout.max_turns
         self._max_reply_tokens = config.rollout.max_reply_tokens
@@ -89,7 +91,7 @@ def _key(turns: Turns) -> tuple[int, ...]:
     return tuple(itertools.chain.from_iterable(turns))
 
 
-def _frame(chat: Chat) -> tuple[str, str]:
+def _frame(chat: ChatFormatter) -> tuple[str, str]:
     """What the template writes between the assistant's words and a user's reply, and from there to the next turn."""
     turns = [{"role": role, "content": text} for role, text in (("user", "?"), ("assistant", _SAID), ("user", _REPLY))]
     text = chat.render(turns, Row({}, "a conversation of three turns"), add_generation_prompt=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainers import kernels
-from trainers.data.tree import Tree, grow_trees
+from trainers.data.tree import Tree, build_trees
 from trainers.kernels import BLOCK, Layer
 from trainers.models.causal_lm import PackedLM
 from trainers.rollout.decoding.kv_cache import KVCache
@@ -19,7 +19,7 @@ def prefill(model: PackedLM, cache: KVCache, rows: Sequence[Row], budget: int) -
     sequences = [np.append(row.group.prompt_ids, np.array(row.tokens, dtype=np.int32)) for row in rows]
     order: list[int] = []
     last = []
-    for members, tree in grow_trees(sequences, budget):
+    for members, tree in build_trees(sequences, budget):
         hidden = _fill(model, cache, tree, [rows[index] for index in members])
         last.append(hidden[[int(path[-1]) for path in tree.paths]])
         order += members
