@@ -44,7 +44,7 @@ def as_lines(rows):
 
 
 def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.TokenTable.from_pylist(rows), content := io.BytesIO())
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
     return content.getvalue()
 
 
