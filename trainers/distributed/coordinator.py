@@ -1,6 +1,7 @@
-"""The ranks in torchrun's store: who has arrived, who makes progress, and who is asked to stop.
+"""Coordinates the ranks through torchrun's store: barriers, heartbeats, requests to stop and errors.
 
-One honest rollout can outlast a collective's timeout, so long waits are here, and last while any rank beats.
+One honest rollout can outlast a collective's timeout. So long waits poll the store instead, and go on for as long as
+any rank sends heartbeats.
 """
 
 import contextlib
@@ -21,193 +22,246 @@ from trainers.distributed.store import join
 
 T = TypeVar("T")
 
-REGROUP_SECONDS = 15  # for all ranks to hear of a failure; one that waits in a collective never does
+STARTUP_SECONDS = 300  # Ranks start at their own pace, so even a short timeout leaves them this long to connect.
+RENDEZVOUS_SECONDS = 15  # For all ranks to hear of an error. One that waits in a collective never does.
+NOTE_SECONDS = 1.5  # For the other ranks to leave their notes.
+MIN_POLL_SECONDS = 0.0002
+MAX_POLL_SECONDS = 0.02
 
 
 class PeerFailed(Exception):
-    """Another rank has failed, and calls this one away from its wait."""
+    """Another rank has failed while this one was waiting for it."""
 
 
 class StoreCoordinator:
-    """Of all ranks. `Roster()` is a process on its own."""
+    """One rank's handle on all the ranks of a run. `StoreCoordinator()` is a process on its own."""
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None, timeout: float = math.inf) -> None:
-        self.rank, self.size, self.store, self.timeout = rank, size, store, timeout
-        self.peer_timeout = 1.1 * timeout + 5  # with others; a rank that hangs is to say so first
-        self.is_asked_to_stop = False  # on this rank, or on one that it has heard from
-        self._meetings = self._questions = self._rounds = self._own_beats = 0
-        self._progress = time.monotonic()  # when this rank last made some
-        self._last_beat = self._waited = 0.0
-        self._beat_every = min(0.5, timeout / 10)
+        self.rank = rank
+        self.size = size
+        self.store = store
+        self.timeout = timeout
+        self.peer_timeout = 1.1 * timeout + 5  # It is longer, so that a rank that hangs reports that itself.
+        self.is_asked_to_stop = False  # On this rank, or on one that it has heard from.
+
+        # All ranks make the same calls in the same order, so these counts agree, and can name keys of the store.
+        self._barrier_count = 0
+        self._answer_count = 0
+        self._counter_count = 0
+
+        self._heartbeat_interval = min(0.5, timeout / 10)
+        self._local_heartbeats = 0
+        self._last_progress = time.monotonic()
+        self._last_exchange = 0.0
+        self._wait_seconds = 0.0
 
     @classmethod
     def connect(cls, timeout: float) -> "StoreCoordinator":
-        """Find the other workers that torchrun started."""
-        # Ranks start at their own pace, so even a short timeout leaves them time to arrive.
-        store, rank, size = join(timedelta(seconds=max(timeout, 300)))
+        """Connect to the store of the workers that torchrun has started."""
+        store, rank, size = join(timedelta(seconds=max(timeout, STARTUP_SECONDS)))
         # A platform's torchrun keeps its store when it restarts the workers.
         generation = (store.add("workers", 1) - 1) // size
         return cls(rank, size, dist.PrefixStore(f"trainers/{generation}", store), timeout)
 
     def mark_progress(self) -> None:
-        """Note progress, and tell nobody."""
-        self._progress = time.monotonic()
-
-    def heartbeat(self) -> None:
-        """Show progress, and pass on a request to stop. Cheap enough to call for every token."""
-        self.mark_progress()
-        self._own_beats += 1
-        if self._exchange_stop():
-            self.store.add("beats", 1)
-
-    def heartbeat_count(self) -> int:
-        """Return a count that grows while any rank makes progress. Waiting for others is none."""
-        return self._own_beats if self.size == 1 else self.store.add("beats", 0)
-
-    def _exchange_stop(self) -> bool:
-        """At most every so often. Returns whether it was time to."""
-        if self.size == 1 or time.monotonic() - self._last_beat < self._beat_every:
-            return False
-        self._last_beat = time.monotonic()
-        if self.store.add("stop", int(self.is_asked_to_stop)):
-            self.is_asked_to_stop = True
-        return True
-
-    def exchange_notes(self, topic: str, note: str) -> dict[int, str]:
-        """The notes of all ranks that come here at about the same time. For when some cannot be waited for."""
-        if self.size == 1:
-            return {0: note}
-        self.store.set(f"{topic}/{self.rank}", note)
-        time.sleep(1.5)
-        keys = {rank: f"{topic}/{rank}" for rank in range(self.size)}
-        return {rank: self.store.get(key).decode() for rank, key in keys.items() if self.store.check([key])}
+        """Reset this rank's watchdog, without telling the other ranks."""
+        self._last_progress = time.monotonic()
 
     def seconds_since_progress(self) -> float:
-        """Seconds since this rank last made progress, or waited for others."""
-        return time.monotonic() - self._progress
+        """Return how long ago this rank last made progress, or waited for others."""
+        return time.monotonic() - self._last_progress
 
-    def new_shared_counter(self) -> Callable[[], int]:
-        """A new counter from 0 that all ranks draw on, each number once. They must all wait before the next."""
+    def heartbeat(self) -> None:
+        """Show progress to all ranks, and pass on a request to stop. It is cheap enough to call for every token."""
+        self.mark_progress()
+        self._local_heartbeats += 1
+        if self._exchange_stop():
+            self.store.add("heartbeats", 1)
+
+    def heartbeat_count(self) -> int:
+        """Return a count that grows while any rank makes progress. Waiting for others does not count."""
         if self.size == 1:
-            return itertools.count().__next__
-        self._rounds += 1
-        if self.rank == 0:
-            self.store.delete_key(f"claims/{self._rounds - 1}")
-        return lambda: self.store.add(f"claims/{self._rounds}", 1) - 1
-
-    def pop_wait_seconds(self) -> float:
-        """The seconds spent in `wait` since the last call."""
-        seconds, self._waited = self._waited, 0.0
-        return seconds
+            return self._local_heartbeats
+        return self.store.add("heartbeats", 0)
 
     @contextlib.contextmanager
     def busy(self, has_timeout: bool = False) -> Iterator[None]:
-        """For work that cannot beat, as in a library. It counts as progress while the process computes or writes.
+        """Send heartbeats for work that cannot, as in a library, for as long as the process computes or writes.
 
-        Waiting counts too, if it `has_timeout` of its own.
+        If the work `has_timeout` of its own, its waiting counts as progress too.
         """
         is_over = threading.Event()
 
-        def keep_beating() -> None:
-            before = None
-            while not is_over.wait(self._beat_every):
-                if has_timeout or before != (before := _activity()):
+        def send_heartbeats() -> None:
+            last_activity = None
+            while not is_over.wait(self._heartbeat_interval):
+                if has_timeout:
                     self.heartbeat()
+                    continue
+                activity = _process_activity()
+                if activity != last_activity:
+                    self.heartbeat()
+                last_activity = activity
 
-        threading.Thread(target=keep_beating, daemon=True).start()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
         try:
             yield
         finally:
             is_over.set()
 
     def barrier(self) -> None:
-        """A barrier."""
-        if self.size > 1:
-            self._meetings += 1
-            self.store.add("arrivals", 1)
-            start = time.monotonic()
-            self._until(lambda: self.store.add("arrivals", 0) >= self._meetings * self.size)
-            self._waited += time.monotonic() - start
-
-    def run_on_main_process(self, question: Callable[[], T]) -> T:
-        """The first rank's answer, which must be JSON, or the mistake that it finds, on every rank."""
+        """Wait until all ranks have arrived, however long that takes while any of them makes progress."""
         if self.size == 1:
-            return question()
-        self._questions += 1
-        key = f"answer/{self._questions}"
+            return
+        self._barrier_count += 1
+        self.store.add("arrivals", 1)
+        start = time.monotonic()
+        self._wait_until(lambda: self.store.add("arrivals", 0) >= self._barrier_count * self.size)
+        self._wait_seconds += time.monotonic() - start
+
+    def pop_wait_seconds(self) -> float:
+        """Return the seconds spent in `barrier` since the last call."""
+        seconds = self._wait_seconds
+        self._wait_seconds = 0.0
+        return seconds
+
+    def run_on_main_process(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0, and return its result on every rank, or raise its ConfigError there.
+
+        The result travels as JSON.
+        """
+        if self.size == 1:
+            return function()
+        self._answer_count += 1
+        key = f"answer/{self._answer_count}"
         if self.rank == 0:
             try:
-                self.store.set(key, json.dumps([question(), None]))
+                self.store.set(key, json.dumps([function(), None]))
             except ConfigError as error:
                 self.store.set(key, json.dumps([None, str(error)]))
-        self._until(lambda: self.store.check([key]))
-        answer, mistake = json.loads(self.store.get(key))
-        if mistake:
-            raise ConfigError(mistake)
-        return answer
+        self._wait_until(lambda: self.store.check([key]))
+        result, message = json.loads(self.store.get(key))
+        if message:
+            raise ConfigError(message)
+        return result
 
-    def raise_if_any(self, mistake: str | None) -> None:
-        """A barrier, after which all ranks raise a mistake that one has found."""
+    def raise_if_any(self, message: str | None) -> None:
+        """Wait for all ranks. If any of them passes a message, all raise the first one as a ConfigError."""
         if self.size > 1:
-            if mistake:
-                self.store.compare_set("mistake", "", mistake)
+            if message:
+                self.store.compare_set("config_error", "", message)
             self.barrier()
-            if self.store.check(["mistake"]):
-                mistake = self.store.get("mistake").decode()
-                with contextlib.suppress(dist.DistError):  # the store ends with the first rank
+            if self.store.check(["config_error"]):
+                message = self.store.get("config_error").decode()
+                with contextlib.suppress(dist.DistError):  # The store ends with rank 0.
                     self.barrier()
-        if mistake:
-            raise ConfigError(mistake)
+        if message:
+            raise ConfigError(message)
+
+    def new_shared_counter(self) -> Callable[[], int]:
+        """Return a function that counts up from 0, and gives each number to one rank only.
+
+        All ranks must pass a barrier before they make the next counter.
+        """
+        if self.size == 1:
+            return itertools.count().__next__
+        self._counter_count += 1
+        if self.rank == 0:
+            self.store.delete_key(f"counter/{self._counter_count - 1}")
+        return lambda: self.store.add(f"counter/{self._counter_count}", 1) - 1
+
+    def exchange_notes(self, topic: str, note: str) -> dict[int, str]:
+        """Return the notes of the ranks that call this at about the same time. It does not wait for the others."""
+        if self.size == 1:
+            return {0: note}
+        self.store.set(f"{topic}/{self.rank}", note)
+        time.sleep(NOTE_SECONDS)
+        notes = {}
+        for rank in range(self.size):
+            key = f"{topic}/{rank}"
+            if self.store.check([key]):
+                notes[rank] = self.store.get(key).decode()
+        return notes
 
     def rendezvous_after_error(self, step: int, error: Exception) -> bool:
-        """Call all ranks together after an error. Returns whether all have come, from the same step."""
+        """Call all ranks out of their waits. Return whether all have come, and from the same step."""
         if self.size == 1:
             return True
         self.is_asked_to_stop = True  # A rank that is sampling then comes to a wait.
         self.store.compare_set("failure", "", brief(error))
         self.store.add("stop", 1)
-        self.store.set(f"regrouped/{self.rank}", str(step))
-        keys = [f"regrouped/{rank}" for rank in range(self.size)]
-        beats, since = None, time.monotonic()
+        self.store.set(f"rendezvous/{self.rank}", str(step))
+
+        keys = [f"rendezvous/{rank}" for rank in range(self.size)]
+        stall = _StallTimer(self.heartbeat_count)  # A rank that is still at work will come.
         while not self.store.check(keys):
-            if (latest := self.heartbeat_count()) != beats:  # A rank that is still at work will come.
-                beats, since = latest, time.monotonic()
-            elif time.monotonic() - since > min(REGROUP_SECONDS, self.timeout / 2):
+            if stall.seconds() > min(RENDEZVOUS_SECONDS, self.timeout / 2):
                 return False
             self.mark_progress()
-            time.sleep(0.02)
+            time.sleep(MAX_POLL_SECONDS)
         steps = set(self.store.multi_get(keys))
+
         # The ranks have left their waits at different counts, so all count anew.
-        self.store = dist.PrefixStore("regrouped", self.store)
-        self._meetings = self._questions = 0
+        self.store = dist.PrefixStore("after_error", self.store)
+        self._barrier_count = 0
+        self._answer_count = 0
         return len(steps) == 1
 
-    def _until(self, has_happened: Callable[[], bool]) -> None:
-        beats, since, pause = None, time.monotonic(), 0.0002
-        while not has_happened():
-            if (latest := self.heartbeat_count()) != beats:
-                beats, since = latest, time.monotonic()
-            elif time.monotonic() - since > self.peer_timeout:
-                raise self._hang()
+    def _exchange_stop(self) -> bool:
+        """Publish this rank's request to stop and read the others', once in an interval. Return whether it was due."""
+        if self.size == 1 or time.monotonic() - self._last_exchange < self._heartbeat_interval:
+            return False
+        self._last_exchange = time.monotonic()
+        if self.store.add("stop", int(self.is_asked_to_stop)):
+            self.is_asked_to_stop = True
+        return True
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        stall = _StallTimer(self.heartbeat_count)
+        pause = MIN_POLL_SECONDS
+        while not condition():
+            if stall.seconds() > self.peer_timeout:
+                raise self._hang_error()
             self.mark_progress()
             self._exchange_stop()
             if self.is_asked_to_stop and self.store.check(["failure"]):
                 raise PeerFailed(self.store.get("failure").decode())
             time.sleep(pause)
-            pause = min(1.5 * pause, 0.02)
+            pause = min(1.5 * pause, MAX_POLL_SECONDS)
 
-    def _hang(self) -> Crash:
-        """For a rank that is too far gone to tell of it. All others give up at about this time."""
-        silent = ", ".join(map(str, sorted(set(range(self.size)) - self.exchange_notes("waiting", "").keys())))
+    def _hang_error(self) -> Crash:
+        """Name the ranks whose own watchdogs have not spoken. All the others give up at about this time."""
+        waiting = self.exchange_notes("waiting", "")
+        silent = ", ".join(str(rank) for rank in range(self.size) if rank not in waiting)
         return Crash(
             f"Rank {silent} has made no progress for {self.timeout:.0f} s. If it is slow and not hung, raise "
             "hw.timeout_minutes. Its stack is at the end of its file in logs/, unless it is frozen."
         )
 
 
-def _activity() -> tuple[object, ...]:
-    own, clock = psutil.Process(), time.pthread_getcpuclockid(threading.main_thread().ident or 0)
-    found: list[object] = [time.clock_gettime(clock)]
+class _StallTimer:
+    """Measures for how long a count has stood still."""
+
+    def __init__(self, read_count: Callable[[], int]) -> None:
+        self._read_count = read_count
+        self._count: int | None = None
+        self._changed_at = time.monotonic()
+
+    def seconds(self) -> float:
+        count = self._read_count()
+        if count != self._count:
+            self._count = count
+            self._changed_at = time.monotonic()
+            return 0.0
+        return time.monotonic() - self._changed_at
+
+
+def _process_activity() -> list[object]:
+    """Return counters that change while the main thread computes, the process writes or its children compute."""
+    main_thread_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
+    counters: list[object] = [time.clock_gettime(main_thread_clock)]
+    process = psutil.Process()
     with contextlib.suppress(psutil.Error, AttributeError):
-        found += [own.io_counters().write_chars, *(child.cpu_times() for child in own.children())]
-    return tuple(found)
+        counters.append(process.io_counters().write_chars)
+        counters.extend(child.cpu_times() for child in process.children())
+    return counters

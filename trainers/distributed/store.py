@@ -26,18 +26,19 @@ def serve(address: str, port: int) -> dist.Store:
 def join(timeout: timedelta) -> tuple[dist.Store, int, int]:
     """Return the store that the environment names, this worker's rank, and the number of ranks."""
     has_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    _server = None if has_torchrun else _serve_for_platform()
+    _server = None if has_torchrun else _serve_for_platform()  # It must live until the rendezvous has found it.
     return next(dist.rendezvous("env://", timeout=timeout))
 
 
 def _serve_for_platform() -> dist.Store | None:
-    """Open the store on the first rank, unless nothing tells at which address the other nodes will call."""
+    """Open the store on rank 0, unless nothing tells at which address the other nodes will call."""
     is_one_node = os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE", "1")
     if is_one_node:
         os.environ["MASTER_ADDR"] = LOOPBACK
-    if int(os.environ["RANK"]) == 0:
-        with contextlib.suppress(OSError):  # The address may be a proxy's, or IPv6.
-            address = socket.gethostbyname(os.environ["MASTER_ADDR"])
-            if is_one_node or not ipaddress.ip_address(address).is_loopback:
-                return serve(address, int(os.environ["MASTER_PORT"]))
+    if int(os.environ["RANK"]) != 0:
+        return None
+    with contextlib.suppress(OSError):  # The address may be a proxy's, or IPv6.
+        address = socket.gethostbyname(os.environ["MASTER_ADDR"])
+        if is_one_node or not ipaddress.ip_address(address).is_loopback:
+            return serve(address, int(os.environ["MASTER_PORT"]))
     return None

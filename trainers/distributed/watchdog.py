@@ -1,4 +1,4 @@
-"""Tells the node of progress. Ends a rank that has stopped making any, and says where it stands."""
+"""Two threads of each worker: one relays progress to the node's agent, and one ends a rank that makes none."""
 
 import contextlib
 import sys
@@ -13,42 +13,57 @@ from torch.distributed import DistError
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.run.handoff import Failure, Mailbox
 
-FRAMES = 8
-DEFERENCE_SECONDS = 2  # for the hung rank to speak first, since the first failure ends all others
+SHOWN_FRAMES = 8
+BLOCKED_DELAY_SECONDS = 2  # For the hung rank to report first, since the first failure ends all ranks.
 
 
 def start_progress_relay(coordinator: StoreCoordinator, mailbox: Mailbox) -> None:
-    """Pass on the progress of all ranks, since only the first one writes while the others wait for a save."""
+    """Tell the node's agent of any rank's progress, since rank 0 alone writes while the others wait for a save."""
 
-    def keep_showing() -> None:
-        shown = 0
+    def relay() -> None:
+        relayed = 0
         with contextlib.suppress(DistError, OSError):  # The store and the mailbox end with the run.
             while True:
-                beats = coordinator.heartbeat_count()
-                if beats != shown:
+                heartbeats = coordinator.heartbeat_count()
+                if heartbeats != relayed:
                     mailbox.note_progress()
-                    shown = beats
+                    relayed = heartbeats
                 time.sleep(1)
 
-    threading.Thread(target=keep_showing, daemon=True).start()
+    threading.Thread(target=relay, daemon=True).start()
 
 
 def start_watchdog(coordinator: StoreCoordinator, fail: Callable[[Failure], object]) -> None:
-    def keep_watch() -> None:
-        while (silence := coordinator.seconds_since_progress()) <= coordinator.timeout:
+    """Call `fail`, with the main thread's stack in the message, once this rank has made no progress for its timeout."""
+
+    def watch() -> None:
+        while coordinator.seconds_since_progress() <= coordinator.timeout:
             time.sleep(min(1.0, coordinator.timeout / 10))
-        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        message = (
-            f"Rank {coordinator.rank} has made no progress for {silence:.0f} s. If it is slow and not hung, raise "
-            f"hw.timeout_minutes. It stands at:\n{''.join(traceback.format_list(stack[-FRAMES:])).rstrip()}"
-        )
-        # Those that a hung rank holds up in a collective stand still too: inside torch, or all at the same place.
-        place = str([(frame.filename, frame.lineno) for frame in stack])
-        counts = Counter(coordinator.exchange_notes("stuck", place).values())
-        is_inside = any("torch/distributed/" in f.filename or "work.wait()" in (f.line or "") for f in stack[-2:])
-        is_held_up = is_inside or counts[place] > min(counts.values())
-        time.sleep(DEFERENCE_SECONDS * is_held_up)
-        fail(Failure(message, 1, time.time() - coordinator.seconds_since_progress(), is_crash=True, is_echo=is_held_up))
+        fail(_hang_failure(coordinator))
 
     coordinator.heartbeat()
-    threading.Thread(target=keep_watch, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _hang_failure(coordinator: StoreCoordinator) -> Failure:
+    seconds = coordinator.seconds_since_progress()
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = "".join(traceback.format_list(stack[-SHOWN_FRAMES:])).rstrip()
+    message = (
+        f"Rank {coordinator.rank} has made no progress for {seconds:.0f} s. If it is slow and not hung, raise "
+        f"hw.timeout_minutes. It stands at:\n{frames}"
+    )
+    is_blocked = _is_blocked_by_another_rank(coordinator, stack)
+    if is_blocked:
+        time.sleep(BLOCKED_DELAY_SECONDS)
+    hung_at = time.time() - coordinator.seconds_since_progress()
+    return Failure(message, exit_status=1, time=hung_at, is_crash=True, is_echo=is_blocked)
+
+
+def _is_blocked_by_another_rank(coordinator: StoreCoordinator, stack: traceback.StackSummary) -> bool:
+    """Return whether this rank only waits for a hung one: inside a collective, or at the same line as most others."""
+    location = str([(frame.filename, frame.lineno) for frame in stack])
+    ranks_at = Counter(coordinator.exchange_notes("stuck", location).values())
+    if ranks_at[location] > min(ranks_at.values()):
+        return True
+    return any("torch/distributed/" in frame.filename or "work.wait()" in (frame.line or "") for frame in stack[-2:])
