@@ -13,8 +13,10 @@ _KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
 
 
 def init_device(kind: str, index: int, local_world_size: int) -> Device:
+    """Make the node's device of that index this process's own, and return it."""
     return _KINDS[kind].initialize(kind, index, local_world_size)
 
 
-def get_device(place: torch.device) -> Device:
-    return _KINDS[place.type](place)
+def get_device(torch_device: torch.device) -> Device:
+    """Return the Device for where a tensor lies. Unlike `init_device`, it changes nothing in the process."""
+    return _KINDS[torch_device.type](torch_device)

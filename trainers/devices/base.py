@@ -7,16 +7,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-import psutil
 import torch
+
+from trainers.planning import host_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's has a class of its own."""
-    is_worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and is_worded)
+    """Return whether an allocation has failed. Only CUDA has an exception for that, and the others have a message."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 class Recorder(Protocol):
@@ -31,24 +34,27 @@ class Recorder(Protocol):
 
 @dataclass(frozen=True)
 class Device:
+    """One rank's device. A subclass overrides what its vendor does differently."""
+
     torch_device: torch.device
-    local_world_size: int = 1  # ranks on this node, this one included
+    local_world_size: int = 1  # The number of ranks on this node.
 
     is_cpu: ClassVar[bool] = False
     has_triton: ClassVar[bool] = False
-    saturating_tokens: ClassVar[float] = math.inf  # in a pack, beyond which its products are no faster
-    lookahead: ClassVar[int] = 16  # tokens that it decodes before the host looks at them
-    cache_share: ClassVar[float] = 0.95  # of its free memory, for a KV cache; the allocator loses the rest
-    trial_width: ClassVar[int] = 8192  # of a matrix whose product shows the device's rate
+    saturating_tokens: ClassVar[float] = math.inf  # A pack with more tokens is no faster for each.
+    lookahead: ClassVar[int] = 16  # The number of decode steps between two synchronizations with the host.
+    cache_share: ClassVar[float] = 0.95  # The KV cache's part of the free memory; the allocator loses the rest.
+    benchmark_size: ClassVar[int] = 8192  # The side of the matrices that `measure_flops` multiplies.
 
     @classmethod
     def initialize(cls, kind: str, index: int, local_world_size: int) -> "Device":
-        """Make it this process's own."""
+        """Make the device of that index this process's current one."""
         torch.get_device_module(kind).set_device(index)
         return cls(torch.device(kind, index), local_world_size)
 
     @property
     def module(self) -> Any:
+        """torch's module for this kind of device, such as `torch.cuda`."""
         return torch.get_device_module(self.torch_device)
 
     @property
@@ -56,46 +62,52 @@ class Device:
         return self.module.get_device_name(self.torch_device)
 
     def runtime(self) -> dict[str, str]:
-        """The versions of the vendor's software under torch."""
+        """Return the versions of the vendor's software under torch."""
         return {}
 
     def recorder(self) -> Recorder | None:
+        """Return a new recorder, or None if the device has no graphs."""
         return None
 
     def group_timeout(self, seconds: float) -> float:
-        """For collectives."""
+        """Return the timeout to give a process group whose collectives may wait for `seconds`."""
         return seconds
 
     def has_bf16(self) -> bool:
-        """Whether bf16 is native here. Emulated, it is several times slower than fp32."""
+        """Return whether bf16 is native here. Emulated, it is several times slower than fp32."""
         return self.module.is_bf16_supported()
 
     def resolve_precision(self, precision: str) -> str:
-        return ("bf16" if self.has_bf16() else "fp32") if precision == "auto" else precision
+        """Return the precision, with `auto` replaced by what suits this device."""
+        if precision != "auto":
+            return precision
+        return "bf16" if self.has_bf16() else "fp32"
 
     def dtype_for(self, precision: str) -> torch.dtype:
         return DTYPES[self.resolve_precision(precision)]
 
     def allow_tf32(self, allowed: bool) -> None:
-        """Where the device has such a format."""
+        """Allow or forbid fp32 products in a shorter format, if the device has one."""
 
     def exact_fp32(self) -> AbstractContextManager[None]:
-        """Within it, fp32 products are exact whatever `allow_tf32` was told, on devices that have native kernels."""
+        """Return a context in which fp32 products are exact despite `allow_tf32`, on devices with native kernels."""
         return nullcontext()
 
     def synchronize(self) -> None:
         self.module.synchronize()
 
     def peak_flops(self, precision: str) -> float:
-        """The maker's figure where it is known here, else what a large product reaches."""
+        """Return the maker's figure where it is known here, and otherwise what a large product reaches."""
         return self.measure_flops(precision)
 
     def measure_flops(self, precision: str) -> float:
-        size = self.trial_width
+        """Return the operations a second of a large matrix product."""
+        size = self.benchmark_size
         matrix = torch.full((size, size), 1 / size, device=self.torch_device, dtype=self.dtype_for(precision))
         return 2 * size**3 / self.best_time(lambda: matrix @ matrix)
 
     def best_time(self, work: Callable[[], object], repeats: int = 3) -> float:
+        """Return the seconds that the fastest of several calls of `work` takes, with its kernels."""
         times = []
         for _ in range(repeats):
             self.synchronize()
@@ -106,21 +118,26 @@ class Device:
         return min(times)
 
     def empty_cache(self) -> None:
-        """For another allocator on the same device."""
+        """Release the memory that torch has cached, for another allocator on the same device."""
         self.module.empty_cache()
 
     def limit_heap_growth(self) -> None:
-        """From now on, where that can be had for some speed."""
+        """Return freed tensors to the system from now on, at some cost in speed. Only a CPU keeps them on the heap."""
 
     def host_bytes(self) -> int:
-        """This rank's share of them."""
-        return psutil.virtual_memory().total // self.local_world_size
+        """Return this rank's share of the host's memory."""
+        return host_memory.total_bytes() // self.local_world_size
 
     def total_bytes(self) -> int:
-        return self.module.mem_get_info()[1]
+        _, total = self.module.mem_get_info()
+        return total
 
     def free_bytes(self) -> int:
-        return self.module.mem_get_info()[0] + self.module.memory_reserved() - self.module.memory_allocated()
+        """Return how much more this process can allocate, counting what torch has cached."""
+        free, _ = self.module.mem_get_info()
+        cached = self.module.memory_reserved() - self.module.memory_allocated()
+        return free + cached
 
     def peak_bytes(self) -> int:
+        """Return the most that this process has had allocated at once."""
         return self.module.max_memory_allocated()

@@ -14,11 +14,13 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H800": 989, "H20
 
 
 class Cuda(Device):
+    """A GPU that torch drives through CUDA or HIP."""
+
     has_triton = True
 
     @classmethod
     def initialize(cls, kind: str, index: int, local_world_size: int) -> Device:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and tiles have many
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each shape, and tiles have many.
         return super().initialize(kind, index, local_world_size)
 
     def runtime(self) -> dict[str, str]:
@@ -33,7 +35,9 @@ class Cuda(Device):
         if torch.version.hip:
             # torch says yes for every HIP device. Those before the MI100, and Radeons before RDNA 3, only emulate it.
             architecture = torch.cuda.get_device_properties(self.torch_device).gcnArchName.partition(":")[0]
-            return architecture in ("gfx908", "gfx90a") or not architecture.startswith(("gfx8", "gfx90", "gfx10"))
+            if architecture in ("gfx908", "gfx90a"):
+                return True
+            return not architecture.startswith(("gfx8", "gfx90", "gfx10"))
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def allow_tf32(self, allowed: bool) -> None:
@@ -49,11 +53,16 @@ class Cuda(Device):
             self.allow_tf32(was_allowed)
 
     def peak_flops(self, precision: str) -> float:
-        listed = [rate for name, rate in PEAK_TFLOPS.items() if name in self.name and precision != "fp32"]
-        return listed[0] * 1e12 if listed else self.measure_flops(precision)
+        if precision != "fp32":
+            for name, tflops in PEAK_TFLOPS.items():
+                if name in self.name:
+                    return tflops * 1e12
+        return self.measure_flops(precision)
 
 
 class GraphRecorder:
+    """A Recorder of CUDA graphs, which share one memory pool."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -77,5 +86,5 @@ class GraphRecorder:
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    """One for the process, since libraries keep work space for each."""
+    """Return the one stream that all captures use, since libraries keep a workspace for each stream."""
     return torch.cuda.Stream()

@@ -3,16 +3,17 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
-_LARGE = 2**20
+# The options of mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_LARGE_BYTES = 2**20
 
 
-def spare() -> None:
-    """From now on, large blocks go back to the kernel."""
-    _set(_TRIM_THRESHOLD, _LARGE)
-    _set(_MMAP_THRESHOLD, _LARGE)
-
-
-def _set(option: int, value: int) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(option, value)
+def release_large_blocks() -> None:
+    """From now on, have large blocks go back to the kernel when they are freed."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, _LARGE_BYTES)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
