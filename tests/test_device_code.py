@@ -12,7 +12,7 @@ from trainers import devices
 from trainers.algorithms.context import Context
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
-from trainers.engines.replica import Replica
+from trainers.engines.replicated import ReplicatedModel
 from trainers.kernels import choice
 from trainers.loop import Loop
 from trainers.models import attention, fused
@@ -36,8 +36,8 @@ PROMPTS, SAMPLES, NEW_TOKENS = 16, 4, 1 + 4 * 16
 PHASES = {
     "prefill": (BuiltinSampler, "_prefill"),
     "decode": (BuiltinSampler, "_decode_steps"),
-    "pass": (Replica, "_pass"),
-    "optimizer": (Replica, "step"),
+    "pass": (ReplicatedModel, "_pass"),
+    "optimizer": (ReplicatedModel, "step"),
 }
 
 

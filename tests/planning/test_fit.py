@@ -249,7 +249,7 @@ def test_only_the_actor_is_on_the_device_while_it_samples(small, tmp_path, monke
     real, seen = ParallelEngine.whole_model, []
 
     def whole_model(engine, role):
-        parts = {name: [*h.resident_weights(), *h.resident_state()] for name, h in engine.holders.items()}
+        parts = {name: [*h.resident_weights(), *h.resident_state()] for name, h in engine.models.items()}
         seen.append({name: sum(t.untyped_storage().nbytes() for t in tensors) for name, tensors in parts.items()})
         return real(engine, role)
 

@@ -22,9 +22,9 @@ class SmallPartitions(zero.ZeroEngine):
 
     limit = 10_000
 
-    def hold(self, model, is_trained):
-        with mock.patch.object(zero.Zero, "max_8bit_elements", return_value=self.limit):
-            holder = super().hold(model, is_trained)
+    def parallelize(self, model, is_trained):
+        with mock.patch.object(zero.ZeroModel, "max_8bit_elements", return_value=self.limit):
+            holder = super().parallelize(model, is_trained)
         sizes = [master.numel() for master in holder.masters]
         (self.config.folder / f"partitions-{self.peers.rank}.json").write_text(json.dumps(sizes))
         return holder

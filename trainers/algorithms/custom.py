@@ -139,7 +139,7 @@ class Custom(Algorithm):
     @contextlib.contextmanager
     def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
         actor = engine.structure(ACTOR)
-        with engine.lending() as fetch:
+        with engine.fetching_weights() as fetch:
             weights = fetch([name for name, _ in actor.named_weights()])
             yield functools.partial(actor.save, weights)
             deque(weights, maxlen=0)  # the others take their part in gathering it here

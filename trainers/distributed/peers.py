@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from trainers.devices import Device
 from trainers.distributed.coordinator import StoreCoordinator
+from trainers.planning.parallel_layout import ParallelLayout
 
 T = TypeVar("T")
 
@@ -58,12 +59,11 @@ class Peers:
             dist.destroy_process_group()
 
     def data_parallel(self, tp: int, pp: int) -> "Peers":
-        """The ranks with the same part of the model. A tensor's ranks are neighbours, and stages farthest apart."""
+        """Return the ranks that have the same part of the model as this one."""
         if tp * pp == 1:
             return self
-        stage = self.size // pp
-        start = self.rank // stage * stage
-        return Peers(self.coordinator, range(start + self.rank % tp, start + stage, tp))
+        layout = ParallelLayout.of(self.size, tp=tp, pp=pp)
+        return Peers(self.coordinator, layout.group("dp", self.rank))
 
     def stop_if_asked(self) -> None:
         """Wait for all ranks, and raise Stop on all of them if any has been asked to stop."""

@@ -106,7 +106,7 @@ class Engine(ABC):
         return self.whole_model(ACTOR)
 
     @contextmanager
-    def lending(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
+    def fetching_weights(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
         """As `sampling`, but what it gives fetches some of the actor's weights, a few at a time."""
         with self.sampling() as model:
             parameters = dict(model.named_weights())

@@ -4,12 +4,12 @@ torch's DistributedDataParallel is not used: it averages, and wants a backward p
 """
 
 from trainers.engines.parallel_model import ParallelEngine, ParallelModel
-from trainers.engines.replica import Replica
+from trainers.engines.replicated import ReplicatedModel
 from trainers.models.base import Model
 
 
 class DDPEngine(ParallelEngine):
-    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
+    def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
         if self.config.optim.name == "adamw_8bit":
             self.layout = "engine=ddp"
-        return Replica(self, model)
+        return ReplicatedModel(self, model)

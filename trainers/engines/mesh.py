@@ -18,23 +18,23 @@ from trainers.engines.base import Engine, Loss
 from trainers.engines.parallel.pipeline import Pipeline
 from trainers.engines.parallel.tensor_parallel import TensorParallel
 from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel, squared_norm
-from trainers.engines.sharded import ParamShard, Sharded
+from trainers.engines.sharded import ParamShard, ShardedModel
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
 from trainers.optim import optimizers
 
 
 class MeshEngine(ParallelEngine):
-    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
+    def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
         settings, dp = self.config.engine, self.peers.size
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
         if self.config.optim.name == "adamw_8bit":
             self.layout = f"engine=mesh with tp {settings.tp} and pp {settings.pp} on {self.peers.world.size} ranks"
-        return Meshed(self, model, *_groups(self.device.torch_device.type, settings.pp, dp, settings.tp))
+        return MeshModel(self, model, *_groups(self.device.torch_device.type, settings.pp, dp, settings.tp))
 
 
-class Meshed(Sharded):
+class MeshModel(ShardedModel):
     def __init__(self, engine: Engine, model: Model, mesh: DeviceMesh, ends: Any) -> None:
         super().__init__(engine, model)
         self._mesh, self._ends, settings = mesh, ends, self.config.engine

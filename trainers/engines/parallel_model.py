@@ -90,17 +90,17 @@ class ParallelEngine(Engine):
             if role.trainable and not any(parameter.requires_grad for parameter in models[name].parameters()):
                 raise ConfigError(f"There is nothing to train: every parameter of the {name} is frozen. Unfreeze some.")
         self._host_buffers = HostBuffers(device)
-        self.holders: dict[str, ParallelModel] = {}
+        self.models: dict[str, ParallelModel] = {}
         for name, role in roles.items():
             peers.barrier()  # ranks read their files at their own pace, and the next may start with a collective
-            self.holders[name] = self.hold(models.pop(name), role.trainable)
+            self.models[name] = self.parallelize(models.pop(name), role.trainable)
         peers.barrier()
 
     @abstractmethod
-    def hold(self, model: Model, is_trained: bool) -> ParallelModel: ...
+    def parallelize(self, model: Model, is_trained: bool) -> ParallelModel: ...
 
     def update(self, update: Update, lr: float) -> dict[str, float]:
-        holder, scale = self.holders[update.role], self.holders[update.role].scale.value
+        holder, scale = self.models[update.role], self.models[update.role].scale.value
         self.may_have_stepped = False
         while True:
             totals = holder.backward(update.samples, update.loss)
@@ -130,7 +130,7 @@ class ParallelEngine(Engine):
         return {"loss": 0.0, **means, "grad_norm": clip.norm}
 
     def trial(self, update: Update) -> dict[str, float] | None:
-        holder, norms = self.holders[update.role], list[float]()
+        holder, norms = self.models[update.role], list[float]()
         scale = holder.scale.value, holder.scale.good_updates
         buffers = [(tensor, tensor.clone()) for _, tensor in holder.model.named_state()]
         try:
@@ -151,31 +151,31 @@ class ParallelEngine(Engine):
 
     @torch.no_grad()
     def infer(self, role: str, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        yield from self.holders[role].infer(samples)
+        yield from self.models[role].infer(samples)
 
     def whole_model(self, role: str) -> contextlib.AbstractContextManager[Any]:
-        return self.holders[role].whole()
+        return self.models[role].whole()
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[Any]:
-        with self.lending(), self.whole_model(ACTOR) as model:
+        with self.fetching_weights(), self.whole_model(ACTOR) as model:
             yield model
 
     @contextlib.contextmanager
-    def lending(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
-        holders = self.holders.values() if self.config.rollout.offload else ()
-        idle = [tensor for holder in holders for tensor in (*holder.resident_weights(), *holder.resident_state())]
-        with self._host_buffers.offload(idle, but=self.holders[ACTOR].resident_weights()):
-            yield self.holders[ACTOR].gathered
+    def fetching_weights(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
+        models = self.models.values() if self.config.rollout.offload else ()
+        idle = [tensor for holder in models for tensor in (*holder.resident_weights(), *holder.resident_state())]
+        with self._host_buffers.offload(idle, but=self.models[ACTOR].resident_weights()):
+            yield self.models[ACTOR].gathered
 
     def structure(self, role: str) -> Any:
-        return self.holders[role].model
+        return self.models[role].model
 
     def weights(self, role: str) -> Iterator[tuple[str, Tensor]]:
-        return self.holders[role].weights()
+        return self.models[role].weights()
 
     def state(self, role: str) -> Iterator[StateItem]:
-        holder = self.holders[role]
+        holder = self.models[role]
         if not self.roles[role].trainable:
             yield from (("weight", name, tensor) for name, tensor in holder.gathered(self._frozen_names(role)))
             return
@@ -185,7 +185,7 @@ class ParallelEngine(Engine):
         yield from ((kind, LOSS, tensor) for kind, tensor in holder.scale.state().items())
 
     def load_state(self, role: str, read: Read) -> None:
-        holder = self.holders[role]
+        holder = self.models[role]
         if not self.roles[role].trainable:
             for name in self._frozen_names(role):
                 holder.assign(name, read(name)["weight"])
@@ -196,8 +196,8 @@ class ParallelEngine(Engine):
         holder.scale.load_state(read(LOSS))
 
     def _frozen_names(self, role: str) -> list[str]:
-        trained = {name for name, parameter in self.holders[ACTOR].model.named_weights() if parameter.requires_grad}
-        return [name for name, _ in self.holders[role].model.named_weights() if name in trained]
+        trained = {name for name, parameter in self.models[ACTOR].model.named_weights() if parameter.requires_grad}
+        return [name for name, _ in self.models[role].model.named_weights() if name in trained]
 
 
 class _Clip:

@@ -28,7 +28,7 @@ class ParamShard:
     is_original: bool = True  # on just one of the ranks that have the same piece
 
 
-class Sharded(ParallelModel):
+class ShardedModel(ParallelModel):
     optimizer: Any = None
 
     def __init__(self, engine: Engine, model: Model) -> None:

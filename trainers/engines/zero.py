@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import ConfigError, brief
-from trainers.engines import lockstep, replica
+from trainers.engines import lockstep, replicated
 from trainers.engines.base import Engine, Loss
 from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel
-from trainers.engines.sharded import ParamShard, Sharded
+from trainers.engines.sharded import ParamShard, ShardedModel
 from trainers.engines.unsharded import fill, infer
 from trainers.models.base import Model, with_new_parameters
 from trainers.optim import optimizers
@@ -35,18 +35,18 @@ MAX_8BIT_ELEMENTS = 2**31 - 2**20
 
 
 class ZeroEngine(ParallelEngine):
-    def hold(self, model: Model, is_trained: bool) -> ParallelModel:
+    def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
         if self.config.optim.name == "adamw_8bit":
             self.layout = f"engine={self.config.engine.name} on {self.peers.size} ranks"
         if self.config.engine.name == "zero3":
-            return ShardedWeights(self, model)
-        return WholeWeights(self, model) if is_trained else replica.Replica(self, model)
+            return Zero3Model(self, model)
+        return Zero12Model(self, model) if is_trained else replicated.ReplicatedModel(self, model)
 
 
-class Zero(Sharded):
+class ZeroModel(ShardedModel):
     def __init__(self, engine: Engine, model: Model) -> None:
         super().__init__(engine, model)
-        self._deepspeed = _start(engine.device.torch_device.type)
+        self._deepspeed = _import_deepspeed(engine.device.torch_device.type)
         sizes = [parameter.numel() for parameter in model.parameters()]
         width = max((m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=1024)
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.stored_dtype, "fp32")
@@ -124,7 +124,7 @@ class Zero(Sharded):
         return [*self.masters, *buffers, *optimizers.tensors_in(self.optimizer)]
 
 
-class WholeWeights(Zero):
+class Zero12Model(ZeroModel):
     """Stages 1 and 2."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
@@ -165,7 +165,7 @@ class WholeWeights(Zero):
         return self._parameters.values()
 
 
-class ShardedWeights(Zero):
+class Zero3Model(ZeroModel):
     """Stage 3."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
@@ -269,7 +269,7 @@ def _flat_part(start: int, count: int, whole: Tensor) -> Tensor:
 
 
 @functools.cache
-def _start(device_type: str) -> Any:
+def _import_deepspeed(device_type: str) -> Any:
     os.environ["DS_ACCELERATOR"] = device_type
     with contextlib.redirect_stdout(sys.stderr):  # where its log then stays
         try:

@@ -167,7 +167,7 @@ def test_a_newer_deepspeed_gets_a_notice_from_its_engine(monkeypatch, caplog):
     )
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setattr(dist, "get_backend", lambda: "gloo")
-    zero._start.__wrapped__("cpu")
+    zero._import_deepspeed.__wrapped__("cpu")
     assert "deepspeed 0.21.0 is newer than 0.20.3" in caplog.text
 
 

@@ -88,7 +88,7 @@ class Rollouts:
             return
         files, hf_model = self._context.model.files, engine.structure(ACTOR).hf_model
         assert files
-        with engine.lending() as fetch:
+        with engine.fetching_weights() as fetch:
             weights = functools.partial(as_in_files, hf_model, fetch)
             yield WeightStream(
                 files.folder, self._longest, weights, self._context.peers.busy, self._context.model.overrides

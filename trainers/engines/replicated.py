@@ -21,7 +21,7 @@ from trainers.optim import optimizers
 AGAIN = "<again>"  # among the sums of a backward pass: how many ranks have run out of memory and can use less
 
 
-class Replica(ParallelModel):
+class ReplicatedModel(ParallelModel):
     """It computes in the engine's dtype. Its trained weights have fp32 masters, which collect their gradients."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
