@@ -17,6 +17,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.loading import arguments, site
 from trainers.config.loading.compose import from_dict, new_folder, secrets_of, to_config, to_dict, unset_keys
 from trainers.config.loading.words import storable
+from trainers.config.python_objects import PythonObjects
 from trainers.config.relevance import harmless_keys, idle_keys
 from trainers.config.schema import Config, TrainConfig
 from trainers.planning.layout import check_pairings
@@ -33,6 +34,7 @@ class Job:
     flags: list[str] = field(default_factory=list)  # those of the command line that name config files
     number: int | None = None  # in a sweep
     places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
+    objects: PythonObjects = field(default_factory=PythonObjects)  # those of `trainers.train`, which are never stored
 
     @property
     def given(self) -> list[str]:
@@ -60,7 +62,9 @@ class Job:
         return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"config": to_dict(self.config)}
+        stored = vars(self) | {"config": to_dict(self.config)}
+        del stored["objects"]
+        return stored
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
@@ -69,8 +73,13 @@ class Job:
         return cls(**fields)
 
 
-def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None = None) -> Job:
-    """Check all that can be checked without the nodes, the model or the data. Writes nothing."""
+def make_job(
+    composed: DictConfig, overrides: Sequence[str], folder: Path | None = None, flags: Sequence[str] = ()
+) -> Job:
+    """Check all that can be checked without the nodes, the model or the data, and write nothing.
+
+    `flags` are Hydra's own, as they were typed.
+    """
     given = {arguments.key_of(override) for override in overrides}
     config = to_config(composed)
     _settle_length(config.train, given)
@@ -104,9 +113,9 @@ def make_job(composed: DictConfig, overrides: Sequence[str], folder: Path | None
     }
     secrets = secrets_of(config)
     words = [storable(override, secrets) for override in overrides]
-    flags = ["=".join(pair) for pair in arguments.config_flags(sys.argv)]
+    config_flags = ["=".join(pair) for pair in arguments.config_flags(flags)]
     notes = {label: hidden.scrub(text, secrets) for label, text in notes.items() if text}
-    return Job(config, str(Path.cwd()), words, notes, flags)
+    return Job(config, str(Path.cwd()), words, notes, config_flags)
 
 
 def in_sweep(job: Job, number: int) -> Job:

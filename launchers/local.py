@@ -1,5 +1,6 @@
 """launcher=local: torchrun on this machine."""
 
+import sys
 from collections.abc import Sequence
 
 from launchers import preview, shell
@@ -16,7 +17,9 @@ class Local(Launcher):
         return {"Set-up": shell.node_script(self.job, "0"), **preview.on_each_node(self.job, 1)}
 
     def run(self) -> Summary:
-        return Crew(self.job, [Route.here(self.job)], self.say, is_relayed=bool(self.prefix)).run()
+        # A notebook has replaced sys.stdout, which the workers cannot write to themselves.
+        is_relayed = bool(self.prefix) or sys.stdout is not sys.__stdout__
+        return Crew(self.job, [Route.here(self.job)], self.say, is_relayed=is_relayed).run()
 
     @classmethod
     def turns(cls, launchers: Sequence[Launcher]) -> Turn:

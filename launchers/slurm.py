@@ -35,6 +35,11 @@ class Slurm(Launcher):
         self._script = sbatch.script(job, self._srun)
         if job.config.hw.vendor == "auto" and not (job.config.slurm.gres or self._allocated):
             self.warnings.append("hw=auto asks Slurm for no devices. To ask, name a profile such as hw=cuda8.")
+        if job.objects.payload and not self._allocated:
+            raise ConfigError(
+                "A queued Slurm job starts from files, and the functions passed to trainers.train are never stored. "
+                "Run the script inside an allocation, or put them in a file and name each as FILE.py:NAME."
+            )
         if self._allocated and not job.config.dry_run:
             if self.nodes > self._allocated:
                 raise ConfigError(f"launcher.nodes={self.nodes}, and this allocation has {self._allocated}. Lower it.")

@@ -102,6 +102,8 @@ class Switchboard:
             self._failures.append(dataclasses.replace(failure, message=text, time=when))
         elif kind == "ended":
             self.endings[index] = message
+            if index == 0:
+                self._job.objects.reply = message["objects_reply"]
         elif kind == "log":
             copies = folder.make_logs(self._job.folder) / self.names[index].replace("/", "_")
             copies.mkdir(exist_ok=True)

@@ -98,9 +98,8 @@ class Crew:
         mirrored = self._introduce(surveys, [answer["is_shared"] for answer in answers])
         edges = itertools.accumulate((one.devices for one in surveys), initial=0)
         nodes.has_workers = True
-        nodes.send(
-            "start", **place, ranks=[list(range(*pair)) for pair in itertools.pairwise(edges)], mirrored=mirrored
-        )
+        ranks = [list(range(*pair)) for pair in itertools.pairwise(edges)]
+        nodes.send("start", **place, ranks=ranks, mirrored=mirrored, objects=self._job.objects.payload)
 
     def _outcome(self) -> Summary:
         answers: dict[int, wire.Message] = {}

@@ -24,7 +24,7 @@ from launchers.job import Job
 from launchers.node import environment, folder, hardware, status, torchrun
 from launchers.protocol import network, wire
 from launchers.protocol import node_info as survey
-from trainers.config import hidden, inputs
+from trainers.config import hidden, inputs, python_objects
 from trainers.config.checks import check_secrets
 from trainers.config.errors import Crash, RunError, brief
 from trainers.run import run_files, versions
@@ -132,10 +132,18 @@ class Node:
         logs = [log, *(run_files.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
         if self._index in order["mirrored"]:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
-        workers = torchrun.Workers(argv, self._environment(order), mailbox, log)
-        has_failed = self._watch(workers)
+        objects = python_objects.PythonObjects(order["objects"])
+        with python_objects.offered(objects) as variables:
+            workers = torchrun.Workers(argv, self._environment(order) | variables, mailbox, log)
+            has_failed = self._watch(workers)
         saved = run_files.saved_steps(job.folder)[-1:]
-        self._send("ended", saved=saved, has_saved=saved != self._saved_at_stop, were_killed=workers.were_killed)
+        self._send(
+            "ended",
+            saved=saved,
+            has_saved=saved != self._saved_at_stop,
+            were_killed=workers.were_killed,
+            objects_reply=objects.reply,
+        )
         summary = status.close(job.folder, "failed" if has_failed else "interrupted") if self._is_first else {}
         if not has_failed:
             is_cut = summary.get("status") == "interrupted" or (workers.is_stopping and not workers.have_succeeded)

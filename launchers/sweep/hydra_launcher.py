@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -131,7 +132,7 @@ class SweepLauncher(HydraLauncher):
         composed = self._loader.load_sweep_config(self._config, list(overrides))
         with open_dict(composed):
             del composed["hydra"]
-        job = in_sweep(make_job(composed, overrides, self._folder / str(number)), number)
+        job = in_sweep(make_job(composed, overrides, self._folder / str(number), sys.argv), number)
         if _is_search(self._config) and job.config.launcher.detach:
             raise ConfigError("A search needs each job's result to choose the next. Leave out launcher.detach.")
         return job

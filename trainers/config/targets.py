@@ -9,11 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trainers.config import python_objects
 from trainers.config.errors import ConfigError, brief
 
 
 def load_target(key: str, target: str) -> Any:
     """The class or function that `key` names."""
+    if python_objects.is_target(target):
+        return python_objects.load(key, target)
     where, _, name = target.rpartition(":" if ":" in target else ".")
     path = Path(where).expanduser().absolute()
     if where.endswith(".py") and not path.is_file():

@@ -93,7 +93,7 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
     if any(key_of(override) == "logger" and "tensorboard" not in override for override in overrides):
         given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
     return {
-        name: f"{key}={_quoted(environ[name])}"
+        name: f"{key}={quoted(environ[name])}"
         for name, key in VARIABLES.items()
         if environ.get(name) and key not in given
     }
@@ -137,22 +137,22 @@ def _override(key: str, value: str, sweep: bool) -> str:
         value = f"[{value}]"  # as Megatron takes it
     elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
         listed = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        return f"{key}=[{','.join(_quoted(item.strip()) for item in listed.split(',') if item.strip())}]"
+        return f"{key}=[{','.join(quoted(item.strip()) for item in listed.split(',') if item.strip())}]"
     is_text = _TEXT_KEYS.fullmatch(key_of(key))
     if is_text and not (_is_grammar(key, value) or (sweep and _SWEEP.fullmatch(value))):
         # Variables and Slurm's options have commas of their own. `choice(a,b)` sweeps those.
         items = value.split(",") if sweep and not key_of(key).startswith(("hw.", "slurm.")) else [value]
-        return f"{key}={','.join(item if _is_grammar(key, item) else _quoted(item) for item in items)}"
+        return f"{key}={','.join(item if _is_grammar(key, item) else quoted(item) for item in items)}"
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         if value.startswith("[") or (sweep and "," in value):
             raise ConfigError(f"Cannot read {shown}. Put each of its items in quotes: \"'a b'\".") from None
-        return f"{key}={_quoted(value)}"
+        return f"{key}={quoted(value)}"
     if parsed.is_sweep_override() and not sweep:
         if not is_text:
             raise ConfigError(f"{shown} has several values. Add -m to run each, or write a list as [a,b].")
-        return f"{key}={_quoted(value)}"
+        return f"{key}={quoted(value)}"
     if parsed.is_choice_sweep() and value.startswith("choice("):
         return f"{key}={_with_quotes_kept(value, parsed)}"
     if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
@@ -182,6 +182,6 @@ def _is_grammar(key: str, value: str) -> bool:
     )
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(literal, Quote.single).with_quotes()

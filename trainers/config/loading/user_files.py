@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -11,15 +12,15 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from trainers.config.loading.arguments import config_flags
 
 
-def folder() -> Path | None:
+def folder(flags: Sequence[str]) -> Path | None:
     """Return the command's --config-dir. As in Hydra, the last one counts."""
-    named = [value for flag, value in config_flags(sys.argv) if flag in ("--config-dir", "-cd")]
+    named = [value for flag, value in config_flags(flags) if flag in ("--config-dir", "-cd")]
     return Path(named[-1]).absolute() if named else None
 
 
 class UserFilesFirst(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        if own := folder():
+        if own := folder(sys.argv):
             search_path.prepend("user", f"{UserFiles.scheme()}://{own}", anchor="main")
 
 

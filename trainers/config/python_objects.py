@@ -1,0 +1,148 @@
+"""Functions and callbacks that were passed to `trainers.train`, on their way to the workers.
+
+A config names such an object as it names any code, with `<python>` in the place of a file. The object itself travels
+as a pickle, from the caller through the launcher to a file in each node's memory. It never reaches a disk, since it
+holds whatever the function refers to, API keys included. So only the call that was given an object can run it.
+"""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import inspect
+import json
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from trainers.config.errors import ConfigError, brief
+
+# Each variable has the path of a file in the node's memory.
+PAYLOAD_VARIABLE = "TRAINERS_OBJECTS"
+REPLY_VARIABLE = "TRAINERS_OBJECTS_REPLY"
+
+_TARGET = re.compile(r"<python(-\w+)?>:\w+")
+_PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass
+class PythonObjects:
+    """What a job carries between the caller and the workers. Both texts are empty under the command line."""
+
+    payload: str = ""
+    reply: str = ""  # The first rank's, once the workers have ended.
+
+
+def is_target(target: str) -> bool:
+    """Return whether a config's value names one of these objects."""
+    return bool(_TARGET.fullmatch(target))
+
+
+def name_of(value: Any) -> str:
+    """Return what the plan and the metrics call a function, a class or an instance."""
+    name = _definition(value).__name__
+    return re.sub(r"\W", "", name)  # A lambda's name is in angle brackets.
+
+
+def target_for(value: Any, name: str) -> str:
+    """Return what a config calls the object. A digest of its source lets a resume notice an edit, as in a file."""
+    try:
+        source = inspect.getsource(_definition(value))
+    except (OSError, TypeError):
+        return f"<python>:{name}"
+    digest = hashlib.sha256(source.encode()).hexdigest()[:8]
+    return f"<python-{digest}>:{name}"
+
+
+def pack(objects: Mapping[str, Any]) -> PythonObjects:
+    """Pickle the objects, which are keyed by their targets. Each is apart, so a process loads only what it needs."""
+    if not objects:
+        return PythonObjects()
+    pickles = {}
+    for target, value in objects.items():
+        try:
+            pickles[target] = encode(value)
+        except Exception as error:  # A user's object can raise anything.
+            raise ConfigError(
+                f"`{name_of(value)}` cannot be sent to the workers ({brief(error)}). Create the clients, locks and "
+                "open files that it uses inside it, or move it to a module that you import."
+            ) from error
+    # What is imported from beside the script is pickled by name. What is installed, the workers have themselves.
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    import_path = [str(Path(entry).absolute()) for entry in sys.path if not entry.startswith(installed)]
+    return PythonObjects(json.dumps({"python": _PYTHON_VERSION, "import_path": import_path, "pickles": pickles}))
+
+
+@contextlib.contextmanager
+def offered(objects: PythonObjects) -> Iterator[dict[str, str]]:
+    """Hold the payload in this node's memory, and give the variables by which its workers find it.
+
+    When the block ends, `objects` has the workers' reply.
+    """
+    if not objects.payload:
+        yield {}
+        return
+    with _memory_file() as payload, _memory_file() as reply:
+        payload.write_text(objects.payload)
+        yield {PAYLOAD_VARIABLE: str(payload), REPLY_VARIABLE: str(reply)}
+        objects.reply = reply.read_text()
+
+
+def load(key: str, target: str) -> Any:
+    """Return the object that `key` names, in a worker or in a process that one has started."""
+    path = os.environ.get(PAYLOAD_VARIABLE)
+    payload = json.loads(Path(path).read_text()) if path else {"pickles": {}}
+    if target not in payload["pickles"]:
+        raise ConfigError(
+            f"{key}={target} was passed to trainers.train, and no file keeps it. Run that script or notebook "
+            "again, or put the code in a file and name it as FILE.py:NAME."
+        )
+    if payload["python"] != _PYTHON_VERSION:
+        raise ConfigError(
+            f"{key} was defined in Python {payload['python']}, and the workers run {_PYTHON_VERSION}. "
+            "Use one version for both, or put the code in a file and name it as FILE.py:NAME."
+        )
+    sys.path.extend(entry for entry in payload["import_path"] if entry not in sys.path)
+    try:
+        return decode(payload["pickles"][target])
+    except Exception as error:  # Unpickling imports the user's modules.
+        raise ConfigError(
+            f"The workers cannot load {key}={target} ({brief(error)}). Each node needs the modules that it uses."
+        ) from error
+
+
+def send_reply(reply: str) -> None:
+    """Leave a text for the caller, from the first rank."""
+    Path(os.environ[REPLY_VARIABLE]).write_text(reply)
+
+
+def encode(value: Any) -> str:
+    return base64.b64encode(cloudpickle.dumps(value)).decode()
+
+
+def decode(text: str) -> Any:
+    return cloudpickle.loads(base64.b64decode(text))
+
+
+def _definition(value: Any) -> Any:
+    """Return the function or the class in which the object's code is written."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    return value if hasattr(value, "__name__") else type(value)
+
+
+@contextlib.contextmanager
+def _memory_file() -> Iterator[Path]:
+    """Give the path of a file that is on no disk. Only this user's processes can open it."""
+    descriptor = os.memfd_create("trainers")
+    try:
+        yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,116 @@
+"""Starting one run, which the command and `trainers.train` both do in this way."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from launchers import preview
+from launchers.dispatch import open_launcher
+from launchers.external import refuse_under_torchrun
+from launchers.job import Job, make_job
+from launchers.node.hardware import PROFILES
+from trainers.config import hidden
+from trainers.config.errors import ConfigError, RunError
+from trainers.config.loading import arguments, compose, user_files
+from trainers.config.loading.explain import explain
+from trainers.config.loading.usage import CONF_DIR
+from trainers.config.loading.words import escaped_lines, secrets_in
+from trainers.config.relevance import refuse_idle
+
+
+def parse(argv: Sequence[str]) -> arguments.Arguments:
+    """Return a command line in Hydra's grammar. An error quotes no secret of it."""
+    with explaining_errors(arguments.Arguments(flags=[], overrides=[])):
+        return arguments.parse(argv)
+
+
+def run_job(job: Job) -> None:
+    """Run the job to its end with the launcher that it names, or under `dry_run` show what that would start."""
+    launcher = open_launcher(job)
+    if job.config.dry_run:
+        preview.show(launcher)
+    else:
+        launcher.run()
+
+
+def compose_job(typed: arguments.Arguments) -> Job:
+    """Return the job that a command line describes.
+
+    The caller may be a Hydra application itself, so this neither reads `sys.argv` nor initializes Hydra.
+    """
+    compose.register()
+    setup_globals()
+    search_path = create_config_search_path(str(CONF_DIR))
+    config_dir = user_files.folder(typed.flags)
+    if config_dir:
+        if not config_dir.is_dir():
+            raise ConfigError(f"--config-dir {config_dir} is not a folder.")
+        Plugins.instance().register(user_files.UserFiles)
+        search_path.prepend("user", f"{user_files.UserFiles.scheme()}://{config_dir}", anchor="main")
+    variables = arguments.from_variables(os.environ, typed.overrides)
+    overrides = [*variables.values(), *typed.overrides]
+    composed = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
+
+    callers_settings = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(composed)
+    try:
+        with open_dict(composed):
+            del composed["hydra"]
+        return single_job(composed, typed.flags)
+    finally:
+        HydraConfig.instance().cfg = callers_settings
+
+
+def single_job(composed: DictConfig, flags: Sequence[str]) -> Job:
+    """Return the checked job of a run that is not part of a sweep."""
+    settings = HydraConfig.get()
+    uses_hydras_folder = settings.run.dir != "." and not composed.output_dir
+    folder = Path(settings.run.dir) if uses_hydras_folder else None
+    job = make_job(composed, compose.typed_overrides(settings), folder, flags)
+    refuse_under_torchrun(job)
+    refuse_idle([job.idle_keys])
+    for key in job.given:
+        if key.startswith("sweep."):
+            raise ConfigError(f"{key} has no effect without a sweep. Add -m, or leave it out.")
+    if job.config.hw.vendor == "auto":
+        _warn_of_unused_profiles(user_files.folder(flags))
+    return job
+
+
+@contextlib.contextmanager
+def explaining_errors(typed: arguments.Arguments) -> Iterator[hidden.Secrets]:
+    """Give the secrets among the overrides, and turn an error into one message that has none of them."""
+    secrets: hidden.Secrets = []
+    with contextlib.suppress(HydraException):  # Hydra will name the override that it cannot read.
+        secrets = secrets_in(typed.overrides)
+    try:
+        try:
+            yield secrets
+        except (HydraException, OmegaConfBaseException) as error:
+            raise ConfigError(explain(error)) from None
+        except yaml.MarkedYAMLError as error:
+            where = str(error.problem_mark).strip()
+            raise ConfigError(f"A config file is not valid YAML: {error.problem}, {where}.") from None
+    except RunError as error:
+        error.args = (escaped_lines(hidden.scrub(str(error), secrets)),)  # It may quote any value.
+        raise
+
+
+def _warn_of_unused_profiles(config_dir: Path | None) -> None:
+    """Under hw=auto each node chooses a profile, and only the built-in ones are sure to be there."""
+    for name in PROFILES.values():
+        if config_dir and (config_dir / "hw" / f"{name}.yaml").exists():
+            print(f"warning: hw=auto takes only built-in profiles. To use yours, add hw={name}.", file=sys.stderr)
