@@ -22,12 +22,12 @@ DTYPE = DEVICE.dtype_for("auto")
 
 
 def ours(eos: int) -> Sample:
-    from trainers.models.paths import choose_path
+    from trainers.models.fast_path import wrap_causal_lm
     from trainers.rollout.base import Request, Sampling
     from trainers.rollout.builtin import BuiltinSampler
 
     stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.torch_device)
-    model = choose_path(stock, 1.0, 1024)
+    model = wrap_causal_lm(stock, 1.0, 1024)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DTYPE)
     sampler = BuiltinSampler(Config(train=TrainConfig(micro_tokens=2048)), DEVICE)

@@ -20,9 +20,9 @@ from trainers.commands import doctor
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.loading import arguments
 from trainers.config.loading.usage import usage
-from trainers.kernels import audit, choice
+from trainers.kernels import conformance, dispatch
 from trainers.kernels.native import Unsupported
-from trainers.kernels.portable import Portable
+from trainers.kernels.portable import PortableBackend
 from trainers.planning.shape import Shape
 
 
@@ -104,8 +104,8 @@ def test_a_ranks_notice_of_a_fallback_fails_the_part(tmp_path, monkeypatch, capl
     log_file(tmp_path).write_text("Loading...\n")
     assert part.without_fallbacks(outcome, tmp_path) == outcome
 
-    monkeypatch.setattr(choice, "native_form", no_compiler)
-    monkeypatch.setattr(choice, "_choices", choice._choices)  # so that it is put back
+    monkeypatch.setattr(dispatch, "native_backend", no_compiler)
+    monkeypatch.setattr(dispatch, "_state", dispatch._state)  # so that it is put back
     with caplog.at_level(logging.WARNING):
         kernels.start("auto", runs.CPU.torch_device)
     (tmp_path / "run").mkdir()
@@ -139,7 +139,7 @@ def test_runs_agree_only_with_the_same_samples_and_the_same_change(start, weight
 
 
 def test_the_audit_names_each_wrong_or_missing_kernel(monkeypatch):
-    class Faulty(Portable):
+    class Faulty(PortableBackend):
         def gated_silu(self, gate, up):
             return super().gated_silu(gate, up) * 1.01
 
@@ -149,12 +149,12 @@ def test_the_audit_names_each_wrong_or_missing_kernel(monkeypatch):
             return super().rms_norm(hidden, weight, eps)
 
     models = [Shape.of(tiny.model().config.to_dict())]
-    monkeypatch.setattr(choice, "native_form", lambda device, dtype: Faulty())
-    wrong, missing = audit.audit(models, [torch.float32], runs.CPU.torch_device).failures
+    monkeypatch.setattr(dispatch, "native_backend", lambda device, dtype: Faulty())
+    wrong, missing = conformance.check_native_kernels(models, [torch.float32], runs.CPU.torch_device).failures
     assert wrong.startswith("gated_silu") and "differ by 0.01" in wrong
     assert missing.startswith("rms_norm(1001,)") and "the width is odd" in missing
-    monkeypatch.setattr(choice, "native_form", lambda device, dtype: None)
-    assert audit.audit(models, [torch.float32], runs.CPU.torch_device) is None
+    monkeypatch.setattr(dispatch, "native_backend", lambda device, dtype: None)
+    assert conformance.check_native_kernels(models, [torch.float32], runs.CPU.torch_device) is None
 
 
 @pytest.mark.parametrize(("model", "billions"), [("Qwen3-0.6B", 0.596), ("Qwen3-8B", 8.191), ("SmolLM2-135M", 0.135)])

@@ -13,7 +13,7 @@ from trainers.algorithms.context import Context
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
 from trainers.engines.replicated import ReplicatedModel
-from trainers.kernels import choice
+from trainers.kernels import dispatch
 from trainers.loop import Loop
 from trainers.models import attention, fused
 from trainers.models.causal_lm import PackedLM
@@ -70,8 +70,8 @@ def steps(small, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(devices._KINDS, "meta", meta.gpu(counter))
         patch.setattr(ModelSource, "policy", policy)
-        patch.setattr(choice, "_obstacle", lambda *_: None)  # There are no values to compare.
-        patch.setattr("trainers.kernels.triton.Triton.launch", lambda *_, **__: counter.add("launches"))
+        patch.setattr(dispatch, "_failure_reason", lambda *_: None)  # There are no values to compare.
+        patch.setattr("trainers.kernels.triton.TritonBackend.launch", lambda *_, **__: counter.add("launches"))
         # A GPU has one kernel for this each way, as for a layer norm. `meta` would take it apart.
         patch.setattr(F, "rms_norm", lambda hidden, shape, weight, eps: F.layer_norm(hidden, shape, weight, eps=eps))
         for name, (owner, method) in PHASES.items():

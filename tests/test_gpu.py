@@ -13,7 +13,7 @@ from trainers import kernels
 from trainers.config.schema import Config, TrainConfig
 from trainers.devices import get_device
 from trainers.devices.cuda import GraphRecorder
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.rollout.base import Sampling
 from trainers.rollout.builtin import BuiltinSampler
 
@@ -42,11 +42,11 @@ def passes(model, samples):
 @pytest.mark.parametrize("case", CASES)
 def test_triton_in_bf16_is_as_close_to_the_cpus_fp32_as_the_portable_form(case):
     stock, samples = tiny.model(case, head_dim=64), make_samples((300, 3), (2, 140, 400))
-    exact = passes(choose_path(copy.deepcopy(stock), 1.0, 1024), samples)
+    exact = passes(wrap_causal_lm(copy.deepcopy(stock), 1.0, 1024), samples)
     results = {}
     for mode in ("native", "portable"):
         kernels.start(mode, GPU.torch_device)
-        model = choose_path(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 1024)
+        model = wrap_causal_lm(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 1024)
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16()
         found = passes(model, samples)
@@ -58,7 +58,7 @@ def test_triton_in_bf16_is_as_close_to_the_cpus_fp32_as_the_portable_form(case):
 @pytest.mark.parametrize("case", CASES)
 def test_graphs_give_the_stock_models_log_probs_in_one_rollout_after_another(case, caplog, monkeypatch):
     stock, asked = tiny.model(case), requests()
-    model = choose_path(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 128)
+    model = wrap_causal_lm(copy.deepcopy(stock).to(GPU.torch_device), 1.0, 128)
     sampler, captures, others = BuiltinSampler(Config(train=TrainConfig(micro_tokens=4096)), GPU), [], []
     record = GraphRecorder.record
     monkeypatch.setattr(GraphRecorder, "record", lambda *given: captures.append(len(others)) or record(*given))

@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import modules, runs
 from trainers.config.errors import CannotLearn, ConfigError
-from trainers.models.hf.state_dict import StoredState, without_values
+from trainers.models.hf.state_dict import LazyStateDict, meta_parameters
 from trainers.models.user_module import UserModule
 
 POINTS = [*modules.SETTINGS, f"data.dataset._target_={runs.module('Points')}"]
@@ -67,10 +67,10 @@ def test_a_module_from_a_file_trains_as_plain_torch_does_after_loading_it(tmp_pa
 
 def test_a_module_from_a_file_takes_the_room_of_one_tensor_until_an_engine_fills_it(tmp_path):
     modules.save_stack(tmp_path / "start.safetensors", width=64, depth=9)
-    with without_values():
+    with meta_parameters():
         module = modules.Stack(width=64, depth=9)
     assert all(parameter.is_meta for parameter in module.parameters())
-    model = UserModule(module, runs.CPU.torch_device, StoredState(str(tmp_path)))
+    model = UserModule(module, runs.CPU.torch_device, LazyStateDict(str(tmp_path)))
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
     assert sum(storages.values()) == 4 * 64 * 64
 
@@ -83,9 +83,9 @@ def test_a_module_from_a_file_keeps_its_recurrent_layers_its_frozen_types_and_it
 
     whole, inputs = build(), torch.randn(5, 2)
     save_file(whole.state_dict(), tmp_path / "start.safetensors")
-    with without_values():
+    with meta_parameters():
         module = build()
-    UserModule(module, runs.CPU.torch_device, StoredState(str(tmp_path))).load()
+    UserModule(module, runs.CPU.torch_device, LazyStateDict(str(tmp_path))).load()
     torch.testing.assert_close([module.state_dict(), module.gru(inputs)], [whole.state_dict(), whole.gru(inputs)])
     assert module.frozen.weight.mark == "mine"
 

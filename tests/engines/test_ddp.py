@@ -10,7 +10,7 @@ from trainers.data.sample import Sample
 from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.optim import optimizers
 from trainers.optim.schedule import learning_rate
 
@@ -19,7 +19,7 @@ OTHER = [Sample(np.arange(6, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
 
 
 def engine_for(*overrides):
-    role = Role(lambda: choose_path(tiny.model(), 1.0, 64), trainable=True)
+    role = Role(lambda: wrap_causal_lm(tiny.model(), 1.0, 64), trainable=True)
     return DDPEngine(runs.job(*overrides).config, runs.CPU, Peers(), {ACTOR: role})
 
 

@@ -11,31 +11,35 @@ import pytest
 import torch
 
 from tests.support import runs
-from trainers.kernels import AttentionWindow, Demand, choice, trials
-from trainers.kernels.c import C, build, open_form
+from trainers.kernels import AttentionWindow, KernelRequest, dispatch, probes
+from trainers.kernels.c import CBackend, build, load_backend
 
 CPU = runs.CPU.torch_device
 ATTENTIONS = [
-    trials.AttentionShape(9, 3, 64, 64, AttentionWindow(), None, False),
-    trials.AttentionShape(4, 2, 80, 24, AttentionWindow(window=7), 0.5, True),
-    trials.AttentionShape(14, 1, 8, 8, AttentionWindow(chunk=50), None, False),
+    probes.AttentionShape(9, 3, 64, 64, AttentionWindow(), None, False),
+    probes.AttentionShape(4, 2, 80, 24, AttentionWindow(sliding=7), 0.5, True),
+    probes.AttentionShape(14, 1, 8, 8, AttentionWindow(chunk=50), None, False),
 ]
 DEMANDS = [
-    *(Demand(trial, (shape,)) for shape in ATTENTIONS for trial in (trials.pack_attention, trials.decode_attention)),
-    Demand(trials.rms_norm, (1077,)),
-    Demand(trials.gated_silu, ()),
-    Demand(trials.rotate, (3, 80)),
-    Demand(trials.linear, (1001, 70, True)),
-    Demand(trials.softmax, (10_007, None)),
-    Demand(trials.softmax, (5, 2.0)),
-    Demand(trials.adamw, ()),
+    *(
+        KernelRequest(trial, (shape,))
+        for shape in ATTENTIONS
+        for trial in (probes.pack_attention, probes.decode_attention)
+    ),
+    KernelRequest(probes.rms_norm, (1077,)),
+    KernelRequest(probes.gated_silu, ()),
+    KernelRequest(probes.rotate, (3, 80)),
+    KernelRequest(probes.linear, (1001, 70, True)),
+    KernelRequest(probes.softmax, (10_007, None)),
+    KernelRequest(probes.softmax, (5, 2.0)),
+    KernelRequest(probes.adamw, ()),
 ]
-DRAWS = [Demand(trials.draw, (size, *way)) for size in (5, 10_007) for way in [(0, 0), (1, 0), (0, 1)]]
+DRAWS = [KernelRequest(probes.draw, (size, *way)) for size in (5, 10_007) for way in [(0, 0), (1, 0), (0, 1)]]
 
 
 def assert_passes_its_trials(form, dtype):
     for demand in DEMANDS + DRAWS * (dtype == torch.float32):
-        assert choice.compare(form, demand, dtype, CPU) is None, demand
+        assert dispatch.compare(form, demand, dtype, CPU) is None, demand
 
 
 def require(program):
@@ -47,13 +51,13 @@ def require(program):
 def test_this_cpus_library_gives_the_portable_results_on_three_threads(dtype):
     torch.set_num_threads(3)
     try:
-        assert_passes_its_trials(open_form(dtype), dtype)
+        assert_passes_its_trials(load_backend(dtype), dtype)
     finally:
         torch.set_num_threads(1)
 
 
 def test_passes_of_any_size_keep_the_same_threads():
-    form, states = open_form(torch.float32), [torch.ones(rows, 576) for rows in (999, 40, 1, 999)]
+    form, states = load_backend(torch.float32), [torch.ones(rows, 576) for rows in (999, 40, 1, 999)]
     torch.set_num_threads(6)
     try:
         form.gated_silu(states[0], states[0])
@@ -68,7 +72,7 @@ def test_passes_of_any_size_keep_the_same_threads():
 @pytest.mark.parametrize(("lanes", "dtype"), [(4, torch.float32), (8, torch.bfloat16), (16, torch.bfloat16)], ids=str)
 def test_the_vector_widths_of_other_cpus(lanes, dtype):
     """The compiler makes each width from the instructions that this CPU has."""
-    assert_passes_its_trials(C(build.load(dtype, [*build.THIS_CPU, f"-DLANES={lanes}"])), dtype)
+    assert_passes_its_trials(CBackend(build.load(dtype, [*build.THIS_CPU, f"-DLANES={lanes}"])), dtype)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="It needs a compiler for x86-64.")
@@ -98,4 +102,4 @@ def test_of_those_that_start_together_one_builds_and_later_ones_find_it(tmp_path
     with ThreadPoolExecutor(4) as pool:
         libraries = [*pool.map(build.load, [torch.float32] * 4), build.load(torch.float32)]
     assert (tmp_path / "builds").read_text() == "\n"
-    assert all(choice.compare(C(one), DEMANDS[-1], torch.float32, CPU) is None for one in libraries)
+    assert all(dispatch.compare(CBackend(one), DEMANDS[-1], torch.float32, CPU) is None for one in libraries)

@@ -8,7 +8,7 @@ import torch
 from tests.support import runs, tiny
 from trainers import kernels
 from trainers.config.errors import ConfigError
-from trainers.kernels import c, choice
+from trainers.kernels import c, dispatch
 
 
 def notices(caplog):
@@ -36,7 +36,7 @@ def test_a_resume_may_change_the_kernels(small, tmp_path):
 @pytest.mark.parametrize(("compiler", "reason"), [("no-such-cc", "no C compiler"), ("cc -fno-such", "cannot build")])
 def test_with_no_compiler_the_run_goes_on_with_one_notice(compiler, reason, small, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(c, "open_form", c.open_form.__wrapped__)
+    monkeypatch.setattr(c, "load_backend", c.load_backend.__wrapped__)
     folder = runs.here(tmp_path / "auto", *small, "train.precision=bf16", "train.steps=1")
     (notice,) = notices(caplog)
     assert reason in notice and runs.summary(folder)["kernels"] == "portable"
@@ -47,17 +47,17 @@ def test_with_no_compiler_the_run_goes_on_with_one_notice(compiler, reason, smal
 def test_a_cache_that_cannot_be_written_costs_only_the_native_kernels(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRAINERS_CACHE", str(tmp_path / "file"))
-    monkeypatch.setattr(c, "open_form", c.open_form.__wrapped__)
+    monkeypatch.setattr(c, "load_backend", c.load_backend.__wrapped__)
     kernels.start("auto", runs.CPU.torch_device)
-    assert kernels.form_name(runs.CPU.torch_device) == "portable" and "Set TRAINERS_CACHE" in notices(caplog)[0]
+    assert kernels.backend_name(runs.CPU.torch_device) == "portable" and "Set TRAINERS_CACHE" in notices(caplog)[0]
 
 
-class WrongGradient(c.C):
+class WrongGradient(c.CBackend):
     def gate_backward(self, grad, gate, up):
         return super().gate_backward(grad * 1.001, gate, up)
 
 
-class Failing(c.C):
+class Failing(c.CBackend):
     def gate_forward(self, gate, up):
         raise RuntimeError("illegal instruction")
 
@@ -65,7 +65,7 @@ class Failing(c.C):
 @pytest.mark.parametrize(("kind", "reason"), [(WrongGradient, "differ by 0.001"), (Failing, "illegal instruction")])
 def test_a_kernel_that_fails_its_trial_gives_way_alone(kind, reason, sft, tmp_path, monkeypatch, caplog, capsys):
     expected = runs.here(tmp_path / "expected", *sft)
-    monkeypatch.setattr(c, "open_form", lambda dtype: kind(c.build.load(dtype)))
+    monkeypatch.setattr(c, "load_backend", lambda dtype: kind(c.build.load(dtype)))
     runs.assert_same(runs.here(tmp_path / "auto", *sft), expected)
     (notice,) = notices(caplog)
     assert "gated_silu" in notice and reason in notice
@@ -83,7 +83,7 @@ def test_an_odd_head_is_right_or_takes_the_portable_form_with_a_notice(width, co
 
 
 def test_a_device_with_no_native_form_needs_no_notice_and_refuses_native(monkeypatch, caplog):
-    monkeypatch.setattr(choice, "native_form", lambda *_: None)
+    monkeypatch.setattr(dispatch, "native_backend", lambda *_: None)
     kernels.start("auto", runs.CPU.torch_device)
     assert kernels.describe(runs.CPU.torch_device) == "portable" and not caplog.text
     with pytest.raises(ConfigError, match="has only portable ones"):

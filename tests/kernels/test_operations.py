@@ -7,7 +7,7 @@ import torch
 from tests.support import runs
 from trainers import kernels
 from trainers.data.tree import Tree
-from trainers.kernels import BLOCK, AttentionWindow, Layer
+from trainers.kernels import BLOCK, AttentionSpec, AttentionWindow
 
 CPU = runs.CPU.torch_device
 
@@ -16,11 +16,11 @@ def random_layer(random):
     """Returns the layer, and the [heads, width] of its query, key and value."""
     kv_heads, group = int(random.integers(1, 4)), int(random.choice([1, 2, 3, 7, 12]))
     width, value_width = (int(size) for size in random.choice([6, 16, 64, 80], size=2))
-    reach = [AttentionWindow(), AttentionWindow(window=int(random.integers(1, 90))), AttentionWindow(chunk=50)][
+    reach = [AttentionWindow(), AttentionWindow(sliding=int(random.integers(1, 90))), AttentionWindow(chunk=50)][
         random.integers(3)
     ]
     sinks = torch.randn(kv_heads * group, requires_grad=True) if random.random() < 0.4 else None
-    layer = Layer(width**-0.5, reach, 2.0 if random.random() < 0.4 else None, sinks)
+    layer = AttentionSpec(width**-0.5, reach, 2.0 if random.random() < 0.4 else None, sinks)
     return layer, [(kv_heads * group, width), (kv_heads, width), (kv_heads, value_width)]
 
 
@@ -31,9 +31,9 @@ def attention_of_one_sequence(query, key, value, layer):
     if layer.softcap:
         scores = layer.softcap * torch.tanh(scores / layer.softcap)
     at, read = torch.arange(len(key))[-len(query) :, None], torch.arange(len(key))
-    allowed = (read <= at) & (at - read < (layer.reach.window or 10**9))
-    if layer.reach.chunk:
-        allowed &= at // layer.reach.chunk == read // layer.reach.chunk
+    allowed = (read <= at) & (at - read < (layer.window.sliding or 10**9))
+    if layer.window.chunk:
+        allowed &= at // layer.window.chunk == read // layer.window.chunk
     weights = scores.exp() * allowed
     sink = 0 if layer.sinks is None else layer.sinks.double().exp()[:, None, None]
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sink), value)
@@ -85,7 +85,7 @@ def test_scores_stay_in_fp32_where_bf16_would_erase_their_differences(softcap, f
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 20, 2, 16).bfloat16()
     query[..., 0], key[..., 0] = 64, 64
-    layer, tree = Layer(0.125, AttentionWindow(), softcap, None), Tree.of([np.zeros(20)])
+    layer, tree = AttentionSpec(0.125, AttentionWindow(), softcap, None), Tree.of([np.zeros(20)])
     due = attention_of_one_sequence(query, key, value, layer)
     packed = kernels.pack_attention(query, key, value, layer, kernels.TreeMask(tree, CPU))
     torch.testing.assert_close(packed.double(), due, atol=0.01, rtol=0.01)
@@ -143,7 +143,7 @@ def test_a_likely_targets_small_gradient_survives_bf16(form):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_what_is_not_finite_stays_so(poison, dtype, form):
     """An update is skipped, and fp16's scale lowered, by what reaches the gradient's norm."""
-    mask, layer = kernels.TreeMask(Tree.of([np.zeros(9)]), CPU), Layer(1.0, AttentionWindow(), None, None)
+    mask, layer = kernels.TreeMask(Tree.of([np.zeros(9)]), CPU), AttentionSpec(1.0, AttentionWindow(), None, None)
     targets = kernels.Targets(np.arange(9), np.arange(9), CPU)
     other = torch.rand(9, 2, 8).to(dtype) + 0.5
     operations = [

@@ -8,10 +8,10 @@ import torch
 
 from tests.support import triton_cases as cases
 from tests.support import triton_interpreter
-from trainers.kernels import trials
+from trainers.kernels import probes
 from trainers.kernels.arguments import BUCKET, AdamTensors, AttentionWindow, TreeMask
 from trainers.kernels.native import AdamFactors, Unsupported
-from trainers.kernels.trials import AttentionShape
+from trainers.kernels.probes import AttentionShape
 
 pytest.importorskip("triton")
 
@@ -32,17 +32,17 @@ def shape(heads=2, kv_heads=1, width=16, value_width=None, window=None, chunk=No
 def demands(attention, vocabulary, softcap=None):
     """Return a trial and a shape for each operation that a model with these sizes asks for."""
     return [
-        (trials.gated_silu, ()),
-        (trials.rotate, (attention.heads, attention.width)),
-        (trials.pack_attention, (attention,)),
-        (trials.decode_attention, (attention,)),
-        (trials.softmax, (vocabulary, softcap)),
-        (trials.adamw, ()),
+        (probes.gated_silu, ()),
+        (probes.rotate, (attention.heads, attention.width)),
+        (probes.pack_attention, (attention,)),
+        (probes.decode_attention, (attention,)),
+        (probes.softmax, (vocabulary, softcap)),
+        (probes.adamw, ()),
     ]
 
 
 def draws(vocabulary):
-    return [(trials.draw, (vocabulary, *options)) for options in [(False, False), (False, True), (True, False)]]
+    return [(probes.draw, (vocabulary, *options)) for options in [(False, False), (False, True), (True, False)]]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ ATTENTION = {
 
 
 @in_both_dtypes
-@pytest.mark.parametrize("trial", [trials.pack_attention, trials.decode_attention])
+@pytest.mark.parametrize("trial", [probes.pack_attention, probes.decode_attention])
 @pytest.mark.parametrize("case", ATTENTION)
 def test_attention_at_odd_shapes(interpret, case, trial, dtype):
     assert interpret(cases.difference, trial, dtype, ATTENTION[case]) is None
@@ -81,10 +81,10 @@ def test_attention_at_odd_shapes(interpret, case, trial, dtype):
 @pytest.mark.parametrize(
     ("trial", "sizes"),
     [
-        (trials.rotate, (7, 80)),
-        (trials.rotate, (11, 256)),
-        (trials.softmax, (5003, 4.0)),
-        (trials.softmax, (24, None)),
+        (probes.rotate, (7, 80)),
+        (probes.rotate, (11, 256)),
+        (probes.softmax, (5003, 4.0)),
+        (probes.softmax, (24, None)),
         (cases.softmax_of_impossible_tokens, (1, 4104)),
         (cases.gate_of_views, (1,)),
         (cases.gate_of_views, (2048,)),
@@ -119,7 +119,7 @@ def test_trees_of_many_blocks(interpret, dtype, shared_memory, attention, groups
     assert interpret(cases.difference, cases.large_pack, dtype, attention, groups, shared_memory=shared_memory) is None
 
 
-@pytest.mark.parametrize("reach", [AttentionWindow(), AttentionWindow(window=300), AttentionWindow(chunk=400)])
+@pytest.mark.parametrize("reach", [AttentionWindow(), AttentionWindow(sliding=300), AttentionWindow(chunk=400)])
 @pytest.mark.parametrize("make", [walks.over_keys, walks.over_queries])
 def test_walks_visit_what_is_read_and_skip_the_mask_where_all_is(make, reach):
     tree = cases.forest(*GROUPS)
@@ -153,7 +153,7 @@ def test_walks_visit_what_is_read_and_skip_the_mask_where_all_is(make, reach):
 @pytest.mark.parametrize(
     ("dtype", "attention", "lengths"),
     [
-        (FP16, shape(4, 2), [trials.TOKENS]),
+        (FP16, shape(4, 2), [probes.TOKENS]),
         (FP32, shape(1), []),
         (FP16, shape(1, window=5), []),
         (FP16, shape(1, chunk=5), []),
@@ -163,7 +163,7 @@ def test_walks_visit_what_is_read_and_skip_the_mask_where_all_is(make, reach):
     ],
 )
 def test_only_a_plain_chain_goes_to_torchs_flash_kernel(interpret, dtype, attention, lengths):
-    assert interpret(cases.difference_with_flash_kernel, trials.pack_attention, dtype, attention) == (None, lengths)
+    assert interpret(cases.difference_with_flash_kernel, probes.pack_attention, dtype, attention) == (None, lengths)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_on_an_h100_nothing_spills_and_loads_are_vectors(tmp_path):
 @pytest.mark.usefixtures("compiler_cache")
 def test_on_an_h100_the_tensor_cores_do_not_wait_after_each_instruction(tmp_path):
     form = Recorder("sm_90")
-    form.run_trial(trials.pack_attention, BF16, QWEN3_8B)
+    form.run_trial(probes.pack_attention, BF16, QWEN3_8B)
     for version in form.launches:
         code = inspect_binary(form.compile(version), tmp_path, "--dump-sass")
         assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2, version.name
@@ -307,7 +307,7 @@ def test_no_later_call_needs_another_compilation(target, dtype):
     for size in (1, 16, 33, 256):
         form.run_trial(cases.gate_of_views, dtype, size)
         form.run_trial(cases.large_pack, dtype, attention, ((0, size),))
-        form.run_trial(cases.long_decode, dtype, attention._replace(reach=AttentionWindow(size)), (0,) * size, size)
+        form.run_trial(cases.long_decode, dtype, attention._replace(window=AttentionWindow(size)), (0,) * size, size)
         form.run_trial(cases.softmax_of_impossible_tokens, dtype, size, size)
         states = torch.empty(size, 4, 64, dtype=dtype, device="meta")
         form.rotate(cases.unaligned(states), states[:, 0], states[:, 1])
@@ -322,7 +322,7 @@ def test_no_later_call_needs_another_compilation(target, dtype):
     assert [version.name for version in set(form.launches) - compiled] == []
 
 
-@pytest.mark.parametrize("trial", [trials.pack_attention, trials.decode_attention])
+@pytest.mark.parametrize("trial", [probes.pack_attention, probes.decode_attention])
 def test_heads_wider_than_256_are_refused(trial):
     with pytest.raises(Unsupported, match="wider than 256"):
         Recorder("sm_90").run_trial(trial, BF16, shape(width=128, value_width=320))

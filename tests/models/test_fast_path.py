@@ -10,9 +10,9 @@ from tests.support import runs, tiny
 from trainers import kernels
 from trainers.data.sample import Sample
 from trainers.kernels import head
-from trainers.models import paths
+from trainers.models import fast_path
 from trainers.models.causal_lm import CausalLM, PackedLM
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 
 
 def make_samples(prompt_lengths=(9, 1, 14), response_lengths=(1, 9, 17), vocabulary=tiny.VOCABULARY):
@@ -66,7 +66,7 @@ def assert_same_gradients(ours, stock):
 def test_log_probs_and_gradients_equal_the_stock_models(case, form, budget):
     kernels.start(form, runs.CPU.torch_device)
     stock = tiny.model(case)
-    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    model = wrap_causal_lm(copy.deepcopy(stock), 0.7, 64)
     assert type(model) is PackedLM
     assert_equals_stock(model, stock, make_samples(), budget)
 
@@ -75,7 +75,7 @@ def test_log_probs_and_gradients_equal_the_stock_models(case, form, budget):
 def test_sequences_that_span_many_tiles(case, form):
     stock = tiny.model(case)
     samples = make_samples(prompt_lengths=(300, 3), response_lengths=(2, 140, 1100))
-    assert_equals_stock(choose_path(copy.deepcopy(stock), 1.0, 2048), stock, samples, 8192)
+    assert_equals_stock(wrap_causal_lm(copy.deepcopy(stock), 1.0, 2048), stock, samples, 8192)
 
 
 @pytest.mark.parametrize("case", ["phi_head_bias", "gemma2_soft_caps"])
@@ -84,7 +84,7 @@ def test_a_vocabulary_of_many_slices(case, kept, form, monkeypatch):
     monkeypatch.setattr(head, "KEPT_LOGITS", kept)
     monkeypatch.setattr(head, "CPU_LOGITS", 1)
     stock, samples = tiny.model(case, vocab_size=1000), make_samples(vocabulary=1000)
-    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    model = wrap_causal_lm(copy.deepcopy(stock), 0.7, 64)
     assert_equals_stock(model, stock, samples, 4096)
 
     (pack,) = model.split(samples[2:3], 4096)
@@ -107,7 +107,7 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(case, form):
         return sum(sizes)
 
     stock = tiny.model(case)
-    model = choose_path(copy.deepcopy(stock), 1.0, 64)
+    model = wrap_causal_lm(copy.deepcopy(stock), 1.0, 64)
     before = saved_bytes(model)
     model.checkpoint_layers()
     assert saved_bytes(model) < before / 2
@@ -118,7 +118,7 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(case, form):
 def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case, form):
     # Every token takes all experts. Where rounding changes a router's choice, that one token decides the comparison.
     exact, samples = tiny.model(case, num_experts_per_tok=4), make_samples()
-    rounded, model = copy.deepcopy(exact).bfloat16(), choose_path(copy.deepcopy(exact), 1.0, 64).bfloat16()
+    rounded, model = copy.deepcopy(exact).bfloat16(), wrap_causal_lm(copy.deepcopy(exact), 1.0, 64).bfloat16()
     expected = run_stock(exact, samples, 1.0)
     errors = [(got - expected).abs().mean() for got in (run_ours(model, samples, 4096), run_stock(rounded, samples, 1))]
     assert errors[0] < 1.5 * errors[1]
@@ -127,7 +127,7 @@ def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case, form):
 
 
 def test_changing_one_sample_of_a_pack_does_not_move_another():
-    model, prompt, mask = choose_path(tiny.model(), 1.0, 64), np.arange(5, 10), np.ones(4, dtype=bool)
+    model, prompt, mask = wrap_causal_lm(tiny.model(), 1.0, 64), np.arange(5, 10), np.ones(4, dtype=bool)
     found = []
     for neighbour in ([1, 2, 3, 4], [4, 9, 9, 9]):
         (pack,) = model.split([Sample(prompt, np.array(ids), mask) for ids in (neighbour, [7, 8, 9, 10])], 64)
@@ -144,36 +144,36 @@ def test_changing_one_sample_of_a_pack_does_not_move_another():
     ],
 )
 def test_only_blocks_that_are_llamas_are_fused(case, parts):
-    layer = choose_path(tiny.model(case), 1.0, 64).layers()[0]
+    layer = wrap_causal_lm(tiny.model(case), 1.0, 64).layers()[0]
     assert {name for name, module in layer.named_modules() if "forward" in vars(module)} == parts
 
 
 @pytest.mark.parametrize(("prompt", "sizes"), [(10, [810, 810, 410]), (600, [2000, 1200])])
 def test_a_pack_on_a_cpu_grows_only_to_save_a_long_prompt(prompt, sizes):
     samples = [Sample(np.arange(prompt), np.full(101, i), np.ones(101, dtype=bool)) for i in range(20)]
-    assert [len(pack.tree.tokens) for pack in choose_path(tiny.model(), 1.0, 64).split(samples, 2048)] == sizes
+    assert [len(pack.tree.tokens) for pack in wrap_causal_lm(tiny.model(), 1.0, 64).split(samples, 2048)] == sizes
 
 
 def test_a_prompt_is_in_its_pack_once():
     prompt, mask = np.arange(20), np.ones(5, dtype=bool)
-    (pack,) = choose_path(tiny.model(), 1.0, 64).split([Sample(prompt, np.full(5, i), mask) for i in range(8)], 64)
+    (pack,) = wrap_causal_lm(tiny.model(), 1.0, 64).split([Sample(prompt, np.full(5, i), mask) for i in range(8)], 64)
     assert len(pack.tree.tokens) == 20 + 8 * 4
 
 
 @pytest.mark.parametrize("case", tiny.PLAIN)
 def test_other_models_take_the_plain_path_with_a_notice(case, caplog):
     stock = tiny.model(case)
-    model = choose_path(copy.deepcopy(stock), 0.7, 64)
+    model = wrap_causal_lm(copy.deepcopy(stock), 0.7, 64)
     assert type(model) is CausalLM and "takes the plain path" in caplog.text
     assert_equals_stock(model, stock, make_samples(prompt_lengths=(3, 25)), 4096)
 
 
 def test_longrope_is_fast_while_no_sequence_is_long():
-    assert type(choose_path(tiny.model("phi3_longrope"), 1.0, 32)) is PackedLM
+    assert type(wrap_causal_lm(tiny.model("phi3_longrope"), 1.0, 32)) is PackedLM
 
 
 def test_the_probe_catches_a_difference_that_no_rule_knows(caplog):
     stock = tiny.model()
     stock.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits * 1.1))
-    assert paths._known_obstacle(stock, 64) is None
-    assert type(choose_path(stock, 1.0, 64)) is CausalLM and "differ from the stock model's" in caplog.text
+    assert fast_path._known_obstacle(stock, 64) is None
+    assert type(wrap_causal_lm(stock, 1.0, 64)) is CausalLM and "differ from the stock model's" in caplog.text

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainers.kernels.c import C
+from trainers.kernels.c import CBackend
 
 WAITING = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "_unique2", "histc")
 
@@ -16,13 +16,13 @@ class Recorder(TorchDispatchMode):
 
     def record(self, work):
         calls = self._calls = []
-        launch = C.launch
+        launch = CBackend.launch
 
         def noted_launch(*arguments):
             calls.append((launch, arguments, {}, None))
             launch(*arguments)
 
-        with self, mock.patch.object(C, "launch", noted_launch):
+        with self, mock.patch.object(CBackend, "launch", noted_launch):
             result = work()
         self.recordings += 1
 

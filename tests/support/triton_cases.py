@@ -8,7 +8,7 @@ import torch
 from tests.support import triton_interpreter
 from trainers import kernels
 from trainers.data.tree import Tree
-from trainers.kernels import choice
+from trainers.kernels import dispatch
 from trainers.kernels.arguments import (
     BLOCK,
     BUCKET,
@@ -33,7 +33,7 @@ def triton_form():
 def difference(trial, dtype, *shape, shared_memory=227 * 1024):
     """Return how the Triton form differs from the portable one, or None. By default it has an H100's tiles."""
     with mock.patch.object(triton_form(), "shared_memory", return_value=shared_memory):
-        return choice.compare(triton_form(), choice.Demand(trial, shape), dtype, CPU)
+        return dispatch.compare(triton_form(), dispatch.KernelRequest(trial, shape), dtype, CPU)
 
 
 def launched_by(function, *arguments):
@@ -65,7 +65,7 @@ def forest(*groups):
 def large_pack(form, inputs, shape, groups):
     """Unlike the start-up trial, this keeps the whole window."""
     tree = forest(*groups)
-    layer = shape.layer(inputs)._replace(reach=shape.reach)
+    layer = shape.layer(inputs)._replace(window=shape.window)
     states = [tensor.requires_grad_() for tensor in shape.states(inputs, len(tree.tokens))]
     return inputs.with_gradients(form.pack_attention(*states, layer, TreeMask(tree, inputs.device)), *states)
 
@@ -82,9 +82,9 @@ def long_decode(form, inputs, shape, positions, table_width):
     for store in (cache.keys, cache.values):
         store.copy_(inputs.normal(*store.shape))
     # A recorded graph knows only the addresses.
-    given = cache if form is choice.PORTABLE else LayerCache(None, None, cache.addresses)
+    given = cache if form is dispatch.PORTABLE else LayerCache(None, None, cache.addresses)
     tables = BlockTables(blocks.to(inputs.device), torch.tensor(positions, device=inputs.device))
-    layer = shape.layer(inputs)._replace(reach=shape.reach)
+    layer = shape.layer(inputs)._replace(window=shape.window)
     return [*form.decode_attention(query, key, value, layer, given, tables), cache.keys, cache.values]
 
 
@@ -94,7 +94,7 @@ def decode_beside_stale_slots(form, inputs, shape):
     cache = LayerCache.allocate(1, key, value, torch.zeros(2, dtype=torch.int64))
     for store in (cache.keys, cache.values):
         store.copy_(inputs.normal(*store.shape))
-    if form is not choice.PORTABLE:
+    if form is not dispatch.PORTABLE:
         cache.keys[..., 5:] = cache.values[:, :, 5:] = torch.nan
     tables = BlockTables(torch.tensor([[0]]), torch.tensor([5]))
     return [form.decode_attention(query, key, value, shape.layer(inputs), cache, tables)]
@@ -156,13 +156,13 @@ def whole_model(case, mode):
     from trainers.config.schema import Config, TrainConfig
     from trainers.data.sample import Sample
     from trainers.models.causal_lm import PackedLM
-    from trainers.models.paths import choose_path
+    from trainers.models.fast_path import wrap_causal_lm
     from trainers.rollout.base import Request, Sampling
     from trainers.rollout.builtin import BuiltinSampler
 
-    with mock.patch.object(choice, "native_form", return_value=triton_form()):
+    with mock.patch.object(dispatch, "native_backend", return_value=triton_form()):
         kernels.start("portable", CPU)
-        model = choose_path(tiny.model(case), 0.8, 128)
+        model = wrap_causal_lm(tiny.model(case), 0.8, 128)
         assert isinstance(model, PackedLM)
         kernels.start(mode, CPU)
         prompt = np.arange(BLOCK - 2, dtype=np.int32) % tiny.VOCABULARY

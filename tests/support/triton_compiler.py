@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from trainers.kernels import trials
+from trainers.kernels import probes
 from trainers.kernels import triton as package
 
 
@@ -42,7 +42,7 @@ class Version(NamedTuple):
         return self.kernel.__name__
 
 
-class Recorder(package.Triton):
+class Recorder(package.TritonBackend):
     """The form as it would act on the target. It notes its launches, and runs none."""
 
     def __init__(self, target):
@@ -64,7 +64,7 @@ class Recorder(package.Triton):
         super().adamw([one._replace(step=torch.zeros(())) for one in parameters], settings)
 
     def run_trial(self, trial, dtype, *shape):
-        trial(self, trials.Inputs(dtype, dtype, torch.device("meta")), *shape)
+        trial(self, probes.Inputs(dtype, dtype, torch.device("meta")), *shape)
 
     def compile(self, version):
         constants, bound = self.launches[version]

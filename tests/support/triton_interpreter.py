@@ -28,15 +28,15 @@ def _prepare():
     np.seterr(all="ignore")  # Kernels count on IEEE's infinities.
     _patch_interpreter()
 
-    from trainers.kernels.triton import Triton
+    from trainers.kernels.triton import TritonBackend
 
-    launch = Triton.launch
+    launch = TritonBackend.launch
 
     def note_and_launch(form, kernel, *arguments, **constants):
         LAUNCHED.add(kernel.__name__)
         launch(form, kernel, *arguments, **constants)
 
-    Triton.launch = note_and_launch
+    TritonBackend.launch = note_and_launch
 
 
 def _patch_interpreter():

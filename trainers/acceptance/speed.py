@@ -24,7 +24,7 @@ from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.models.causal_lm import CausalLM, PolicyOutput
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.planning import fit, memory
 from trainers.planning.shape import Shape
 from trainers.rollout.base import Request, Sampling
@@ -142,7 +142,7 @@ def _random_model(name: str, shape: Shape, longest: int, device: Device) -> Caus
     torch.manual_seed(0)
     with device.torch_device:  # The host would take minutes to draw an 8B's weights.
         hf_model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return choose_path(hf_model.eval(), 1.0, longest)
+    return wrap_causal_lm(hf_model.eval(), 1.0, longest)
 
 
 def _random_ids(shape: Shape, rows: int, length: int) -> np.ndarray:

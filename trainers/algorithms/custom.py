@@ -20,8 +20,8 @@ from trainers.data.stream import EpochStream
 from trainers.data.user_dataset import Batch, MicroBatchLoader, is_iterable, seed_all
 from trainers.data.workers import map_in_workers
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.hf.state_dict import StoredState, without_values
-from trainers.models.user_module import Sums, UserModule
+from trainers.models.hf.state_dict import LazyStateDict, meta_parameters
+from trainers.models.user_module import ModuleOutput, UserModule
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Custom(Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, data = context.config, context.config.data
-        self._stored = StoredState(config.model.weights) if config.model.weights else None
+        self._stored = LazyStateDict(config.model.weights) if config.model.weights else None
         self._dataset = self._build("data.dataset", data.dataset)
         self._held_out = self._build("data.eval_dataset", data.eval_dataset) if data.eval_dataset else None
         self._collate = _collator(data.collator)
@@ -61,7 +61,7 @@ class Custom(Algorithm):
     def roles(self) -> dict[str, Role]:
         def build() -> UserModule:
             settings = self.context.config.model
-            with without_values() if self._stored else contextlib.nullcontext():
+            with meta_parameters() if self._stored else contextlib.nullcontext():
                 module = self._build("model.module", settings.module)
             model = UserModule(module, self.context.device.torch_device, self._stored, settings.blocks)
             # Its constructor may draw from a generator that no seed of ours reaches.
@@ -101,8 +101,8 @@ class Custom(Algorithm):
     def why_no_gradient(self) -> str:
         return "The module counts nothing in these rows, or its loss does not depend on its parameters. Check both."
 
-    def loss(self, sums: Sums, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        return sums.loss, {**sums.metrics, COUNT: sums.total}
+    def loss(self, sums: ModuleOutput, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        return sums.loss_sum, {**sums.metric_sums, COUNT: sums.denominator}
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         others = {name: value for name, value in measured.items() if name != COUNT}

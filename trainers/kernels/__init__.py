@@ -9,14 +9,22 @@ from trainers.kernels.arguments import (
     LEAST_LOG_PROB,
     AdamSettings,
     AdamTensors,
+    AttentionSpec,
     AttentionWindow,
     BlockTables,
-    Layer,
     LayerCache,
     LogitRule,
     TreeMask,
 )
-from trainers.kernels.choice import Demand, can_replay, check, describe, form_name, start, surveying
+from trainers.kernels.dispatch import (
+    KernelRequest,
+    backend_name,
+    can_replay,
+    check,
+    describe,
+    recording_requests,
+    start,
+)
 from trainers.kernels.head import Replacement, Targets, log_probs
 from trainers.kernels.operations import (
     adamw,
@@ -28,34 +36,36 @@ from trainers.kernels.operations import (
     rms_norm,
     rotate,
 )
+from trainers.kernels.sizes import next_power_of_two
 
 __all__ = [
     "BLOCK",
     "LEAST_LOG_PROB",
     "AdamSettings",
     "AdamTensors",
+    "AttentionSpec",
     "AttentionWindow",
     "BlockTables",
-    "Demand",
-    "Layer",
+    "KernelRequest",
     "LayerCache",
     "LogitRule",
     "Replacement",
     "Targets",
     "TreeMask",
     "adamw",
+    "backend_name",
     "can_replay",
     "check",
     "decode_attention",
     "describe",
     "draw",
     "few_row_linear",
-    "form_name",
     "gated_silu",
     "log_probs",
+    "next_power_of_two",
     "pack_attention",
+    "recording_requests",
     "rms_norm",
     "rotate",
     "start",
-    "surveying",
 ]

@@ -19,23 +19,23 @@ LEAST_LOG_PROB = -1e4  # Entropy floors log-probs here, so that an impossible to
 class AttentionWindow(NamedTuple):
     """How far back a layer looks."""
 
-    window: int | None = None
+    sliding: int | None = None
     chunk: int | None = None
 
-    def first(self, positions: Tensor) -> Tensor:
+    def first_position(self, positions: Tensor) -> Tensor:
         """Return the earliest position that a query at each of `positions` may read."""
-        if self.window:
-            return (positions - self.window + 1).clamp(min=0)
+        if self.sliding:
+            return (positions - self.sliding + 1).clamp(min=0)
         if self.chunk:
             return positions - positions % self.chunk
         return torch.zeros_like(positions)
 
 
-class Layer(NamedTuple):
+class AttentionSpec(NamedTuple):
     """What a layer asks of attention."""
 
     scale: float
-    reach: AttentionWindow
+    window: AttentionWindow
     softcap: float | None
     sinks: Tensor | None  # a logit for each head, which takes weight and has no value
 
@@ -51,15 +51,15 @@ class TreeMask:
         self.device = device
         self._plans: dict[Hashable, Any] = {}
 
-    def bounds(self, reach: AttentionWindow) -> Tensor:
+    def bounds(self, window: AttentionWindow) -> Tensor:
         """Return `ends`, `positions` and `first` as the rows of one int32 tensor on the device."""
 
         def upload() -> Tensor:
             positions = torch.from_numpy(self.tree.positions)
-            rows = [torch.from_numpy(self.tree.ends), positions, reach.first(positions)]
+            rows = [torch.from_numpy(self.tree.ends), positions, window.first_position(positions)]
             return torch.stack(rows).to(self.device, torch.int32)
 
-        return self.plan(("bounds", reach), upload)
+        return self.plan(("bounds", window), upload)
 
     def plan(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` works out from the tree. Only the first layer that asks for `key` calls it."""

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainers.kernels import trials
+from trainers.kernels import probes
 from trainers.kernels.arguments import LogitRule
-from trainers.kernels.choice import PORTABLE, form_for
+from trainers.kernels.dispatch import PORTABLE, select_backend
 from trainers.planning.memory import KEPT_LOGITS
 
 CPU_LOGITS = 2**21  # a slice stays in the cache
@@ -86,7 +86,7 @@ class _LogProbs(torch.autograd.Function):
         targets: Targets,
         keeps: bool,
     ) -> tuple[Tensor, Tensor]:
-        form = form_for(trials.softmax, hidden, len(weight), rule.softcap)
+        backend = select_backend(probes.softmax, hidden, len(weight), rule.softcap)
         picked = hidden.new_empty(len(targets.rows))  # the head's raw output for each pair
         statistics = []
         ctx.kept = {}
@@ -94,7 +94,7 @@ class _LogProbs(torch.autograd.Function):
             raw = _raw_logits(hidden, _slice_of(weight, part, replacement), bias, part)
             pairs = targets.pairs_in(part)
             picked[pairs] = raw[targets.rows[pairs], targets.tokens[pairs] - part.start]
-            statistics.append(form.softmax_statistics(raw, rule))
+            statistics.append(backend.softmax_statistics(raw, rule))
             if keeps and part.stop * len(hidden) <= KEPT_LOGITS:
                 ctx.kept[part.start] = raw
 
@@ -102,7 +102,7 @@ class _LogProbs(torch.autograd.Function):
         total = totals.logsumexp(0)
         entropy = (totals.softmax(0) * (total - totals + entropies)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, picked, total, entropy)
-        ctx.form, ctx.rule, ctx.targets, ctx.replacement = form, rule, targets, replacement
+        ctx.backend, ctx.rule, ctx.targets, ctx.replacement = backend, rule, targets, replacement
         return rule(picked) - total[targets.rows], entropy
 
     @staticmethod
@@ -125,7 +125,7 @@ class _LogProbs(torch.autograd.Function):
         for part in _slices(hidden, weight):
             matrix = _slice_of(weight, part, replacement)
             raw = ctx.kept.pop(part.start) if part.start in ctx.kept else _raw_logits(hidden, matrix, bias, part)
-            raw_grad = ctx.form.softmax_gradient_(raw, rule, terms)
+            raw_grad = ctx.backend.softmax_gradient_(raw, rule, terms)
             pairs = targets.pairs_in(part)
             raw_grad[targets.rows[pairs], targets.tokens[pairs] - part.start] = picked_grad[pairs]
             if raw_grad.dtype == torch.float32:

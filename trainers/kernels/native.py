@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamSettings, AdamTensors, Layer, TreeMask
-from trainers.kernels.portable import Portable
+from trainers.kernels.arguments import AdamSettings, AdamTensors, AttentionSpec, TreeMask
+from trainers.kernels.portable import PortableBackend
 
 
 class Unsupported(Exception):
@@ -45,7 +45,7 @@ class AdamFactors(NamedTuple):
         )
 
 
-class Native(Portable, ABC):
+class NativeBackend(PortableBackend, ABC):
     """A subclass writes the abstract methods, which get dense tensors, and overrides those that have no gradient."""
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -58,8 +58,8 @@ class Native(Portable, ABC):
             return _Rotation.apply(self, states, cos, sin)
         return self.rotation(dense(states), dense(cos), dense(sin), is_backward=False)
 
-    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> Tensor:
-        return _Attention.apply(self, query, key, value, layer.sinks, layer, mask)
+    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
+        return _Attention.apply(self, query, key, value, spec.sinks, spec, mask)
 
     def adamw(self, parameters: Sequence[AdamTensors], settings: AdamSettings) -> None:
         flat = [one for one in parameters if _is_flat(one)]
@@ -84,7 +84,7 @@ class Native(Portable, ABC):
 
     @abstractmethod
     def attention_forward(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask
     ) -> tuple[Tensor, Tensor]:
         """Return the output, and [tokens, heads] in fp32: the log-sum-exp of each query's scores and its sink."""
 
@@ -97,7 +97,7 @@ class Native(Portable, ABC):
         value: Tensor,
         output: Tensor,
         totals: Tensor,
-        layer: Layer,
+        spec: AttentionSpec,
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradients of `query`, `key` and `value`. `output` and `totals` are the forward pass's."""
@@ -123,52 +123,52 @@ def _is_flat(one: AdamTensors) -> bool:
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Native, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, backend: NativeBackend, gate: Tensor, up: Tensor) -> Tensor:
         gate, up = dense(gate), dense(up)
-        ctx.form = form
+        ctx.backend = backend
         ctx.save_for_backward(gate, up)
-        return form.gate_forward(gate, up)
+        return backend.gate_forward(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.form.gate_backward(dense(grad), *ctx.saved_tensors)
+        return None, *ctx.backend.gate_backward(dense(grad), *ctx.saved_tensors)
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Native, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, backend: NativeBackend, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos, sin = dense(cos), dense(sin)
-        ctx.form = form
+        ctx.backend = backend
         ctx.save_for_backward(cos, sin)
-        return form.rotation(dense(states), cos, sin, is_backward=False)
+        return backend.rotation(dense(states), cos, sin, is_backward=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.form.rotation(dense(grad), *ctx.saved_tensors, is_backward=True), None, None
+        return None, ctx.backend.rotation(dense(grad), *ctx.saved_tensors, is_backward=True), None, None
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        form: Native,
+        backend: NativeBackend,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        layer: Layer,
+        spec: AttentionSpec,
         mask: TreeMask,
     ) -> Tensor:
         query, key, value = dense(query), dense(key), dense(value)
-        output, totals = form.attention_forward(query, key, value, layer, mask)
-        ctx.form, ctx.layer, ctx.mask = form, layer, mask
+        output, totals = backend.attention_forward(query, key, value, spec, mask)
+        ctx.backend, ctx.spec, ctx.mask = backend, spec, mask
         ctx.save_for_backward(query, key, value, output, totals, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, totals, sinks = ctx.saved_tensors
-        grads = ctx.form.attention_backward(dense(grad), query, key, value, output, totals, ctx.layer, ctx.mask)
+        grads = ctx.backend.attention_backward(dense(grad), query, key, value, output, totals, ctx.spec, ctx.mask)
         sinks_grad = None
         if ctx.needs_input_grad[4]:  # A sink is a key whose value is zero.
             weights = (sinks.float() - totals).exp()

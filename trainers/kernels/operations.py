@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from trainers.kernels import trials
-from trainers.kernels.arguments import AdamSettings, AdamTensors, BlockTables, Layer, LayerCache, TreeMask
-from trainers.kernels.choice import form_for
-from trainers.kernels.portable import Portable
+from trainers.kernels import probes
+from trainers.kernels.arguments import AdamSettings, AdamTensors, AttentionSpec, BlockTables, LayerCache, TreeMask
+from trainers.kernels.dispatch import select_backend
+from trainers.kernels.portable import PortableBackend
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension in fp32, and scale it by `weight`, which has the same dtype as `hidden`."""
-    return form_for(trials.rms_norm, hidden, hidden.shape[-1]).rms_norm(hidden, weight, eps)
+    return select_backend(probes.rms_norm, hidden, hidden.shape[-1]).rms_norm(hidden, weight, eps)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """Return silu(gate) * up, for tensors of one shape and dtype."""
-    return form_for(trials.gated_silu, gate).gated_silu(gate, up)
+    return select_backend(probes.gated_silu, gate).gated_silu(gate, up)
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,21 +27,21 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     All have one dtype. The angles get no gradient.
     """
-    return form_for(trials.rotate, states, *states.shape[1:]).rotate(states, cos, sin)
+    return select_backend(probes.rotate, states, *states.shape[1:]).rotate(states, cos, sin)
 
 
-def pack_attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> Tensor:
+def pack_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
     """Attend over a prefix tree, with scores in fp32.
 
     All tensors are [tokens, heads, width]. Keys and values may have fewer heads, and values another width.
     """
     key, value = _in_dtype_of(query, key, value)
-    form = form_for(trials.pack_attention, query, trials.AttentionShape.of(query, value, layer))
-    return form.pack_attention(query, key, value, layer, mask)
+    backend = select_backend(probes.pack_attention, query, probes.AttentionShape.of(query, value, spec))
+    return backend.pack_attention(query, key, value, spec, mask)
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, layer: Layer, cache: LayerCache, tables: BlockTables
+    query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
 ) -> Tensor:
     """Store each row's newest key and value in the cache, and attend over all of that row's, with scores in fp32.
 
@@ -49,13 +49,13 @@ def decode_attention(
     its own. There is no gradient.
     """
     key, value = _in_dtype_of(query, key, value)
-    form = form_for(trials.decode_attention, query, trials.AttentionShape.of(query, value, layer))
-    return form.decode_attention(query, key, value, layer, cache, tables)
+    backend = select_backend(probes.decode_attention, query, probes.AttentionShape.of(query, value, spec))
+    return backend.decode_attention(query, key, value, spec, cache, tables)
 
 
 def few_row_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Return a linear layer for decoding. It reads these tensors where they are, and has no gradient."""
-    return form_for(trials.linear, weight, *weight.shape, bias is not None).linear(weight, bias)
+    return select_backend(probes.linear, weight, *weight.shape, bias is not None).linear(weight, bias)
 
 
 def draw(
@@ -67,18 +67,18 @@ def draw(
     likeliest token, and gives its log-prob at 1. Logits that are not finite give a valid token and a log-prob of NaN.
     """
     floors = _floors(logits, temperature, top_k, top_p) if temperature else None
-    form = form_for(trials.draw, logits, logits.shape[1], temperature == 0, floors is not None)
-    return form.draw(logits, rows, uniforms, temperature, floors)
+    backend = select_backend(probes.draw, logits, logits.shape[1], temperature == 0, floors is not None)
+    return backend.draw(logits, rows, uniforms, temperature, floors)
 
 
 def adamw(parameters: Sequence[AdamTensors], settings: AdamSettings) -> None:
     """Take a step on the gradients times `settings.grad_factor`, and refresh the copies. It uses the gradients up."""
-    by_form: dict[Portable, list[AdamTensors]] = defaultdict(list)
+    by_form: dict[PortableBackend, list[AdamTensors]] = defaultdict(list)
     for one in parameters:
         computed_with = one.master if one.copy is None else one.copy
-        by_form[form_for(trials.adamw, computed_with)].append(one)
-    for form, own in by_form.items():
-        form.adamw(own, settings)
+        by_form[select_backend(probes.adamw, computed_with)].append(one)
+    for backend, own in by_form.items():
+        backend.adamw(own, settings)
 
 
 def _in_dtype_of(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trainers.kernels import AttentionWindow, Layer
+from trainers.kernels import AttentionSpec, AttentionWindow
 
 NAME = "hydra_trainers"
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         """All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
 
 
@@ -25,7 +25,7 @@ def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool
         raise NotImplementedError("the model adds a mask of its own")
     if local_size and local_size == getattr(config, "attention_chunk_size", None):
         return AttentionWindow(chunk=local_size)
-    return AttentionWindow(window=local_size)
+    return AttentionWindow(sliding=local_size)
 
 
 def _attention(
@@ -45,7 +45,7 @@ def _attention(
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError("the model builds its own mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = Layer(scale, attention_mask or AttentionWindow(window=sliding_window), softcap, s_aux)
+    layer = AttentionSpec(scale, attention_mask or AttentionWindow(sliding=sliding_window), softcap, s_aux)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return attend(query, key, value, layer).unsqueeze(0), None
 

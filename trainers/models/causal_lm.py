@@ -17,7 +17,7 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample
 from trainers.data.tree import Tree
-from trainers.kernels import Layer
+from trainers.kernels import AttentionSpec
 from trainers.models.attention import Attend
 from trainers.models.base import Model
 from trainers.models.head import Head
@@ -112,7 +112,7 @@ class PackedLM(CausalLM):
         super().__init__(hf_model, temperature)
         self._rule = kernels.LogitRule.of(hf_model.config.get_text_config())
         hf_model.get_output_embeddings().__class__ = Head
-        self.demands: frozenset[kernels.Demand] = frozenset()  # of a pass, on the kernels
+        self.demands: frozenset[kernels.KernelRequest] = frozenset()  # of a pass, on the kernels
 
     def compute_in(self, dtype: torch.dtype) -> None:
         super().compute_in(dtype)
@@ -128,9 +128,9 @@ class PackedLM(CausalLM):
 
     def states(self, pack: Pack) -> Tensor:
         attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
-        return self.hidden(pack.tree.tokens, pack.tree.positions, attend)
+        return self.run_body(pack.tree.tokens, pack.tree.positions, attend)
 
-    def hidden(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+    def run_body(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """The last hidden state of each token. `attend` alone decides which tokens see each other."""
         tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
         mask = torch.ones_like(tokens)  # with none, the model would have the host look for packed sequences
@@ -140,15 +140,15 @@ class PackedLM(CausalLM):
         return output.last_hidden_state.squeeze(0)
 
     @torch.no_grad()
-    def survey(self) -> list[tuple[Tensor, Tensor, Tensor, Layer]]:
+    def trace_attention(self) -> list[tuple[Tensor, Tensor, Tensor, AttentionSpec]]:
         """What each layer passes to attention. Configs say it in too many ways, so this runs one token to see."""
         calls = []
 
-        def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def record(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
             calls.append((query, key, value, layer))
             return value.new_zeros(*query.shape[:2], value.shape[2])
 
-        self.hidden([0], [0], record)
+        self.run_body([0], [0], record)
         return calls
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def _rotates_halves(own: Any) -> bool:
     query, key = torch.randn(2, 1, 3, 5, 8, generator=generator)
     cos, sin = torch.randn(2, 1, 5, 8, generator=generator)
     try:
-        with kernels.surveying():  # No run needs a kernel for these shapes.
+        with kernels.recording_requests():  # No run needs a kernel for these shapes.
             pairs = zip(own(query, key, cos, sin), _rotate_both(own, query, key, cos, sin), strict=True)
         return all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
     except (TypeError, ValueError, RuntimeError):  # it takes other arguments

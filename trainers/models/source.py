@@ -14,17 +14,17 @@ from trainers.data.cache import Cache
 from trainers.devices import Device
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.models.hf import overrides
 from trainers.models.hf.files import ModelFiles, context_length, sentencepiece_tokenizer
 from trainers.models.hf.hub import AskFirst, Hub, ask_alone
-from trainers.models.hf.resizing import Resized, resize
-from trainers.models.hf.weight_source import Seeded, Stored, WeightSource
+from trainers.models.hf.resizing import ResizedWeights, resize
+from trainers.models.hf.weight_source import SeededWeights, StoredWeights, WeightSource
+from trainers.models.lora import embeddings, nf4
 from trainers.models.lora import layers as lora
-from trainers.models.lora import nf4, tables
 from trainers.models.lora.adapter import Adapter, Base, new_adapter
 from trainers.models.lora.peft_files import read_adapter
-from trainers.models.paths import choose_path
-from trainers.models.towers import freeze_towers
+from trainers.models.multimodal import freeze_towers
 from trainers.planning.shape import Shape
 
 NEW_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a model from scratch, unless one is given
@@ -83,11 +83,11 @@ class ModelSource:
         return overrides.merge(self._overrides, overrides.for_vocabulary(self._stored_config, self.vocabulary))
 
     @functools.cached_property
-    def origin(self) -> WeightSource:
+    def weight_source(self) -> WeightSource:
         if not self.files:
-            return Seeded(self.config, self._seed)
-        stored = Stored(self.files, self._stored_config)
-        return Resized(stored, self.config, self.files) if self.added_tokens else stored
+            return SeededWeights(self.config, self._seed)
+        stored = StoredWeights(self.files, self._stored_config)
+        return ResizedWeights(stored, self.config, self.files) if self.added_tokens else stored
 
     @functools.cached_property
     def generation(self) -> Any:
@@ -182,41 +182,43 @@ class ModelSource:
 
     def policy(self, temperature: float, longest: int, trainable: bool = True) -> CausalLM:
         """The model as training finds it. Under LoRA, all that this returns share one base."""
-        origin = None if self._is_quantized(self.config) else self.origin
+        weight_source = None if self._is_quantized(self.config) else self.weight_source
         if not self.settings.lora.is_on:
-            hf_model = self._build(origin).requires_grad_(trainable)
-            if origin and not self._trains_towers:
+            hf_model = self._build(weight_source).requires_grad_(trainable)
+            if weight_source and not self._trains_towers:
                 freeze_towers(hf_model)
-            return self._wrap(hf_model, origin, temperature, longest)
+            return self._wrap(hf_model, weight_source, temperature, longest)
         is_first = self._base is None
         if is_first:
-            self._base = self._build(origin).requires_grad_(False)
+            self._base = self._build(weight_source).requires_grad_(False)
         hf_model = lora.sharing_weights(self._base)
         if not (trainable or self.start):
-            return self._wrap(hf_model, origin, temperature, longest)
+            return self._wrap(hf_model, weight_source, temperature, longest)
         adapter = self.start or new_adapter(self.settings.lora, hf_model, self._trains_towers)
         lora.attach(hf_model, adapter, trainable, self._seed)
-        own_tables = self._attach_tables(hf_model, origin, trainable)
+        own_tables = self._attach_tables(hf_model, weight_source, trainable)
         is_vouched_for = self.settings.lora.trust_base or self._resumed is not None
         if self.start and is_first and not is_vouched_for:  # last, since the checks of shapes say more
             self._check_base(self.start)
-        return self._wrap(hf_model, origin, temperature, longest, own_tables)
+        return self._wrap(hf_model, weight_source, temperature, longest, own_tables)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
         """On the policy's weights, or on those of `files`, whose score head it keeps if they have one."""
         if files is None:
             return Critic(self.policy(1.0, longest))
         config, optional = files.config({}), ["lm_head.weight", "embed_out.weight"]
-        origin = None if self._is_quantized(config) else Stored(files, config, optional)
+        weight_source = None if self._is_quantized(config) else StoredWeights(files, config, optional)
         hf_model = (
-            origin.build_empty(self._device.torch_device) if origin else self._load(files, config, optional=optional)
+            weight_source.build_empty(self._device.torch_device)
+            if weight_source
+            else self._load(files, config, optional=optional)
         )
         if self.settings.lora.is_on:
             rank = self.start.settings["r"] if self.start else None
             adapter = new_adapter(self.settings.lora, hf_model, self._trains_towers, rank)
             lora.attach(hf_model.requires_grad_(False), adapter, trainable=True, seed=self._seed)
         heads = [tensor[:] for name, tensor in files.tensors() if name == "score.weight" and tensor.get_shape()[0] == 1]
-        return Critic(self._wrap(hf_model, origin, 1.0, longest), *heads)
+        return Critic(self._wrap(hf_model, weight_source, 1.0, longest), *heads)
 
     def release(self) -> None:
         """Once all roles are built. An engine may have made its own copies of the base."""
@@ -225,7 +227,7 @@ class ModelSource:
     def unadapted(self) -> tuple[Any, Any]:
         """Return a stock model and the weights of the files, since those in memory may be rounded or quantized."""
         if not (self.files and getattr(self.config, "quantization_config", None)):
-            return self.origin.skeleton, self.origin.read()
+            return self.weight_source.skeleton, self.weight_source.read()
         config = self.files.config(self._overrides)
         plain = self.files.weights(AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32)
         resize(plain, self.added_tokens)
@@ -282,7 +284,7 @@ class ModelSource:
     def _trains_tables(self) -> bool:
         return self.settings.lora.train_embeddings or bool(self.start and self.start.tables)
 
-    def _attach_tables(self, hf_model: Any, origin: WeightSource | None, trainable: bool) -> Collection[str]:
+    def _attach_tables(self, hf_model: Any, weight_source: WeightSource | None, trainable: bool) -> Collection[str]:
         """Returns the names of the base's parameters that the model now has values of its own for."""
         if trainable or not self.start:
             is_whole, token_ids = self._trains_tables, self.trained_tokens
@@ -290,22 +292,26 @@ class ModelSource:
             is_whole, token_ids = bool(self.start.tables), sorted(self.start.token_ids)
         if not (is_whole or token_ids):
             return ()
-        shared = tables.parameters_of(hf_model)
-        base = dict(origin.read(shared)) if origin else {name: table.detach().cpu() for name, table in shared.items()}
-        values = tables.starting_values(hf_model, base, self.start)
+        shared = embeddings.parameters_of(hf_model)
+        base = (
+            dict(weight_source.read(shared))
+            if weight_source
+            else {name: table.detach().cpu() for name, table in shared.items()}
+        )
+        values = embeddings.starting_values(hf_model, base, self.start)
         if is_whole:
-            tables.attach_whole(hf_model, values, trainable)
+            embeddings.attach_whole(hf_model, values, trainable)
             return list(values)
-        tables.attach_rows(hf_model, values, token_ids, trainable)
+        embeddings.attach_rows(hf_model, values, token_ids, trainable)
         return ()
 
     def _is_quantized(self, config: Any) -> bool:
         """Then transformers loads it whole, since only its quantizers know the tensors."""
         return bool(self.settings.quantize or getattr(config, "quantization_config", None))
 
-    def _build(self, origin: WeightSource | None) -> Any:
-        if origin:
-            return origin.build_empty(self._device.torch_device)
+    def _build(self, weight_source: WeightSource | None) -> Any:
+        if weight_source:
+            return weight_source.build_empty(self._device.torch_device)
         assert self.files
         hf_model = self._load(self.files, self._stored_config)
         resize(hf_model, self.added_tokens)
@@ -322,12 +328,17 @@ class ModelSource:
         )
 
     def _wrap(
-        self, hf_model: Any, origin: WeightSource | None, temperature: float, longest: int, own: Collection[str] = ()
+        self,
+        hf_model: Any,
+        weight_source: WeightSource | None,
+        temperature: float,
+        longest: int,
+        own: Collection[str] = (),
     ) -> CausalLM:
         """The parameters named in `own` have their values already."""
-        model = choose_path(hf_model, temperature, longest)
-        if origin:  # A function, which copies of the model share.
-            model.read = lambda wanted: (item for item in origin.read(wanted) if item[0] not in own)
+        model = wrap_causal_lm(hf_model, temperature, longest)
+        if weight_source:  # A function, which copies of the model share.
+            model.read = lambda wanted: (item for item in weight_source.read(wanted) if item[0] not in own)
         if self.settings.gradient_checkpointing:
             model.checkpoint_layers()
         return model

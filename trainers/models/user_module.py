@@ -18,7 +18,7 @@ from trainers.config.errors import ConfigError
 from trainers.data.user_dataset import Batch, seed_all
 from trainers.models.base import Model
 from trainers.models.hf import state_dict
-from trainers.models.hf.state_dict import StoredState
+from trainers.models.hf.state_dict import LazyStateDict
 
 RESERVED = {
     "count", "epoch", "global_batch_size", "grad_norm", "loss", "lr", "skipped_updates", "step", "tokens", "updates",
@@ -26,17 +26,17 @@ RESERVED = {
 }  # fmt: skip
 
 
-class Sums(NamedTuple):
+class ModuleOutput(NamedTuple):
     """Over a micro-batch. The loss and each metric are divided by the whole batch's count."""
 
-    loss: Tensor
-    total: Tensor  # the count
-    metrics: dict[str, Tensor]
+    loss_sum: Tensor
+    denominator: Tensor  # the count
+    metric_sums: dict[str, Tensor]
 
 
 class UserModule(Model):
     def __init__(
-        self, module: Any, device: torch.device, stored: StoredState | None = None, blocks: Collection[str] = ()
+        self, module: Any, device: torch.device, stored: LazyStateDict | None = None, blocks: Collection[str] = ()
     ) -> None:
         """With `stored`, the module was built without values. `blocks` are names of classes."""
         super().__init__()
@@ -73,7 +73,7 @@ class UserModule(Model):
     def split(self, samples: Sequence[Batch], micro_tokens: int) -> Iterator[Batch]:
         return iter(samples)
 
-    def forward(self, batch: Batch) -> Sums:
+    def forward(self, batch: Batch) -> ModuleOutput:
         self.module.train(torch.is_grad_enabled())
         torch.manual_seed(seed_all(batch.key))  # the device's generator too
         inputs = _moved(batch.content, self._device)
@@ -111,12 +111,14 @@ class _Call(torch.nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, zero: Tensor, inputs: Callable[[], Any]) -> Sums:
+    def forward(self, zero: Tensor, inputs: Callable[[], Any]) -> ModuleOutput:
         sums = _sums(self.module(inputs()))
-        if torch.is_grad_enabled() and not sums.loss.requires_grad and sums.loss.item():
+        if torch.is_grad_enabled() and not sums.loss_sum.requires_grad and sums.loss_sum.item():
             raise ConfigError("There is nothing to train: model.module's loss has no gradient. Do not detach it.")
-        return Sums(
-            sums.loss + zero, sums.total.detach(), {name: value.detach() for name, value in sums.metrics.items()}
+        return ModuleOutput(
+            sums.loss_sum + zero,
+            sums.denominator.detach(),
+            {name: value.detach() for name, value in sums.metric_sums.items()},
         )
 
 
@@ -134,7 +136,7 @@ def _moved(content: Any, device: torch.device) -> Any:
     return tree_map(move, content)
 
 
-def _sums(output: Any) -> Sums:
+def _sums(output: Any) -> ModuleOutput:
     match output:
         case (Tensor() as loss, Real() | Tensor() as count, *rest) if len(rest) < 2:
             metrics = rest[0] if rest else {}
@@ -142,7 +144,7 @@ def _sums(output: Any) -> Sums:
                 values = [torch.as_tensor(value).float() for value in (loss, count, *metrics.values())]
                 if all(value.numel() == 1 for value in values):
                     loss, total, *others = (value.reshape(()) for value in values)
-                    return Sums(loss, total, dict(zip(metrics, others, strict=True)))
+                    return ModuleOutput(loss, total, dict(zip(metrics, others, strict=True)))
     shapes = tree_map(lambda leaf: f"Tensor{list(leaf.shape)}" if isinstance(leaf, Tensor) else leaf, output)
     raise ConfigError(
         f"model.module returned {shapes!r:.200}. It must return (loss_sum, count) or (loss_sum, count, metrics), "

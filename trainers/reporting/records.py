@@ -56,7 +56,7 @@ class Records(Sink):
             "metrics": _finite(last),
             "start": _finite(first) if first.pop("step", None) == 0 and not self._measure_changes else {},
             "measure_changes": self._measure_changes,
-            "kernels": kernels.form_name(self._device.torch_device),
+            "kernels": kernels.backend_name(self._device.torch_device),
             "versions": {"python": platform.python_version(), **versions},
         }
         write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")

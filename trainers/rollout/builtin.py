@@ -95,7 +95,9 @@ class BuiltinSampler:
         most: int,
     ) -> Iterator[tuple[int, list[Response]]]:
         if self._cache is None:
-            self._cache = KVCache([(key.to(query), value.to(query)) for query, key, value, _ in model.survey()])
+            self._cache = KVCache(
+                [(key.to(query), value.to(query)) for query, key, value, _ in model.trace_attention()]
+            )
         cache = self._cache
         blocks = self._capacity(model, cache, requests, sampling, most)
         self._last_kv_tokens = blocks * BLOCK

@@ -11,7 +11,7 @@ from tests.support.recorder import Recorder
 from trainers import kernels
 from trainers.config.schema import Config, TrainConfig
 from trainers.devices.cpu import Cpu
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.rollout.base import Sampling
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.kv_cache import KVCache
@@ -26,7 +26,7 @@ def as_an_accelerator(recorder, monkeypatch):
 
 def recorded(stock, recorder, monkeypatch, sampling=SAMPLING):
     """The samples with the recorder, and without."""
-    model = choose_path(stock, 1.0, 128)
+    model = wrap_causal_lm(stock, 1.0, 128)
     expected = sample(model, requests(), sampling)
     as_an_accelerator(recorder, monkeypatch)
     return sample(model, requests(), sampling), expected
@@ -51,7 +51,7 @@ def test_replayed_steps_draw_the_same_tokens_as_rows_come_and_go(case, settings,
 
 
 def test_graphs_serve_a_new_cache_and_new_values_until_the_weights_move(monkeypatch):
-    model, recorder, sampling = choose_path(tiny.model(), 1.0, 128), Recorder(), Sampling(4, 12, frozenset())
+    model, recorder, sampling = wrap_causal_lm(tiny.model(), 1.0, 128), Recorder(), Sampling(4, 12, frozenset())
     head = model.hf_model.get_output_embeddings().weight
     original, changed = head.data.clone(), head.data.flip(0)
     expected = []

@@ -11,7 +11,7 @@ from trainers.config.errors import RunError
 from trainers.config.schema import Config, RolloutConfig, TrainConfig
 from trainers.devices.cpu import Cpu
 from trainers.kernels import BLOCK
-from trainers.models.paths import choose_path
+from trainers.models.fast_path import wrap_causal_lm
 from trainers.rollout.base import Request, Sampling, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.draw import Dice, draw
@@ -52,7 +52,7 @@ def test_recorded_log_probs_are_the_stock_models(case):
     stock = tiny.model(case)
     # LongRoPE switches within a long response, where the stock cache and the stock forward disagree too.
     asked = requests((33, 64)) if "longrope" in case else requests()
-    groups = sample(choose_path(copy.deepcopy(stock), 1.0, 128), asked, Sampling(3, 40, STOPS, 0.8))
+    groups = sample(wrap_causal_lm(copy.deepcopy(stock), 1.0, 128), asked, Sampling(3, 40, STOPS, 0.8))
     for request, group in zip(asked, groups, strict=True):
         for response in group:
             expected = tiny.stock_log_probs(stock, request.prompt_ids, response.ids, 0.8).detach()
@@ -65,7 +65,7 @@ def test_recorded_log_probs_are_the_stock_models(case):
 @pytest.mark.parametrize("case", ["llama", "gpt2", "mamba"])
 def test_greedy_equals_generate(case):
     stock, asked = tiny.model(case), requests()
-    groups = sample(choose_path(copy.deepcopy(stock), 1.0, 128), asked, Sampling(1, 40, STOPS, 0.0))
+    groups = sample(wrap_causal_lm(copy.deepcopy(stock), 1.0, 128), asked, Sampling(1, 40, STOPS, 0.0))
     for request, (response,) in zip(asked, groups, strict=True):
         ids = torch.from_numpy(request.prompt_ids).long()[None]
         output = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=40, do_sample=False)
@@ -86,13 +86,13 @@ def test_greedy_equals_generate(case):
 )
 @pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps"])
 def test_budgets_do_not_change_the_samples(case, budgets):
-    model, sampling = choose_path(tiny.model(case), 1.0, 256), Sampling(5, 70, STOPS)
+    model, sampling = wrap_causal_lm(tiny.model(case), 1.0, 256), Sampling(5, 70, STOPS)
     assert tokens(sample(model, requests(), sampling, **budgets)) == tokens(sample(model, requests(), sampling))
 
 
 @pytest.mark.parametrize("budgets", [{}, {"kv_tokens": 1}, {"kv_tokens": 300}, {"max_sequences": 7}], ids=str)
 def test_decoding_many_tokens_between_looks_draws_the_same_and_stays_within_the_context(budgets, monkeypatch):
-    model = choose_path(tiny.model("gpt2", max_position_embeddings=64 + 37), 1.0, 256)
+    model = wrap_causal_lm(tiny.model("gpt2", max_position_embeddings=64 + 37), 1.0, 256)
     expected = sample(model, requests(), Sampling(5, 37, STOPS))
     monkeypatch.setattr(Cpu, "lookahead", 16)
     groups = sample(model, requests(), Sampling(5, 37, STOPS), **budgets)
@@ -140,21 +140,21 @@ def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize("case", ["llama", "mamba"])
 def test_a_model_that_has_diverged_is_not_sampled(case, temperature, form):
-    model = choose_path(tiny.model(case), 1.0, 128)
+    model = wrap_causal_lm(tiny.model(case), 1.0, 128)
     model.hf_model.get_output_embeddings().weight.data[7, 0] = torch.nan
     with pytest.raises(RunError, match="logits are not finite"):
         sample(model, requests([5]), Sampling(2, 3, STOPS, temperature))
 
 
 def test_a_sample_depends_on_its_key_and_not_on_its_neighbours():
-    model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests()
+    model, sampling, asked = wrap_causal_lm(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests()
     together = tokens(sample(model, asked, sampling))
     assert together == [tokens(sample(model, [request], sampling))[0] for request in asked]
     assert together[0] != tokens(sample(model, [Request(asked[0].prompt_ids, (1, 3))], sampling))[0]
 
 
 def test_each_prompt_is_computed_once():
-    model, counted = choose_path(tiny.model(), 1.0, 128), []
+    model, counted = wrap_causal_lm(tiny.model(), 1.0, 128), []
     model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
     (group,) = sample(model, requests([64]), Sampling(8, 10, STOPS))
     assert sum(counted) <= 1 + 64 + sum(len(response.ids) - 1 for response in group)  # 1 measures the cache
@@ -168,7 +168,7 @@ def test_whole_responses_follow_the_stock_models_distribution():
     outcomes = [ids for ids in endings if ids[-1] == tiny.EOS or len(ids) == 3]
     due = {ids: tiny.stock_log_probs(stock, request.prompt_ids, ids, 1.3).sum().exp().item() for ids in outcomes}
     assert sum(due.values()) == pytest.approx(1, abs=1e-5)
-    (group,) = tokens(sample(choose_path(stock, 1.0, 16), [request], Sampling(8000, 3, STOPS, 1.3)))
+    (group,) = tokens(sample(wrap_causal_lm(stock, 1.0, 16), [request], Sampling(8000, 3, STOPS, 1.3)))
     assert_drawn_from(collections.Counter(map(tuple, group)), due)
 
 
@@ -196,7 +196,7 @@ def test_draws_follow_the_truncated_distribution(settings, weights, form):
 
 
 def test_a_rank_claims_a_prompt_only_when_it_has_room_and_the_tokens_are_the_same():
-    model, sampling, asked = choose_path(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests() * 3
+    model, sampling, asked = wrap_causal_lm(tiny.model(), 1.0, 128), Sampling(4, 20, STOPS), requests() * 3
     config, draw = Config(rollout=RolloutConfig(max_sequences=4), train=TrainConfig(micro_tokens=99)), itertools.count()
     with BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate:
         slow, fast = (generate(asked, sampling, WorkQueue(len(asked), 2, draw.__next__)) for _ in range(2))

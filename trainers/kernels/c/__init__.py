@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, BlockTables, Layer, LayerCache, LogitRule, TreeMask
+from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitRule, TreeMask
 from trainers.kernels.c import build
-from trainers.kernels.native import AdamFactors, Native, Unsupported, dense
+from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, dense
 
 WIDEST_HEAD = 512  # Attention keeps its tiles on a thread's stack.
 MOST_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
@@ -18,11 +18,11 @@ NORM_PARTS = 32  # The weight's gradient is summed in this many parts, however m
 
 
 @functools.cache
-def open_form(dtype: torch.dtype) -> "C":
-    return C(build.load(dtype))
+def load_backend(dtype: torch.dtype) -> "CBackend":
+    return CBackend(build.load(dtype))
 
 
-class C(Native):
+class CBackend(NativeBackend):
     """The form for tensors of one dtype."""
 
     name = "c"
@@ -70,11 +70,11 @@ class C(Native):
         return output
 
     def attention_forward(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask
+        self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec, mask: TreeMask
     ) -> tuple[Tensor, Tensor]:
         output = query.new_empty(*query.shape[:2], value.shape[2])
         totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        tensors = (output, totals, query, key, value, _sinks(layer), mask.bounds(layer.reach))
+        tensors = (output, totals, query, key, value, _sinks(layer), mask.bounds(layer.window))
         self.launch("attention_forward", tensors, *_attention_numbers(query, value, layer))
         return output, totals
 
@@ -86,7 +86,7 @@ class C(Native):
         value: Tensor,
         output: Tensor,
         totals: Tensor,
-        layer: Layer,
+        layer: AttentionSpec,
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         threads = torch.get_num_threads()
@@ -95,20 +95,20 @@ class C(Native):
         query_grad = torch.empty_like(query)
         key_grads = key.new_zeros(parts, *key.shape, dtype=torch.float32)
         value_grads = value.new_zeros(parts, *value.shape, dtype=torch.float32)
-        inputs = (grad, query, key, value, output, totals, mask.bounds(layer.reach))
+        inputs = (grad, query, key, value, output, totals, mask.bounds(layer.window))
         numbers = _attention_numbers(query, value, layer)
         self.launch("attention_backward", (query_grad, key_grads, value_grads, *inputs), parts, *numbers)
         return query_grad, key_grads.sum(0), value_grads.sum(0)
 
     def decode_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, cache: LayerCache, tables: BlockTables
+        self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
         output = query.new_empty(*query.shape[:2], value.shape[2])
         states = (dense(query), dense(key), dense(value))
         tensors = (output, *states, _sinks(layer), cache.addresses, dense(tables.blocks), dense(tables.positions))
-        reach = (layer.reach.window or 0, layer.reach.chunk or 0)
+        window = (layer.window.sliding or 0, layer.window.chunk or 0)
         numbers = _attention_numbers(query, value, layer)
-        self.launch("decode_attention", tensors, tables.blocks.shape[1], *reach, *numbers)
+        self.launch("decode_attention", tensors, tables.blocks.shape[1], *window, *numbers)
         return output
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -154,19 +154,19 @@ class C(Native):
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: C, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, backend: CBackend, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         hidden = dense(hidden)
-        ctx.form, ctx.eps = form, eps
+        ctx.backend, ctx.eps = backend, eps
         ctx.save_for_backward(hidden, weight)
-        return form.norm_forward(hidden, dense(weight), eps)
+        return backend.norm_forward(hidden, dense(weight), eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        return None, *ctx.form.norm_backward(dense(grad), hidden, dense(weight), ctx.eps), None
+        return None, *ctx.backend.norm_backward(dense(grad), hidden, dense(weight), ctx.eps), None
 
 
-def _attention_numbers(query: Tensor, value: Tensor, layer: Layer) -> tuple[float, ...]:
+def _attention_numbers(query: Tensor, value: Tensor, layer: AttentionSpec) -> tuple[float, ...]:
     """Return what every attention kernel's arguments end with."""
     tokens, heads, width = query.shape
     _, kv_heads, value_width = value.shape
@@ -175,7 +175,7 @@ def _attention_numbers(query: Tensor, value: Tensor, layer: Layer) -> tuple[floa
     return tokens, heads, kv_heads, width, value_width, layer.scale, layer.softcap or 0.0
 
 
-def _sinks(layer: Layer) -> Tensor | None:
+def _sinks(layer: AttentionSpec) -> Tensor | None:
     return None if layer.sinks is None else dense(layer.sinks.float())
 
 

@@ -12,8 +12,8 @@ from trainers.kernels.arguments import (
     LEAST_LOG_PROB,
     AdamSettings,
     AdamTensors,
+    AttentionSpec,
     BlockTables,
-    Layer,
     LayerCache,
     LogitRule,
     TreeMask,
@@ -21,7 +21,7 @@ from trainers.kernels.arguments import (
 from trainers.kernels.portable import decode_attention, draw, pack_attention
 
 
-class Portable:
+class PortableBackend:
     """A native form is a subclass. `operations.py` says what the methods of the same names do."""
 
     name = "portable"
@@ -36,13 +36,13 @@ class Portable:
         low, high = states.chunk(2, -1)
         return torch.addcmul(states * cos[:, None], torch.cat([-high, low], -1), sin[:, None])
 
-    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> Tensor:
-        return pack_attention.attend(query, key, value, layer, mask)
+    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
+        return pack_attention.attend(query, key, value, spec, mask)
 
     def decode_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, cache: LayerCache, tables: BlockTables
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
-        return decode_attention.attend(query, key, value, layer, cache, tables)
+        return decode_attention.attend(query, key, value, spec, cache, tables)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return functools.partial(F.linear, weight=weight, bias=bias)

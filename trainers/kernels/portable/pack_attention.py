@@ -5,19 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from trainers.kernels.arguments import Layer, TreeMask
+from trainers.kernels.arguments import AttentionSpec, TreeMask
 from trainers.kernels.portable import dense_attention, tiles
 
 SDPA_QUERIES = 1024  # in a tile that needs a mask, to bound it
 WHOLE_SCORES_QUERIES = 256  # in a tile whose scores are whole
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> Tensor:
-    is_whole = dense_attention.needs_whole_scores(layer)
+def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
+    is_whole = dense_attention.needs_whole_scores(spec)
     size = WHOLE_SCORES_QUERIES if is_whole else SDPA_QUERIES
     tiling = mask.plan(
-        ("tiles", layer.reach, is_whole),
-        lambda: list(tiles.cut(mask.tree, layer.reach, size, mask.device, may_be_causal=not is_whole)),
+        ("tiles", spec.window, is_whole),
+        lambda: list(tiles.cut(mask.tree, spec.window, size, mask.device, may_be_causal=not is_whole)),
     )
     queries = query.split([tile.queries for tile in tiling])
     outputs = []
@@ -26,7 +26,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMa
         key, value = key.float(), value.float()
         for own, tile in zip(queries, tiling, strict=True):
             # The backward pass computes each tile's scores again, so that only one tile's exist at a time.
-            outputs.append(checkpoint(_gather_and_attend, own, key, value, tile, layer, use_reentrant=False))
+            outputs.append(checkpoint(_gather_and_attend, own, key, value, tile, spec, use_reentrant=False))
     else:
         # One gather and one split: gathering for each tile would give each a gradient as large as the pack.
         index = torch.cat([tile.keys for tile in tiling])
@@ -34,18 +34,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMa
         keys = key.index_select(0, index).split(sizes)
         values = value.index_select(0, index).split(sizes)
         for parts in zip(queries, keys, values, tiling, strict=True):
-            outputs.append(_attend_tile(*parts, layer))
+            outputs.append(_attend_tile(*parts, spec))
     return torch.cat(outputs)
 
 
-def _gather_and_attend(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Tile, layer: Layer) -> Tensor:
-    return _attend_tile(query, key.index_select(0, tile.keys), value.index_select(0, tile.keys), tile, layer)
+def _gather_and_attend(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Tile, spec: AttentionSpec) -> Tensor:
+    return _attend_tile(query, key.index_select(0, tile.keys), value.index_select(0, tile.keys), tile, spec)
 
 
-def _attend_tile(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Tile, layer: Layer) -> Tensor:
+def _attend_tile(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Tile, spec: AttentionSpec) -> Tensor:
     if tile.allowed is None:
         # SDPA aligns a causal mask at the top left, so idle queries stand in for the earlier tokens.
         query = F.pad(query, (0, 0, 0, 0, len(key) - tile.queries, 0))
     query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-    output = dense_attention.attend(query, key, value, tile.allowed, layer)
+    output = dense_attention.attend(query, key, value, tile.allowed, spec)
     return output.squeeze(0).transpose(0, 1)[-tile.queries :]

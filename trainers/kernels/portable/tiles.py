@@ -23,10 +23,10 @@ class Tile:
     allowed: Tensor | None  # [queries, keys]; None if simply causal
 
 
-def cut(tree: Tree, reach: AttentionWindow, size: int, device: torch.device, may_be_causal: bool) -> Iterator[Tile]:
+def cut(tree: Tree, window: AttentionWindow, size: int, device: torch.device, may_be_causal: bool) -> Iterator[Tile]:
     """Yield tiles of up to `size` queries. If it `may_be_causal`, a branch that needs no other mask stays whole."""
     positions, ends = torch.from_numpy(tree.positions), torch.from_numpy(tree.ends)
-    first = reach.first(positions)
+    first = window.first_position(positions)
 
     def read_by(start: int, stop: int) -> Tensor:
         return torch.nonzero((ends[:stop] > start) & (positions[:stop] >= first[start:stop].min()))[:, 0]

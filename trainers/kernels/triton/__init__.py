@@ -11,13 +11,13 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, BlockTables, Layer, LayerCache, LogitRule, TreeMask
-from trainers.kernels.native import AdamFactors, Native
+from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitRule, TreeMask
+from trainers.kernels.native import AdamFactors, NativeBackend
 from trainers.kernels.triton import adamw, blocks, chain_attention, decode_attention, draw, logits, pack_attention
 from trainers.kernels.triton.tiles import LEAST_SHARED_MEMORY
 
 
-class Triton(Native):
+class TritonBackend(NativeBackend):
     """It inherits `rms_norm` and `linear`, since torch has a fused kernel for one and the vendor's BLAS the other."""
 
     name = "triton"
@@ -41,15 +41,15 @@ class Triton(Native):
     def rotation(self, states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
         return blocks.rotation(self.launch, states, cos, sin, is_backward)
 
-    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> Tensor:
-        if chain_attention.serves(query, key, value, layer, mask):
-            return chain_attention.attend(query, key, value, layer)
-        return super().pack_attention(query, key, value, layer, mask)
+    def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
+        if chain_attention.serves(query, key, value, spec, mask):
+            return chain_attention.attend(query, key, value, spec)
+        return super().pack_attention(query, key, value, spec, mask)
 
     def attention_forward(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask
     ) -> tuple[Tensor, Tensor]:
-        return pack_attention.forward(self.launch, self.shared_memory(query), query, key, value, layer, mask)
+        return pack_attention.forward(self.launch, self.shared_memory(query), query, key, value, spec, mask)
 
     def attention_backward(
         self,
@@ -59,16 +59,16 @@ class Triton(Native):
         value: Tensor,
         output: Tensor,
         totals: Tensor,
-        layer: Layer,
+        spec: AttentionSpec,
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         shared_memory = self.shared_memory(query)
-        return pack_attention.backward(self.launch, shared_memory, grad, query, key, value, output, totals, layer, mask)
+        return pack_attention.backward(self.launch, shared_memory, grad, query, key, value, output, totals, spec, mask)
 
     def decode_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, cache: LayerCache, tables: BlockTables
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
-        return decode_attention.attend(self.launch, self.shared_memory(query), query, key, value, layer, cache, tables)
+        return decode_attention.attend(self.launch, self.shared_memory(query), query, key, value, spec, cache, tables)
 
     def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
         return logits.statistics(self.launch, raw, rule)
@@ -90,4 +90,4 @@ def _shared_memory(device_index: int) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(device_index)["max_shared_mem"]
 
 
-TRITON = Triton()
+TRITON = TritonBackend()

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from trainers.kernels.arguments import AdamTensors
 from trainers.kernels.native import AdamFactors
-from trainers.kernels.triton.common import Launch, ceil_div
+from trainers.kernels.sizes import ceil_div
+from trainers.kernels.triton.common import Launch
 
 TILE = 1024
 

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.triton.common import Launch, aligned, ceil_div, power_of_two
+from trainers.kernels.sizes import ceil_div, next_power_of_two
+from trainers.kernels.triton.common import Launch, aligned
 
 TILE = 1024  # numbers for each program: one vector of 16-bit numbers for each thread
 
@@ -28,8 +29,8 @@ def gate_backward(launch: Launch, grad: Tensor, gate: Tensor, up: Tensor) -> tup
 def rotation(launch: Launch, states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
     tokens, heads, width = states.shape
     output = torch.empty_like(states)
-    padded_half = power_of_two(width // 2)
-    tile_heads = min(power_of_two(heads), ceil_div(TILE, padded_half))
+    padded_half = next_power_of_two(width // 2)
+    tile_heads = min(next_power_of_two(heads), ceil_div(TILE, padded_half))
     launch(
         rotation_kernel,
         (tokens, ceil_div(heads, tile_heads)),

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import attention
 
-from trainers.kernels.arguments import AttentionWindow, Layer, TreeMask
+from trainers.kernels.arguments import AttentionSpec, AttentionWindow, TreeMask
 
 
-def serves(query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask) -> bool:
+def serves(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> bool:
     is_chain = mask.tree.positions[-1] == len(query) - 1
-    is_plain = layer.reach == AttentionWindow() and not layer.softcap and layer.sinks is None
+    is_plain = spec.window == AttentionWindow() and not spec.softcap and spec.sinks is None
     if not is_chain or not is_plain or query.dtype == torch.float32 or query.shape[2] != value.shape[2]:
         return False
     return has_flash_kernel(query, key, value)
@@ -23,11 +23,11 @@ def has_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return attention.can_use_flash_attention(call)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     # Left to choose, torch may take cuDNN, which builds a plan for each new length.
     with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
         output = F.scaled_dot_product_attention(
-            _batch(query), _batch(key), _batch(value), is_causal=True, scale=layer.scale, enable_gqa=True
+            _batch(query), _batch(key), _batch(value), is_causal=True, scale=spec.scale, enable_gqa=True
         )
     return output.squeeze(0).transpose(0, 1)
 

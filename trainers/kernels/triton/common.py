@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.arguments import Layer
+from trainers.kernels.arguments import AttentionSpec
 from trainers.kernels.native import Unsupported, dense
+from trainers.kernels.sizes import next_power_of_two
 
-Launch = Callable[..., None]  # `Triton.launch`
+Launch = Callable[..., None]  # `TritonBackend.launch`
 
 ALIGNMENT = 16  # bytes in the widest load
 WIDEST_HEAD = 256  # The tiles of a wider one do not fit in shared memory.
@@ -25,21 +26,12 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
-# Triton's own two functions for this are slow when the host calls them.
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def padded_width(width: int) -> int:
     """Return the width of a tile that holds a head."""
-    return max(SMALLEST_PRODUCT, power_of_two(width))
+    return max(SMALLEST_PRODUCT, next_power_of_two(width))
 
 
-def head_constants(query: Tensor, value: Tensor, layer: Layer) -> dict[str, int]:
+def head_constants(query: Tensor, value: Tensor, spec: AttentionSpec) -> dict[str, int]:
     """Return the constants that every attention kernel takes."""
     _, heads, width = query.shape
     _, kv_heads, value_width = value.shape
@@ -52,19 +44,19 @@ def head_constants(query: Tensor, value: Tensor, layer: Layer) -> dict[str, int]
         "VALUE_WIDTH": value_width,
         "PADDED_WIDTH": padded_width(width),
         "PADDED_VALUE_WIDTH": padded_width(value_width),
-        "HAS_CAP": bool(layer.softcap),
+        "HAS_CAP": bool(spec.softcap),
     }
 
 
-def score_factors(layer: Layer) -> tuple[float, float]:
+def score_factors(spec: AttentionSpec) -> tuple[float, float]:
     """Return `inner` and `outer`. A score in base 2 is `squash(query @ key, inner) * outer`."""
-    if layer.softcap:
-        return layer.scale / layer.softcap, layer.softcap * LOG2_E.value
-    return 1.0, layer.scale * LOG2_E.value
+    if spec.softcap:
+        return spec.scale / spec.softcap, spec.softcap * LOG2_E.value
+    return 1.0, spec.scale * LOG2_E.value
 
 
-def sinks_of(layer: Layer) -> Tensor | None:
-    return None if layer.sinks is None else dense(layer.sinks.float())
+def sinks_of(spec: AttentionSpec) -> Tensor | None:
+    return None if spec.sinks is None else dense(spec.sinks.float())
 
 
 @triton.jit

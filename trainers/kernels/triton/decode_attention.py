@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.arguments import BLOCK, BlockTables, Layer, LayerCache
+from trainers.kernels.arguments import BLOCK, AttentionSpec, BlockTables, LayerCache
 from trainers.kernels.native import dense
+from trainers.kernels.sizes import ceil_div
 from trainers.kernels.triton import tiles
 from trainers.kernels.triton.common import (
     LOG2_E,
@@ -19,7 +20,6 @@ from trainers.kernels.triton.common import (
     SMALLEST_PRODUCT,
     Launch,
     aligned,
-    ceil_div,
     head_constants,
     score_factors,
     sinks_of,
@@ -38,14 +38,14 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layer: Layer,
+    spec: AttentionSpec,
     cache: LayerCache,
     tables: BlockTables,
 ) -> Tensor:
     rows, heads, _ = query.shape
     _, kv_heads, value_width = value.shape
     table_width = tables.blocks.shape[1]
-    constants = head_constants(query, value, layer)
+    constants = head_constants(query, value, spec)
     # The heads that share keys are the rows of a product, so that each block is read once for all of them.
     head_tiles = kv_heads * ceil_div(heads // kv_heads, SMALLEST_PRODUCT)
     splits = min(ceil_div(PROGRAMS, rows * head_tiles), ceil_div(table_width, FEWEST_BLOCKS), MOST_SPLITS)
@@ -53,11 +53,11 @@ def attend(
     parts = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
     sums = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)  # each split's peak and mass
     places = (cache.addresses, dense(tables.blocks), dense(tables.positions))
-    shared = (parts, sums, aligned(query), *places, table_width, splits, *score_factors(layer))
+    shared = (parts, sums, aligned(query), *places, table_width, splits, *score_factors(spec))
     launch(
         split_kernel,
         (head_tiles, rows, splits),
-        *(*shared, layer.reach.window or 0, layer.reach.chunk or 0),
+        *(*shared, spec.window.sliding or 0, spec.window.chunk or 0),
         **constants,
         BLOCK=BLOCK,
         TILE_HEADS=SMALLEST_PRODUCT,
@@ -67,7 +67,7 @@ def attend(
     )
 
     output = query.new_empty(rows, heads, value_width)
-    arguments = (output, aligned(key), aligned(value), sinks_of(layer), *shared)
+    arguments = (output, aligned(key), aligned(value), sinks_of(spec), *shared)
     launch(merge_kernel, (heads, rows), *arguments, **constants, BLOCK=BLOCK, MOST_SPLITS=MOST_SPLITS, num_warps=2)
     return output
 

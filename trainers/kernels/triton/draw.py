@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trainers.kernels.arguments import BUCKET
 from trainers.kernels.native import dense
-from trainers.kernels.triton.common import Launch, aligned, ceil_div, power_of_two
+from trainers.kernels.sizes import ceil_div, next_power_of_two
+from trainers.kernels.triton.common import Launch, aligned
 
 TILE_BUCKETS = 8  # With a vocabulary of 152k, 8 rows make 600 programs.
 
@@ -34,7 +35,7 @@ def draw(
         (len(rows),),
         *(tokens, log_probs, dense(rows), dense(uniforms), *inputs),
         **sizes,
-        PADDED_BUCKETS=power_of_two(buckets),
+        PADDED_BUCKETS=next_power_of_two(buckets),
         IS_GREEDY=temperature == 0,
     )
     return tokens, log_probs

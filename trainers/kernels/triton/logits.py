@@ -12,7 +12,8 @@ from torch import Tensor
 
 from trainers.kernels.arguments import LEAST_LOG_PROB, LogitRule
 from trainers.kernels.native import dense
-from trainers.kernels.triton.common import LOWEST, Launch, aligned, ceil_div, tanh
+from trainers.kernels.sizes import ceil_div
+from trainers.kernels.triton.common import LOWEST, Launch, aligned, tanh
 
 TILE = 2048
 VECTOR = tl.constexpr(8)  # 16-bit numbers in the widest load

@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.arguments import Layer, TreeMask
+from trainers.kernels.arguments import AttentionSpec, TreeMask
 from trainers.kernels.native import dense
+from trainers.kernels.sizes import ceil_div
 from trainers.kernels.triton import tiles, walks
 from trainers.kernels.triton.common import (
     LOG2_E,
     LOWEST,
     Launch,
     aligned,
-    ceil_div,
     head_constants,
     score_factors,
     sinks_of,
@@ -30,19 +30,19 @@ TERMS_STEP = tl.constexpr(128)  # The backward pass pads its terms to this, so t
 
 
 def forward(
-    launch: Launch, shared_memory: int, query: Tensor, key: Tensor, value: Tensor, layer: Layer, mask: TreeMask
+    launch: Launch, shared_memory: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, _ = query.shape
-    constants = head_constants(query, value, layer)
+    constants = head_constants(query, value, spec)
     tiling = tiles.for_pack(query, value, shared_memory).forward
-    walk = walks.over_keys(mask, layer.reach, tiling)
+    walk = walks.over_keys(mask, spec.window, tiling)
     output = query.new_empty(tokens, heads, value.shape[2])
     totals = query.new_empty(tokens, heads, dtype=torch.float32)
     launch(
         forward_kernel,
         (len(walk.tiles) * heads,),
-        *(output, totals, aligned(query), aligned(key), aligned(value), sinks_of(layer)),
-        *(mask.bounds(layer.reach), *walk, tokens, *score_factors(layer)),
+        *(output, totals, aligned(query), aligned(key), aligned(value), sinks_of(spec)),
+        *(mask.bounds(spec.window), *walk, tokens, *score_factors(spec)),
         **constants,
         **tiling.constants(),
     )
@@ -58,20 +58,20 @@ def backward(
     value: Tensor,
     output: Tensor,
     totals: Tensor,
-    layer: Layer,
+    spec: AttentionSpec,
     mask: TreeMask,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, heads, _ = query.shape
-    constants = head_constants(query, value, layer)
+    constants = head_constants(query, value, spec)
     tilings = tiles.for_pack(query, value, shared_memory)
     # The first kernel leaves two numbers for each query to the second: its total in base 2, and grad @ output.
     terms = query.new_zeros(heads, 2, ceil_div(tokens, TERMS_STEP.value) * TERMS_STEP.value, dtype=torch.float32)
     inputs = (aligned(grad), aligned(query), aligned(key), aligned(value), terms)
-    bounds = mask.bounds(layer.reach)
-    numbers = (tokens, *score_factors(layer), float(layer.scale))
+    bounds = mask.bounds(spec.window)
+    numbers = (tokens, *score_factors(spec), float(spec.scale))
 
     query_grad = torch.empty_like(query)
-    walk = walks.over_keys(mask, layer.reach, tilings.query_grad)
+    walk = walks.over_keys(mask, spec.window, tilings.query_grad)
     tensors = [query_grad, aligned(output), dense(totals), *inputs, bounds, *walk]
     launch(
         query_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.query_grad.constants()
@@ -79,7 +79,7 @@ def backward(
 
     # Every query head gets programs of its own. All responses read a prompt, whose tile would otherwise end last.
     key_grads, value_grads = torch.empty_like(query), torch.empty_like(grad)
-    walk = walks.over_queries(mask, layer.reach, tilings.key_grad)
+    walk = walks.over_queries(mask, spec.window, tilings.key_grad)
     tensors = [key_grads, value_grads, *inputs, bounds, *walk]
     launch(key_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.key_grad.constants())
     return query_grad, _sum_groups(key_grads, key.shape[1]), _sum_groups(value_grads, key.shape[1])

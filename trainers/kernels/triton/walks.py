@@ -23,32 +23,32 @@ class Walk(NamedTuple):
     runs: Tensor  # [runs, 2]: the first block of `step` tokens, and the one after the last
 
 
-def over_keys(mask: TreeMask, reach: AttentionWindow, tiling: Tiling) -> Walk:
+def over_keys(mask: TreeMask, window: AttentionWindow, tiling: Tiling) -> Walk:
     """Return the keys that each tile of queries reads."""
 
     def make() -> Walk:
-        some, every = _block_pairs(mask.tree, reach, tiling.held, tiling.step)
+        some, every = _block_pairs(mask.tree, window, tiling.held, tiling.step)
         return _walk(some, every, tiling, mask.device)
 
-    return mask.plan(("over keys", reach, tiling.held, tiling.step), make)
+    return mask.plan(("over keys", window, tiling.held, tiling.step), make)
 
 
-def over_queries(mask: TreeMask, reach: AttentionWindow, tiling: Tiling) -> Walk:
+def over_queries(mask: TreeMask, window: AttentionWindow, tiling: Tiling) -> Walk:
     """Return the queries that read each tile of keys."""
 
     def make() -> Walk:
-        some, every = _block_pairs(mask.tree, reach, tiling.step, tiling.held)
+        some, every = _block_pairs(mask.tree, window, tiling.step, tiling.held)
         if len(mask.tree.tokens) % tiling.step:
             every[-1] = False  # Only masked steps check for the pack's end.
         return _walk(some.T, every.T, tiling, mask.device)
 
-    return mask.plan(("over queries", reach, tiling.held, tiling.step), make)
+    return mask.plan(("over queries", window, tiling.held, tiling.step), make)
 
 
-def _block_pairs(tree: Tree, reach: AttentionWindow, query_size: int, key_size: int) -> tuple[np.ndarray, np.ndarray]:
+def _block_pairs(tree: Tree, window: AttentionWindow, query_size: int, key_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return two of [query blocks, key blocks]: whether some query may read some key, and whether all read all."""
     count = len(tree.tokens)
-    first = reach.first(torch.from_numpy(tree.positions)).numpy()
+    first = window.first_position(torch.from_numpy(tree.positions)).numpy()
     query_starts = np.arange(0, count, query_size)[:, None]
     query_stops = np.minimum(query_starts + query_size, count)
     key_starts = np.arange(0, count, key_size)
@@ -57,7 +57,7 @@ def _block_pairs(tree: Tree, reach: AttentionWindow, query_size: int, key_size: 
     least_position, most_position = _extremes(tree.positions, key_size)
 
     some = (key_starts < query_stops) & (most_end > query_starts) & (most_position >= least_first[:, None])
-    if reach != AttentionWindow():
+    if window != AttentionWindow():
         # Where a block of queries starts a new branch, `first` drops. That must not bring back the old branch's keys,
         # so only the queries before the keys' end count.
         padded = np.pad(first, (0, -count % query_size), mode="edge").reshape(-1, query_size)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from trainers.models.hf.files import ModelFiles
 from trainers.models.hf.weight_source import WeightSource
-from trainers.models.lora import tables
+from trainers.models.lora import embeddings
 
 
-class Resized(WeightSource):
+class ResizedWeights(WeightSource):
     """The weights of `stored`, for a config with a larger vocabulary."""
 
     def __init__(self, stored: WeightSource, config: Any, files: ModelFiles) -> None:
@@ -33,7 +33,7 @@ def resize(hf_model: Any, added: range) -> None:
     if not added:
         return
     hf_model.resize_token_embeddings(added.stop, mean_resizing=False)
-    for table in tables.parameters_of(hf_model).values():
+    for table in embeddings.parameters_of(hf_model).values():
         table.data[added.start :] = _mean_row(table.data[: added.start].cpu())
 
 

@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from trainers.config.hidden import restrict
 from trainers.models.hf.files import PICKLED
 from trainers.models.hf.weight_source import layer_of
-from trainers.models.lora import merging, tables
+from trainers.models.lora import embeddings, merging
 from trainers.models.lora.peft_files import write_adapter
 from trainers.models.source import ModelSource, eos_ids
 
@@ -55,7 +55,7 @@ def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> I
     A tied weight comes under each of its names.
     """
     names = [name for name, _ in hf_model.named_parameters()]
-    adapter = dict(fetch([name for name in names if ".lora_" in name or name.endswith(tables.ROWS)]))
+    adapter = dict(fetch([name for name in names if ".lora_" in name or name.endswith(embeddings.ROWS)]))
     base = (
         (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
     )
@@ -78,7 +78,7 @@ def _with_frozen(source: ModelSource, hf_model: Any, trained: Weights) -> Weight
         missing.discard(name)
         yield name, tensor
     if missing and not getattr(source.config, "quantization_config", None):
-        yield from (item for item in source.origin.read(missing) if item[0] in missing)
+        yield from (item for item in source.weight_source.read(missing) if item[0] in missing)
 
 
 def _save_whole(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
@@ -134,9 +134,9 @@ def _save_preprocessing(source: ModelSource, folder: Path) -> None:
             _copy(source.files.folder, ["chat_template.json"], folder)
 
 
-def _copy(origin: Path, patterns: list[str], folder: Path) -> None:
+def _copy(weight_source: Path, patterns: list[str], folder: Path) -> None:
     for pattern in patterns:
-        for path in origin.glob(pattern):
+        for path in weight_source.glob(pattern):
             shutil.copyfile(path, folder / path.name)
 
 

@@ -18,7 +18,7 @@ Form = tuple[torch.Size, torch.dtype]
 
 
 @contextlib.contextmanager
-def without_values() -> Iterator[None]:
+def meta_parameters() -> Iterator[None]:
     """Parameters made in this block are on the meta device. Buffers are real, and ties are kept."""
 
     def empty(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> None:
@@ -36,7 +36,7 @@ def _refill(parameter: torch.nn.Parameter, value: Tensor) -> None:
     torch.utils.swap_tensors(parameter, other)
 
 
-class StoredState:
+class LazyStateDict:
     """Opening it reads no values."""
 
     def __init__(self, name: str) -> None:
@@ -56,7 +56,7 @@ class StoredState:
             raise ConfigError(f"{self._label} has no tensors. Give a .safetensors file, or a folder or glob of them.")
 
     def adopt(self, module: torch.nn.Module, device: torch.device) -> None:
-        """Check that it fits a module built `without_values`, which then gets its buffers and stand-ins."""
+        """Check that it fits a module built `meta_parameters`, which then gets its buffers and stand-ins."""
         state = module.state_dict(keep_vars=True)
         if extra := sorted(self._files.keys() - state.keys()):
             raise ConfigError(f"{self._label} has {extra[0]}, which model.module lacks.")

@@ -66,7 +66,7 @@ class WeightSource(ABC):
         return with_new_parameters(self.skeleton, torch.empty_like)
 
 
-class Seeded(WeightSource):
+class SeededWeights(WeightSource):
     """Each part has a seed of its own, so the weights do not depend on which rank makes which."""
 
     def __init__(self, config: Any, seed: int) -> None:
@@ -86,7 +86,7 @@ class Seeded(WeightSource):
                 yield from ((name, value.detach()) for name, value in module.named_parameters(part) if name in names)
 
 
-class Stored(WeightSource):
+class StoredWeights(WeightSource):
     """Opening it checks the names and shapes in the files, and reads no values."""
 
     def __init__(self, files: ModelFiles, config: Any, optional: Collection[str] = ()) -> None:

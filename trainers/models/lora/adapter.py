@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig
 from trainers.models.hf.files import ModelFiles
-from trainers.models.towers import tower_modules
+from trainers.models.multimodal import tower_modules
 
 
 @dataclass(frozen=True)

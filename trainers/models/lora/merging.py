@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.models.head import Head
-from trainers.models.lora import nf4, tables
+from trainers.models.lora import embeddings, nf4
 from trainers.models.lora.layers import NAME, adapted_layers
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def merged(hf_model: Any, free_bytes: int) -> Iterator[None]:
     layers = adapted_layers(hf_model)
     needed = sum(m.in_features * m.out_features * m.lora_A[NAME].weight.element_size() for m in layers.values())
     head = hf_model.get_output_embeddings()
-    has_rows = hasattr(head, tables.ROWS)
+    has_rows = hasattr(head, embeddings.ROWS)
     if has_rows:
         needed += head.weight.nbytes
     if needed > MERGED_SHARE * free_bytes:
@@ -35,7 +35,7 @@ def merged(hf_model: Any, free_bytes: int) -> Iterator[None]:
         return
     dither = _dither(max(layer.in_features * layer.out_features for layer in layers.values()), hf_model.device)
     if has_rows:
-        layers[tables.names_of(hf_model)[1]] = head
+        layers[embeddings.names_of(hf_model)[1]] = head
     try:
         for name, layer in layers.items():
             hf_model.set_submodule(name, _merge_rows(head) if layer is head else _merge(layer, dither))
@@ -52,12 +52,12 @@ def merge_into(
     layers = adapted_layers(hf_model)
     # `adapter` has a tied parameter under its first name only.
     first_names = {parameter: name for name, parameter in hf_model.named_parameters()}
-    own = {name: first_names[parameter] for name, parameter in tables.parameters_of(hf_model).items()}
+    own = {name: first_names[parameter] for name, parameter in embeddings.parameters_of(hf_model).items()}
     for name, weight in base:
         prefix = name.removesuffix(".weight")
-        rows_name = own.get(f"{prefix}.{tables.ROWS}")
+        rows_name = own.get(f"{prefix}.{embeddings.ROWS}")
         if rows_name:
-            weight = tables.with_rows(hf_model.get_submodule(prefix), weight, adapter[rows_name])
+            weight = embeddings.with_rows(hf_model.get_submodule(prefix), weight, adapter[rows_name])
         elif name in own:
             weight = adapter.get(own[name], weight)
         elif prefix in layers:
@@ -83,7 +83,7 @@ def _merge(layer: Any, dither: Tensor) -> torch.nn.Linear:
 @torch.no_grad()
 def _merge_rows(head: Any) -> Head:
     plain = Head(head.in_features, head.out_features, device="meta")
-    plain.weight = torch.nn.Parameter(tables.with_rows(head, head.weight, head.token_rows), requires_grad=False)
+    plain.weight = torch.nn.Parameter(embeddings.with_rows(head, head.weight, head.token_rows), requires_grad=False)
     plain.bias = head.bias
     return plain
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from trainers.config.errors import ConfigError, brief
 from trainers.config.schema import LoraConfig
 from trainers.models.hf.files import ModelFiles
-from trainers.models.lora import tables
+from trainers.models.lora import embeddings
 from trainers.models.lora.adapter import Adapter, Base, alpha_for
 from trainers.models.lora.layers import NAME
 from trainers.run.adapter_base import CONFIG_FILE, WEIGHTS_FILE, recorded_config
@@ -96,11 +96,11 @@ def write_adapter(hf_model: Any, weights: Mapping[str, Tensor], folder: Path, ba
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.revision, True
     tensors = {}
     for name, tensor in weights.items():
-        name = name.replace(f".{NAME}.weight", ".weight").replace(f".{tables.ROWS}", ROWS_SUFFIX)
+        name = name.replace(f".{NAME}.weight", ".weight").replace(f".{embeddings.ROWS}", ROWS_SUFFIX)
         tensors[name] = tensor
 
-    embedding, head = tables.names_of(hf_model)
-    is_tied = tables.is_tied(hf_model)
+    embedding, head = embeddings.names_of(hf_model)
+    is_tied = embeddings.is_tied(hf_model)
     if embedding + ROWS_SUFFIX in tensors:
         token_ids = hf_model.get_input_embeddings().token_ids
         config.trainable_token_indices = token_ids if is_tied else {embedding: token_ids, head: token_ids}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainers import kernels
-from trainers.kernels import Layer
+from trainers.kernels import AttentionSpec
 from trainers.models.causal_lm import PackedLM
 from trainers.models.head import Head
 from trainers.rollout.base import Sampling
@@ -78,10 +78,10 @@ class DecodeState:
         """Draw a token for each sample, and make it the next step's input. Returns the hidden states."""
         layers = iter(cache.layers)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
             return kernels.decode_attention(query, key, value, layer, next(layers), self._tables)
 
-        hidden = model.hidden(self._tokens, self._positions, attend)
+        hidden = model.run_body(self._tokens, self._positions, attend)
         uniforms = self._uniforms.index_select(0, self._step)[0]
         tokens, log_probs = draw(model.logits(hidden), self._owners, uniforms, sampling)
         self._drawn.index_copy_(0, self._step, torch.stack([tokens.int(), log_probs.view(torch.int32)])[None])

@@ -64,9 +64,11 @@ class Graphs:
         self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
 
     def _padded(self, shape: DecodeShape) -> DecodeShape:
-        rows = max(FEWEST_ROWS, _power_of_two(shape.samples))
+        rows = max(FEWEST_ROWS, kernels.next_power_of_two(shape.samples))
         rows = min(rows, -(-shape.samples // ROWS_APART) * ROWS_APART)
-        return DecodeShape(rows, rows, self._device.lookahead, max(FEWEST_BLOCKS, _power_of_two(shape.blocks)))
+        return DecodeShape(
+            rows, rows, self._device.lookahead, max(FEWEST_BLOCKS, kernels.next_power_of_two(shape.blocks))
+        )
 
     def _record(self, state: DecodeState, step: Callable[[], torch.Tensor], batch: Batch) -> Step | None:
         """Return a replay that agrees with `step` on this batch. Running a batch's first step again does no harm."""
@@ -92,7 +94,3 @@ class Graphs:
             obstacle = f"recording fails ({brief(error)})"
         log.warning(f"Decoding goes on without graphs, with the same result and slower: {obstacle}.")
         return None
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

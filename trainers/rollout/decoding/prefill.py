@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainers import kernels
 from trainers.data.tree import Tree, build_trees
-from trainers.kernels import BLOCK, Layer
+from trainers.kernels import BLOCK, AttentionSpec
 from trainers.models.causal_lm import PackedLM
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.scheduler import Row
@@ -35,8 +35,8 @@ def _fill(model: PackedLM, cache: KVCache, tree: Tree, rows: Sequence[Row]) -> T
     mask = kernels.TreeMask(tree, model.device)
     layers = iter(cache.layers)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         next(layers).write(blocks, offsets, key[tokens], value[tokens])
         return kernels.pack_attention(query, key, value, layer, mask)
 
-    return model.hidden(tree.tokens, tree.positions, attend)
+    return model.run_body(tree.tokens, tree.positions, attend)

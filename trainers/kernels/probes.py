@@ -16,16 +16,16 @@ from trainers.kernels.arguments import (
     BLOCK,
     AdamSettings,
     AdamTensors,
+    AttentionSpec,
     AttentionWindow,
     BlockTables,
-    Layer,
     LayerCache,
     LogitRule,
     TreeMask,
 )
-from trainers.kernels.portable import Portable
+from trainers.kernels.portable import PortableBackend
 
-Trial = Callable[..., list[Tensor]]
+Probe = Callable[..., list[Tensor]]
 
 TOKENS = 19
 LONGEST_REACH = 45  # A real window is longer than a trial's sequences, and would hide nothing.
@@ -58,61 +58,61 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     width: int
     value_width: int
-    reach: AttentionWindow
+    window: AttentionWindow
     softcap: float | None
     has_sinks: bool
 
     @classmethod
-    def of(cls, query: Tensor, value: Tensor, layer: Layer) -> "AttentionShape":
+    def of(cls, query: Tensor, value: Tensor, spec: AttentionSpec) -> "AttentionShape":
         _, heads, width = query.shape
         _, kv_heads, value_width = value.shape
-        return cls(heads, kv_heads, width, value_width, layer.reach, layer.softcap, layer.sinks is not None)
+        return cls(heads, kv_heads, width, value_width, spec.window, spec.softcap, spec.sinks is not None)
 
     def states(self, inputs: Inputs, tokens: int) -> list[Tensor]:
         """Return a query, a key and a value."""
         sizes = [(self.heads, self.width), (self.kv_heads, self.width), (self.kv_heads, self.value_width)]
         return [inputs.normal(tokens, *size) for size in sizes]
 
-    def layer(self, inputs: Inputs) -> Layer:
-        reach = AttentionWindow(*(length and min(length, LONGEST_REACH) for length in self.reach))
+    def layer(self, inputs: Inputs) -> AttentionSpec:
+        window = AttentionWindow(*(length and min(length, LONGEST_REACH) for length in self.window))
         sinks = inputs.normal(self.heads) if self.has_sinks else None
-        return Layer(2 * self.width**-0.5, reach, self.softcap, sinks)
+        return AttentionSpec(2 * self.width**-0.5, window, self.softcap, sinks)
 
 
-def rms_norm(form: Portable, inputs: Inputs, width: int) -> list[Tensor]:
+def rms_norm(backend: PortableBackend, inputs: Inputs, width: int) -> list[Tensor]:
     hidden = inputs.normal(1, TOKENS, width).requires_grad_()
     weight = inputs.normal(width).requires_grad_()
-    return inputs.with_gradients(form.rms_norm(hidden, weight, 0.01), hidden, weight)
+    return inputs.with_gradients(backend.rms_norm(hidden, weight, 0.01), hidden, weight)
 
 
-def gated_silu(form: Portable, inputs: Inputs) -> list[Tensor]:
+def gated_silu(backend: PortableBackend, inputs: Inputs) -> list[Tensor]:
     gate = inputs.normal(TOKENS, 1021, std=3).requires_grad_()
     up = inputs.normal(TOKENS, 1021).requires_grad_()
-    return inputs.with_gradients(form.gated_silu(gate, up), gate, up)
+    return inputs.with_gradients(backend.gated_silu(gate, up), gate, up)
 
 
-def rotate(form: Portable, inputs: Inputs, heads: int, width: int) -> list[Tensor]:
+def rotate(backend: PortableBackend, inputs: Inputs, heads: int, width: int) -> list[Tensor]:
     states = inputs.normal(TOKENS, heads, width).requires_grad_()
     cos, sin = inputs.normal(2, TOKENS, width)
-    return inputs.with_gradients(form.rotate(states, cos.clone(), sin.clone()), states)
+    return inputs.with_gradients(backend.rotate(states, cos.clone(), sin.clone()), states)
 
 
-def pack_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
+def pack_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
     # A prompt with three responses, and a sequence that shares nothing.
     group = [np.append(np.zeros(50), np.full(length, length)) for length in (1, 20, 90)]
     branched = Tree.of([*group, np.ones(9)])
     chain = Tree.of([np.zeros(TOKENS)])  # A form may have another kernel for a single sequence.
     results = []
     for tree in (branched, chain):
-        layer = shape.layer(inputs)
+        spec = shape.layer(inputs)
         query, key, value = shape.states(inputs, len(tree.tokens))
-        trained = [tensor.requires_grad_() for tensor in (query, key, value, layer.sinks) if tensor is not None]
-        output = form.pack_attention(query, key, value, layer, TreeMask(tree, inputs.device))
+        trained = [tensor.requires_grad_() for tensor in (query, key, value, spec.sinks) if tensor is not None]
+        output = backend.pack_attention(query, key, value, spec, TreeMask(tree, inputs.device))
         results += inputs.with_gradients(output, *trained)
     return results
 
 
-def decode_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
+def decode_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionShape) -> list[Tensor]:
     # The last two rows share a prompt, and no row's blocks are in order.
     tables = [[3], [7], [9, 1], [4, 2, 8], [4, 2, 14, 13, 12, 11, 10, 6, 5, 15]]
     positions = [0, BLOCK - 1, BLOCK, 2 * BLOCK + 7, 9 * BLOCK + 20]
@@ -122,35 +122,35 @@ def decode_attention(form: Portable, inputs: Inputs, shape: AttentionShape) -> l
     for store in (cache.keys, cache.values):
         store.copy_(inputs.normal(*store.shape))
     where = BlockTables(blocks, torch.tensor(positions, device=inputs.device))
-    return [form.decode_attention(query, key, value, shape.layer(inputs), cache, where), cache.keys, cache.values]
+    return [backend.decode_attention(query, key, value, shape.layer(inputs), cache, where), cache.keys, cache.values]
 
 
-def linear(form: Portable, inputs: Inputs, outputs: int, width: int, has_bias: bool) -> list[Tensor]:
+def linear(backend: PortableBackend, inputs: Inputs, outputs: int, width: int, has_bias: bool) -> list[Tensor]:
     outputs = min(outputs, MOST_OUTPUTS + outputs % MOST_OUTPUTS)
     weight = inputs.normal(outputs, width, std=width**-0.5)
     bias = inputs.normal(outputs) if has_bias else None
-    return [form.linear(weight, bias)(inputs.normal(1, rows, width)) for rows in (1, 37)]
+    return [backend.linear(weight, bias)(inputs.normal(1, rows, width)) for rows in (1, 37)]
 
 
-def softmax(form: Portable, inputs: Inputs, vocabulary: int, softcap: float | None) -> list[Tensor]:
+def softmax(backend: PortableBackend, inputs: Inputs, vocabulary: int, softcap: float | None) -> list[Tensor]:
     rule = LogitRule(scale=0.9, softcap=softcap, temperature=0.7)
     raw = inputs.normal(3, vocabulary, std=3)
-    total, entropy = form.softmax_statistics(raw, rule)
+    total, entropy = backend.softmax_statistics(raw, rule)
     terms = torch.cat([total[None], inputs.uniform(2, 3)])
-    return [total, entropy, form.softmax_gradient_(raw, rule, terms)]
+    return [total, entropy, backend.softmax_gradient_(raw, rule, terms)]
 
 
-def draw(form: Portable, inputs: Inputs, vocabulary: int, is_greedy: bool, has_floors: bool) -> list[Tensor]:
+def draw(backend: PortableBackend, inputs: Inputs, vocabulary: int, is_greedy: bool, has_floors: bool) -> list[Tensor]:
     logits = inputs.normal(3, vocabulary, std=3)
     rows = torch.tensor([0, 0, 0, 1, 2, 2, 2], device=inputs.device)
     floors = logits.amax(-1) - 2 if has_floors else None
-    return list(form.draw(logits, rows, inputs.uniform(len(rows), 2), 0.0 if is_greedy else 1.3, floors))
+    return list(backend.draw(logits, rows, inputs.uniform(len(rows), 2), 0.0 if is_greedy else 1.3, floors))
 
 
-def adamw(form: Portable, inputs: Inputs) -> list[Tensor]:
+def adamw(backend: PortableBackend, inputs: Inputs) -> list[Tensor]:
     master, grad, exp_avg, exp_avg_sq = (inputs.uniform(TOKENS, 1021) for _ in range(4))
     copy = None if inputs.dtype == torch.float32 else torch.empty_like(master, dtype=inputs.dtype)
     step = torch.full((), 2.0, device=inputs.device)
     settings = AdamSettings(lr=0.5, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.3, grad_factor=-0.6)
-    form.adamw([AdamTensors(master, grad, exp_avg, exp_avg_sq, step, copy)], settings)
+    backend.adamw([AdamTensors(master, grad, exp_avg, exp_avg_sq, step, copy)], settings)
     return [master, exp_avg, exp_avg_sq, step, master if copy is None else copy]

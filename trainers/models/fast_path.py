@@ -19,10 +19,10 @@ SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 TOLERANCE = 2e-3  # on log-probs in fp32, where rounding gives about 1e-5
 
 
-def choose_path(hf_model: Any, temperature: float, longest: int) -> CausalLM:
+def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     """Wrap an fp32 model that will see sequences of up to `longest` tokens."""
     original = hf_model.config._attn_implementation
-    with kernels.surveying() as demands:
+    with kernels.recording_requests() as demands:
         obstacle = _known_obstacle(hf_model, longest) or _probe(hf_model)
     if obstacle is None:
         model = PackedLM(hf_model, temperature)
