@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import ModelConfig
 
 HUB_SECONDS = 5
@@ -101,7 +102,7 @@ class Shape:
 
 def is_hub_id(name: str) -> bool:
     """Return whether a name that is no folder could be a repository's."""
-    return not (Path(name).expanduser().exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1)
+    return not Path(name).expanduser().exists() and is_repo_id(name)
 
 
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:

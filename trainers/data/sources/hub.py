@@ -3,20 +3,19 @@
 import hashlib
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
 from trainers.config.inputs import files_of
+from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.readers import files, plain
 from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.streams import suffix_of
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 _ALL = "all"  # `datasets` takes it for the sum of all splits
 
 
@@ -33,11 +32,11 @@ class HubSplit:
         label = f"data.{key}={name}"
         if data.source == "hub":
             return cls(label, str(data.repo), data.subset, name)
-        found = _HUB_ID.fullmatch(name)
+        repo, _, split = name.partition(":")
         is_file = suffix_of(Path(name)) in (*files.SUFFIXES, *plain.SUFFIXES) or files_of(name)
-        if data.source != "file" or not found or is_file:
+        if data.source != "file" or is_file or "/" not in repo or not is_repo_id(repo):
             return None
-        return cls(label, found[1], data.subset, found[2] or ("train" if key == "train" else "test"))
+        return cls(label, repo, data.subset, split or ("train" if key == "train" else "test"))
 
     def fetch(self, cache: Cache) -> Path:
         """Return a Parquet file of its rows, which can be read with no word to the hub."""
