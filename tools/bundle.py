@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Set
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -26,32 +27,43 @@ SOURCE_ONLY = {"deepspeed": "deepspeed", "antlr4-python3-runtime": "antlr4-pytho
 
 
 def main() -> None:
+    options = parse_arguments()
+    left_out = {canonicalize_name(name) for name in (*ON_THE_MACHINE, *options.without)}
+    target_options = [f"--platform={tag}" for tag in options.platform]
+    if options.python_version:
+        target_options.append(f"--python-version={options.python_version}")
+
+    with tempfile.TemporaryDirectory() as temporary:
+        resolved = collect_wheels(Path(temporary), left_out, target_options)
+        # An earlier bundle is replaced only now that this one is complete.
+        options.folder.mkdir(parents=True, exist_ok=True)
+        for wheel in options.folder.glob("*.whl"):
+            wheel.unlink()
+        shutil.copytree(resolved, options.folder, dirs_exist_ok=True)
+    shutil.copy(ROOT / "tools" / "install_bundle.py", options.folder / "install.py")
+    report(options.folder)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bundle", description=__doc__.splitlines()[0])
     parser.add_argument("--folder", type=Path, default=ROOT / "bundle", help="its wheels are replaced")
     parser.add_argument("--python-version", help="of the other machine, such as 3.12; by default this one's")
     parser.add_argument("--platform", nargs="+", default=[], help="pip's tags, such as manylinux2014_aarch64")
     parser.add_argument("--without", nargs="+", default=[], help="packages to leave out, with what only they need")
-    options = parser.parse_args()
-    absent = {canonicalize_name(name) for name in (*ON_THE_MACHINE, *options.without)}
-    target = [f"--platform={tag}" for tag in options.platform]
-    if options.python_version:
-        target.append(f"--python-version={options.python_version}")
+    return parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        project = build_wheels(work, [wanted for name, wanted in SOURCE_ONLY.items() if name not in absent])
-        empty = [write_empty_wheel(work, name) for name in sorted(absent)]
-        places = [f"--find-links={project.parent}", f"--dest={work / 'resolved'}"]
-        pip("download", "--only-binary=:all:", *places, *target, f"{project}[bench]", *empty)
-        for wheel in empty:
-            (work / "resolved" / wheel.name).unlink()
-        # An earlier bundle is replaced only now that this one is complete.
-        options.folder.mkdir(parents=True, exist_ok=True)
-        for wheel in options.folder.glob("*.whl"):
-            wheel.unlink()
-        shutil.copytree(work / "resolved", options.folder, dirs_exist_ok=True)
-    shutil.copy(ROOT / "tools" / "install_bundle.py", options.folder / "install.py")
-    report(options.folder)
+
+def collect_wheels(work: Path, left_out: Set[str], target_options: list[str]) -> Path:
+    """Build or download all wheels of the bundle within `work`, and return the folder that has them."""
+    to_build = [requirement for name, requirement in SOURCE_ONLY.items() if name not in left_out]
+    project = build_wheels(work, to_build)
+    empty_wheels = [write_empty_wheel(work, name) for name in sorted(left_out)]
+    resolved = work / "resolved"
+    options = ["--only-binary=:all:", f"--find-links={project.parent}", f"--dest={resolved}", *target_options]
+    pip("download", *options, f"{project}[bench]", *empty_wheels)
+    for wheel in empty_wheels:
+        (resolved / wheel.name).unlink()
+    return resolved
 
 
 def pip(command: str, *arguments: str | Path) -> None:
@@ -73,6 +85,7 @@ def build_wheels(work: Path, requirements: list[str]) -> Path:
 
 
 def write_empty_wheel(folder: Path, name: str) -> Path:
+    """Write a wheel that has the package's name and nothing else, and return its path."""
     version = likely_version(name)
     stem = f"{name.replace('-', '_')}-{version}"
     path = folder / f"{stem}-py3-none-any.whl"
@@ -96,8 +109,9 @@ def likely_version(name: str) -> str:
 def report(folder: Path) -> None:
     sizes = {wheel.name.partition("-")[0]: wheel.stat().st_size / 2**20 for wheel in folder.glob("*.whl")}
     largest = sorted(sizes, key=lambda name: sizes[name], reverse=True)[:6]
+    listed = ", ".join(f"{name} {sizes[name]:.1f}" for name in largest)
     print(f"{folder} has {len(sizes)} wheels, {sum(sizes.values()):.1f} MiB in all.")
-    print(f"The largest, in MiB: {', '.join(f'{name} {sizes[name]:.1f}' for name in largest)}.")
+    print(f"The largest, in MiB: {listed}.")
     print(f"On the other machine, run `python {folder.name}/install.py` with the Python that has torch.")
 
 

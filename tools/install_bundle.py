@@ -33,9 +33,14 @@ def main() -> None:
         name = normal_name(re.split(r"[^\w.-]", requirement)[0])
         if name in bundled:
             failure = install(requirement, *kept)  # One at a time, so that a failure costs only that library.
+        elif installed_version(name):
+            failure = None
         else:
-            failure = None if installed_version(name) else "it is not in the bundle"
-        print(f"{name} is left out: {failure}" if failure else f"{name} {installed_version(name)}", flush=True)
+            failure = "it is not in the bundle"
+        if failure:
+            print(f"{name} is left out: {failure}", flush=True)
+        else:
+            print(f"{name} {installed_version(name)}", flush=True)
     print("Now run: python -m trainers doctor --acceptance")
 
 
@@ -44,11 +49,12 @@ def requirements(project: Path) -> list[str]:
     with zipfile.ZipFile(project) as wheel:
         (name,) = (name for name in wheel.namelist() if name.endswith(".dist-info/METADATA"))
         lines = email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist", [])
-    return [line.partition(";")[0] for line in lines if "extra ==" not in line or '"bench"' in line]
+    wanted = [line for line in lines if "extra ==" not in line or '"bench"' in line]
+    return [line.partition(";")[0] for line in wanted]
 
 
 def install(*arguments: str) -> str | None:
-    """Return pip's errors, if it fails."""
+    """Run `pip install` on the bundle alone. Return its errors, or None if it succeeds."""
     # The machine's own settings for pip may name other folders of wheels, with another torch among them.
     env = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}

@@ -21,14 +21,16 @@ from trainers.run import run_folder
 from trainers.run.handoff import Mailbox
 
 ENGINES = ("ddp", "zero2", "zero3", "mesh")
-PASSED_ON = ("hw", "launcher.python", "launcher.port", "train.precision")  # keys, and blocks of keys
-OWN = ("command", "launcher", "output_dir", "dry_run")
+FORWARDED_KEYS = ("hw", "launcher.python", "launcher.port", "train.precision")  # Each part's commands get these.
+COMMAND_KEYS = ("command", "launcher", "output_dir", "dry_run")  # The acceptance run reads these itself.
 
 
 class Check(NamedTuple):
-    function: str  # MODULE.NAME in this package
+    """The function that a part's process calls."""
+
+    function: str  # MODULE.NAME, within this package.
     argument: str = ""
-    limit_seconds: float = 300  # several times what a sound machine needs
+    limit_seconds: float = 300  # Several times what a sound machine needs.
 
 
 def checks(is_cpu: bool) -> dict[str, Check]:
@@ -37,18 +39,20 @@ def checks(is_cpu: bool) -> dict[str, Check]:
         "doctor": Check("training.doctor"),
         "kernels": Check("native.compare", limit_seconds=480),  # Triton compiles for each shape.
         "learning": Check("training.learn"),
-        **{f"engine {engine}": Check("training.agree", engine) for engine in ENGINES},
-        "resume": Check("training.resume"),
     }
-    for model in shapes.ON_A_CPU if is_cpu else shapes.ON_AN_ACCELERATOR:
+    for engine in ENGINES:
+        parts[f"engine {engine}"] = Check("training.agree", engine)
+    parts["resume"] = Check("training.resume")
+    models = shapes.CPU_MODELS if is_cpu else shapes.ACCELERATOR_MODELS
+    for model in models:
         parts[f"decoding {model}"] = Check("speed.decoding", model)
         parts[f"update {model}"] = Check("speed.update", model)
     return parts
 
 
 def run(job: Job, overrides: Sequence[str]) -> None:
-    """Accept the machine that `job`, a `doctor`'s, would run on. `overrides` are as they were typed."""
-    words = [*job.flags, *_settings_to_pass_on(job, overrides)]
+    """Run all parts on this machine. `job` is that of `doctor`, and `overrides` are as they were typed."""
+    arguments = job.flags + _forwarded_overrides(job, overrides)
     if job.config.dry_run:
         print(f"# parts: {', '.join(checks(job.config.hw.vendor == 'cpu'))}")
         preview.show(Local(job))
@@ -62,31 +66,38 @@ def run(job: Job, overrides: Sequence[str]) -> None:
     # Given an output_dir, `doctor` works in a folder within it.
     root = job.folder.parent if job.folder.name == job.config.command else job.folder
     job.config.output_dir = str(root)
-    work = Path(tempfile.mkdtemp(prefix="acceptance-", dir=make_logs(root)))  # A run of an earlier one would resume.
+    # The folder is new each time, since the runs of an earlier acceptance would resume.
+    work = Path(tempfile.mkdtemp(prefix="acceptance-", dir=make_logs(root)))
     Mailbox(work).write_job(job.config, {})
-    parts = []
-    for name, check in checks(hw.device == "cpu").items():
-        folder = work / name.replace(" ", "-")
-        argv = ["-m", "trainers.acceptance.part", check.function, check.argument, str(folder), *words]
-        script = "\n".join(["{", *shell.boot(job, shell.join(argv)), "}", ""])
-        parts.append(Part(name, script, folder, check.limit_seconds))
+    parts = [_part(job, name, check, work, arguments) for name, check in checks(hw.device == "cpu").items()]
 
     env = job.environment()
-    env |= environment.additions(job, env, nodes=1) | {"HF_HUB_OFFLINE": "1"}
+    env |= environment.additions(job, env, nodes=1)
+    env["HF_HUB_OFFLINE"] = "1"
     print(f"Accepting {node.devices} x {node.vendor}, in {len(parts)} parts.", flush=True)
     facts = {"vendor": node.vendor, "devices": node.devices, "versions": node.versions}
-    run_folder.set_aside(root, "acceptance", [root / "acceptance.json"])
-    run_parts(parts, env, root / "acceptance.json", facts)
+    report = root / "acceptance.json"
+    run_folder.set_aside(root, "acceptance", [report])
+    run_parts(parts, env, report, facts)
 
 
-def _settings_to_pass_on(job: Job, overrides: Sequence[str]) -> list[str]:
+def _part(job: Job, name: str, check: Check, work: Path, arguments: list[str]) -> Part:
+    folder = work / name.replace(" ", "-")
+    argv = ["-m", "trainers.acceptance.part", check.function, check.argument, str(folder), *arguments]
+    script = "\n".join(["{", *shell.boot(job, shell.join(argv)), "}", ""])
+    return Part(name, script, folder, check.limit_seconds)
+
+
+def _forwarded_overrides(job: Job, overrides: Sequence[str]) -> list[str]:
+    """Return the overrides for the parts' commands. Raise ConfigError for one that nothing would read."""
     if job.config.launcher.name != "local":
         raise ConfigError("--acceptance tests the machine that it is typed on. Run it on a node, without launcher=.")
-    words = ["launcher=local"]  # The site's file may name another.
+    forwarded = ["launcher=local"]  # The site's file may name another.
     for override in overrides:
         key = key_of(override)
-        if key in PASSED_ON or key.partition(".")[0] in PASSED_ON:
-            words.append(plain(override))
-        elif key not in OWN:
+        block = key.partition(".")[0]
+        if key in FORWARDED_KEYS or block in FORWARDED_KEYS:
+            forwarded.append(plain(override))
+        elif key not in COMMAND_KEYS:
             raise ConfigError(f"{key} has no effect with --acceptance, which brings its own runs. Leave it out.")
-    return words
+    return forwarded

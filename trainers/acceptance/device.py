@@ -9,7 +9,7 @@ from trainers.devices import Device, init_device
 
 
 def first_device(machine: Machine) -> Device:
-    """Claim it as the only worker of a run would."""
+    """Set up the machine's first device, as the only worker of a run would."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(len(os.sched_getaffinity(0)))
-    return init_device(machine.config.hw.device, 0, 1)
+    return init_device(machine.config.hw.device, index=0, local_world_size=1)

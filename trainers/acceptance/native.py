@@ -8,9 +8,10 @@ from trainers.kernels.conformance import check_native_kernels
 
 
 def compare(machine: Machine) -> Outcome:
+    """Try each native kernel at real models' shapes, in the run's precision and in fp32."""
     device = first_device(machine)
     precisions = list(dict.fromkeys([device.resolve_precision(machine.config.train.precision), "fp32"]))
-    models = [shapes.shape_of(model) for model in shapes.ON_AN_ACCELERATOR]
+    models = [shapes.shape_of(model) for model in shapes.ACCELERATOR_MODELS]
     found = check_native_kernels(models, [DTYPES[precision] for precision in precisions], device.torch_device)
     if found is None:
         return Outcome(SKIPPED, "This kind of device has only the portable kernels.")

@@ -6,14 +6,18 @@ from typing import Any
 
 from trainers.config.schema import Config
 
-PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+PASSED = "passed"
+FAILED = "failed"
+SKIPPED = "skipped"
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The machine under test, as one part sees it."""
+
     config: Config  # Its `hw` has been fitted to this machine.
-    words: list[str]  # the user's settings, for the commands that a part starts
-    folder: Path  # for the part's own files
+    arguments: list[str]  # The user's, for the commands that a part starts.
+    folder: Path  # For the part's own files.
 
     @property
     def ranks(self) -> int:
@@ -24,8 +28,10 @@ class Machine:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one part, as acceptance.json has it."""
+
     status: str
-    summary: str  # what was found, or why the part failed or was skipped
+    summary: str  # What was found, or why the part failed or was skipped.
     figures: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

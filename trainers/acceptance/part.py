@@ -18,14 +18,15 @@ from trainers.run.run_files import write_whole
 FALLBACKS = ("uses portable kernels", "without graphs", "takes the plain path")
 
 
-def main(function: str, argument: str, folder: Path, words: list[str]) -> None:
+def main(function: str, argument: str, folder: Path, user_arguments: list[str]) -> None:
+    """Call the part's function, and leave its outcome in the folder however it ends."""
     faulthandler.enable()
     logging.getLogger("trainers").addHandler(logging.StreamHandler())
     config, _ = Mailbox(folder.parent).read_job()
     arguments = [argument] if argument else []
     try:
         check = pkgutil.resolve_name(f"trainers.acceptance.{function}")
-        outcome = check(Machine(config, words, folder), *arguments)
+        outcome = check(Machine(config, user_arguments, folder), *arguments)
     except RunError as error:
         outcome = Outcome(FAILED, str(error))
     except Exception as error:  # A driver or a vendor's library can fail in any way.
@@ -38,8 +39,11 @@ def main(function: str, argument: str, folder: Path, words: list[str]) -> None:
 def without_fallbacks(outcome: Outcome, folder: Path) -> Outcome:
     """Fail a part in whose log, or in whose ranks' logs, there is a notice of a fallback. Its figures stay."""
     logs = [log_file(folder), *sorted(folder.rglob("rank-*.log"))]
-    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
-    notices = [line for line in lines if any(words in line for words in FALLBACKS)]
+    notices = []
+    for log in logs:
+        for line in log.read_text(errors="replace").splitlines():
+            if any(phrase in line for phrase in FALLBACKS):
+                notices.append(line)
     if outcome.status != PASSED or not notices:
         return outcome
     return Outcome(FAILED, f"{notices[-1]} {outcome.summary}", outcome.figures)

@@ -22,8 +22,10 @@ from trainers.run.run_files import write_whole
 
 @dataclass(frozen=True)
 class Part:
+    """One process of the acceptance run."""
+
     name: str
-    script: str  # for bash; it leaves an Outcome in the folder
+    script: str  # For bash. It leaves an Outcome in the folder.
     folder: Path
     limit_seconds: float
 
@@ -48,9 +50,12 @@ def run_parts(parts: Sequence[Part], env: Mapping[str, str], path: Path, facts: 
         results[part.name] = dataclasses.asdict(outcome) | {"seconds": seconds, "log": str(log_file(part.folder))}
         print(f"{part.name:<{width}}  {outcome.status:<7}  {seconds:3.0f} s  {outcome.summary}", flush=True)
 
-    passed, failed, skipped = (
-        [name for name, result in results.items() if result["status"] == status] for status in (PASSED, FAILED, SKIPPED)
-    )
+    def names_with(status: str) -> list[str]:
+        return [name for name, result in results.items() if result["status"] == status]
+
+    passed = names_with(PASSED)
+    failed = names_with(FAILED)
+    skipped = names_with(SKIPPED)
     write(FAILED if failed else PASSED)
     print(f"\n{len(passed)} passed, {len(failed)} failed, {len(skipped)} skipped. The report is {path}")
     for name in skipped:
@@ -88,7 +93,7 @@ def _run_part(part: Part, env: Mapping[str, str]) -> Outcome:
 
 
 def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
-    """A process group would not do, since torchrun and its workers have groups of their own."""
+    """Kill the process and all below it. A process group would not do, since torchrun's workers have their own."""
     if process.poll() is not None:
         return
     descendants = psutil.Process(process.pid).children(recursive=True)

@@ -34,8 +34,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
-ON_AN_ACCELERATOR = ("Qwen3-0.6B", "Qwen3-8B")
-ON_A_CPU = ("SmolLM2-135M",)
+ACCELERATOR_MODELS = ("Qwen3-0.6B", "Qwen3-8B")
+CPU_MODELS = ("SmolLM2-135M",)
 
 
 def shape_of(model: str) -> Shape:

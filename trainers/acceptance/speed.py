@@ -30,49 +30,58 @@ from trainers.planning.shape import Shape
 from trainers.rollout.base import Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
 
-ROWS = 64  # that are decoded together
+DECODE_BATCH = 64  # The number of sequences that are decoded together.
 NO_ROOM = Outcome(SKIPPED, "Not one layer of this model fits the device's free memory.")
 
 
-class Work(NamedTuple):
-    prompt_tokens: int  # of each row that is decoded
+class Workload(NamedTuple):
+    """The sizes that are timed: the first two for decoding, and the others for an update."""
+
+    prompt_tokens: int
     decode_steps: int
-    sequences: int  # in an update
+    sequences: int
     sequence_tokens: int
 
 
-ON_A_CPU = Work(prompt_tokens=8, decode_steps=16, sequences=6, sequence_tokens=128)
-ON_AN_ACCELERATOR = Work(prompt_tokens=256, decode_steps=256, sequences=32, sequence_tokens=1024)
+CPU_WORKLOAD = Workload(prompt_tokens=8, decode_steps=16, sequences=6, sequence_tokens=128)
+ACCELERATOR_WORKLOAD = Workload(prompt_tokens=256, decode_steps=256, sequences=32, sequence_tokens=1024)
 
 
 def decoding(machine: Machine, name: str) -> Outcome:
+    """Time a decode step of the built-in sampler, and compare it with the roofline."""
     device, config, work = _start(machine)
     dtype = device.dtype_for(config.train.precision)
     longest = work.prompt_tokens + work.decode_steps + 1
 
     def needed_bytes(shape: Shape) -> float:
-        return 4 * shape.parameters + ROWS * longest * _kv_numbers(shape) * dtype.itemsize  # It is built in fp32.
+        weight_bytes = 4 * shape.parameters  # The model is built in fp32.
+        cache_bytes = DECODE_BATCH * longest * _kv_numbers(shape) * dtype.itemsize
+        return weight_bytes + cache_bytes
 
     shape = _deepest_that_fits(name, device, needed_bytes)
     if shape is None:
         return NO_ROOM
-    bandwidth, rate = _copy_bandwidth(device), _product_rate(device, config)
+    bandwidth = _copy_bandwidth(device)
+    rate = _product_rate(device, config)
     model = _random_model(name, shape, longest, device)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.compute_in(dtype)
-    seconds = _seconds_a_token(BuiltinSampler(config, device), model, device, shape, work)
+    seconds = _seconds_per_token(BuiltinSampler(config, device), model, device, shape, work)
     rate = max(rate, _product_rate(device, config))
 
-    context = work.prompt_tokens + work.decode_steps // 2  # a row's mean length
+    context = work.prompt_tokens + work.decode_steps // 2  # A sequence's mean length.
     weights = shape.layers * shape.layer + shape.table  # Of the embedding, a token reads only one row.
-    memory_limit = (weights + ROWS * context * _kv_numbers(shape)) * dtype.itemsize / bandwidth
-    product_limit = ROWS * (2 * weights + 4 * shape.layers * shape.heads * shape.head_width * context) / rate
+    cached = DECODE_BATCH * context * _kv_numbers(shape)
+    memory_limit = (weights + cached) * dtype.itemsize / bandwidth
+    attention_flops = 4 * shape.layers * shape.heads * shape.head_width * context
+    product_limit = DECODE_BATCH * (2 * weights + attention_flops) / rate
     limit = max(memory_limit, product_limit)
     cause = f"a copy at {bandwidth / 1e9:,.0f} GB/s" if limit == memory_limit else f"products at {_flops(rate)}"
     summary = (
-        f"{seconds * 1e3:.2f} ms a token for {ROWS} rows of about {context} tokens, {_setting(name, shape, config)}: "
-        f"{seconds / limit:.2f} times the limit of {limit * 1e3:.2f} ms, from {cause}."
+        f"{seconds * 1e3:.2f} ms a token for {DECODE_BATCH} rows of about {context} tokens, "
+        f"{_setting(name, shape, config)}: {seconds / limit:.2f} times the limit of {limit * 1e3:.2f} ms, "
+        f"from {cause}."
     )
     figures = {
         "ms_per_token": seconds * 1e3,
@@ -85,6 +94,7 @@ def decoding(machine: Machine, name: str) -> Outcome:
 
 
 def update(machine: Machine, name: str) -> Outcome:
+    """Time an AdamW step under `ddp`, and compare its rate with that of a large matrix product."""
     device, config, work = _start(machine)
 
     def needed_bytes(shape: Shape) -> float:
@@ -107,21 +117,23 @@ def update(machine: Machine, name: str) -> Outcome:
             raise RunError("The update was skipped, for a lack of memory or a gradient that is not finite.")
 
     step()  # The first compiles the kernels, and makes the optimizer's state.
-    tokens_a_second = work.sequences * work.sequence_tokens / device.best_time(step, repeats=2)
+    tokens_per_second = work.sequences * work.sequence_tokens / device.best_time(step, repeats=2)
     rate = max(rate, _product_rate(device, config))
-    flops = tokens_a_second * shape.training_flops(work.sequence_tokens // 2)  # Causal attention reads half the pairs.
+    mean_context = work.sequence_tokens // 2  # Causal attention reads half the pairs.
+    flops = tokens_per_second * shape.training_flops(mean_context)
     summary = (
-        f"{tokens_a_second:,.0f} tokens/s on {work.sequences} sequences of {work.sequence_tokens}, "
+        f"{tokens_per_second:,.0f} tokens/s on {work.sequences} sequences of {work.sequence_tokens}, "
         f"{_setting(name, shape, config)}: {flops / rate:.0%} of a large product's {_flops(rate)}."
     )
-    figures = {"tokens_per_second": tokens_a_second, "share_of_product_rate": flops / rate}
+    figures = {"tokens_per_second": tokens_per_second, "share_of_product_rate": flops / rate}
     return Outcome(PASSED, summary, figures | _facts(device, config, shape, rate))
 
 
-def _start(machine: Machine) -> tuple[Device, Config, Work]:
+def _start(machine: Machine) -> tuple[Device, Config, Workload]:
     """Return the device, the config of a plain run on it, and the work that suits it."""
-    device, hw = first_device(machine), machine.config.hw
-    work = ON_A_CPU if device.is_cpu else ON_AN_ACCELERATOR
+    device = first_device(machine)
+    hw = machine.config.hw
+    work = CPU_WORKLOAD if device.is_cpu else ACCELERATOR_WORKLOAD
     precision = device.resolve_precision(machine.config.train.precision)
     train = TrainConfig(batch_size=work.sequences, micro_tokens=hw.micro_tokens, precision=precision)
     optim = OptimConfig("adamw", lr=1e-6)
@@ -132,9 +144,14 @@ def _start(machine: Machine) -> tuple[Device, Config, Work]:
 
 
 def _deepest_that_fits(name: str, device: Device, needed_bytes: Callable[[Shape], float]) -> Shape | None:
-    whole, room = shapes.shape_of(name), fit.USABLE * device.free_bytes()
-    candidates = (dataclasses.replace(whole, layers=layers) for layers in range(whole.layers, 0, -1))
-    return next((shape for shape in candidates if needed_bytes(shape) <= room), None)
+    """Return the model's shape with as many of its layers as fit the device, or None if not even one does."""
+    whole = shapes.shape_of(name)
+    usable_bytes = fit.USABLE * device.free_bytes()
+    for layers in range(whole.layers, 0, -1):
+        shape = dataclasses.replace(whole, layers=layers)
+        if needed_bytes(shape) <= usable_bytes:
+            return shape
+    return None
 
 
 def _random_model(name: str, shape: Shape, longest: int, device: Device) -> CausalLM:
@@ -149,9 +166,10 @@ def _random_ids(shape: Shape, rows: int, length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(shape.vocabulary, size=(rows, length), dtype=np.int32)
 
 
-def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, shape: Shape, work: Work) -> float:
+def _seconds_per_token(sampler: BuiltinSampler, model: CausalLM, device: Device, shape: Shape, work: Workload) -> float:
     """Time whole rollouts, and take off the time of one that ends with its prefill."""
-    requests = [Request(ids, (index,)) for index, ids in enumerate(_random_ids(shape, ROWS, work.prompt_tokens))]
+    prompts = _random_ids(shape, DECODE_BATCH, work.prompt_tokens)
+    requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
     with sampler.serve(model, lambda: None) as generate:
 
         def rollout(new_tokens: int) -> None:
@@ -160,7 +178,7 @@ def _seconds_a_token(sampler: BuiltinSampler, model: CausalLM, device: Device, s
                 if len(response.ids) != new_tokens or not np.isfinite(response.log_probs).all():
                     raise RunError("The sampler gave a response that is too short, or log-probs that are not finite.")
 
-        # The first of each compiles kernels and records graphs, so it is not the least.
+        # The first of each compiles kernels and records graphs, so it is not the fastest.
         whole = device.best_time(lambda: rollout(1 + work.decode_steps))
         prefill = device.best_time(lambda: rollout(1))
     return (whole - prefill) / work.decode_steps

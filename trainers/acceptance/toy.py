@@ -12,7 +12,7 @@ from trainers.acceptance.reward import RESPONSE_TOKENS, repeats_letter
 
 LETTERS = "abcd"
 HELD_OUT = 64
-REWARD = ("reward=python", f"reward.function={repeats_letter.__module__}:{repeats_letter.__name__}")
+REWARD = ["reward=python", f"reward.function={repeats_letter.__module__}:{repeats_letter.__name__}"]
 
 
 def settings(folder: Path) -> list[str]:
@@ -23,9 +23,17 @@ def settings(folder: Path) -> list[str]:
         _write_rows(partial)
         partial.rename(folder)
     return [
-        *("algo=grpo", f"model.path={folder}", "logger=[]", *REWARD),
-        *("data=file", f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / 'held_out.jsonl'}"),
-        *("train.batch_size=16", "rollout=builtin", "rollout.samples=8", f"rollout.max_new_tokens={RESPONSE_TOKENS}"),
+        "algo=grpo",
+        f"model.path={folder}",
+        "logger=[]",
+        *REWARD,
+        "data=file",
+        f"data.train={folder / 'train.jsonl'}",
+        f"data.eval={folder / 'held_out.jsonl'}",
+        "train.batch_size=16",
+        "rollout=builtin",
+        "rollout.samples=8",
+        f"rollout.max_new_tokens={RESPONSE_TOKENS}",
     ]
 
 
@@ -59,5 +67,5 @@ def _write_model(folder: Path) -> None:
 def _write_rows(folder: Path) -> None:
     rows = [{"prompt": f"{letter}{number:02}?", "answer": letter} for letter in LETTERS for number in range(100)]
     random.Random(0).shuffle(rows)
-    for name, own in {"held_out": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    for name, split in {"held_out": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in split))

@@ -17,17 +17,28 @@ from trainers.config.errors import RunError
 from trainers.run import run_files, signals
 
 LEARNING_STEPS = 60
-LEARNED = 0.75  # the held-out reward; a model that ignores the prompt gets about 0.25 at best
-STEPS, SAVED_STEP = 4, 2  # of the runs that are compared
-# With a large epsilon the update follows the gradient's size, and not the sign of its rounding errors.
+TARGET_REWARD = 0.75  # The held-out reward to reach. A model that ignores the prompt gets about 0.25 at best.
+
+# The runs that are compared with each other.
+STEPS = 4
+SAVED_STEP = 2
 COMPARED = (
-    *(f"train.steps={STEPS}", f"checkpoint.every={SAVED_STEP}", "checkpoint.keep=2", "train.precision=fp32"),
-    *("train.tf32=false", "optim=adamw", "optim.lr=1e-3", "optim.eps=1e-3", "rollout.dump=true", "data.eval=null"),
+    f"train.steps={STEPS}",
+    f"checkpoint.every={SAVED_STEP}",
+    "checkpoint.keep=2",
+    "train.precision=fp32",
+    "train.tf32=false",
+    "optim=adamw",
+    "optim.lr=1e-3",
+    "optim.eps=1e-3",  # The update then follows the gradient's size, and not the sign of its rounding errors.
+    "rollout.dump=true",
+    "data.eval=null",
 )
-TOLERANCE = 1e-3  # of the norm of what training has changed in the weights
+TOLERANCE = 1e-3  # Relative to the norm of what training has changed in the weights.
 
 
 def doctor(machine: Machine) -> Outcome:
+    """Pass if `doctor` finds no problem."""
     _command(machine, machine.folder, "doctor", *toy.REWARD)
     lines = [" ".join(line.split()) for line in log_file(machine.folder).read_text(errors="replace").splitlines()]
     shown = [line for line in lines if line.startswith(("devices ", "kernels ", "missing "))]
@@ -35,31 +46,35 @@ def doctor(machine: Machine) -> Outcome:
 
 
 def learn(machine: Machine) -> Outcome:
+    """Pass if GRPO learns the toy task."""
     run = _train(machine, machine.folder / "run", f"train.steps={LEARNING_STEPS}", "optim.lr=1e-3", "engine=ddp")
-    first, *_, last = _lines(run / "metrics.jsonl")
-    before, after = first["eval/reward"], last["eval/reward"]
-    summary = f"GRPO takes the held-out reward from {before:.2f} to {after:.2f}, where {LEARNED} is needed."
-    return Outcome.passed_if(before < LEARNED <= after, summary, before=before, after=after)
+    first, *_, last = _read_jsonl(run / "metrics.jsonl")
+    before = first["eval/reward"]
+    after = last["eval/reward"]
+    summary = f"GRPO takes the held-out reward from {before:.2f} to {after:.2f}, where {TARGET_REWARD} is needed."
+    return Outcome.passed_if(before < TARGET_REWARD <= after, summary, before=before, after=after)
 
 
 def agree(machine: Machine, engine: str) -> Outcome:
+    """Pass if the engine, on all ranks, trains as one rank with the portable kernels does."""
     if engine.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         return Outcome(SKIPPED, "DeepSpeed is not installed.")
     portable = ("engine=ddp", "hw.devices=1", "hw.kernels=portable")
     reference = _train(machine, machine.folder.parent / "reference", *COMPARED, *portable)
-    run = _on_all_ranks(machine, engine)
-    ranks = f"{machine.ranks} rank{'s' * (machine.ranks > 1)}"
+    run = _train_on_all_ranks(machine, engine)
+    ranks = "1 rank" if machine.ranks == 1 else f"{machine.ranks} ranks"
     return compare(run, reference, _toy_folder(machine), TOLERANCE, f"On {ranks}, against one with portable kernels")
 
 
 def resume(machine: Machine) -> Outcome:
     """Take up a copy of a run that looks as if it had been killed just before its last checkpoint."""
-    whole, broken = _on_all_ranks(machine, "ddp"), machine.folder / "run"
+    whole = _train_on_all_ranks(machine, "ddp")
+    broken = machine.folder / "run"
     lost = [run_files.checkpoint_dir(whole, STEPS).name, "final", "summary.json", "logs"]
     shutil.copytree(whole, broken, ignore=shutil.ignore_patterns(*lost))
     _train(machine, broken, *COMPARED, "engine=ddp", f"hw.devices={machine.ranks}")
     # A step that was taken again would have other timings.
-    if _lines(broken / "metrics.jsonl")[:SAVED_STEP] != _lines(whole / "metrics.jsonl")[:SAVED_STEP]:
+    if _read_jsonl(broken / "metrics.jsonl")[:SAVED_STEP] != _read_jsonl(whole / "metrics.jsonl")[:SAVED_STEP]:
         return Outcome(FAILED, f"The run began again, and did not resume after step {SAVED_STEP}.")
     tolerance = 0.0 if machine.config.hw.device == "cpu" else TOLERANCE  # An accelerator sums in no fixed order.
     return compare(broken, whole, _toy_folder(machine), tolerance, f"From step {SAVED_STEP}, against the unbroken run")
@@ -78,7 +93,7 @@ def compare(run: Path, reference: Path, start: Path, tolerance: float, label: st
     return Outcome.passed_if(has_same_samples and gap <= tolerance, summary, gap=gap, same_samples=has_same_samples)
 
 
-def _on_all_ranks(machine: Machine, engine: str) -> Path:
+def _train_on_all_ranks(machine: Machine, engine: str) -> Path:
     folder = machine.folder.parent / f"engine-{engine}" / "run"
     return _train(machine, folder, *COMPARED, f"engine={engine}", f"hw.devices={machine.ranks}")
 
@@ -87,16 +102,16 @@ def _toy_folder(machine: Machine) -> Path:
     return machine.folder.parent / "toy"
 
 
-def _train(machine: Machine, folder: Path, *words: str) -> Path:
-    """Train on the toy task, unless an earlier part has finished this run. Returns the run's folder."""
+def _train(machine: Machine, folder: Path, *overrides: str) -> Path:
+    """Train on the toy task, unless an earlier part has finished this run. Return the run's folder."""
     if not (folder / "final").exists():
-        _command(machine, folder, *toy.settings(_toy_folder(machine)), *words)
+        _command(machine, folder, *toy.settings(_toy_folder(machine)), *overrides)
     return folder
 
 
-def _command(machine: Machine, folder: Path, *words: str) -> None:
-    """Run `python -m trainers` with its output in the part's log. Raises RunError with its message if it fails."""
-    argv = [sys.executable, "-m", "trainers", *machine.words, *words, f"output_dir={folder}"]
+def _command(machine: Machine, folder: Path, *overrides: str) -> None:
+    """Run `python -m trainers` with its output in the part's log. Raise RunError with its message if it fails."""
+    argv = [sys.executable, "-m", "trainers", *machine.arguments, *overrides, f"output_dir={folder}"]
     result = subprocess.run(
         argv, stderr=subprocess.PIPE, text=True, errors="replace", preexec_fn=signals.die_with_parent, check=False
     )
@@ -106,12 +121,15 @@ def _command(machine: Machine, folder: Path, *words: str) -> None:
         raise RunError(message or f"The command ended with status {result.returncode}.")
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
+def _read_jsonl(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def _responses(run: Path) -> list[list[int]]:
-    return [sample["response_ids"] for path in sorted(run.glob("rollouts/*.jsonl")) for sample in _lines(path)]
+    responses: list[list[int]] = []
+    for path in sorted(run.glob("rollouts/*.jsonl")):
+        responses.extend(sample["response_ids"] for sample in _read_jsonl(path))
+    return responses
 
 
 def _weights(folder: Path) -> np.ndarray:
