@@ -14,8 +14,8 @@ from launchers import sbatch, shell
 from launchers import slurm_controller as controller
 from launchers.base import Summary, interrupted
 from launchers.control import grace
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew, Interrupted
+from launchers.control.transport import Route
 from launchers.job import Job
 from launchers.node import folder, status
 from trainers.config.errors import RunError

@@ -4,8 +4,8 @@ import os
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew
+from launchers.control.transport import Route
 from launchers.job import Job
 from trainers.config.errors import ConfigError
 

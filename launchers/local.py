@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary, Turn
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew
-from launchers.sweep.places import Places
+from launchers.control.transport import Route
+from launchers.sweep.slots import Places
 
 
 class Local(Launcher):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew
+from launchers.control.transport import Route
 from launchers.job import Job
 from launchers.node.environment import ADDRESS_VARIABLES, PATH_LISTS
 from trainers.config.errors import ConfigError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from launchers.base import interrupted
-from launchers.control.link import Inbox, Link, Route
+from launchers.control.transport import Inbox, Link, Route
 from launchers.job import Job
 from launchers.node import folder, torchrun
 from launchers.protocol import wire

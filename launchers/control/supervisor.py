@@ -10,7 +10,7 @@ from pathlib import Path
 from launchers import shell
 from launchers.base import Summary, interrupted
 from launchers.control.connections import Stopped, Switchboard
-from launchers.control.link import Route
+from launchers.control.transport import Route
 from launchers.job import Job
 from launchers.node import folder
 from launchers.protocol import node_info as survey

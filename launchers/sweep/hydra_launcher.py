@@ -21,8 +21,7 @@ from launchers import preview
 from launchers.base import Launcher, interrupted
 from launchers.dispatch import open_launcher
 from launchers.job import Job, in_sweep, make_job
-from launchers.sweep import comparison, study
-from launchers.sweep import folder as sweep_folder
+from launchers.sweep import comparison, study, sweep_folder
 from launchers.sweep import space as sweep_space
 from launchers.sweep.comparison import Objective
 from launchers.sweep.jobs import run_all

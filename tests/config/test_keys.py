@@ -12,7 +12,7 @@ import wandb
 from launchers import preview
 from launchers.dispatch import open_launcher
 from launchers.node import environment
-from launchers.sweep.places import Places
+from launchers.sweep.slots import Places
 from tests.support import modules, runs, tiny
 from trainers.config import objective
 from trainers.config.errors import ConfigError, RunError

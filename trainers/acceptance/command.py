@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launchers import preview, shell
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew
+from launchers.control.transport import Route
 from launchers.job import Job
 from launchers.local import Local
 from launchers.node import environment, hardware

@@ -9,8 +9,7 @@ import shutil
 import pytest
 import yaml
 
-from launchers.sweep import comparison
-from launchers.sweep import folder as sweep_folder
+from launchers.sweep import comparison, sweep_folder
 from tests.support import inline, runs
 from trainers.config import objective
 from trainers.config.errors import ConfigError

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 
 from launchers.base import Launcher
-from launchers.control.link import Route
 from launchers.control.supervisor import Crew
+from launchers.control.transport import Route
 from launchers.job import Job
 from trainers.config.errors import RunError
 
