@@ -31,7 +31,7 @@ hydra:
   output_subdir: null
   callbacks:
     dry_run:
-      _target_: launchers.sweep.hydra_launcher.SpareTheStudy
+      _target_: launchers.sweep.hydra_launcher.StudyGuard
   run:
     dir: .
   sweep:

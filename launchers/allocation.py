@@ -10,12 +10,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from launchers import sbatch, shell
-from launchers import slurm_controller as controller
+from launchers import sbatch, shell, slurm_controller
 from launchers.base import Summary, interrupted
 from launchers.control import grace
-from launchers.control.supervisor import Crew, Interrupted
-from launchers.control.transport import Route
+from launchers.control.supervisor import Interrupted, Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from launchers.node import folder, status
 from trainers.config.errors import RunError
@@ -36,7 +35,9 @@ def srun(nodes: int, cpus: int | None = None) -> list[str]:
 
 
 def run(job: Job, argv: list[str], nodes: int, say: Callable[[str], None]) -> Summary:
-    return Crew(job, [Route(argv, shell.node_script(job, NODE_INDEX), range(nodes))], say, is_remote=True).run()
+    return Supervisor(
+        job, [NodeCommand(argv, shell.node_script(job, NODE_INDEX), range(nodes))], say, is_remote=True
+    ).run()
 
 
 def id_file(job: Job) -> Path:
@@ -48,7 +49,7 @@ def other_job(job: Job) -> str | None:
     found = id_file(job).read_text() if id_file(job).exists() else None
     if not found or found == os.environ.get("SLURM_JOB_ID"):
         return None
-    return found if controller.is_using(found, job.folder) else None
+    return found if slurm_controller.is_using(found, job.folder) else None
 
 
 def outcome_file(job: Job, job_id: str) -> Path:
@@ -65,7 +66,7 @@ def main() -> None:
     os.environ.clear()
     os.environb.update(pairs)
     job_id = os.environ["SLURM_JOB_ID"]
-    _heed_a_short_limit(job, job_id)
+    _delay_early_warning(job, job_id)
     # The script may have been submitted by hand, and even beside another job.
     if is_alone := not (folder.is_claimed(job.folder) or other_job(job)):
         run_files.write_whole(id_file(job), job_id)
@@ -95,11 +96,11 @@ def main() -> None:
     sys.exit(failure.exit_status if failure else 0)
 
 
-def _heed_a_short_limit(job: Job, job_id: str) -> None:
+def _delay_early_warning(job: Job, job_id: str) -> None:
     """Keep the time ourselves if the partition's limit is so short that Slurm's warning leaves none to train in."""
     if job.config.slurm.time or not job.config.slurm.requeue:
         return
-    limit = sbatch.limit_seconds(controller.time_limit(job_id))
+    limit = sbatch.limit_seconds(slurm_controller.time_limit(job_id))
     if grace.seconds(job) + sbatch.REQUEUE_SECONDS > limit / 4:
         signal.signal(signal.SIGUSR1, lambda *_: None)
         interrupted.clear()
@@ -114,7 +115,7 @@ def _requeue(job: Job, has_saved: bool, account: str) -> str:
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
     print(f"The time limit is near, so the job is queued again. {account}", flush=True)
-    answer = controller.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
+    answer = slurm_controller.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
     if answer.returncode == 0:
         status.write(job.folder, "queued")
         sys.exit(0)
@@ -123,7 +124,7 @@ def _requeue(job: Job, has_saved: bool, account: str) -> str:
 
 def _is_requeued() -> bool:
     argv = ["squeue", "--noheader", "--Format=RestartCnt", f"--jobs={os.environ['SLURM_JOB_ID']}"]
-    count = controller.call(*argv).stdout.strip()
+    count = slurm_controller.call(*argv).stdout.strip()
     return count.isdigit() and int(count) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 

@@ -12,7 +12,7 @@ from launchers.job import Job
 Summary = dict[str, Any]  # as in summary.json
 
 # Waits until a job of a sweep may start. The job gives its place back by closing the stack.
-Turn = Callable[["Launcher", contextlib.ExitStack], None]
+Acquire = Callable[["Launcher", contextlib.ExitStack], None]
 
 # Ctrl-C reaches the main thread alone, and this tells the threads of a sweep.
 interrupted = threading.Event()
@@ -43,7 +43,7 @@ class Launcher(ABC):
         """To the job's end. Raises RunError if it fails."""
 
     @classmethod
-    def turns(cls, launchers: Sequence["Launcher"]) -> Turn:
+    def sweep_scheduler(cls, launchers: Sequence["Launcher"]) -> Acquire:
         """How a sweep's jobs share the machines. By default, one at a time."""
         lock = threading.Lock()
 

@@ -18,7 +18,7 @@ READING = ("prepare", "tokenize", "preview")  # commands that run where they are
 
 def open_launcher(job: Job) -> Launcher:
     if job.config.command in READING:
-        return Preparing(job)
+        return LocalCpu(job)
     launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
     folder.check(job)
     if job.config.command == "train":  # before any wait in a queue
@@ -28,7 +28,7 @@ def open_launcher(job: Job) -> Launcher:
     return launcher
 
 
-class Preparing(Local):
+class LocalCpu(Local):
     """For commands that only read: one worker on the CPU, since a login node may lack devices and their scripts."""
 
     def __init__(self, job: Job) -> None:

@@ -4,8 +4,8 @@ import os
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.control.supervisor import Crew
-from launchers.control.transport import Route
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from trainers.config.errors import ConfigError
 
@@ -36,7 +36,7 @@ class External(Launcher):
         }
 
     def run(self) -> Summary:
-        return Crew(self.job, [Route.here(self.job)], self.say, is_relayed=False, is_joining=True).run()
+        return Supervisor(self.job, [NodeCommand.local(self.job)], self.say, is_relayed=False, is_joining=True).run()
 
 
 def refuse_under_torchrun(job: Job) -> None:

@@ -29,17 +29,17 @@ from trainers.run.adapter_base import follow_adapter
 class Job:
     config: Config
     workdir: str
-    words: list[str]  # the command line's overrides, without the values of secrets
+    overrides: list[str]  # the command line's overrides, without the values of secrets
     notes: dict[str, str]  # lines for the plan
     flags: list[str] = field(default_factory=list)  # those of the command line that name config files
     number: int | None = None  # in a sweep
-    places: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
+    slots: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
     objects: PythonObjects = field(default_factory=PythonObjects)  # those of `trainers.train`, which are never stored
 
     @property
     def given(self) -> list[str]:
         """The keys on the command line."""
-        return [arguments.key_of(word) for word in self.words]
+        return [arguments.key_of(word) for word in self.overrides]
 
     @property
     def folder(self) -> Path:
@@ -64,12 +64,16 @@ class Job:
     def to_json(self) -> dict[str, Any]:
         stored = vars(self) | {"config": to_dict(self.config)}
         del stored["objects"]
+        stored["words"] = stored.pop("overrides")
+        stored["places"] = stored.pop("slots")
         return stored
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
         fields = dict(values)
         fields["config"] = from_dict(hidden.reveal(values["config"]))
+        fields["overrides"] = fields.pop("words")
+        fields["slots"] = fields.pop("places")
         return cls(**fields)
 
 

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from launchers import preview, shell
-from launchers.base import Launcher, Summary, Turn
-from launchers.control.supervisor import Crew
-from launchers.control.transport import Route
-from launchers.sweep.slots import Places
+from launchers.base import Acquire, Launcher, Summary
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
+from launchers.sweep.slots import SlotPool
 
 
 class Local(Launcher):
@@ -19,8 +19,8 @@ class Local(Launcher):
     def run(self) -> Summary:
         # A notebook has replaced sys.stdout, which the workers cannot write to themselves.
         is_relayed = bool(self.prefix) or sys.stdout is not sys.__stdout__
-        return Crew(self.job, [Route.here(self.job)], self.say, is_relayed=is_relayed).run()
+        return Supervisor(self.job, [NodeCommand.local(self.job)], self.say, is_relayed=is_relayed).run()
 
     @classmethod
-    def turns(cls, launchers: Sequence[Launcher]) -> Turn:
-        return Places([launcher.job for launcher in launchers]).take
+    def sweep_scheduler(cls, launchers: Sequence[Launcher]) -> Acquire:
+        return SlotPool([launcher.job for launcher in launchers]).take

@@ -8,9 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launchers import allocation, preview, sbatch, shell
-from launchers import slurm_controller as controller
-from launchers.base import Launcher, Summary, Turn, interrupted
+from launchers import allocation, preview, sbatch, shell, slurm_controller
+from launchers.base import Acquire, Launcher, Summary, interrupted
 from launchers.job import Job
 from launchers.node import folder, status
 from trainers.config.errors import ConfigError, RunError
@@ -70,7 +69,7 @@ class Slurm(Launcher):
         try:
             return self._follow(job_id, lines)
         except KeyboardInterrupt:
-            controller.call("scancel", job_id)
+            slurm_controller.call("scancel", job_id)
             status.close_from_outside(self.job.folder, "interrupted")  # if it was still waiting
             resume = f"output_dir={shell.quote(str(self.job.folder))}"
             raise KeyboardInterrupt(
@@ -78,8 +77,8 @@ class Slurm(Launcher):
             ) from None
 
     @classmethod
-    def turns(cls, launchers: Sequence[Launcher]) -> Turn:
-        return super().turns(launchers) if _allocated_nodes() else lambda *_: None  # the queue decides
+    def sweep_scheduler(cls, launchers: Sequence[Launcher]) -> Acquire:
+        return super().sweep_scheduler(launchers) if _allocated_nodes() else lambda *_: None  # the queue decides
 
     def _submit(self) -> str:
         """A job that is refused leaves the folder as it was."""
@@ -117,7 +116,7 @@ class Slurm(Launcher):
 
     def _call_sbatch(self, script: Path) -> str:
         options = ["--parsable", *sbatch.options(self.job), script.name]
-        answer = controller.call("sbatch", *options, cwd=script.parent, env=self.job.environment())
+        answer = slurm_controller.call("sbatch", *options, cwd=script.parent, env=self.job.environment())
         if answer.returncode:
             cause = "; ".join(line.removeprefix("sbatch: error: ") for line in answer.stderr.splitlines())
             raise ConfigError(f"sbatch refuses the job: {cause.rstrip('.')}. {sbatch.request(self.job)}")
@@ -140,8 +139,8 @@ class Slurm(Launcher):
                 raise KeyboardInterrupt
             relay()
             if time.monotonic() > due:
-                if not (state := controller.state_of(job_id)):
-                    deadline = time.monotonic() + (NFS_SECONDS if controller.has_completed(job_id) else 1)
+                if not (state := slurm_controller.state_of(job_id)):
+                    deadline = time.monotonic() + (NFS_SECONDS if slurm_controller.has_completed(job_id) else 1)
                     while not _is_there(outcome) and time.monotonic() < deadline:
                         time.sleep(0.5)
                     break

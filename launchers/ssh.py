@@ -6,8 +6,8 @@ from pathlib import Path
 
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
-from launchers.control.supervisor import Crew
-from launchers.control.transport import Route
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from launchers.node.environment import ADDRESS_VARIABLES, PATH_LISTS
 from trainers.config.errors import ConfigError
@@ -59,10 +59,12 @@ class Ssh(Launcher):
     def run(self) -> Summary:
         exports = _exports(self.job.environment())
         routes = [
-            Route(self._command(host), shell.node_script(self.job, str(index), exports), range(index, index + 1), host)
+            NodeCommand(
+                self._command(host), shell.node_script(self.job, str(index), exports), range(index, index + 1), host
+            )
             for index, host in enumerate(self._hosts)
         ]
-        return Crew(self.job, routes, self.say, is_remote=True).run()
+        return Supervisor(self.job, routes, self.say, is_remote=True).run()
 
     def _command(self, host: str) -> list[str]:
         settings, match = self.job.config.launcher, _HOST.fullmatch(host)

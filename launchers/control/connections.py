@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from launchers.base import interrupted
-from launchers.control.transport import Inbox, Link, Route
+from launchers.control.transport import Inbox, NodeCommand, Transport
 from launchers.job import Job
 from launchers.node import folder, torchrun
 from launchers.protocol import wire
@@ -22,16 +22,16 @@ class Stopped(KeyboardInterrupt):
     """The run was asked to stop, and has."""
 
 
-class Switchboard:
-    def __init__(self, job: Job, routes: Sequence[Route], is_remote: bool) -> None:
+class NodeConnections:
+    def __init__(self, job: Job, routes: Sequence[NodeCommand], is_remote: bool) -> None:
         self._job, self._routes, self._is_remote = job, routes, is_remote
         self.size = sum(len(route.nodes) for route in routes)
         self.names: dict[int, str] = {}  # of the nodes that have spoken
         self.has_workers = False
         self.endings: dict[int, wire.Message] = {}  # what each node has said of how its workers ended
         self._inbox: Inbox = queue.SimpleQueue()
-        self._opened: list[Link] = []
-        self._links: dict[int, Link] = {}  # by node
+        self._opened: list[Transport] = []
+        self._links: dict[int, Transport] = {}  # by node
         self._failures: list[Failure] = []
         self._last_ping = 0.0
 
@@ -40,7 +40,7 @@ class Switchboard:
         """However the block ends, the nodes are told. Of their failures, the one that caused the others is raised."""
         try:
             for route in self._routes:
-                self._opened.append(Link(route, self._job.environment(), self._inbox, relay))
+                self._opened.append(Transport(route, self._job.environment(), self._inbox, relay))
                 self._links |= dict.fromkeys(route.nodes, self._opened[-1])
             yield
         except RunError as error:
@@ -143,7 +143,7 @@ class Switchboard:
             index, message = self._inbox.get()
             self._note(index, message.pop("kind"), message)
 
-    def _has_spoken(self, link: Link) -> bool:
+    def _has_spoken(self, link: Transport) -> bool:
         return set(link.route.nodes) <= self.names.keys()
 
     def _name(self, index: int) -> str:

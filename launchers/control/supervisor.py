@@ -9,12 +9,11 @@ from pathlib import Path
 
 from launchers import shell
 from launchers.base import Summary, interrupted
-from launchers.control.connections import Stopped, Switchboard
-from launchers.control.transport import Route
+from launchers.control.connections import NodeConnections, Stopped
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from launchers.node import folder
-from launchers.protocol import node_info as survey
-from launchers.protocol import wire
+from launchers.protocol import node_info, wire
 from trainers.config import inputs
 from trainers.config.errors import ConfigError, Crash, RunError
 
@@ -29,11 +28,11 @@ class Interrupted(KeyboardInterrupt):
         self.saved = saved
 
 
-class Crew:
+class Supervisor:
     def __init__(
         self,
         job: Job,
-        routes: Sequence[Route],
+        routes: Sequence[NodeCommand],
         say: Callable[[str], None],
         *,
         is_remote: bool = False,
@@ -69,28 +68,30 @@ class Crew:
             if interrupted.wait(RESTART_SECONDS * restarts):
                 raise KeyboardInterrupt
 
-    def look(self) -> list[survey.Survey]:
+    def inspect_nodes(self) -> list[node_info.NodeInfo]:
         """What the nodes have. It starts no worker, and leaves the run's folder alone."""
         with self._connect():
             return self._survey(is_for_run=False)
 
     def _connect(self) -> contextlib.AbstractContextManager[None]:
-        self._token, self._nodes = secrets.token_hex(8), Switchboard(self._job, self._routes, self._is_remote)
+        self._token, self._nodes = secrets.token_hex(8), NodeConnections(self._job, self._routes, self._is_remote)
         return self._nodes.connected(self._say if self._is_relayed else None)
 
-    def _survey(self, is_for_run: bool) -> list[survey.Survey]:
+    def _survey(self, is_for_run: bool) -> list[node_info.NodeInfo]:
         nodes = self._nodes
         for index, hello in enumerate(nodes.hear("hello")):
             if self._is_remote:
-                survey.check_code(nodes.names[index], hello["code"])
+                node_info.check_code(nodes.names[index], hello["code"])
         modes = {"is_remote": self._is_remote, "is_joining": self._is_joining, "is_for_run": is_for_run}
         nodes.send("survey", job=self._job.to_json(), nodes=nodes.size, token=self._token, **modes)
-        surveys = [survey.Survey(**answer) for answer in nodes.hear("survey")]
+        surveys = [node_info.NodeInfo(**answer) for answer in nodes.hear("survey")]
         if self._is_remote and self._job.config.command != "doctor":  # which is there to show how they differ
-            survey.check_alike([nodes.names[i] for i in range(nodes.size)], surveys, inputs.digests(self._job.config))
+            node_info.check_consistency(
+                [nodes.names[i] for i in range(nodes.size)], surveys, inputs.digests(self._job.config)
+            )
         return surveys
 
-    def _start(self, surveys: Sequence[survey.Survey]) -> None:
+    def _start(self, surveys: Sequence[node_info.NodeInfo]) -> None:
         nodes, first = self._nodes, surveys[0]
         nodes.send("knock", addresses=first.addresses, port=first.port)
         answers = nodes.hear("knocked")
@@ -133,7 +134,7 @@ class Crew:
             return f"No new checkpoint could be saved: {trouble}. {newest}"
         return newest
 
-    def _address(self, first: survey.Survey, answers: Sequence[wire.Message]) -> str:
+    def _address(self, first: node_info.NodeInfo, answers: Sequence[wire.Message]) -> str:
         usable, names = first.addresses, self._nodes.names
         for index, answer in enumerate(answers):
             if not (usable := [address for address in usable if address in answer["reached"]]):
@@ -143,7 +144,7 @@ class Crew:
                 )
         return usable[0]
 
-    def _introduce(self, surveys: Sequence[survey.Survey], is_shared: Sequence[bool]) -> list[int]:
+    def _introduce(self, surveys: Sequence[node_info.NodeInfo], is_shared: Sequence[bool]) -> list[int]:
         """Say what the nodes have. Returns those whose logs must be copied here."""
         nodes = self._nodes
         for index, one in enumerate(surveys):

@@ -18,21 +18,23 @@ Inbox = queue.SimpleQueue[tuple[int, wire.Message]]
 
 
 @dataclass(frozen=True)
-class Route:
+class NodeCommand:
     argv: list[str]  # it runs shell.BASH on each of the nodes
     script: str
     nodes: range
     host: str | None = None  # as the user calls it
 
     @classmethod
-    def here(cls, job: Job) -> "Route":
+    def local(cls, job: Job) -> "NodeCommand":
         return cls(shell.BASH, shell.node_script(job, "0"), range(1))
 
 
-class Link:
+class Transport:
     """Puts its nodes' messages in the inbox, and last one of its own, of the kind `closed`."""
 
-    def __init__(self, route: Route, env: dict[str, str], inbox: Inbox, say: Callable[[str], None] | None) -> None:
+    def __init__(
+        self, route: NodeCommand, env: dict[str, str], inbox: Inbox, say: Callable[[str], None] | None
+    ) -> None:
         """Without `say`, the nodes write to this process's own standard output, and may find a terminal there."""
         self.route, self._inbox, self._decoder = route, inbox, wire.Decoder()
         try:

@@ -22,8 +22,7 @@ from typing import Any
 from launchers.control import grace
 from launchers.job import Job
 from launchers.node import environment, folder, hardware, status, torchrun
-from launchers.protocol import network, wire
-from launchers.protocol import node_info as survey
+from launchers.protocol import network, node_info, wire
 from trainers.config import hidden, inputs, python_objects
 from trainers.config.checks import check_secrets
 from trainers.config.errors import Crash, RunError, brief
@@ -34,11 +33,11 @@ from trainers.run.handoff import Failure, Mailbox
 SILENCE_SECONDS = 120  # from a launcher on another machine, after which it is taken for lost
 
 
-class Dismissed(Exception):
+class LaunchCancelled(Exception):
     """The launcher has no more orders."""
 
 
-class Node:
+class NodeAgent:
     def __init__(self, index: int, stack: contextlib.ExitStack) -> None:
         self._index, self._stack = index, stack
         self._orders: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
@@ -78,8 +77,8 @@ class Node:
         self._before = dict(os.environ)
         os.environ.update(environment.additions(job, self._before, self._nodes))
         warnings = hardware.detect(job.config)
-        if job.places:
-            environment.confine(hw, job.places)
+        if job.slots:
+            environment.confine(hw, job.slots)
         self._is_first = int(os.environ["RANK"]) == 0 if self._is_joining else self._index == 0
         own = network.addresses(hw.interface) if self._nodes > 1 or hw.interface else []
         offered = own if self._nodes > 1 else [network.LOOPBACK]
@@ -89,8 +88,8 @@ class Node:
             if self._is_first:
                 self._stack.enter_context(folder.claim(job.folder, self._token))
             if self._is_first and not self._is_joining:
-                self._door = network.Door(offered, job.config.launcher.port, self._token)
-        found = survey.Survey(
+                self._door = network.PortReservation(offered, job.config.launcher.port, self._token)
+        found = node_info.NodeInfo(
             *(hw.vendor, hw.devices or 1, environment.first_device(hw), versions.installed()),
             inputs.digests(job.config) if order["is_remote"] else {},
             warnings + self._fit_process(),
@@ -112,7 +111,7 @@ class Node:
     def _knock(self, order: wire.Message) -> None:
         self._routes = {address: address for address in order["addresses"]}
         if self._index:
-            self._routes = network.knock(order["addresses"], order["port"], self._token)
+            self._routes = network.probe(order["addresses"], order["port"], self._token)
         self._send("knocked", reached=list(self._routes), is_shared=folder.is_shared(self._job.folder, self._token))
 
     def _run(self, order: wire.Message) -> None:
@@ -128,7 +127,7 @@ class Node:
             argv = torchrun.command(sys.executable, *place)
             log = folder.make_logs(job.folder) / f"torchrun-{self._index}.log"
         if self._door:
-            self._door.leave_ajar()
+            self._door.stop_listening()
         logs = [log, *(run_files.rank_log(job.folder, rank) for rank in order["ranks"][self._index])]
         if self._index in order["mirrored"]:
             self._sent = {path: path.stat().st_size if path.exists() else 0 for path in logs}
@@ -197,7 +196,7 @@ class Node:
         while (order := self._next_order())["kind"] == "none":
             pass
         if order["kind"] not in ("survey", "knock", "start"):
-            raise Dismissed
+            raise LaunchCancelled
         return order
 
     def _next_order(self) -> wire.Message:
@@ -225,5 +224,5 @@ class Node:
 
 
 if __name__ == "__main__":
-    with contextlib.ExitStack() as held, contextlib.suppress(Dismissed):
-        Node(int(sys.argv[1]), held).serve()
+    with contextlib.ExitStack() as held, contextlib.suppress(LaunchCancelled):
+        NodeAgent(int(sys.argv[1]), held).serve()

@@ -76,7 +76,7 @@ def check(job: Job) -> None:
 def note_command(job: Job) -> None:
     """For whoever takes the run up again. It is checked first, since only this node may see the folder."""
     check(job)
-    kept = [plain(word) for word in job.words if key_of(word).split(".")[0] not in ("output_dir", "sweep")]
+    kept = [plain(word) for word in job.overrides if key_of(word).split(".")[0] not in ("output_dir", "sweep")]
     is_within = job.config.command == job.folder.name != "train"  # as other commands are, in the one they are given
     words = [*job.flags, *kept, f"output_dir={job.folder.parent if is_within else job.folder}"]
     text = f"# {time.strftime('%F %T')}, in {shell.quote(job.workdir)}\npython -m trainers {shell.join(words)}\n"

@@ -22,7 +22,7 @@ OLDEST_TORCH = (2, 9)
 DEVICE_FILES = ("/dev/nvidia0", "/dev/kfd", "/dev/davinci0")
 
 # Asks the workers' own torch: a driver's tools know neither its build nor the device mask.
-_PROBE = """
+_QUERY = """
 import importlib.metadata, importlib.util, json, os, torch
 if importlib.util.find_spec("torch_npu"):
     import torch_npu
@@ -42,7 +42,7 @@ def detect(config: Config) -> list[str]:
     notices = _untested_libraries(config)
     if hw.vendor == "cpu":
         return notices
-    vendor, count = probe()
+    vendor, count = query_devices()
     warnings = []
     if hw.vendor == "auto":
         is_masked = any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
@@ -83,10 +83,10 @@ def _require_torch() -> str:
     return build
 
 
-def probe() -> tuple[str, int]:
+def query_devices() -> tuple[str, int]:
     """Whose devices torch is built for, and how many of them it sees."""
     answer = subprocess.run(
-        [sys.executable, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        [sys.executable, "-c", _QUERY], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
     )
     if answer.returncode:
         cause = answer.stderr.strip().rpartition("\n")[2]

@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 KNOCK_SECONDS = 3
 
 
-class Door:
+class PortReservation:
     """Holds the rendezvous port until torchrun takes it. Who knocks meanwhile is told the token."""
 
     def __init__(self, addresses: list[str], port: int, token: str) -> None:
@@ -32,7 +32,7 @@ class Door:
         for listener in self._listeners:
             threading.Thread(target=self._answer, args=[listener, token], daemon=True).start()
 
-    def leave_ajar(self) -> None:
+    def stop_listening(self) -> None:
         """Stop listening, so that torchrun can."""
         for listener in self._listeners:
             listener.shutdown(socket.SHUT_RDWR)
@@ -61,7 +61,7 @@ def addresses(interface: str | None) -> list[str]:
     return sorted(ordered, key=lambda address: ipaddress.ip_address(address).is_loopback)
 
 
-def knock(candidates: list[str], port: int, token: str) -> dict[str, str]:
+def probe(candidates: list[str], port: int, token: str) -> dict[str, str]:
     """The addresses at which the door answers, each with the one that this node reaches it from."""
 
     def try_one(address: str) -> str | None:

@@ -8,7 +8,7 @@ from trainers.run import versions
 
 
 @dataclass(frozen=True)
-class Survey:
+class NodeInfo:
     vendor: str
     devices: int
     first_device: int
@@ -24,7 +24,7 @@ def check_code(name: str, digests: Mapping[str, str]) -> None:
         raise ConfigError(mistake)
 
 
-def check_alike(names: Sequence[str], surveys: Sequence[Survey], own_inputs: Mapping[str, str]) -> None:
+def check_consistency(names: Sequence[str], surveys: Sequence[NodeInfo], own_inputs: Mapping[str, str]) -> None:
     """The launcher's machine need not have the inputs. Those that it has must be the nodes'."""
     first = surveys[0]
     for name, survey in zip(names, surveys, strict=True):

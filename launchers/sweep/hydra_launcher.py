@@ -21,8 +21,7 @@ from launchers import preview
 from launchers.base import Launcher, interrupted
 from launchers.dispatch import open_launcher
 from launchers.job import Job, in_sweep, make_job
-from launchers.sweep import comparison, study, sweep_folder
-from launchers.sweep import space as sweep_space
+from launchers.sweep import comparison, space, study, sweep_folder
 from launchers.sweep.comparison import Objective
 from launchers.sweep.jobs import run_all
 from launchers.sweep.ranking import Result, aligned, table
@@ -50,9 +49,9 @@ class SweepLauncher(HydraLauncher):
         self._searched: Objective | None = None  # what a search optimizes, from its first batch to its last
         SweepLauncher.awaits_jobs = True
         sweeper = config.hydra.sweeper
-        self._space = sweep_space.parse(config, self._loader)
+        self._space = space.parse(config, self._loader)
         has_grid_sampler = "GridSampler" in (sweeper.get("sampler") or {}).get("_target_", "")
-        sweep_space.refuse_too_many(self._space, is_grid=has_grid_sampler or not _is_search(config))
+        space.refuse_too_many(self._space, is_grid=has_grid_sampler or not _is_search(config))
         sweep_folder.require_own(self._folder)
         if sweeper._target_.endswith(".BasicSweeper"):
             self._discard_record()
@@ -61,7 +60,7 @@ class SweepLauncher(HydraLauncher):
         SweepLauncher.awaits_jobs = False
         if not job_overrides:
             raise ConfigError(f"The sweep has no jobs. {_ADVICE}")
-        batch = [study.StandIns.take_out(overrides) for overrides in job_overrides]
+        batch = [study.SecretPlaceholders.restore(overrides) for overrides in job_overrides]
         results, planned = self._plan(batch, initial_job_idx)
         if not initial_job_idx:
             refuse_idle([launcher.job.idle_keys for launcher, _ in planned])
@@ -156,7 +155,7 @@ class SweepLauncher(HydraLauncher):
 
     def _extremes(self, overrides: Sequence[str]) -> Iterator[Config]:
         """Yield the first job's config with each swept key at its other values, which later trials may draw."""
-        for other in study.StandIns.take_out(list(sweep_space.extremes(self._space))):
+        for other in study.SecretPlaceholders.restore(list(space.extremes(self._space))):
             kept = [override for override in overrides if key_of(override) != key_of(other)]
             with contextlib.suppress(ConfigError, HydraException, OmegaConfBaseException):
                 yield self._job(0, [*kept, other]).config
@@ -176,12 +175,12 @@ class SweepLauncher(HydraLauncher):
         return {key_of(word): word.partition("=")[2] for word in words if key_of(word) not in fixed}
 
 
-class SpareTheStudy(Callback):
+class StudyGuard(Callback):
     """Keeps secrets out of a stored study, and a dry run too, which would leave trials that never end."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         if _is_search(config):
-            study.StandIns.put_into(config)
+            study.SecretPlaceholders.substitute(config)
         if config.dry_run and "storage" in config.hydra.sweeper:
             config.hydra.sweeper.storage = None
 

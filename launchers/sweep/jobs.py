@@ -12,7 +12,9 @@ from trainers.config.loading.words import escaped
 
 def run_all(planned: Sequence[tuple[Launcher, Result]]) -> None:
     kinds = dict.fromkeys(type(launcher) for launcher, _ in planned)
-    turns = {kind: kind.turns([launcher for launcher, _ in planned if type(launcher) is kind]) for kind in kinds}
+    turns = {
+        kind: kind.sweep_scheduler([launcher for launcher, _ in planned if type(launcher) is kind]) for kind in kinds
+    }
     ends: list[threading.Event] = []  # not Thread.join, which Ctrl-C can leave believing that the thread has ended
     try:
         # Queues first: a job that waits for room here must not keep them from being filled.

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Sequence
 
 from launchers.base import Launcher
-from launchers.control.supervisor import Crew
-from launchers.control.transport import Route
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from trainers.config.errors import RunError
 
 CPU_JOBS = 4  # side by side by default; each needs its own memory
 
 
-class Places:
+class SlotPool:
     """Deals this machine's devices, or its cores, to the jobs of a sweep."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -28,7 +28,7 @@ class Places:
             job = copy.deepcopy(profile)
             job.config.hw.devices = None
             with contextlib.suppress(RunError):  # the jobs that it concerns will say so themselves
-                (found,) = Crew(job, [Route.here(job)], print).look()
+                (found,) = Supervisor(job, [NodeCommand.local(job)], print).inspect_nodes()
                 if found.vendor != "cpu":
                     self._free["accelerator"] = list(range(found.devices))
         self._sizes = {kind: len(places) for kind, places in self._free.items()}
@@ -45,7 +45,7 @@ class Places:
         held.callback(self._give_back, free, places)
         if job.config.launcher.port:
             job.config.launcher.port += places[0]
-        launcher.job = dataclasses.replace(job, places=places)
+        launcher.job = dataclasses.replace(job, slots=places)
 
     def _give_back(self, free: list[int], places: list[int]) -> None:
         with self._changed:

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from omegaconf import DictConfig
 
-from launchers.sweep import comparison
-from launchers.sweep import space as sweep_space
+from launchers.sweep import comparison, space
 from trainers.config import hidden
 from trainers.config.errors import ConfigError
 from trainers.config.loading.compose import typed_overrides
@@ -17,14 +16,14 @@ from trainers.config.schema import Config
 _MEANING = "hydra-trainers objective"  # the name of our attribute of a study
 
 
-class StandIns:
+class SecretPlaceholders:
     """Optuna stores every override, so it is given a numbered stand-in for each value that holds a secret."""
 
     _true: ClassVar[dict[str, str]] = {}  # each override, by the one that stands in for it
 
     @classmethod
-    def put_into(cls, config: DictConfig) -> None:
-        secrets = secrets_in(sweep_space.overrides_of(config))
+    def substitute(cls, config: DictConfig) -> None:
+        secrets = secrets_in(space.overrides_of(config))
         params = config.hydra.sweeper.get("params") or {}
         for key, value in list(params.items()):
             override = f"{key}={value}"
@@ -33,7 +32,7 @@ class StandIns:
         config.hydra.overrides.task = [cls._replace(override, secrets) for override in typed_overrides(config.hydra)]
 
     @classmethod
-    def take_out(cls, overrides: Sequence[str]) -> list[str]:
+    def restore(cls, overrides: Sequence[str]) -> list[str]:
         return [cls._true.get(override, override) for override in overrides]
 
     @classmethod

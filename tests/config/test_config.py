@@ -209,8 +209,8 @@ def test_a_sweeps_job_can_be_typed_again(monkeypatch):
     typed = ["hw=cpu", "output_dir=a", "++hw.env.HF_TOKEN=${oc.env:GIVEN}", "data.system_prompt=a\\ b,c"]
     ((written, _),) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(typed), None)
     job = make_job(runs.composed("hw=cpu"), written)
-    again = runs.job(*job.words).config
-    assert "hush" not in str(job.words) and (again.hw.env["HF_TOKEN"], again.data.system_prompt) == ("hush", "a b")
+    again = runs.job(*job.overrides).config
+    assert "hush" not in str(job.overrides) and (again.hw.env["HF_TOKEN"], again.data.system_prompt) == ("hush", "a b")
 
 
 def test_a_users_file_takes_the_place_of_the_built_in_one_of_its_name(tmp_path, monkeypatch, capsys):

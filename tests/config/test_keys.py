@@ -12,7 +12,7 @@ import wandb
 from launchers import preview
 from launchers.dispatch import open_launcher
 from launchers.node import environment
-from launchers.sweep.slots import Places
+from launchers.sweep.slots import SlotPool
 from tests.support import modules, runs, tiny
 from trainers.config import objective
 from trainers.config.errors import ConfigError, RunError
@@ -282,8 +282,8 @@ def test_keys_of_a_sweep(monkeypatch):
     assert (objective.metric(config), objective.goal(config)) == ("actor/entropy", "minimize")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     launchers = [open_launcher(runs.job("sweep.max_jobs=2")) for _ in range(8)]
-    Places([launcher.job for launcher in launchers]).take(launchers[0], contextlib.ExitStack())
-    assert launchers[0].job.places == [0, 1, 2, 3]
+    SlotPool([launcher.job for launcher in launchers]).take(launchers[0], contextlib.ExitStack())
+    assert launchers[0].job.slots == [0, 1, 2, 3]
 
 
 def test_no_key_is_left_out():

@@ -23,14 +23,14 @@ def listening_at(port):
     return [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN and one.laddr.port == port]
 
 
-def test_the_door_opens_only_at_the_addresses_that_it_is_given():
-    door = network.Door([network.LOOPBACK], 0, "token")
-    assert listening_at(door.port) == [network.LOOPBACK]
-    assert list(network.knock([network.LOOPBACK], door.port, "token")) == [network.LOOPBACK]
+def test_a_reserved_port_listens_only_at_the_addresses_that_it_is_given():
+    reservation = network.PortReservation([network.LOOPBACK], 0, "token")
+    assert listening_at(reservation.port) == [network.LOOPBACK]
+    assert list(network.probe([network.LOOPBACK], reservation.port, "token")) == [network.LOOPBACK]
     with pytest.raises(ConfigError, match="Address already in use"):
-        network.Door([network.LOOPBACK], door.port, "token")
-    door.leave_ajar()
-    assert not listening_at(door.port)
+        network.PortReservation([network.LOOPBACK], reservation.port, "token")
+    reservation.stop_listening()
+    assert not listening_at(reservation.port)
 
 
 def test_a_platforms_one_node_keeps_its_store_on_loopback(monkeypatch):

@@ -11,8 +11,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from launchers import allocation
-from launchers import slurm_controller as controller
+from launchers import allocation, slurm_controller
 from launchers.control import grace
 from launchers.node import status, torchrun
 from tests.support import faults, runs
@@ -58,9 +57,9 @@ def test_the_grace_and_slurms_warning_follow_the_checkpoints_size(tmp_path):
 
 @pytest.mark.parametrize(("limit", "seconds"), [("20:00", 900), ("1-00:00:00", None), ("UNLIMITED", None)])
 def test_a_warning_that_would_leave_no_time_to_train_is_put_off(limit, seconds, monkeypatch):
-    monkeypatch.setattr(controller, "time_limit", lambda _: limit)
+    monkeypatch.setattr(slurm_controller, "time_limit", lambda _: limit)
     with mock.patch("threading.Timer") as timer, mock.patch.object(signal, "signal") as handle:
-        allocation._heed_a_short_limit(runs.job("launcher=slurm", "algo=sft", "model=qwen3_8b"), "1")
+        allocation._delay_early_warning(runs.job("launcher=slurm", "algo=sft", "model=qwen3_8b"), "1")
     assert (timer.call_args and timer.call_args.args[0]) == seconds and handle.called == bool(seconds)
 
 

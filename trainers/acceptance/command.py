@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launchers import preview, shell
-from launchers.control.supervisor import Crew
-from launchers.control.transport import Route
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from launchers.local import Local
 from launchers.node import environment, hardware
@@ -57,7 +57,7 @@ def run(job: Job, overrides: Sequence[str]) -> None:
         print(f"# parts: {', '.join(checks(job.config.hw.vendor == 'cpu'))}")
         preview.show(Local(job))
         return
-    (node,) = Crew(job, [Route.here(job)], print).look()
+    (node,) = Supervisor(job, [NodeCommand.local(job)], print).inspect_nodes()
     hw = job.config.hw
     if hw.vendor == "auto":
         hardware.apply_profile(job.config, node.vendor)

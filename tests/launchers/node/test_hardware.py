@@ -19,7 +19,7 @@ from trainers.run import versions
 
 
 def settled(monkeypatch, found, *words):
-    monkeypatch.setattr(hardware, "probe", lambda: found)
+    monkeypatch.setattr(hardware, "query_devices", lambda: found)
     job = runs.job(*words)
     hardware.detect(job.config)
     return job
@@ -55,7 +55,7 @@ def test_the_probe_tells_the_builds_of_torch_apart(build, env, expected, tmp_pat
         (tmp_path / "torch_npu.py").touch()
     for name, value in {"PYTHONPATH": str(tmp_path), **env}.items():
         monkeypatch.setenv(name, value)
-    assert hardware.probe() == expected
+    assert hardware.query_devices() == expected
 
 
 @pytest.mark.parametrize(

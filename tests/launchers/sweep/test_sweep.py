@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from launchers import local
-from launchers.control.supervisor import Crew
+from launchers.control.supervisor import Supervisor
 from launchers.dispatch import open_launcher
 from launchers.sweep.comparison import Objective
 from launchers.sweep.ranking import Result, table
@@ -64,12 +64,12 @@ def test_the_table_shows_where_jobs_began_and_ties_share_a_rank():
 
 
 def test_jobs_get_disjoint_devices_and_ports_and_wait_for_them(monkeypatch):
-    monkeypatch.setattr(Crew, "look", lambda _: [SimpleNamespace(vendor="cuda", devices=8)])
+    monkeypatch.setattr(Supervisor, "inspect_nodes", lambda _: [SimpleNamespace(vendor="cuda", devices=8)])
     launchers = [open_launcher(runs.job("hw=cuda1", f"hw.devices={n}", "launcher.port=9000")) for n in (4, 2, 2, 3)]
-    take, held = local.Local.turns(launchers), [contextlib.ExitStack() for _ in launchers]
+    take, held = local.Local.sweep_scheduler(launchers), [contextlib.ExitStack() for _ in launchers]
     for pair in zip(launchers[:3], held, strict=False):
         take(*pair)
-    assert [one.job.places for one in launchers[:3]] == [[0, 1, 2, 3], [4, 5], [6, 7]]
+    assert [one.job.slots for one in launchers[:3]] == [[0, 1, 2, 3], [4, 5], [6, 7]]
     assert [one.job.config.launcher.port for one in launchers[:3]] == [9000, 9004, 9006]
     last = threading.Thread(target=take, args=[launchers[3], held[3]], daemon=True)
     last.start()
@@ -78,7 +78,7 @@ def test_jobs_get_disjoint_devices_and_ports_and_wait_for_them(monkeypatch):
     assert last.is_alive()
     held[1].close()
     last.join(10)
-    assert launchers[3].job.places == [4, 5, 6]
+    assert launchers[3].job.slots == [4, 5, 6]
 
 
 @pytest.mark.launch
