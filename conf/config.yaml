@@ -1,4 +1,4 @@
-# Keys, types and defaults are in trainers/config/schema.py. A later entry overrides an earlier one.
+# Keys, types and defaults are in trainers/config/schema/. A later entry overrides an earlier one.
 defaults:
   - schema
   - _self_

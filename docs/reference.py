@@ -1,58 +1,76 @@
-"""Writes config.md from the schema: make docs."""
+"""Writes config.md from the keys' declarations: make docs."""
 
-import ast
-import dataclasses
-import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from omegaconf import MISSING
+import hydra
 
-from trainers.config import schema
-from trainers.config.checks import RULES
-from trainers.config.relevance import KINDS, readers_of
+from trainers.config.keys import MISSING, Key
+from trainers.config.loading import compose
+from trainers.config.loading.usage import CONF_DIR
+from trainers.config.schema import KEYS, Config
 
 HEAD = """\
 # Config reference
 
-`make docs` writes this page from [the schema](../trainers/config/schema.py). Each [group's](running.md) options, in
-[`conf/`](../conf), set some of these keys, and `--cfg job --resolve` prints the values of a command. Under "For",
-`group` stands for GRPO, DAPO and their kin; a key that a run would not read is refused.
+`make docs` writes this page from [the keys' declarations](../trainers/config/schema). `--help KEY` explains one key.
+
+"Default" is the value in a plain `python -m trainers`. Where a default [option](running.md) in [`conf/`](../conf) has
+set it, "else" gives the value under an option that does not. `--cfg job --resolve` prints the values of any command.
+A key that a run would not read is refused: "Needs" says what [the algorithm](extending.md#an-algorithm) and the other
+keys must have for it.
 """
+TABLE_HEAD = "| Key | Default | Meaning | Must be | Needs |\n|---|---|---|---|---|"
 
 
-def comments(block: Any) -> dict[str, str]:
-    """Of each field: those in its lines, and those just above them."""
-    lines, found = inspect.getsource(block).splitlines(), {}
-    body: Any = ast.parse("\n".join(lines)).body[0]
-    start = body.lineno
-    for node in (node for node in body.body if isinstance(node, ast.AnnAssign)):
-        said = (line.partition("  # ")[2] for line in lines[start : node.end_lineno])
-        found[ast.unparse(node.target)] = " ".join(text for text in said if text and not text.startswith("type:"))
-        start = node.end_lineno
-    return found
+def plain_config() -> Config:
+    """Return the config of the command with no arguments, on a machine with no site's file."""
+    compose.register()
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return compose.to_config(hydra.compose("config", ["~site"]))
 
 
-def rows(block: Any, prefix: str) -> Iterator[str]:
-    meanings, values = comments(block), block()
-    for field in dataclasses.fields(block):
-        key = prefix + field.name
-        if inner := [kind for kind in getattr(field.type, "__args__", [field.type]) if dataclasses.is_dataclass(kind)]:
-            yield from rows(inner[0], f"{key}.") if prefix else ()
-            continue
-        value, readers = getattr(values, field.name), readers_of(key)
-        default = "" if value in (MISSING, None, "", [], {}) else f"`{str(value).lower()}`"
-        kinds = "" if readers == KINDS else ", ".join(sorted(readers))
-        yield f"| `{key}` | {default} | {meanings[field.name]} | {RULES.get(key, [''])[0]} | {kinds} |"
+def as_code(value: Any) -> str:
+    """Return the value as the command line spells it, or nothing if it is empty."""
+    if value in (MISSING, None, "", [], {}):
+        return ""
+    text = str(value).replace("'", "").replace("True", "true").replace("False", "false").replace("None", "null")
+    return f"`{text}`"
+
+
+def default_cell(declared: Key, plain: Config) -> str:
+    used = as_code(declared.value_in(plain))
+    otherwise = as_code(declared.default)
+    if not otherwise or otherwise == used:
+        return used
+    return f"{used}, else {otherwise}"
+
+
+def row(declared: Key, plain: Config) -> str:
+    cells = [
+        f"`{declared.name}`",
+        default_cell(declared, plain),
+        declared.description,
+        declared.describe_range(),
+        declared.describe_needs(),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def section(title: str, introduction: str, keys: list[Key], plain: Config) -> str:
+    rows = [row(declared, plain) for declared in keys if not declared.is_block]
+    return "\n".join([f"\n## {title}\n\n{introduction}\n", TABLE_HEAD, *rows, ""])
 
 
 def page() -> str:
-    blocks = {field.name: field.type for field in dataclasses.fields(schema.Config)}
-    tables = {"The run": rows(schema.Config, "")}
-    tables |= {name: rows(block, f"{name}.") for name, block in blocks.items() if dataclasses.is_dataclass(block)}
-    header = "| Key | Default | Meaning | Must be | For |\n|---|---|---|---|---|"
-    return HEAD + "".join("\n".join([f"\n## {title}\n", header, *table, ""]) for title, table in tables.items())
+    plain = plain_config()
+    top_level = [declared for name, declared in KEYS.items() if "." not in name]
+    sections = [section("The run", "These keys are in no block.", top_level, plain)]
+    for block in top_level:
+        if block.is_block:
+            within = [declared for name, declared in KEYS.items() if name.startswith(f"{block.name}.")]
+            sections.append(section(block.name, block.description, within, plain))
+    return HEAD + "".join(sections)
 
 
 if __name__ == "__main__":

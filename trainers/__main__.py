@@ -9,7 +9,7 @@ from trainers.config.loading.usage import usage
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
-        print(usage())
+        print(usage(sys.argv[1:]))
         return
     if sys.platform != "linux":
         sys.exit("error: hydra-trainers needs Linux. On Windows use WSL, and on a Mac a Linux container.")

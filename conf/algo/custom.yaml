@@ -5,6 +5,6 @@ defaults:
   - override /data: custom
 algo:
   name: custom
-  kind: custom
+  needs: {rows: custom, trained: [actor]}
   _target_: trainers.algorithms.custom.Custom
   default_lr: 1.0e-4

@@ -1,6 +1,6 @@
 # Yu et al. 2025, "DAPO: An Open-Source LLM Reinforcement Learning System at Scale".
 name: dapo
-kind: group
+needs: {rows: prompts, trained: [actor], frozen: [reference], sampler: true, reward: true, group_baseline: true}
 _target_: trainers.algorithms.policy_gradient.PolicyGradient
 clip_low: 0.2
 clip_high: 0.28

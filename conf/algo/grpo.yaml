@@ -1,6 +1,6 @@
 # Shao et al. 2024, "DeepSeekMath".
 name: grpo
-kind: group
+needs: {rows: prompts, trained: [actor], frozen: [reference], sampler: true, reward: true, group_baseline: true}
 _target_: trainers.algorithms.policy_gradient.PolicyGradient
 clip_low: 0.2
 clip_high: 0.2

@@ -3,7 +3,6 @@
 import contextlib
 
 from launchers.job import Job
-from trainers.config.relevance import ONLINE
 from trainers.planning.shape import find_shape
 from trainers.run import run_files
 
@@ -42,6 +41,8 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
     if lora.is_on:
         trained = shape.adapter(lora.rank or 16) + (shape.tables if lora.train_embeddings else 0)
     weight, moments = 4, (8 if config.optim.name == "adamw" else 2)
-    trained_roles = 2 if config.algo.kind == "ppo" else 1
-    reference = weight if config.algo.kind in ONLINE and config.algo.kl_coef and not lora.is_on else 0
-    return trained * (trained_roles * (weight + moments) + reference)
+    frozen_roles = config.algo.frozen_roles
+    if lora.is_on:
+        frozen_roles = [role for role in frozen_roles if role != "reference"]  # It is the actor's base.
+    trained_bytes = len(config.algo.needs.trained) * trained * (weight + moments)
+    return trained_bytes + len(frozen_roles) * shape.parameters * weight

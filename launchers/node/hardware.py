@@ -68,7 +68,7 @@ def detect(config: Config) -> list[str]:
 
 def _untested_libraries(config: Config) -> list[str]:
     """DeepSpeed's notice comes from its engine, since under engine=auto only the workers know whether it is used."""
-    if config.algo.kind == "custom":
+    if config.algo.needs.includes("own_module"):
         return []
     notice = versions.untested_notice("transformers", versions.installed().get("transformers"))
     return [notice] if notice else []

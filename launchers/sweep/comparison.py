@@ -75,9 +75,9 @@ def meaning(config: Config, metric: str) -> Terms:
     if re.fullmatch(r"reward/(mean|min|max)", metric):
         keys.append("algo.overlong_buffer")
     terms |= _values(config, keys)
-    if objective.is_online(config):
+    if config.algo.needs.reward:
         return terms | _reward_terms(config.reward, metric)
-    return terms | {"algo.kind": config.algo.kind}
+    return terms | {"algo.needs.rows": config.algo.needs.rows}
 
 
 def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> list[str]:
@@ -103,12 +103,13 @@ def _reward_terms(reward: RewardConfig, metric: str) -> Terms:
 
 def _procedure(config: Config, metric: str) -> Terms:
     """Return the settings that move the figure although the model is the same."""
-    if config.algo.kind == "sft":
-        return _values(config, _SFT_TARGETS)
-    if config.algo.kind == "pretrain":
+    needs = config.algo.needs
+    if needs.includes("documents"):
         return _values(config, ["data.max_length"])
-    if config.algo.kind == "custom":
+    if needs.includes("own_module"):
         return {"model.module._target_": config.model.module.get("_target_")}  # It defines the loss.
+    if not needs.sampler:
+        return _values(config, _SFT_TARGETS)
     key, temperature = "rollout.temperature", config.rollout.temperature
     if metric.startswith("eval/"):
         key = "the temperature of evaluation"
@@ -146,7 +147,8 @@ def _differing(terms: Sequence[Terms]) -> list[str]:
 def _is_for_each_token(config: Config, metric: str) -> bool:
     """A Megatron corpus brings its own tokens."""
     is_loss = metric.removeprefix("eval/") in ("loss", "perplexity")
-    return is_loss and config.algo.kind in ("sft", "pretrain") and config.data.source != "megatron"
+    needs = config.algo.needs
+    return is_loss and needs.includes("language_model") and not needs.reward and config.data.source != "megatron"
 
 
 def _share_a_vocabulary(configs: Sequence[Config], have_run: bool) -> bool:

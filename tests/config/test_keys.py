@@ -109,8 +109,9 @@ ELSEWHERE = {
 }
 # What a group's option, or the command's first word, sets to choose a part. A part's weight is a key of reward.parts.
 CHOICES = """
-    command algo.kind launcher.name engine.name engine._target_ data.source reward.name reward.weight rollout.name
-    rollout._target_ logger.wandb
+    command algo.kind algo.needs.rows algo.needs.trained algo.needs.frozen algo.needs.sampler algo.needs.reward
+    algo.needs.group_baseline launcher.name engine.name engine._target_ data.source reward.name reward.weight
+    rollout.name rollout._target_ logger.wandb
 """
 MINE = """
 from trainers.algorithms.policy_gradient import PolicyGradient

@@ -12,7 +12,7 @@ import pytest
 from tests.support import runs, tiny
 from trainers.commands import evaluate
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config, DataConfig
+from trainers.config.schema import AlgoConfig, Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
@@ -68,8 +68,7 @@ def world(tmp_path, monkeypatch):
 
 def opened(kind, data, tokenizer):
     """The numbers of the rows that a run would train on, and of those that it would evaluate."""
-    config = Config(data=data)
-    config.algo.kind = kind
+    config = Config(algo=AlgoConfig(kind=kind), data=data)
     check_held_out(config, Cache())
     if kind == "pretrain":
         sides = [[part.tokens for part in side] for side in open_corpus(data, tokenizer, tiny.VOCABULARY, 8, Cache())]

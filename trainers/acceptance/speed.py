@@ -16,7 +16,7 @@ from trainers.acceptance.device import first_device
 from trainers.acceptance.outcome import PASSED, SKIPPED, Machine, Outcome
 from trainers.algorithms.losses import weigh
 from trainers.config.errors import RunError
-from trainers.config.schema import AlgoConfig, Config, EngineConfig, OptimConfig, TrainConfig
+from trainers.config.schema import AlgoConfig, AlgoNeeds, Config, EngineConfig, OptimConfig, TrainConfig
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.devices import Device
@@ -137,7 +137,9 @@ def _start(machine: Machine) -> tuple[Device, Config, Workload]:
     precision = device.resolve_precision(machine.config.train.precision)
     train = TrainConfig(batch_size=work.sequences, micro_tokens=hw.micro_tokens, precision=precision)
     optim = OptimConfig("adamw", lr=1e-6)
-    config = Config(hw=hw, algo=AlgoConfig(kind="sft"), engine=EngineConfig("ddp"), optim=optim, train=train)
+    config = Config(
+        hw=hw, algo=AlgoConfig(needs=AlgoNeeds("demonstrations")), engine=EngineConfig("ddp"), optim=optim, train=train
+    )
     device.allow_tf32(False)
     kernels.start(hw.kernels, device.torch_device)
     return device, config, work

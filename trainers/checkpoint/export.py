@@ -11,6 +11,7 @@ from typing import Any
 from trainers.checkpoint.files import creating, scratch_for, settle
 from trainers.checkpoint.manager import Checkpoints
 from trainers.config.schema import Config
+from trainers.config.schema.needs import with_needs
 from trainers.distributed.peers import Peers
 from trainers.run import changes, run_folder
 from trainers.run.checkpoint_record import checksum
@@ -34,14 +35,14 @@ def read_note(final: Path) -> dict[str, Any]:
 def formatting_of(model: Path) -> changes.Settings:
     """Return the settings that an exported model's rows were formatted with, but for the template, which it holds."""
     if note := read_note(model):
-        return note["formatting"]
+        return with_needs(note["formatting"])
     final = model.parent if model.name == "merged" else model
     # Release 0.1.0 left no note, so the run's config tells, for as long as the export is beside it.
     return _formatting(changes.settings(run_folder.stored_config(final.parent))) if final.name == "final" else {}
 
 
 def _formatting(settings: changes.Settings) -> changes.Settings:
-    keys = {*changes.FORMATTING, "algo.kind", "data.max_length"}
+    keys = {*changes.FORMATTING, "algo.needs.rows", "data.max_length"}
     formatting = {key: value for key, value in settings.items() if changes.is_among(key, keys)}
     if str(formatting.get("data.chat_template")).lower() not in ("none", "false"):
         formatting.pop("data.chat_template")

@@ -14,7 +14,6 @@ from trainers.commands.build import build_engine, open_algorithm
 from trainers.config import inputs
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import is_marked, unknown_secret
-from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
@@ -90,7 +89,8 @@ def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[st
     """Give the run's values to the keys that format rows, unless they are set. Returns the keys that changed."""
     now, defaults = changes.settings(config), changes.settings(Config())
     keys = list(changes.FORMATTING)
-    if trained_with.get("algo.kind") == config.algo.kind not in ONLINE:
+    needs = config.algo.needs
+    if trained_with.get("algo.needs.rows") == needs.rows and not needs.sampler:
         keys.append("data.max_length")  # The loss depends on where rows and windows are cut.
     adopted = []
     for key, value in trained_with.items():

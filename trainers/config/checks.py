@@ -1,189 +1,40 @@
-"""What the schema's types cannot say: ranges, choices, and keys that must agree."""
+"""The mistakes that show in a config alone: a value outside its key's range, and keys that disagree."""
 
 import dataclasses
 import math
 import os
-import re
-from collections.abc import Callable
-from operator import attrgetter
-from typing import Any
 
+from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import is_marked, unknown_secret
 from trainers.config.loading.compose import flatten, parts_of
-from trainers.config.loading.usage import COMMANDS
-from trainers.config.relevance import KINDS
-from trainers.config.schema import Config, RewardConfig
+from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig
 
-Rule = tuple[str, Callable[[Any], bool]]
-
-POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)
-NOT_NEGATIVE: Rule = ("0 or more", lambda value: 0 <= value < math.inf)
-FRACTION: Rule = ("from 0 to 1", lambda value: 0 <= value <= 1)
-PORT: Rule = ("from 0 to 65535", lambda value: 0 <= value <= 65535)
-ADJUSTABLE = ("train.micro_tokens", "model.gradient_checkpointing")
-
-
-def one_of(*choices: str) -> Rule:
-    return f"one of {', '.join(choices)}", lambda value: value in choices
-
-
-RULES: dict[str, Rule] = {
-    "algo.kind": one_of(*sorted(KINDS)),
-    "algo.clip_low": FRACTION,
-    "algo.clip_high": NOT_NEGATIVE,
-    "algo.clip_dual": ("above 1", lambda value: value > 1),
-    "algo.kl_coef": NOT_NEGATIVE,
-    "algo.kl_estimator": one_of("k2", "k3"),
-    "algo.loss_aggregation": one_of(
-        "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
-    ),
-    "algo.ratio": one_of("token", "sequence"),
-    "algo.baseline": one_of("mean", "leave-one-out"),
-    "algo.gamma": FRACTION,
-    "algo.lam": FRACTION,
-    "algo.clip_value": ("above 0", lambda value: value > 0),
-    "algo.kl_target": POSITIVE,
-    "algo.kl_horizon": POSITIVE,
-    "algo.critic_lr": POSITIVE,
-    "algo.critic_warmup": NOT_NEGATIVE,
-    "algo.max_sampling_rounds": POSITIVE,
-    "algo.max_empty_steps": POSITIVE,
-    "algo.max_cut_steps": NOT_NEGATIVE,
-    "algo.overlong_buffer": NOT_NEGATIVE,
-    "algo.epochs_per_rollout": POSITIVE,
-    "hw.vendor": one_of("auto", "cpu", "cuda", "rocm", "dtk", "ascend"),
-    "hw.device": one_of("auto", "cpu", "cuda", "npu"),
-    "hw.kernels": one_of("auto", "native", "portable"),
-    "hw.setup_scripts": ("a list of paths", lambda scripts: all(map(_is_script, scripts))),
-    "hw.open_files": POSITIVE,
-    "hw.memory_gib": POSITIVE,
-    "hw.peak_tflops": POSITIVE,
-    "engine.adjustable": (f"a list from {', '.join(ADJUSTABLE)}", lambda keys: all(key in ADJUSTABLE for key in keys)),
-    "engine.tp": POSITIVE,
-    "engine.pp": POSITIVE,
-    "data.split": ("two or three shares, such as [80,20]", lambda s: len(s) in (2, 3) and min(s) >= 0 and s[0] > 0),
-    "hw.devices": POSITIVE,
-    "hw.timeout_minutes": POSITIVE,
-    "launcher.port": PORT,
-    "launcher.ssh_port": PORT,
-    "launcher.nodes": POSITIVE,
-    "launcher.max_restarts": NOT_NEGATIVE,
-    "launcher.grace_seconds": POSITIVE,
-    "checkpoint.every_minutes": POSITIVE,
-    "train.max_skipped": POSITIVE,
-    "launcher.options": ("a list of Name=value", lambda options: all(re.match(r"\w+[= ].", o) for o in options)),
-    "slurm.cpus_per_task": POSITIVE,
-    "sweep.goal": one_of("maximize", "minimize"),
-    "sweep.max_jobs": POSITIVE,
-    "wandb.mode": one_of("online", "offline"),
-    "wandb.samples_every": NOT_NEGATIVE,
-    "command": one_of(*COMMANDS),
-    "model.lora.rank": NOT_NEGATIVE,
-    "model.lora.alpha": POSITIVE,
-    "model.lora.targets": ("a list of names, or null for all linear layers", bool),
-    "model.quantize": one_of("nf4"),
-    "data.source": one_of("arithmetic", "hub", "file", "megatron", "custom"),
-    "data.max_length": POSITIVE,
-    "data.workers": NOT_NEGATIVE,
-    "reward.name": one_of("math", "python", "http", "model", "mix"),
-    "reward.timeout_seconds": POSITIVE,
-    "reward.concurrency": POSITIVE,
-    "reward.retries": NOT_NEGATIVE,
-    "reward.max_failed": FRACTION,
-    "rollout.tool_timeout_seconds": POSITIVE,
-    "rollout.samples": POSITIVE,
-    "rollout.max_new_tokens": POSITIVE,
-    "rollout.temperature": POSITIVE,
-    "rollout.top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "rollout.top_k": ("above 0, or null, 0 or -1 for no limit", lambda value: value >= -1),
-    "rollout.max_sequences": POSITIVE,
-    "rollout.kv_tokens": POSITIVE,
-    "rollout.max_turns": ("2 or more", lambda value: value > 1),
-    "rollout.max_reply_tokens": POSITIVE,
-    "rollout.importance_cap": POSITIVE,
-    "rollout.tp": POSITIVE,
-    "rollout.memory_share": ("above 0 and below 1", lambda value: 0 < value < 1),
-    "preview_rows": NOT_NEGATIVE,
-    "optim.name": one_of("adamw", "adamw_8bit"),
-    "optim.lr": NOT_NEGATIVE,
-    "optim.betas": ("two numbers from 0 to below 1", lambda b: len(b) == 2 and all(0 <= x < 1 for x in b)),
-    "optim.eps": POSITIVE,
-    "optim.weight_decay": NOT_NEGATIVE,
-    "optim.max_grad_norm": NOT_NEGATIVE,
-    "optim.schedule": one_of("constant", "linear", "cosine"),
-    "optim.warmup": ("whole steps, or a fraction below 1", lambda w: w >= 0 and (w < 1 or w % 1 == 0)),
-    "optim.min_lr": NOT_NEGATIVE,
-    "train.steps": POSITIVE,
-    "train.epochs": POSITIVE,
-    "train.batch_size": POSITIVE,
-    "train.mini_batch_size": POSITIVE,
-    "train.micro_tokens": NOT_NEGATIVE,
-    "train.precision": one_of("auto", "fp32", "bf16", "fp16"),
-    "train.micro_rows": POSITIVE,
-    "eval.every": NOT_NEGATIVE,
-    "eval.samples": POSITIVE,
-    "eval.temperature": NOT_NEGATIVE,
-    "eval.max_rows": POSITIVE,
-    "checkpoint.every": NOT_NEGATIVE,
-    "checkpoint.keep": POSITIVE,
-    "seed": NOT_NEGATIVE,
-}
-
-# The first key may not exceed the second.
-LIMITS = [
-    ("algo.overlong_buffer", "rollout.max_new_tokens"),
-    ("train.mini_batch_size", "train.batch_size"),
-    ("optim.min_lr", "optim.lr"),
-]
+# The kind of reward that reads each of these keys of a mix's part.
+_READERS_OF_PART_KEYS = {"function": "python", "url": "http", "path": "model", "label": "model"}
 
 
 def check(config: Config) -> None:
     """Raise ConfigError for the first mistake that shows without the model or the data."""
     check_secrets(config)
-    for key, (wanted, holds) in RULES.items():
-        value = attrgetter(key)(config)
-        if value is not None and not holds(value):
-            raise ConfigError(f"{key}={value} is not valid: it must be {wanted}.")
-    for key, limit_key in LIMITS:
-        value, limit = attrgetter(key, limit_key)(config)
-        if value is not None and value > limit:
-            raise ConfigError(f"{key}={value} exceeds {limit_key}={limit}. Lower the one or raise the other.")
+    _check_ranges(config)
+    _check_limits(config)
+    _check_needs(config.algo.needs)
     _check_hardware(config)
-    if config.algo.critic_lr and not config.optim.lr:
-        raise ConfigError(
-            "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
-        )
-    if config.algo.kind == "custom":
-        _check_custom(config)
+    _check_best(config)
+    _check_algorithm(config)
+    if config.algo.needs.includes("own_module"):
+        _check_own_module(config)
         return
-    if config.rollout.samples == 1 and (config.algo.kind == "group" or config.algo.dynamic_sampling):
-        raise ConfigError(
-            "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
-        )
     _check_model(config)
     _check_data(config)
     _check_reward("reward", config.reward)
-    if config.reward.name == "mix" and not config.reward.parts:
-        raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
-    for name, part in parts_of(config.reward).items():
-        if part.name not in ("math", "python", "http", "model"):
-            raise ConfigError(f"reward.parts.{name} needs a `function`, a `url`, a `path`, or `name=math`.")
-        if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
-            raise ConfigError(f"reward.parts.{name} needs a finite `weight`, and `timeout_seconds` above 0.")
-        if part.concurrency < 1 or part.retries < 0:
-            raise ConfigError(f"reward.parts.{name} needs `concurrency` above 0, and `retries` of 0 or more.")
-        if "max_failed" in config.reward.parts[name]:
-            raise ConfigError(f"reward.parts.{name}.max_failed has no effect. Set reward.max_failed, for the mix.")
-        for field, reader in (("function", "python"), ("url", "http"), ("path", "model"), ("label", "model")):
-            if getattr(part, field) and part.name != reader:
-                raise ConfigError(f"reward.parts.{name}.{field} has no effect in a {part.name} reward. Leave it out.")
-        _check_reward(f"reward.parts.{name}", part)
+    _check_mix(config.reward)
 
 
 def check_secrets(config: Config) -> None:
-    """A command or a job that was taken from a run's files lacks them."""
+    """Raise ConfigError if a secret has only its placeholder, as in a command that was taken from a run's files."""
     for key, value in flatten(dataclasses.asdict(config)):
         block, _, name = key.rpartition(".")
         is_exported = block in ("hw.env", "hw.network_env") and name in os.environ
@@ -191,9 +42,33 @@ def check_secrets(config: Config) -> None:
             raise unknown_secret(key)
 
 
-def _is_script(entry: Any) -> bool:
-    paths = entry if isinstance(entry, list) else [entry]
-    return any(paths) and all(path is None or isinstance(path, str) for path in paths)
+def _check_ranges(config: Config) -> None:
+    for name, declared in KEYS.items():
+        value = declared.value_in(config)
+        if declared.valid and value is not None and not declared.valid.holds(value):
+            raise ConfigError(f"{name}={value} is not valid: it must be {declared.valid.text}.")
+
+
+def _check_limits(config: Config) -> None:
+    for name, declared in KEYS.items():
+        if not declared.at_most:
+            continue
+        value = declared.value_in(config)
+        limit = KEYS[declared.at_most].value_in(config)
+        if value is not None and value > limit:
+            raise ConfigError(f"{name}={value} exceeds {declared.at_most}={limit}. Lower the one or raise the other.")
+
+
+def _check_needs(needs: AlgoNeeds) -> None:
+    if needs.rows is None:
+        raise ConfigError("algo.needs.rows has no value. Declare algo.needs as the files in conf/algo do.")
+    roles = [*needs.trained, *needs.frozen]
+    if len(set(roles)) < len(roles):
+        raise ConfigError(f"algo.needs names a role twice, in {roles}. Each is either trained or frozen.")
+    if needs.includes("own_module") and (needs.sampler or needs.reward):
+        raise ConfigError("algo.needs.rows=custom has no language model to sample from or to score. Choose other rows.")
+    if needs.group_baseline and not (needs.sampler and needs.reward):
+        raise ConfigError("algo.needs.group_baseline compares sampled rewards. Set algo.needs.sampler and reward too.")
 
 
 def _check_hardware(config: Config) -> None:
@@ -208,26 +83,49 @@ def _check_hardware(config: Config) -> None:
         raise ConfigError(f"{key} needs bitsandbytes, which has no kernels for Ascend. {fix}.")
 
 
-def _check_custom(config: Config) -> None:
-    data = config.data
-    needed = {"model.module": config.model.module, "data.dataset": data.dataset}
-    optional = {"data.eval_dataset": data.eval_dataset, "data.collator": data.collator}
-    for key, node in (needed | {key: node for key, node in optional.items() if node}).items():
+def _check_best(config: Config) -> None:
+    metric = config.checkpoint.best
+    if metric and not (config.checkpoint.best_goal or objective.known_goal(config, metric)):
+        raise ConfigError(
+            f"checkpoint.best={metric} has no known direction. "
+            "Add checkpoint.best_goal=maximize or checkpoint.best_goal=minimize."
+        )
+
+
+def _check_algorithm(config: Config) -> None:
+    algo = config.algo
+    if algo.critic_lr and not config.optim.lr:
+        raise ConfigError(
+            "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
+        )
+    if config.rollout.samples == 1 and (algo.needs.group_baseline or algo.dynamic_sampling):
+        raise ConfigError(
+            "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
+        )
+
+
+def _check_own_module(config: Config) -> None:
+    nodes = {"model.module": config.model.module, "data.dataset": config.data.dataset}
+    if config.data.eval_dataset:
+        nodes["data.eval_dataset"] = config.data.eval_dataset
+    if config.data.collator:
+        nodes["data.collator"] = config.data.collator
+    for key, node in nodes.items():
         if not isinstance(node.get("_target_"), str):
-            raise ConfigError(f"algo=custom needs {key}._target_=FILE.py:NAME or module.NAME.")
+            raise ConfigError(f"algo={config.algo.name} needs {key}._target_=FILE.py:NAME or module.NAME.")
 
 
 def _check_model(config: Config) -> None:
-    model, lora = config.model, config.model.lora
+    model = config.model
     if model.module or config.data.dataset:
         raise ConfigError("Your own model.module and data.dataset are trained by algo=custom. Add that.")
     if not (model.path or model.shape):
         raise ConfigError("model.path has no value. Give a hub id or a folder.")
-    if not model.path and lora.is_on:
+    if not model.path and model.lora.is_on:
         raise ConfigError("LoRA adapts a trained model, and this one starts from scratch. Give model.path.")
-    if model.quantize and not lora.is_on:
+    if model.quantize and not model.lora.is_on:
         raise ConfigError("There is nothing to train: model.quantize freezes the weights. Add model.lora.rank=16.")
-    if lora.init and lora.targets:
+    if model.lora.init and model.lora.targets:
         raise ConfigError("model.lora.init brings its own targets. Leave out model.lora.targets.")
 
 
@@ -235,10 +133,10 @@ def _check_data(config: Config) -> None:
     data = config.data
     if data.source == "custom" or not data.train:
         raise ConfigError("data.train has no value. Write data=file data.train=FILE, or choose other data.")
-    if data.source == "megatron" and config.algo.kind != "pretrain":
+    if data.source == "megatron" and not config.algo.needs.includes("documents"):
         raise ConfigError("data=megatron has tokens and no prompts, so it serves algo=pretrain only. Add that.")
     for split in ("train", "eval"):
-        weighted_names(data, split)
+        weighted_names(data, split)  # It raises for a list that it cannot read.
     if data.eval == FROM_SPLIT and not data.split:
         raise ConfigError("data.eval=split needs data.split, such as [95,5].")
     if data.split and data.eval not in (None, FROM_SPLIT) and data.source != "megatron":
@@ -247,16 +145,36 @@ def _check_data(config: Config) -> None:
         )
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
-    for key, value in (("data.train", data.train), ("data.eval", data.eval)):
-        is_split = value in (None, "train", "test", FROM_SPLIT)
-        if data.source == "arithmetic" and not is_split:
-            raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
+    if data.source == "arithmetic":
+        for key, value in (("data.train", data.train), ("data.eval", data.eval)):
+            if value not in (None, "train", "test", FROM_SPLIT):
+                raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
 
 
 def _check_reward(key: str, reward: RewardConfig) -> None:
+    """Check the reward at `key`, which is the whole block or a part of a mix."""
     if reward.name == "python" and ":" not in (reward.function or ""):
         raise ConfigError(f"reward=python needs {key}.function=FILE.py:NAME or module:NAME.")
     if reward.name == "http" and not (reward.url or "").startswith(("http://", "https://")):
         raise ConfigError(f"reward=http needs {key}.url=http://HOST:PORT/PATH.")
     if reward.name == "model" and not reward.path:
         raise ConfigError(f"reward=model needs {key}.path, a hub id or a folder.")
+
+
+def _check_mix(mix: RewardConfig) -> None:
+    if mix.name == "mix" and not mix.parts:
+        raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
+    for name, part in parts_of(mix).items():
+        key = f"reward.parts.{name}"
+        if part.name not in ("math", "python", "http", "model"):
+            raise ConfigError(f"{key} needs a `function`, a `url`, a `path`, or `name=math`.")
+        if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
+            raise ConfigError(f"{key} needs a finite `weight`, and `timeout_seconds` above 0.")
+        if part.concurrency < 1 or part.retries < 0:
+            raise ConfigError(f"{key} needs `concurrency` above 0, and `retries` of 0 or more.")
+        if "max_failed" in mix.parts[name]:
+            raise ConfigError(f"{key}.max_failed has no effect. Set reward.max_failed, for the mix.")
+        for field, reader in _READERS_OF_PART_KEYS.items():
+            if getattr(part, field) and part.name != reader:
+                raise ConfigError(f"{key}.{field} has no effect in a {part.name} reward. Leave it out.")
+        _check_reward(key, part)

@@ -3,43 +3,67 @@
 import glob
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trainers.config.blend import weighted_names, weighted_prefixes
+from trainers.config.keys import Names
 from trainers.config.loading.compose import flatten, to_dict
-from trainers.config.schema import Config
+from trainers.config.schema import Config, DataConfig, find_key
 
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14
 TOKENIZER_FOLDER = "tokenizer"  # beside the corpora that `tokenize` writes
 
 _IS_NOTE = re.compile(r"\..*|.*\.md")
-_PATH_KEYS = (
-    *("data.repo", "data.chat_template", "algo.critic_path"),
-    *("model.path", "model.tokenizer", "model.lora.init", "model.weights"),
-)
+_CODE_IN_MAPS = ("_target_", "function", "environment")  # Within an open map, entries of these names may be code.
 
 
 def digests(config: Config) -> dict[str, str]:
-    """By `key=value`, for each key whose value is a file or a folder here."""
-    found: dict[str, str] = {}
-    for split in ("train", "eval") if config.data.source == "megatron" else ():
-        for name in (prefix + end for _, prefix in weighted_prefixes(config.data, split) for end in (".bin", ".idx")):
-            found |= {f"data.{split}={name}": digest} if (digest := digest_of(name)) else {}
-    for split in ("train", "eval") if config.data.source == "file" else ():
-        for _, name in weighted_names(config.data, split):
-            found |= {f"data.{split}={name}": digest} if (digest := digest_of(name, is_deep=True)) else {}
-    if (tokenizer := corpus_tokenizer(config)) and (digest := digest_of(tokenizer)):
-        found[f"the corpus's tokenizer {tokenizer}"] = digest
+    """Return a digest of each file or folder that the config names and this machine has, by `key=value`."""
+    is_deep = config.data.source == "file"
+    found = {label: digest_of(name, is_deep) for label, name in _data_files(config.data)}
+    tokenizer = corpus_tokenizer(config)
+    if tokenizer:
+        found[f"the corpus's tokenizer {tokenizer}"] = digest_of(tokenizer)
+    for label, name in _models_and_code(config):
+        found[label] = digest_of(name)
+    return {label: digest for label, digest in found.items() if digest}
+
+
+def _data_files(data: DataConfig) -> Iterator[tuple[str, str]]:
+    """Yield the label and the name of each source that may be on disk."""
+    for split in ("train", "eval"):
+        if data.source == "megatron":
+            for _, prefix in weighted_prefixes(data, split):
+                for name in (f"{prefix}.bin", f"{prefix}.idx"):
+                    yield f"data.{split}={name}", name
+        elif data.source == "file":
+            for _, name in weighted_names(data, split):
+                yield f"data.{split}={name}", name
+
+
+def _models_and_code(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield the label and the path of all else that the config may name on disk."""
     for key, value in flatten(to_dict(config)):
-        if not (value and isinstance(value, str)):
-            continue
-        is_path = key in _PATH_KEYS or (key.startswith("reward.") and key.endswith(".path"))
-        is_code = key.endswith(("._target_", ".function", ".environment")) and ".py:" in value
-        if (is_path or is_code) and (digest := digest_of(value.rpartition(":")[0] if is_code else value)):
-            found[f"{key}={value}"] = digest
-    return found
+        declared = find_key(key)
+        assert declared
+        names = declared.names
+        if declared.is_map and key.rpartition(".")[2] in _CODE_IN_MAPS:
+            names = Names.CODE
+        for item in value if isinstance(value, list) else [value]:
+            if not (item and isinstance(item, str)):
+                continue
+            if names is Names.PATH:
+                yield f"{key}={item}", item
+            elif names is Names.CODE and ".py:" in item:
+                yield f"{key}={item}", item.rpartition(":")[0]
+
+
+def are_sources_local(data: DataConfig) -> bool:
+    """Return whether each source of the training and held-out data has files here."""
+    sources = [*weighted_names(data, "train"), *weighted_names(data, "eval")]
+    return all(files_of(name) for _, name in sources)
 
 
 def differing(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:

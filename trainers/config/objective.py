@@ -1,9 +1,13 @@
-"""What a sweep's jobs are compared by. A `config` here is a Config, or Hydra's form of one."""
+"""The metric by which runs are compared, and its direction.
+
+A `config` here is a Config, or Hydra's form of one.
+"""
 
 import re
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.schema.needs import expand_kind
 
 # Our metrics that have a better direction. Others, such as grad_norm or the entropy, have none.
 _MAXIMIZED = re.compile(
@@ -17,30 +21,37 @@ _MINIMIZED = re.compile(
 _PART = re.compile(r"(eval|reward)/parts/(?P<name>[^/]+)")
 
 
-def is_online(config: Any) -> bool:
-    return config.algo.kind in ("group", "ppo")
-
-
 def metric(config: Any) -> str:
+    """Return the metric that ranks a sweep's jobs."""
     if config.sweep.metric:
         return config.sweep.metric
     has_held_out = config.data.eval or config.data.eval_dataset
-    if is_online(config):
+    needs = expand_kind(config.algo.kind, config.algo.needs)  # Hydra's form of a config has not been through this.
+    if needs.reward:
         return "eval/reward" if has_held_out else "sampling/score"
     return "eval/loss" if has_held_out else "loss"
 
 
 def goal(config: Any, name: str | None = None) -> str:
-    """Return `maximize` or `minimize`, for the named metric or else the config's own."""
+    """Return `maximize` or `minimize` for a sweep, by the named metric or else by the config's own."""
     name = name or metric(config)
-    if config.sweep.goal:
-        return config.sweep.goal
+    direction = config.sweep.goal or known_goal(config, name)
+    if not direction:
+        raise ConfigError(
+            f"sweep.metric={name} has no known direction. Add sweep.goal=maximize or sweep.goal=minimize."
+        )
+    return direction
+
+
+def known_goal(config: Any, name: str) -> str | None:
+    """Return `maximize` or `minimize` for a built-in metric that has a better direction, and otherwise None."""
     if _MAXIMIZED.fullmatch(name):
         return "maximize"
     if _MINIMIZED.fullmatch(name):
         return "minimize"
-    part = _PART.fullmatch(name)
-    if part and config.reward.name == "mix":
-        is_penalty = float(config.reward.parts.get(part["name"], {}).get("weight", 1)) < 0
-        return "minimize" if is_penalty else "maximize"
-    raise ConfigError(f"sweep.metric={name} has no known direction. Add sweep.goal=maximize or sweep.goal=minimize.")
+    match = _PART.fullmatch(name)
+    if not match or config.reward.name != "mix":
+        return None
+    part = config.reward.parts.get(match["name"], {})
+    is_penalty = float(part.get("weight", 1)) < 0
+    return "minimize" if is_penalty else "maximize"

@@ -4,13 +4,12 @@ import copy
 import dataclasses
 from collections.abc import Iterator
 
-import psutil
 import yaml
 
 from trainers.config.errors import ConfigError
 from trainers.config.loading.usage import CONF_DIR
-from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config, EngineConfig
+from trainers.planning import host_memory
 from trainers.planning.deepspeed_json import offloaded
 from trainers.planning.layout import check_mesh, describe
 from trainers.planning.memory import GIB, Load, estimate
@@ -59,7 +58,7 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
     """A dry run's lines: by the profile's typical device, and by the keys where the data would tell the lengths."""
     config = copy.deepcopy(config)
     hw, data = config.hw, config.data
-    if config.command != "train" or config.algo.kind == "custom":
+    if config.command != "train" or config.algo.needs.includes("own_module"):
         return {}
     if hw.vendor == "auto":
         return {"memory": "not estimated under hw=auto; name a profile, such as hw=cuda8"}
@@ -67,9 +66,9 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
         return {"memory": "not estimated, since the model's config.json cannot be had"}
     devices = known_devices or hw.devices or 1
     check_mesh(config.engine, known_devices, shape)
-    gib = hw.memory_gib or hw.typical_gib or psutil.virtual_memory().total / (hw.devices or 1) / GIB
+    gib = hw.memory_gib or hw.typical_gib or host_memory.total_bytes() / (hw.devices or 1) / GIB
     longest = data.max_length or min(shape.context or 4096, 4096)
-    if config.algo.kind in ONLINE:
+    if config.algo.needs.sampler:
         longest = (data.max_length or 512) + config.rollout.max_new_tokens
     precision = config.train.precision.replace("auto", "fp32" if hw.device == "cpu" else "bf16")
     ranks = max(devices, config.engine.tp * config.engine.pp)
@@ -84,7 +83,7 @@ def remedies(config: Config, has_auto: bool = False) -> str:
     helpful = {
         "a lower train.micro_tokens": True,
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
-        "rollout.offload=true": config.algo.kind in ONLINE and not config.rollout.offload,
+        "rollout.offload=true": config.algo.needs.sampler and not config.rollout.offload,
         "engine=zero3": not has_auto and engine.name not in ("zero3", "mesh"),
         "engine.offload=true": engine.name.startswith("zero") and not offloaded(config),
         "LoRA": not config.model.lora.is_on,

@@ -1,14 +1,14 @@
 """Which engines go with what, and whether a mesh divides what it must."""
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config, EngineConfig
+from trainers.config.schema import AlgoNeeds, Config, EngineConfig
 from trainers.planning import deepspeed_json
 from trainers.planning.shape import Shape
 
 
 def check_pairings(config: Config) -> None:
     engine, model = config.engine, config.model
-    if engine.name == "mesh" and engine.tp * engine.pp > 1 and config.algo.kind not in ("sft", "pretrain"):
+    if engine.name == "mesh" and engine.tp * engine.pp > 1 and not _can_split_layers(config.algo.needs):
         raise ConfigError(
             f"engine.tp and engine.pp serve SFT and pretraining only. For algo={config.algo.name}, leave them at 1."
         )
@@ -22,6 +22,11 @@ def check_pairings(config: Config) -> None:
         raise ConfigError(f"rollout.tp={config.rollout.tp} does not divide a node's {config.hw.devices} devices.")
     if engine.deepspeed_json and engine.name.startswith("zero"):
         deepspeed_json.read(config)
+
+
+def _can_split_layers(needs: AlgoNeeds) -> bool:
+    """Return whether tensor and pipeline parallelism serve the algorithm: one language model, and no sampling."""
+    return needs.includes("language_model") and not needs.sampler and needs.trained + needs.frozen == ["actor"]
 
 
 def describe(engine: EngineConfig) -> str:

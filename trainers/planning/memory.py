@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from trainers.config.relevance import ONLINE
 from trainers.config.schema import Config, EngineConfig
 from trainers.planning.deepspeed_json import bucket_size, offloaded, overlaps_reduction
 from trainers.planning.shape import Shape
@@ -34,7 +33,7 @@ class Load:
 
     @property
     def samples(self) -> bool:
-        return self.config.algo.kind in ONLINE
+        return self.config.algo.needs.sampler
 
     @property
     def trains_tables(self) -> bool:
@@ -87,12 +86,14 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
     trained_tables = tables if load.trains_tables else 0
     if lora.is_on:
         trained += trained_tables
-    trainers = 2 if config.algo.kind == "ppo" else 1
-    roles = trainers + bool(load.samples and config.algo.kl_coef)
+    trainers = len(config.algo.needs.trained)
+    other_models = len([role for role in config.algo.frozen_roles if role != "reference"])
+    roles = trainers + len(config.algo.frozen_roles) - other_models  # those that may share a base under LoRA
     moments = 8 if config.optim.name == "adamw" else 2 + 6 * (shape.table / trained if trained_tables else 0)
 
     one_copy = part * width if shards_weights else load.copy_bytes
     weights = one_copy * (1 if lora.is_on and not shards_weights else roles) + roles * trained * width * lora.is_on
+    weights += other_models * one_copy  # Each is taken to have the actor's shape.
     master = 4 * (width < 4)
     state = trainers * trained * {
         "ddp": master + 4 + moments,
@@ -113,7 +114,7 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
 
     sampling = 0.0
     if load.samples:
-        actor = weights if lora.is_on and not shards_weights else weights / roles
+        actor = weights if lora.is_on and not shards_weights else weights / (roles + other_models)
         resident = actor if config.rollout.offload else weights + state
         host += (weights + state - resident) * (config.hw.device != "cpu")
         sampling = _fixed(load) + resident + _sampler(load, shards_weights)

@@ -9,31 +9,19 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import agree, hide, is_marked
+from trainers.config.keys import Effect
 from trainers.config.loading.compose import flatten, to_dict
-from trainers.config.schema import Config
+from trainers.config.schema import Config, keys_with
+from trainers.config.schema.needs import with_needs
 from trainers.run import run_files, run_folder
 
 Settings = dict[str, Any]  # values by dotted keys, with secrets hidden
 
-# Each entry below is a key, or a block of keys.
-# These say where and how fast a run trains, and how it is watched. They change no result.
-PLACEMENT = (
-    *("hw", "launcher", "slurm", "engine", "sweep", "logger", "wandb", "output_dir", "command", "dry_run"),
-    *("train.micro_tokens", "model.gradient_checkpointing", "data.workers", "rollout.dump", "rollout.offload"),
-    *("rollout.max_sequences", "rollout.kv_tokens", "rollout.tp", "rollout.memory_share", "reward.concurrency"),
-    *("checkpoint.every", "checkpoint.every_minutes"),
-)
-LENGTH = ("train.steps", "train.epochs")
-# These turn a row into tokens.
-FORMATTING = ("data.chat_template", "data.chat_template_kwargs", "data.system_prompt", "data.drop_thinking")
-# These decide what a score or a held-out loss measures.
-MEASURE = (
-    *("reward.name", "reward.function", "reward.url", "reward.path", "reward.label", "reward.parts"),
-    *("data.eval", "data.eval_dataset", "data.collator", "data.prompt_key", "data.answer_key", "data.max_length"),
-    *("eval.samples", "eval.temperature", "eval.max_rows", *FORMATTING),
-    *("rollout.environment", "rollout.max_turns", "rollout.max_reply_tokens", "rollout.max_new_tokens"),
-    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "algo.overlong_buffer"),
-)
+# Each entry below is a key, or a block of keys. `Effect` says what they have in common.
+PLACEMENT = keys_with(Effect.PLACEMENT)
+LENGTH = keys_with(Effect.LENGTH)
+FORMATTING = keys_with(Effect.FORMATTING)
+MEASURE = keys_with(Effect.MEASURE | Effect.FORMATTING)
 
 # The key that names each group's option.
 _OPTIONS = {group: f"{group}.name" for group in ("algo", "optim", "reward", "rollout")}
@@ -41,7 +29,8 @@ _TYPED_KEY = re.compile(r"\$?[+~]*([\w./-]+)=")  # `$` opens bash's quotes for t
 
 
 def is_among(key: str, entries: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{entry}.") for entry in entries)
+    """Return whether the key is one of the entries, or lies within one."""
+    return any(key == entry or key.startswith(f"{entry}.") for entry in entries)
 
 
 def settings(config: Config | Mapping[str, Any]) -> Settings:
@@ -49,7 +38,7 @@ def settings(config: Config | Mapping[str, Any]) -> Settings:
     # A stored one may show what has been known for a secret only since.
     values = to_dict(config) if isinstance(config, Config) else hide(dict(config))[0]
     as_stored = json.loads(json.dumps(values, default=str))  # The keys of a map are text in JSON.
-    return {key: value for key, value in flatten(as_stored) if not is_among(key, PLACEMENT)}
+    return with_needs({key: value for key, value in flatten(as_stored) if not is_among(key, PLACEMENT)})
 
 
 def differ(was: Any, now: Any) -> bool:

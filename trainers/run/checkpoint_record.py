@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.schema.needs import with_needs
 from trainers.run import changes, run_folder
 from trainers.run.run_files import write_whole
 
@@ -52,7 +53,7 @@ def read(checkpoint: Path) -> Record:
         return _from_0_1(record, run=checkpoint.parent.parent)
     if record.pop("checksum", None) != checksum(record):
         raise Damaged("state.json has changed")
-    return record
+    return record | {"settings": with_needs(record["settings"])}
 
 
 def _from_0_1(record: Record, run: Path) -> Record:

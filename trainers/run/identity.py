@@ -10,18 +10,13 @@ from typing import Any
 from trainers.config import inputs
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import hide
+from trainers.config.keys import Effect
 from trainers.config.loading.compose import flatten, to_dict
-from trainers.config.schema import Config
+from trainers.config.schema import Config, keys_with
 from trainers.run import changes, checkpoint_record, run_files
 from trainers.run.checkpoint_record import Damaged, Record
 
-KEYS = (
-    *("algo.name", "algo._target_", "algo.critic_path", "optim.name", "seed"),
-    *(f"model.{key}" for key in ("path", "tokenizer", "shape", "config", "quantize", "module", "weights")),
-    *(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "init")),
-    *(f"data.{key}" for key in ("source", "repo", "subset", "train", "dataset", "shuffle", "split", "system_prompt")),
-    *("model.revision", "model.resize_embeddings", "model.lora.train_embeddings"),
-)
+KEYS = keys_with(Effect.IDENTITY)
 
 
 def of(config: Config) -> Record:
@@ -37,10 +32,12 @@ def values(config: Config) -> dict[str, Any]:
 
 
 def contents(config: Config) -> dict[str, list[str]]:
-    """Return digests of the files that the config names, by its keys."""
+    """Return digests of the files that the config names, by its keys. Files that change no result are left out."""
     found: dict[str, list[str]] = {}
     for label, digest in inputs.digests(config).items():
-        found.setdefault(label.partition("=")[0], []).append(digest)
+        key = label.partition("=")[0]
+        if not changes.is_among(key, changes.PLACEMENT):
+            found.setdefault(key, []).append(digest)
     return found
 
 

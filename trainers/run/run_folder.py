@@ -15,13 +15,15 @@ from typing import Any
 import yaml
 
 from trainers.config.errors import ConfigError
+from trainers.config.keys import Names
+from trainers.config.schema import find_key
 
 log = logging.getLogger(__name__)
 
 EARLIER = "earlier"
-RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "rollouts")
+RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "best", "rollouts")
 LOGGERS = ("tb", "wandb")  # These only add files, so a folder of the user's may have them.
-_INPUTS = ("path", ".tokenizer", ".init", ".weights", ".chat_template", "data.train", "data.eval")  # ends of keys
+_INPUTS_IN_MAPS = ("path", ".tokenizer", ".init", ".weights", ".chat_template")  # the ends of users' own keys
 
 
 def require_own(folder: Path) -> None:
@@ -39,10 +41,16 @@ def require_own(folder: Path) -> None:
 def refuse_inputs_within(folder: Path, settings: Mapping[str, Any]) -> None:
     """Raise ConfigError if a run would read one of its folder's results, which it is going to set aside."""
     results = [(folder / name).resolve() for name in RESULTS if _has_content(folder / name)]
-    for key, value in settings.items() if results else ():
-        names = value if isinstance(value, list) else [value]
-        for name in names if key.endswith(_INPUTS) else ():
-            if isinstance(name, str) and any(Path(name).expanduser().resolve().is_relative_to(one) for one in results):
+    if not results:
+        return
+    for key, value in settings.items():
+        if not _names_an_input(key):
+            continue
+        for name in value if isinstance(value, list) else [value]:
+            if not isinstance(name, str):
+                continue
+            path = Path(name).expanduser().resolve()
+            if any(path.is_relative_to(result) for result in results):
                 raise ConfigError(f"{key}={name} is a result of {folder}. To start from it, choose another output_dir.")
 
 
@@ -94,6 +102,13 @@ def stored_summary(folder: Path) -> dict[str, Any]:
 def _is_run(folder: Path) -> bool:
     has_checkpoint = any(folder.glob("checkpoints/*step-*/actor/weight-0.safetensors"))
     return has_checkpoint or bool(stored_summary(folder) or stored_config(folder))
+
+
+def _names_an_input(key: str) -> bool:
+    declared = find_key(key)
+    if declared is None or declared.is_map:
+        return key.endswith(_INPUTS_IN_MAPS)
+    return declared.names in (Names.PATH, Names.SOURCES)
 
 
 def _has_content(path: Path) -> bool:

@@ -11,7 +11,9 @@ from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
 from trainers.config.hidden import HIDDEN, is_marked, is_secret, unknown_secret
-from trainers.config.loading.usage import COMMANDS, groups
+from trainers.config.keys import Syntax
+from trainers.config.loading.usage import groups
+from trainers.config.schema import COMMANDS, KEYS, find_key
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
 VARIABLES = {
@@ -23,19 +25,9 @@ VARIABLES = {
     "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
 }
 
-_OPEN_MAPS = (
-    *("algo.options.", "hw.env.", "hw.network_env.", "slurm.directives."),
-    *("model.config.", "model.shape.", "rollout.options.", "data.chat_template_kwargs.", "reward.parts."),
-    *("model.module.", "data.dataset.", "data.eval_dataset.", "data.collator."),
-)
-# Hydra would read `007` as 7 and `1e5` as 100000.0 before the schema turned them back into text.
-_TEXT_KEYS = re.compile(
-    r"hw\.(network_)?env\..+|output_dir|data\.(train|eval)|model\.(path|revision|tokenizer|lora\.init)|algo\.critic_path"
-    r"|engine\.deepspeed_json|data\.system_prompt|reward\.(.+\.)?url|eval\.checkpoint"
-    r"|slurm\.(?!cpus_per_task|requeue|directives$).+|wandb\.(project|entity|name|group)|launcher\.(python|hostfile|identity)"
-)
-# Lists of text, which people write without quotes, and without brackets around a single item.
-_TEXT_LISTS = ("hw.setup_scripts", "launcher.hosts", "launcher.options", "wandb.tags")
+_TEXT = (Syntax.TEXT, Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE, Syntax.TEXT_OR_LIST)
+_QUOTED_TEXTS = re.compile(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", re.DOTALL)
+_LIST_FOR_HYDRA = re.compile(r"^\[.*['\"\[]|\$\{", re.DOTALL)  # It has quotes, a list or a reference within it.
 # To a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
 _REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
@@ -124,40 +116,73 @@ def _shown(key: str, value: str) -> str:
 
 
 def _override(key: str, value: str, sweep: bool) -> str:
+    """Return `key=value` as Hydra must be given it."""
     if is_marked(value):
         raise unknown_secret(key_of(key))
+    syntax = _syntax_of(key_of(key))
+    if syntax is Syntax.TEXT_LIST and not _LIST_FOR_HYDRA.search(value):
+        return f"{key}={_text_list(value)}"
+    if syntax in _TEXT and not _is_for_hydra(value, syntax) and not (sweep and _SWEEP.fullmatch(value)):
+        return f"{_hydra_key(key)}={_text(value, syntax, sweep)}"
+    return f"{_hydra_key(key)}={_hydra_value(key, value, syntax, sweep)}"
+
+
+def _syntax_of(name: str) -> Syntax:
+    declared = find_key(name)
+    if not declared or (declared.is_map and name == declared.name):  # A map's syntax is that of its entries.
+        return Syntax.HYDRA
+    return declared.syntax
+
+
+def _hydra_key(key: str) -> str:
+    """Return the key with the plus signs that Hydra wants before it, whichever the user has written."""
+    for name, declared in KEYS.items():
+        if declared.is_map and f"{key}.".startswith(f"{name}."):
+            return f"++{key}"
+    if key.lstrip("+") in groups():
+        return key.lstrip("+")  # Other Hydra programs want `+experiment=`. Every group here is in the defaults.
+    return key
+
+
+def _text(value: str, syntax: Syntax, sweep: bool) -> str:
+    """Return the text in quotes, since Hydra would read `007` as 7 before the schema turned it back into text."""
+    keeps_commas = syntax in (Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE)
+    items = value.split(",") if sweep and not keeps_commas else [value]
+    return ",".join(item if _is_for_hydra(item, syntax) else quoted(item) for item in items)
+
+
+def _text_list(value: str) -> str:
+    """Return a list of quoted texts, from one that has no quotes and perhaps no brackets."""
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    items = [item.strip() for item in value.split(",")]
+    return f"[{','.join(quoted(item) for item in items if item)}]"
+
+
+def _hydra_value(key: str, value: str, syntax: Syntax, sweep: bool) -> str:
+    """Return a value that is meant in Hydra's grammar. One that the grammar cannot read is taken for text."""
     shown = f"{key}={_shown(key, value)}"
-    if f"{key}.".startswith(_OPEN_MAPS):
-        key = "++" + key
-    elif key.lstrip("+") in groups():
-        key = key.lstrip("+")  # other Hydra programs want `+experiment=`; every group here is in the defaults
-    elif key == "model.lora.targets" and not value.startswith("[") and not sweep:
+    if syntax is Syntax.LAYER_NAMES and not value.startswith("[") and not sweep:
         value = "null" if value in ("all-linear", "null") else f"[{value}]"
-    elif key == "data.split" and value[:1].isdigit():
-        value = f"[{value}]"  # as Megatron takes it
-    elif key in _TEXT_LISTS and not re.search(r"^\[.*['\"\[]|\$\{", value, re.DOTALL):
-        listed = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        return f"{key}=[{','.join(quoted(item.strip()) for item in listed.split(',') if item.strip())}]"
-    is_text = _TEXT_KEYS.fullmatch(key_of(key))
-    if is_text and not (_is_grammar(key, value) or (sweep and _SWEEP.fullmatch(value))):
-        # Variables and Slurm's options have commas of their own. `choice(a,b)` sweeps those.
-        items = value.split(",") if sweep and not key_of(key).startswith(("hw.", "slurm.")) else [value]
-        return f"{key}={','.join(item if _is_grammar(key, item) else quoted(item) for item in items)}"
+    elif syntax is Syntax.SHARES and value[:1].isdigit():
+        value = f"[{value}]"
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         if value.startswith("[") or (sweep and "," in value):
             raise ConfigError(f"Cannot read {shown}. Put each of its items in quotes: \"'a b'\".") from None
-        return f"{key}={quoted(value)}"
+        return quoted(value)
     if parsed.is_sweep_override() and not sweep:
-        if not is_text:
+        if syntax not in _TEXT:
             raise ConfigError(f"{shown} has several values. Add -m to run each, or write a list as [a,b].")
-        return f"{key}={quoted(value)}"
+        return quoted(value)
     if parsed.is_choice_sweep() and value.startswith("choice("):
-        return f"{key}={_with_quotes_kept(value, parsed)}"
-    if key != "logger" and key.isidentifier() and isinstance(parsed.value(), list) and not sweep:
-        raise ConfigError(f"{key}={value}: a run takes one {key}. To run each, write -m {key}={value[1:-1]}.")
-    return f"{key}={value}"
+        return _with_quotes_kept(value, parsed)
+    name = _hydra_key(key)
+    takes_one_value = name.isidentifier() and name != "logger" and syntax is not Syntax.TEXT_LIST
+    if takes_one_value and isinstance(parsed.value(), list) and not sweep:
+        raise ConfigError(f"{name}={value}: a run takes one {name}. To run each, write -m {name}={value[1:-1]}.")
+    return value
 
 
 def _with_quotes_kept(value: str, parsed: Override) -> str:
@@ -169,17 +194,13 @@ def _with_quotes_kept(value: str, parsed: Override) -> str:
     return ",".join(QuotedString(text, Quote.single).with_quotes() for text in texts)
 
 
-def _is_grammar(key: str, value: str) -> bool:
-    """Whether the value of a text key is meant for Hydra: quoted, null, a list of data, or a reference to a key."""
-    if re.fullmatch(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", value, re.DOTALL):
+def _is_for_hydra(value: str, syntax: Syntax) -> bool:
+    """Return whether the value of a text key is quoted, null, a list of data, or a reference to a key."""
+    if _QUOTED_TEXTS.fullmatch(value) or _REFERENCE.search(value):
         return True
-    if "env." in key:
-        return bool(_REFERENCE.search(value))
-    return (
-        value == "null"
-        or bool(_REFERENCE.search(value))
-        or (key in ("data.train", "data.eval") and value.startswith("["))
-    )
+    if value == "null":
+        return syntax is not Syntax.VARIABLE
+    return syntax is Syntax.TEXT_OR_LIST and value.startswith("[")
 
 
 def quoted(text: str) -> str:

@@ -1,13 +1,16 @@
 """--help. It imports nothing heavy: Hydra alone takes a second or two to compose a config."""
 
 import re
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
+
+from trainers.config.keys import Key
+from trainers.config.schema import KEYS
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds conf/ inside the package; a checkout holds it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate")
 
 _TEXT = """\
 Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
@@ -39,11 +42,10 @@ Examples:
   python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5
 
 Common keys:
-  train.steps  train.batch_size  train.micro_tokens  rollout.samples  rollout.max_new_tokens
-  data.train  data.eval  data.split  data.prompt_key  data.answer_key  reward.function
-  model.path  model.lora.rank  optim.lr  eval.every  checkpoint.every  seed  output_dir  dry_run
+{common_keys}
 
---cfg job --resolve prints every key with its value. --hydra-help lists Hydra's own flags."""
+--help KEY explains a key, or a whole block such as `optim`. --cfg job --resolve prints every key with its value.
+--hydra-help lists Hydra's own flags."""
 
 
 def groups() -> dict[str, list[str]]:
@@ -55,6 +57,33 @@ def groups() -> dict[str, list[str]]:
     }
 
 
-def usage() -> str:
-    options = {name: ", ".join(found).replace("null", "(none)") for name, found in groups().items()}
-    return _TEXT.format(groups="\n".join(f"  {name:<12}{text}" for name, text in options.items()))
+def usage(argv: Sequence[str]) -> str:
+    """Return the help on the keys and blocks that follow --help, or else the general help."""
+    flag = next(index for index, word in enumerate(argv) if word in ("-h", "--help"))
+    topics = tuple(f"{word}." for word in argv[flag + 1 :] if word in KEYS)
+    if not topics:
+        return _overview()
+    keys = [declared for name, declared in KEYS.items() if f"{name}.".startswith(topics)]
+    return "\n".join(_explanation(declared) for declared in keys if not declared.is_block)
+
+
+def _overview() -> str:
+    group_lines = []
+    for group, options in groups().items():
+        listed = ", ".join(options).replace("null", "(none)")
+        group_lines.append(f"  {group:<12}{listed}")
+    common_keys = "  ".join(name for name, declared in KEYS.items() if declared.is_common)
+    return _TEXT.format(groups="\n".join(group_lines), common_keys=_indented(common_keys))
+
+
+def _explanation(declared: Key) -> str:
+    sentences = [declared.description]
+    if declared.describe_range():
+        sentences.append(f"It must be {declared.describe_range()}.")
+    if declared.describe_needs():
+        sentences.append(f"It needs {declared.describe_needs()}.")
+    return f"{declared.name}\n{_indented(' '.join(sentences))}"
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(text, width=110, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)

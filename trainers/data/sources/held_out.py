@@ -14,7 +14,6 @@ from pathlib import Path
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.inputs import digest_of, files_of, row_files_of
-from trainers.config.relevance import CHAT
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.readers import plain
@@ -42,7 +41,8 @@ def check_held_out(config: Config, cache: Cache) -> None:
         return
     if data.evaluates_on_train and config.command != "tokenize":  # whose two corpora no run would take
         return
-    listing = row_files_of if config.algo.kind in CHAT else files_of  # To pretraining, a README is a document too.
+    # To pretraining, a README is a document too.
+    listing = row_files_of if config.algo.needs.includes("chat") else files_of
     sources = _local_sources(data, "train", listing)
     if data.eval == FROM_SPLIT:
         if data.split and data.split[1]:

@@ -1,0 +1,87 @@
+"""The `reward` block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainers.config.keys import (
+    FRACTION,
+    MISSING,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Condition,
+    Effect,
+    Names,
+    Syntax,
+    key,
+    one_of,
+)
+
+
+def _under(reward: str) -> Condition:
+    return Condition(f"reward={reward}", lambda config: config.reward.name == reward)
+
+
+_MAY_WAIT = Condition("reward=python, http or mix", lambda config: config.reward.name in ("python", "http", "mix"))
+
+
+@dataclass
+class RewardConfig:
+    name: str = key(
+        MISSING,
+        "`reward=` sets this kind of reward.",
+        valid=one_of("math", "python", "http", "model", "mix"),
+        effect=Effect.MEASURE,
+    )
+    function: str | None = key(
+        None,
+        "Your reward function, as FILE.py:NAME or module:NAME.",
+        requires=_under("python"),
+        effect=Effect.MEASURE,
+        names=Names.CODE,
+        is_common=True,
+    )
+    url: str | None = key(
+        None,
+        "The address of an OpenRLHF reward server.",
+        requires=_under("http"),
+        effect=Effect.MEASURE,
+        syntax=Syntax.TEXT,
+    )
+    path: str | None = key(
+        None,
+        "The hub id or folder of a sequence classifier.",
+        requires=_under("model"),
+        effect=Effect.MEASURE,
+        names=Names.PATH,
+    )
+    label: str | None = key(
+        None, "The class to reward, if the classifier has several.", requires=_under("model"), effect=Effect.MEASURE
+    )
+    timeout_seconds: float = key(
+        60.0, "One call may take this long, or with several in flight, the next answer may.", valid=POSITIVE
+    )
+    concurrency: int = key(
+        256,
+        "A rank has this many calls of a function that waits, or requests to a server, in flight at once.",
+        valid=POSITIVE,
+        requires=_MAY_WAIT,
+        effect=Effect.PLACEMENT,
+    )
+    retries: int = key(
+        4,
+        "A call that a server refuses, or that loses its connection, is tried again this often.",
+        valid=NOT_NEGATIVE,
+        requires=_MAY_WAIT,
+    )
+    max_failed: float = key(
+        0.05, "The reward may fail on this share of responses before the run is saved and stopped.", valid=FRACTION
+    )
+    parts: dict[str, Any] = key(
+        {},
+        "The parts of a mix, by name. Each has the keys of this block.",
+        requires=_under("mix"),
+        effect=Effect.MEASURE,
+    )
+    weight: float = key(
+        1.0, "The weight of a part in its mix.", requires=Condition("a place in reward.parts", lambda _: False)
+    )

@@ -1,0 +1,111 @@
+"""The `train`, `eval` and `checkpoint` blocks."""
+
+from dataclasses import dataclass
+
+from trainers.config.keys import NOT_NEGATIVE, POSITIVE, Condition, Effect, Rule, Syntax, key, one_of
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = key(
+        None,
+        "The run takes this many steps. Each is one batch, which in RL is a rollout and its updates.",
+        valid=POSITIVE,
+        effect=Effect.LENGTH,
+        is_common=True,
+    )
+    epochs: float | None = key(
+        None,
+        "The run passes over the data this often, whatever a preset's train.steps. With neither key, it does so once.",
+        valid=POSITIVE,
+        effect=Effect.LENGTH,
+    )
+    batch_size: int = key(32, "A step takes this many rows or prompts, over all ranks.", valid=POSITIVE, is_common=True)
+    mini_batch_size: int | None = key(
+        None,
+        "An update takes this many prompts. By default it takes the whole batch.",
+        valid=POSITIVE,
+        at_most="train.batch_size",
+        needs="sampler",
+    )
+    micro_tokens: int = key(
+        "${hw.micro_tokens}",
+        "One forward pass on a rank takes at most this many tokens. It bounds memory, and never changes the result.",
+        valid=NOT_NEGATIVE,
+        needs="language_model",
+        effect=Effect.PLACEMENT,
+        is_common=True,
+    )
+    micro_rows: int = key(
+        8, "One forward pass of your own module takes this many rows.", valid=POSITIVE, needs="own_module"
+    )
+    precision: str = key(
+        "auto",
+        "The model computes in this precision, over fp32 master weights. `auto` is bf16 where that is native.",
+        valid=one_of("auto", "fp32", "bf16", "fp16"),
+    )
+    tf32: bool = key(False, "Allow TF32, or Ascend's HF32, in fp32 products.")
+    max_skipped: int = key(
+        5,
+        "The run stops after this many updates in a row are skipped, for memory or for a gradient that is not finite.",
+        valid=POSITIVE,
+    )
+
+
+@dataclass
+class EvalConfig:
+    every: int = key(
+        0,
+        "Evaluate every this many steps. 0 evaluates only before the first and after the last.",
+        valid=NOT_NEGATIVE,
+        is_common=True,
+    )
+    samples: int = key(
+        1, "Each held-out prompt gets this many responses.", valid=POSITIVE, needs="sampler", effect=Effect.MEASURE
+    )
+    temperature: float | None = key(
+        None,
+        "The temperature of those responses. By default it is 0 for one sample, and otherwise rollout.temperature.",
+        valid=NOT_NEGATIVE,
+        needs="sampler",
+        effect=Effect.MEASURE,
+    )
+    max_rows: int | None = key(
+        None, "Evaluate on at most this many of the held-out rows.", valid=POSITIVE, effect=Effect.MEASURE
+    )
+    checkpoint: str | None = key(
+        None,
+        "`evaluate` scores this checkpoints/step-N of a run.",
+        requires=Condition("the `evaluate` command", lambda config: config.command == "evaluate"),
+        syntax=Syntax.TEXT,
+    )
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = key(
+        50,
+        "Save every this many steps. 0 saves only after the last.",
+        valid=NOT_NEGATIVE,
+        effect=Effect.PLACEMENT,
+        is_common=True,
+    )
+    every_minutes: float | None = key(
+        30.0,
+        "Also save after the first step that ends this long after the last save. null is off.",
+        valid=POSITIVE,
+        effect=Effect.PLACEMENT,
+    )
+    keep: int = key(2, "This many of the newest checkpoints stay.", valid=POSITIVE)
+    best: str | None = key(
+        None,
+        "The best model by this held-out metric, such as eval/accuracy, is kept in best/.",
+        valid=Rule("a metric that begins with eval/", lambda metric: metric.startswith("eval/")),
+        requires=Condition("data.eval", lambda config: config.data.has_held_out),
+    )
+    best_goal: str | None = key(
+        None,
+        "The direction of that metric. The built-in metrics know theirs.",
+        valid=one_of("maximize", "minimize"),
+        requires=Condition("checkpoint.best", lambda config: config.checkpoint.best),
+    )
