@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -16,6 +18,14 @@ def pytest_configure():
         os.environ.pop(name, None)
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and threads that share a core spin
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TRAINERS_SITE=os.devnull)
+    # Containers often set this, and then each of the tests' many processes compiles the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    # As in a worker: the imports made a million objects, and each full collection would visit them all.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import hydra
 import pytest
 import torch
 import yaml
@@ -20,8 +19,9 @@ from launchers.dispatch import open_launcher
 from launchers.job import make_job
 from launchers.node import environment, hardware, torchrun
 from launchers.node.folder import note_command
+from tests.support import composition
 from trainers.commands import train
-from trainers.config.loading import arguments, compose
+from trainers.config.loading import arguments
 from trainers.config.loading.usage import CONF_DIR
 from trainers.config.relevance import refuse_idle
 from trainers.devices import get_device
@@ -43,13 +43,12 @@ def module(name):
 
 
 def composed(*overrides):
-    compose.register()
-    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return hydra.compose("config", arguments.parse(overrides).overrides)
+    return composition.from_cache(arguments.parse(overrides).overrides)
 
 
 def job(*overrides):
-    made = make_job(composed("hw=cpu", *overrides), arguments.parse(overrides).overrides)
+    typed = arguments.parse(overrides).overrides
+    made = make_job(composition.from_cache(["hw=cpu", *typed]), typed)
     refuse_idle([made.idle_keys])
     return made
 

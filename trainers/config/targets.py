@@ -59,7 +59,8 @@ def _run_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     # Under a name of its own: the user's file may well be called math.py.
     spec = importlib.util.spec_from_file_location(f"user_{_run_file.cache_info().misses}_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the source, since cached bytecode misses an edit that keeps the file's size and the second of its time.
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
     return module

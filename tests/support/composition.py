@@ -1,0 +1,42 @@
+"""Hydra's composition, with the slow part done once for each choice of groups.
+
+Reading and merging the config files takes longer than training a tiny model, and tests choose few different groups.
+"""
+
+import copy
+import functools
+import os
+
+import hydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from trainers.config.loading import compose
+from trainers.config.loading.usage import CONF_DIR, groups
+
+
+def from_files(overrides):
+    """Compose as the command does, with no cache."""
+    compose.register()
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return hydra.compose("config", list(overrides))
+
+
+def from_cache(overrides):
+    """Return what `from_files` does. Hydra too merges the groups first, and then sets the values in their order."""
+    if os.environ.get("TRAINERS_SITE") != os.devnull:  # A test may edit its site's file.
+        return from_files(overrides)
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    choices = tuple(override.input_line for override in parsed if not _sets_a_value(override))
+    config = copy.deepcopy(_with_choices(choices))
+    ConfigLoaderImpl._apply_overrides_to_config(list(filter(_sets_a_value, parsed)), config)
+    return config
+
+
+_with_choices = functools.cache(from_files)
+
+
+def _sets_a_value(override):
+    key = override.key_or_group
+    is_group = key in groups() or "/" in key
+    return not (is_group or override.is_hydra_override() or override.is_sweep_override())
