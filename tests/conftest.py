@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import runs, tiny
+from tests.support import runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
@@ -37,6 +37,12 @@ def pytest_collection_modifyitems(items):
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_starts():
+    with warm.on_this_machine():
+        yield
 
 
 @pytest.fixture(autouse=True)

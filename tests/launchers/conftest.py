@@ -1,9 +1,10 @@
+import contextlib
 import json
 
 import pytest
 
 from tests.support import cluster as clusters
-from tests.support import runs
+from tests.support import runs, warm
 
 ODD = "a b 'c' \"d\" $HOME ${HOME} $(touch ran) `touch ran`; touch ran\n#SBATCH --partition=none\n\\ %j \u6570"
 TOKEN, API_KEY = "hf_0123secret", "4567secret"
@@ -12,7 +13,9 @@ TOKEN, API_KEY = "hf_0123secret", "4567secret"
 @pytest.fixture(scope="package")
 def cluster():
     clusters.require()
-    with clusters.Cluster() as started:
+    with clusters.Cluster() as started, contextlib.ExitStack() as servers:
+        for node in clusters.NODES:
+            servers.enter_context(warm.server(node, under=started.enter(node)))
         yield started
 
 

@@ -14,6 +14,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from trainers.config.loading import compose
 from trainers.config.loading.usage import CONF_DIR, groups
 
+GROUPS = set(groups())
+
 
 def from_files(overrides):
     """Compose as the command does, with no cache."""
@@ -28,8 +30,9 @@ def from_cache(overrides):
         return from_files(overrides)
     parsed = OverridesParser.create().parse_overrides(list(overrides))
     choices = tuple(override.input_line for override in parsed if not _sets_a_value(override))
+    values = [override for override in parsed if _sets_a_value(override)]
     config = copy.deepcopy(_with_choices(choices))
-    ConfigLoaderImpl._apply_overrides_to_config(list(filter(_sets_a_value, parsed)), config)
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
     return config
 
 
@@ -38,5 +41,5 @@ _with_choices = functools.cache(from_files)
 
 def _sets_a_value(override):
     key = override.key_or_group
-    is_group = key in groups() or "/" in key
+    is_group = key in GROUPS or "/" in key
     return not (is_group or override.is_hydra_override() or override.is_sweep_override())

@@ -19,7 +19,7 @@ from launchers.dispatch import open_launcher
 from launchers.job import make_job
 from launchers.node import environment, hardware, torchrun
 from launchers.node.folder import note_command
-from tests.support import composition
+from tests.support import composition, warm
 from trainers.commands import train
 from trainers.config.loading import arguments
 from trainers.config.loading.usage import CONF_DIR
@@ -47,8 +47,8 @@ def composed(*overrides):
 
 
 def job(*overrides):
-    typed = arguments.parse(overrides).overrides
-    made = make_job(composition.from_cache(["hw=cpu", *typed]), typed)
+    typed = arguments.parse(overrides)
+    made = make_job(composition.from_cache(["hw=cpu", *typed.overrides]), typed.overrides, flags=typed.flags)
     refuse_idle([made.idle_keys])
     return made
 
@@ -84,7 +84,7 @@ def on_ranks(ranks, runs):
             Mailbox(box).write_job(made.config, {})
         argv = torchrun.command(sys.executable, 1, 0, ranks, "127.0.0.1", free_port())
         argv = [*argv[:-1], "tests.support.ranks", *map(str, boxes)]
-        env = os.environ | environment.additions(made, os.environ, 1) | {"OMP_NUM_THREADS": "1"}
+        env = os.environ | environment.additions(made, os.environ, 1) | warm.environment(ROOT)
         result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=900)
     if result.returncode:
         trace = [line for line in result.stderr.splitlines() if re.match(r"\[rank\d+\]: +[^ ^~]", line)] or [
@@ -110,7 +110,7 @@ def start(*words, cwd, env=None, under=()):
     return subprocess.Popen(
         [*under, sys.executable, "-m", "trainers", *map(str, words)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        env=os.environ | warm.environment(ROOT) | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

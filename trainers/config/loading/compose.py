@@ -25,7 +25,7 @@ _KINDS = {"function": "python", "url": "http", "path": "model"}  # of a mix's pa
 
 def register() -> None:
     """Give Hydra the schema and the resolvers that conf/ uses."""
-    ConfigStore.instance().store(name="schema", node=Config)
+    ConfigStore.instance().store(name="schema", node=_schema())
     site.register()
     sweep = str(new_folder("sweep"))
     resolvers: dict[str, Any] = {
@@ -37,6 +37,12 @@ def register() -> None:
     }
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
+
+
+@functools.cache
+def _schema() -> DictConfig:
+    """Return the schema as OmegaConf has it. Storing or merging it makes a copy, which is faster than building it."""
+    return OmegaConf.structured(Config)
 
 
 def typed_overrides(hydra: Any) -> list[str]:
@@ -51,7 +57,7 @@ def new_folder(label: str) -> Path:
 
 def to_config(composed: DictConfig) -> Config:
     """Resolve what Hydra composed. The fresh schema also refuses keys forced in with `+`."""
-    typed = OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(composed))
+    typed = OmegaConf.merge(_schema(), OmegaConf.to_container(composed))
     if missing := sorted(OmegaConf.missing_keys(typed)):
         raise ConfigError(f"{missing[0]} has no value. Add {missing[0]}=... to the command.")
     return cast(Config, OmegaConf.to_object(typed))

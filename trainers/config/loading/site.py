@@ -40,6 +40,8 @@ def _read(file: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a secret
         where = f", at line {mark.line + 1} ({getattr(error, 'problem', '')})" if mark else ""
         raise ConfigError(f"{file} is not valid YAML{where}.") from None
+    if settings == {}:
+        return {}
     chosen = settings.pop("use", {}) if isinstance(settings, dict) else None
     if not isinstance(chosen, dict) or chosen.keys() - groups().keys():
         raise ConfigError(f"{file} must map config keys to values, and `use` must map groups to options.")
