@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import runs, tiny
+from tests.support import runs, tiny, warm
 
 pytestmark = pytest.mark.launch
 
@@ -83,7 +83,7 @@ def test_a_crash_gets_one_message_that_points_to_its_traceback(small, tmp_path):
 )
 def test_no_process_outlives_the_command(sign, status, moment, small, tmp_path):
     words = [*small, "hw=cpu2", "algo=grpo", "train.steps=100000", "output_dir=run"]
-    with runs.start(*words, cwd=tmp_path) as process:
+    with runs.start(*words, cwd=tmp_path, env=warm.COLD) as process:
         try:
             assert any(line.startswith(moment) for line in process.stdout)
             if sign == signal.SIGKILL:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import cluster, faults, runs
+from tests.support import cluster, faults, runs, warm
 from trainers.algorithms.next_token import NextToken
 from trainers.algorithms.rl.clipped import ClippedPolicy
 from trainers.commands import train
@@ -102,7 +102,7 @@ def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_
     slow = ["hw=cpu2", faults.target("rollout", "Endless"), "hw.timeout_minutes=0.05"]
     # With these, a plain torchrun would kill its workers at once after a signal, and unpickle from its store.
     env = {"EVENTS": str(tmp_path), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0", "PET_RDZV_BACKEND": "c10d"}
-    with runs.start(*words, *slow, cwd=tmp_path, env=env) as process:
+    with runs.start(*words, *slow, cwd=tmp_path, env=env | warm.COLD) as process:
         try:
             faults.wait_for_event(tmp_path, process)
             time.sleep(11)  # longer than a rank waits for others that show no progress

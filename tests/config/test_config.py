@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import sys
 
 import pytest
 import yaml
@@ -189,12 +188,12 @@ def test_the_placeholder_of_a_secret_is_refused(key):
         runs.job(f"{key}=<hidden>")
 
 
-def test_the_noted_command_names_its_config_files_and_the_folder_to_give(tmp_path, monkeypatch):
+def test_the_noted_command_names_its_config_files_and_the_folder_to_give(tmp_path):
     def noted(*words):
-        note_command(job := runs.job(*words, f"output_dir={tmp_path}"))
+        job = runs.job(*words, "--config-dir", "mine", "-cn=other", f"output_dir={tmp_path}")
+        note_command(job)
         return (job.folder / "logs/commands.log").read_text().splitlines()[1].split()[3:]
 
-    monkeypatch.setattr(sys, "argv", ["trainers", "seed=1", "--config-dir", "mine", "-m", "-cn=other"])
     assert noted("seed=1", "sweep.metric=loss") == [
         "--config-dir=mine",
         "-cn=other",

@@ -14,7 +14,7 @@ import pytest
 
 from launchers import allocation, sbatch
 from launchers.node import folder, status
-from tests.support import faults, runs
+from tests.support import faults, runs, warm
 from trainers.config.errors import ConfigError
 
 on_cluster = pytest.mark.launch
@@ -78,7 +78,7 @@ def test_the_warning_of_the_time_limit_saves_and_requeues(cluster, small, one_pr
 def test_scancel_saves(cluster, sft, tmp_path):
     words = [*sft, "hw=cpu", "launcher=slurm", "train.steps=999999", "checkpoint.every=0", "output_dir=run"]
     words.append(faults.target("algo", "SlowToStop"))
-    with cluster.start(*words, cwd=tmp_path, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}) as process:
+    with cluster.start(*words, cwd=tmp_path, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"} | warm.COLD) as process:
         try:
             assert any(line.startswith("step 1/") for line in process.stdout)
             cluster.call("scancel", (tmp_path / "run/logs/slurm.id").read_text())

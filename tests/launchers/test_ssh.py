@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from launchers import ssh
-from tests.support import faults, runs
+from tests.support import faults, runs, warm
 from trainers.config.errors import ConfigError
 from trainers.run.run_files import saved_steps
 
@@ -40,7 +40,8 @@ def test_hosts_with_their_own_disks_resume_from_the_first(cluster, small, one_pr
 
 @on_cluster
 def test_no_worker_outlives_a_killed_launcher(cluster, small, tmp_path):
-    with cluster.start(*small, "hw=cpu", "algo=grpo", "train.steps=100000", *cluster.ssh, cwd=tmp_path) as process:
+    words = [*small, "hw=cpu", "algo=grpo", "train.steps=100000", *cluster.ssh]
+    with cluster.start(*words, cwd=tmp_path, env=warm.COLD) as process:
         try:
             assert any(line.startswith("step 1/") for line in process.stdout)
             assert all(len(cluster.python_processes(node)) >= 4 for node in ("node1", "node2"))

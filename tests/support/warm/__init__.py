@@ -2,8 +2,8 @@
 
 Importing torch and transformers takes a worker five seconds, and training a tiny model takes it one. So under
 `environment()` such a process hands its arguments, variables and streams to a server (`sitecustomize.py`), passes
-signals on to the fork that runs in its place (`fork_server.py`), and ends as that ends. The ranks are still processes of
-their own, and each imports this project's code anew.
+signals on to the fork that runs in its place (`fork_server.py`), and ends as that ends. The ranks are still processes
+of their own, and each imports this project's code anew.
 
 The forks do not descend from the command. A test of who signals or outlives whom therefore runs with `env=COLD`.
 """
