@@ -11,22 +11,28 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def answer(turns: list[str]) -> str | None:
-    """The first calculation in the model's turn is matched and worked out. Nothing that it writes is ever run."""
-    if not (found := re.search(r"(\d{1,12})\s*([-+*])\s*(\d{1,12})", turns[-1].replace(",", ""))):
+    """Work out the first calculation in the model's turn. Nothing that the model writes is ever run."""
+    match = re.search(r"(\d{1,12})\s*([-+*])\s*(\d{1,12})", turns[-1].replace(",", ""))
+    if match is None:
         return None
-    return f"Calculator: {OPERATIONS[found[2]](int(found[1]), int(found[3]))}"
+    left, symbol, right = match.groups()
+    return f"Calculator: {OPERATIONS[symbol](int(left), int(right))}"
 
 
 def score(solution_str: str, ground_truth: str) -> float:
     """The model's own last turn must be the right number, and nothing else."""
-    return float(solution_str.rpartition("assistant\n")[2].strip(" .") == ground_truth)
+    last_turn = solution_str.split("assistant\n")[-1]
+    return float(last_turn.strip(" .") == ground_truth)
 
 
 def row(a: int, b: int) -> dict[str, object]:
     """A worked example keeps the first turn short. What to make of the calculator's reply is left to be learned."""
-    texts = ["What is 12 * 34?", "12 * 34 = 408", f"What is {a} * {b}?"]
-    roles = itertools.cycle(["user", "assistant"])
-    return {"prompt": [{"role": next(roles), "content": text} for text in texts], "answer": str(a * b)}
+    prompt = [
+        {"role": "user", "content": "What is 12 * 34?"},
+        {"role": "assistant", "content": "12 * 34 = 408"},
+        {"role": "user", "content": f"What is {a} * {b}?"},
+    ]
+    return {"prompt": prompt, "answer": str(a * b)}
 
 
 if __name__ == "__main__":

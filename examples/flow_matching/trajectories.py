@@ -11,13 +11,17 @@ Row = dict[str, Tensor]
 
 
 def reach(generator: torch.Generator | None = None) -> Row:
+    """Return a random movement: its `actions` as [steps, 2], and an `observation` of its ends and length."""
     start, goal = torch.rand(2, 2, generator=generator) * 4 - 2
     steps = int(torch.randint(8, 17, (), generator=generator))
     progress = (1 - torch.linspace(0, torch.pi, steps).cos()[:, None]) / 2
-    return {"observation": torch.cat([start, goal, torch.tensor([steps / 16])]), "actions": start.lerp(goal, progress)}
+    observation = torch.cat([start, goal, torch.tensor([steps / 16])])
+    return {"observation": observation, "actions": start.lerp(goal, progress)}
 
 
 class Recorded(Dataset[Row]):
+    """A fixed set of movements."""
+
     def __init__(self, size: int, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
         self._rows = [reach(generator) for _ in range(size)]
@@ -30,12 +34,15 @@ class Recorded(Dataset[Row]):
 
 
 class Endless(IterableDataset[Row]):
+    """A stream of new movements."""
+
     def __iter__(self) -> Iterator[Row]:
         while True:
-            yield reach()  # the trainer seeds torch for each row
+            yield reach()  # The trainer seeds torch for each row.
 
 
 def collate(rows: list[Row]) -> Row:
+    """Pad the movements to one length, and mark which steps are real."""
     actions = [row["actions"] for row in rows]
     return {
         "observation": torch.stack([row["observation"] for row in rows]),
