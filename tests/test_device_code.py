@@ -18,7 +18,7 @@ from trainers.loop import Loop
 from trainers.models import attention, fused
 from trainers.models.causal_lm import PackedLM
 from trainers.models.source import ModelSource
-from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.decoding.runner import ModelRunner
 
 pytest.importorskip("triton")
 
@@ -34,8 +34,8 @@ QWEN3_8B = {
 }
 PROMPTS, SAMPLES, NEW_TOKENS = 16, 4, 1 + 4 * 16
 PHASES = {
-    "prefill": (BuiltinSampler, "_prefill"),
-    "decode": (BuiltinSampler, "_decode_steps"),
+    "prefill": (ModelRunner, "_prefill"),
+    "decode": (ModelRunner, "_decode"),
     "pass": (ReplicatedModel, "_pass"),
     "optimizer": (ReplicatedModel, "step"),
 }

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -12,6 +13,7 @@ from trainers.algorithms.policy_gradient import PolicyGradient
 from trainers.algorithms.supervised import Supervised
 from trainers.checkpoint import files
 from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.decoding.runner import ModelRunner
 
 
 def target(group, name):
@@ -124,10 +126,17 @@ class Hanging(Supervised):
 
 
 class TightSampler(BuiltinSampler):
-    def _decode_steps(self, model, cache, batch, sampling):
-        if is_second() and len(batch.rows) > 2:
-            allocate_too_much()
-        return super()._decode_steps(model, cache, batch, sampling)
+    @contextlib.contextmanager
+    def serve(self, model, on_progress):
+        decode = ModelRunner._decode
+
+        def tight(runner, batch):
+            if is_second() and len(batch.sequences) > 2:
+                allocate_too_much()
+            return decode(runner, batch)
+
+        with mock.patch.object(ModelRunner, "_decode", tight), super().serve(model, on_progress) as generate:
+            yield generate
 
 
 class Eventful(BuiltinSampler):

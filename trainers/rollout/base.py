@@ -11,69 +11,85 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+Turns = Sequence[list[int]]  # The ids of the model's own turns, each with the token that ends it.
+
 
 @dataclass(frozen=True)
 class Sampling:
-    samples: int  # for each prompt
+    """How responses are drawn."""
+
+    samples: int  # For each prompt.
     max_new_tokens: int
     stop_ids: frozenset[int]
-    temperature: float = 1.0  # 0 is greedy
+    temperature: float = 1.0  # 0 is greedy.
     top_p: float = 1.0
     top_k: int | None = None
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to sample responses for."""
+
     prompt_ids: np.ndarray
-    key: tuple[int, ...]  # with a sample's index, the only source of its randomness
-    # From the model's turns so far to the ids that an environment adds. With none of those, the response is over.
-    reply: Callable[[Sequence[list[int]]], list[int]] | None = None
+    key: tuple[int, ...]  # With a sample's index, this is the only source of its randomness.
+    # An environment, which returns the ids to add after the turns so far. With no ids, the response is over.
+    reply: Callable[[Turns], list[int]] | None = None
 
 
 @dataclass(frozen=True)
 class Response:
-    ids: np.ndarray  # with the token that ended it
-    log_probs: np.ndarray  # at the temperature, before top-k and top-p
+    """One finished sample. Its arrays have an entry for each token."""
+
+    ids: np.ndarray  # They include the token that ended it.
+    log_probs: np.ndarray  # At the temperature, before top-k and top-p.
     truncated: bool
-    is_own: np.ndarray | None = None  # which ids the model has drawn, if an environment has added any
+    is_own: np.ndarray | None = None  # Which ids the model has drawn, if an environment has added any.
 
 
 class WorkQueue:
     """Hands out the indices of requests that all ranks share, each once."""
 
-    def __init__(self, count: int, ranks: int = 1, draw: Callable[[], int] | None = None) -> None:
-        self._count, self._draw = count, draw or itertools.count().__next__
-        self.share = math.ceil(count / ranks)  # no rank has more in hand at once, however much room it has
-        self._is_used_up = False
+    def __init__(self, count: int, ranks: int = 1, next_index: Callable[[], int] | None = None) -> None:
+        """`next_index` counts up from 0, over the calls of all ranks."""
+        self.share = math.ceil(count / ranks)  # No rank has more unfinished requests, however much room it has.
+        self._count = count
+        self._next_index = next_index or itertools.count().__next__
+        self._is_exhausted = False
 
     def take(self, in_hand: int) -> int | None:
-        """Another request, for a rank that has room and has not finished `in_hand` of those it took."""
-        if self._is_used_up or in_hand >= self.share:
+        """Return a further request's index, if there is one for a rank that has `in_hand` unfinished ones."""
+        if self._is_exhausted or in_hand >= self.share:
             return None
-        self._is_used_up = (index := self._draw()) >= self._count
-        return None if self._is_used_up else index
+        index = self._next_index()
+        if index >= self._count:
+            self._is_exhausted = True
+            return None
+        return index
 
 
 class Generate(Protocol):
+    """What a sampler offers while it serves a model."""
+
     def __call__(
-        self, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue | None = None
+        self, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue | None = None, /
     ) -> Iterator[tuple[int, list[Response]]]:
-        """The index and responses of each request that it claims, by default all, as they are finished."""
+        """Yield the index and responses of each request that it takes from the queue, or of all, as they finish."""
 
 
 @dataclass(frozen=True)
 class WeightStream:
     """The actor, for a sampler that keeps weights of its own. It is never whole on one device."""
 
-    folder: Path  # with its config
-    longest: int  # tokens in a sample
-    weights: Callable[[], Iterator[tuple[str, Tensor]]]  # named as in its files, any adapter merged; a collective
-    busy: Callable[[], AbstractContextManager[None]]  # for a long start
-    overrides: Mapping[str, Any] = field(default_factory=dict)  # of the config in its folder
+    folder: Path  # It has the model's config.
+    longest: int  # The most tokens in a sample.
+    # A collective. It yields the weights under their names in the model's files, with any adapter merged.
+    weights: Callable[[], Iterator[tuple[str, Tensor]]]
+    busy: Callable[[], AbstractContextManager[None]]  # Within it, a long start is not taken for a hang.
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # Changes to the config in the folder.
 
 
 class Sampler(Protocol):
-    """It is served the whole model, or a `WeightStream` if it has the attribute `keeps_own_weights`."""
+    """Samples from the actor. It gets the whole model, or a `WeightStream` if it sets `keeps_own_weights`."""
 
     def serve(self, model: Any, on_progress: Callable[[], None]) -> AbstractContextManager[Generate]:
         """Take the model's weights as they are now, once for all the rounds of a rollout.

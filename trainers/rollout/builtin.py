@@ -5,7 +5,6 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 
 from trainers.config.schema import Config
@@ -15,36 +14,39 @@ from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.lora import merging
 from trainers.rollout.base import Generate, Request, Response, Sampling, WorkQueue
 from trainers.rollout.decoding import plain
+from trainers.rollout.decoding.block_manager import blocks_for
 from trainers.rollout.decoding.decode import few_row_layers
-from trainers.rollout.decoding.draw import draw
-from trainers.rollout.decoding.graphs import Graphs
-from trainers.rollout.decoding.kv_cache import KVCache, blocks_for
-from trainers.rollout.decoding.prefill import prefill
-from trainers.rollout.decoding.scheduler import Batch, Scheduler
+from trainers.rollout.decoding.graphs import DecodeGraphs
+from trainers.rollout.decoding.kv_cache import KVCache
+from trainers.rollout.decoding.runner import ModelRunner
+from trainers.rollout.decoding.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 # The work space that the KV cache leaves free.
-PREFILL_COPIES = 32  # of a token's hidden state, for what one layer makes of it
-LOGITS_COPIES = 16  # of a sequence's fp32 logits: top-p sorts them, and graphs keep memory of their own
+PREFILL_COPIES = 32  # Of a token's hidden state, for what one layer makes of it.
+LOGITS_COPIES = 16  # Of a sequence's fp32 logits: top-p sorts them, and graphs keep memory of their own.
 
 
 class BuiltinSampler:
+    """A `Sampler` whose samples do not depend on its limits, so it can lower them when it runs out of memory."""
+
     def __init__(self, config: Config, device: Device) -> None:
         self._device = device
-        self._max_sequences, self._kv_tokens = config.rollout.max_sequences, config.rollout.kv_tokens
-        self._train = config.train
-        self._prefill_tokens = 0
-        self._last_kv_tokens = 0
+        self._train_config = config.train
+        self._max_sequences = config.rollout.max_sequences
+        self._kv_tokens = config.rollout.kv_tokens
+        self._prefill_tokens = 0  # It is read at the first rollout, after engine=auto has chosen it.
+        self._last_num_blocks = 0
         self._cache: KVCache | None = None
-        self._graphs = Graphs(device)
+        self._graphs = DecodeGraphs(device)
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
-        self._prefill_tokens = self._prefill_tokens or self._train.micro_tokens  # engine=auto has settled it by now.
+        self._prefill_tokens = self._prefill_tokens or self._train_config.micro_tokens
         with merging.merged(model.hf_model, self._device.free_bytes()):
             if isinstance(model, PackedLM):
-                self._graphs.follow(model)
+                self._graphs.reset_if_weights_moved(model)
                 with few_row_layers(model):
                     yield functools.partial(self._generate, model, on_progress)
             else:
@@ -58,93 +60,102 @@ class BuiltinSampler:
         sampling: Sampling,
         queue: WorkQueue | None = None,
     ) -> Iterator[tuple[int, list[Response]]]:
-        """Out of memory, it takes up its unfinished requests again with less at once, and draws the same tokens."""
-        queue, in_hand = queue or WorkQueue(len(requests)), set[int]()
-        again: list[int] = []
-
-        def take() -> int | None:
-            if (index := again.pop() if again else queue.take(len(in_hand))) is not None:
-                in_hand.add(index)
-            return index
-
-        while requests:
+        """Yield each request's index and responses. Out of memory, start the unfinished ones again with less."""
+        if not requests:
+            return
+        work = _RankWork(queue or WorkQueue(len(requests)))
+        while True:
             try:
-                for index, responses in self._decode(model, on_progress, requests, sampling, take, queue.share):
-                    in_hand.remove(index)
-                    yield index, responses
+                yield from self._run(model, on_progress, requests, sampling, work)
                 return
             except Exception as error:
                 if not is_out_of_memory(error) or self._max_sequences == 1:
                     raise
-            again[:] = sorted(in_hand, reverse=True)
-            self._max_sequences = max(1, min(self._max_sequences, queue.share * sampling.samples) // 2)
-            self._kv_tokens = self._last_kv_tokens // 2 or self._kv_tokens
-            self._prefill_tokens = max(1, self._prefill_tokens // 2)
-            log.warning(
-                f"Out of memory. This rank goes on with {self._max_sequences} sequences at once, with the same result."
-            )
+            work.restart_unfinished()
+            self._halve_limits(num_samples=work.max_unfinished * sampling.samples)
 
     @torch.inference_mode()
-    def _decode(
+    def _run(
         self,
         model: PackedLM,
         on_progress: Callable[[], None],
         requests: Sequence[Request],
         sampling: Sampling,
-        take: Callable[[], int | None],
-        most: int,
+        work: "_RankWork",
     ) -> Iterator[tuple[int, list[Response]]]:
         if self._cache is None:
-            self._cache = KVCache(
-                [(key.to(query), value.to(query)) for query, key, value, _ in model.trace_attention()]
-            )
+            self._cache = KVCache(model)
         cache = self._cache
-        blocks = self._capacity(model, cache, requests, sampling, most)
-        self._last_kv_tokens = blocks * BLOCK
-        scheduler = Scheduler(requests, sampling, take, blocks, self._max_sequences, self._device.lookahead)
+        num_blocks = self._num_blocks(model, cache, requests, sampling, work.max_unfinished)
+        self._last_num_blocks = num_blocks
+        scheduler = Scheduler(requests, sampling, work.take, num_blocks, self._max_sequences, self._device.lookahead)
+        runner = ModelRunner(model, cache, self._graphs, sampling, self._prefill_tokens)
         try:
-            cache.allocate(blocks)
-            while batch := scheduler.schedule():
-                run = self._prefill if batch.is_prefill else self._decode_steps
-                tokens, log_probs = run(model, cache, batch, sampling)
+            cache.allocate(num_blocks)
+            while True:
+                batch = scheduler.schedule()
+                if batch is None:
+                    return
+                tokens, log_probs = runner.run(batch)  # [steps, samples]
                 on_progress()
-                for group in scheduler.advance(batch, tokens, log_probs):
-                    yield group.index, [group.responses[sample] for sample in range(sampling.samples)]
+                for group in scheduler.postprocess(batch, tokens, log_probs):
+                    work.finish(group.request_index)
+                    yield group.request_index, [group.responses[sample] for sample in range(sampling.samples)]
         finally:
             cache.release()
 
-    def _prefill(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[np.ndarray, ...]:
-        """Return the samples' next tokens and their log-probs, as [1, samples]."""
-        logits = model.logits(prefill(model, cache, batch.rows, self._prefill_tokens))
-        owners = torch.from_numpy(batch.owners()).to(model.device)
-        uniforms = torch.from_numpy(batch.uniforms()[0]).to(model.device)
-        return tuple(part.cpu().numpy()[None] for part in draw(logits, owners, uniforms, sampling))
-
-    def _decode_steps(
-        self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling
-    ) -> tuple[np.ndarray, ...]:
-        """Return the samples' next tokens and their log-probs, as [steps, samples]."""
-        cache.copy_blocks(batch.copies)
-        state, step = self._graphs.prepare(model, cache, batch, sampling)
-        state.load(batch)
-        for _ in range(batch.steps):
-            step()
-        return state.drawn(batch)
-
-    def _capacity(
-        self, model: PackedLM, cache: KVCache, requests: Sequence[Request], sampling: Sampling, most: int
+    def _num_blocks(
+        self, model: PackedLM, cache: KVCache, requests: Sequence[Request], sampling: Sampling, max_requests: int
     ) -> int:
-        """Return as many blocks as `most` of these requests can use, within the budget. One sequence always fits."""
-        prompts = sorted((len(request.prompt_ids) for request in requests), reverse=True)
-        longest = prompts[0] + sampling.max_new_tokens
-        rows = min(most * sampling.samples, self._max_sequences)
-        # A row's first block also has the end of its prompt.
-        useful = sum(map(blocks_for, prompts[: min(rows, most)])) + rows * (blocks_for(sampling.max_new_tokens) + 1)
+        """Return as many blocks as `max_requests` at once can use, within the budget. One sequence always fits."""
+        prompt_lengths = sorted((len(request.prompt_ids) for request in requests), reverse=True)
+        longest = prompt_lengths[0] + sampling.max_new_tokens
+        num_sequences = min(max_requests * sampling.samples, self._max_sequences)
+        num_prompts = min(num_sequences, max_requests)
+        prompt_blocks = sum(blocks_for(length) for length in prompt_lengths[:num_prompts])
+        # A sequence's first block also has the end of its prompt.
+        response_blocks = num_sequences * (blocks_for(sampling.max_new_tokens) + 1)
 
         head = model.hf_model.get_output_embeddings().weight
-        vocabulary, width = head.shape
-        work_space = PREFILL_COPIES * max(self._prefill_tokens, longest) * width * head.element_size()
-        work_space += LOGITS_COPIES * rows * vocabulary * 4
-        room = self._device.cache_share * (self._device.free_bytes() - work_space)
-        budget = self._kv_tokens or int(room / cache.token_bytes)
-        return max(min(useful, budget // BLOCK), blocks_for(longest))
+        vocabulary, hidden_size = head.shape
+        prefill_bytes = PREFILL_COPIES * max(self._prefill_tokens, longest) * hidden_size * head.element_size()
+        logits_bytes = LOGITS_COPIES * num_sequences * vocabulary * 4
+        cache_bytes = self._device.cache_share * (self._device.free_bytes() - prefill_bytes - logits_bytes)
+        budget_tokens = self._kv_tokens or int(cache_bytes / cache.token_bytes)
+
+        num_blocks = min(prompt_blocks + response_blocks, budget_tokens // BLOCK)
+        return max(num_blocks, blocks_for(longest))
+
+    def _halve_limits(self, num_samples: int) -> None:
+        """Halve what was in use, which may be less than the limits allowed: at most `num_samples` sequences."""
+        self._max_sequences = max(1, min(self._max_sequences, num_samples) // 2)
+        self._prefill_tokens = max(1, self._prefill_tokens // 2)
+        if self._last_num_blocks:
+            self._kv_tokens = self._last_num_blocks * BLOCK // 2
+        log.warning(
+            f"Out of memory. This rank goes on with {self._max_sequences} sequences at once, with the same result."
+        )
+
+
+class _RankWork:
+    """The requests that this rank has taken from the queue, which no other rank will sample."""
+
+    def __init__(self, queue: WorkQueue) -> None:
+        self.max_unfinished = queue.share
+        self._queue = queue
+        self._unfinished: set[int] = set()
+        self._to_restart: list[int] = []
+
+    def take(self) -> int | None:
+        if self._to_restart:
+            return self._to_restart.pop(0)
+        index = self._queue.take(len(self._unfinished))
+        if index is not None:
+            self._unfinished.add(index)
+        return index
+
+    def finish(self, index: int) -> None:
+        self._unfinished.remove(index)
+
+    def restart_unfinished(self) -> None:
+        self._to_restart = sorted(self._unfinished)

@@ -10,6 +10,7 @@ from tests.support import runs, tiny
 from trainers.config.errors import CannotLearn, ConfigError
 from trainers.devices.cpu import Cpu
 from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.decoding.runner import ModelRunner
 
 ENVIRONMENT = """
 import os, signal, time
@@ -71,13 +72,13 @@ def test_the_cache_is_kept_across_turns_and_budgets_change_nothing(words, tmp_pa
     small = runs.here(
         tmp_path / "small", *words, "rollout.kv_tokens=1", "rollout.max_sequences=3", "train.micro_tokens=1"
     )
-    real, prefilled = BuiltinSampler._prefill, []
+    real, prefilled = ModelRunner._prefill, []
 
-    def prefill(self, model, cache, batch, sampling):
-        prefilled.extend(len(row.tokens) for row in batch.rows)
-        return real(self, model, cache, batch, sampling)
+    def prefill(self, batch):
+        prefilled.extend(len(row.tokens) for row in batch.sequences)
+        return real(self, batch)
 
-    monkeypatch.setattr(BuiltinSampler, "_prefill", prefill)
+    monkeypatch.setattr(ModelRunner, "_prefill", prefill)
     runs.assert_same(small, runs.here(tmp_path / "run", *words))
     assert prefilled == [0, 0, 0]
 

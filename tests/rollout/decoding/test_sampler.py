@@ -14,8 +14,8 @@ from trainers.kernels import BLOCK
 from trainers.models.fast_path import wrap_causal_lm
 from trainers.rollout.base import Request, Sampling, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
-from trainers.rollout.decoding.draw import Dice, draw
-from trainers.rollout.decoding.kv_cache import SCRATCH_BLOCK, blocks_for
+from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK, blocks_for
+from trainers.rollout.decoding.sampling import SampleRng, sample_tokens
 from trainers.rollout.decoding.scheduler import Scheduler
 
 STOPS = frozenset({tiny.EOS})
@@ -111,30 +111,30 @@ def test_the_scheduler_gives_each_row_its_own_past_and_frees_every_block(seed):
     scheduler = Scheduler(asked, sampling, lambda: next(order, None), capacity, sequences, lookahead)
     cache, finished = np.full((capacity + 1, BLOCK), -1), []
     while batch := scheduler.schedule():
-        owners = batch.owners()
+        owners = batch.sample_rows()
         drawn = random.choice(3, size=(batch.steps, len(owners)), p=[0.02, 0.9, 0.08])
-        for source, place in batch.copies:
+        for source, place in batch.block_copies:
             cache[place] = cache[source]
         written = []
-        for index, row in enumerate(batch.rows):
-            sequence = np.array([*row.group.prompt_ids, *row.tokens, *drawn[:-1, owners.tolist().index(index)]])
-            slots = (np.array(row.blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(sequence)]
+        for index, row in enumerate(batch.sequences):
+            sequence = np.array([*row.prompt_ids, *row.tokens, *drawn[:-1, owners.tolist().index(index)]])
+            slots = (np.array(row.block_table)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(sequence)]
             new = slice(0 if batch.is_prefill else row.length - 1, None)
             cache.flat[slots[new]] = sequence[new]
             written.append((slots, sequence))
         assert all((cache.flat[slots] == sequence).all() for slots, sequence in written)
         assert len(owners) <= sequences and (cache[SCRATCH_BLOCK] == -1).all()
-        finished += scheduler.advance(batch, drawn, np.zeros(drawn.shape))
-    assert sorted(group.index for group in finished) == list(range(len(asked)))
-    assert scheduler._pool.free == capacity
+        finished += scheduler.postprocess(batch, drawn, np.zeros(drawn.shape))
+    assert sorted(group.request_index for group in finished) == list(range(len(asked)))
+    assert scheduler._blocks.num_free == capacity
 
 
 def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():
     generator = np.random.default_rng([4, 2, 7])
     one_by_one = np.stack([generator.random(2, dtype=np.float32) for _ in range(200)])
-    dice = Dice(Request(np.zeros(1), (4, 2)), 7)
+    rng = SampleRng(Request(np.zeros(1), (4, 2)), 7)
     for start, count in [(0, 1), (1, 16), (3, 16), (150, 50)]:
-        assert (dice.numbers(start, count) == one_by_one[start : start + count]).all()
+        assert (rng.uniforms(start, count) == one_by_one[start : start + count]).all()
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -188,9 +188,9 @@ def test_draws_follow_the_truncated_distribution(settings, weights, form):
     places, count = [700, 3, 255, 256], 8000  # in three buckets, the last of them short
     logits = torch.full((1, 701), -torch.inf)
     logits[0, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    uniforms = np.concatenate([Dice(Request(np.zeros(1), (0,)), index).numbers(0, 1) for index in range(count)])
+    uniforms = np.concatenate([SampleRng(Request(np.zeros(1), (0,)), index).uniforms(0, 1) for index in range(count)])
     rows = torch.zeros(count, dtype=torch.int64)
-    drawn, _ = draw(logits, rows, torch.from_numpy(uniforms), Sampling(count, 1, STOPS, **settings))
+    drawn, _ = sample_tokens(logits, rows, torch.from_numpy(uniforms), Sampling(count, 1, STOPS, **settings))
     due = {place: weight / sum(weights) for place, weight in zip(places, weights, strict=True)}
     assert_drawn_from(collections.Counter(drawn.tolist()), due)
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from trainers.config.errors import ConfigError
@@ -11,25 +11,32 @@ from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.row import Row
 from trainers.distributed.peers import Stop
 from trainers.rollout.agents.environment_function import EnvironmentFunction
-from trainers.rollout.base import Response
-from trainers.rollout.transcript import Transcript, turns
+from trainers.rollout.base import Response, Turns
+from trainers.rollout.transcript import Transcript, own_turns
 from trainers.user_code.base import Outcome
 from trainers.user_code.caller import Caller, Limits, result
 
-_SAID, _REPLY = "\ue000", "\ue001"  # of private use, so no template treats them specially
-
-Turns = Sequence[list[int]]  # The ids of the model's own, each with the token that ends it.
+# Characters of private use, which no template treats specially.
+_TURN_PLACEHOLDER = "\ue000"
+_REPLY_PLACEHOLDER = "\ue001"
 
 
 class Environment:
+    """Calls the user's function in a process of its own, and writes its replies as a user's turns."""
+
     def __init__(
         self, config: Config, chat: ChatFormatter, transcript: Transcript, on_progress: Callable[[], None]
     ) -> None:
         """`on_progress` is called while a call lasts, and raises Stop if the run is to end."""
         self.max_turns = config.rollout.max_turns
         self._max_reply_tokens = config.rollout.max_reply_tokens
-        self._tokenizer, self._transcript, self._on_progress = chat.tokenizer, transcript, on_progress
-        self._before, self._after = (self._encode(text) for text in _frame(chat))
+        self._tokenizer = chat.tokenizer
+        self._transcript = transcript
+        self._on_progress = on_progress
+        prefix, suffix = _text_around_reply(chat)
+        self._prefix_ids = self._encode(prefix)
+        self._suffix_ids = self._encode(suffix)
+
         limits = Limits(
             timeout=config.rollout.tool_timeout_seconds,
             timeout_key="rollout.tool_timeout_seconds",
@@ -37,25 +44,28 @@ class Environment:
         )
         build = functools.partial(EnvironmentFunction, str(config.rollout.environment))
         self._caller = Caller("rollout.environment", build, limits)
-        self._prompts = itertools.count()
+        self._subjects = itertools.count()
 
     def episodes(self, row: Row) -> "Episodes":
-        return Episodes(self, row, next(self._prompts))
+        """Return what answers the responses to one prompt."""
+        return Episodes(self, row, next(self._subjects))
 
-    def ask(self, row: Row, prompt: int, turns: Turns) -> Outcome:
+    def ask(self, row: Row, subject: int, turns: Turns) -> Outcome:
         """Return the ids of the reply, or the failure. With no ids, the response is over."""
         texts = [self._transcript.turn(turn) for turn in turns]
         try:
             self._on_progress()
-            outcome = result(self._caller.submit((texts, row.columns), prompt), self._on_progress)
+            outcome = result(self._caller.submit((texts, row.columns), subject), self._on_progress)
         except Stop:
             return Outcome()  # The sampler hears of it next, at a point where ranks that sample as one can agree.
         if outcome.value is None:
             return outcome
         # A retrieved page must not be able to close its turn, or open another.
         ids = self._encode(outcome.value, split_special_tokens=True)[: self._max_reply_tokens]
-        has_closed = self._before[:1] == turns[-1][-1:]
-        return Outcome([*self._before[has_closed:], *ids, *self._after])
+        prefix_ids = self._prefix_ids
+        if prefix_ids[:1] == turns[-1][-1:]:  # The model has already closed its turn as the template would.
+            prefix_ids = prefix_ids[1:]
+        return Outcome(prefix_ids + ids + self._suffix_ids)
 
     def close(self) -> None:
         self._caller.close()
@@ -67,35 +77,47 @@ class Environment:
 class Episodes:
     """The responses to one prompt. To a sampler, a call that fails just ends its response."""
 
-    def __init__(self, environment: Environment, row: Row, prompt: int) -> None:
-        self._environment, self._row, self._prompt = environment, row, prompt
-        self._asked: dict[tuple[int, ...], str | None] = {}  # Each call's failure, by the turns that led to it.
+    def __init__(self, environment: Environment, row: Row, subject: int) -> None:
+        self._environment = environment
+        self._row = row
+        self._subject = subject
+        # Each call's failure or None, by the turns that led to it.
+        self._calls: dict[tuple[int, ...], str | None] = {}
 
     def reply(self, turns: Turns) -> list[int]:
+        """Serve as the `reply` of the prompt's `Request`."""
         if len(turns) >= self._environment.max_turns:
             return []
-        outcome = self._environment.ask(self._row, self._prompt, turns)
-        self._asked[_key(turns)] = self._asked.get(_key(turns)) or outcome.failure
+        outcome = self._environment.ask(self._row, self._subject, turns)
+        key = _flatten(turns)
+        self._calls[key] = self._calls.get(key) or outcome.failure
         return outcome.value or []
 
     def failure(self, response: Response) -> str | None:
-        return self._asked.get(_key(turns(response)))
+        """Return the failure of the call that has ended the response, if one has."""
+        return self._calls.get(_flatten(own_turns(response)))
 
     def calls(self, response: Response) -> int:
-        """Responses that are alike may share a call. It counts for each, so that the layout makes no difference."""
-        own = turns(response)
-        return len(own) - 1 + (_key(own) in self._asked)
+        """Count a response's calls. One that is shared counts for each, so that the layout makes no difference."""
+        turns = own_turns(response)
+        was_called_after_last = _flatten(turns) in self._calls
+        return len(turns) if was_called_after_last else len(turns) - 1
 
 
-def _key(turns: Turns) -> tuple[int, ...]:
+def _flatten(turns: Turns) -> tuple[int, ...]:
     return tuple(itertools.chain.from_iterable(turns))
 
 
-def _frame(chat: ChatFormatter) -> tuple[str, str]:
-    """What the template writes between the assistant's words and a user's reply, and from there to the next turn."""
-    turns = [{"role": role, "content": text} for role, text in (("user", "?"), ("assistant", _SAID), ("user", _REPLY))]
-    text = chat.render(turns, Row({}, "a conversation of three turns"), add_generation_prompt=True)
-    before, mark, after = text.partition(_SAID)[2].partition(_REPLY)
-    if not mark:
+def _text_around_reply(chat: ChatFormatter) -> tuple[str, str]:
+    """Return what the template writes between the model's words and a reply, and from there to its next turn."""
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": _TURN_PLACEHOLDER},
+        {"role": "user", "content": _REPLY_PLACEHOLDER},
+    ]
+    text = chat.render(messages, Row({}, "a conversation of three turns"), add_generation_prompt=True)
+    _, _, after_turn = text.partition(_TURN_PLACEHOLDER)
+    prefix, placeholder, suffix = after_turn.partition(_REPLY_PLACEHOLDER)
+    if not placeholder:
         raise ConfigError("The chat template does not show a second turn of the user's. Check data.chat_template.")
-    return before, after
+    return prefix, suffix

@@ -13,25 +13,29 @@ from trainers import kernels
 from trainers.kernels import AttentionSpec
 from trainers.models.causal_lm import PackedLM
 from trainers.models.head import Head
+from trainers.models.patching import has_replaced_forward, replace_forward
 from trainers.rollout.base import Sampling
-from trainers.rollout.decoding.draw import draw
-from trainers.rollout.decoding.kv_cache import SCRATCH_BLOCK, KVCache
-from trainers.rollout.decoding.scheduler import Batch
+from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK
+from trainers.rollout.decoding.kv_cache import KVCache
+from trainers.rollout.decoding.sampling import sample_tokens
+from trainers.rollout.decoding.sequence import Batch
 
 NOT_FORCED = -1
 
 
 class DecodeShape(NamedTuple):
-    rows: int
+    """The sizes of a `DecodeState`."""
+
+    rows: int  # One for each sequence.
     samples: int
     steps: int
-    blocks: int  # in a row's table
+    blocks: int  # The width of a block table.
 
     @classmethod
     def of(cls, batch: Batch) -> "DecodeShape":
-        """Return the smallest that holds the batch."""
-        samples = sum(len(row.dice) for row in batch.rows)
-        return cls(len(batch.rows), samples, batch.steps, max(len(row.blocks) for row in batch.rows))
+        """Return the smallest shape that holds the batch."""
+        blocks = max(len(sequence.block_table) for sequence in batch.sequences)
+        return cls(rows=len(batch.sequences), samples=batch.num_samples, steps=batch.steps, blocks=blocks)
 
 
 class DecodeState:
@@ -41,33 +45,41 @@ class DecodeState:
         self._shape = shape
         rows, samples, steps, blocks = shape
         # One buffer holds all integer inputs, so that they are uploaded in one copy.
-        self._sizes = [1, rows, rows, samples, steps * rows, rows * blocks]
-        self._integers = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
-        self._step, self._tokens, self._positions, self._owners, forced, tables = self._integers.split(self._sizes)
-        self._forced = forced.view(steps, rows)  # An environment's reply takes the place of what is drawn.
-        self._tables = kernels.BlockTables(tables.view(rows, blocks), self._positions)
+        sizes = [1, rows, rows, samples, steps * rows, rows * blocks]
+        self._integers = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+        step, tokens, positions, sample_rows, forced_tokens, block_tables = self._integers.split(sizes)
+        self._step = step  # [1]
+        self._tokens = tokens  # [rows]
+        self._positions = positions  # [rows]
+        self._sample_rows = sample_rows  # [samples]
+        self._forced_tokens = forced_tokens.view(steps, rows)
+        self._block_tables = kernels.BlockTables(block_tables.view(rows, blocks), positions)
         self._uniforms = torch.zeros(steps, samples, 2, device=device)
-        self._drawn = torch.zeros(steps, 2, samples, dtype=torch.int32, device=device)  # tokens; log-probs' bits
+        # Each step's tokens and the bits of their log-probs, so that they are downloaded in one copy.
+        self._outputs = torch.zeros(steps, 2, samples, dtype=torch.int32, device=device)
 
-    def load(self, batch: Batch) -> None:
-        """Upload a batch. Any rows beyond its own decode from position 0, in the scratch block."""
+    def upload(self, batch: Batch) -> None:
+        """Copy a batch to the device. Any rows beyond its own decode from position 0, in the scratch block."""
         rows, samples, steps, blocks = self._shape
-        tokens, positions = np.zeros((2, rows), dtype=np.int64)
-        forced = np.full((steps, rows), NOT_FORCED)
-        tables = np.full((rows, blocks), SCRATCH_BLOCK)
-        for index, row in enumerate(batch.rows):
-            tokens[index] = row.tokens[-1]
-            positions[index] = row.length - 1
-            tables[index, : len(row.blocks)] = row.blocks
-            if row.pending:
-                reply = list(itertools.islice(row.pending, steps))
-                forced[: len(reply), index] = reply
-        owners = batch.owners()
-        padding = samples - len(owners)
+        tokens = np.zeros(rows, dtype=np.int64)
+        positions = np.zeros(rows, dtype=np.int64)
+        forced_tokens = np.full((steps, rows), NOT_FORCED)
+        block_tables = np.full((rows, blocks), SCRATCH_BLOCK)
+        for row, sequence in enumerate(batch.sequences):
+            tokens[row] = sequence.tokens[-1]
+            positions[row] = sequence.length - 1
+            block_tables[row, : len(sequence.block_table)] = sequence.block_table
+            if sequence.forced_tokens:
+                forced = list(itertools.islice(sequence.forced_tokens, steps))
+                forced_tokens[: len(forced), row] = forced
+
+        sample_rows = batch.sample_rows()
+        spare_samples = samples - len(sample_rows)
+        sample_rows = np.pad(sample_rows, (0, spare_samples))
+        uniforms = np.pad(batch.uniforms(), [(0, steps - batch.steps), (0, spare_samples), (0, 0)])
         step = np.zeros(1, dtype=np.int64)
-        integers = [step, tokens, positions, np.pad(owners, (0, padding)), forced.ravel(), tables.ravel()]
-        uniforms = np.pad(batch.uniforms(), [(0, steps - batch.steps), (0, padding), (0, 0)])
-        self._integers.copy_(torch.from_numpy(np.concatenate(integers)))
+        integers = np.concatenate([step, tokens, positions, sample_rows, forced_tokens.ravel(), block_tables.ravel()])
+        self._integers.copy_(torch.from_numpy(integers))
         self._uniforms.copy_(torch.from_numpy(uniforms))
 
     def clear(self) -> None:
@@ -75,38 +87,39 @@ class DecodeState:
         self._integers.zero_()
 
     def step(self, model: PackedLM, cache: KVCache, sampling: Sampling) -> Tensor:
-        """Draw a token for each sample, and make it the next step's input. Returns the hidden states."""
-        layers = iter(cache.layers)
+        """Draw a token for each sample, and make it the next step's input. Return the hidden states, [rows, hidden]."""
+        layer_caches = iter(cache.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-            return kernels.decode_attention(query, key, value, layer, next(layers), self._tables)
+            return kernels.decode_attention(query, key, value, layer, next(layer_caches), self._block_tables)
 
         hidden = model.run_body(self._tokens, self._positions, attend)
-        uniforms = self._uniforms.index_select(0, self._step)[0]
-        tokens, log_probs = draw(model.logits(hidden), self._owners, uniforms, sampling)
-        self._drawn.index_copy_(0, self._step, torch.stack([tokens.int(), log_probs.view(torch.int32)])[None])
+        uniforms = self._uniforms.index_select(0, self._step)[0]  # [samples, 2]
+        logits = model.logits(hidden)  # [rows, vocabulary]
+        tokens, log_probs = sample_tokens(logits, self._sample_rows, uniforms, sampling)
+        output = torch.stack([tokens.int(), log_probs.view(torch.int32)])  # [2, samples]
+        self._outputs.index_copy_(0, self._step, output[None])
+
         if self._shape.steps > 1:  # Then each row is one sample.
-            forced = self._forced.index_select(0, self._step)[0]
+            forced = self._forced_tokens.index_select(0, self._step)[0]  # [rows]
             self._tokens.copy_(torch.where(forced == NOT_FORCED, tokens, forced))
             self._positions += 1
             self._step += 1
         return hidden
 
-    def drawn(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Wait for the device, and return the batch's tokens and log-probs as [steps, samples]."""
-        own = self._drawn.cpu().numpy()[: batch.steps, :, : DecodeShape.of(batch).samples]
-        return own[:, 0], own[:, 1].view(np.float32)
+    def download(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Wait for the device, and return the batch's tokens and log-probs, both as [steps, samples]."""
+        outputs = self._outputs.cpu().numpy()[: batch.steps, :, : batch.num_samples]
+        return outputs[:, 0], outputs[:, 1].view(np.float32)
 
 
 @contextlib.contextmanager
 def few_row_layers(model: torch.nn.Module) -> Iterator[None]:
     """Within it, the model's linear layers use the product that suits decoding, and have no gradient."""
     layers: list[Any] = [module for module in model.modules() if type(module) in (torch.nn.Linear, Head)]
-    layers = [layer for layer in layers if "forward" not in vars(layer)]
-    try:
+    with contextlib.ExitStack() as replacements:
         for layer in layers:
-            vars(layer)["forward"] = kernels.few_row_linear(layer.weight, layer.bias)
+            if not has_replaced_forward(layer):
+                forward = kernels.few_row_linear(layer.weight, layer.bias)
+                replacements.enter_context(replace_forward(layer, forward))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)

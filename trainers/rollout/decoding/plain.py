@@ -1,4 +1,4 @@
-"""Sampling on the plain path: the stock `generate` runs the model and its cache, and we draw the tokens."""
+"""Sampling on the plain path: transformers' `generate` runs the model and its cache, and we draw the tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from trainers.models.causal_lm import CausalLM
 from trainers.rollout.base import Request, Response, Sampling, WorkQueue
-from trainers.rollout.decoding.draw import Dice, draw, require_finite
+from trainers.rollout.decoding.sampling import SampleRng, check_finite, sample_tokens
 
 
 def generate(
@@ -19,37 +19,52 @@ def generate(
     sampling: Sampling,
     queue: WorkQueue | None = None,
 ) -> Iterator[tuple[int, list[Response]]]:
-    """One group at a time: its rows are equally long, so nothing is padded."""
+    """Sample one request at a time. Its rows are equally long, so nothing is padded."""
     queue = queue or WorkQueue(len(requests))
-    while (index := queue.take(0)) is not None:
-        yield index, _group(model, requests[index], sampling, on_progress)
+    while True:
+        index = queue.take(0)
+        if index is None:
+            return
+        tokens, log_probs = _sample(model, requests[index], sampling, on_progress)
+        yield index, [_cut_at_stop(tokens[row], log_probs[row], sampling) for row in range(sampling.samples)]
 
 
-def _group(model: CausalLM, request: Request, sampling: Sampling, on_progress: Callable[[], None]) -> list[Response]:
-    dice = [Dice(request, sample) for sample in range(sampling.samples)]
-    rows = torch.arange(len(dice), device=model.device)
-    drawn: list[tuple[Tensor, Tensor]] = []
+def _sample(
+    model: CausalLM, request: Request, sampling: Sampling, on_progress: Callable[[], None]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return tokens and log-probs as [samples, steps], up to the step at which the last sample has stopped."""
+    rngs = [SampleRng(request, sample) for sample in range(sampling.samples)]
+    rows = torch.arange(sampling.samples, device=model.device)
+    all_tokens: list[Tensor] = []
+    all_log_probs: list[Tensor] = []
 
-    def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-        uniforms = torch.from_numpy(np.concatenate([die.numbers(len(drawn), 1) for die in dice])).to(model.device)
-        drawn.append(draw(logits.float(), rows, uniforms, sampling))
+    def force_own_draw(_input_ids: Tensor, logits: Tensor) -> Tensor:
+        """Return logits from which a greedy search can take only the tokens that we have drawn."""
+        step = len(all_tokens)
+        uniforms = torch.from_numpy(np.concatenate([rng.uniforms(step, 1) for rng in rngs])).to(model.device)
+        tokens, log_probs = sample_tokens(logits.float(), rows, uniforms, sampling)
+        all_tokens.append(tokens)
+        all_log_probs.append(log_probs)
         on_progress()
-        return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-    prompt = torch.from_numpy(request.prompt_ids).long().to(model.device).repeat(len(dice), 1)
-    stops = sorted(sampling.stop_ids)
-    greedy = GenerationConfig(max_new_tokens=sampling.max_new_tokens, eos_token_id=stops or None, pad_token_id=0)
-    # Swapped in and not passed, or the model's own settings would fill its gaps with penalties and the like.
-    own, model.hf_model.generation_config = model.hf_model.generation_config, greedy
+    hf_model = model.hf_model
+    prompt = torch.from_numpy(request.prompt_ids).long().to(model.device).repeat(sampling.samples, 1)
+    own_config = hf_model.generation_config
+    # It is swapped in and not passed, or the model's own settings would fill its gaps with penalties and the like.
+    hf_model.generation_config = GenerationConfig(
+        max_new_tokens=sampling.max_new_tokens, eos_token_id=sorted(sampling.stop_ids) or None, pad_token_id=0
+    )
     try:
-        model.hf_model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=[force_our_draw])
+        hf_model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=[force_own_draw])
     finally:
-        model.hf_model.generation_config = own
+        hf_model.generation_config = own_config
+    return torch.stack(all_tokens, dim=1).int().cpu().numpy(), torch.stack(all_log_probs, dim=1).cpu().numpy()
 
-    tokens, log_probs = (torch.stack(part, dim=1).cpu().numpy() for part in zip(*drawn, strict=True))
-    responses = []
-    for ids, scores in zip(tokens.astype(np.int32), log_probs, strict=True):
-        ends = np.flatnonzero(np.isin(ids, stops))
-        length = ends[0] + 1 if len(ends) else len(ids)
-        responses.append(Response(ids[:length], require_finite(scores[:length]), truncated=not len(ends)))
-    return responses
+
+def _cut_at_stop(tokens: np.ndarray, log_probs: np.ndarray, sampling: Sampling) -> Response:
+    stops = np.flatnonzero(np.isin(tokens, list(sampling.stop_ids)))
+    truncated = len(stops) == 0
+    length = len(tokens) if truncated else stops[0] + 1
+    check_finite(log_probs[:length])
+    return Response(tokens[:length], log_probs[:length], truncated)
