@@ -1,1 +1,1 @@
-"""Config in, processes out. Nothing here imports torch."""
+"""Turns a checked config into running workers: here, over SSH or under Slurm. Nothing here imports torch."""

@@ -1,4 +1,8 @@
-"""A job in a Slurm allocation: one srun reaches all its nodes. The batch script runs this as a module."""
+"""A job in a Slurm allocation, where one srun reaches all nodes.
+
+The batch script runs `python -m launchers.allocation JOB_FILE ENVIRONMENT_FD SRUN...`. Scripts that wait in a queue
+outlive an upgrade, so these arguments must stay as they are.
+"""
 
 import json
 import os
@@ -25,75 +29,102 @@ from trainers.run.signals import interrupt_once_on
 NODE_INDEX = '"$SLURM_PROCID"'
 
 
-def srun(nodes: int, cpus: int | None = None) -> list[str]:
-    return [
-        *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1"),
-        f"--cpus-per-task={cpus}" if cpus else "--whole",
-        *("--overlap", "--cpu-bind=none", "--export=ALL", "--input=all"),
-        *shell.BASH,
+def srun(nodes: int) -> list[str]:
+    """Return the command that starts one shell on each node, and gives all of them its standard input."""
+    options = [
+        f"--nodes={nodes}",
+        f"--ntasks={nodes}",
+        "--ntasks-per-node=1",
+        "--kill-on-bad-exit=1",
+        "--whole",
+        "--overlap",
+        "--cpu-bind=none",
+        "--export=ALL",
+        "--input=all",
     ]
+    return ["srun", *options, *shell.BASH]
 
 
-def run(job: Job, argv: list[str], nodes: int, say: Callable[[str], None]) -> Summary:
-    return Supervisor(
-        job, [NodeCommand(argv, shell.node_script(job, NODE_INDEX), range(nodes))], say, is_remote=True
-    ).run()
+def run(job: Job, srun_argv: list[str], nodes: int, say: Callable[[str], None]) -> Summary:
+    """Run the job on the allocation that this process is in."""
+    command = NodeCommand(srun_argv, shell.node_script(job, NODE_INDEX), range(nodes))
+    return Supervisor(job, [command], say, is_remote=True).run()
 
 
 def id_file(job: Job) -> Path:
     return run_files.logs_dir(job.folder) / "slurm.id"
 
 
-def other_job(job: Job) -> str | None:
-    """The id of one that waits for the job's folder, or runs in it."""
-    found = id_file(job).read_text() if id_file(job).exists() else None
-    if not found or found == os.environ.get("SLURM_JOB_ID"):
-        return None
-    return found if slurm_controller.is_using(found, job.folder) else None
-
-
 def outcome_file(job: Job, job_id: str) -> Path:
-    """For the launcher that follows the job: it has a `summary` or a `failure`."""
+    """Return where a Slurm job leaves its `summary` or its `failure`, for the launcher that follows it."""
     return run_files.logs_dir(job.folder) / f"slurm-{job_id}.json"
+
+
+def other_job(job: Job) -> str | None:
+    """Return the id of another Slurm job that is queued for the job's folder or runs in it, if there is one."""
+    if not id_file(job).exists():
+        return None
+    job_id = id_file(job).read_text()
+    if not job_id or job_id == os.environ.get("SLURM_JOB_ID"):
+        return None
+    return job_id if slurm_controller.is_using(job_id, job.folder) else None
 
 
 def main() -> None:
     interrupt_once_on(signal.SIGTERM)
-    signal.signal(signal.SIGUSR1, lambda *_: interrupted.set())  # the warning of the time limit
-    job = Job.from_json(json.loads(Path(sys.argv[1]).read_text()))
-    with os.fdopen(int(sys.argv[2]), "rb") as unsourced:
-        pairs = [entry.partition(b"=")[::2] for entry in unsourced.read().split(b"\0") if entry]
-    os.environ.clear()
-    os.environb.update(pairs)
+    signal.signal(signal.SIGUSR1, lambda *_: interrupted.set())  # It is Slurm's warning of the time limit.
+    job_file, environment_fd, *srun_argv = sys.argv[1:]
+    job = Job.from_json(json.loads(Path(job_file).read_text()))
+    _restore_environment(int(environment_fd))
     job_id = os.environ["SLURM_JOB_ID"]
     _delay_early_warning(job, job_id)
+
     # The script may have been submitted by hand, and even beside another job.
-    if is_alone := not (folder.is_claimed(job.folder) or other_job(job)):
+    owns_folder = not folder.is_claimed(job.folder) and not other_job(job)
+    if owns_folder:
         run_files.write_whole(id_file(job), job_id)
-    print(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.", flush=True)
-    failure = summary = None
-    saved = run_files.saved_steps(job.folder)[-1:]
+    _say(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.")
+
+    step_at_start = folder.last_saved_step(job.folder)
     try:
-        summary = run(job, sys.argv[3:], job.config.launcher.nodes or 1, lambda line: print(line.rstrip(), flush=True))
+        summary = run(job, srun_argv, job.config.launcher.nodes or 1, _say)
     except RunError as error:
         failure = Failure.of(error)
     except KeyboardInterrupt as interrupt:
-        has_saved = run_files.saved_steps(job.folder)[-1:] != saved
-        account = interrupt.saved if isinstance(interrupt, Interrupted) else ""
-        cause = _requeue(job, has_saved, account) if interrupted.is_set() else "Slurm has stopped the job."
-        failure = Failure.of(RunError(f"{cause} {interrupt}"))
-        if not interrupted.is_set() and _is_requeued():  # as after preemption
+        has_saved = folder.last_saved_step(job.folder) != step_at_start
+        saved = interrupt.saved if isinstance(interrupt, Interrupted) else ""
+        if interrupted.is_set():
+            cause = _requeue_at_time_limit(job_id, has_saved, saved)
+        else:
+            cause = _cause_of_stop(job_id, saved)
+        if cause is None:
             status.write(job.folder, "queued")
-            print(f"Slurm has stopped the job, and queued it again. {account}", flush=True)
             return
-    if failure:
-        if is_alone:
-            status.close_from_outside(job.folder, "failed")
-        print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
-    path = outcome_file(job, job_id)
-    if path.parent.exists():
-        run_files.write_whole(path, json.dumps({"summary": summary, "failure": failure and asdict(failure)}))
-    sys.exit(failure.exit_status if failure else 0)
+        failure = Failure.of(RunError(f"{cause} {interrupt}"))
+    else:
+        _write_outcome(job, job_id, {"summary": summary, "failure": None})
+        return
+
+    if owns_folder:
+        status.close_from_outside(job.folder, "failed")
+    print("\n".join(shell.ERROR + line for line in failure.message.splitlines()), flush=True)
+    _write_outcome(job, job_id, {"summary": None, "failure": asdict(failure)})
+    sys.exit(failure.exit_status)
+
+
+def _say(line: str) -> None:
+    print(line.rstrip(), flush=True)
+
+
+def _restore_environment(descriptor: int) -> None:
+    """Go back to the variables from before the set-up scripts, which each node will source itself."""
+    with os.fdopen(descriptor, "rb") as file:
+        entries = file.read().split(b"\0")
+    os.environ.clear()
+    for entry in entries:
+        if entry:
+            name, _, value = entry.partition(b"=")
+            os.environb[name] = value
 
 
 def _delay_early_warning(job: Job, job_id: str) -> None:
@@ -101,31 +132,39 @@ def _delay_early_warning(job: Job, job_id: str) -> None:
     if job.config.slurm.time or not job.config.slurm.requeue:
         return
     limit = sbatch.limit_seconds(slurm_controller.time_limit(job_id))
-    if grace.seconds(job) + sbatch.REQUEUE_SECONDS > limit / 4:
+    longest_warning = sbatch.MAX_WARNING_SHARE * limit
+    if grace.seconds(job) + sbatch.REQUEUE_SECONDS > longest_warning:
         signal.signal(signal.SIGUSR1, lambda *_: None)
         interrupted.clear()
-        timer = threading.Timer(limit * 3 / 4, interrupted.set)
+        timer = threading.Timer(limit - longest_warning, interrupted.set)
         timer.daemon = True
         timer.start()
 
 
-def _requeue(job: Job, has_saved: bool, account: str) -> str:
-    """Ends this process. If the job cannot be requeued, it returns why."""
-    if not has_saved:  # it would go round for ever
+def _requeue_at_time_limit(job_id: str, has_saved: bool, saved: str) -> str | None:
+    """Put the job back in the queue. Return why that cannot be done, or None if it is."""
+    if not has_saved:  # It would go round for ever.
         return "The time limit came before a new checkpoint. Raise slurm.time or launcher.grace_seconds."
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is how Slurm answers
-    print(f"The time limit is near, so the job is queued again. {account}", flush=True)
-    answer = slurm_controller.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
-    if answer.returncode == 0:
-        status.write(job.folder, "queued")
-        sys.exit(0)
-    return f"Slurm does not requeue the job ({answer.stderr.strip()})."
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm answers a requeue with it.
+    print(f"The time limit is near, so the job is queued again. {saved}", flush=True)
+    result = slurm_controller.call("scontrol", "requeue", job_id)
+    if result.returncode:
+        return f"Slurm does not requeue the job ({result.stderr.strip()})."
+    return None
 
 
-def _is_requeued() -> bool:
-    argv = ["squeue", "--noheader", "--Format=RestartCnt", f"--jobs={os.environ['SLURM_JOB_ID']}"]
-    count = slurm_controller.call(*argv).stdout.strip()
-    return count.isdigit() and int(count) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
+def _cause_of_stop(job_id: str, saved: str) -> str | None:
+    """Return why the job has failed on a signal, or None if Slurm has queued it again, as after preemption."""
+    if slurm_controller.restart_count(job_id) <= int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        return "Slurm has stopped the job."
+    print(f"Slurm has stopped the job, and queued it again. {saved}", flush=True)
+    return None
+
+
+def _write_outcome(job: Job, job_id: str, outcome: dict[str, object]) -> None:
+    path = outcome_file(job, job_id)
+    if path.parent.exists():  # The folder of a run that never began has been discarded.
+        run_files.write_whole(path, json.dumps(outcome))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from typing import Any
 
 from launchers.job import Job
 
-Summary = dict[str, Any]  # as in summary.json
+Summary = dict[str, Any]  # The content of summary.json.
 
-# Waits until a job of a sweep may start. The job gives its place back by closing the stack.
+# Blocks until a job of a sweep has the resources to start. They are released when the stack is closed.
 Acquire = Callable[["Launcher", contextlib.ExitStack], None]
 
 # Ctrl-C reaches the main thread alone, and this tells the threads of a sweep.
@@ -19,40 +19,44 @@ interrupted = threading.Event()
 
 
 class Launcher(ABC):
-    """Its constructor checks the launcher's own keys, and reaches no node."""
+    """Starts one job. The constructor checks the launcher's own keys, and reaches no node."""
 
-    nodes: int | None = None
-    has_queue = False  # where a sweep's jobs can wait
+    nodes: int | None = None  # How many there are, if that is known before the start.
+    has_queue = False  # Whether a job may wait for its nodes.
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.warnings: list[str] = []  # of its keys, for a dry run too
-        self.prefix = ""  # of each line that it shows, where jobs share the terminal
+        self.warnings: list[str] = []  # About its keys. A dry run shows them too.
+        self.prefix = ""  # For each line that it shows, where jobs share the terminal.
 
     @property
     def devices(self) -> int | None:
-        """Of all nodes, where that is known before they are asked."""
-        return self.job.config.hw.devices and self.nodes and self.job.config.hw.devices * self.nodes
+        """The number of devices on all nodes, if that is known before they are asked."""
+        devices_per_node = self.job.config.hw.devices
+        if not devices_per_node or not self.nodes:
+            return None
+        return devices_per_node * self.nodes
 
     @abstractmethod
     def preview(self) -> dict[str, str]:
-        """For dry_run: what `run` would start, by title."""
+        """Return what `run` would start, as texts by their titles, for a dry run."""
 
     @abstractmethod
     def run(self) -> Summary:
-        """To the job's end. Raises RunError if it fails."""
+        """Run the job to its end, and return its summary. Raise RunError if it fails."""
 
     @classmethod
     def sweep_scheduler(cls, launchers: Sequence["Launcher"]) -> Acquire:
-        """How a sweep's jobs share the machines. By default, one at a time."""
+        """Return what shares the machines among these jobs of a sweep. By default they run one at a time."""
         lock = threading.Lock()
 
-        def take(_: Launcher, held: contextlib.ExitStack) -> None:
-            held.enter_context(lock)
+        def acquire(_: Launcher, stack: contextlib.ExitStack) -> None:
+            stack.enter_context(lock)
 
-        return take
+        return acquire
 
     def say(self, line: str) -> None:
+        """Show a line to the user."""
         with contextlib.suppress(BrokenPipeError):
-            sys.stdout.write(f"{self.prefix}{line}".rstrip() + "\n")  # in one piece, since threads share it
+            sys.stdout.write(f"{self.prefix}{line}".rstrip() + "\n")  # In one piece, since threads share it.
             sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""Which launcher a job gets."""
+"""Chooses a job's launcher."""
 
 import copy
 import shutil
@@ -13,15 +13,18 @@ from trainers.planning.layout import check_mesh
 from trainers.planning.shape import find_shape
 from trainers.run import identity
 
-READING = ("prepare", "tokenize", "preview")  # commands that run where they are typed, whatever will run the training
+# These run where they are typed, whichever launcher will run the training.
+LOCAL_COMMANDS = ("prepare", "tokenize", "preview")
 
 
 def open_launcher(job: Job) -> Launcher:
-    if job.config.command in READING:
+    """Return the job's launcher, after the checks that should not wait for its nodes."""
+    if job.config.command in LOCAL_COMMANDS:
         return LocalCpu(job)
-    launcher = load_target("launcher._target_", job.config.launcher._target_)(job)
+    launcher_class = load_target("launcher._target_", job.config.launcher._target_)
+    launcher = launcher_class(job)
     folder.check(job)
-    if job.config.command == "train":  # before any wait in a queue
+    if job.config.command == "train":
         check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
         if launcher.has_queue or job.config.dry_run:
             identity.check_early(job.config)
@@ -29,14 +32,17 @@ def open_launcher(job: Job) -> Launcher:
 
 
 class LocalCpu(Local):
-    """For commands that only read: one worker on the CPU, since a login node may lack devices and their scripts."""
+    """Runs one worker on this machine's CPU, since a login node may lack the devices and their set-up scripts."""
 
     def __init__(self, job: Job) -> None:
         job = copy.deepcopy(job)
         hw = job.config.hw
-        scripts = [[*(entry if isinstance(entry, list) else [entry]), None] for entry in hw.setup_scripts]
+        optional_scripts = []
+        for entry in hw.setup_scripts:
+            choices = entry if isinstance(entry, list) else [entry]
+            optional_scripts.append([*choices, None])
         env = hw.env | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-        job.config.hw = HardwareConfig("auto", "auto", devices=1, setup_scripts=scripts, env=env)
+        job.config.hw = HardwareConfig("auto", "auto", devices=1, setup_scripts=optional_scripts, env=env)
         job.config.launcher.port = 0
         hardware.apply_profile(job.config, "cpu")
         super().__init__(job)
@@ -45,5 +51,5 @@ class LocalCpu(Local):
         is_new = not self.job.folder.exists()
         super().run()
         if is_new:
-            shutil.rmtree(self.job.folder)  # it has only logs, and those matter only after a failure
+            shutil.rmtree(self.job.folder)  # It has only logs, and those matter only after a failure.
         return {}

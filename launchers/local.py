@@ -11,6 +11,8 @@ from launchers.sweep.slots import SlotPool
 
 
 class Local(Launcher):
+    """Runs a job on this machine. The jobs of a sweep share its devices."""
+
     nodes = 1
 
     def preview(self) -> dict[str, str]:
@@ -23,4 +25,4 @@ class Local(Launcher):
 
     @classmethod
     def sweep_scheduler(cls, launchers: Sequence[Launcher]) -> Acquire:
-        return SlotPool([launcher.job for launcher in launchers]).take
+        return SlotPool([launcher.job for launcher in launchers]).acquire

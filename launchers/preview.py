@@ -1,26 +1,25 @@
-"""dry_run=true."""
+"""dry_run=true: shows what a launcher would start, and starts nothing."""
 
 import os
 
 from launchers import shell
 from launchers.base import Launcher
 from launchers.job import Job
-from launchers.node import environment, torchrun
+from launchers.node import environment, folder, torchrun
+from launchers.protocol import network
 from trainers.config.hidden import hide, scrub
 from trainers.config.loading.compose import secrets_of
 from trainers.planning import fit
-from trainers.run import run_files
 
 
 def show(launcher: Launcher) -> None:
-    job, estimate = launcher.job, fit.forecast(launcher.job.config, launcher.devices)
-    config, saved = job.config, run_files.saved_steps(job.folder)
-    secrets = secrets_of(config)
-    facts = {"algorithm": config.algo.name} if config.command == "train" else {"command": config.command}
-    facts["folder"] = str(job.folder) + (f", to resume after step {saved[-1]}" if saved else "")
-    for label, text in [*(facts | job.notes | estimate).items(), *(("warning", text) for text in launcher.warnings)]:
+    """Print the plan and the launcher's scripts, as shell code without secrets."""
+    secrets = secrets_of(launcher.job.config)
+    for label, text in _plan(launcher):
         shown = scrub(text, secrets)
-        launcher.say(f"# {label}: {shown if shown.isprintable() else shell.quote(shown)}")
+        if not shown.isprintable():
+            shown = shell.quote(shown)
+        launcher.say(f"# {label}: {shown}")
     for title, text in launcher.preview().items():
         launcher.say("")
         for line in [f"# --- {title}", *text.splitlines()]:
@@ -28,23 +27,44 @@ def show(launcher: Launcher) -> None:
 
 
 def on_each_node(job: Job, nodes: int) -> dict[str, str]:
-    """What a node gives its workers. In angle brackets is what only the nodes can tell."""
-    hw = job.config.hw
-    index, address = ("<node>", "<first node>") if nodes > 1 else (0, "127.0.0.1")
+    """Return the sections on what a node gives its workers. In angle brackets is what only the nodes can tell."""
     argv = torchrun.command(
-        job.python, nodes, index, hw.devices or "<all>", address, job.config.launcher.port or "<free port>"
+        job.python,
+        nodes=nodes,
+        index="<node>" if nodes > 1 else 0,
+        devices=job.config.hw.devices or "<all>",
+        address="<first node>" if nodes > 1 else network.LOOPBACK,
+        port=job.config.launcher.port or "<free port>",
     )
     return {"Environment of the workers": variables(job, nodes), "Command on each node": f"{shell.join(argv)} <job>"}
 
 
 def variables(job: Job, nodes: int) -> str:
+    """Return shell lines for the variables and limits that the profile would give the workers."""
     hw = job.config.hw
     present = {name: value for name, value in os.environ.items() if name not in environment.PATH_LISTS}
     added = environment.additions(job, present, nodes)
     kept = {name: present[name] for name in hw.env | hw.network_env if name in present and name not in added}
-    shown = hide({"hw": {"env": added | kept}}, secrets_of(job.config))[0]["hw"]["env"]
-    lines = shell.exports(shown, environment.PATH_LISTS)
+    masked, _ = hide({"hw": {"env": added | kept}}, secrets_of(job.config))
+    lines = shell.exports(masked["hw"]["env"], prepended=environment.PATH_LISTS)
     lines += [f"# {library} is looked up and preloaded" for library in hw.preload]
-    lines += [f"ulimit -n {hw.open_files}"] if hw.open_files else []
-    lines += ["# hw=auto adds the profile of the devices that each node finds"] if hw.vendor == "auto" else []
+    if hw.open_files:
+        lines.append(f"ulimit -n {hw.open_files}")
+    if hw.vendor == "auto":
+        lines.append("# hw=auto adds the profile of the devices that each node finds")
     return "\n".join(lines)
+
+
+def _plan(launcher: Launcher) -> list[tuple[str, str]]:
+    """Return the lines of the plan, each with its label."""
+    job = launcher.job
+    config = job.config
+    facts = {"algorithm": config.algo.name} if config.command == "train" else {"command": config.command}
+    facts["folder"] = str(job.folder)
+    saved_step = folder.last_saved_step(job.folder)
+    if saved_step is not None:
+        facts["folder"] += f", to resume after step {saved_step}"
+    facts |= job.notes
+    facts |= fit.forecast(config, launcher.devices)
+    warnings = [("warning", text) for text in launcher.warnings]
+    return [*facts.items(), *warnings]

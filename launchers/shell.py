@@ -2,14 +2,15 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from launchers.job import Job
 
-BASH = ["bash", "-s"]  # reads the script from its standard input, and leaves what follows to the program it starts
-ERROR = "hydra-trainers: error: "  # where other programs write too
-_FAILURES = [
+BASH = ["bash", "-s"]  # It reads its script from standard input, and leaves the rest to the program that it starts.
+ERROR = "hydra-trainers: error: "  # It marks our messages in output that other programs write to as well.
+
+_ERROR_FUNCTIONS = [
     f"""fail() {{ printf '{ERROR}%s: %s\\n' "$HOSTNAME" "$1" >&2; exit 2; }}""",
     'no_folder() { fail "The working folder $1 is missing. Each node needs it at the same path."; }',
     'no_python() { fail "launcher.python=$1 is not a program here. Correct it, or the PYTHON variable."; }',
@@ -19,46 +20,84 @@ _FAILURES = [
 
 
 def quote(text: str) -> str:
-    """One word, on one line, so that no part of it can be taken for an sbatch directive either."""
+    """Return the text as one word on one line, so that no part of it can be taken for an sbatch directive either."""
     if text.isprintable():
         return shlex.quote(text)
-    return "$'" + "".join(_escaped(byte) for byte in os.fsencode(text)) + "'"
+    escaped = "".join(_escape(byte) for byte in os.fsencode(text))
+    return f"$'{escaped}'"
 
 
 def join(words: Iterable[str]) -> str:
-    return " ".join(map(quote, words))
+    return " ".join(quote(word) for word in words)
 
 
-def exports(env: Mapping[str, str], prepended: Iterable[str] = ()) -> list[str]:
-    rest = {name: f'"${{{name}:+:${name}}}"' for name in prepended}
-    return [f"export {name}={quote(value)}{rest.get(name, '')}" for name, value in env.items()]
+def exports(env: Mapping[str, str], prepended: Collection[str] = ()) -> list[str]:
+    """Return the lines that set the variables. Those in `prepended` keep their present value behind the new one."""
+    lines = []
+    for name, value in env.items():
+        line = f"export {name}={quote(value)}"
+        if name in prepended:
+            line += f'"${{{name}:+:${name}}}"'
+        lines.append(line)
+    return lines
 
 
 def node_script(job: Job, index: str, before: Sequence[str] = ()) -> str:
-    """For BASH, on each node. `index` is shell code. The braces have all of it read before any is run."""
-    return "\n".join(["{", *before, *boot(job, f"-m launchers.node.agent {index}"), "}", ""])
+    """Return the script with which BASH starts a node's agent. `index` and the lines `before` are shell code."""
+    return as_block([*before, *boot(job, f"-m launchers.node.agent {index}")])
+
+
+def as_block(lines: Sequence[str]) -> str:
+    """Return a script for BASH. The braces have all of it read before any of it is run."""
+    return "\n".join(["{", *lines, "}", ""])
 
 
 def boot(job: Job, arguments: str, only_from: Path | None = None) -> list[str]:
-    """Lines that source the set-up scripts and then become Python. `arguments` is shell code."""
-    enter, python = f"cd {quote(job.workdir)} 2>/dev/null || no_folder {quote(job.workdir)}", quote(job.python)
-    lines = [enter]
-    for entry in job.config.hw.setup_scripts:  # at the top level: in a function, a script's `declare` would be local
-        choices = entry if isinstance(entry, list) else [entry]
-        paths = [path for path in choices if path]
-        for index, path in enumerate(map(quote, paths)):
-            lines += [f"{'elif' if index else 'if'} [ -f {path} ]; then", f"  . {path} </dev/null >&2 || broken {path}"]
-        lines += ["fi"] if None in choices else ["else", f"  no_script {quote(' or '.join(paths))}", "fi"]
-    lines += [enter] if len(lines) > 1 else []
-    if only_from:  # a copy of a run's folder would otherwise train the original
+    """Return the lines that source the set-up scripts and then become Python. `arguments` is shell code.
+
+    With `only_from` they refuse to start in another folder, where a copy of a run would train the original.
+    """
+    lines = [*_ERROR_FUNCTIONS, "HOSTNAME=$(uname -n)  # Slurm hands down the first node's"]
+    if only_from:
+        own_folder = quote(str(only_from))
         advice = "This script belongs to the run in $1. For a copy, give the command its output_dir."
-        lines[:0] = [
-            f'elsewhere() {{ fail "{advice}"; }}',
-            f"[ . -ef {(own := quote(str(only_from)))} ] || elsewhere {own}",
-        ]
-    lines.insert(0, "HOSTNAME=$(uname -n)  # Slurm hands down the first node's")
-    return [*_FAILURES, *lines, f"command -v {python} >/dev/null || no_python {python}", f"exec {python} {arguments}"]
+        lines.append(f'elsewhere() {{ fail "{advice}"; }}')
+        lines.append(f"[ . -ef {own_folder} ] || elsewhere {own_folder}")
+
+    workdir = quote(job.workdir)
+    enter_workdir = f"cd {workdir} 2>/dev/null || no_folder {workdir}"
+    lines.append(enter_workdir)
+    for entry in job.config.hw.setup_scripts:
+        lines += _source_first(entry if isinstance(entry, list) else [entry])
+    if job.config.hw.setup_scripts:
+        lines.append(enter_workdir)  # A script may have left it.
+
+    python = quote(job.python)
+    lines.append(f"command -v {python} >/dev/null || no_python {python}")
+    lines.append(f"exec {python} {arguments}")
+    return lines
 
 
-def _escaped(byte: int) -> str:
-    return chr(byte) if 32 <= byte < 127 and chr(byte) not in "\\'#" else f"\\x{byte:02x}"
+def _source_first(choices: Sequence[str | None]) -> list[str]:
+    """Return the lines that source the first of these scripts that exists. A None among them allows none to.
+
+    They are no shell function, since within one a script's `declare` would be local.
+    """
+    paths = [path for path in choices if path]
+    lines = []
+    for index, path in enumerate(paths):
+        keyword = "if" if index == 0 else "elif"
+        lines.append(f"{keyword} [ -f {quote(path)} ]; then")
+        lines.append(f"  . {quote(path)} </dev/null >&2 || broken {quote(path)}")
+    if None not in choices:
+        lines.append("else")
+        lines.append(f"  no_script {quote(' or '.join(paths))}")
+    lines.append("fi")
+    return lines
+
+
+def _escape(byte: int) -> str:
+    character = chr(byte)
+    if character.isascii() and character.isprintable() and character not in "\\'#":
+        return character
+    return f"\\x{byte:02x}"

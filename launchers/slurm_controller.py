@@ -1,4 +1,4 @@
-"""Questions and orders to Slurm's controller."""
+"""Calls to Slurm's commands, and what they tell of a job."""
 
 import os
 import re
@@ -15,6 +15,7 @@ _USERS_DEFAULTS = re.compile(r"(SQUEUE|SCANCEL|SCONTROL)_.*|SBATCH_(WAIT|ARRAY_I
 
 
 def call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run one of Slurm's commands, without the user's defaults for it, and capture its output."""
     env = {name: value for name, value in (env or os.environ).items() if not _USERS_DEFAULTS.fullmatch(name)}
     try:
         return subprocess.run(
@@ -25,20 +26,28 @@ def call(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None)
 
 
 def state_of(job_id: str) -> str | None:
-    """With its reason, or None once the job has ended. A controller that does not answer ends no job."""
-    answer = _squeue(job_id, "%T %r")
-    if answer.returncode:
-        return None if "Invalid job id" in answer.stderr else "UNKNOWN"
-    state = answer.stdout.strip()
-    return state if state and state.split()[0] not in _ENDED else None
+    """Return the job's state and its reason, or None once it has ended. A controller that is silent ends no job."""
+    result = _squeue(job_id, "%T %r")
+    if result.returncode:
+        return None if "Invalid job id" in result.stderr else "UNKNOWN"
+    state = result.stdout.strip()
+    if not state or state.split()[0] in _ENDED:
+        return None
+    return state
 
 
 def is_using(job_id: str, folder: Path) -> bool:
-    """A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own."""
-    if not (state := state_of(job_id)):
+    """Return whether the job is alive and was submitted from the folder. In doubt, it is.
+
+    A folder that was copied, perhaps from another cluster, brings the id of a job that is not its own.
+    """
+    state = state_of(job_id)
+    if state is None:
         return False
-    place = _squeue(job_id, "%Z").stdout.removesuffix("\n")
-    return state == "UNKNOWN" or not place or Path(place).resolve() == folder.resolve()  # in doubt, it is
+    workdir = _squeue(job_id, "%Z").stdout.removesuffix("\n")
+    if state == "UNKNOWN" or not workdir:
+        return True
+    return Path(workdir).resolve() == folder.resolve()
 
 
 def has_completed(job_id: str) -> bool:
@@ -46,8 +55,14 @@ def has_completed(job_id: str) -> bool:
 
 
 def time_limit(job_id: str) -> str:
-    """Return it as Slurm writes it."""
+    """Return the job's time limit as Slurm writes it."""
     return _squeue(job_id, "%l").stdout.strip()
+
+
+def restart_count(job_id: str) -> int:
+    """Return how often the job has been queued again, or 0 if the controller does not say."""
+    count = call("squeue", "--noheader", "--Format=RestartCnt", f"--jobs={job_id}").stdout.strip()
+    return int(count) if count.isdigit() else 0
 
 
 def _squeue(job_id: str, fields: str) -> subprocess.CompletedProcess[str]:

@@ -1,1 +1,1 @@
-"""The launcher's side of a job, which leads the nodes."""
+"""The launcher's side of a job: the supervisor, and its connections to the nodes."""

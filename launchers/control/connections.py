@@ -1,7 +1,8 @@
-"""The links to a job's nodes, for one attempt: orders out, answers and failures in."""
+"""The connections to all of a job's nodes, for one attempt: requests go out, and replies and failures come in."""
 
 import contextlib
 import dataclasses
+import math
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,10 @@ from launchers.protocol import wire
 from trainers.config.errors import ConfigError, Crash, RunError
 from trainers.run.handoff import Failure
 
-ECHO_SECONDS = 2  # to wait for the failure that another is only the echo of
+ROOT_CAUSE_SECONDS = 2  # How long to wait, after one failure, for the one that has caused it.
+MIN_REPLY_SECONDS = 120
+PING_SECONDS = 1
+EXIT_SECONDS = torchrun.ABORT_SECONDS + 20  # For the agents to end in, once their input is closed.
 
 
 class Stopped(KeyboardInterrupt):
@@ -23,32 +27,43 @@ class Stopped(KeyboardInterrupt):
 
 
 class NodeConnections:
-    def __init__(self, job: Job, routes: Sequence[NodeCommand], is_remote: bool) -> None:
-        self._job, self._routes, self._is_remote = job, routes, is_remote
-        self.size = sum(len(route.nodes) for route in routes)
-        self.names: dict[int, str] = {}  # of the nodes that have spoken
+    """Talks to the agents of a job's nodes, which are known by their indices."""
+
+    def __init__(self, job: Job, commands: Sequence[NodeCommand], is_remote: bool) -> None:
+        self.size = sum(len(command.nodes) for command in commands)
+        self.names: dict[int, str] = {}  # Of the nodes that have said hello.
+        self.endings: dict[int, wire.Message] = {}  # Each node's `ended` message.
         self.has_workers = False
-        self.endings: dict[int, wire.Message] = {}  # what each node has said of how its workers ended
+
+        self._job = job
+        self._commands = commands
+        self._is_remote = is_remote
         self._inbox: Inbox = queue.SimpleQueue()
-        self._opened: list[Transport] = []
-        self._links: dict[int, Transport] = {}  # by node
+        self._transports: list[Transport] = []
+        self._transport_of: dict[int, Transport] = {}
         self._failures: list[Failure] = []
         self._last_ping = 0.0
 
     @contextlib.contextmanager
     def connected(self, relay: Callable[[str], None] | None) -> Iterator[None]:
-        """However the block ends, the nodes are told. Of their failures, the one that caused the others is raised."""
+        """Start the agents, and end them however the block ends. Of several failures, the root cause is raised."""
         try:
-            for route in self._routes:
-                self._opened.append(Transport(route, self._job.environment(), self._inbox, relay))
-                self._links |= dict.fromkeys(route.nodes, self._opened[-1])
+            for command in self._commands:
+                transport = Transport(command, self._job.environment(), self._inbox, relay)
+                self._transports.append(transport)
+                self._transport_of |= dict.fromkeys(command.nodes, transport)
             yield
         except RunError as error:
-            if self.has_workers and not isinstance(error, ConfigError):
-                self._linger(ECHO_SECONDS)
-            self.send("discard" if isinstance(error, ConfigError) else "abort")
+            if isinstance(error, ConfigError):
+                self.send("discard")
+            else:
+                if self.has_workers:
+                    self._collect_more_failures()
+                self.send("abort")
             self._disconnect()
-            raise min(self._failures, key=lambda f: (f.is_echo, f.time), default=Failure.of(error)).error() from None
+            failures = self._failures or [Failure.of(error)]
+            root_cause = min(failures, key=lambda failure: (failure.is_echo, failure.time))
+            raise root_cause.error() from None
         except KeyboardInterrupt as interrupt:
             if not isinstance(interrupt, Stopped):
                 self.send("abort")
@@ -57,107 +72,138 @@ class NodeConnections:
         self._disconnect()
 
     def send(self, kind: str, **content: Any) -> None:
-        for link in self._opened:
-            if self._has_spoken(link):  # before that, a shell is reading
-                link.send({"kind": kind, **content})
+        """Send a message to all agents."""
+        for transport in self._transports:
+            if self._has_agents(transport):  # Until then, a shell is reading.
+                transport.send({"kind": kind, **content})
 
-    def hear(
+    def gather(
         self,
         kind: str,
-        answers: dict[int, wire.Message] | None = None,
-        is_patient: bool = False,
-        is_stopping: bool = False,
+        replies: dict[int, wire.Message] | None = None,
+        *,
+        has_timeout: bool = True,
+        is_interruptible: bool = True,
     ) -> list[wire.Message]:
-        """Each node's next answer, which must be of that kind."""
-        answers = {} if answers is None else answers
-        minutes, start = self._job.config.hw.timeout_minutes, time.monotonic()
-        while len(answers) < self.size:
-            if interrupted.is_set() and not is_stopping:
-                raise KeyboardInterrupt
-            if kind != "hello" and self._is_remote and time.monotonic() - self._last_ping > 1:
-                self._last_ping = time.monotonic()
-                for link in self._opened:
-                    link.ping()
-            if not is_patient and time.monotonic() - start > max(minutes * 60, 120):
-                silent = min(set(range(self.size)) - answers.keys())
-                raise RunError(f"{self._name(silent)} does not answer. Check its set-up scripts and file systems.")
-            with contextlib.suppress(queue.Empty):
-                index, message = self._inbox.get(timeout=0.2)
-                said = message.pop("kind")
-                self._note(index, said, message)
-                if said == kind:
-                    answers[index] = message
-                elif said == "closed":
-                    raise self._loss_of(index)
-                elif said == "failure":
-                    raise self._failures[-1].error()
-        return [answers[index] for index in range(self.size)]
+        """Return each node's next message of that kind, in the nodes' order. Raise if one fails or is lost first.
 
-    def _note(self, index: int, kind: str, message: wire.Message) -> None:
+        They are collected in `replies`, with which a later call can go on after an interrupt.
+        """
+        if replies is None:
+            replies = {}
+        deadline = math.inf
+        if has_timeout:
+            deadline = time.monotonic() + max(self._job.config.hw.timeout_minutes * 60, MIN_REPLY_SECONDS)
+
+        while len(replies) < self.size:
+            if is_interruptible and interrupted.is_set():
+                raise KeyboardInterrupt
+            if self._is_remote and kind != "hello":
+                self._ping()
+            if time.monotonic() > deadline:
+                silent = min(set(range(self.size)) - replies.keys())
+                raise RunError(f"{self._name(silent)} does not answer. Check its set-up scripts and file systems.")
+            try:
+                index, received, message = self._receive(timeout=0.2)
+            except queue.Empty:
+                continue
+            if received == kind:
+                replies[index] = message
+            elif received == "closed":
+                raise self._record_loss(index)
+            elif received == "failure":
+                raise self._failures[-1].error()
+        return [replies[index] for index in range(self.size)]
+
+    def with_name(self, index: int, text: str) -> str:
+        """Return the text after the name of the node that it is about, unless that is this machine."""
+        return f"{self._name(index)}: {text}" if self._is_remote else text
+
+    def _ping(self) -> None:
+        if time.monotonic() - self._last_ping > PING_SECONDS:
+            self._last_ping = time.monotonic()
+            for transport in self._transports:
+                transport.ping()
+
+    def _receive(self, timeout: float | None) -> tuple[int, str, wire.Message]:
+        """Return the next message's node, kind and content, and record what it says. Raise queue.Empty on a timeout."""
+        index, message = self._inbox.get(timeout=timeout)
+        kind = message.pop("kind")
         if kind == "hello":
-            self.names[index] = self._links[index].route.host or message["hostname"]
+            self.names[index] = self._transport_of[index].command.host or message["hostname"]
         elif kind == "failure":
-            failure = Failure(**message)
-            text, when = self.about(index, failure.message), time.time() + failure.time
-            self._failures.append(dataclasses.replace(failure, message=text, time=when))
+            self._record_failure(index, Failure(**message))
         elif kind == "ended":
             self.endings[index] = message
             if index == 0:
                 self._job.objects.reply = message["objects_reply"]
         elif kind == "log":
-            copies = folder.make_logs(self._job.folder) / self.names[index].replace("/", "_")
-            copies.mkdir(exist_ok=True)
-            with (copies / message["name"].replace("/", "_")).open("a", errors="surrogateescape") as file:
-                file.write(message["text"])
+            self._append_to_log(index, message["name"], message["text"])
+        return index, kind, message
 
-    def _loss_of(self, index: int) -> RunError:
-        link = self._links[index]
-        if link.has_own_error():
-            return ConfigError(link.last_words())
+    def _record_failure(self, index: int, failure: Failure) -> None:
+        message = self.with_name(index, failure.message)
+        happened_at = time.time() + failure.time  # The agent has sent a time relative to its own clock.
+        self._failures.append(dataclasses.replace(failure, message=message, time=happened_at))
+
+    def _append_to_log(self, index: int, name: str, text: str) -> None:
+        node_logs = folder.make_logs(self._job.folder) / self.names[index].replace("/", "_")
+        node_logs.mkdir(exist_ok=True)
+        with (node_logs / name.replace("/", "_")).open("a", errors="surrogateescape") as file:
+            file.write(text)
+
+    def _record_loss(self, index: int) -> RunError:
+        """Return the error for a transport that has closed. If its agent had started, that is a failure of the run."""
+        transport = self._transport_of[index]
+        script_error = transport.script_error()
+        if script_error is not None:
+            return ConfigError(script_error)
+        host = transport.command.host
+        reason = transport.exit_reason()
         if index in self.names:
-            error = Crash(f"{self._name(index) if link.route.host else 'A node'} was lost: {link.last_words()}")
-            self._failures.append(dataclasses.replace(Failure.of(error), time=0.0))  # the cause of what others saw
+            error = Crash(f"{host or 'A node'} was lost: {reason}")
+            # It has caused whatever the other nodes report, so it counts as the earliest.
+            self._failures.append(dataclasses.replace(Failure.of(error), time=0.0))
             return error
-        where = link.route.host or ("the nodes" if self._is_remote else "this machine")
-        return ConfigError(f"Cannot start on {where}: {link.last_words().rstrip('.')}. {_advice(link.last_words())}")
+        if not host:
+            host = "the nodes" if self._is_remote else "this machine"
+        return ConfigError(f"Cannot start on {host}: {reason.rstrip('.')}. {_advice(reason)}")
 
-    def _linger(self, seconds: float) -> None:
+    def _collect_more_failures(self) -> None:
         """Hear what else has gone wrong, before an abort adds to it."""
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0 and (self.size > 1 or not self._inbox.empty()):
+        deadline = time.monotonic() + ROOT_CAUSE_SECONDS
+        while self.size > 1 or not self._inbox.empty():
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                return
             with contextlib.suppress(queue.Empty):
-                index, message = self._inbox.get(timeout=left)
-                if (said := message.pop("kind")) == "closed":
-                    self._loss_of(index)
-                self._note(index, said, message)
+                index, kind, _ = self._receive(timeout=remaining)
+                if kind == "closed":
+                    self._record_loss(index)
 
     def _disconnect(self) -> None:
-        for link in self._opened:
-            link.hang_up(is_heard=self._has_spoken(link))
-        deadline = time.monotonic() + torchrun.ABORT_SECONDS + 20
-        while not all(link.is_closed for link in self._opened) and time.monotonic() < deadline:
+        for transport in self._transports:
+            transport.close(has_agents=self._has_agents(transport))
+        deadline = time.monotonic() + EXIT_SECONDS
+        while not all(transport.is_closed for transport in self._transports) and time.monotonic() < deadline:
             time.sleep(0.02)
-        for link in self._opened:
-            link.kill()
+        for transport in self._transports:
+            transport.kill()
         while not self._inbox.empty():
-            index, message = self._inbox.get()
-            self._note(index, message.pop("kind"), message)
+            self._receive(timeout=None)
 
-    def _has_spoken(self, link: Transport) -> bool:
-        return set(link.route.nodes) <= self.names.keys()
+    def _has_agents(self, transport: Transport) -> bool:
+        return all(index in self.names for index in transport.command.nodes)
 
     def _name(self, index: int) -> str:
-        return self.names.get(index) or self._links[index].route.host or f"Node {index}"
-
-    def about(self, index: int, text: str) -> str:
-        return f"{self._name(index)}: {text}" if self._is_remote else text
+        return self.names.get(index) or self._transport_of[index].command.host or f"Node {index}"
 
 
-def _advice(cause: str) -> str:
-    if "Host key verification failed" in cause:
+def _advice(reason: str) -> str:
+    if "Host key verification failed" in reason:
         return "Log in there once with ssh, to check and accept its key."
-    if "Permission denied" in cause:
+    if "Permission denied" in reason:
         return "ssh must log in without a prompt: use an agent, or set launcher.identity."
-    if "No module named" in cause:
+    if "No module named" in reason:
         return "Install hydra-trainers for that interpreter, or set launcher.python."
     return "Check the launcher's keys."

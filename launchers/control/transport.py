@@ -1,4 +1,4 @@
-"""A process that leads to one node or several: a shell here, ssh, or srun."""
+"""A child process through which one node or several are reached: a shell here, ssh, or srun."""
 
 import contextlib
 import json
@@ -14,100 +14,115 @@ from launchers.job import Job
 from launchers.protocol import wire
 from trainers.config.errors import ConfigError
 
-Inbox = queue.SimpleQueue[tuple[int, wire.Message]]
+Inbox = queue.SimpleQueue[tuple[int, wire.Message]]  # Each message comes with its node's index.
 
 
 @dataclass(frozen=True)
 class NodeCommand:
-    argv: list[str]  # it runs shell.BASH on each of the nodes
-    script: str
+    """How to start the agents of some nodes."""
+
+    argv: list[str]  # It runs shell.BASH on each of the nodes.
+    script: str  # What those shells read.
     nodes: range
-    host: str | None = None  # as the user calls it
+    host: str | None = None  # As the user has named it.
 
     @classmethod
     def local(cls, job: Job) -> "NodeCommand":
+        """Return the command for a job whose only node is this machine."""
         return cls(shell.BASH, shell.node_script(job, "0"), range(1))
 
 
 class Transport:
-    """Puts its nodes' messages in the inbox, and last one of its own, of the kind `closed`."""
+    """A running NodeCommand. It puts its nodes' messages in the inbox, and last a `closed` of its own.
+
+    `relay` gets each line of the nodes' standard output. Without it they write to that of this process, and may find a
+    terminal there.
+    """
 
     def __init__(
-        self, route: NodeCommand, env: dict[str, str], inbox: Inbox, say: Callable[[str], None] | None
+        self, command: NodeCommand, env: dict[str, str], inbox: Inbox, relay: Callable[[str], None] | None
     ) -> None:
-        """Without `say`, the nodes write to this process's own standard output, and may find a terminal there."""
-        self.route, self._inbox, self._decoder = route, inbox, wire.Decoder()
+        self.command = command
+        self._inbox = inbox
+        self._decoder = wire.Decoder()
         try:
             self._process = subprocess.Popen(
-                route.argv,
+                command.argv,
                 env=env,
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE if say else None,
+                stdout=subprocess.PIPE if relay else None,
                 stderr=subprocess.PIPE,
-                start_new_session=True,  # so that Ctrl-C reaches the launcher alone
+                start_new_session=True,  # Ctrl-C then reaches the launcher alone.
             )
         except OSError as error:
-            raise ConfigError(
-                f"Cannot run {route.argv[0]}: {error.strerror}. Install it, or change launcher."
-            ) from None
-        self._readers = [_spawn(self._decode), *([_spawn(lambda: self._relay(say))] if say else [])]
-        self._waiter = _spawn(self._wait)
-        _spawn(lambda: self._write(os.fsencode(route.script)))  # a host that does not answer must not block the rest
-
-    def send(self, order: wire.Message) -> None:
-        self._write(json.dumps(order).encode() + b"\n")
-
-    def ping(self) -> None:
-        self._write(b"\n")
-
-    def hang_up(self, is_heard: bool) -> None:
-        """Nodes stop when their input closes. A link that has not reached them yet is ended."""
-        if not is_heard:
-            self._process.terminate()
-        with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
+            program = command.argv[0]
+            raise ConfigError(f"Cannot run {program}: {error.strerror}. Install it, or change launcher.") from None
+        self._readers = [_start_thread(self._read_messages)]
+        if relay:
+            self._readers.append(_start_thread(lambda: self._relay_output(relay)))
+        self._waiter = _start_thread(self._wait_for_exit)
+        # A host that does not answer must not block the others.
+        _start_thread(lambda: self._write(os.fsencode(command.script)))
 
     @property
     def is_closed(self) -> bool:
         return not self._waiter.is_alive()
 
+    def send(self, message: wire.Message) -> None:
+        self._write(json.dumps(message).encode() + b"\n")
+
+    def ping(self) -> None:
+        """Show the agents that the launcher lives."""
+        self._write(b"\n")
+
+    def close(self, has_agents: bool) -> None:
+        """Close the agents' input, on which they stop. A process that has not started them yet is terminated."""
+        if not has_agents:
+            self._process.terminate()
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
     def kill(self) -> None:
         self._process.kill()
 
-    def last_words(self) -> str:
-        """Why it closed, as far as it said."""
-        noise = self._decoder.noise
-        if own := [line.partition(shell.ERROR)[2] for line in noise if shell.ERROR in line]:
-            return own[0]
-        return " ".join(noise[-2:]) or f"it ended with status {self._process.returncode}"
+    def script_error(self) -> str | None:
+        """Return the message with which our script has given up on a node, if it has."""
+        for line in self._decoder.noise:
+            if shell.ERROR in line:
+                return line.partition(shell.ERROR)[2]
+        return None
 
-    def has_own_error(self) -> bool:
-        return any(shell.ERROR in line for line in self._decoder.noise)
+    def exit_reason(self) -> str:
+        """Return why the process has ended, as far as its last lines tell."""
+        return " ".join(self._decoder.noise[-2:]) or f"it ended with status {self._process.returncode}"
 
     def _write(self, content: bytes) -> None:
         assert self._process.stdin
-        with contextlib.suppress(OSError, ValueError):  # it has closed, which the inbox will tell
+        with contextlib.suppress(OSError, ValueError):  # It has closed, which the inbox will tell.
             self._process.stdin.write(content)
             self._process.stdin.flush()
 
-    def _decode(self) -> None:
-        for line in self._process.stderr or ():
-            if found := self._decoder.feed(line.decode(errors="replace")):
-                self._inbox.put(found)
+    def _read_messages(self) -> None:
+        assert self._process.stderr
+        for line in self._process.stderr:
+            decoded = self._decoder.feed(line.decode(errors="replace"))
+            if decoded:
+                self._inbox.put(decoded)
 
-    def _relay(self, say: Callable[[str], None]) -> None:
-        for line in self._process.stdout or ():
-            say(line.decode(errors="replace"))
+    def _relay_output(self, relay: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            relay(line.decode(errors="replace"))
 
-    def _wait(self) -> None:
+    def _wait_for_exit(self) -> None:
         status = self._process.wait()
         for reader in self._readers:
-            reader.join(2)  # ssh's control master keeps the pipes open
-        self._inbox.put((self.route.nodes[0], {"kind": "closed", "status": status}))
+            reader.join(timeout=2)  # ssh's control master keeps the pipes open.
+        self._inbox.put((self.command.nodes[0], {"kind": "closed", "status": status}))
 
 
-def _spawn(function: Callable[[], None]) -> threading.Thread:
+def _start_thread(function: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread

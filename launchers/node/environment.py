@@ -27,29 +27,28 @@ _SYNONYMS = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"],
 
 
 def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: int = 0) -> dict[str, str]:
-    """The variables to set over `present`. One that is there wins, unless the command line gives it.
+    """Return the variables to set over `present`. One that is there wins, unless the command line gives it.
 
     Ports move up with the job's first device, which no other job on the node has.
     """
     hw = job.config.hw
-    wanted = (hw.network_env if nodes > 1 else {}) | hw.env
-    if "TORCH_FR_BUFFER_SIZE" in wanted:
-        wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(run_files.logs_dir(job.folder) / "flight-"))
-    if hw.vendor == "ascend":
-        wanted |= _for_ascend(job, wanted)
-    if hw.interface:
-        wanted |= {name: hw.interface for name in _INTERFACE_VARIABLES if name not in hw.env}
+    wanted = _wanted_variables(job, nodes)
     added = {}
     for name, value in wanted.items():
-        is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
         if is_marked(value):
-            continue  # as when a batch script is submitted by hand; the shell must have it
+            continue  # A secret is missing when a batch script is submitted by hand. The shell must then have it.
         if name in PATH_LISTS:
             added[name] = prepend(value, present.get(name))
-        elif is_typed or not (name in present or _SYNONYMS.get(name) in {*present, *wanted}):
-            added[name] = _shifted(value, first_device * PORTS_PER_DEVICE) if name in hw.ports else value
+            continue
+        is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
+        synonym = _SYNONYMS.get(name)
+        is_set = name in present or synonym in present or synonym in wanted
+        if is_typed or not is_set:
+            added[name] = _shift_port(value, first_device * PORTS_PER_DEVICE) if name in hw.ports else value
     if nodes == 1:  # The collectives' ports have no password, and no other machine needs them.
-        added |= {name: "lo" for name in _INTERFACE_VARIABLES if not (name in hw.env and job.is_typed(name))}
+        for name in _INTERFACE_VARIABLES:
+            if not (name in hw.env and job.is_typed(name)):
+                added[name] = "lo"
     return added
 
 
@@ -67,33 +66,39 @@ def forget_other_hosts(hw: HardwareConfig) -> None:
 
 
 def prepend(first: str, rest: str | None) -> str:
-    """With no empty entry, which would mean the working folder."""
+    """Return a list of paths with `first` in front. It gets no empty entry, which would mean the working folder."""
     return os.pathsep.join(filter(None, [first, rest]))
 
 
-def confine(hw: HardwareConfig, places: list[int]) -> None:
+def confine(hw: HardwareConfig, slots: list[int]) -> None:
     """Keep this process, and all that it starts, to some of the devices or cores that it has."""
     if hw.device == "cpu":
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[place] for place in places])
+        os.sched_setaffinity(0, [cores[slot] for slot in slots])
         return
-    chosen = [_visible(hw)[place] if _visible(hw) else str(place) for place in places]
-    for name in [name for name in hw.masks if name in os.environ] or hw.masks[:1]:
+    visible = _visible_devices(hw)
+    chosen = [visible[slot] if visible else str(slot) for slot in slots]
+    masks_in_use = [name for name in hw.masks if name in os.environ]
+    for name in masks_in_use or hw.masks[:1]:
         os.environ[name] = ",".join(chosen)
 
 
 def first_device(hw: HardwareConfig) -> int:
-    if job_id := os.environ.get("SLURM_JOB_ID"):  # Slurm may number every job's devices from 0
+    """Return a number that sets this job apart from the others on the node: its lowest device, where that tells."""
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if job_id:  # Slurm may number every job's devices from 0.
         return int(job_id) % 64
-    return min((int(device) for device in _visible(hw) if device.isdigit()), default=0)
+    return min((int(device) for device in _visible_devices(hw) if device.isdigit()), default=0)
 
 
 def locate(library: str) -> str | None:
-    """Where a shared library is: in the interpreter's environment, or wherever the loader finds it."""
+    """Return where a shared library is: in the interpreter's environment, or wherever the loader finds it."""
     for candidate in (str(Path(sys.prefix) / "lib" / library), library):
-        env = os.environ | {"LD_PRELOAD": candidate, "LD_TRACE_LOADED_OBJECTS": "1"}  # lists, and runs nothing
+        # The loader then lists what it would load, and runs nothing.
+        env = os.environ | {"LD_PRELOAD": candidate, "LD_TRACE_LOADED_OBJECTS": "1"}
         listing = subprocess.run([sys.executable], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        if found := re.search(rf"(/\S*{re.escape(Path(library).name)}) \(0x", listing.stdout):
+        found = re.search(rf"(/\S*{re.escape(Path(library).name)}) \(0x", listing.stdout)
+        if found:
             return found[1]
     return None
 
@@ -101,14 +106,29 @@ def locate(library: str) -> str | None:
 def allow_open_files(wanted: int) -> int:
     """Raise the limit as far towards `wanted` as is allowed, and return it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    limit = max(soft, allowed)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     return limit
 
 
+def _wanted_variables(job: Job, nodes: int) -> dict[str, str]:
+    """Return the variables that the config asks for, with those that follow from its other keys."""
+    hw = job.config.hw
+    wanted = hw.network_env | hw.env if nodes > 1 else dict(hw.env)
+    if "TORCH_FR_BUFFER_SIZE" in wanted:
+        wanted.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(run_files.logs_dir(job.folder) / "flight-"))
+    if hw.vendor == "ascend":
+        wanted |= _for_ascend(job, wanted)
+    if hw.interface:
+        wanted |= {name: hw.interface for name in _INTERFACE_VARIABLES if name not in hw.env}
+    return wanted
+
+
 def _for_ascend(job: Job, wanted: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that follow from other keys, which a profile cannot state."""
-    config, variables = job.config, {}
+    config = job.config
+    variables = {}
     if "HCCL_CONNECT_TIMEOUT" not in wanted:
         least, most = HCCL_CONNECT_SECONDS
         seconds = math.ceil(config.hw.timeout_minutes * 60)
@@ -119,10 +139,11 @@ def _for_ascend(job: Job, wanted: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def _visible(hw: HardwareConfig) -> list[str]:
+def _visible_devices(hw: HardwareConfig) -> list[str]:
+    """Return the entries of the first device mask that is set, or none."""
     mask = next((os.environ[name] for name in hw.masks if name in os.environ), "")
     return [device.strip() for device in mask.split(",") if device.strip()]
 
 
-def _shifted(value: str, by: int) -> str:
+def _shift_port(value: str, by: int) -> str:
     return re.sub(r"\d+$", lambda port: str(int(port[0]) + by), value)

@@ -1,4 +1,4 @@
-"""A run's folder: one live run at a time, and no trace of one that never began."""
+"""Guards a run's folder: it has one live run at a time, and no trace of one that never began."""
 
 import contextlib
 import fcntl
@@ -20,6 +20,7 @@ _LOCK = "launcher.lock"
 
 
 def make_logs(folder: Path) -> Path:
+    """Make the run's folder of logs, and return it."""
     try:
         run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -29,13 +30,13 @@ def make_logs(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def claim(folder: Path, token: str = "") -> Iterator[None]:
-    """Leaves `token` in the folder, by which other machines can tell whether they see the same one."""
+    """Lock the folder, and leave `token` in it, by which other machines can tell whether they see the same one."""
     try:
         lock = (make_logs(folder) / _LOCK).open("a")
     except OSError as error:
         raise _unwritable(folder, error) from None
     with lock:
-        if not _take(lock):
+        if not _try_lock(lock):
             raise ConfigError(f"Another run is using {folder}. Stop it, or choose another output_dir.")
         try:
             _token_file(folder).write_text(token)
@@ -45,19 +46,26 @@ def claim(folder: Path, token: str = "") -> Iterator[None]:
 
 
 def is_claimed(folder: Path) -> bool:
-    """By another process. One that has the lock must not ask, since closing the file would release it."""
+    """Return whether another process has the lock. One that has it must not ask: closing the file would release it."""
     try:
         with (run_files.logs_dir(folder) / _LOCK).open("r+") as lock:
-            return not _take(lock)
+            return not _try_lock(lock)
     except OSError:
         return False
 
 
 def is_shared(folder: Path, token: str) -> bool:
+    """Return whether this machine sees the very folder that was claimed with the token."""
     try:
         return _token_file(folder).read_text() == token
     except OSError:
         return False
+
+
+def last_saved_step(folder: Path) -> int | None:
+    """Return the step of the run's newest checkpoint, or None if it has none."""
+    steps = run_files.saved_steps(folder)
+    return steps[-1] if steps else None
 
 
 def check(job: Job) -> None:
@@ -74,11 +82,17 @@ def check(job: Job) -> None:
 
 
 def note_command(job: Job) -> None:
-    """For whoever takes the run up again. It is checked first, since only this node may see the folder."""
-    check(job)
-    kept = [plain(word) for word in job.overrides if key_of(word).split(".")[0] not in ("output_dir", "sweep")]
-    is_within = job.config.command == job.folder.name != "train"  # as other commands are, in the one they are given
-    words = [*job.flags, *kept, f"output_dir={job.folder.parent if is_within else job.folder}"]
+    """Append the command that resumes the job to its log of commands."""
+    check(job)  # Again, since this node may be the only one that sees the folder.
+    output_dir = job.folder
+    if job.config.command != "train" and job.folder.name == job.config.command:
+        output_dir = job.folder.parent  # Other commands work in a folder within the one that they are given.
+    words = list(job.flags)
+    for override in job.overrides:
+        block = key_of(override).split(".")[0]
+        if block not in ("output_dir", "sweep"):
+            words.append(plain(override))
+    words.append(f"output_dir={output_dir}")
     text = f"# {time.strftime('%F %T')}, in {shell.quote(job.workdir)}\npython -m trainers {shell.join(words)}\n"
     make_logs(job.folder)
     with contextlib.suppress(OSError), run_files.command_log(job.folder).open("ab") as file:
@@ -86,20 +100,22 @@ def note_command(job: Job) -> None:
 
 
 def discard(folder: Path) -> None:
-    """For a folder that this job has made. If the run never began, a typo leaves nothing behind."""
+    """Remove a folder that this job has made, unless its run has begun, so that a typo leaves nothing behind."""
     if (folder / "config.yaml").exists():
         return
     shutil.rmtree(run_files.logs_dir(folder), ignore_errors=True)
     with contextlib.suppress(OSError):
         (folder / "job.sbatch").unlink(missing_ok=True)
-        folder.rmdir()  # unless something else has been put there since
+        folder.rmdir()  # It fails if something else has been put there since.
 
 
-def _take(lock: IO[str]) -> bool:
+def _try_lock(lock: IO[str]) -> bool:
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, (BlockingIOError, PermissionError))  # some file systems have no locks
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # Some file systems have no locks.
+        return True
     return True
 
 

@@ -1,4 +1,4 @@
-"""A node's workers: started, watched and stopped."""
+"""Starts, watches and stops the workers of one node."""
 
 import contextlib
 import dataclasses
@@ -16,37 +16,54 @@ from trainers.config.errors import Crash
 from trainers.run import signals
 from trainers.run.handoff import Failure, Mailbox
 
-ABORT_SECONDS = 5  # for workers to close their logs in, once one has failed
+ABORT_SECONDS = 5  # For the workers to close their logs in, once one has failed.
 WORKER = ("-m", "trainers.worker")
 
 
-def command(python: str, nodes: int, index: object, devices: object, address: str, port: object) -> list[str]:
-    """A static rendezvous: the first node has rank 0, and no hostname is looked up."""
-    return [
-        *(python, "-m", "trainers.distributed.torchrun"),
-        *(f"--nnodes={nodes}", f"--node-rank={index}", f"--nproc-per-node={devices}"),
-        *(f"--master-addr={address}", f"--master-port={port}"),
-        *WORKER,
+def command(
+    python: str, nodes: int, index: int | str, devices: int | str | None, address: str, port: int | str
+) -> list[str]:
+    """Return torchrun's command line. A dry run passes placeholders for what only the nodes can tell.
+
+    The rendezvous is static: the first node has rank 0, and no hostname is looked up.
+    """
+    options = [
+        f"--nnodes={nodes}",
+        f"--node-rank={index}",
+        f"--nproc-per-node={devices}",
+        f"--master-addr={address}",
+        f"--master-port={port}",
     ]
+    return [python, "-m", "trainers.distributed.torchrun", *options, *WORKER]
 
 
 class Workers:
-    """Under torchrun, or one alone. They are signalled directly, and killed if they do not end in time."""
+    """The workers under one torchrun, or one worker alone. They are signalled directly, and killed if they are late.
+
+    They report their own errors through the mailbox. torchrun's account of those, a traceback, goes to `log`.
+    """
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], mailbox: Mailbox, log: Path) -> None:
-        """Workers report their own errors. torchrun's account of them, a traceback, goes to `log`."""
-        self._mailbox, self._log = mailbox, log
-        self._deadline = self._grace = self._grace_ends = math.inf
-        self._progress: int | None = None  # the last that was seen, if progress renews the grace
-        self._known: dict[int, psutil.Process | None] = {}
-        self.is_stopping = self._is_aborted = self._has_failed = False
+        self.is_stopping = False
+        self._is_aborted = False
+        self._has_failed = False
+        self._mailbox = mailbox
+        self._log = log
+        self._seen: dict[int, psutil.Process | None] = {}  # Each rank that has signed in. None was gone by then.
+
+        # The workers are killed at the earlier of the two deadlines.
+        self._abort_deadline = math.inf
+        self._grace_deadline = math.inf
+        self._grace_seconds = math.inf
+        self._last_progress: int | None = None  # It is set only while progress renews the grace.
+
         with log.open("a") as stderr:
             self._process = subprocess.Popen(
                 [*argv, str(mailbox.path)],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
-                start_new_session=True,  # so that a signal reaches it once, from here
+                start_new_session=True,  # A signal then reaches it once, from here.
                 preexec_fn=functools.partial(signals.die_with_parent, signal.SIGTERM),
             )
 
@@ -60,60 +77,82 @@ class Workers:
 
     @property
     def were_killed(self) -> bool:
+        """Whether any has ended without signing out."""
         return self.have_ended and bool(self._mailbox.signed_in())
 
     def stop(self, grace: float, is_renewed: bool = False) -> None:
         """Have them save and end within `grace` seconds. If it `is_renewed`, those count from their last progress."""
         self.is_stopping = True
-        self._grace, self._grace_ends = grace, time.monotonic() + grace
-        self._progress = self._mailbox.last_progress() if is_renewed else None
+        self._grace_seconds = grace
+        self._grace_deadline = time.monotonic() + grace
+        self._last_progress = self._mailbox.last_progress() if is_renewed else None
         self._signal(signal.SIGTERM)
 
     def abort(self) -> None:
+        """Have them end without saving."""
         if not self._is_aborted:
             self._is_aborted = True
-            self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
+            self._set_abort_deadline()
             self._signal(signals.ABORT)
 
     def poll(self) -> list[Failure]:
-        """The failures since the last call. The first aborts the other workers."""
-        status = self._process.poll()
-        is_unasked = not (self._is_aborted or self.is_stopping)
-        dead = [rank for rank, process in self._workers().items() if not _is_alive(process)]
-        failures = self._mailbox.collect()
-        if is_unasked:
-            for rank in dead:
-                if rank in self._mailbox.signed_in():  # asked again, since it may have left just now
-                    crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See the run's logs/.")
-                    failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
-        if status and is_unasked and not (failures or self._has_failed):
-            last = self._log.read_text(errors="replace").strip().rpartition("\n")[2] if self._log.exists() else ""
-            failures.append(Failure.of(Crash(f"The workers ended with status {status}. {self._log} ends: {last}")))
+        """Return the failures since the last call, and enforce the deadlines. The first failure aborts all workers."""
+        failures = self._new_failures()
         if failures:
             self._has_failed = True
             self.abort()
-        if self.is_stopping and self._known and not self._mailbox.signed_in():
+        if self.is_stopping and self._seen and not self._mailbox.signed_in():
             # torchrun would wait five minutes for a node whose workers have ended in another way.
-            self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
-        if self._progress not in (None, self._mailbox.last_progress()):
-            self._progress, self._grace_ends = self._mailbox.last_progress(), time.monotonic() + self._grace
-        if time.monotonic() > min(self._deadline, self._grace_ends):
-            self._process.kill()  # its workers die with it
+            self._set_abort_deadline()
+        self._renew_grace()
+        if time.monotonic() > min(self._abort_deadline, self._grace_deadline):
+            self._process.kill()  # Its workers die with it.
         return failures
 
-    def _workers(self) -> dict[int, psutil.Process | None]:
-        present = self._mailbox.signed_in()
-        for rank in present.keys() - self._known.keys():
-            self._known[rank] = None
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._known[rank] = psutil.Process(present[rank])
-        return {rank: self._known[rank] for rank in present}
+    def _new_failures(self) -> list[Failure]:
+        # The mailbox is read last, so that it has the error of any process that is found to have ended.
+        status = self._process.poll()
+        dead_ranks = [rank for rank, process in self._signed_in().items() if not _is_alive(process)]
+        failures = self._mailbox.collect()
+        if self._is_aborted or self.is_stopping:
+            return failures
+
+        for rank in dead_ranks:
+            if rank in self._mailbox.signed_in():  # It is asked again, since the rank may have signed out just now.
+                crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See the run's logs/.")
+                failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
+        if status and not failures and not self._has_failed:
+            crash = Crash(f"The workers ended with status {status}. {self._log} ends: {_last_line(self._log)}")
+            failures.append(Failure.of(crash))
+        return failures
+
+    def _set_abort_deadline(self) -> None:
+        self._abort_deadline = min(self._abort_deadline, time.monotonic() + ABORT_SECONDS)
+
+    def _renew_grace(self) -> None:
+        if self._last_progress is None:
+            return
+        progress = self._mailbox.last_progress()
+        if progress != self._last_progress:
+            self._last_progress = progress
+            self._grace_deadline = time.monotonic() + self._grace_seconds
+
+    def _signed_in(self) -> dict[int, psutil.Process | None]:
+        """Return the processes of the ranks that have signed in and not out."""
+        pids = self._mailbox.signed_in()
+        for rank in pids.keys() - self._seen.keys():
+            try:
+                self._seen[rank] = psutil.Process(pids[rank])
+            except psutil.NoSuchProcess:
+                self._seen[rank] = None
+        return {rank: self._seen[rank] for rank in pids}
 
     def _signal(self, number: int) -> None:
-        for process in filter(None, self._workers().values()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-        if not self._known:  # none has begun
+        for process in self._signed_in().values():
+            if process is not None:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        if not self._seen:  # No worker has begun.
             self._process.terminate()
 
 
@@ -122,3 +161,9 @@ def _is_alive(process: psutil.Process | None) -> bool:
         return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _last_line(path: Path) -> str:
+    if not path.exists():
+        return ""
+    return path.read_text(errors="replace").strip().rpartition("\n")[2]

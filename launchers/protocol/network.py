@@ -12,19 +12,19 @@ import psutil
 from trainers.config.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
-KNOCK_SECONDS = 3
+PROBE_SECONDS = 3
 
 
 class PortReservation:
-    """Holds the rendezvous port until torchrun takes it. Who knocks meanwhile is told the token."""
+    """Holds the rendezvous port until torchrun takes it, and meanwhile answers each connection with the token."""
 
     def __init__(self, addresses: list[str], port: int, token: str) -> None:
-        # This socket never listens. While it is bound, the kernel deals the port to nobody else.
-        self._holder = socket.socket()
-        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # This socket never listens. While it is bound, the kernel gives the port to nobody else.
+        self._placeholder = socket.socket()
+        self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            self._holder.bind(("", port))
-            self.port = self._holder.getsockname()[1]
+            self._placeholder.bind(("", port))
+            _, self.port = self._placeholder.getsockname()
             self._listeners = [socket.create_server((address, self.port), backlog=1024) for address in addresses]
         except OSError as error:
             cause = os.strerror(error.errno or 0)
@@ -33,53 +33,63 @@ class PortReservation:
             threading.Thread(target=self._answer, args=[listener, token], daemon=True).start()
 
     def stop_listening(self) -> None:
-        """Stop listening, so that torchrun can."""
+        """Let torchrun listen on the port. It stays reserved."""
         for listener in self._listeners:
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 
     @staticmethod
     def _answer(listener: socket.socket, token: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The listener has been closed.
             while True:
-                with listener.accept()[0] as caller, contextlib.suppress(OSError):
-                    caller.sendall(token.encode())
-
-
-def addresses(interface: str | None) -> list[str]:
-    """This node's, the likeliest to serve first. A hostname alone will not do: Debian maps it to 127.0.1.1."""
-    own = _interfaces()
-    if interface:
-        if not (found := [address for address, name in own.items() if name == interface]):
-            names = ", ".join(dict.fromkeys(own.values()))
-            raise ConfigError(f"hw.interface={interface} has no IPv4 address here. Choose from {names}.")
-        return found
-    likely = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    with contextlib.suppress(OSError):
-        likely.insert(0, socket.gethostbyname(socket.gethostname()))
-    ordered = dict.fromkeys([*(address for address in likely if address in own), *own])
-    return sorted(ordered, key=lambda address: ipaddress.ip_address(address).is_loopback)
+                connection, _ = listener.accept()
+                with connection, contextlib.suppress(OSError):
+                    connection.sendall(token.encode())
 
 
 def probe(candidates: list[str], port: int, token: str) -> dict[str, str]:
-    """The addresses at which the door answers, each with the one that this node reaches it from."""
+    """Return the candidates at which the reservation answers, each with this node's address on the way there."""
 
-    def try_one(address: str) -> str | None:
-        with contextlib.suppress(OSError), socket.create_connection((address, port), KNOCK_SECONDS) as door:
-            return door.getsockname()[0] if door.recv(len(token)) == token.encode() else None
+    def source_address(candidate: str) -> str | None:
+        with contextlib.suppress(OSError), socket.create_connection((candidate, port), PROBE_SECONDS) as connection:
+            if connection.recv(len(token)) == token.encode():
+                return connection.getsockname()[0]
         return None
 
     with ThreadPoolExecutor(len(candidates)) as pool:
-        return {address: own for address, own in zip(candidates, pool.map(try_one, candidates), strict=True) if own}
+        sources = list(pool.map(source_address, candidates))
+    return {candidate: source for candidate, source in zip(candidates, sources, strict=True) if source}
 
 
-def towards(host: str) -> str:
-    """This node's address on the way to a host, found without sending anything."""
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))
-        if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
-            return own
-    return addresses(None)[0]
+def addresses(interface: str | None) -> list[str]:
+    """Return this node's addresses, the likeliest to be reachable first, or only those of the interface.
+
+    The hostname alone will not do, since Debian maps it to 127.0.1.1.
+    """
+    interfaces = _interfaces()
+    if interface:
+        found = [address for address, name in interfaces.items() if name == interface]
+        if not found:
+            names = ", ".join(dict.fromkeys(interfaces.values()))
+            raise ConfigError(f"hw.interface={interface} has no IPv4 address here. Choose from {names}.")
+        return found
+
+    likely = []
+    with contextlib.suppress(OSError):
+        likely.append(socket.gethostbyname(socket.gethostname()))
+    likely += os.environ.get("SSH_CONNECTION", "").split()[2:3]  # The address at which ssh has reached this node.
+    ordered = [address for address in dict.fromkeys([*likely, *interfaces]) if address in interfaces]
+    return sorted(ordered, key=lambda address: ipaddress.ip_address(address).is_loopback)
+
+
+def address_towards(host: str) -> str:
+    """Return this node's address on the way to a host. Nothing is sent."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as udp:
+        udp.connect((host, 1))
+        address, _ = udp.getsockname()
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    return addresses(interface=None)[0]
 
 
 def interface_of(address: str) -> str | None:
@@ -95,6 +105,10 @@ def is_foreign(text: str) -> bool:
 
 
 def _interfaces() -> dict[str, str]:
-    """Names by their IPv4 addresses."""
-    listed = psutil.net_if_addrs().items()
-    return {one.address: name for name, all_of in listed for one in all_of if one.family == socket.AF_INET}
+    """Return the names of this node's interfaces, by their IPv4 addresses."""
+    names = {}
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family == socket.AF_INET:
+                names[entry.address] = name
+    return names

@@ -33,7 +33,7 @@ class SlotPool:
                     self._free["accelerator"] = list(range(found.devices))
         self._sizes = {kind: len(places) for kind, places in self._free.items()}
 
-    def take(self, launcher: Launcher, held: contextlib.ExitStack) -> None:
+    def acquire(self, launcher: Launcher, held: contextlib.ExitStack) -> None:
         job = launcher.job
         kind = "cpu" if job.config.hw.vendor == "cpu" or "accelerator" not in self._free else "accelerator"
         size, free, devices = self._sizes[kind], self._free[kind], job.config.hw.devices

@@ -283,7 +283,7 @@ def test_keys_of_a_sweep(monkeypatch):
     assert (objective.metric(config), objective.goal(config)) == ("actor/entropy", "minimize")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     launchers = [open_launcher(runs.job("sweep.max_jobs=2")) for _ in range(8)]
-    SlotPool([launcher.job for launcher in launchers]).take(launchers[0], contextlib.ExitStack())
+    SlotPool([launcher.job for launcher in launchers]).acquire(launchers[0], contextlib.ExitStack())
     assert launchers[0].job.slots == [0, 1, 2, 3]
 
 

@@ -84,7 +84,7 @@ def run(job: Job, overrides: Sequence[str]) -> None:
 def _part(job: Job, name: str, check: Check, work: Path, arguments: list[str]) -> Part:
     folder = work / name.replace(" ", "-")
     argv = ["-m", "trainers.acceptance.part", check.function, check.argument, str(folder), *arguments]
-    script = "\n".join(["{", *shell.boot(job, shell.join(argv)), "}", ""])
+    script = shell.as_block(shell.boot(job, shell.join(argv)))
     return Part(name, script, folder, check.limit_seconds)
 
 
