@@ -31,7 +31,7 @@ hydra:
   output_subdir: null
   callbacks:
     dry_run:
-      _target_: launchers.sweep.hydra_launcher.StudyGuard
+      _target_: launchers.sweep.study.StudyGuard
   run:
     dir: .
   sweep:

@@ -4,4 +4,4 @@ from launchers.sweep.hydra_launcher import SweepLauncher
 
 
 class TrainersLauncher(SweepLauncher):
-    pass
+    """Our launcher of sweeps, under the name by which Hydra finds it."""

@@ -1,4 +1,4 @@
-"""A sweep's jobs side by side on this machine."""
+"""Lets the jobs of a sweep run side by side on this machine."""
 
 import contextlib
 import copy
@@ -13,42 +13,62 @@ from launchers.control.transport import NodeCommand
 from launchers.job import Job
 from trainers.config.errors import RunError
 
-CPU_JOBS = 4  # side by side by default; each needs its own memory
+DEFAULT_CPU_JOBS = 4  # So many run at once on CPUs. Each needs its own memory.
 
 
 class SlotPool:
-    """Deals this machine's devices, or its cores, to the jobs of a sweep."""
+    """Lends slots to jobs. A slot is the index of one of this machine's accelerators, or of one of its cores."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
+        self._max_running = jobs[0].config.sweep.max_jobs
+        self._cpu_jobs = min(self._max_running or DEFAULT_CPU_JOBS, len(jobs))
+        self._sizes = {"cpu": len(os.sched_getaffinity(0)), "accelerator": _count_accelerators(jobs)}
+        self._free = {kind: list(range(size)) for kind, size in self._sizes.items()}
+        self._running = 0
         self._changed = threading.Condition()
-        self._running, self._most = 0, jobs[0].config.sweep.max_jobs
-        self._cpu_jobs = min(self._most or CPU_JOBS, len(jobs))
-        self._free = {"cpu": list(range(len(os.sched_getaffinity(0))))}
-        for profile in {job.config.hw.vendor: job for job in jobs if job.config.hw.vendor != "cpu"}.values():
-            job = copy.deepcopy(profile)
-            job.config.hw.devices = None
-            with contextlib.suppress(RunError):  # the jobs that it concerns will say so themselves
-                (found,) = Supervisor(job, [NodeCommand.local(job)], print).inspect_nodes()
-                if found.vendor != "cpu":
-                    self._free["accelerator"] = list(range(found.devices))
-        self._sizes = {kind: len(places) for kind, places in self._free.items()}
 
-    def acquire(self, launcher: Launcher, held: contextlib.ExitStack) -> None:
+    def acquire(self, launcher: Launcher, stack: contextlib.ExitStack) -> None:
+        """Wait for as many slots as the launcher's job needs, and confine it to them until the stack is closed."""
         job = launcher.job
-        kind = "cpu" if job.config.hw.vendor == "cpu" or "accelerator" not in self._free else "accelerator"
-        size, free, devices = self._sizes[kind], self._free[kind], job.config.hw.devices
-        count = min(size, max(devices or 1, size // self._cpu_jobs) if kind == "cpu" else devices or size)
+        kind, count = self._demand(job)
+        free = self._free[kind]
         with self._changed:
-            self._changed.wait_for(lambda: len(free) >= count and self._running != self._most)
-            places, free[:] = free[:count], free[count:]
+            self._changed.wait_for(lambda: len(free) >= count and self._running != self._max_running)
+            slots = free[:count]
+            del free[:count]
             self._running += 1
-        held.callback(self._give_back, free, places)
+        stack.callback(self._release, kind, slots)
         if job.config.launcher.port:
-            job.config.launcher.port += places[0]
-        launcher.job = dataclasses.replace(job, slots=places)
+            job.config.launcher.port += slots[0]
+        launcher.job = dataclasses.replace(job, slots=slots)
 
-    def _give_back(self, free: list[int], places: list[int]) -> None:
+    def _demand(self, job: Job) -> tuple[str, int]:
+        """Return the kind and the number of the slots that a job gets."""
+        hw = job.config.hw
+        accelerators = self._sizes["accelerator"]
+        if accelerators and hw.vendor != "cpu":
+            return "accelerator", min(hw.devices or accelerators, accelerators)
+        cores = self._sizes["cpu"]
+        wanted = max(hw.devices or 1, cores // self._cpu_jobs)
+        return "cpu", min(wanted, cores)
+
+    def _release(self, kind: str, slots: list[int]) -> None:
         with self._changed:
-            free[:] = sorted(free + places)
+            self._free[kind].extend(slots)
+            self._free[kind].sort()
             self._running -= 1
             self._changed.notify_all()
+
+
+def _count_accelerators(jobs: Sequence[Job]) -> int:
+    """Return how many this machine has, as seen through the jobs' profiles."""
+    job_of_vendor = {job.config.hw.vendor: job for job in jobs if job.config.hw.vendor != "cpu"}
+    count = 0
+    for original in job_of_vendor.values():
+        job = copy.deepcopy(original)
+        job.config.hw.devices = None
+        with contextlib.suppress(RunError):  # The jobs that it concerns will say so themselves.
+            (info,) = Supervisor(job, [NodeCommand.local(job)], print).inspect_nodes()
+            if info.vendor != "cpu":
+                count = info.devices
+    return count

@@ -11,13 +11,25 @@ from omegaconf import DictConfig
 from trainers.config.errors import ConfigError
 from trainers.config.loading.compose import typed_overrides
 
-MAX_JOBS = 10_000  # of a grid, which is held in memory and checked whole before its first job
+MAX_JOBS = 10_000  # A grid is held in memory, and checked whole before its first job.
+
+
+def is_search(config: DictConfig) -> bool:
+    """Return whether the sweeper optimizes, and so needs each job's score."""
+    return "direction" in config.hydra.sweeper.keys()  # noqa: SIM118 (`in` would resolve the value)
+
+
+def is_grid(config: DictConfig) -> bool:
+    """Return whether the sweeper lists every combination of the values."""
+    sampler = config.hydra.sweeper.get("sampler") or {}
+    return not is_search(config) or "GridSampler" in sampler.get("_target_", "")
 
 
 def overrides_of(config: DictConfig) -> list[str]:
     """Return all that the sweeper reads: a recipe's `params`, and then the command line."""
     params = config.hydra.sweeper.get("params") or {}
-    return [*(f"{key}={value}" for key, value in params.items()), *typed_overrides(config.hydra)]
+    from_recipe = [f"{key}={value}" for key, value in params.items()]
+    return from_recipe + typed_overrides(config.hydra)
 
 
 def parse(config: DictConfig, loader: ConfigLoader) -> list[Override]:
@@ -27,10 +39,10 @@ def parse(config: DictConfig, loader: ConfigLoader) -> list[Override]:
 
 
 def refuse_too_many(overrides: Sequence[Override], is_grid: bool) -> None:
-    """Count without listing. A search lists only the ranges that it shuffles."""
+    """Raise ConfigError if the sweeper would list too many jobs. A search lists only the ranges that it shuffles."""
     swept = [override for override in overrides if override.is_sweep_override()]
     if not is_grid:
-        swept = [override for override in swept if override.is_range_sweep() and override.value().shuffle]  # type: ignore[union-attr]
+        swept = [override for override in swept if _is_shuffled_range(override)]
     sizes = {override.key_or_group: _size(override) for override in swept}
     largest = max(sizes.values(), default=0)
     count = max(largest, math.prod(sizes.values())) if is_grid else largest
@@ -56,7 +68,13 @@ def extremes(overrides: Sequence[Override]) -> Iterator[str]:
         yield from (f"{override.get_key_element()}={end}" for end in ends)
 
 
+def _is_shuffled_range(override: Override) -> bool:
+    value = override.value()
+    return isinstance(value, RangeSweep) and value.shuffle
+
+
 def _size(override: Override) -> float:
+    """Return how many values an override sweeps over, without listing a range."""
     value = override.value()
     if isinstance(value, RangeSweep):
         steps = (value.stop - value.start) / value.step if value.step else 0  # type: ignore[operator]

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from launchers.sweep import comparison, space
@@ -13,16 +14,27 @@ from trainers.config.loading.compose import typed_overrides
 from trainers.config.loading.words import each_choice, quoted, secrets_in
 from trainers.config.schema import Config
 
-_MEANING = "hydra-trainers objective"  # the name of our attribute of a study
+_OBJECTIVE_ATTRIBUTE = "hydra-trainers objective"  # Under this name, a stored study keeps what its scores mean.
+
+
+class StudyGuard(Callback):
+    """Keeps secrets out of a stored study, and a dry run too, which would leave trials that never end."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if space.is_search(config):
+            SecretPlaceholders.substitute(config)
+        if config.dry_run and "storage" in config.hydra.sweeper:
+            config.hydra.sweeper.storage = None
 
 
 class SecretPlaceholders:
-    """Optuna stores every override, so it is given a numbered stand-in for each value that holds a secret."""
+    """Optuna stores every override, so it is given a numbered placeholder for each value that holds a secret."""
 
-    _true: ClassVar[dict[str, str]] = {}  # each override, by the one that stands in for it
+    _originals: ClassVar[dict[str, str]] = {}  # Each override, by the one that has its placeholder.
 
     @classmethod
     def substitute(cls, config: DictConfig) -> None:
+        """Replace the secrets among the overrides that the sweeper will read."""
         secrets = secrets_in(space.overrides_of(config))
         params = config.hydra.sweeper.get("params") or {}
         for key, value in list(params.items()):
@@ -33,7 +45,8 @@ class SecretPlaceholders:
 
     @classmethod
     def restore(cls, overrides: Sequence[str]) -> list[str]:
-        return [cls._true.get(override, override) for override in overrides]
+        """Return the overrides that the sweeper has drawn, with their secrets."""
+        return [cls._originals.get(override, override) for override in overrides]
 
     @classmethod
     def _replace(cls, override: str, secrets: hidden.Secrets) -> str:
@@ -44,24 +57,26 @@ class SecretPlaceholders:
             key, _, value = choice.partition("=")
             if secrets_in([choice], secrets):
                 value = quoted(f"{hidden.HIDDEN} {number}")
-                cls._true[f"{key}={value}"] = choice
+                cls._originals[f"{key}={value}"] = choice
             values.append(value)
         return f"{key}={','.join(values)}"
 
 
 def require_same_objective(sweeper: DictConfig, config: Config, metric: str) -> None:
-    """A stored study compares this command's trials with those of earlier commands."""
+    """Raise ConfigError if a stored study has trials of earlier commands whose scores mean something else."""
     if not (isinstance(sweeper.get("storage"), str) and sweeper.get("study_name")):
         return
     import optuna
 
     terms = comparison.meaning(config, metric) | {"sweep.metric": metric}
-    now = json.loads(json.dumps(hidden.hide(terms)[0]))
+    masked, _ = hidden.hide(terms)
+    current = json.loads(json.dumps(masked))  # In the form in which it would come back from the study.
     study = optuna.load_study(study_name=sweeper.study_name, storage=sweeper.storage)
-    was = study.user_attrs.get(_MEANING, now)
-    if changed := [key for key in was | now if not hidden.agree(was.get(key), now.get(key))]:
+    stored = study.user_attrs.get(_OBJECTIVE_ATTRIBUTE, current)
+    changed = [key for key in stored | current if not hidden.agree(stored.get(key), current.get(key))]
+    if changed:
         raise ConfigError(
             f"The study {sweeper.study_name} has trials with another {', '.join(changed)}, so their scores do not "
             "compare with this command's. Restore that, or choose another hydra.sweeper.study_name."
         )
-    study.set_user_attr(_MEANING, now)
+    study.set_user_attr(_OBJECTIVE_ATTRIBUTE, current)
