@@ -19,7 +19,7 @@ import yaml
 
 from benchmarks import rewards
 from benchmarks.workloads import MODEL, SAMPLES, Workload
-from trainers.config.loading.usage import CONF_DIR
+from trainers.config.groups import CONF_DIR
 from trainers.devices import get_device
 
 ALLOCATOR: dict[str, str] = yaml.safe_load((CONF_DIR / "hw" / "cpu.yaml").read_text())["env"]

@@ -5,9 +5,9 @@ from typing import Any
 
 import hydra
 
+from trainers.config.groups import CONF_DIR
 from trainers.config.keys import MISSING, Key
 from trainers.config.loading import compose
-from trainers.config.loading.usage import CONF_DIR
 from trainers.config.schema import KEYS, Config
 
 HEAD = """\

@@ -82,7 +82,7 @@ def main() -> None:
     # The script may have been submitted by hand, and even beside another job.
     owns_folder = not folder.is_claimed(job.folder) and not other_job(job)
     if owns_folder:
-        run_files.write_whole(id_file(job), job_id)
+        run_files.write_atomically(id_file(job), job_id)
     _say(f"Slurm job {job_id} has started, at {time.strftime('%F %T')}.")
 
     step_at_start = folder.last_saved_step(job.folder)
@@ -164,7 +164,7 @@ def _cause_of_stop(job_id: str, saved: str) -> str | None:
 def _write_outcome(job: Job, job_id: str, outcome: dict[str, object]) -> None:
     path = outcome_file(job, job_id)
     if path.parent.exists():  # The folder of a run that never began has been discarded.
-        run_files.write_whole(path, json.dumps(outcome))
+        run_files.write_atomically(path, json.dumps(outcome))
 
 
 if __name__ == "__main__":

@@ -11,15 +11,16 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from trainers.config import hidden
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError
 from trainers.config.loading import arguments, site
-from trainers.config.loading.compose import from_dict, new_folder, secrets_of, to_config, to_dict, unset_keys
-from trainers.config.loading.words import storable
+from trainers.config.loading.compose import new_folder, to_config, unset_keys
+from trainers.config.loading.override_text import storable
 from trainers.config.python_objects import PythonObjects
-from trainers.config.relevance import harmless_keys, idle_keys
+from trainers.config.relevance import harmless_keys, ineffective_keys
 from trainers.config.schema import Config, TrainConfig
+from trainers.config.secrets import detection, redaction, scrubbing
+from trainers.config.stored import from_dict, secrets_of, to_dict
 from trainers.planning.layout import check_pairings
 from trainers.run import run_files, run_folder
 from trainers.run.adapter_base import follow_adapter
@@ -50,13 +51,13 @@ class Job:
         return str(self.config.launcher.python)
 
     @property
-    def idle_keys(self) -> dict[str, str]:
+    def ineffective_keys(self) -> dict[str, str]:
         """Those that have no effect on this job, and why."""
-        return idle_keys(self.config, self.given)
+        return ineffective_keys(self.config, self.given)
 
     def environment(self) -> dict[str, str]:
         """The command's own, with the config's secrets. They travel this way alone, and so reach no file."""
-        return os.environ | {hidden.VARIABLE: json.dumps(secrets_of(self.config))}
+        return os.environ | {detection.SECRETS_VARIABLE: json.dumps(secrets_of(self.config))}
 
     def is_typed(self, variable: str) -> bool:
         return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
@@ -71,7 +72,7 @@ class Job:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
         fields = dict(values)
-        fields["config"] = from_dict(hidden.reveal(values["config"]))
+        fields["config"] = from_dict(redaction.reveal(values["config"]))
         fields["overrides"] = fields.pop("words")
         fields["slots"] = fields.pop("places")
         return cls(**fields)
@@ -118,7 +119,7 @@ def make_job(
     secrets = secrets_of(config)
     words = [storable(override, secrets) for override in overrides]
     config_flags = ["=".join(pair) for pair in arguments.config_flags(flags)]
-    notes = {label: hidden.scrub(text, secrets) for label, text in notes.items() if text}
+    notes = {label: scrubbing.scrub(text, secrets) for label, text in notes.items() if text}
     return Job(config, str(Path.cwd()), words, notes, config_flags)
 
 

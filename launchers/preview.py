@@ -7,8 +7,9 @@ from launchers.base import Launcher
 from launchers.job import Job
 from launchers.node import environment, folder, torchrun
 from launchers.protocol import network
-from trainers.config.hidden import hide, scrub
-from trainers.config.loading.compose import secrets_of
+from trainers.config.secrets.redaction import hide
+from trainers.config.secrets.scrubbing import scrub
+from trainers.config.stored import secrets_of
 from trainers.planning import fit
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from launchers import shell
 from launchers.control import grace
 from launchers.job import Job
-from trainers.config import hidden
 from trainers.config.errors import ConfigError
-from trainers.config.loading.compose import secrets_of
+from trainers.config.secrets import detection
+from trainers.config.stored import secrets_of
 from trainers.run import run_files
 
 LOG = "logs/slurm.log"
@@ -39,7 +39,7 @@ def script(job: Job, srun: list[str]) -> str:
         if value == "true":
             lines.append(f"#SBATCH --{name}")
         elif value in secrets:  # `options` has the true value, which beats this one.
-            lines.append(f"#SBATCH --{name}={_quote(hidden.HIDDEN)}")
+            lines.append(f"#SBATCH --{name}={_quote(detection.HIDDEN)}")
         else:
             lines.append(f"#SBATCH --{name}={_quote(value)}")
     lines += [

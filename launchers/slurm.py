@@ -113,7 +113,7 @@ class Slurm(Launcher):
             if is_new_folder:
                 folder.discard(job.folder)
             raise
-        run_files.write_whole(allocation.id_file(job), job_id)
+        run_files.write_atomically(allocation.id_file(job), job_id)
 
         earlier_script = earlier[script]
         if earlier_script is not None and earlier_script != script.read_bytes():  # It may have been edited by hand.

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from tests.support import runs
-from trainers.config.loading.usage import groups
+from trainers.config.groups import groups
 
 PACKAGE = runs.ROOT / "trainers"
 

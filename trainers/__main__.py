@@ -4,22 +4,11 @@ import signal
 import sys
 
 from trainers.config.errors import RunError
-from trainers.config.loading.usage import usage
 
 
 def main() -> None:
-    if {"-h", "--help"} & set(sys.argv[1:]):
-        print(usage(sys.argv[1:]))
-        return
-    if sys.platform != "linux":
-        sys.exit("error: hydra-trainers needs Linux. On Windows use WSL, and on a Mac a Linux container.")
-    from trainers.run.signals import interrupt_once_on  # other systems lack its signals
-
-    interrupt_once_on(signal.SIGTERM)
     try:
-        from trainers.cli import run  # Hydra is slow to import, and --help does without it
-
-        run(sys.argv[1:])
+        _run(sys.argv[1:])
     except ModuleNotFoundError as error:
         sys.exit(f"error: {sys.executable} lacks {error.name}. Run `source .venv/bin/activate`, or `pip install .`.")
     except RunError as error:
@@ -28,6 +17,22 @@ def main() -> None:
     except KeyboardInterrupt as interrupt:
         print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+
+
+def _run(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        from trainers.config.loading.usage import usage
+
+        print(usage(argv))
+        return
+    if sys.platform != "linux":
+        sys.exit("error: hydra-trainers needs Linux. On Windows use WSL, and on a Mac a Linux container.")
+    from trainers.run.signals import interrupt_once_on  # Other systems lack its signals.
+
+    interrupt_once_on(signal.SIGTERM)
+    from trainers.cli import run  # Hydra is slow to import, and --help does without it.
+
+    run(argv)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from hydra_plugins.trainers_launcher import TrainersLauncher
 from launchers.sweep import hydra_launcher
 from trainers import launch
 from trainers.acceptance import command as acceptance
+from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments, compose, printout, user_files
-from trainers.config.loading.usage import CONF_DIR
 from trainers.reporting.report import write_sweep
 
 

@@ -22,13 +22,14 @@ from launchers.dispatch import open_launcher
 from launchers.external import refuse_under_torchrun
 from launchers.job import Job, make_job
 from launchers.node.hardware import PROFILES
-from trainers.config import hidden
 from trainers.config.errors import ConfigError, RunError
+from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments, compose, user_files
 from trainers.config.loading.explain import explain
-from trainers.config.loading.usage import CONF_DIR
-from trainers.config.loading.words import escaped_lines, secrets_in
-from trainers.config.relevance import refuse_idle
+from trainers.config.loading.override_text import secrets_in
+from trainers.config.relevance import refuse_ineffective
+from trainers.config.secrets import detection, scrubbing
+from trainers.config.terminal import escaped_lines
 
 
 def parse(argv: Sequence[str]) -> arguments.Arguments:
@@ -81,7 +82,7 @@ def single_job(composed: DictConfig, flags: Sequence[str]) -> Job:
     folder = Path(settings.run.dir) if uses_hydras_folder else None
     job = make_job(composed, compose.typed_overrides(settings), folder, flags)
     refuse_under_torchrun(job)
-    refuse_idle([job.idle_keys])
+    refuse_ineffective([job.ineffective_keys])
     for key in job.given:
         if key.startswith("sweep."):
             raise ConfigError(f"{key} has no effect without a sweep. Add -m, or leave it out.")
@@ -91,9 +92,9 @@ def single_job(composed: DictConfig, flags: Sequence[str]) -> Job:
 
 
 @contextlib.contextmanager
-def explaining_errors(typed: arguments.Arguments) -> Iterator[hidden.Secrets]:
+def explaining_errors(typed: arguments.Arguments) -> Iterator[detection.Secrets]:
     """Give the secrets among the overrides, and turn an error into one message that has none of them."""
-    secrets: hidden.Secrets = []
+    secrets: detection.Secrets = []
     with contextlib.suppress(HydraException):  # Hydra will name the override that it cannot read.
         secrets = secrets_in(typed.overrides)
     try:
@@ -105,7 +106,7 @@ def explaining_errors(typed: arguments.Arguments) -> Iterator[hidden.Secrets]:
             where = str(error.problem_mark).strip()
             raise ConfigError(f"A config file is not valid YAML: {error.problem}, {where}.") from None
     except RunError as error:
-        error.args = (escaped_lines(hidden.scrub(str(error), secrets)),)  # It may quote any value.
+        error.args = (escaped_lines(scrubbing.scrub(str(error), secrets)),)  # It may quote any value.
         raise
 
 

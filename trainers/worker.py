@@ -14,8 +14,8 @@ import traceback
 from pathlib import Path
 from typing import NoReturn, TextIO, cast
 
-from trainers.config import hidden
 from trainers.config.errors import Crash, RunError, brief
+from trainers.config.secrets import scrubbing
 from trainers.run import run_files, signals
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Failure, Mailbox
@@ -34,10 +34,10 @@ class Worker:
         self._log: Path | None = None
 
     def main(self) -> NoReturn:
-        sys.stderr = cast(TextIO, hidden.Scrubbed(sys.stderr))  # It goes to logs/, and tracebacks quote URLs.
+        sys.stderr = cast(TextIO, scrubbing.ScrubbedStream(sys.stderr))  # It goes to logs/, and tracebacks quote URLs.
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to save
         signal.signal(signals.ABORT, _abort)
-        self._mailbox.sign_in(self._rank)
+        self._mailbox.register_worker(self._rank)
         try:
             self._work()
         except (KeyboardInterrupt, Aborted):
@@ -86,8 +86,8 @@ class Worker:
         if unwritten := write_failure(error):
             return Failure.of(unwritten)
         where = f"\nIts traceback is in {self._log}" if self._log else ""
-        is_echo = bool(_BROKEN_LINK.search(brief(error)))
-        return Failure.of(Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), is_echo)
+        is_secondary = bool(_BROKEN_LINK.search(brief(error)))
+        return Failure.of(Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), is_secondary)
 
     def _fail(self, failure: Failure) -> NoReturn:
         try:
@@ -97,7 +97,7 @@ class Worker:
 
     def _end(self, status: int) -> NoReturn:
         try:
-            self._mailbox.sign_out(self._rank)
+            self._mailbox.unregister_worker(self._rank)
             sys.stdout.flush()
             sys.stderr.flush()
         finally:

@@ -62,7 +62,7 @@ class NodeConnections:
                 self.send("abort")
             self._disconnect()
             failures = self._failures or [Failure.of(error)]
-            root_cause = min(failures, key=lambda failure: (failure.is_echo, failure.time))
+            root_cause = min(failures, key=lambda failure: (failure.is_secondary, failure.time))
             raise root_cause.error() from None
         except KeyboardInterrupt as interrupt:
             if not isinstance(interrupt, Stopped):

@@ -20,9 +20,10 @@ from launchers.node import environment, folder, hardware, status, torchrun
 from launchers.node.channel import Channel
 from launchers.protocol import network, wire
 from launchers.protocol.node_info import NodeInfo
-from trainers.config import hidden, inputs, python_objects
+from trainers.config import inputs, python_objects
 from trainers.config.checks import check_secrets
 from trainers.config.errors import Crash, RunError, brief
+from trainers.config.secrets import detection
 from trainers.run import run_files, versions
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Failure, Mailbox
@@ -200,7 +201,7 @@ class NodeAgent:
         env |= environment.additions(self._job, self._inherited_env, self._node_count, request["first_device"])
         env |= {name: os.environ[name] for name in hw.masks if name in os.environ}
         # This node may have hidden more in the workers' job than the launcher did, after its set-up scripts.
-        env[hidden.VARIABLE] = self._job.environment()[hidden.VARIABLE]
+        env[detection.SECRETS_VARIABLE] = self._job.environment()[detection.SECRETS_VARIABLE]
 
         cores_per_worker = len(os.sched_getaffinity(0)) // (hw.devices or 1)
         env.setdefault("OMP_NUM_THREADS", str(max(1, cores_per_worker)))

@@ -12,8 +12,8 @@ from pathlib import Path
 from launchers.job import Job
 from launchers.protocol import network
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import is_marked
 from trainers.config.schema import HardwareConfig
+from trainers.config.secrets.redaction import is_marked
 from trainers.run import run_files
 
 PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "CPATH")

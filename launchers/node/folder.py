@@ -13,7 +13,7 @@ from launchers import shell
 from launchers.job import Job
 from trainers.config.errors import ConfigError
 from trainers.config.loading.arguments import key_of
-from trainers.config.loading.words import plain
+from trainers.config.loading.override_text import plain
 from trainers.run import changes, run_files, run_folder
 
 _LOCK = "launcher.lock"

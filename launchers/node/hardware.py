@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.loading.usage import CONF_DIR
+from trainers.config.groups import CONF_DIR
 from trainers.config.schema import Config, HardwareConfig
 from trainers.run import versions
 

@@ -37,7 +37,9 @@ def write(folder: Path, status: str) -> None:
         if status == "queued":
             summary["status_before_queue"] = before
         with contextlib.suppress(OSError):
-            run_files.write_whole(folder / "summary.json", json.dumps(summary | {"status": status}, indent=2) + "\n")
+            run_files.write_atomically(
+                folder / "summary.json", json.dumps(summary | {"status": status}, indent=2) + "\n"
+            )
 
 
 def _draw_missing_report(folder: Path) -> None:

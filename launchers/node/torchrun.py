@@ -78,7 +78,7 @@ class Workers:
     @property
     def were_killed(self) -> bool:
         """Whether any has ended without signing out."""
-        return self.have_ended and bool(self._mailbox.signed_in())
+        return self.have_ended and bool(self._mailbox.registered_workers())
 
     def stop(self, grace: float, is_renewed: bool = False) -> None:
         """Have them save and end within `grace` seconds. If it `is_renewed`, those count from their last progress."""
@@ -101,7 +101,7 @@ class Workers:
         if failures:
             self._has_failed = True
             self.abort()
-        if self.is_stopping and self._seen and not self._mailbox.signed_in():
+        if self.is_stopping and self._seen and not self._mailbox.registered_workers():
             # torchrun would wait five minutes for a node whose workers have ended in another way.
             self._set_abort_deadline()
         self._renew_grace()
@@ -118,7 +118,9 @@ class Workers:
             return failures
 
         for rank in dead_ranks:
-            if rank in self._mailbox.signed_in():  # It is asked again, since the rank may have signed out just now.
+            if (
+                rank in self._mailbox.registered_workers()
+            ):  # It is asked again, since the rank may have signed out just now.
                 crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See the run's logs/.")
                 failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
         if status and not failures and not self._has_failed:
@@ -139,7 +141,7 @@ class Workers:
 
     def _signed_in(self) -> dict[int, psutil.Process | None]:
         """Return the processes of the ranks that have signed in and not out."""
-        pids = self._mailbox.signed_in()
+        pids = self._mailbox.registered_workers()
         for rank in pids.keys() - self._seen.keys():
             try:
                 self._seen[rank] = psutil.Process(pids[rank])

@@ -13,8 +13,9 @@ from typing import Any
 
 from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT
-from trainers.config.loading.compose import parts_of
+from trainers.config.reward_mix import parts_of
 from trainers.config.schema import Config, RewardConfig
+from trainers.config.schema.needs import KINDS
 
 Terms = dict[str, Any]  # the settings that give a metric its meaning, by their keys
 
@@ -78,6 +79,14 @@ def meaning(config: Config, metric: str) -> Terms:
     if config.algo.needs.reward:
         return terms | _reward_terms(config.reward, metric)
     return terms | {"algo.needs.rows": config.algo.needs.rows}
+
+
+def upgraded(stored: Terms) -> Terms:
+    """Return a stored study's terms as `meaning` gives them. Earlier releases told the rows by algo.kind."""
+    terms = dict(stored)
+    if "algo.kind" in terms:
+        terms["algo.needs.rows"] = KINDS[terms.pop("algo.kind")].rows
+    return terms
 
 
 def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> list[str]:

@@ -26,12 +26,13 @@ from launchers.sweep.ranking import Result
 from launchers.sweep.study import SecretPlaceholders
 from trainers.config import objective
 from trainers.config.errors import ConfigError, RunError, brief
-from trainers.config.hidden import is_secret
 from trainers.config.loading.arguments import key_of
-from trainers.config.loading.compose import secrets_of
-from trainers.config.loading.words import escaped, plain, secrets_in, storable
-from trainers.config.relevance import refuse_idle
+from trainers.config.loading.override_text import plain, secrets_in, storable
+from trainers.config.relevance import refuse_ineffective
 from trainers.config.schema import Config
+from trainers.config.secrets.redaction import is_secret
+from trainers.config.stored import secrets_of
+from trainers.config.terminal import escaped
 
 _ADVICE = "Check the swept values and the hydra.sweeper keys."
 
@@ -68,7 +69,7 @@ class SweepLauncher(HydraLauncher):
         batch = [SecretPlaceholders.restore(overrides) for overrides in job_overrides]
         results, planned = self._plan(batch, initial_job_idx)
         if initial_job_idx == 0:
-            refuse_idle([launcher.job.idle_keys for launcher, _ in planned])
+            refuse_ineffective([launcher.job.ineffective_keys for launcher, _ in planned])
         if self._is_search:
             self._set_search_objective(results, batch[0])
         sweep_folder.require_same_jobs(self._folder, results, self._is_search)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from launchers.base import Acquire, Launcher, interrupted
 from launchers.sweep.ranking import Result
 from trainers.config.errors import RunError, brief
-from trainers.config.loading.words import escaped
+from trainers.config.terminal import escaped
 
 
 class PlannedJob(NamedTuple):

@@ -10,9 +10,10 @@ from launchers.sweep import comparison
 from launchers.sweep.comparison import Objective
 from trainers.config import objective
 from trainers.config.errors import RunError
-from trainers.config.hidden import HIDDEN, scrub
-from trainers.config.loading.words import escaped, escaped_lines
 from trainers.config.schema import Config
+from trainers.config.secrets.detection import HIDDEN
+from trainers.config.secrets.scrubbing import scrub
+from trainers.config.terminal import escaped, escaped_lines
 
 
 @dataclass

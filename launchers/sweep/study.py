@@ -8,11 +8,11 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from launchers.sweep import comparison, space
-from trainers.config import hidden
 from trainers.config.errors import ConfigError
 from trainers.config.loading.compose import typed_overrides
-from trainers.config.loading.words import each_choice, quoted, secrets_in
+from trainers.config.loading.override_text import each_choice, quoted, secrets_in
 from trainers.config.schema import Config
+from trainers.config.secrets import detection, redaction
 
 _OBJECTIVE_ATTRIBUTE = "hydra-trainers objective"  # Under this name, a stored study keeps what its scores mean.
 
@@ -49,14 +49,14 @@ class SecretPlaceholders:
         return [cls._originals.get(override, override) for override in overrides]
 
     @classmethod
-    def _replace(cls, override: str, secrets: hidden.Secrets) -> str:
+    def _replace(cls, override: str, secrets: detection.Secrets) -> str:
         if not secrets_in([override], secrets):
             return override
         values = []
         for number, choice in enumerate(each_choice(override), 1):
             key, _, value = choice.partition("=")
             if secrets_in([choice], secrets):
-                value = quoted(f"{hidden.HIDDEN} {number}")
+                value = quoted(f"{detection.HIDDEN} {number}")
                 cls._originals[f"{key}={value}"] = choice
             values.append(value)
         return f"{key}={','.join(values)}"
@@ -69,11 +69,11 @@ def require_same_objective(sweeper: DictConfig, config: Config, metric: str) -> 
     import optuna
 
     terms = comparison.meaning(config, metric) | {"sweep.metric": metric}
-    masked, _ = hidden.hide(terms)
+    masked, _ = redaction.hide(terms)
     current = json.loads(json.dumps(masked))  # In the form in which it would come back from the study.
     study = optuna.load_study(study_name=sweeper.study_name, storage=sweeper.storage)
-    stored = study.user_attrs.get(_OBJECTIVE_ATTRIBUTE, current)
-    changed = [key for key in stored | current if not hidden.agree(stored.get(key), current.get(key))]
+    stored = comparison.upgraded(study.user_attrs.get(_OBJECTIVE_ATTRIBUTE, current))
+    changed = [key for key in stored | current if not redaction.agree(stored.get(key), current.get(key))]
     if changed:
         raise ConfigError(
             f"The study {sweeper.study_name} has trials with another {', '.join(changed)}, so their scores do not "

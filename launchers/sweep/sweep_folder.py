@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launchers.sweep.ranking import Result
-from trainers.config import hidden
 from trainers.config.errors import ConfigError
+from trainers.config.secrets import redaction
 from trainers.run import run_files
 
 JOBS = "jobs.json"  # each job's settings, by its number
@@ -32,7 +32,7 @@ def require_same_jobs(folder: Path, results: Sequence[Result], is_search: bool) 
         place, was = folder / str(result.number), known.get(str(result.number))
         if was is None and _holds_a_run(place):
             raise ConfigError(f"{place} holds a run that is no job of this sweep. Choose another output_dir.")
-        if was is not None and place.exists() and not hidden.agree(was, result.settings):
+        if was is not None and place.exists() and not redaction.agree(was, result.settings):
             fix = "A search draws new values, so" if is_search else "Keep the sweep's order, or"
             raise ConfigError(
                 f"Job {result.number} in {folder} was `{was}`, and would now be `{result.settings}`. "
@@ -44,7 +44,7 @@ def note_jobs(folder: Path, results: Sequence[Result]) -> None:
     known = _known_jobs(folder) | {str(result.number): result.settings for result in results}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        run_files.write_whole(folder / JOBS, json.dumps(known, indent=2))
+        run_files.write_atomically(folder / JOBS, json.dumps(known, indent=2))
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from None
 

@@ -11,10 +11,11 @@ from launchers.job import Job, make_job
 from launchers.node.folder import note_command
 from tests.support import inline, runs
 from trainers.config.errors import ConfigError
+from trainers.config.groups import CONF_DIR, groups
 from trainers.config.loading import arguments
-from trainers.config.loading.compose import from_dict, new_folder, to_dict
-from trainers.config.loading.usage import CONF_DIR, groups
-from trainers.config.relevance import refuse_idle
+from trainers.config.loading.compose import new_folder
+from trainers.config.relevance import refuse_ineffective
+from trainers.config.stored import from_dict, to_dict
 
 CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._target_=my.py:Rows"]
 NEEDS = {
@@ -94,12 +95,12 @@ def test_spellings_from_other_tools():
 
 
 def test_a_key_without_effect_passes_at_its_default_or_where_one_job_of_a_sweep_reads_it():
-    assert not runs.job("algo.critic_warmup=0", "data.workers=0", "data.eval=null", "eval.max_rows=4").idle_keys
+    assert not runs.job("algo.critic_warmup=0", "data.workers=0", "data.eval=null", "eval.max_rows=4").ineffective_keys
     sweep = [["hw=cpu", f"algo={name}", "algo.critic_warmup=1"] for name in ("grpo", "dapo", "ppo")]
     idle = [make_job(runs.composed(*words), words).idle_keys for words in sweep]
-    refuse_idle(idle)
+    refuse_ineffective(idle)
     with pytest.raises(ConfigError, match="no effect under algo=grpo"):
-        refuse_idle(idle[:2])
+        refuse_ineffective(idle[:2])
 
 
 def test_variables_yield_to_the_command_line():

@@ -12,7 +12,7 @@ from trainers import launch
 from trainers.commands import train
 from trainers.config import objective
 from trainers.config.errors import ConfigError
-from trainers.config.loading.compose import from_dict, to_dict
+from trainers.config.stored import from_dict, to_dict
 from trainers.distributed.peers import Peers
 from trainers.planning.memory import GIB, Load, estimate
 from trainers.planning.shape import find_shape
@@ -110,6 +110,9 @@ def test_a_sweep_ranks_by_what_the_algorithm_measures(job):
     preferences, imitation = (job(f"algo={name}").config for name in ("preferences", "imitation"))
     assert objective.metric(preferences) == objective.metric(imitation) == "eval/loss"
     assert "algo.needs.rows" in comparison.difference([preferences, imitation], "eval/loss", have_run=False)
+    terms = comparison.meaning(runs.job("algo=sft").config, "eval/loss")
+    in_an_old_study = {key: value for key, value in terms.items() if key != "algo.needs.rows"} | {"algo.kind": "sft"}
+    assert comparison.upgraded(in_an_old_study) == terms
     before_any_job = runs.composed("algo=sft", "algo.kind=group")  # as Optuna's direction is resolved
     assert objective.goal(before_any_job) == "maximize"
 

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from tests.support import inline, runs, tiny
-from trainers.config import hidden
-from trainers.config.hidden import HIDDEN
+from trainers.config.secrets import detection, permissions, redaction, scrubbing
+from trainers.config.secrets.detection import HIDDEN
 
 # It notes what the worker was given, and quotes that in a warning, in a traceback and in its last error.
 ALGORITHM = """
@@ -193,11 +193,11 @@ def test_hiding_can_be_repeated_and_undone(seed, tmp_path, monkeypatch):
     planted = Planted(seed, tmp_path, "")
     monkeypatch.setenv("WANDB_API_KEY", planted.env["WANDB_API_KEY"])
     values = {"algo": {"options": planted.options | {"password": 918273}}, "hw": {"env": planted.variables}}
-    shown, secrets = hidden.hide(values)
+    shown, secrets = redaction.hide(values)
     assert not any(secret in json.dumps(shown) for secret in [*planted.secrets, "918273"])
-    assert hidden.hide(shown) == (shown, []) and hidden.agree(shown, values)
-    monkeypatch.setenv(hidden.VARIABLE, json.dumps(secrets))
-    assert hidden.reveal(json.loads(json.dumps(shown))) == values
+    assert redaction.hide(shown) == (shown, []) and redaction.agree(shown, values)
+    monkeypatch.setenv(detection.SECRETS_VARIABLE, json.dumps(secrets))
+    assert redaction.reveal(json.loads(json.dumps(shown))) == values
 
 
 @pytest.mark.parametrize(
@@ -213,8 +213,8 @@ def test_hiding_can_be_repeated_and_undone(seed, tmp_path, monkeypatch):
     ],
 )
 def test_a_url_keeps_its_host_and_other_text_stays_whole(value, shown):
-    stored = hidden.hide({"algo": {"options": {"note": value}}})[0]["algo"]["options"]["note"]
-    assert stored == (shown or value) and hidden.is_marked(stored) == bool(shown)
+    stored = redaction.hide({"algo": {"options": {"note": value}}})[0]["algo"]["options"]["note"]
+    assert stored == (shown or value) and redaction.is_marked(stored) == bool(shown)
 
 
 @pytest.mark.parametrize(
@@ -229,13 +229,13 @@ def test_a_url_keeps_its_host_and_other_text_stays_whole(value, shown):
 )
 def test_text_for_the_model_is_hidden_only_if_it_has_a_real_key(text, is_hidden):
     values = {"data": {"system_prompt": text, "chat_template": text, "chat_template_kwargs": {"rules": text}}}
-    assert len(hidden.hide(values)[1]) == (3 if is_hidden else 0)
+    assert len(redaction.hide(values)[1]) == (3 if is_hidden else 0)
 
 
 def test_a_column_or_a_token_is_not_taken_for_a_key():
     plain = {"key": "text", "json_keys": ["long_text"], "d_key": 4096, "boi_token": "<|image|>", "other": "text"}
     secret = {"api_key": "hush", "openai_key": "Zq81mXw07Lpe"}
-    shown = hidden.hide({"data": {"dataset": plain | secret}})[0]
+    shown = redaction.hide({"data": {"dataset": plain | secret}})[0]
     assert shown == {"data": {"dataset": plain | dict.fromkeys(secret, HIDDEN)}}
 
 
@@ -245,26 +245,26 @@ def test_an_ordinary_shell_hides_nothing(monkeypatch):
     for name, value in shell.items():
         monkeypatch.setenv(name, value)
     values = {"model": {"path": "/home/ada.l2024/postgres-7b"}, "output_dir": "/gone/project-7/test"}
-    assert hidden.hide(values) == (values, [])
+    assert redaction.hide(values) == (values, [])
     message = f"The test split is EMPTY: {values}\n  load(tokenizer, token=token, use_auth_token=None)"
-    assert hidden.scrub(message) == message
+    assert scrubbing.scrub(message) == message
     monkeypatch.setenv("PGPASSWORD", "postgres-7b")
-    assert "postgres" not in hidden.scrub(message)
+    assert "postgres" not in scrubbing.scrub(message)
 
 
 def test_a_message_keeps_the_punctuation_after_a_url():
-    assert hidden.scrub("No answer ('http://host/a?x=1').") == "No answer ('http://host/a?x=<hidden>')."
+    assert scrubbing.scrub("No answer ('http://host/a?x=1').") == "No answer ('http://host/a?x=<hidden>')."
 
 
 def test_a_short_secret_is_hidden_where_it_is_a_whole_value_that_is_not_ours(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "test")
     values = {"algo": {"options": {"login": "test", "note": "latest"}}, "data": {"eval": "test"}}
-    assert hidden.hide(values)[1] == [(["algo", "options", "login"], "test")]
+    assert redaction.hide(values)[1] == [(["algo", "options", "login"], "test")]
 
 
 def test_what_an_earlier_release_hid_whole_agrees_with_what_is_hidden_in_part():
-    assert hidden.agree({"url": HIDDEN}, {"url": f"http://a?token={HIDDEN}"})
-    assert not hidden.agree({"url": f"http://b?token={HIDDEN}"}, {"url": f"http://a?token={HIDDEN}"})
+    assert redaction.agree({"url": HIDDEN}, {"url": f"http://a?token={HIDDEN}"})
+    assert not redaction.agree({"url": f"http://b?token={HIDDEN}"}, {"url": f"http://a?token={HIDDEN}"})
 
 
 @pytest.mark.parametrize(("source_mode", "mode"), [(0o600, 0o700), (0o640, 0o750), (0o644, 0o755), (0o666, 0o755)])
@@ -274,5 +274,5 @@ def test_a_folder_of_rows_is_no_more_readable_than_their_file(source_mode, mode,
     source.chmod(source_mode)
     folder.mkdir()
     folder.chmod(0o755)
-    hidden.restrict(folder, [source])
+    permissions.restrict(folder, [source])
     assert stat.S_IMODE(folder.stat().st_mode) == mode

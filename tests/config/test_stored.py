@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import runs
 from trainers.config.errors import ConfigError
-from trainers.config.loading.compose import from_dict, to_dict
 from trainers.config.schema import CheckpointConfig, LoraConfig, TensorBoardConfig
+from trainers.config.stored import from_dict, to_dict
 from trainers.run import identity
 
 

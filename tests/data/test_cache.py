@@ -15,8 +15,8 @@ import pytest
 from tests.support import runs, tiny
 from trainers.commands import prepare, tokenize
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import restrict
 from trainers.config.schema import DataConfig
+from trainers.config.secrets.permissions import restrict
 from trainers.data.cache import Cache
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.corpus.windows import open_corpus

@@ -133,7 +133,7 @@ def test_a_stop_does_not_wait_for_a_torchrun_whose_workers_have_all_ended(tmp_pa
     exec sleep 600"""
     mailbox = Mailbox(tmp_path)
     workers = torchrun.Workers(["bash", "-c", script], os.environ, mailbox, tmp_path / "log")
-    while not mailbox.signed_in():
+    while not mailbox.registered_workers():
         time.sleep(0.01)
     workers.stop(grace=600)
     deadline = time.monotonic() + 60

@@ -70,7 +70,7 @@ def test_progress_renews_the_default_grace_and_not_a_typed_one(is_renewed, kille
     mailbox, now = Mailbox(tmp_path), 0
     script = 'trap "" TERM; touch $0/worker-0-$$; exec sleep 600'
     workers = torchrun.Workers(["bash", "-c", script], os.environ, mailbox, tmp_path / "log")
-    wait_until(mailbox.signed_in)
+    wait_until(mailbox.registered_workers)
     workers.stop(120, is_renewed)
     with mock.patch.object(workers._process, "kill") as kill:
         while not kill.called:

@@ -9,7 +9,7 @@ import torch
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
-from trainers.config.loading.usage import groups
+from trainers.config.groups import groups
 from trainers.engines.offload import HostBuffers
 from trainers.planning import deepspeed_json, fit, memory
 from trainers.planning.shape import Shape, find_shape
@@ -135,7 +135,7 @@ def test_what_cannot_fit_is_said_before_starting(sft, tmp_path, caplog):
 def test_each_recipe_renders_and_fits_its_hardware(name):
     job = runs.make_job(runs.composed(f"experiment={name}", "dry_run=true"), [])
     launcher = open_launcher(job)
-    assert "-m trainers.distributed.torchrun" in str(launcher.preview()) and not job.idle_keys
+    assert "-m trainers.distributed.torchrun" in str(launcher.preview()) and not job.ineffective_keys
     assert fit.forecast(launcher.job.config, launcher.devices).keys() == {"engine", "memory"}
 
 

@@ -11,8 +11,8 @@ import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from trainers.config.groups import CONF_DIR, groups
 from trainers.config.loading import compose
-from trainers.config.loading.usage import CONF_DIR, groups
 
 GROUPS = set(groups())
 

@@ -6,7 +6,7 @@ import sys
 from launchers.base import Launcher
 from trainers import cli
 from trainers.config.errors import RunError
-from trainers.config.loading.compose import parts_of
+from trainers.config.reward_mix import parts_of
 
 PRETEND = "launcher._target_=tests.support.inline:Pretend"
 

@@ -21,9 +21,9 @@ from launchers.node import environment, hardware, torchrun
 from launchers.node.folder import note_command
 from tests.support import composition, warm
 from trainers.commands import train
+from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments
-from trainers.config.loading.usage import CONF_DIR
-from trainers.config.relevance import refuse_idle
+from trainers.config.relevance import refuse_ineffective
 from trainers.devices import get_device
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
@@ -49,7 +49,7 @@ def composed(*overrides):
 def job(*overrides):
     typed = arguments.parse(overrides)
     made = make_job(composition.from_cache(["hw=cpu", *typed.overrides]), typed.overrides, flags=typed.flags)
-    refuse_idle([made.idle_keys])
+    refuse_ineffective([made.ineffective_keys])
     return made
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from trainers.acceptance.outcome import FAILED, PASSED, Machine, Outcome, log_file, outcome_file
 from trainers.config.errors import RunError, brief
 from trainers.run.handoff import Mailbox
-from trainers.run.run_files import write_whole
+from trainers.run.run_files import write_atomically
 
 # From the notices that a run gives when it falls back to something slower.
 FALLBACKS = ("uses portable kernels", "without graphs", "takes the plain path")
@@ -33,7 +33,7 @@ def main(function: str, argument: str, folder: Path, user_arguments: list[str]) 
         traceback.print_exc()
         outcome = Outcome(FAILED, brief(error))
     outcome = without_fallbacks(outcome, folder)
-    write_whole(outcome_file(folder), json.dumps(dataclasses.asdict(outcome)))
+    write_atomically(outcome_file(folder), json.dumps(dataclasses.asdict(outcome)))
 
 
 def without_fallbacks(outcome: Outcome, folder: Path) -> Outcome:

@@ -17,7 +17,7 @@ from launchers import shell
 from trainers.acceptance.outcome import FAILED, PASSED, SKIPPED, Outcome, log_file, outcome_file
 from trainers.config.errors import RunError
 from trainers.run import signals
-from trainers.run.run_files import write_whole
+from trainers.run.run_files import write_atomically
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def run_parts(parts: Sequence[Part], env: Mapping[str, str], path: Path, facts: 
     results: dict[str, dict[str, Any]] = {part.name: {"status": "not run"} for part in parts}
 
     def write(status: str) -> None:
-        write_whole(path, json.dumps({"status": status, **facts, "parts": results}, indent=2) + "\n")
+        write_atomically(path, json.dumps({"status": status, **facts, "parts": results}, indent=2) + "\n")
 
     width = max(map(len, results))
     for part in parts:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainers.engines.base import StateItem
 from trainers.run import checkpoint_record, run_folder
-from trainers.run.checkpoint_record import Damaged
+from trainers.run.checkpoint_record import DamagedCheckpoint
 
 SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 
@@ -61,7 +61,7 @@ def remove(checkpoint: Path, run: Path) -> None:
     """Delete the files that were written to a checkpoint, and set any others aside."""
     try:
         written = {checkpoint / name for name in ("state.json", *checkpoint_record.read(checkpoint)["files"])}
-    except Damaged:
+    except DamagedCheckpoint:
         written = set()
     if checkpoint.is_symlink():  # The user has moved it elsewhere.
         checkpoint.unlink()
@@ -76,12 +76,12 @@ def verify(checkpoint: Path, checksums: Mapping[str, int]) -> None:
     """Raise Damaged unless the files have these checksums, which are keyed by their paths within the checkpoint."""
     for name in checksums:
         if not (checkpoint / name).is_file():
-            raise Damaged(f"{name} is missing")
+            raise DamagedCheckpoint(f"{name} is missing")
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(_crc, [checkpoint / name for name in checksums])
         for (name, wanted), crc in zip(checksums.items(), found, strict=True):
             if crc != wanted:
-                raise Damaged(f"{name} has changed")
+                raise DamagedCheckpoint(f"{name} has changed")
 
 
 def _crc(path: Path) -> int:

@@ -19,7 +19,7 @@ from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
 from trainers.engines.base import Engine
 from trainers.run import changes, checkpoint_record, identity, run_folder
-from trainers.run.checkpoint_record import Damaged, Record
+from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 from trainers.run.run_files import checkpoint_dir, saved_steps
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,7 @@ class Checkpoints:
     def _can_see(self, path: Path) -> bool:
         try:
             return checkpoint_record.read(path)["files"] == self.record["files"]
-        except Damaged:
+        except DamagedCheckpoint:
             return False
 
     def _newest(self) -> Record:
@@ -167,7 +167,7 @@ class Checkpoints:
         for step in reversed(saved_steps(self._run)):
             try:
                 record = self._checked(step)
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 notices.append(f"{self._path(step)} is damaged ({damage})")
                 self._damaged.append(self._path(step))
                 continue
@@ -183,7 +183,7 @@ class Checkpoints:
     def _checked(self, step: int) -> Record:
         record = checkpoint_record.read(self._path(step))
         if record["step"] != step:
-            raise Damaged(f"state.json is of step {record['step']}")
+            raise DamagedCheckpoint(f"state.json is of step {record['step']}")
         if found := list(identity.differences(record, self._identity)):
             raise identity.different_run(self._run, found)
         verify(self._path(step), record["files"])

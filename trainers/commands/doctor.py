@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from trainers import kernels
 from trainers.config.errors import RunError, brief
-from trainers.config.loading.compose import judges_final_answer
+from trainers.config.reward_mix import judges_final_answer
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers

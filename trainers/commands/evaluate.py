@@ -13,8 +13,8 @@ from trainers.checkpoint.files import TensorReader, verify
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config import inputs
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import is_marked, unknown_secret
 from trainers.config.schema import Config
+from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role
@@ -22,7 +22,7 @@ from trainers.models.base import Model
 from trainers.reporting.console import show_example, show_plan
 from trainers.reporting.records import Records, restrict_rows, write_config
 from trainers.run import changes, checkpoint_record, identity, run_folder
-from trainers.run.checkpoint_record import Damaged, Record
+from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -80,7 +80,7 @@ def _checked_record(path: Path, config: Config) -> Record:
                 f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
             )
         verify(path, {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")})
-    except Damaged as damage:
+    except DamagedCheckpoint as damage:
         raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
     return record
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from trainers.config.blend import FROM_SPLIT
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.hidden import restrict
 from trainers.config.inputs import TOKENIZER_FOLDER, vocabulary_file
 from trainers.config.schema import Config, DataConfig
+from trainers.config.secrets.permissions import restrict
 from trainers.data.cache import Cache
 from trainers.data.corpus.documents import Documents
 from trainers.data.corpus.indexed import IndexedDataset, write_indexed

@@ -28,7 +28,7 @@ from trainers.reporting.console import show_plan
 from trainers.reporting.records import keep_steps_taken_again, restrict_rows, show_changes, write_config
 from trainers.reporting.sinks import open_sinks, require_loggers
 from trainers.run import changes, run_folder
-from trainers.run.run_files import write_whole
+from trainers.run.run_files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _begin_folder(config: Config, checkpoints: Checkpoints, steps: int) -> None:
     show_changes(config, checkpoints.changed_keys)
     write_config(config)
     if commits := checkpoints.model.get("commits"):
-        write_whole(folder / "commits.json", json.dumps(commits, indent=2) + "\n")
+        write_atomically(folder / "commits.json", json.dumps(commits, indent=2) + "\n")
 
 
 def _settle_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:

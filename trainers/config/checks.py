@@ -7,9 +7,10 @@ import os
 from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import is_marked, unknown_secret
-from trainers.config.loading.compose import flatten, parts_of
+from trainers.config.reward_mix import parts_of
 from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig
+from trainers.config.secrets.redaction import is_marked, unknown_secret
+from trainers.config.stored import flatten
 
 # The kind of reward that reads each of these keys of a mix's part.
 _READERS_OF_PART_KEYS = {"function": "python", "url": "http", "path": "model", "label": "model"}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainers.config.blend import weighted_names, weighted_prefixes
 from trainers.config.keys import Names
-from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config, DataConfig, find_key
+from trainers.config.stored import flatten, to_dict
 
 WHOLE_BYTES = 2**28  # a larger file is known by its size and by samples
 SAMPLES, SAMPLE_BYTES = 256, 2**14

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 
 from trainers.config.errors import ConfigError
+from trainers.config.groups import groups
 from trainers.config.keys import Condition, Key, has_own_class
-from trainers.config.loading.usage import groups
 from trainers.config.schema import KEYS, Config, find_key
 
 _READ_BY_ALL = ("algo", "model", "data")  # Each of these groups has an option for any algorithm.
 _LABELLED = ("algo", "engine", "launcher", "rollout")  # In these blocks `_target_` chooses, and `name` only labels.
 
 
-def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
+def ineffective_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     """Return each key that has no effect, with the message that says why.
 
     `given` are the keys and groups on the command line.
@@ -24,7 +24,7 @@ def idle_keys(config: Config, given: Collection[str]) -> dict[str, str]:
     return idle
 
 
-def refuse_idle(jobs: Sequence[Mapping[str, str]]) -> None:
+def refuse_ineffective(jobs: Sequence[Mapping[str, str]]) -> None:
     """Raise ConfigError for a key that is among the idle keys of every job. In a sweep, one reader is enough."""
     for name, message in jobs[0].items():
         if all(name in other for other in jobs):

@@ -14,7 +14,7 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import restrict
+from trainers.config.secrets.permissions import restrict
 
 
 @dataclasses.dataclass(frozen=True)

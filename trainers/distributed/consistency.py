@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator, Mapping
 
 from trainers.config import inputs
-from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config
+from trainers.config.stored import flatten, to_dict
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.run import versions
 

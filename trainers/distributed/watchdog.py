@@ -57,7 +57,7 @@ def _hang_failure(coordinator: StoreCoordinator) -> Failure:
     if is_blocked:
         time.sleep(BLOCKED_DELAY_SECONDS)
     hung_at = time.time() - coordinator.seconds_since_progress()
-    return Failure(message, exit_status=1, time=hung_at, is_crash=True, is_echo=is_blocked)
+    return Failure(message, exit_status=1, time=hung_at, is_crash=True, is_secondary=is_blocked)
 
 
 def _is_blocked_by_another_rank(coordinator: StoreCoordinator, stack: traceback.StackSummary) -> bool:

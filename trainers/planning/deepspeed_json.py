@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.loading.compose import flatten
 from trainers.config.schema import Config
+from trainers.config.stored import flatten
 
 AUTO = "auto"
 ZERO = "zero_optimization"

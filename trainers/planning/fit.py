@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import yaml
 
 from trainers.config.errors import ConfigError
-from trainers.config.loading.usage import CONF_DIR
+from trainers.config.groups import CONF_DIR
 from trainers.config.schema import Config, EngineConfig
 from trainers.planning import host_memory
 from trainers.planning.deepspeed_json import offloaded

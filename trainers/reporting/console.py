@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
-from trainers.config.hidden import scrub
+from trainers.config.secrets.scrubbing import scrub
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.history import as_text
 

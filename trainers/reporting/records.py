@@ -16,14 +16,15 @@ import yaml
 from trainers import kernels
 from trainers.config import inputs
 from trainers.config.blend import weighted_names
-from trainers.config.hidden import is_marked, restrict
-from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config
+from trainers.config.secrets.permissions import restrict
+from trainers.config.secrets.redaction import is_marked
+from trainers.config.stored import flatten, to_dict
 from trainers.devices import Device
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.history import read_history
 from trainers.run import changes, run_folder
-from trainers.run.run_files import write_whole
+from trainers.run.run_files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Records(Sink):
         self._device, self._measure_changes = device, list(measure_changes)
         self._folder, self._path = folder, folder / "metrics.jsonl"
         self.history = [] if resumed is None else [row for row in read_history(folder) if row["step"] <= resumed]
-        write_whole(self._path, "".join(map(_line, self.history)))
+        write_atomically(self._path, "".join(map(_line, self.history)))
         self._summarize("running")
 
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
@@ -59,7 +60,7 @@ class Records(Sink):
             "kernels": kernels.backend_name(self._device.torch_device),
             "versions": {"python": platform.python_version(), **versions},
         }
-        write_whole(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
 def write_config(config: Config) -> None:
@@ -67,7 +68,7 @@ def write_config(config: Config) -> None:
     path, text = config.folder / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False)
     if path.exists() and path.read_bytes() != text.encode():
         run_folder.set_aside(config.folder, "config", [path])
-    write_whole(path, text)
+    write_atomically(path, text)
 
 
 def show_changes(config: Config, since_checkpoint: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import yaml
 
-from trainers.config import hidden
+from trainers.config.secrets import permissions, redaction
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.chart import COLOURS, Chart, Line
 from trainers.reporting.history import as_text, comparable, read_history
@@ -70,10 +70,10 @@ def write_run(folder: Path, samples: Mapping[int, Sequence[Example]] | None = No
             f"The reward or the held-out data changed after step {steps}. Scores across that do not compare."
         )
     charts = _charts([rows], measure_changes)
-    shown = yaml.safe_dump(hidden.shareable(config), sort_keys=False)
+    shown = yaml.safe_dump(redaction.shareable(config), sort_keys=False)
     if samples:
         (folder / "report.html").touch()
-        hidden.restrict(folder / "report.html", [run_files.logs_dir(folder)])  # Both quote rows.
+        permissions.restrict(folder / "report.html", [run_files.logs_dir(folder)])  # Both quote rows.
     _write(folder / "report.html", facts=facts, charts=charts, times=_times(rows), samples=samples, config=shown)
 
 

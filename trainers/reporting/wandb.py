@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import brief
-from trainers.config.hidden import shareable
-from trainers.config.loading.compose import to_dict
 from trainers.config.schema import Config
+from trainers.config.secrets.redaction import shareable
+from trainers.config.stored import to_dict
 from trainers.reporting.base import Example, Metrics, Sink
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
-from trainers.config.loading.compose import parts_of
+from trainers.config.reward_mix import parts_of
 from trainers.config.schema import Config, RewardConfig
 from trainers.data.tokenized.prompts import Prompt
 from trainers.devices import Device

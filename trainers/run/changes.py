@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import agree, hide, is_marked
 from trainers.config.keys import Effect
-from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config, keys_with
 from trainers.config.schema.needs import with_needs
+from trainers.config.secrets.redaction import agree, hide, is_marked
+from trainers.config.stored import flatten, to_dict
 from trainers.run import run_files, run_folder
 
 Settings = dict[str, Any]  # values by dotted keys, with secrets hidden

@@ -8,7 +8,7 @@ from typing import Any
 from trainers.config.errors import ConfigError
 from trainers.config.schema.needs import with_needs
 from trainers.run import changes, run_folder
-from trainers.run.run_files import write_whole
+from trainers.run.run_files import write_atomically
 
 FORMAT_VERSION = 1
 
@@ -25,7 +25,7 @@ _SOURCES_OF_0_1 = {
 _TOKENIZER_SIZE_OF_0_1 = 49152  # A new model took the default tokenizer, and not that of its corpus.
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """The checkpoint is not as it was written. The message says how."""
 
 
@@ -35,24 +35,24 @@ def checksum(values: Any) -> int:
 
 def write(checkpoint: Path, record: Record) -> None:
     as_read = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record}))  # The keys of a map become text.
-    write_whole(checkpoint / "state.json", json.dumps(as_read | {"checksum": checksum(as_read)}, indent=2))
+    write_atomically(checkpoint / "state.json", json.dumps(as_read | {"checksum": checksum(as_read)}, indent=2))
 
 
 def read(checkpoint: Path) -> Record:
-    """Return the record with all of today's fields. Raises Damaged, or ConfigError if it is of a later format."""
+    """Return the record with all of today's fields. Raises DamagedCheckpoint, or ConfigError for a later format."""
     try:
         record = json.loads((checkpoint / "state.json").read_bytes())
         is_newer = record["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, LookupError, TypeError):
-        raise Damaged("state.json cannot be read") from None
+        raise DamagedCheckpoint("state.json cannot be read") from None
     if is_newer:
         raise ConfigError(f"{checkpoint} has format {record['format_version']}, from a newer hydra-trainers. Upgrade.")
     if missing := sorted(_REQUIRED - record.keys()):
-        raise Damaged(f"state.json lacks `{missing[0]}`")
+        raise DamagedCheckpoint(f"state.json lacks `{missing[0]}`")
     if record.keys() == {"format_version", *_REQUIRED}:
         return _from_0_1(record, run=checkpoint.parent.parent)
     if record.pop("checksum", None) != checksum(record):
-        raise Damaged("state.json has changed")
+        raise DamagedCheckpoint("state.json has changed")
     return record | {"settings": with_needs(record["settings"])}
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from trainers.config import inputs
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import hide
 from trainers.config.keys import Effect
-from trainers.config.loading.compose import flatten, to_dict
 from trainers.config.schema import Config, keys_with
+from trainers.config.secrets.redaction import hide
+from trainers.config.stored import flatten, to_dict
 from trainers.run import changes, checkpoint_record, run_files
-from trainers.run.checkpoint_record import Damaged, Record
+from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 KEYS = keys_with(Effect.IDENTITY)
 
@@ -44,7 +44,7 @@ def contents(config: Config) -> dict[str, list[str]]:
 def differences(record: Record, now: Record) -> Iterator[str]:
     """Yield what makes this another run than the record's. Files that have only moved make no difference."""
     if unknown := sorted(record["run"].keys() - set(KEYS)):
-        raise Damaged(f"state.json has the unknown key `{unknown[0]}`")
+        raise DamagedCheckpoint(f"state.json has the unknown key `{unknown[0]}`")
     added_since = {"model.resize_embeddings": False, "model.lora.train_embeddings": False}
     was = _leaves(added_since | record["run"])
     current = _leaves({key: value for key, value in now["run"].items() if key in record["run"] or key in added_since})
@@ -109,7 +109,7 @@ def check_early(config: Config) -> None:
         unseen = [key for key, was in record["contents"].items() if len(was) > len(now["contents"].get(key, []))]
         seen = {key: was for key, was in record["run"].items() if not any(changes.is_among(u, [key]) for u in unseen)}
         found = list(differences(record | {"run": seen}, now))
-    except Damaged:
+    except DamagedCheckpoint:
         return
     if found:
         raise different_run(config.folder, found)

@@ -26,7 +26,7 @@ def command_log(folder: Path) -> Path:
     return logs_dir(folder) / "commands.log"
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """So that no reader finds a half of it, even if the writer is killed."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text)

@@ -28,7 +28,7 @@ _INPUTS_IN_MAPS = ("path", ".tokenizer", ".init", ".weights", ".chat_template") 
 
 def require_own(folder: Path) -> None:
     """Raise ConfigError if a run in this folder would write over what is not a run's."""
-    if _is_run(folder):
+    if is_run(folder):
         return
     taken = [name for name in (*RESULTS, "checkpoints") if _has_content(folder / name)]
     if taken:
@@ -99,7 +99,8 @@ def stored_summary(folder: Path) -> dict[str, Any]:
     return summary if is_ours else {}
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
+    """Return whether a run has left its checkpoints, its summary or its config in the folder."""
     has_checkpoint = any(folder.glob("checkpoints/*step-*/actor/weight-0.safetensors"))
     return has_checkpoint or bool(stored_summary(folder) or stored_config(folder))
 

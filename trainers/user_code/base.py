@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import brief
-from trainers.config.hidden import scrub
+from trainers.config.secrets.scrubbing import scrub
 
 # The errors of HTTP clients share no base class, so they are known by their status or their names.
 _TRANSIENT_NAME = re.compile(r"Connect|Timeout(?!Expired)|RateLimit|URLError|RemoteProtocol|ReadError")

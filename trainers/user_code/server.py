@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TextIO, cast
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import Scrubbed
+from trainers.config.secrets.scrubbing import ScrubbedStream
 from trainers.run.signals import die_with_parent
 from trainers.user_code.base import Handler, Outcome, Overlap
 
@@ -101,7 +101,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 if __name__ == "__main__":
     die_with_parent()
-    sys.stderr = cast(TextIO, Scrubbed(sys.stderr))  # Tracebacks quote URLs and headers.
+    sys.stderr = cast(TextIO, ScrubbedStream(sys.stderr))  # Tracebacks quote URLs and headers.
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the rank has yet to save.
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from launchers.node import environment, hardware
 from tests.support import hccl, runs
 from trainers.config.errors import ConfigError
-from trainers.config.loading.compose import to_dict
+from trainers.config.stored import to_dict
 from trainers.devices import get_device
 from trainers.engines import zero
 from trainers.run import versions

@@ -18,7 +18,7 @@ from trainers.algorithms.rl.rollouts import Group, Rollouts
 from trainers.algorithms.rl.selection import Selection, select_informative
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.config.errors import CannotLearn, Diverged
-from trainers.config.loading.compose import judges_final_answer, parts_of
+from trainers.config.reward_mix import judges_final_answer, parts_of
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.sources.source import source_name

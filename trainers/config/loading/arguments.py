@@ -10,10 +10,11 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainers.config.errors import ConfigError
-from trainers.config.hidden import HIDDEN, is_marked, is_secret, unknown_secret
+from trainers.config.groups import groups
 from trainers.config.keys import Syntax
-from trainers.config.loading.usage import groups
 from trainers.config.schema import COMMANDS, KEYS, find_key
+from trainers.config.secrets.detection import HIDDEN
+from trainers.config.secrets.redaction import is_marked, is_secret, unknown_secret
 
 # The variables of launch scripts. They beat the config files and yield to the command line.
 VARIABLES = {

@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
-from trainers.config.hidden import Secrets, hide
 from trainers.config.loading.arguments import Arguments
+from trainers.config.secrets.detection import Secrets
+from trainers.config.secrets.redaction import hide
 
 _INFO_HEADER = "Config\n******\n"  # --info ends with the config, under this
 

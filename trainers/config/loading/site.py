@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config.errors import ConfigError
+from trainers.config.groups import groups
 from trainers.config.loading.explain import explain
-from trainers.config.loading.usage import groups
 from trainers.config.schema import Config
 
 # Read as they are written. YAML would take the time 72:00:00 for 259200, 1.10 for 1.1, and off for False.

@@ -1,16 +1,11 @@
-"""--help. It imports nothing heavy: Hydra alone takes a second or two to compose a config."""
+"""The text of --help. It imports nothing heavy, since Hydra alone takes a second or two to compose a config."""
 
-import re
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
+from trainers.config.groups import groups
 from trainers.config.keys import Key
 from trainers.config.schema import KEYS
-
-_PACKAGE = Path(__file__).resolve().parents[2]
-# A wheel holds conf/ inside the package; a checkout holds it alongside.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _TEXT = """\
 Train a language model: python -m trainers [COMMAND] [GROUP=OPTION ...] [KEY=VALUE ...]
@@ -46,15 +41,6 @@ Common keys:
 
 --help KEY explains a key, or a whole block such as `optim`. --cfg job --resolve prints every key with its value.
 --hydra-help lists Hydra's own flags."""
-
-
-def groups() -> dict[str, list[str]]:
-    """Each group's options, the default first. `null` stands for none."""
-    defaults = re.findall(r"^  - (\w+): \[?(\w+)", (CONF_DIR / "config.yaml").read_text(), re.MULTILINE)
-    return {
-        group: [default, *sorted({path.stem for path in (CONF_DIR / group).glob("*.yaml")} - {default})]
-        for group, default in sorted(defaults)
-    }
 
 
 def usage(argv: Sequence[str]) -> str:

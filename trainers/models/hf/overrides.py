@@ -7,8 +7,8 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from trainers.config.errors import ConfigError, brief
-from trainers.config.loading.compose import flatten
 from trainers.config.schema import ModelConfig
+from trainers.config.stored import flatten
 
 # Models act on these only in training mode, or add them to a loss that they compute themselves.
 _UNUSED = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter|aux_loss_coef")

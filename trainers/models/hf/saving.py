@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainers.config.hidden import restrict
+from trainers.config.secrets.permissions import restrict
 from trainers.models.hf.files import PICKLED
 from trainers.models.hf.weight_source import layer_of
 from trainers.models.lora import embeddings, merging

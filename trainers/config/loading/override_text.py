@@ -8,8 +8,9 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, Transformer
 
-from trainers.config.hidden import HIDDEN, Secrets, hide
 from trainers.config.loading.arguments import key_of
+from trainers.config.secrets.detection import HIDDEN, Secrets
+from trainers.config.secrets.redaction import hide
 
 
 def plain(override: str) -> str:
@@ -48,15 +49,6 @@ def each_choice(override: str) -> list[str]:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
-
-
-def escaped(text: str) -> str:
-    """Return the text with its control characters spelled out, since a terminal would obey them."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
-
-
-def escaped_lines(text: str) -> str:
-    return "\n".join(map(escaped, text.split("\n")))
 
 
 def _requoted(override: str) -> str:
