@@ -13,7 +13,7 @@ from trainers.callbacks import check_callback, restore_attributes
 from trainers.config import python_objects
 from trainers.config.errors import ConfigError
 from trainers.config.loading import arguments
-from trainers.data.in_memory import store_rows
+from trainers.data.sources.in_memory import store_rows
 
 Function = Callable[..., Any]
 Rows = Collection[Mapping[str, Any]]

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -19,7 +20,7 @@ from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
-from trainers.data.readers import limits, objects, parquet, tables
+from trainers.data.readers import csv_rows, json_rows, limits, parquet
 from trainers.data.readers import text as reading
 from trainers.data.sources.source import open_source
 from trainers.data.tokenized.mixture import Mixture
@@ -88,7 +89,11 @@ FORMS = {
     "a.parquet": as_parquet(ROWS),
     "a.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
     "a.csv.gz": gzip.compress(as_table(ROWS).encode()),
-    "a.parquet.gz": gzip.compress(as_parquet(ROWS)),
+    "of pandas.parquet.gzip": as_parquet(ROWS),
+    "a.pq": as_parquet(ROWS),
+    "packed.jsonl": gzip.compress(as_lines(ROWS).encode()),
+    "big-endian.jsonl": ("\ufeff" + as_lines(ROWS)).encode("utf-16-be"),
+    "old Mac.csv": as_table(ROWS).replace("\n", "\r"),
     "a.jsonl.zst": packed(as_lines(ROWS)),
     "two frames.jsonl.zst": packed(as_lines(ROWS[:1])) + packed(as_lines(ROWS[1:])),
     "of pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0size" + packed(as_lines(ROWS)),
@@ -97,7 +102,6 @@ FORMS = {
     "two streams.tsv.bz2": bz2.compress(as_table(ROWS[:1], "\t").encode())
     + bz2.compress(as_table(ROWS[1:], "\t").encode()),
     "a.jsonl.lz4": packed(as_lines(ROWS), "lz4"),
-    "unpacked.jsonl.zst": as_lines(ROWS),
 }
 
 
@@ -186,6 +190,11 @@ def test_random_text_survives_every_form(seed, tmp_path):
         ("a.csv", "text,b\n" + ",\n" * 2000, "more than 1,000 blank lines"),
         ("a.tar.gz", as_tar("a.jsonl"), "an archive. Unpack it"),
         ("a.parquet.zst", pyarrow.compress(as_parquet(ROWS), "zstd", asbytes=True), "compressed Parquet"),
+        ("a.parquet.gz", gzip.compress(as_parquet(ROWS)), "compressed Parquet file, unpack it"),
+        ("a.bin", as_parquet(ROWS), "is a Parquet file.* the suffix .parquet"),
+        ("unpacked.jsonl.zst", as_lines(ROWS), "damaged or cut short"),
+        ("a.jsonl.lz4", packed(as_lines(ROWS), "lz4")[:-9], "damaged or cut short"),
+        ("a.jsonl.bz2", bz2.compress(as_lines(ROWS).encode())[:-9], "damaged or cut short"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0\xa8\x11\0\0{}", "zstd -d --long=31"),
         ("a.jsonl.zst", packed(as_lines(ROWS))[:-9], "damaged or cut short"),
         ("a.jsonl.xz", lzma.compress(as_lines(ROWS).encode())[:30] + bytes(99), "damaged or cut short"),
@@ -195,23 +204,35 @@ def test_random_text_survives_every_form(seed, tmp_path):
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )
 def test_a_broken_file_is_named_with_its_line_and_the_cause(name, content, message, tmp_path, monkeypatch):
-    for module in (limits, objects, parquet, tables, reading):
-        monkeypatch.setattr(module, "ROW_CHARACTERS", 100_000)
-    monkeypatch.setattr(limits, "BLANK_LINES", 1000)
+    for module in (limits, json_rows, parquet, csv_rows, reading):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 1000)
     with pytest.raises(ConfigError, match=message):
         read(write(tmp_path / name, content))
 
 
 def test_files_up_to_the_limits_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "BLANK_LINES", 1000)
+    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 1000)
     assert len(read(write(tmp_path / "spaced.jsonl", "{}\n\n\n" * 2000))) == 2000
     assert read(write(tmp_path / "deep.jsonl", as_lines([nested(64)]))) == [nested(64)]
     header = ["text", *(f"c{number}" for number in range(16_383))]
     row = dict.fromkeys(header, "x")
     assert read(write(tmp_path / "wide.csv", as_table([row], header=header))) == [row]
-    monkeypatch.setattr(parquet, "ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(parquet, "MAX_ROW_CHARACTERS", 1000)
     rows = [{"text": "\u7b54" * 999 + letter} for letter in "abc"]  # Characters count, and not bytes.
     assert read(write(tmp_path / "long.parquet", as_parquet(rows))) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lines_are_those_of_pythons_own_reader_wherever_the_chunks_end(encoding):
+    generator = random.Random(0)
+    for _ in range(200):
+        content = "".join(generator.choices("ab\r\n\xe9\u2028\U0001f600", k=generator.randrange(40))).encode(encoding)
+        size, limit = generator.randint(1, 9), generator.randint(1, 9)
+        chunks = [content[start : start + size] for start in range(0, len(content), size)]
+        reference = io.TextIOWrapper(io.BytesIO(content), encoding)
+        expected = list(iter(functools.partial(reference.readline, limit), ""))
+        assert list(reading.split_lines(reading.decode(chunks, "strict"), limit)) == expected
 
 
 def user(text):

@@ -267,8 +267,9 @@ def test_a_template_that_was_switched_off_is_not_exported():
         assert tokenizer.chat_template == exported
 
 
-def test_a_template_file_with_a_byte_order_mark(tmp_path):
-    (tmp_path / "a.jinja").write_text(NO_TOOLS, encoding="utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_file_with_a_byte_order_mark(encoding, tmp_path):
+    (tmp_path / "a.jinja").write_text(NO_TOOLS, encoding=encoding)
     assert rl({"prompt": "q"}, chat_template=str(tmp_path / "a.jinja")) == "<s><|go|>u:q<|end|><|go|>a:"
 
 
@@ -295,7 +296,7 @@ def test_the_renderings_of_a_chat_do_not_grow_with_its_turns(monkeypatch):
 
 
 def test_little_more_of_a_huge_row_is_tokenized_than_is_kept(monkeypatch):
-    monkeypatch.setattr(tokens, "MOST_CHARACTERS", 2**17)
+    monkeypatch.setattr(tokens, "MAX_CHARACTERS", 2**17)
     tokenizer, huge = make_tokenizer(), "ab " * 2**17
     for row, kept in [
         ({"question": "q", "answer": huge}, "<s><|go|>u:q<|end|><|go|>a:⟦ab ⟧"),

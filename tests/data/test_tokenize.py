@@ -136,7 +136,7 @@ def test_a_corpus_of_megatrons_own_is_not_judged_by_a_tokenizer_beside_it(make, 
 
 @pytest.mark.parametrize("gap", [" ", ",", "\n "], ids=["one line", "no spaces", "all indented"])
 def test_a_long_text_reaches_the_tokenizer_in_pieces_and_keeps_its_tokens(gap, tmp_path, monkeypatch):
-    for name, value in {"PIECE": 50, "REACH": 200, "LONG": 1000}.items():
+    for name, value in {"MIN_PASSAGE": 50, "MAX_PASSAGE": 200, "LONG_TEXT": 1000}.items():
         monkeypatch.setattr(plain, name, value)
     monkeypatch.setattr(documents, "BATCH_CHARACTERS", 1000)
     dice, core, sizes = random.Random(0), ByteLevelBPETokenizer(), []

@@ -1,11 +1,13 @@
-"""`tokenize`: text into Megatron's format."""
+"""`tokenize`: write text in Megatron's indexed format, for pretraining."""
 
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trainers.config.blend import FROM_SPLIT
 from trainers.config.errors import ConfigError, RunError
@@ -16,6 +18,7 @@ from trainers.data.cache import Cache
 from trainers.data.corpus.documents import Documents
 from trainers.data.corpus.indexed import IndexedDataset, write_indexed
 from trainers.data.corpus.windows import split_range
+from trainers.data.proportions import EVAL_PART, TRAIN_PART
 from trainers.data.sources.held_out import check_held_out
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
@@ -23,70 +26,109 @@ from trainers.models.source import ModelSource
 from trainers.reporting.console import show_plan
 
 
+class _CorpusFiles(NamedTuple):
+    """The files that are written for one split."""
+
+    bin: Path
+    idx: Path
+    vocabulary: Path
+
+    @classmethod
+    def at(cls, prefix: Path) -> "_CorpusFiles":
+        tokens = prefix.with_suffix(".bin")
+        return cls(tokens, prefix.with_suffix(".idx"), vocabulary_file(tokens))
+
+
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
-    """The job's own folder is inside the one that the user has named."""
-    folder, data, cache = config.folder.parent, config.data, Cache()
+    """Write the corpora and their tokenizer, and show how to train on them."""
+    folder = config.folder.parent  # The job's own folder is inside the one that the user has named.
+    data = config.data
     if data.source == "megatron":
         raise ConfigError("data=megatron is tokenized already. Give text, with data=file data.train=FILE.")
     if isinstance(data.train, list) or isinstance(data.eval, list):
         raise ConfigError("tokenize takes one file, folder or glob. Tokenize each part of a blend by itself.")
-    has_eval = data.split[1] if data.split and data.eval else data.eval
-    splits = ["train", "eval"] if has_eval else ["train"]
-    _refuse_existing(path for split in splits for path in _files(folder / split))
+    splits = ["train", "eval"] if _has_eval(data) else ["train"]
+    for split in splits:
+        _refuse_existing(_CorpusFiles.at(folder / split))
+
+    cache = Cache()
     check_held_out(config, cache)
-    texts = {"train": Documents(data, "train", data.train, cache)}
-    if has_eval:
-        texts["eval"] = texts["train"] if data.eval == FROM_SPLIT else Documents(data, "eval", data.eval, cache)
+    documents = {"train": Documents(data, "train", data.train, cache)}
+    if "eval" in splits and data.eval == FROM_SPLIT:
+        documents["eval"] = documents["train"]
+    elif "eval" in splits:
+        documents["eval"] = Documents(data, "eval", data.eval, cache)
     tokenizer = ModelSource(config.model, config.seed, device, cache).tokenizer
+
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tokenize-", dir=folder) as private:
-            _write(Path(private), folder, data, texts, tokenizer)
+        _write_all(folder, data, documents, tokenizer)
     except OSError as error:
         raise RunError(
             f"Cannot write to {folder}: {error.strerror}. Make room, or choose another output_dir."
         ) from None
-    lines = {
-        split: f"{len(IndexedDataset.open(folder / split).tokens):,} tokens in {folder / split}.bin and .idx"
-        for split in splits
-    }
-    keys = [f"data.{split}={folder / split}" for split in splits]
-    if data.split and not has_eval:
-        keys.append("data.eval=null")
-    show_plan({**lines, "to train": f"algo=pretrain data=megatron {' '.join(keys)}", **notes})
+    show_plan({**_describe_result(folder, data, splits), **notes})
 
 
-def _write(private: Path, folder: Path, data: DataConfig, texts: Mapping[str, Documents], tokenizer: Any) -> None:
-    """Write all into `private`, and then move it to `folder`, so that nothing is found there half done."""
-    written = []
-    tokenizer.save_pretrained(private / TOKENIZER_FOLDER)
-    if not _is_copy(private / TOKENIZER_FOLDER, folder / TOKENIZER_FOLDER):
-        _refuse_existing([folder / TOKENIZER_FOLDER])
-        written.append(private / TOKENIZER_FOLDER)
-    if data.split:
-        write_indexed(private / "whole", texts["train"].sequences(tokenizer), len(tokenizer))
-    for part, (split, documents) in enumerate(texts.items()):
+def _has_eval(data: DataConfig) -> bool:
+    if data.eval and data.split:
+        return bool(data.split[EVAL_PART])
+    return bool(data.eval)
+
+
+def _write_all(folder: Path, data: DataConfig, documents: Mapping[str, Documents], tokenizer: Any) -> None:
+    """Write all into a temporary folder and then move it out, so that nothing is found half done."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tokenize-", dir=folder) as temporary:
+        staging = Path(temporary)
+        staged = []
+
+        tokenizer.save_pretrained(staging / TOKENIZER_FOLDER)
+        if not _is_same_tokenizer(staging / TOKENIZER_FOLDER, folder / TOKENIZER_FOLDER):
+            _refuse_existing([folder / TOKENIZER_FOLDER])
+            staged.append(staging / TOKENIZER_FOLDER)
+
         if data.split:
-            whole = IndexedDataset.open(private / "whole")
-            sequences = whole.sequences(*split_range(whole, data.split, part))
-        else:
-            sequences = documents.sequences(tokenizer)
-        write_indexed(private / split, sequences, len(tokenizer))
-        tokens, index, vocabulary = _files(private / split)
-        vocabulary.write_text(json.dumps(tokenizer.get_vocab(), sort_keys=True))
-        for path in (tokens, index):
-            restrict(path, documents.files)
-            with path.open("rb") as file:
-                os.fsync(file)
-        written += [vocabulary, tokens, index]
-    _refuse_existing(folder / path.name for path in written)  # Hours may have passed.
-    for path in written:
-        path.rename(folder / path.name)
+            write_indexed(staging / "whole", documents["train"].sequences(tokenizer), len(tokenizer))
+        for split in documents:
+            if data.split:
+                whole = IndexedDataset.open(staging / "whole")
+                start, stop = split_range(whole, data.split, TRAIN_PART if split == "train" else EVAL_PART)
+                sequences = whole.sequences(start, stop)
+            else:
+                sequences = documents[split].sequences(tokenizer)
+            files = _write_corpus(staging / split, sequences, tokenizer, sources=documents[split].files)
+            staged += [files.vocabulary, files.bin, files.idx]  # A corpus opens only once its index is there.
+
+        _refuse_existing(folder / path.name for path in staged)  # Hours may have passed.
+        for path in staged:
+            path.rename(folder / path.name)
 
 
-def _files(prefix: Path) -> tuple[Path, Path, Path]:
-    tokens = prefix.with_suffix(".bin")
-    return tokens, prefix.with_suffix(".idx"), vocabulary_file(tokens)
+def _write_corpus(
+    prefix: Path, sequences: Iterator[tuple[np.ndarray, bool]], tokenizer: Any, sources: list[Path]
+) -> _CorpusFiles:
+    """Write one split, readable only by those who can read its sources."""
+    write_indexed(prefix, sequences, len(tokenizer))
+    files = _CorpusFiles.at(prefix)
+    files.vocabulary.write_text(json.dumps(tokenizer.get_vocab(), sort_keys=True))
+    for path in (files.bin, files.idx):
+        restrict(path, sources)
+        with path.open("rb") as file:
+            os.fsync(file)
+    return files
+
+
+def _describe_result(folder: Path, data: DataConfig, splits: list[str]) -> dict[str, str]:
+    lines = {}
+    overrides = ["algo=pretrain", "data=megatron"]
+    for split in splits:
+        prefix = folder / split
+        lines[split] = f"{len(IndexedDataset.open(prefix).tokens):,} tokens in {prefix}.bin and .idx"
+        overrides.append(f"data.{split}={prefix}")
+    if data.split and "eval" not in splits:
+        overrides.append("data.eval=null")
+    lines["to train"] = " ".join(overrides)
+    return lines
 
 
 def _refuse_existing(paths: Iterable[Path]) -> None:
@@ -95,13 +137,12 @@ def _refuse_existing(paths: Iterable[Path]) -> None:
             raise ConfigError(f"{path} exists already. Move it away, or choose another output_dir.")
 
 
-def _is_copy(saved: Path, other: Path) -> bool:
+def _is_same_tokenizer(saved: Path, other: Path) -> bool:
     """Return whether `other` holds the tokenizer that was saved, as it does where model.tokenizer names it."""
 
     def read(folder: Path) -> tuple[Any, Any]:
-        rules, options = (
-            json.loads((folder / name).read_bytes()) for name in ("tokenizer.json", "tokenizer_config.json")
-        )
+        rules = json.loads((folder / "tokenizer.json").read_bytes())
+        options = json.loads((folder / "tokenizer_config.json").read_bytes())
         return rules, options["eos_token"]
 
     try:

@@ -19,19 +19,25 @@ from trainers.config.secrets.permissions import restrict
 
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    is_preparing: bool = False  # pins what it fetches, so that later runs do not ask the hub for it
+    """A folder of entries, each named by a hash of its key, that all ranks and runs share."""
+
+    is_preparing: bool = False  # whether to pin what is fetched, so that later runs do not ask the hub for it
     sources: Sequence[Path] = ()  # the files from which its entries are made
 
     def derived_from(self, sources: Sequence[Path]) -> "Cache":
-        """Return the same cache, for entries that only those may read who can read all of `sources`."""
+        """Return the same cache, whose entries are readable only by those who can read all of `sources`."""
         return dataclasses.replace(self, sources=sources)
 
     @property
     def folder(self) -> Path:
-        return Path(os.environ.get("TRAINERS_CACHE") or Path(HF_HOME) / "hydra-trainers").expanduser().absolute()
+        folder = os.environ.get("TRAINERS_CACHE") or Path(HF_HOME) / "hydra-trainers"
+        return Path(folder).expanduser().absolute()
 
     def file(self, kind: str, key: Any, write: Callable[[Path], object]) -> Path:
-        """The file or folder for `key`, any JSON. Of the ranks that ask at once, one writes and the rest wait."""
+        """Return the file or folder for `key`, which is any JSON, and call `write` to make it if it is missing.
+
+        Of the ranks that ask at once, one writes and the rest wait.
+        """
         path = self._path(kind, key)
         if path.exists() and not os.access(path, os.R_OK):  # It is another user's, and private.
             path = self._path(kind, [key, os.geteuid()])
@@ -43,23 +49,24 @@ class Cache:
         return path
 
     def fetch(self, key: Any, download: Callable[[], Path]) -> Path:
-        """Where `download` has put something from the hub."""
+        """Return the path that `download` gives, or without calling it the one that `prepare` has pinned."""
         pin = self._path("pins", key)
         if not self.is_preparing and pin.exists() and os.access(pin.read_text(), os.R_OK):
             return Path(pin.read_text())
-        with self._lock(pin):  # the first rank downloads, and the others find the files there
+        with self._lock(pin):  # The first rank downloads, and the others find the files there.
             path = download()
             if self.is_preparing:
                 self._publish(pin, lambda partial: partial.write_text(str(path)))
         return path
 
     def _path(self, kind: str, key: Any) -> Path:
-        return self.folder / kind / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        return self.folder / kind / digest[:32]
 
     @contextlib.contextmanager
     def _lock(self, path: Path) -> Iterator[None]:
         lock = FileLock(path.with_suffix(".lock"))
-        with self._writing():
+        with self._explaining_write_errors():
             lock.acquire()
         try:
             yield
@@ -67,15 +74,16 @@ class Cache:
             lock.release()
 
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
+        """Write an entry in a temporary folder, and move it into place once it is whole."""
         # The folder is this process's own, since some locks are local to a node, and nobody else can look into it.
-        with self._writing(), tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
+        with self._explaining_write_errors(), tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
             partial = Path(private) / path.name
             write(partial)
             restrict(partial, self.sources)
             partial.replace(path)
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _explaining_write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

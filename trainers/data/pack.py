@@ -13,9 +13,10 @@ from trainers.devices import get_device
 
 @dataclass(frozen=True)
 class Pack:
-    """Its targets are the response tokens that carry loss, sample after sample.
+    """Samples whose inputs are merged into one prefix tree.
 
-    A model returns one number for each target, and `values` lines the samples' own numbers up with those.
+    Its targets are the response tokens that carry loss, sample after sample. A model returns one number for each
+    target, and `values` lines the samples' own values up with those.
     """
 
     samples: list[Sample]
@@ -24,46 +25,58 @@ class Pack:
 
     @property
     def host_targets(self) -> np.ndarray:
-        return self._join([sample.response_ids.astype(np.int64) for sample in self.samples])
+        """The token ids to predict, [targets]."""
+        return self._gather_targets([sample.response_ids.astype(np.int64) for sample in self.samples])
 
     @property
     def host_sources(self) -> np.ndarray:
-        """For each target, the token of the tree that predicts it."""
-        pairs = zip(self.samples, self.tree.paths, strict=True)
-        return self._join([path[len(sample.prompt_ids) - 1 :] for sample, path in pairs])
+        """For each target, the index in the tree of the token that predicts it, [targets]."""
+        predictors = []
+        for sample, path in zip(self.samples, self.tree.paths, strict=True):
+            last_prompt_token = len(sample.prompt_ids) - 1
+            predictors.append(path[last_prompt_token:])
+        return self._gather_targets(predictors)
 
     @property
     def targets(self) -> torch.Tensor:
-        return self._upload(self.host_targets)
+        """`host_targets` on the device."""
+        return self._to_device(self.host_targets)
 
     @property
     def sources(self) -> torch.Tensor:
-        return self._upload(self.host_sources)
+        """`host_sources` on the device."""
+        return self._to_device(self.host_sources)
 
     @property
     def target_counts(self) -> list[int]:
-        """How many targets each sample has."""
+        """The number of targets in each sample."""
         return [int(sample.loss_mask.sum()) for sample in self.samples]
 
     def has_values(self, name: str) -> bool:
         return all(name in sample.values for sample in self.samples)
 
     def values(self, name: str) -> torch.Tensor:
-        return self._upload(self._join([sample.values[name].astype(np.float32) for sample in self.samples]))
+        """Return the samples' values of that name, as float32 [targets] on the device."""
+        per_sample = [sample.values[name].astype(np.float32) for sample in self.samples]
+        return self._to_device(self._gather_targets(per_sample))
 
-    def set_values(self, name: str, per_target: torch.Tensor) -> None:
-        """Store a model's output in the samples, as `values` will find it in any later pack."""
-        for sample, part in zip(self.samples, per_target.detach().cpu().split(self.target_counts), strict=True):
-            sample.set_target_values(name, part.numpy())
+    def set_values(self, name: str, values: torch.Tensor) -> None:
+        """Store a model's output [targets] in the samples, where any later pack of them finds it."""
+        per_sample = values.detach().cpu().split(self.target_counts)
+        for sample, sample_values in zip(self.samples, per_sample, strict=True):
+            sample.set_target_values(name, sample_values.numpy())
 
-    def _join(self, per_sample: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate([array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)])
+    def _gather_targets(self, per_sample: list[np.ndarray]) -> np.ndarray:
+        """Turn one array of [response tokens] for each sample into a single one of [targets]."""
+        masked = [array[sample.loss_mask] for array, sample in zip(per_sample, self.samples, strict=True)]
+        return np.concatenate(masked)
 
-    def _upload(self, array: np.ndarray) -> torch.Tensor:
+    def _to_device(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
-def make_packs(samples: Sequence[Sample], budget: int, device: torch.device) -> Iterator[Pack]:
-    enough = get_device(device).saturating_tokens
-    for members, tree in build_trees([sample.inputs for sample in samples], budget, enough):
-        yield Pack([samples[i] for i in members], tree, device)
+def make_packs(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> Iterator[Pack]:
+    """Divide samples into packs of at most `max_tokens`, keeping together those that begin alike."""
+    sequences = [sample.inputs for sample in samples]
+    for indices, tree in build_trees(sequences, max_tokens, get_device(device).saturating_tokens):
+        yield Pack([samples[index] for index in indices], tree, device)

@@ -1,16 +1,23 @@
-"""Dividing data by weights, for rows and for tokens alike."""
+"""Blending and splitting data in given proportions, for rows and for tokens alike."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+TRAIN_PART = 0  # The entries of `data.split` are in this order.
+EVAL_PART = 1
+
 
 def furthest_behind(weights: Sequence[float], counts: Sequence[int]) -> int:
-    """The source to draw from next, given how often each has been."""
-    return int(np.argmax(np.array(weights) / sum(weights) * max(sum(counts), 1) - counts))
+    """Return the source to draw from next, given how often each has been drawn from."""
+    fractions = np.array(weights) / sum(weights)
+    expected_counts = fractions * max(sum(counts), 1)
+    return int(np.argmax(expected_counts - counts))
 
 
-def edges(size: int, weights: Sequence[float], part: int) -> tuple[int, int]:
-    """Where a part starts and stops, if that many items are cut in order."""
-    start, stop = (round(size * sum(weights[:index]) / sum(weights)) for index in (part, part + 1))
+def part_bounds(size: int, weights: Sequence[float], part: int) -> tuple[int, int]:
+    """Return where a part starts and stops, if `size` items are cut in order by the weights."""
+    total = sum(weights)
+    start = round(size * sum(weights[:part]) / total)
+    stop = round(size * sum(weights[: part + 1]) / total)
     return start, stop

@@ -1,15 +1,42 @@
 """One row of a data set, before it is tokenized."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from trainers.data.readers.limits import check_depth, too_deep_error
+
 
 @dataclass(frozen=True)
 class Row:
-    columns: dict[str, Any]
-    origin: str  # where the user finds it, for messages
+    """A row's columns, and where the user finds it."""
 
-    def find(self, keys: Iterable[str]) -> str | None:
-        """The first of `keys` that has a value here."""
-        return next((key for key in keys if self.columns.get(key) is not None), None)
+    columns: dict[str, Any]
+    origin: str  # for error messages, such as "train.jsonl, line 7"
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """Return the first of those columns that has a value."""
+        for name in names:
+            if self.columns.get(name) is not None:
+                return name
+        return None
+
+
+def is_missing(value: Any) -> bool:
+    """Return whether a value is None, or the NaN that pandas writes for it."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def parse_if_json(value: Any, origin: str) -> Any:
+    """Return what JSON text holds, and any other value as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value)
+    except ValueError:
+        return value
+    except RecursionError:
+        raise too_deep_error(origin) from None
+    check_depth(parsed, origin)
+    return parsed

@@ -1,4 +1,4 @@
-"""The unit of training."""
+"""A sample, which is the unit of training, and how a batch of them is divided among ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,36 +8,43 @@ import numpy as np
 
 @dataclass(eq=False)
 class Sample:
-    prompt_ids: np.ndarray
-    response_ids: np.ndarray
-    loss_mask: np.ndarray  # over the response
-    # What a loss needs, one number for each response token: its weight, advantage, old log-prob...
+    """A prompt and a response. The response tokens that carry loss are its targets."""
+
+    prompt_ids: np.ndarray  # [prompt tokens]
+    response_ids: np.ndarray  # [response tokens]
+    loss_mask: np.ndarray  # [response tokens], true at the targets
+    # What a loss needs, by name, such as weights, advantages and old log-probs. Each is [response tokens].
     values: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def inputs(self) -> np.ndarray:
-        """What the model reads. The last token is only ever predicted."""
+        """The tokens that the model reads, which are all but the last. That one is only ever predicted."""
         return np.concatenate([self.prompt_ids, self.response_ids[:-1]])
 
     def fill(self, name: str, value: float) -> None:
-        """Give every response token the same number."""
+        """Give every response token the same value."""
         self.values[name] = np.broadcast_to(np.float32(value), self.response_ids.shape)
 
     def target_values(self, name: str) -> np.ndarray:
-        """The numbers of the tokens that carry loss."""
+        """Return the values of the targets, as float64 [targets]."""
         return self.values[name][self.loss_mask].astype(np.float64)
 
-    def set_target_values(self, name: str, numbers: np.ndarray) -> None:
+    def set_target_values(self, name: str, values: np.ndarray) -> None:
+        """Store `values` [targets]. The other response tokens get zero."""
         self.values[name] = np.zeros(len(self.response_ids), dtype=np.float32)
-        self.values[name][self.loss_mask] = numbers
+        self.values[name][self.loss_mask] = values
 
 
-def split_for_rank(samples: Sequence[Sample], rank: int, size: int) -> list[Sample]:
-    """A rank's part of a batch: neighbours stay together, and parts have about the same number of tokens."""
-    costs = np.array([len(sample.response_ids) for sample in samples])
-    for i, sample in enumerate(samples):
-        if i == 0 or sample.prompt_ids is not samples[i - 1].prompt_ids:
-            costs[i] += len(sample.prompt_ids)
-    middles = np.cumsum(costs) - costs / 2
-    owners = (middles * size / max(costs.sum(), 1)).astype(int)
+def split_for_rank(samples: Sequence[Sample], rank: int, world_size: int) -> list[Sample]:
+    """Return a rank's part of a batch. The parts are contiguous, and have about the same number of tokens."""
+    token_counts = np.array([len(sample.response_ids) for sample in samples])
+    for index, sample in enumerate(samples):
+        shares_previous_prompt = index > 0 and sample.prompt_ids is samples[index - 1].prompt_ids
+        if not shares_previous_prompt:  # A group's prompt is computed once.
+            token_counts[index] += len(sample.prompt_ids)
+
+    # Cut the batch's tokens into equal ranges, and give each sample to the rank whose range has its midpoint.
+    midpoints = np.cumsum(token_counts) - token_counts / 2
+    total_tokens = max(token_counts.sum(), 1)
+    owners = (midpoints * world_size / total_tokens).astype(int)
     return [sample for sample, owner in zip(samples, owners, strict=True) if owner == rank]

@@ -1,4 +1,4 @@
-"""The endless order in which rows are met. It depends on the seed alone."""
+"""The endless order in which rows are trained on. It depends on the seed alone."""
 
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -9,17 +9,20 @@ T = TypeVar("T")
 
 
 class EpochStream(Generic[T]):
-    """Any position can be asked for, so a place in the data is one integer."""
+    """The items, epoch after epoch. Any position can be asked for, so a checkpoint stores just one integer."""
 
     def __init__(self, items: Sequence[T], seed: int, shuffle: bool) -> None:
-        self._items, self._seed, self._shuffle = items, seed, shuffle
-        self._epoch = -1
+        self._items = items
+        self._seed = seed
+        self._shuffle = shuffle
         self._order = np.arange(len(items))
+        self._shuffled_epoch: int | None = None
 
     def __getitem__(self, position: int) -> T:
         epoch, index = divmod(position, len(self._items))
-        if self._shuffle and epoch != self._epoch:
+        if self._shuffle and epoch != self._shuffled_epoch:
             # NumPy promises a stable stream for RandomState only, and a resume may come after an upgrade.
             generator = np.random.RandomState(np.random.MT19937([self._seed, epoch]))
-            self._epoch, self._order = epoch, generator.permutation(len(self._items))
+            self._order = generator.permutation(len(self._items))
+            self._shuffled_epoch = epoch
         return self._items[self._order[index]]

@@ -1,6 +1,13 @@
-"""Token sequences merged into prefix trees, so that a beginning they share is computed once.
+"""Token sequences merged into prefix trees, so that a prefix that they share is computed once.
 
-That covers a group's prompt, the system prompt that all groups have, and responses that start alike.
+That covers a group's prompt, the system prompt that all groups have, and responses that start alike. The sequences
+`a b c` and `a b d e` become:
+
+    index      0  1  2  3  4
+    tokens     a  b  c  d  e
+    positions  0  1  2  2  3
+    ends       5  5  3  5  5
+    paths      [0, 1, 2] and [0, 1, 3, 4]
 """
 
 import math
@@ -12,27 +19,34 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Tree:
-    """Tokens in depth-first order: token j is on the way to token i exactly when j <= i < ends[j]."""
+    """Tokens in depth-first order. Token i attends to token j exactly when j <= i < ends[j]."""
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    ends: np.ndarray
-    paths: list[np.ndarray]  # for each sequence, where its tokens are
+    tokens: np.ndarray  # [tokens], their ids
+    positions: np.ndarray  # [tokens], each one's position in its sequences
+    ends: np.ndarray  # [tokens], the index at which each one's subtree ends
+    paths: list[np.ndarray]  # for each sequence, the indices of its tokens
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "Tree":
-        """Each sequence shares what it can with the one before it, which is the most if they are sorted."""
-        tokens, positions, paths = [], [], []
-        previous = path = np.empty(0, dtype=np.int64)
+        """Merge each sequence with the one before it. Sorted sequences share the most."""
+        tokens = []
+        positions = []
+        paths = []
+        previous_sequence = np.empty(0, dtype=np.int64)
+        previous_path = np.empty(0, dtype=np.int64)
         size = 0
         for sequence in sequences:
-            shared = common_prefix_length(previous, sequence)
+            shared = common_prefix_length(previous_sequence, sequence)
             added = len(sequence) - shared
-            path = np.concatenate([path[:shared], np.arange(size, size + added)])
+            path = np.concatenate([previous_path[:shared], np.arange(size, size + added)])
             tokens.append(sequence[shared:])
             positions.append(np.arange(shared, len(sequence)))
             paths.append(path)
-            previous, size = sequence, size + added
+            size += added
+            previous_sequence = sequence
+            previous_path = path
+
+        # A subtree ends after the last leaf that is reached through its root.
         ends = np.zeros(size, dtype=np.int64)
         for path in paths:
             ends[path] = np.maximum(ends[path], path[-1] + 1)
@@ -40,28 +54,37 @@ class Tree:
 
 
 def build_trees(
-    sequences: Sequence[np.ndarray], budget: int, enough: float = math.inf
+    sequences: Sequence[np.ndarray], max_tokens: int, saturating_tokens: float = math.inf
 ) -> Iterator[tuple[list[int], Tree]]:
-    """Trees of at most `budget` tokens, each with the indices of its sequences. A longer one goes alone.
+    """Yield trees of at most `max_tokens`, each after the indices of its sequences. A longer sequence goes alone.
 
-    One ends earlier once it has `enough` tokens, and twice as many more as the next would repeat.
+    Beyond `saturating_tokens` a larger tree is no faster. So a tree ends early once it exceeds that size by twice the
+    prefix that the next tree would have to compute again.
     """
     members: list[int] = []
     size = 0
-    for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()):
+    for index in _lexicographic_order(sequences):
         sequence = sequences[index]
-        added = len(sequence) - (common_prefix_length(sequences[members[-1]], sequence) if members else 0)
-        if members and (size + added > budget or size >= enough + 2 * (len(sequence) - added)):
-            yield members, Tree.of([sequences[i] for i in members])
-            members, size, added = [], 0, len(sequence)
+        shared = common_prefix_length(sequences[members[-1]], sequence) if members else 0
+        is_full = size + len(sequence) - shared > max_tokens
+        is_saturated = size >= saturating_tokens + 2 * shared
+        if members and (is_full or is_saturated):
+            yield members, Tree.of([sequences[member] for member in members])
+            members = []
+            size = 0
+            shared = 0
         members.append(index)
-        size += added
+        size += len(sequence) - shared
     if members:
-        yield members, Tree.of([sequences[i] for i in members])
+        yield members, Tree.of([sequences[member] for member in members])
 
 
 def common_prefix_length(a: np.ndarray, b: np.ndarray) -> int:
-    """Of the beginning that they share."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def _lexicographic_order(sequences: Sequence[np.ndarray]) -> list[int]:
+    # Big-endian bytes compare as the ids do, and much faster than lists.
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())

@@ -15,18 +15,26 @@ R = TypeVar("R")
 
 
 def map_in_workers(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """`map`, run ahead in that many processes. A mistake in the data arrives without a worker's traceback."""
-    context = "fork" if workers else None  # the user's objects need not be picklable
-    options = {"num_workers": workers, "multiprocessing_context": context, "worker_init_fn": _follow_the_rank}
-    own = torch.Generator()  # or it would draw from torch's, on those ranks that load
-    loader: Any = DataLoader(_Calls(function), None, sampler=items, collate_fn=_same, generator=own, **options)  # type: ignore[arg-type]
+    """Yield `function(item)` for each item in order, computed in that many processes, or with 0 in this one."""
+    loader: DataLoader[Any] = DataLoader(
+        _FunctionDataset(function),
+        batch_size=None,
+        sampler=items,
+        collate_fn=_identity,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,  # The user's objects need not be picklable.
+        worker_init_fn=_init_worker,
+        generator=torch.Generator(),  # Else it would draw from the global one, and only on the ranks that load.
+    )
     for result in loader:
         if isinstance(result, ConfigError):
             raise result
         yield result
 
 
-class _Calls(Dataset[Any], Generic[T, R]):
+class _FunctionDataset(Dataset[Any], Generic[T, R]):
+    """A function as a map-style dataset, whose indices are the function's arguments."""
+
     def __init__(self, function: Callable[[T], R]) -> None:
         self._function = function
 
@@ -34,13 +42,13 @@ class _Calls(Dataset[Any], Generic[T, R]):
         try:
             return self._function(item)
         except ConfigError as error:
-            return error
+            return error  # If it were raised, the DataLoader would add the worker's traceback to its message.
 
 
-def _follow_the_rank(_: int) -> None:
+def _init_worker(worker_id: int) -> None:
     die_with_parent()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the rank has yet to save
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the rank has yet to save.
 
 
-def _same(value: T) -> T:
+def _identity(value: T) -> T:
     return value

@@ -1,13 +1,15 @@
-"""A row's columns beside its prompt and answer. One that changes what the row means is never passed over."""
+"""A row's prompt, and the columns beside it. One that changes what the row means is never passed over."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat.formatter import ChatFormatter
-from trainers.data.chat.messages import Messages, as_messages, is_gap, squeezed
-from trainers.data.row import Row
+from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages, without_whitespace
+from trainers.data.row import Row, is_missing
+
+PROMPT_COLUMNS = ("prompt", "question")
 
 # The columns whose text belongs in the prompt, by what the row's prompt is. Messages have been made from `question`
 # or `input`, which may since have been reworded.
@@ -20,7 +22,25 @@ _MEDIA_COLUMNS = frozenset(["image", "images", "video", "videos", "audio", "audi
 _MEDIA_FILE = re.compile(r"^(data:|https?://)|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac|ogg)\b", re.I)
 
 
+def read_prompt(row: Row, prompt_key: str | None) -> str | Messages:
+    """Return the text or the messages in the column that data.prompt_key names, or else in a usual one."""
+    candidates = (prompt_key,) if prompt_key else PROMPT_COLUMNS
+    column = row.find(candidates)
+    if column is None:
+        raise ConfigError(
+            f"{row.origin} has no {quote_columns(candidates)}; its columns are "
+            f"{list(row.columns)}. Add it, or name the prompt's column with data.prompt_key."
+        )
+    content = row.columns[column]
+    if isinstance(content, str) and content.strip():
+        return content
+    if is_chat(content):
+        return read_messages(content, row.origin)
+    raise ConfigError(f"{row.origin}: `{column}` must be some text, or messages: {{role, content}}, each with text.")
+
+
 def check_media(row: Row) -> None:
+    """Refuse a row with a column of images, video or audio."""
     for name, value in row.columns.items():
         if name.strip().lower() not in _MEDIA_COLUMNS or value in ([], [None], {}):
             continue
@@ -33,49 +53,45 @@ def check_media(row: Row) -> None:
 
 
 def check_columns(
-    chat: ChatFormatter, prompt: str | Messages, row: Row, key: str | None, has_reader: bool = False
+    chat: ChatFormatter, prompt: str | Messages, row: Row, prompt_column: str | None, has_reader: bool = False
 ) -> None:
     """Refuse a row with a known column that the model would not get, unless the user has chosen with data.prompt_key.
 
-    `key` is the value of data.prompt_key that would give this prompt, if one would. `has_reader` says that the user's
-    reward or environment gets the columns. As in TRL, those beside a whole prompt are then meant for it.
+    `prompt_column` is the value of data.prompt_key that would give this prompt, if one would. `has_reader` says that
+    the user's reward or environment gets the columns. As in TRL, those beside a whole prompt are then meant for it.
     """
     if chat.data.prompt_key:
         return
-    if key == "question":
-        names: tuple[str, ...] = _BESIDE_QUESTION
-    elif has_reader:
-        names = _BESIDE_ANY
-    else:
-        names = _BESIDE_TEXT if isinstance(prompt, str) else _BESIDE_MESSAGES
-    for name in names:
+    for name in _columns_to_show(prompt, prompt_column, has_reader):
         value = row.columns.get(name)
-        if is_gap(value) or value == "[]" or name in (key, chat.data.answer_key):
+        if is_missing(value) or value == "[]" or name in (prompt_column, chat.data.answer_key):
             continue
         if name == "question" and value is row.columns.get("problem"):  # Prompts are often rewritten from it.
             continue
-        said = squeezed(" ".join(_texts(chat.with_system(as_messages(prompt, "user"), row))))
-        if squeezed(str(value)) not in said and not all(squeezed(text) in said for text in _texts(value)):
-            fix = f"set data.prompt_key={key} to train without it" if key else "rename the column"
-            raise ConfigError(
-                f"{row.origin} has `{name}`, which is not in `{key or 'messages'}`, so the model would not see it. "
-                f"Put it there, or {fix}."
-            )
+        if _occurs_in(value, chat.with_system_prompt(as_messages(prompt, "user"), row)):
+            continue
+        fix = f"set data.prompt_key={prompt_column} to train without it" if prompt_column else "rename the column"
+        raise ConfigError(
+            f"{row.origin} has `{name}`, which is not in `{prompt_column or 'messages'}`, so the model would not see "
+            f"it. Put it there, or {fix}."
+        )
 
 
-def check_answer(answer: str | Messages, answer_key: str, row: Row) -> None:
-    """Refuse to imitate an answer that the row marks as bad, or may."""
-    columns = {name.strip().lower(): value for name, value in row.columns.items() if name != answer_key}
+def check_answer(answer: str | Messages, answer_column: str, row: Row) -> None:
+    """Refuse to train on an answer that the row labels as bad, or may."""
+    columns = {name.strip().lower(): value for name, value in row.columns.items() if name != answer_column}
     for name in ("label", "kto_tag"):
-        mark = str(columns.get(name)).lower()
+        label = str(columns.get(name)).lower()
         # Beside anything but TRL's `completion`, a label of 0 is the number of a class.
-        if mark == "false" or (mark in ("0", "0.0") and (name == "kto_tag" or answer_key == "completion")):
+        zero_means_bad = name == "kto_tag" or answer_column == "completion"
+        if label == "false" or (zero_means_bad and label in ("0", "0.0")):
             raise ConfigError(
-                f"{row.origin} has `{name}`: {mark}, which marks its answer as bad, and SFT would imitate it. Remove "
+                f"{row.origin} has `{name}`: {label}, which marks its answer as bad, and SFT would imitate it. Remove "
                 "such rows, or rename the column if it means something else."
             )
-    is_pair = columns.get("chosen") and columns.get("rejected")
-    if answer_key == "rejected" or (is_pair and _last_words(answer) != _last_words(columns["chosen"])):
+    if answer_column == "rejected":
+        raise preference_error(row)
+    if columns.get("chosen") and columns.get("rejected") and _last_reply(answer) != _last_reply(columns["chosen"]):
         raise preference_error(row)
 
 
@@ -86,16 +102,41 @@ def preference_error(row: Row) -> ConfigError:
     )
 
 
+def quote_columns(names: Iterable[str]) -> str:
+    """Return names as an error message lists them: `prompt` or `question`."""
+    return " or ".join(f"`{name}`" for name in names)
+
+
+def _columns_to_show(prompt: str | Messages, prompt_column: str | None, has_reader: bool) -> tuple[str, ...]:
+    if prompt_column == "question":
+        return _BESIDE_QUESTION
+    if has_reader:
+        return _BESIDE_ANY
+    return _BESIDE_TEXT if isinstance(prompt, str) else _BESIDE_MESSAGES
+
+
+def _occurs_in(value: Any, messages: Messages) -> bool:
+    """Return whether the messages hold a cell's text, whole or item by item."""
+    conversation = without_whitespace("".join(_texts(messages)))
+    if without_whitespace(str(value)) in conversation:
+        return True
+    return all(without_whitespace(text) in conversation for text in _texts(value))
+
+
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    """Yield each leaf of nested lists and dicts as text."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
             yield from _texts(item)
-    elif not is_gap(value):
+    elif not is_missing(value):
         yield str(value)
 
 
-def _last_words(answer: Any) -> str:
+def _last_reply(answer: Any) -> str:
+    """Return the text of an answer, or of its last message, in a form for comparing."""
     last = answer[-1] if isinstance(answer, list) else answer
     if isinstance(last, dict):
         last = last.get("content", last.get("value"))
-    return squeezed("".join(_texts(last)))
+    return without_whitespace("".join(_texts(last)))

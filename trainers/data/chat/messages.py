@@ -8,7 +8,8 @@ import json
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.readers.limits import check_depth, too_deep
+from trainers.data.chat.tool_calls import read_calls
+from trainers.data.row import is_missing
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -16,30 +17,34 @@ Messages = list[Message]
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "loss", "loss_weight", "train")  # of OpenAI, ms-swift, LLaMA-Factory and Axolotl
 _ROLES = {
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model"], "assistant"),
-    **dict.fromkeys(["tool", "tool_response", "function_response", "function"], "tool"),
-    **dict.fromkeys(["tool_call", "function_call"], "tool_call"),
     "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "tool": "tool",
+    "tool_response": "tool",
+    "function_response": "tool",
+    "function": "tool",
+    "tool_call": "tool_call",  # It becomes an assistant's message with `tool_calls`.
+    "function_call": "tool_call",
 }
-_BLANKS = dict.fromkeys(map(ord, " \t\r\n"))
+_DELETE_WHITESPACE = str.maketrans("", "", " \t\r\n")
 
 
-def is_chat(content: Any) -> bool:
-    if not (isinstance(content, list) and content):
+def is_chat(value: Any) -> bool:
+    """Return whether a cell holds a list of messages."""
+    if not isinstance(value, list) or not value:
         return False
-    return all(isinstance(item, dict) and isinstance(item.get("role"), str) for item in content)
-
-
-def is_gap(value: Any) -> bool:
-    """Return whether a value is missing. pandas writes NaN for that."""
-    return value is None or (isinstance(value, float) and value != value)
+    return all(isinstance(item, dict) and isinstance(item.get("role"), str) for item in value)
 
 
 def is_plain(message: Message) -> bool:
-    """Return whether it is some text, with no thinking and no other key but a weight."""
+    """Return whether a message is some text, with no thinking, and no further key but a weight."""
     content = message["content"]
-    return len(message) - ("weight" in message) == 2 and bool(content.strip()) and "</think>" not in content
+    plain_key_count = 3 if "weight" in message else 2
+    return len(message) == plain_key_count and bool(content.strip()) and "</think>" not in content
 
 
 def carries_loss(message: Message) -> bool:
@@ -47,137 +52,8 @@ def carries_loss(message: Message) -> bool:
 
 
 def as_messages(content: str | Messages, role: str) -> Messages:
+    """Return text as one message of that role, and messages as they are."""
     return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
-def read_messages(written: Messages, origin: str) -> Messages:
-    messages: Messages = []
-    for number, item in enumerate(written, 1):
-        try:
-            message = _read(item, origin)
-        except ValueError as error:
-            raise ConfigError(f"{origin}: message {number} {error}") from None
-        is_call = _ROLES.get(item["role"].lower()) == "tool_call"
-        before = messages[-1] if messages else None
-        if is_call and before and before["role"] == "assistant" and carries_loss(before) == carries_loss(message):
-            # The assistant's words and the calls that follow them are one turn.
-            before["tool_calls"] = before.get("tool_calls", []) + message["tool_calls"]
-        else:
-            messages.append(message)
-    return messages
-
-
-def _read(item: Message, origin: str) -> Message:
-    message = {key: value for key, value in item.items() if not is_gap(value)}
-    role = message["role"] = _ROLES.get(item["role"].lower(), item["role"])
-    if role == "tool_call":
-        message |= {"role": "assistant", "tool_calls": message.pop("content", None), "content": ""}
-    elif _has_parts(message.get("content")):
-        message |= _from_parts(message, origin)
-    elif role == "tool" and not isinstance(message.get("content", ""), str):
-        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
-    if len(message) == 2 and isinstance(message.get("content"), str):
-        return message
-
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if role == "tool_call" or calls not in (None, "", "[]"):
-        message["tool_calls"] = read_calls(calls, origin)
-    thoughts = [key for key in THINKING_KEYS if isinstance(message.get(key), str) and message[key].strip()]
-    if thoughts:
-        thinking = message[thoughts[0]]
-        message = _without(message, THINKING_KEYS) | {"reasoning_content": thinking}
-    if thoughts or "tool_calls" in message:
-        message.setdefault("content", "")
-    if not isinstance(message.get("content"), str):
-        raise ValueError("has no text as its `content`. Correct the row.")
-    if message["role"] != "assistant":
-        return message
-
-    weights = [message[key] for key in _WEIGHT_KEYS if key in message]
-    if any(weight not in (0, 1) for weight in weights):
-        raise ValueError(f"has the weight {weights[0]!r}. A turn carries loss or not: write 1 or 0.")
-    return message if all(weights) else message | {"weight": 0}
-
-
-def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-
-
-def _from_parts(message: Message, origin: str) -> Message:
-    """Read content that is a list of parts, as OpenAI's API, Mistral's and LLaMA-Factory have it."""
-    texts, thoughts, calls = [], [], []
-    for part in message["content"]:
-        kind = part["type"]
-        value = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
-        if kind in ("text", "input_text", "output_text") and isinstance(value, str):
-            texts.append(value)
-        elif kind in ("reasoning", "thinking") and isinstance(value, str):
-            thoughts.append(value)
-        elif kind == "tool_call":
-            calls += read_calls(value, origin)
-        else:
-            raise ValueError(f"has a part of type `{kind}`, and only text can be trained on. Remove such rows.")
-    found = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
-    return {"content": "".join(texts)} | {key: value for key, value in found.items() if value}
-
-
-def read_calls(written: Any, origin: str) -> list[dict[str, Any]]:
-    """Return one call or several, which may be JSON text, as a list. Raise ValueError for anything else."""
-    parsed = from_json(written, origin)
-    calls = parsed if isinstance(parsed, list) else [parsed]
-    if not calls or not all(
-        isinstance(call, dict) and isinstance(function_of(call).get("name"), str) for call in calls
-    ):
-        raise ValueError('has a call that cannot be read. Write it as {"name": ..., "arguments": {...}}.')
-    return calls
-
-
-def from_json(value: Any, origin: str) -> Any:
-    """Return what JSON text holds, and any other value as it is."""
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = json.loads(value)
-    except ValueError:
-        return value
-    except RecursionError:
-        raise too_deep(origin) from None
-    check_depth(parsed, origin)
-    return parsed
-
-
-def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """Return the part of a call or a tool that has its name. OpenAI nests that, and others do not."""
-    return call["function"] if isinstance(call.get("function"), dict) else call
-
-
-def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    function = function_of(call)
-    return call | changes if function is call else call | {"function": function | changes}
-
-
-def nested(call: dict[str, Any]) -> dict[str, Any]:
-    """Return a call or a tool in OpenAI's form."""
-    if function_of(call) is not call:
-        return {"type": "function"} | call
-    own = {"id": call["id"]} if "id" in call else {}
-    return {"type": "function", **own, "function": _without(call, ("type", "id"))}
-
-
-def split_thinking(content: str) -> tuple[str, str]:
-    """Return the block of thinking that text begins with, tags and all, and the rest.
-
-    The opening tag may be missing, since some templates write it into the prompt.
-    """
-    thinking, tag, answer = content.partition("</think>")
-    if not tag or "<think>" in thinking.lstrip().removeprefix("<think>"):
-        return "", content
-    return thinking + tag, answer
-
-
-def squeezed(text: str) -> str:
-    """Return text without its blanks, which templates and people are free to change."""
-    return text.translate(_BLANKS)
 
 
 def without_loss(message: Message) -> Message:
@@ -188,8 +64,121 @@ def without_thinking(message: Message) -> Message:
     if message["role"] != "assistant":
         return message
     thinking, answer = split_thinking(message["content"])
-    return _without(message, THINKING_KEYS) | {"content": answer.lstrip() if thinking else answer}
+    return _without_thinking_keys(message) | {"content": answer.lstrip() if thinking else answer}
 
 
-def _without(mapping: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if key not in keys}
+def split_thinking(content: str) -> tuple[str, str]:
+    """Return the block of thinking that text begins with, tags and all, and the rest.
+
+    The opening tag may be missing, since some templates write it into the prompt.
+    """
+    thinking, closing_tag, answer = content.partition("</think>")
+    if not closing_tag or "<think>" in thinking.lstrip().removeprefix("<think>"):
+        return "", content
+    return thinking + closing_tag, answer
+
+
+def without_whitespace(text: str) -> str:
+    """Return text in a form for comparing, since templates and people are free to change its whitespace."""
+    return text.translate(_DELETE_WHITESPACE)
+
+
+def read_messages(items: Messages, origin: str) -> Messages:
+    """Return a row's messages in the form that this module describes."""
+    messages: Messages = []
+    for number, item in enumerate(items, 1):
+        try:
+            message = _read_message(item, origin)
+        except ValueError as error:
+            raise ConfigError(f"{origin}: message {number} {error}") from None
+        is_call = _ROLES.get(item["role"].lower()) == "tool_call"
+        if is_call and messages and _is_same_turn(messages[-1], message):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _is_same_turn(previous: Message, call: Message) -> bool:
+    """Return whether a call belongs to the assistant's words or calls before it."""
+    return previous["role"] == "assistant" and carries_loss(previous) == carries_loss(call)
+
+
+def _read_message(item: Message, origin: str) -> Message:
+    """Return one message, or raise a ValueError whose text completes "message 3 ..."."""
+    role = _ROLES.get(item["role"].lower(), item["role"])
+    message = {key: value for key, value in item.items() if not is_missing(value)}
+    message["role"] = role
+    if role == "tool_call":
+        message |= {"role": "assistant", "tool_calls": message.pop("content", None), "content": ""}
+    elif _is_list_of_parts(message.get("content")):
+        message |= _read_parts(message["content"], origin)
+    elif role == "tool" and not isinstance(message.get("content", ""), str):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+    if len(message) == 2 and isinstance(message.get("content"), str):  # Most messages are just a role and text.
+        return message
+
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role == "tool_call" or calls not in (None, "", "[]"):
+        message["tool_calls"] = read_calls(calls, origin)
+
+    thinking = _find_thinking(message)
+    if thinking:
+        message = _without_thinking_keys(message) | {"reasoning_content": thinking}
+
+    if thinking or "tool_calls" in message:
+        message.setdefault("content", "")
+    if not isinstance(message.get("content"), str):
+        raise ValueError("has no text as its `content`. Correct the row.")
+
+    if message["role"] == "assistant" and _has_zero_weight(message):
+        message["weight"] = 0
+    return message
+
+
+def _find_thinking(message: Message) -> str | None:
+    for key in THINKING_KEYS:
+        thinking = message.get(key)
+        if isinstance(thinking, str) and thinking.strip():
+            return thinking
+    return None
+
+
+def _has_zero_weight(message: Message) -> bool:
+    weights = [message[key] for key in _WEIGHT_KEYS if key in message]
+    if any(weight not in (0, 1) for weight in weights):
+        raise ValueError(f"has the weight {weights[0]!r}. A turn carries loss or not: write 1 or 0.")
+    return not all(weights)
+
+
+def _is_list_of_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _read_parts(parts: list[dict[str, Any]], origin: str) -> Message:
+    """Return the keys of a message whose content is a list of parts, as OpenAI, Mistral and LLaMA-Factory write it."""
+    text = ""
+    thinking = ""
+    calls = []
+    for part in parts:
+        kind = part["type"]
+        value = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
+        if kind in ("text", "input_text", "output_text") and isinstance(value, str):
+            text += value
+        elif kind in ("reasoning", "thinking") and isinstance(value, str):
+            thinking += value
+        elif kind == "tool_call":
+            calls += read_calls(value, origin)
+        else:
+            raise ValueError(f"has a part of type `{kind}`, and only text can be trained on. Remove such rows.")
+
+    message: Message = {"content": text}
+    if thinking:
+        message["reasoning_content"] = thinking
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def _without_thinking_keys(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in THINKING_KEYS}

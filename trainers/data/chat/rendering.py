@@ -3,8 +3,8 @@
 Every message, call and known column shows in the rendered text, and only the assistant's words carry loss, or the
 row is refused. The tokens that open and close a turn come from the template alone.
 
-A template drops in silence what it does not know. So a conversation is rendered once more with marks around its
-pieces, which tell whether each shows, and where. turns.py puts the loss on the assistant's, and columns.py looks for
+A template drops in silence what it does not know. So a conversation is rendered once more with sentinels around its
+segments, which tell whether each shows, and where. turns.py puts the loss on the assistant's, and columns.py looks for
 the row's other columns in the messages.
 """
 
@@ -14,63 +14,69 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat.formatter import ChatFormatter, apply, tools_of, variables_in
+from trainers.data.chat.formatter import ChatFormatter, apply_template, read_tools, read_variables
 from trainers.data.chat.messages import (
     Message,
     Messages,
     carries_loss,
-    from_json,
-    function_of,
     is_plain,
-    nested,
     split_thinking,
-    squeezed,
-    with_function,
     without_loss,
+    without_whitespace,
 )
-from trainers.data.chat.sentinels import BREAK, Marked, Piece, Wanted, escape_tokens
+from trainers.data.chat.sentinels import TOKEN_BREAK, ExpectedSegment, Segment, SentinelMessages, escape_tokens
 from trainers.data.chat.template import ChatTemplate
-from trainers.data.row import Row
+from trainers.data.chat.tool_calls import ToolCall, function_of, to_openai_form, with_function
+from trainers.data.row import Row, parse_if_json
 
-_MOST_FRAMED = 64  # messages, since longer conversations rarely have the same roles
+_MAX_PREDICTED_MESSAGES = 64  # Longer conversations rarely have the same roles, so their scaffolds are not reused.
 
 
 @dataclass(frozen=True)
-class Rendered:
-    text: str  # with a BREAK in each of the template's tokens that the row spells
+class RenderedChat:
+    """A conversation as text, and where its messages are in it."""
+
+    text: str  # with a TOKEN_BREAK in each of the template's tokens that the row spells
     messages: Messages  # as the template got them
-    pieces: list[Piece]  # in the order of the text
+    segments: list[Segment]  # in the order of the text
     template: ChatTemplate
 
 
-def render_dialogue(chat: ChatFormatter, messages: Messages, row: Row) -> Rendered:
-    """Return a conversation to imitate, and where its pieces are."""
-    return _render(chat, messages, row, {})
+def render_dialogue(chat: ChatFormatter, messages: Messages, row: Row) -> RenderedChat:
+    """Render a whole conversation to train on."""
+    return _render(chat, messages, row, options={})
 
 
 def render_prompt(chat: ChatFormatter, messages: Messages, row: Row) -> str:
     """Return the text for the model to go on from: a new turn, or the last one if that is the assistant's."""
-    is_begun = messages[-1]["role"] == "assistant"
-    history = [without_loss(message) for message in messages[:-1]]
-    option = "continue_final_message" if is_begun else "add_generation_prompt"
-    return _render(chat, [*history, messages[-1]], row, {option: True}).text
+    *history, last = messages
+    history = [without_loss(message) for message in history]
+    option = "continue_final_message" if last["role"] == "assistant" else "add_generation_prompt"
+    return _render(chat, [*history, last], row, options={option: True}).text
 
 
-def as_it_is(chat: ChatFormatter, prompt: str, row: Row) -> str | None:
-    """Return the text of a prompt that gets no template, because there is none or it has been through one."""
-    system, bos = chat.system_for(row), chat.tokenizer.bos_token
-    has_tools = bool(tools_of(row))
+def verbatim_prompt(chat: ChatFormatter, prompt: str, row: Row) -> str | None:
+    """Return the text of a prompt that needs no template, because there is none or it has been through it.
+
+    Return None for any other prompt.
+    """
+    system = chat.system_prompt_for(row)
+    tools = read_tools(row)
     if chat.template is None:
-        if has_tools:
-            raise _hidden(row, "the row's `tools`", "Remove them")
-        chat.check_variables(variables_in(row), row.origin)
-        start = bos if bos and prompt.startswith(bos) else ""
-        return f"{start}{system}\n\n{prompt.removeprefix(start)}" if system else prompt
+        if tools:
+            raise _not_shown_error(row, "the row's `tools`", "Remove them")
+        chat.check_variables(read_variables(row), row.origin)
+        if not system:
+            return prompt
+        bos = chat.tokenizer.bos_token
+        prefix = bos if bos and prompt.startswith(bos) else ""
+        return f"{prefix}{system}\n\n{prompt.removeprefix(prefix)}"
+
     template = chat.template_for({})
     if not template.is_rendered(prompt):
         return None
-    names = [str(function_of(tool).get("name", "")) for tool in tools_of(row)]
-    if not all(text.strip() in prompt for text in [system or "", *names]):
+    tool_names = [str(function_of(tool).get("name", "")) for tool in tools]
+    if not all(text.strip() in prompt for text in [system or "", *tool_names]):
         raise ConfigError(
             f"{row.origin}: the prompt has been through the chat template already, so no system prompt or tool can be "
             "added. Leave out data.system_prompt and the columns `system` and `tools`, or give the prompt as messages."
@@ -78,8 +84,13 @@ def as_it_is(chat: ChatFormatter, prompt: str, row: Row) -> str | None:
     return prompt if prompt.startswith(template.bos) else template.bos + prompt
 
 
-def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str, bool]) -> Rendered:
-    tools, variables = tools_of(row), variables_in(row)
+def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str, bool]) -> RenderedChat:
+    """Adapt the messages to the template, render them, and check that all of them show.
+
+    `options` go to the template. A prompt has one, and a conversation to train on has none.
+    """
+    tools = read_tools(row)
+    variables = read_variables(row)
     has_calls = any("tool_calls" in message for message in messages)
     chat.check_variables(variables, row.origin)
     template = chat.template_for({}, bool(tools), has_calls)
@@ -87,108 +98,137 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
         if tools or variables:
             tools, variables = escape_tokens([tools, variables], template.control_tokens)
             template = chat.template_for(variables, bool(tools), has_calls)
-        messages = [_fitted(message, template, row.origin) for message in chat.with_system(messages, row)]
+        messages = [_adapt_message(message, template, row) for message in chat.with_system_prompt(messages, row)]
     except ValueError as error:
         raise ConfigError(f"{row.origin} {error}. Correct the row.") from None
     if tools and not template.shows_tools:
-        raise _hidden(row, "the row's `tools`", "Remove the rows that have tools")
+        raise _not_shown_error(row, "the row's `tools`", "Remove the rows that have tools")
+
     try:
-        return _checked(template, messages, tools, row, options)
+        return _render_and_check(template, messages, tools, row, options)
     except ConfigError:
         if not (tools or has_calls):
             raise
     # Many templates read tools and calls only in OpenAI's form.
-    messages = [m | {"tool_calls": list(map(nested, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
-    return _checked(template, messages, list(map(nested, tools)), row, options)
+    messages = [_with_openai_calls(message) for message in messages]
+    tools = [to_openai_form(tool) for tool in tools]
+    return _render_and_check(template, messages, tools, row, options)
 
 
-def _fitted(message: Message, template: ChatTemplate, origin: str) -> Message:
-    """Return the message in the form that the template reads, and with none of the template's tokens."""
-    role, content = template.other_roles.get(message["role"], message["role"]), message["content"]
-    rest = {key: value for key, value in message.items() if key not in ("role", "content")}
-    if "tool_calls" in rest:
-        rest["tool_calls"] = [_with_arguments(call, template, origin) for call in rest["tool_calls"]]
+def _adapt_message(message: Message, template: ChatTemplate, row: Row) -> Message:
+    """Return the message in the form that the template reads, with the template's tokens escaped."""
+    role = template.role_replacements.get(message["role"], message["role"])
+    content = message["content"]
+    extras = {key: value for key, value in message.items() if key not in ("role", "content")}
+    if "tool_calls" in extras:
+        extras["tool_calls"] = [_adapt_arguments(call, template, row) for call in extras["tool_calls"]]
     if role == "assistant":
         thinking, answer = split_thinking(content)
-        if thinking and not rest.get("reasoning_content") and template.wants_thinking_apart:
-            content, rest["reasoning_content"] = answer.lstrip(), re.sub("</?think>", "", thinking).strip()
+        if thinking and not extras.get("reasoning_content") and template.wants_thinking_apart:
+            extras["reasoning_content"] = re.sub("</?think>", "", thinking).strip()
+            content = answer.lstrip()
     # The assistant may write a call or its thinking with the template's tokens.
     content = escape_tokens(content, template.turn_tokens if role == "assistant" else template.control_tokens)
-    return {"role": role, "content": content, **escape_tokens(rest, template.control_tokens)}
+    return {"role": role, "content": content, **escape_tokens(extras, template.control_tokens)}
 
 
-def _with_arguments(call: dict[str, Any], template: ChatTemplate, origin: str) -> dict[str, Any]:
+def _adapt_arguments(call: ToolCall, template: ChatTemplate, row: Row) -> ToolCall:
     function = function_of(call)
-    written = function.get("arguments", function.get("parameters")) or {}
-    if template.wants_arguments_as_text:
-        arguments = written if isinstance(written, str) else json.dumps(written, ensure_ascii=False, default=str)
-    else:
-        arguments = from_json(written, origin)
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    if not template.wants_arguments_as_text:
+        arguments = parse_if_json(arguments, row.origin)
+    elif not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     return with_function(call, arguments=arguments)
 
 
-def _checked(
-    template: ChatTemplate, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]
-) -> Rendered:
-    """Render the messages, and find their pieces: in known frames where that can be done, since marks take longer."""
-    framed = None if tools else _in_frames(template, messages, options)
-    if framed and template.confirms(framed.text, messages, bool(options)):
-        return framed
-    text = apply(template, messages, tools, row.origin, **options)
-    if framed and framed.text == text:
-        return framed
-    names = [function_of(tool).get("name", "") for tool in tools]
-    if not all(name in text for name in names if _is_word(name)):
-        raise _hidden(row, "all of the row's `tools`", "Correct them")
+def _with_openai_calls(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [to_openai_form(call) for call in message["tool_calls"]]}
 
-    for is_tight in (False, True):  # until the marks change nothing else
-        marked = Marked(messages, is_tight)
-        unmarked, found = marked.read(apply(template, marked.messages, tools, row.origin, **options))
-        if unmarked == text:
+
+def _render_and_check(
+    template: ChatTemplate, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]
+) -> RenderedChat:
+    """Render the messages and find their segments: by a prediction where that holds, since sentinels take longer."""
+    predicted = None if tools else _predict(template, messages, options)
+    if predicted and template.renders_as(predicted.text, messages, is_prompt=bool(options)):
+        return predicted
+    text = apply_template(template, messages, tools, row.origin, **options)
+    if predicted and predicted.text == text:
+        return predicted
+
+    tool_names = [function_of(tool).get("name", "") for tool in tools]
+    if not all(name in text for name in tool_names if _is_identifier(name)):
+        raise _not_shown_error(row, "all of the row's `tools`", "Correct them")
+    segments = _find_segments(template, messages, tools, row, options, text)
+    return RenderedChat(text, messages, segments, template)
+
+
+def _predict(template: ChatTemplate, messages: Messages, options: dict[str, bool]) -> RenderedChat | None:
+    """Return what plain messages become if they stand where others of their roles do, or None for other messages."""
+    if "continue_final_message" in options or len(messages) > _MAX_PREDICTED_MESSAGES:
+        return None
+    if not all(map(is_plain, messages)):
+        return None
+    roles = tuple(message["role"] for message in messages)
+    scaffold = template.scaffold(roles, bool(options))
+    if scaffold is None:
+        return None
+
+    text = scaffold[0]
+    segments = []
+    for index, message in enumerate(messages):
+        content = message["content"]
+        segments.append(Segment(len(text), len(text) + len(content), index, "text"))
+        text += content + scaffold[index + 1]
+    return RenderedChat(text, messages, segments, template)
+
+
+def _find_segments(
+    template: ChatTemplate, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool], text: str
+) -> list[Segment]:
+    """Return where the segments are in `text`, by rendering with sentinels. Refuse the row if one is lost."""
+    for is_tight in (False, True):  # Tight sentinels are for templates that the others disturb.
+        wrapped = SentinelMessages(messages, is_tight)
+        stripped_text, found = wrapped.locate(apply_template(template, wrapped.messages, tools, row.origin, **options))
+        if stripped_text == text:
             break
-    pairs = list(zip(marked.wanted, found, strict=True))
-    pairs.sort(key=lambda pair: not carries_loss(messages[pair[0].message]))  # A lost call explains its lost result.
-    for wanted, piece in pairs:
-        shown = unmarked[piece.start : piece.end] if piece else None
-        _check_piece(wanted, shown, messages[wanted.message], row)
-    if unmarked != text and not options:  # A prompt has no loss to place.
+
+    # Turns with loss are checked first, since a lost call explains its lost result.
+    pairs = zip(wrapped.expected, found, strict=True)
+    for expected, segment in sorted(pairs, key=lambda pair: not carries_loss(messages[pair[0].message])):
+        shown = stripped_text[segment.start : segment.end] if segment else None
+        _check_segment(expected, shown, messages[expected.message], row)
+
+    if stripped_text != text and not options:  # A prompt has no loss to place.
         raise ConfigError(
             f"{row.origin}: the chat template rewrites the row's text, so the assistant's turns cannot be found in it. "
             "Check data.chat_template."
         )
-    pieces = sorted(filter(None, found))
-    _check_arguments(messages, pieces, unmarked, row)
-    return Rendered(text, messages, pieces, template)
+    segments = sorted(segment for segment in found if segment)
+    _check_arguments(messages, segments, stripped_text, row)
+    return segments
 
 
-def _in_frames(template: ChatTemplate, messages: Messages, options: dict[str, bool]) -> Rendered | None:
-    """Return a guess that saves the marks: plain messages stand where others of their roles do."""
-    if "continue_final_message" in options or len(messages) > _MOST_FRAMED or not all(map(is_plain, messages)):
-        return None
-    frames = template.frames(tuple(message["role"] for message in messages), bool(options))
-    if frames is None:
-        return None
-    pieces, parts, position = [], [], 0
-    for index, message in enumerate(messages):
-        start = position + len(frames[index])
-        position = start + len(message["content"])
-        pieces.append(Piece(start, position, index, "text"))
-        parts += [frames[index], message["content"]]
-    return Rendered("".join(parts) + frames[-1], messages, pieces, template)
-
-
-def _check_piece(wanted: Wanted, shown: str | None, message: Message, row: Row) -> None:
+def _check_segment(expected: ExpectedSegment, shown: str | None, message: Message, row: Row) -> None:
+    """Refuse a row if the template leaves a segment out, or shortens one that carries loss."""
+    if shown == expected.text:
+        return
     if shown is not None:
-        is_shortened = shown != wanted.text and len(squeezed(shown)) < len(squeezed(wanted.text))
+        is_shortened = len(without_whitespace(shown)) < len(without_whitespace(expected.text))
         if not (is_shortened and carries_loss(message)):
             return
-    which, quote = f"message {wanted.message + 1}", repr(wanted.text.strip().replace(BREAK, "")[:40])
-    if wanted.kind == "call":
-        raise _hidden(row, f"the call of {quote} in {which}", "Remove such rows")
-    if wanted.kind == "text" and "tool_calls" in message:
-        raise _hidden(row, f"the text beside the calls of {which} ({quote})", "Remove that text")
-    if wanted.kind == "text":
-        raise _hidden(row, f"{which} ({quote}, from `{message['role']:.40}`)", "Correct its role")
+
+    which = f"message {expected.message + 1}"
+    quote = repr(expected.text.strip().replace(TOKEN_BREAK, "")[:40])
+    if expected.kind == "call":
+        raise _not_shown_error(row, f"the call of {quote} in {which}", "Remove such rows")
+    if expected.kind == "text" and "tool_calls" in message:
+        raise _not_shown_error(row, f"the text beside the calls of {which} ({quote})", "Remove that text")
+    if expected.kind == "text":
+        raise _not_shown_error(row, f"{which} ({quote}, from `{message['role']:.40}`)", "Correct its role")
     if carries_loss(message):  # Earlier thinking is left out of a prompt at inference too.
         raise ConfigError(
             f"{row.origin}: the chat template does not show the thinking of {which} ({quote}). Set "
@@ -197,31 +237,35 @@ def _check_piece(wanted: Wanted, shown: str | None, message: Message, row: Row) 
         )
 
 
-def _check_arguments(messages: Messages, pieces: list[Piece], text: str, row: Row) -> None:
-    """Look for each call's arguments between the pieces before and after its name."""
+def _check_arguments(messages: Messages, segments: list[Segment], text: str, row: Row) -> None:
+    """Look for each call's arguments between the segments before and after its name."""
     calls = {index: iter(message["tool_calls"]) for index, message in enumerate(messages) if "tool_calls" in message}
-    for place, piece in enumerate(pieces):
-        if piece.kind != "call":
+    for index, segment in enumerate(segments):
+        if segment.kind != "call":
             continue
-        function = function_of(next(calls[piece.message]))
-        start = pieces[place - 1].end if place else 0
-        end = pieces[place + 1].start if place + 1 < len(pieces) else len(text)
-        arguments = function["arguments"]
-        if isinstance(arguments, dict):
-            expected = [key for key, value in arguments.items() if _is_word(key) and value is not None]
-        else:
-            expected = [arguments.strip()] if isinstance(arguments, str) else []
-        if not all(word in text[start:end] for word in expected):
-            what = f"the arguments of `{function['name']:.60}` in message {piece.message + 1}"
-            raise _hidden(row, what, "Write them as a JSON object")
+        function = function_of(next(calls[segment.message]))
+        start = segments[index - 1].end if index > 0 else 0
+        end = segments[index + 1].start if index + 1 < len(segments) else len(text)
+        if not all(word in text[start:end] for word in _words_to_show(function["arguments"])):
+            what = f"the arguments of `{function['name']:.60}` in message {segment.message + 1}"
+            raise _not_shown_error(row, what, "Write them as a JSON object")
 
 
-def _hidden(row: Row, what: str, fix: str) -> ConfigError:
+def _words_to_show(arguments: Any) -> list[str]:
+    """Return what a template must write of a call's arguments, in whatever syntax it writes them."""
+    if isinstance(arguments, dict):
+        return [name for name, value in arguments.items() if _is_identifier(name) and value is not None]
+    if isinstance(arguments, str):
+        return [arguments.strip()]
+    return []
+
+
+def _is_identifier(name: Any) -> bool:
+    """Return whether a name is written the same however a template quotes it."""
+    return isinstance(name, str) and name.isascii() and name.isidentifier()
+
+
+def _not_shown_error(row: Row, what: str, fix: str) -> ConfigError:
     return ConfigError(
         f"{row.origin}: the chat template does not show {what}. {fix}, or set data.chat_template to one that does."
     )
-
-
-def _is_word(name: Any) -> bool:
-    """Return whether it is written the same however a template quotes it."""
-    return isinstance(name, str) and name.isascii() and name.isidentifier()

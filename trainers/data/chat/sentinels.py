@@ -1,128 +1,153 @@
-"""Marks that go through a chat template with a row's text, and so tell where each piece of it has gone.
+"""Sentinels: strings that go through a chat template with a row's text, and so tell where that text has gone.
 
-They are digits, which no template escapes, trims or changes the case of.
+They are digits, which no template escapes, trims or changes the case of. Each is `STEM` and an eight-digit number.
+The numbers 1 and 2 enclose a conversation's first segment, 3 and 4 its second, and so on. The number 0 is
+`TOKEN_BREAK`, which keeps a special token that a row spells out from being tokenized as one.
 """
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from trainers.data.chat.messages import Message, Messages, function_of, split_thinking, with_function
+from trainers.data.chat.messages import Message, Messages, split_thinking
+from trainers.data.chat.tool_calls import ToolCall, function_of, with_function
 
 STEM = "7395028461730594826"
-BREAK = f"{STEM}00000000"  # No token reaches across it. It is taken out when the text is tokenized.
-_MARK = re.compile(rf"{STEM}(?!00000000)(\d{{8}})")
-_SPACES = re.compile(r"\s*")
-# Templates look for these at the ends of a prompt, as for `<tool_response>` and `/no_think`.
-_SWITCH = r"(?:<[^<>\s]{1,30}>|/\w{0,10}think)"
-_FIRST_SWITCH, _LAST_SWITCH = re.compile(rf"\s*{_SWITCH}?\s*"), re.compile(rf"{_SWITCH}\Z")
+TOKEN_BREAK = f"{STEM}00000000"  # No token reaches across it. It is taken out when the text is tokenized.
+_SENTINEL = re.compile(rf"{STEM}(?!00000000)(\d{{8}})")
 
-Kind = Literal["text", "thinking", "call"]
+# Templates look for directives, such as `<tool_response>` and `/no_think`, at the ends of a prompt.
+_DIRECTIVE = r"(?:<[^<>\s]{1,30}>|/\w{0,10}think)"
+_DIRECTIVE_CHARACTERS = 32  # the most that one has
+_LEADING_DIRECTIVE = re.compile(rf"\s*{_DIRECTIVE}?\s*")
+_TRAILING_DIRECTIVE = re.compile(rf"{_DIRECTIVE}\Z")
+
+SegmentKind = Literal["text", "thinking", "call"]
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Where a message's text, its thinking or the name of one of its calls stands in the rendered text."""
 
     start: int
     end: int
     message: int  # its index
-    kind: Kind
+    kind: SegmentKind
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """A piece that was marked."""
+class ExpectedSegment(NamedTuple):
+    """A segment as it went into the template."""
 
-    message: int
-    kind: Kind
+    message: int  # its index
+    kind: SegmentKind
     text: str
 
 
-class Marked:
-    """Messages with a numbered mark before and after each piece."""
+class SentinelMessages:
+    """A copy of some messages, with a sentinel before and after each segment."""
 
     def __init__(self, messages: Messages, is_tight: bool) -> None:
-        """Tight marks leave out what a template may trim or look for at the ends of a text."""
+        """Tight sentinels leave outside what a template may trim, or look for, at the ends of a text."""
         self._is_tight = is_tight
-        self.wanted: list[Wanted] = []
-        self.messages = [self._message(index, message) for index, message in enumerate(messages)]
+        self.expected: list[ExpectedSegment] = []
+        self.messages = [self._wrap_message(message, index) for index, message in enumerate(messages)]
 
-    def read(self, rendered: str) -> tuple[str, list[Piece | None]]:
-        """Return the text without the marks, and for each wanted piece its place there, if it has one."""
-        parts = _MARK.split(rendered)
-        places = defaultdict(list)
+    def locate(self, rendered: str) -> tuple[str, list[Segment | None]]:
+        """Return the text without its sentinels, and where each expected segment is in it, or None if it is lost."""
+        parts = _SENTINEL.split(rendered)
+        texts = parts[::2]
+        numbers = parts[1::2]
+        positions = defaultdict(list)  # by number, since a template may write a segment more than once
         position = 0
-        for text, number in zip(parts[::2], parts[1::2], strict=False):
+        for text, number in zip(texts, numbers, strict=False):
             position += len(text)
-            places[int(number)].append(position)
-        pieces: list[Piece | None] = []
-        last, earliest = None, 0
-        for number, wanted in enumerate(self.wanted):
-            if last and last.message != wanted.message:
-                earliest = last.start
-            spans = list(zip(places[2 * number + 1], places[2 * number + 2], strict=False))
+            positions[int(number)].append(position)
+
+        segments: list[Segment | None] = []
+        previous: Segment | None = None
+        earliest_start = 0
+        for index, expected in enumerate(self.expected):
+            if previous and previous.message != expected.message:
+                earliest_start = previous.start
+            spans = list(zip(positions[2 * index + 1], positions[2 * index + 2], strict=False))
             if not spans:
-                pieces.append(None)
+                segments.append(None)
                 continue
             # A call's name may head an earlier result too, if the row gives both calls one id.
-            start, end = next((span for span in spans if span[0] >= earliest), spans[0])
-            last = Piece(start, end, wanted.message, wanted.kind)
-            pieces.append(last)
-        return "".join(parts[::2]), pieces
+            start, end = next((span for span in spans if span[0] >= earliest_start), spans[0])
+            previous = Segment(start, end, expected.message, expected.kind)
+            segments.append(previous)
+        return "".join(texts), segments
 
-    def _message(self, index: int, message: Message) -> Message:
-        is_assistant, content = message["role"] == "assistant", message["content"]
-        marked = dict(message)
-        if message.get("reasoning_content") and isinstance(message["reasoning_content"], str):
-            marked["reasoning_content"] = self._wrap(message["reasoning_content"], index, "thinking", self._is_tight)
-        if is_assistant and "</think>" in content:  # Templates take the text apart at the tags.
-            parts = re.split(r"(</?think>)", content)
-            answer = parts.index("</think>") if split_thinking(content)[0] else 0
-            for place in range(0, len(parts), 2):
-                parts[place] = self._wrap(parts[place], index, "thinking" if place < answer else "text", True)
-            marked["content"] = "".join(parts)
+    def _wrap_message(self, message: Message, index: int) -> Message:
+        wrapped = dict(message)
+        thinking = message.get("reasoning_content")
+        if thinking and isinstance(thinking, str):
+            wrapped["reasoning_content"] = self._wrap(thinking, index, "thinking", self._is_tight)
+
+        content = message["content"]
+        is_assistant = message["role"] == "assistant"
+        if is_assistant and "</think>" in content:
+            wrapped["content"] = self._wrap_between_think_tags(content, index)
         else:
-            marked["content"] = self._wrap(content, index, "text", self._is_tight, has_switches=not is_assistant)
+            wrapped["content"] = self._wrap(content, index, "text", self._is_tight, has_directives=not is_assistant)
+
         if "tool_calls" in message:
-            marked["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
-        return marked
+            wrapped["tool_calls"] = [self._wrap_call(call, index) for call in message["tool_calls"]]
+        return wrapped
 
-    def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
-        return with_function(call, name=self._wrap(function_of(call)["name"], index, "call", False))
+    def _wrap_between_think_tags(self, content: str, index: int) -> str:
+        """Wrap each stretch by itself, since templates take the text apart at the tags."""
+        parts = re.split(r"(</?think>)", content)  # text, tag, text, ...
+        thinking, _ = split_thinking(content)
+        thinking_end = parts.index("</think>") if thinking else 0
+        for number in range(0, len(parts), 2):
+            kind: SegmentKind = "thinking" if number < thinking_end else "text"
+            parts[number] = self._wrap(parts[number], index, kind, is_tight=True)
+        return "".join(parts)
 
-    def _wrap(self, text: str, index: int, kind: Kind, is_tight: bool, has_switches: bool = False) -> str:
-        start, end = _core(text, has_switches) if is_tight else (0, len(text))
-        core = text[start:end]
-        if not core.strip():  # A mark would make it count as text.
+    def _wrap_call(self, call: ToolCall, index: int) -> ToolCall:
+        name = self._wrap(function_of(call)["name"], index, "call", is_tight=False)
+        return with_function(call, name=name)
+
+    def _wrap(self, text: str, index: int, kind: SegmentKind, is_tight: bool, has_directives: bool = False) -> str:
+        start, end = _tight_bounds(text, has_directives) if is_tight else (0, len(text))
+        inner = text[start:end]
+        if not inner.strip():  # With sentinels, a template would no longer take it for empty.
             return text
-        self.wanted.append(Wanted(index, kind, core))
-        number = 2 * len(self.wanted)
-        return f"{text[:start]}{STEM}{number - 1:08}{core}{STEM}{number:08}{text[end:]}"
+        number = 2 * len(self.expected) + 1
+        self.expected.append(ExpectedSegment(index, kind, inner))
+        return f"{text[:start]}{STEM}{number:08}{inner}{STEM}{number + 1:08}{text[end:]}"
 
 
-def _core(text: str, has_switches: bool) -> tuple[int, int]:
-    first = (_FIRST_SWITCH if has_switches else _SPACES).match(text)
-    assert first
+def _tight_bounds(text: str, has_directives: bool) -> tuple[int, int]:
+    """Return the span of the text within its outer whitespace and, if it may have them, its directives."""
     end = len(text.rstrip())
-    last = _LAST_SWITCH.search(text, max(0, end - 32), end) if has_switches else None
-    return first.end(), len(text[: last.start()].rstrip()) if last else end
+    if not has_directives:
+        return len(text) - len(text.lstrip()), end
+    leading = _LEADING_DIRECTIVE.match(text)
+    assert leading  # It matches the empty string.
+    trailing = _TRAILING_DIRECTIVE.search(text, max(0, end - _DIRECTIVE_CHARACTERS), end)
+    if trailing:
+        end = len(text[: trailing.start()].rstrip())
+    return leading.end(), end
 
 
 def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
-    """Return JSON with a BREAK inside each of the tokens that its strings spell, so that they stay text."""
+    """Return JSON with a TOKEN_BREAK inside each of the tokens that its strings spell, so that they stay text."""
     if isinstance(value, str):
         if STEM in value:
             raise ValueError(f"holds the number {STEM}, which the trainer uses as a mark")
-        return tokens.sub(_break, value)
+        return tokens.sub(_insert_break, value)
     if isinstance(value, dict):
         return {escape_tokens(key, tokens): escape_tokens(item, tokens) for key, item in value.items()}
-    return [escape_tokens(item, tokens) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [escape_tokens(item, tokens) for item in value]
+    return value
 
 
-def _break(found: re.Match[str]) -> str:
-    """Break after the opening punctuation, where most tokenizers would split the text anyway."""
-    token = found[0]
-    opening = re.match(r"\W+(?=\w)", token)
-    cut = opening.end() if opening else 1
-    return token[:cut] + BREAK + token[cut:]
+def _insert_break(match: re.Match[str]) -> str:
+    """Break a token after its opening punctuation, where most tokenizers would split the text anyway."""
+    token = match[0]
+    punctuation = re.match(r"\W+(?=\w)", token)
+    cut = punctuation.end() if punctuation else 1
+    return token[:cut] + TOKEN_BREAK + token[cut:]

@@ -1,8 +1,13 @@
-"""Text as tokens, and which of them lie in given spans of its characters."""
+"""Text as tokens, and which of them lie in given spans of its characters.
+
+The start and the end of a span are its boundaries. The methods that take boundaries, in rising order, return for each
+the number of tokens before it.
+"""
 
 import bisect
 import functools
 import itertools
+import json
 import operator
 import re
 from collections.abc import Iterable, Sequence
@@ -11,146 +16,200 @@ from typing import Any
 import numpy as np
 
 from trainers.config.errors import ConfigError
-from trainers.data.chat.sentinels import BREAK
+from trainers.data.chat.sentinels import TOKEN_BREAK
 from trainers.data.tree import common_prefix_length
 
-MOST_CHARACTERS = 2**22  # in one text, for each of which a tokenizer takes about 400 bytes
-FIRST_WINDOW = 2**16  # characters
+MAX_CHARACTERS = 2**22  # in one text, for each of which a tokenizer takes about 400 bytes
+FIRST_WINDOW = 2**16  # characters of a long text that are tokenized first
 MARGIN = 256  # tokens at the end of a window, which the text after it could change
 
 Span = tuple[int, int]
 
 
 class SpanTokenizer:
+    """Wraps a tokenizer of transformers, fast or slow. It adds no special tokens, and honours each TOKEN_BREAK."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._added = {index: token for token, index in tokenizer.get_added_vocab().items()}
-        self._opening = functools.lru_cache(maxsize=64)(self._encode_opening)
+        self._added_tokens = {token_id: token for token, token_id in tokenizer.get_added_vocab().items()}
+        self._cached_prefix = functools.lru_cache(maxsize=64)(self._encode_prefix)
 
     @functools.cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after plain text."""
         encoded = self._tokenizer("a", return_special_tokens_mask=True)
-        ids, is_added = encoded["input_ids"], list(encoded["special_tokens_mask"])
-        if all(is_added):
+        ids = encoded["input_ids"]
+        ordinary = [index for index, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
+        if not ordinary:
             return ids, []
-        return ids[: is_added.index(0)], ids[len(ids) - is_added[::-1].index(0) :]
+        return ids[: ordinary[0]], ids[ordinary[-1] + 1 :]
 
     @functools.cached_property
-    def next_added(self) -> re.Pattern[str]:
-        """It matches an added token, after any blanks."""
-        return re.compile(rf"\s*({any_of(self._added.values()).pattern})")
+    def next_added_token(self) -> re.Pattern[str]:
+        """A pattern of any whitespace and then an added token, which is its group 1."""
+        return re.compile(rf"\s*({any_of(self._added_tokens.values()).pattern})")
 
-    def missing_start(self, ids: list[int]) -> list[int]:
-        """Return the BOS that plain text gets, unless it has it."""
-        start = self.affixes[0]
-        return [] if ids[: len(start)] == start else start
+    def missing_bos(self, ids: list[int]) -> list[int]:
+        """Return the ids that plain text begins with, unless `ids` has them already."""
+        bos, _ = self.affixes
+        return [] if ids[: len(bos)] == bos else bos
 
     def encode(
-        self, text: str, origin: str, spans: Sequence[Span] = (), limit: int | None = None, shared: int = 0
+        self, text: str, origin: str, spans: Sequence[Span] = (), limit: int | None = None, shared_prefix: int = 0
     ) -> tuple[list[int], np.ndarray]:
-        """Return the ids, with none added, and which of them reach into the spans.
+        """Return the ids, and a mask [tokens] of those that reach into the spans.
 
         Of a long text, little more than `limit` tokens are made. The last one then stands for all the rest.
-        The first `shared` characters lie before the spans, and other texts are likely to begin with them too.
+        The first `shared_prefix` characters lie before the spans, and other texts are likely to begin with them too.
         """
-        size = max(FIRST_WINDOW, 8 * limit) if limit else len(text)
-        size = min(size, MOST_CHARACTERS)
-        while size < len(text):
+        window = max(FIRST_WINDOW, 8 * limit) if limit else len(text)
+        window = min(window, MAX_CHARACTERS)
+        while window < len(text):
             if limit:
-                ids, inside = self._encode(text[:size], origin, spans)
+                ids, in_span = self._encode_with_mask(text[:window], origin, spans)
                 if len(ids) > limit + MARGIN:
-                    inside[-1] |= any(end > size for _, end in spans)
-                    return ids, inside
-            if size == MOST_CHARACTERS:
+                    in_span[-1] |= any(end > window for _, end in spans)
+                    return ids, in_span
+            if window == MAX_CHARACTERS:
                 raise ConfigError(
-                    f"{origin} has {len(text):,} characters, and at most {MOST_CHARACTERS:,} are tokenized at once. "
+                    f"{origin} has {len(text):,} characters, and at most {MAX_CHARACTERS:,} are tokenized at once. "
                     "Shorten it, or in SFT cut it with a lower data.max_length."
                 )
-            size = min(2 * size, MOST_CHARACTERS)
-        return self._encode(text, origin, spans, shared)
+            window = min(2 * window, MAX_CHARACTERS)
+        return self._encode_with_mask(text, origin, spans, shared_prefix)
 
-    def _encode(self, text: str, origin: str, spans: Sequence[Span], shared: int = 0) -> tuple[list[int], np.ndarray]:
+    def _encode_with_mask(
+        self, text: str, origin: str, spans: Sequence[Span], shared_prefix: int = 0
+    ) -> tuple[list[int], np.ndarray]:
+        boundaries = list(itertools.chain.from_iterable(spans))
         try:
-            ids, places = self._in_parts(text, list(itertools.chain(*spans)), shared)
+            ids, token_boundaries = self._encode_between_breaks(text, boundaries, shared_prefix)
         except (TypeError, UnicodeError):
             raise ConfigError(f"{origin}: the text is not valid Unicode. Correct the row.") from None
-        inside = np.zeros(len(ids), dtype=bool)
-        for first, last in zip(places[::2], places[1::2], strict=True):
-            inside[first:last] = True
-        return ids, inside
+        in_span = np.zeros(len(ids), dtype=bool)
+        for start, end in zip(token_boundaries[::2], token_boundaries[1::2], strict=True):
+            in_span[start:end] = True
+        return ids, in_span
 
-    def _in_parts(self, text: str, edges: list[int], shared: int) -> tuple[list[int], list[int]]:
-        """Return the ids, and for each of the rising edges the number of tokens before it."""
-        opening, start = self._opening(text[:shared]) if 0 < shared < FIRST_WINDOW else ((), 0)
-        ids: list[int] = list(opening)
-        places: list[int] = []
-        for number, part in enumerate(text[start:].split(BREAK)):
-            own = [edge - start for edge in edges[len(places) : bisect.bisect_right(edges, start + len(part))]]
-            part_ids, part_places = self._later_part(part, own) if number else self._whole(part, own)
-            places += [len(ids) + place for place in part_places]
+    def _encode_between_breaks(
+        self, text: str, boundaries: list[int], shared_prefix: int
+    ) -> tuple[list[int], list[int]]:
+        """Tokenize each part between TOKEN_BREAKs by itself, after as much of the prefix as is cached."""
+        ids: list[int] = []
+        part_start = 0
+        if 0 < shared_prefix < FIRST_WINDOW:
+            prefix_ids, part_start = self._cached_prefix(text[:shared_prefix])
+            ids += prefix_ids
+
+        token_boundaries: list[int] = []
+        for number, part in enumerate(text[part_start:].split(TOKEN_BREAK)):
+            part_end = part_start + len(part)
+            in_part = boundaries[len(token_boundaries) : bisect.bisect_right(boundaries, part_end)]
+            encode = self._encode_part if number == 0 else self._encode_continuation
+            part_ids, part_token_boundaries = encode(part, [boundary - part_start for boundary in in_part])
+            token_boundaries += [len(ids) + boundary for boundary in part_token_boundaries]
             ids += part_ids
-            start += len(part) + len(BREAK)
-        return ids, places + [len(ids)] * (len(edges) - len(places))
+            part_start = part_end + len(TOKEN_BREAK)
 
-    def _encode_opening(self, text: str) -> tuple[Sequence[int], int]:
-        """Return the ids before the last added token, and where that stands. What follows cannot change them."""
-        text = text.partition(BREAK)[0]
-        ids = self._whole(text, [])[0]
-        place = max((place for place, index in enumerate(ids) if index in self._dividers), default=0)
-        start = text.rfind(self._added[ids[place]]) if place else -1
-        return (ids[:place], start) if start > 0 else ((), 0)
+        beyond_text = len(boundaries) - len(token_boundaries)  # The text may be a window of a longer one.
+        return ids, token_boundaries + [len(ids)] * beyond_text
+
+    def _encode_prefix(self, prefix: str) -> tuple[Sequence[int], int]:
+        """Return the ids before the last separator, and the character at which that starts.
+
+        Whatever follows the prefix cannot change them.
+        """
+        prefix = prefix.partition(TOKEN_BREAK)[0]
+        ids, _ = self._encode_part(prefix, [])
+        separator = max((index for index, token_id in enumerate(ids) if token_id in self._separator_ids), default=0)
+        if separator == 0:
+            return (), 0
+        start = prefix.rfind(self._added_tokens[ids[separator]])
+        if start <= 0:
+            return (), 0
+        return ids[:separator], start
 
     @functools.cached_property
-    def _dividers(self) -> set[int]:
+    def _separator_ids(self) -> set[int]:
         """The added tokens that are found whatever stands before them."""
         tokenizer = self._tokenizer
-        added = tokenizer.added_tokens_decoder if tokenizer.is_fast and not tokenizer.split_special_tokens else {}
-        found = {index for index, token in added.items() if not (token.lstrip or token.normalized or token.single_word)}
-        return found - {tokenizer.unk_token_id}
+        if not tokenizer.is_fast or tokenizer.split_special_tokens:
+            return set()
+        separators = set()
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            depends_on_context = token.lstrip or token.normalized or token.single_word
+            if not depends_on_context and token_id != tokenizer.unk_token_id:
+                separators.add(token_id)
+        return separators
 
-    def _later_part(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
-        """SentencePiece puts a space before a text, so this one is read after a newline, which is then taken out."""
-        newline = self._whole("\n", [])[0]
-        ids, places = self._whole("\n" + text, [edge + 1 for edge in edges])
-        if ids[: len(newline)] != newline:
-            return self._whole(text, edges)
-        return ids[len(newline) :], [place - len(newline) for place in places]
+    def _encode_continuation(self, text: str, boundaries: list[int]) -> tuple[list[int], list[int]]:
+        """Tokenize text that is not the first part.
 
-    def _whole(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+        SentencePiece puts a space before a text, so this one is read after a newline, which is then taken out.
+        """
+        newline_ids, _ = self._encode_part("\n", [])
+        skipped = len(newline_ids)
+        ids, token_boundaries = self._encode_part("\n" + text, [boundary + 1 for boundary in boundaries])
+        if ids[:skipped] != newline_ids:
+            return self._encode_part(text, boundaries)
+        return ids[skipped:], [boundary - skipped for boundary in token_boundaries]
+
+    def _encode_part(self, text: str, boundaries: list[int]) -> tuple[list[int], list[int]]:
         if not self._tokenizer.is_fast:
-            return self._by_prefixes(text, edges)
+            return self._encode_without_offsets(text, boundaries)
         # The backend is called directly, since for a short row transformers' wrapper takes as long as it does.
         backend = self._tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = self._tokenizer.split_special_tokens
         encoded = backend.encode(text, add_special_tokens=False)
-        ids, offsets = encoded.ids, encoded.offsets if edges else []
-        places = []
-        for edge in edges:
-            place = bisect.bisect_right(offsets, edge, key=operator.itemgetter(1))
-            # An added token may take in the blanks after it, as Phi-3's `<|end|>` does.
-            if place < len(ids) and ids[place] in self._added and text[offsets[place][0] : edge].strip():
-                place += 1
-            places.append(place)
-        return ids, places
+        ids = encoded.ids
+        offsets = encoded.offsets if boundaries else []  # for each token, its span of characters
 
-    def _by_prefixes(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
-        """Without offsets, count the tokens that a prefix has in common with the whole."""
+        token_boundaries = []
+        for boundary in boundaries:
+            index = bisect.bisect_right(offsets, boundary, key=operator.itemgetter(1))
+            # An added token may take in the whitespace after it, as Phi-3's `<|end|>` does.
+            if index < len(ids) and ids[index] in self._added_tokens and text[offsets[index][0] : boundary].strip():
+                index += 1
+            token_boundaries.append(index)
+        return ids, token_boundaries
+
+    def _encode_without_offsets(self, text: str, boundaries: list[int]) -> tuple[list[int], list[int]]:
+        """Find each boundary by counting the tokens that the text up to it has in common with the whole."""
         encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        ids, places = encode(text), []
-        character = token = 0  # Prefixes begin at the last added token, or the time would be quadratic in the turns.
-        for edge in edges:
-            prefix = encode(text[character:edge])
-            place = token + common_prefix_length(np.array(ids[token : token + len(prefix)]), np.array(prefix))
-            places.append(place)
-            last = self._added.get(ids[place - 1]) if place else None
-            if last and text.endswith(last, 0, edge):
-                character, token = edge - len(last), place - 1
-        return ids, places
+        ids = encode(text)
+        token_boundaries = []
+        # Each count begins at the last added token, or the time would be quadratic in the turns.
+        from_character = 0
+        from_token = 0
+        for boundary in boundaries:
+            partial_ids = encode(text[from_character:boundary])
+            whole_ids = ids[from_token : from_token + len(partial_ids)]
+            index = from_token + common_prefix_length(np.array(whole_ids), np.array(partial_ids))
+            token_boundaries.append(index)
+
+            added_token = self._added_tokens.get(ids[index - 1]) if index > 0 else None
+            if added_token and text.endswith(added_token, 0, boundary):
+                from_character = boundary - len(added_token)
+                from_token = index - 1
+        return ids, token_boundaries
 
 
 def any_of(tokens: Iterable[str | None]) -> re.Pattern[str]:
-    longest_first = sorted({token for token in tokens if token and token.strip()}, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    """Return a pattern that matches the longest of the tokens. Blank ones are left out."""
+    distinct = {token for token in tokens if token and token.strip()}
+    if not distinct:
+        return re.compile("(?!)")  # It matches nothing.
+    longest_first = sorted(distinct, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)))
+
+
+def tokenizer_key(tokenizer: Any) -> Any:
+    """Return, as JSON, all that decides the tokens of a text."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
+    options = [type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None)]
+    return [rules, options, repr(tokenizer.special_tokens_map)]

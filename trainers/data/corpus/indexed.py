@@ -1,97 +1,149 @@
-"""Megatron's indexed data: PREFIX.bin has the tokens, and PREFIX.idx where each sequence and document starts."""
+"""Megatron's indexed format.
+
+PREFIX.bin holds the tokens of all sequences, one after another. PREFIX.idx holds a header, and then:
+
+    int32 [sequences]      the length of each sequence, in tokens
+    int64 [sequences]      its offset in the .bin, in bytes
+    int64 [documents + 1]  the first sequence of each document, and last the number of sequences
+"""
 
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from trainers.config.errors import ConfigError
 
-HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
-MAGIC, VERSION = b"MMIDIDX\0\0", 1
-DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats, and no tokens
+HEADER = struct.Struct("<9sQBQQ")
+MAGIC = b"MMIDIDX\0\0"
+VERSION = 1
+INT32_CODE = 4
+UINT16_CODE = 8
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", INT32_CODE: "<i4", 5: "<i8", UINT16_CODE: "<u2"}  # 6 and 7 are floats.
+
+
+class _Header(NamedTuple):
+    magic: bytes
+    version: int
+    dtype_code: int
+    sequences: int
+    document_entries: int
+
+    @property
+    def offsets_start(self) -> int:
+        return HEADER.size + 4 * self.sequences
+
+    @property
+    def documents_start(self) -> int:
+        return self.offsets_start + 8 * self.sequences
+
+    @property
+    def index_bytes(self) -> int:
+        return self.documents_start + 8 * self.document_entries
 
 
 @dataclass(frozen=True)
 class IndexedDataset:
-    """Mapped, and not read."""
+    """A .bin and its .idx, mapped into memory and not read."""
 
-    path: Path  # of the tokens
-    tokens: np.ndarray
-    offsets: np.ndarray  # of each sequence, in bytes
-    documents: np.ndarray  # the number of each one's first sequence
+    path: Path  # of the .bin
+    tokens: np.ndarray  # [tokens]
+    offsets: np.ndarray  # [sequences], in bytes
+    documents: np.ndarray  # [documents + 1], each one's first sequence
 
     @classmethod
     def open(cls, prefix: str | Path) -> "IndexedDataset":
-        index, path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        """Map both files, once they are known to be whole and to belong together."""
+        index_path = Path(f"{prefix}.idx")
+        tokens_path = Path(f"{prefix}.bin")
         try:
-            with index.open("rb") as file:
-                header = file.read(HEADER.size)
-            size, index_size = path.stat().st_size, index.stat().st_size
+            with index_path.open("rb") as file:
+                header_bytes = file.read(HEADER.size)
+            tokens_size = tokens_path.stat().st_size
+            index_size = index_path.stat().st_size
         except OSError as error:
             raise ConfigError(
                 f"Cannot read {error.filename}: {error.strerror}. Give the prefix of a .bin and an .idx."
             ) from None
-        if not header.startswith(MAGIC[: len(header)]):
-            raise ConfigError(f"{index} is no Megatron index: it does not begin with MMIDIDX.")
-        _, version, code, count, documents = (
-            HEADER.unpack(header) if len(header) == HEADER.size else (0, VERSION, 4, 0, 0)
-        )
-        if version != VERSION or code not in DTYPES:
-            raise ConfigError(
-                f"{index} has version {version} and dtype code {code}. Only version 1 with integers is read."
-            )
-        if index_size < (needed := HEADER.size + 12 * count + 8 * documents):
-            raise ConfigError(
-                f"{index} is truncated: it has {index_size:,} bytes of {needed:,}. Copy or make it again."
-            )
-        if not (count and size):
-            raise ConfigError(f"{path} has no tokens.")
-        dtype = np.dtype(DTYPES[code])
-        lengths, offsets = (
-            np.memmap(index, "<i4", "r", HEADER.size, count),
-            np.memmap(index, "<i8", "r", HEADER.size + 4 * count, count),
-        )
-        if (
-            size != (expected := int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize)
-            or size % dtype.itemsize
-            or offsets[0]
-        ):
-            raise ConfigError(f"{path} has {size:,} bytes, and its index says {expected:,}. Copy or make both again.")
-        starts = np.memmap(index, "<i8", "r", HEADER.size + 12 * count, documents) if documents else np.zeros(0, int)
-        return cls(path, np.memmap(path, dtype, "r").view(np.ndarray), offsets, starts)
 
-    def between(self, start: int, stop: int) -> np.ndarray:
-        """The tokens of those sequences."""
-        edges = [
-            self.offsets[i] // self.tokens.itemsize if i < len(self.offsets) else len(self.tokens)
-            for i in (start, stop)
-        ]
-        return self.tokens[edges[0] : edges[1]]
+        header = _parse_header(header_bytes, index_path, index_size)
+        if header.sequences == 0 or tokens_size == 0:
+            raise ConfigError(f"{tokens_path} has no tokens.")
+        dtype = np.dtype(DTYPES[header.dtype_code])
+        lengths = np.memmap(index_path, "<i4", "r", offset=HEADER.size, shape=header.sequences)
+        offsets = np.memmap(index_path, "<i8", "r", offset=header.offsets_start, shape=header.sequences)
+        expected_size = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize
+        if tokens_size != expected_size or tokens_size % dtype.itemsize != 0 or offsets[0] != 0:
+            raise ConfigError(
+                f"{tokens_path} has {tokens_size:,} bytes, and its index says {expected_size:,}. "
+                "Copy or make both again."
+            )
+
+        documents = np.zeros(0, int)
+        if header.document_entries:
+            documents = np.memmap(index_path, "<i8", "r", offset=header.documents_start, shape=header.document_entries)
+        tokens = np.memmap(tokens_path, dtype, "r").view(np.ndarray)
+        return cls(tokens_path, tokens, offsets, documents)
+
+    def tokens_between(self, start: int, stop: int) -> np.ndarray:
+        """Return the tokens of the sequences from `start` up to `stop`."""
+        return self.tokens[self._first_token(start) : self._first_token(stop)]
 
     def sequences(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, bool]]:
         """Yield those sequences as `write_indexed` takes them. The last one ends a document."""
         ends_document = np.isin(np.arange(start + 1, stop + 1), self.documents)
         ends_document[-1] = True
-        for number, is_last in enumerate(ends_document, start):
-            yield self.between(number, number + 1), bool(is_last)
+        for sequence, is_last in enumerate(ends_document, start):
+            yield self.tokens_between(sequence, sequence + 1), bool(is_last)
+
+    def _first_token(self, sequence: int) -> int:
+        if sequence >= len(self.offsets):
+            return len(self.tokens)
+        return self.offsets[sequence] // self.tokens.itemsize
 
 
 def write_indexed(prefix: Path, sequences: Iterable[tuple[np.ndarray, bool]], vocabulary: int) -> None:
-    """Each sequence comes with whether it ends a document."""
-    code = 8 if vocabulary <= 2**16 else 4
-    lengths, documents = array("i"), array("q", [0])
+    """Write a .bin and an .idx. Each sequence's ids come with whether it ends a document."""
+    dtype_code = UINT16_CODE if vocabulary <= 2**16 else INT32_CODE
+    dtype = np.dtype(DTYPES[dtype_code])
+    sequence_lengths = array("i")  # A list would take several times the memory.
+    documents = array("q", [0])
     with Path(f"{prefix}.bin").open("wb") as file:
-        for ids, is_last in sequences:
-            file.write(ids.astype(DTYPES[code]).tobytes())
-            lengths.append(len(ids))
-            if is_last:
-                documents.append(len(lengths))
-    sizes = np.array(lengths, "<i4")
-    offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(DTYPES[code]).itemsize
+        for ids, ends_document in sequences:
+            file.write(ids.astype(dtype).tobytes())
+            sequence_lengths.append(len(ids))
+            if ends_document:
+                documents.append(len(sequence_lengths))
+
+    lengths = np.array(sequence_lengths, "<i4")
+    first_tokens = np.cumsum(lengths, dtype="<i8") - lengths
     with Path(f"{prefix}.idx").open("wb") as file:
-        file.write(HEADER.pack(MAGIC, VERSION, code, len(sizes), len(documents)))
-        file.writelines(part.tobytes() for part in (sizes, offsets, np.array(documents, "<i8")))
+        file.write(HEADER.pack(MAGIC, VERSION, dtype_code, len(lengths), len(documents)))
+        file.write(lengths.tobytes())
+        file.write((first_tokens * dtype.itemsize).tobytes())
+        file.write(np.array(documents, "<i8").tobytes())
+
+
+def _parse_header(content: bytes, path: Path, size: int) -> _Header:
+    """Return the header of an index of `size` bytes, which must be as long as that says."""
+    if not content.startswith(MAGIC[: len(content)]):
+        raise ConfigError(f"{path} is no Megatron index: it does not begin with MMIDIDX.")
+    if len(content) < HEADER.size:
+        raise _truncated_error(path, size, HEADER.size)
+    header = _Header(*HEADER.unpack(content))
+    if header.version != VERSION or header.dtype_code not in DTYPES:
+        raise ConfigError(
+            f"{path} has version {header.version} and dtype code {header.dtype_code}. "
+            "Only version 1 with integers is read."
+        )
+    if size < header.index_bytes:
+        raise _truncated_error(path, size, header.index_bytes)
+    return header
+
+
+def _truncated_error(path: Path, size: int, expected_size: int) -> ConfigError:
+    return ConfigError(f"{path} is truncated: it has {size:,} bytes of {expected_size:,}. Copy or make it again.")

@@ -1,27 +1,28 @@
-"""Files of rows, as people save them: JSONL, JSON, CSV, TSV and Parquet, compressed or not. None is read whole."""
+"""Files of rows, as people save them: JSONL, JSON, CSV, TSV and Parquet. The suffix chooses the reader."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainers.config.errors import ConfigError
-from trainers.data.readers.objects import read_objects
+from trainers.data.readers.compression import suffix_of
+from trainers.data.readers.csv_rows import DELIMITERS, read_csv
+from trainers.data.readers.json_rows import read_json
 from trainers.data.readers.parquet import read_parquet
-from trainers.data.readers.streams import open_bytes, suffix_of
-from trainers.data.readers.tables import DELIMITERS, read_table
-from trainers.data.readers.text import Record, as_text, lines_of
+from trainers.data.readers.record import Record
+from trainers.data.readers.text import checked_lines, read_text
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITERS, *_PARQUET_SUFFIXES)
 
 
-def read_file(path: Path, known: Collection[str]) -> Iterator[Record]:
-    """A table's header is the first line that has one of the `known` column names, which are in lower case."""
+def read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
+    """Return the file's records. A file with an unknown suffix is read as JSONL.
+
+    The header of a CSV file is the first line that has one of `known_columns`, which are in lower case.
+    """
     suffix = suffix_of(path)
-    with open_bytes(path) as file:
-        if file.peek().startswith(b"PAR1"):
-            if not file.seekable():
-                raise ConfigError(f"{path} is a compressed Parquet file, which cannot be read in order. Unpack it.")
-            yield from read_parquet(file, str(path))
-        elif suffix in DELIMITERS:
-            yield from read_table(path, lines_of(path, as_text(file)), DELIMITERS[suffix], known)
-        else:
-            yield from read_objects(path, file, may_span_lines=suffix == ".json")
+    if suffix in _PARQUET_SUFFIXES:
+        return read_parquet(path, str(path))
+    chunks = read_text(path, errors="surrogateescape")  # The readers refuse an invalid byte by its line.
+    if suffix in DELIMITERS:
+        return read_csv(path, checked_lines(path, chunks), DELIMITERS[suffix], known_columns)
+    return read_json(path, chunks, may_span_lines=suffix == ".json")

@@ -1,50 +1,78 @@
 """Parquet, a few rows at a time."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import pyarrow
 import pyarrow.parquet
 
-from trainers.data.readers.limits import DEPTH, ROW_CHARACTERS, too_deep, too_large
-from trainers.data.readers.text import Record
+from trainers.config.errors import ConfigError, brief
+from trainers.data.readers.compression import damaged_error, suffix_of
+from trainers.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, too_deep_error, too_large_error
+from trainers.data.readers.record import Record
 
 # A batch is decoded before its size is known. So it has few rows, and only one where they are long on average.
-BATCH_ROWS, LONG_ROW_BYTES = 32, 2**14
+BATCH_ROWS = 32
+LONG_ROW_BYTES = 2**14
 
 
-def read_parquet(source: Any, name: str) -> Iterator[Record]:
-    file, number = pyarrow.parquet.ParquetFile(source), 0
-    groups = map(file.metadata.row_group, range(file.num_row_groups))
-    has_long_rows = any(group.total_byte_size > LONG_ROW_BYTES * max(group.num_rows, 1) for group in groups)
-    for batch in file.iter_batches(1 if has_long_rows else BATCH_ROWS, use_threads=False):
-        is_large = batch.nbytes > ROW_CHARACTERS
-        # The rows of a large batch become Python's objects one at a time.
-        parts = [batch.slice(index, 1) for index in range(len(batch))] if is_large else [batch]
-        for part in parts:
-            for record in part.to_pylist():
-                number += 1
-                origin = f"{name}, row {number}"
-                row = {key: _unpadded(value, origin, depth=2) for key, value in record.items()}
-                if is_large and _characters(row) > ROW_CHARACTERS:
-                    raise too_large(origin)
-                yield row, origin
+def read_parquet(path: Path, name: str) -> Iterator[Record]:
+    """Yield the file's records, whose origins call it `name`."""
+    try:
+        with path.open("rb") as file:
+            yield from _records(pyarrow.parquet.ParquetFile(file), name)
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        # pandas names a file a.parquet.gz for the compression of its columns, so such a suffix is no error by itself.
+        if suffix_of(path) != path.suffix.lower():
+            raise ConfigError(
+                f"Cannot read {path} ({brief(error)}). If it is a compressed Parquet file, unpack it."
+            ) from None
+        raise damaged_error(path, error) from None
 
 
-def _unpadded(value: Any, origin: str, depth: int) -> Any:
-    """Parquet gives every map of a column the keys of all, with nulls, which a chat template would write out."""
+def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:
+    number = 0
+    for batch in file.iter_batches(_batch_rows(file), use_threads=False):
+        is_large = batch.nbytes > MAX_ROW_CHARACTERS
+        for cells in _rows_one_by_one(batch) if is_large else batch.to_pylist():
+            number += 1
+            origin = f"{name}, row {number}"
+            columns = {key: _without_nulls(value, origin, depth=2) for key, value in cells.items()}
+            if is_large and _count_characters(columns) > MAX_ROW_CHARACTERS:
+                raise too_large_error(origin)
+            yield columns, origin
+
+
+def _batch_rows(file: pyarrow.parquet.ParquetFile) -> int:
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        if group.total_byte_size > LONG_ROW_BYTES * max(group.num_rows, 1):
+            return 1
+    return BATCH_ROWS
+
+
+def _rows_one_by_one(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a large batch without making Python's objects of them all at once."""
+    for index in range(len(batch)):
+        yield from batch.slice(index, 1).to_pylist()
+
+
+def _without_nulls(value: Any, origin: str, depth: int) -> Any:
+    """Remove the nulls with which Parquet gives each map of a column the keys of all. A template would write them."""
     if not isinstance(value, dict | list):
         return value
-    if depth > DEPTH:
-        raise too_deep(origin)
+    if depth > MAX_DEPTH:
+        raise too_deep_error(origin)
     if isinstance(value, list):
-        return [_unpadded(item, origin, depth + 1) for item in value]
-    return {key: _unpadded(item, origin, depth + 1) for key, item in value.items() if item is not None}
+        return [_without_nulls(item, origin, depth + 1) for item in value]
+    return {key: _without_nulls(item, origin, depth + 1) for key, item in value.items() if item is not None}
 
 
-def _characters(value: Any) -> int:
+def _count_characters(value: Any) -> int:
     """Return the length of all text and bytes within the value. Any other item counts as one."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return sum(map(_characters, value))
+        return sum(map(_count_characters, value))
     return len(value) if isinstance(value, str | bytes) else 1

@@ -2,17 +2,18 @@
 
 import random
 
-HELD_OUT = 200
+TEST_ROWS = 200
 
 
 def arithmetic(split: str) -> list[dict[str, str]]:
-    """The `train` or `test` split. It is the same under every seed, so that runs can be compared."""
-    problems = [(a, "+", b, a + b) for a in range(1, 99) for b in range(1, 100 - a)]
-    problems += [(a, "-", b, a - b) for a in range(2, 100) for b in range(1, a)]
+    """Return the rows of "train" or "test". They are the same under every seed, so that runs can be compared."""
+    sums = [(a, "+", b, a + b) for a in range(1, 99) for b in range(1, 100 - a)]
+    differences = [(a, "-", b, a - b) for a in range(2, 100) for b in range(1, a)]
+    problems = sums + differences
     random.Random(0).shuffle(problems)
-    chosen = problems[:HELD_OUT]
-    if split == "train":
-        # 27 + 24 would give away a held-out 24 + 27.
-        mirrored = {(b, sign, a, answer) for a, sign, b, answer in chosen}
-        chosen = [problem for problem in problems[HELD_OUT:] if problem not in mirrored]
+
+    test = problems[:TEST_ROWS]
+    mirrored = {(b, sign, a, answer) for a, sign, b, answer in test}  # 27 + 24 would give away a held-out 24 + 27.
+    train = [problem for problem in problems[TEST_ROWS:] if problem not in mirrored]
+    chosen = train if split == "train" else test
     return [{"question": f"What is {a} {sign} {b}?", "answer": str(answer)} for a, sign, b, answer in chosen]

@@ -8,7 +8,7 @@ different files both hold counts as two rows.
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
@@ -16,8 +16,9 @@ from trainers.config.errors import ConfigError
 from trainers.config.inputs import digest_of, files_of, row_files_of
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
+from trainers.data.proportions import EVAL_PART
 from trainers.data.readers import plain
-from trainers.data.readers.streams import suffix_of
+from trainers.data.readers.compression import suffix_of
 from trainers.data.sources.hub import HubSplit
 
 log = logging.getLogger(__name__)
@@ -39,78 +40,113 @@ def check_held_out(config: Config, cache: Cache) -> None:
     data = config.data
     if config.command == "evaluate" or not data.eval:
         return
-    if data.evaluates_on_train and config.command != "tokenize":  # whose two corpora no run would take
+    if data.evaluates_on_train and config.command != "tokenize":  # No run would take two equal corpora.
         return
     # To pretraining, a README is a document too.
-    listing = row_files_of if config.algo.needs.includes("chat") else files_of
-    sources = _local_sources(data, "train", listing)
-    if data.eval == FROM_SPLIT:
-        if data.split and data.split[1]:
-            _check_split(data, sources, cache)
-        return
-    for name, files in sources.items():
+    list_files = row_files_of if config.algo.needs.includes("chat") else files_of
+    train_files = _files_by_source(data, "train", list_files)
+    if data.eval != FROM_SPLIT:
+        _check_separate_eval(data, train_files, cache)
+    elif data.split and data.split[EVAL_PART]:
+        _check_split(data, train_files, cache)
+
+
+def _check_separate_eval(data: DataConfig, train_files: dict[str, list[Path]], cache: Cache) -> None:
+    for name, files in train_files.items():
         held_out = _held_out_among(files, data)
-        if held_out and len(held_out) == len(files):
+        if not held_out:
+            continue
+        if len(held_out) == len(files):
             raise ConfigError(f"data.eval={data.eval} holds out all of data.train={name}. {_FIX}")
-        if held_out:
-            others = f" and {len(held_out) - 1:,} more" if len(held_out) > 1 else ""
-            log.info(f"Left out of data.train={name}, since data.eval holds it out: {min(held_out)}{others}.")
+        others = f" and {len(held_out) - 1:,} more" if len(held_out) > 1 else ""
+        log.info(f"Left out of data.train={name}, since data.eval holds it out: {min(held_out)}{others}.")
+
     for trained, evaluated in itertools.product(_hub_splits(data, "train"), _hub_splits(data, "eval")):
         if trained.overlaps(evaluated, cache):
             raise ConfigError(f"{evaluated.label} holds out rows of {trained.label}. {_FIX}")
 
 
-def _check_split(data: DataConfig, sources: dict[str, list[Path]], cache: Cache) -> None:
-    """Each source is split by itself, so what is in two could fall on both sides. The same source twice cannot."""
-    groups = _alike(itertools.chain(*sources.values()), is_copy_alike=_has_many_rows)
-    original = {file: group[0] for group in groups for file in group}
-    distinct = {tuple(original.get(file, file) for file in files): name for name, files in sources.items()}
-    places = defaultdict(list)
-    for name in distinct.values():
-        for file in sources[name]:
-            places[original.get(file, file)].append(f"{file} of {name}")
-    twice = [(found[0], found[1]) for found in places.values() if len(found) > 1]
-    splits = {(one.repo, one.split): one for one in _hub_splits(data, "train")}
-    twice += [(a.label, b.label) for a, b in itertools.combinations(splits.values(), 2) if a.overlaps(b, cache)]
-    if twice:
+def _check_split(data: DataConfig, train_files: dict[str, list[Path]], cache: Cache) -> None:
+    """Refuse rows that are in two sources. Each source is split by itself, so they could fall on both sides."""
+    for first, second in itertools.chain(_repeated_files(train_files), _overlapping_hub_splits(data, cache)):
         raise ConfigError(
-            f"data.train has the same rows twice, in {twice[0][0]} and in {twice[0][1]}, so data.split would hold out "
+            f"data.train has the same rows twice, in {first} and in {second}, so data.split would hold out "
             "rows that are trained on. Give them once; a weight, as in [2,a,1,b], draws a source more often."
         )
 
 
+def _repeated_files(train_files: dict[str, list[Path]]) -> Iterator[tuple[str, str]]:
+    """Yield two places of each file that the sources have more than once."""
+    originals: dict[Path, Path] = {}
+    for group in _group_duplicates(itertools.chain(*train_files.values()), counts_copies=_has_many_rows):
+        originals |= dict.fromkeys(group, group[0])
+
+    # A source that is given twice is split the same way twice, which does no harm.
+    distinct_sources = {}
+    for name, files in train_files.items():
+        content = tuple(originals.get(file, file) for file in files)
+        distinct_sources[content] = name
+
+    places_by_original = defaultdict(list)
+    for name in distinct_sources.values():
+        for file in train_files[name]:
+            places_by_original[originals.get(file, file)].append(f"{file} of {name}")
+    for places in places_by_original.values():
+        if len(places) > 1:
+            yield places[0], places[1]
+
+
+def _overlapping_hub_splits(data: DataConfig, cache: Cache) -> Iterator[tuple[str, str]]:
+    """Yield the labels of each two different splits in `data.train` that have a row in common."""
+    distinct = {(hub_split.repo, hub_split.split): hub_split for hub_split in _hub_splits(data, "train")}
+    for first, second in itertools.combinations(distinct.values(), 2):
+        if first.overlaps(second, cache):
+            yield first.label, second.label
+
+
 def _held_out_among(files: list[Path], data: DataConfig) -> set[Path]:
-    evaluated = set(itertools.chain(*_local_sources(data, "eval", files_of).values()))
-    if not evaluated:
+    """Return those of the files that `data.eval` has too, as themselves, as links or as copies."""
+    eval_files = set(itertools.chain(*_files_by_source(data, "eval", files_of).values()))
+    if not eval_files:
         return set()
-    groups = _alike([*files, *evaluated], is_copy_alike=lambda _: True)
-    return set(files) & {file for group in groups if evaluated.intersection(group) for file in group}
+    held_out: set[Path] = set()
+    for group in _group_duplicates([*files, *eval_files], counts_copies=lambda file: True):
+        if eval_files.intersection(group):
+            held_out.update(group)
+    return held_out.intersection(files)
 
 
-def _alike(files: Iterable[Path], is_copy_alike: Callable[[Path], bool]) -> list[list[Path]]:
-    """Return the groups of paths that are one file, or copies of one. Only files of equal size are read."""
+def _group_duplicates(files: Iterable[Path], counts_copies: Callable[[Path], bool]) -> list[list[Path]]:
+    """Return the groups of paths that lead to one file or, where `counts_copies` says so, to copies of one."""
     by_size = defaultdict(list)
     for file in files:
-        if file.is_file() and file.stat().st_size:
+        if file.is_file() and file.stat().st_size > 0:
             by_size[file.stat().st_size].append(file)
+
     by_content = defaultdict(list)
-    for file in itertools.chain(*(group for group in by_size.values() if len(group) > 1)):
-        digest = digest_of(str(file)) if is_copy_alike(file) else None
-        by_content[digest or file.resolve()].append(file)
+    for same_size in by_size.values():
+        if len(same_size) == 1:  # It need not be read.
+            continue
+        for file in same_size:
+            digest = digest_of(str(file)) if counts_copies(file) else None
+            by_content[digest or file.resolve()].append(file)
     return [group for group in by_content.values() if len(group) > 1]
 
 
 def _has_many_rows(file: Path) -> bool:
-    """A text file is one document, so a copy of it is no more than a repeated row."""
+    """Return False for a text file. That is one document, so a copy of it is no more than a repeated row."""
     return suffix_of(file) not in plain.SUFFIXES
 
 
-def _local_sources(data: DataConfig, key: str, listing: Callable[[str], list[Path]]) -> dict[str, list[Path]]:
+def _files_by_source(data: DataConfig, split: str, list_files: Callable[[str], list[Path]]) -> dict[str, list[Path]]:
+    """Return the local files of each name in `data.train` or `data.eval`."""
     if data.source == "megatron":
-        return {prefix: [Path(f"{prefix}.bin")] for _, prefix in weighted_prefixes(data, key)}
-    return {name: listing(name) for _, name in weighted_names(data, key) if data.source == "file"}
+        return {prefix: [Path(f"{prefix}.bin")] for _, prefix in weighted_prefixes(data, split)}
+    if data.source == "file":
+        return {name: list_files(name) for _, name in weighted_names(data, split)}
+    return {}
 
 
-def _hub_splits(data: DataConfig, key: str) -> list[HubSplit]:
-    found = (HubSplit.named(data, key, name) for _, name in weighted_names(data, key))
-    return [one for one in found if one]
+def _hub_splits(data: DataConfig, split: str) -> list[HubSplit]:
+    candidates = [HubSplit.named(data, split, name) for _, name in weighted_names(data, split)]
+    return [hub_split for hub_split in candidates if hub_split]

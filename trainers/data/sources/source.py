@@ -1,4 +1,4 @@
-"""Where rows come from: the embedded task, the hub, or files."""
+"""One name in `data.train` or `data.eval`, opened as a source of rows."""
 
 import hashlib
 import json
@@ -11,10 +11,10 @@ from trainers.config.errors import ConfigError
 from trainers.config.inputs import row_files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.readers.compression import suffix_of
 from trainers.data.readers.files import SUFFIXES, read_file
 from trainers.data.readers.parquet import read_parquet
-from trainers.data.readers.streams import suffix_of
-from trainers.data.readers.text import Record
+from trainers.data.readers.record import Record
 from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
 from trainers.data.sources.held_out import without_held_out
@@ -24,74 +24,108 @@ from trainers.data.sources.normalizer import ColumnNormalizer
 
 @dataclass(frozen=True)
 class Source:
-    label: str
-    key: Any  # JSON that changes whenever the rows or their origins do
-    read: Callable[[], Iterator[Row]]
-    files: Sequence[Path] = ()  # that hold the rows
-    digest: str = ""  # of the content alone, wherever it is kept
+    """Rows that can be read any number of times, and what identifies them."""
+
+    label: str  # the setting that names it, for messages
+    location: str | list[str]  # what the origins of its rows call it
+    files: Sequence[Path]  # that hold the rows
+    digest: str  # of the content alone, wherever it is kept. Checkpoints store it.
+    read_records: Callable[[], Iterable[Record]]
+    normalizer: ColumnNormalizer
+
+    @property
+    def key(self) -> Any:
+        """JSON that changes whenever the rows or their origins do."""
+        return [self.location, self.digest, self.normalizer.known_columns]
 
     def rows(self) -> Iterator[Row]:
-        rows = self.read()
-        if (first := next(rows, None)) is None:
+        is_empty = True
+        for columns, origin in self.read_records():
+            is_empty = False
+            yield Row(self.normalizer(columns, origin), origin)
+        if is_empty:
             raise ConfigError(f"{self.label} has no rows.")
-        yield first
-        yield from rows
 
 
 def source_name(data: DataConfig) -> str:
-    return {"hub": str(data.repo), "arithmetic": data.source}.get(data.source, str(data.train))
+    """Return what a run's plan calls its training data."""
+    if data.source == "hub":
+        return str(data.repo)
+    if data.source == "arithmetic":
+        return data.source
+    return str(data.train)
 
 
 def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source:
-    """Open one of the names in `data.train` or `data.eval`, as `split` calls the key."""
+    """Open one of the names in `data.train` or `data.eval`. `split` is "train" or "eval"."""
     label = f"data.{split}={name}"
     if data.source == "arithmetic":
-        records = [(row, f"arithmetic {name}, row {n}") for n, row in enumerate(arithmetic(name), 1)]
-        return _source(data, label, name, lambda: records, [], name)
-    if hub := HubSplit.named(data, split, name):
-        path, origin = hub.fetch(cache), f"{hub.repo} {hub.split}"
-        digest = rows_digest(path, origin, cache)
-        return _source(data, label, origin, lambda: read_parquet(path, origin), [path], digest)
+        return _open_arithmetic(data, label, name)
+    hub_split = HubSplit.named(data, split, name)
+    if hub_split:
+        return _open_hub_split(data, label, hub_split, cache)
+
     files = row_files_of(name)
     if not files:
         raise ConfigError(f"Cannot read {label}: there is no such file. Give a file, a folder, a glob or a hub id.")
     if split == "train":
         files = without_held_out(data, files)
     if Path(name).expanduser().is_dir():
-        for file in (file for file in files if suffix_of(file) not in SUFFIXES):
-            raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
+        for file in files:
+            if suffix_of(file) not in SUFFIXES:
+                raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
     return open_files(data, label, files)
 
 
 def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
-    known = ColumnNormalizer(data).spellings
+    """Return the rows of the files, one after another, as one source."""
+    normalizer = ColumnNormalizer(data)
 
-    def records() -> Iterator[Record]:
+    def read_records() -> Iterator[Record]:
         for file in files:
-            yield from read_file(file, known)
+            yield from read_file(file, normalizer.known_columns)
 
-    digest = joint_digest(_file_digest(file, label) for file in files)
-    return _source(data, label, list(map(str, files)), records, files, digest)
+    return Source(
+        label=label,
+        location=[str(file) for file in files],
+        files=files,
+        digest=joint_digest(_file_digest(file, label) for file in files),
+        read_records=read_records,
+        normalizer=normalizer,
+    )
 
 
 def joint_digest(digests: Iterable[str]) -> str:
+    """Return one digest for several, which depends on their order."""
     return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()[:32]
 
 
-def _source(
-    data: DataConfig, label: str, origin: Any, records: Callable[[], Iterable[Record]], files: list[Path], digest: str
-) -> Source:
-    forms = ColumnNormalizer(data)
+def _open_arithmetic(data: DataConfig, label: str, name: str) -> Source:
+    def read_records() -> Iterator[Record]:
+        for number, columns in enumerate(arithmetic(name), 1):
+            yield columns, f"arithmetic {name}, row {number}"
 
-    def rows() -> Iterator[Row]:
-        return (Row(forms(record, place), place) for record, place in records())
+    return Source(
+        label=label, location=name, files=[], digest=name, read_records=read_records, normalizer=ColumnNormalizer(data)
+    )
 
-    return Source(label, [origin, digest, forms.spellings], rows, files, digest)
+
+def _open_hub_split(data: DataConfig, label: str, hub_split: HubSplit, cache: Cache) -> Source:
+    path = hub_split.fetch(cache)
+    location = f"{hub_split.repo} {hub_split.split}"
+    return Source(
+        label=label,
+        location=location,
+        files=[path],
+        digest=rows_digest(path, location, cache),
+        read_records=lambda: read_parquet(path, location),
+        normalizer=ColumnNormalizer(data),
+    )
 
 
 def _file_digest(path: Path, label: str) -> str:
     try:
-        if not path.is_file():  # as a pipe, which each rank could not read again
+        if not path.is_file():  # A pipe, for one, could not be read again by each rank.
             raise ConfigError(f"Cannot read {label}: {path} is not a regular file.")
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,5 +1,6 @@
-"""The rows of `data.train` or `data.eval`: one table or several, whole or a share of each."""
+"""The rows of `data.train` or `data.eval`: one table or several, whole or a part of each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -10,51 +11,65 @@ from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.proportions import edges, furthest_behind
+from trainers.data.proportions import EVAL_PART, TRAIN_PART, furthest_behind, part_bounds
 from trainers.data.sources.source import joint_digest, open_source
 from trainers.data.stream import EpochStream
 from trainers.data.tokenized.table import RowEncoder, TokenTable
 
 T = TypeVar("T")
-PERIOD = 10_000  # positions, after which the order of a mix's sources repeats
+
+PERIOD = 10_000  # positions, after which the order of a weighted mixture's sources repeats
 
 
 @dataclass(frozen=True)
-class Part:
+class Component:
+    """The rows that one source adds to a mixture."""
+
     weight: float | None
     table: TokenTable[Any]
-    rows: Sequence[int]  # of the table
-    digest: str  # of its source's content
+    rows: Sequence[int]  # indices into the table
+    digest: str  # of the source's content
+
+    def column(self, name: str) -> np.ndarray:
+        values = self.table.column(name)
+        if isinstance(self.rows, range):  # NumPy would turn it into an array, one number at a time.
+            return values[self.rows.start : self.rows.stop]
+        return values[self.rows]
 
 
 class Mixture(Sequence[T], Generic[T]):
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
-        self._starts = np.cumsum([0, *(len(part.rows) for part in parts)])
-        self.digest = joint_digest(part.digest for part in parts)
+    """The rows of all components, one after another. Their weights count only in `stream`."""
+
+    def __init__(self, components: Sequence[Component]) -> None:
+        self._components = components
+        sizes = [len(component.rows) for component in components]
+        self._starts = np.cumsum([0, *sizes])
+        self.digest = joint_digest(component.digest for component in components)
 
     @classmethod
     def load(
-        cls, data: DataConfig, split: str, encoding: RowEncoder[T], cache: Cache, limit: int | None
+        cls, data: DataConfig, split: str, encoder: RowEncoder[T], cache: Cache, limit: int | None
     ) -> "Mixture[T]":
-        """With `limit`, of about that many rows in all: the first of each source."""
-        read = "train" if data.eval == FROM_SPLIT else split
-        names, parts = weighted_names(data, read), []
+        """Return the rows of "train" or "eval". With `limit`, each source gives its first rows, in equal numbers."""
+        source_split = "train" if data.eval == FROM_SPLIT else split
+        names = weighted_names(data, source_split)
+        source_limit = math.ceil(limit / len(names)) if limit else limit
+        # Rows that are held out of data.train lie all over it, so it is tokenized whole.
+        table_limit = source_limit if source_split == split else None
+
+        components = []
         for weight, name in names:
-            most = limit and -(-limit // len(names))
-            source = open_source(data, read, name, cache)
-            table = TokenTable.load(
-                source, encoding, cache.derived_from(source.files), most if read == split else None, data.workers
-            )
-            rows = (
-                _share(len(table), data.split, split == "eval") if data.split and read == "train" else range(len(table))
-            )
-            if not len(rows):
+            source = open_source(data, source_split, name, cache)
+            table = TokenTable.load(source, encoder, cache.derived_from(source.files), table_limit, data.workers)
+            rows: Sequence[int] = range(len(table))
+            if data.split and source_split == "train":
+                rows = _random_part(len(table), data.split, EVAL_PART if split == "eval" else TRAIN_PART)
+            if len(rows) == 0:
                 raise ConfigError(
                     f"data.split={data.split} leaves none of the {len(table)} rows of {name} for data.{split}."
                 )
-            parts.append(Part(weight, table, rows[:most], source.digest))
-        return cls(parts)
+            components.append(Component(weight, table, rows[:source_limit], source.digest))
+        return cls(components)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -64,53 +79,61 @@ class Mixture(Sequence[T], Generic[T]):
         return table[row]
 
     def origin(self, index: int | np.integer) -> str:
+        """Return where the user finds that row."""
         table, row = self._locate(int(index))
         return table.origin(row)
 
     def column(self, name: str) -> np.ndarray:
-        return np.concatenate([part.table.column(name)[_index(part.rows)] for part in self._parts])
+        """Return a field that is a number or a flag, [rows]."""
+        return np.concatenate([component.column(name) for component in self._components])
 
     def stream(self, seed: int, shuffle: bool) -> "EpochStream[T] | WeightedStream[T]":
-        if self._parts[0].weight is None:
+        """Return the endless order in which the rows are trained on."""
+        if self._components[0].weight is None:
             return EpochStream(self, seed, shuffle)
-        streams = [EpochStream(Mixture[T]([part]), seed + index, shuffle) for index, part in enumerate(self._parts)]
-        return WeightedStream(streams, [part.weight or 0 for part in self._parts])
+        streams = [
+            EpochStream(Mixture[T]([component]), seed + index, shuffle)
+            for index, component in enumerate(self._components)
+        ]
+        return WeightedStream(streams, weights=[component.weight or 0 for component in self._components])
 
     def _locate(self, index: int) -> tuple[TokenTable[Any], int]:
-        index = range(len(self))[index]
-        place = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return self._parts[place].table, int(self._parts[place].rows[index - self._starts[place]])
+        index = range(len(self))[index]  # This resolves a negative index, and raises IndexError.
+        number = int(np.searchsorted(self._starts, index, side="right")) - 1
+        component = self._components[number]
+        return component.table, int(component.rows[index - self._starts[number]])
 
 
 class WeightedStream(Generic[T]):
-    """Each position goes to the source that is furthest behind its share. Each source has its own epochs."""
+    """Streams interleaved by weight. Each position goes to the one that is furthest behind its share."""
 
     def __init__(self, streams: Sequence[EpochStream[T]], weights: Sequence[float]) -> None:
-        self._streams, self._counts, self._order = streams, [0] * len(streams), []
+        self._streams = streams
+        self._draws_per_period = [0] * len(streams)
+        self._schedule = []  # for each position of a period: its stream, and how often that was drawn from before
         for _ in range(PERIOD):
-            source = furthest_behind(weights, self._counts)
-            self._order.append((source, self._counts[source]))
-            self._counts[source] += 1
+            stream = furthest_behind(weights, self._draws_per_period)
+            self._schedule.append((stream, self._draws_per_period[stream]))
+            self._draws_per_period[stream] += 1
 
     def __getitem__(self, position: int) -> T:
         periods, offset = divmod(position, PERIOD)
-        source, count = self._order[offset]
-        return self._streams[source][periods * self._counts[source] + count]
+        stream, earlier_draws = self._schedule[offset]
+        return self._streams[stream][periods * self._draws_per_period[stream] + earlier_draws]
 
 
-def check_vocabulary(table: Mixture[Any], vocabulary: int) -> None:
-    if (highest := table.column("highest").max()) >= vocabulary:
+def check_vocabulary(rows: Mixture[Any], embeddings: int) -> None:
+    """Refuse rows with a token id that the model has no embedding for."""
+    max_id = rows.column("max_id").max()
+    if max_id >= embeddings:
         raise ConfigError(
-            f"The data has token id {highest}, and the model has {vocabulary} embeddings. "
+            f"The data has token id {max_id}, and the model has {embeddings} embeddings. "
             "Set model.tokenizer to the model's own, or add rows for its new tokens with model.resize_embeddings=true."
         )
 
 
-def _share(size: int, shares: Sequence[float], is_held_out: bool) -> Any:
-    """The same random rows whatever the run's seed, in the file's order."""
-    start, stop = edges(size, shares, int(is_held_out))
-    return np.sort(np.random.RandomState(0).permutation(size)[start:stop])
-
-
-def _index(rows: Sequence[int]) -> Any:
-    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+def _random_part(size: int, weights: Sequence[float], part: int) -> Any:
+    """Return the sorted indices of one part of `data.split`. They are the same whatever the run's seed."""
+    start, stop = part_bounds(size, weights, part)
+    shuffled = np.random.RandomState(0).permutation(size)
+    return np.sort(shuffled[start:stop])

@@ -1,4 +1,4 @@
-"""Rows as samples to imitate: chats, prompts with completions, questions with answers, and plain text."""
+"""Rows as examples for SFT: chats, prompts with completions, questions with answers, and plain text."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -9,58 +9,65 @@ import pyarrow as pa
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.columns import check_answer, check_columns, check_media, preference_error
+from trainers.data.chat.columns import (
+    PROMPT_COLUMNS,
+    check_answer,
+    check_columns,
+    check_media,
+    preference_error,
+    quote_columns,
+    read_prompt,
+)
 from trainers.data.chat.messages import (
     Message,
     Messages,
     as_messages,
     carries_loss,
     is_chat,
-    is_gap,
     read_messages,
     without_loss,
     without_thinking,
 )
-from trainers.data.chat.rendering import as_it_is, render_dialogue
+from trainers.data.chat.rendering import RenderedChat, render_dialogue, verbatim_prompt
 from trainers.data.chat.span_tokenizer import Span
 from trainers.data.chat.turns import TurnFinder
-from trainers.data.row import Row
+from trainers.data.row import Row, is_missing
 from trainers.data.sample import Sample
-from trainers.data.tokenized.prompts import prompt_of
-
-_FLAGS = ("is_cut", "is_chat", "has_calls")
 
 
 @dataclass(frozen=True)
 class SftExample:
-    ids: np.ndarray
-    is_target: np.ndarray
-    is_cut: bool
+    """A tokenized row, and which of its tokens carry loss."""
+
+    ids: np.ndarray  # [tokens]
+    is_target: np.ndarray  # [tokens]
+    is_cut: bool  # whether the limit on its length took targets away
     is_chat: bool  # whether it went through a template
-    has_calls: bool
+    has_calls: bool  # whether a tool call carries loss
 
     def sample(self) -> Sample | None:
-        """From its first target to its last, if it has any."""
+        """Return a sample whose response runs from the first target to the last, or None if there is no target."""
         targets = np.flatnonzero(self.is_target)
-        if not len(targets):
+        if len(targets) == 0:
             return None
-        response = slice(targets[0], targets[-1] + 1)
-        return Sample(self.ids[: targets[0]], self.ids[response], self.is_target[response])
+        start = targets[0]
+        stop = targets[-1] + 1
+        return Sample(self.ids[:start], self.ids[start:stop], self.is_target[start:stop])
 
 
-class Draft(NamedTuple):
-    """A row as text."""
+class RenderedExample(NamedTuple):
+    """A row as text that has been checked, and is yet to be tokenized."""
 
     text: str
-    spans: list[Span]  # that carry loss
+    loss_spans: list[Span]
     is_chat: bool
-    shared: int = 0  # characters that other rows are likely to begin with too
-    has_calls: bool = False  # that carry loss
+    shared_prefix: int = 0  # the number of characters that other rows are likely to begin with too
+    has_calls: bool = False
 
 
 @dataclass(frozen=True)
 class SftEncoder:
-    """The encoding of a table of demonstrations."""
+    """The `RowEncoder` of examples for SFT."""
 
     data: DataConfig
     turns: TurnFinder
@@ -68,117 +75,174 @@ class SftEncoder:
 
     @property
     def fields(self) -> dict[str, pa.DataType]:
-        return {"is_target": pa.list_(pa.bool_()), "targets": pa.int32(), **dict.fromkeys(_FLAGS, pa.bool_())}
+        return {
+            "is_target": pa.list_(pa.bool_()),
+            "targets": pa.int32(),  # their number
+            "is_cut": pa.bool_(),
+            "is_chat": pa.bool_(),
+            "has_calls": pa.bool_(),
+        }
 
     def key(self) -> Any:
-        keys = [self.data.prompt_key, self.data.answer_key, self.data.drop_thinking]
-        return ["demonstrations", keys, self.max_length, sorted(self.turns.stop_ids), self.turns.chat.key()]
+        settings = [self.data.prompt_key, self.data.answer_key, self.data.drop_thinking]
+        return ["sft", settings, self.max_length, sorted(self.turns.stop_ids), self.turns.chat.key()]
 
-    def encode(self, row: Row, draft: Draft | None = None) -> dict[str, Any]:
-        found = self(row, draft)
-        return vars(found) | {"targets": np.count_nonzero(found.is_target)}
+    def encode(self, row: Row, rendered: RenderedExample | None = None) -> dict[str, Any]:
+        example = self(row, rendered)
+        return vars(example) | {"targets": np.count_nonzero(example.is_target)}
 
     def decode(self, record: dict[str, Any]) -> SftExample:
-        return SftExample(record["ids"], record["is_target"], **{name: record[name] for name in _FLAGS})
+        return SftExample(record["ids"], record["is_target"], record["is_cut"], record["is_chat"], record["has_calls"])
 
-    def __call__(self, row: Row, draft: Draft | None = None) -> SftExample:
-        text, spans, is_chat, shared, has_calls = draft or self.draft(row)
-        ids, is_target = self.turns.chat.tokens.encode(text, row.origin, spans, self.max_length, shared)
-        if not is_chat:
-            ids, is_target = self._with_ends(ids, is_target, is_ended=text.endswith(self.turns.stop_tokens))
-        is_target[:1] = False  # nothing predicts it
-        kept = slice(self.max_length)
-        is_cut = bool(self.max_length and is_target[self.max_length :].any())
-        return SftExample(np.array(ids[kept], dtype=np.int32), is_target[kept], is_cut, is_chat, has_calls)
+    def __call__(self, row: Row, rendered: RenderedExample | None = None) -> SftExample:
+        """Tokenize the row, and cut it to `max_length`."""
+        rendered = rendered or self.render(row)
+        ids, is_target = self.turns.chat.tokens.encode(
+            rendered.text, row.origin, rendered.loss_spans, self.max_length, rendered.shared_prefix
+        )
+        if not rendered.is_chat:
+            has_eos = rendered.text.endswith(self.turns.stop_tokens)
+            ids, is_target = self._add_bos_and_eos(ids, is_target, has_eos)
+        is_target[:1] = False  # Nothing predicts the first token.
+        return SftExample(
+            ids=np.array(ids[: self.max_length], dtype=np.int32),
+            is_target=is_target[: self.max_length],
+            is_cut=bool(self.max_length and is_target[self.max_length :].any()),
+            is_chat=rendered.is_chat,
+            has_calls=rendered.has_calls,
+        )
 
-    def draft(self, row: Row) -> Draft:
+    def render(self, row: Row) -> RenderedExample:
+        """Read the row as a conversation, as plain text, or as a prompt and an answer, whichever its columns make."""
         check_media(row)
-        data = self.data
-        answer_keys = ["completion", "answer"] if data.answer_key == "answer" else [data.answer_key]
-        answer_key = next((key for key in answer_keys if not is_gap(row.columns.get(key))), None)
-        messages = self._conversation(row, answer_key)
+        answer_column = self._find_answer_column(row)
+        messages = self._read_conversation(row, answer_column)
         if messages:
-            return self._from_messages(messages, row)
-        if answer_key is None and row.find(["chosen"]) and row.find(["rejected"]):
+            return self._render_messages(messages, row)
+        if answer_column is None and row.find(["chosen"]) and row.find(["rejected"]):
             raise preference_error(row)
-        prompt_key = data.prompt_key or row.find(["prompt", "question"])
-        if prompt_key is None:
-            return self._from_text("", _text(row))
-        prompt = prompt_of(row, data.prompt_key)
-        answer = _answer(row, answer_key, answer_keys)
-        check_answer(answer, str(answer_key), row)
-        check_columns(self.turns.chat, prompt, row, prompt_key)
-        return self._from_pair(prompt, answer, answer_key == "completion", row)
 
-    def _conversation(self, row: Row, answer_key: str | None) -> Messages | None:
-        """Return the messages of a row that has its prompt and its answer in one column."""
-        if answer_key == "chosen":
-            chosen = read_messages(row.columns["chosen"], row.origin) if is_chat(row.columns["chosen"]) else []
-            repeats_prompt = len(chosen) > 1 and chosen[0]["role"] != "assistant"  # as in most sets of preferences
-            return [*map(without_loss, chosen[:-1]), chosen[-1]] if repeats_prompt else None
+        prompt_column = self.data.prompt_key or row.find(PROMPT_COLUMNS)
+        if prompt_column is None:
+            return self._render_plain(prompt="", completion=_read_text(row))
+
+        prompt = read_prompt(row, self.data.prompt_key)
+        answer = self._read_answer(row, answer_column)
+        check_answer(answer, str(answer_column), row)
+        check_columns(self.turns.chat, prompt, row, prompt_column)
+        return self._render_pair(prompt, answer, row, is_completion=answer_column == "completion")
+
+    @property
+    def _answer_columns(self) -> list[str]:
+        return ["completion", "answer"] if self.data.answer_key == "answer" else [self.data.answer_key]
+
+    def _find_answer_column(self, row: Row) -> str | None:
+        for name in self._answer_columns:
+            if not is_missing(row.columns.get(name)):
+                return name
+        return None
+
+    def _read_answer(self, row: Row, column: str | None) -> str | Messages:
+        answer: Any = row.columns[column] if column else None
+        if isinstance(answer, str):
+            return answer
+        if type(answer) in (int, float):  # This leaves out bool.
+            return f"{Decimal(str(answer)):f}"  # 1e-07 is written out.
+        if is_chat(answer):
+            return read_messages(answer, row.origin)
+        raise ConfigError(
+            f"{row.origin} has no text or messages in {quote_columns(self._answer_columns)}; its columns "
+            f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
+        )
+
+    def _read_conversation(self, row: Row, answer_column: str | None) -> Messages | None:
+        """Return the messages of a row that has its prompt and its answer in one column, or else None."""
+        if answer_column == "chosen":
+            return _read_chosen_conversation(row)
         prompt_key = self.data.prompt_key
-        is_whole = prompt_key is None or (prompt_key == "messages" and answer_key is None)
-        if not (is_whole and row.find(["messages"])):
+        may_be_whole = prompt_key is None or (prompt_key == "messages" and answer_column is None)
+        if not may_be_whole or row.columns.get("messages") is None:
             return None
         if not is_chat(row.columns["messages"]):
             raise ConfigError(f"{row.origin}: `messages` must be a list of {{role, content}}.")
         messages = read_messages(row.columns["messages"], row.origin)
         check_answer(messages, "messages", row)
-        check_columns(self.turns.chat, messages, row, None if answer_key else "messages")
+        check_columns(self.turns.chat, messages, row, prompt_column=None if answer_column else "messages")
         return messages
 
-    def _from_pair(self, prompt: str | Messages, answer: str | Messages, continues: bool, row: Row) -> Draft:
+    def _render_pair(
+        self, prompt: str | Messages, answer: str | Messages, row: Row, is_completion: bool
+    ) -> RenderedExample:
         chat = self.turns.chat
-        text = as_it_is(chat, prompt, row) if isinstance(prompt, str) else None
-        if text is not None and isinstance(answer, str):
-            reply = self._reply({"role": "assistant", "content": answer})["content"]
-            if chat.template is None:
-                # A completion continues its prompt, and an answer starts a line of its own.
-                return self._from_text(text, reply if continues else f"\n{reply}")
-            whole = text + reply + (self.turns.closing_token or chat.tokenizer.eos_token or "")
-            return Draft(whole, [(len(text), len(whole))], is_chat=True)
-        if text is not None and chat.template is not None:
+        verbatim = verbatim_prompt(chat, prompt, row) if isinstance(prompt, str) else None
+        if verbatim is not None and isinstance(answer, str):
+            return self._render_after_verbatim(verbatim, answer, is_completion)
+        if verbatim is not None and chat.template is not None:
             raise ConfigError(
                 f"{row.origin}: the prompt has been through the chat template, so give the answer as text."
             )
-        asked = map(without_loss, as_messages(prompt, "user"))
-        return self._from_messages([*asked, *as_messages(answer, "assistant")], row)
+        history = [without_loss(message) for message in as_messages(prompt, "user")]
+        return self._render_messages(history + as_messages(answer, "assistant"), row)
 
-    def _from_messages(self, messages: Messages, row: Row) -> Draft:
-        messages = [self._reply(message) if message["role"] == "assistant" else message for message in messages]
+    def _render_after_verbatim(self, prompt: str, answer: str, is_completion: bool) -> RenderedExample:
+        """Append the answer to a prompt that needs no template, because there is none or it has been through it."""
+        chat = self.turns.chat
+        reply = self._clean_reply({"role": "assistant", "content": answer})["content"]
+        if chat.template is None:
+            # A completion continues its prompt, and an answer starts a line of its own.
+            return self._render_plain(prompt, reply if is_completion else f"\n{reply}")
+        closing_token = self.turns.closing_token or chat.tokenizer.eos_token or ""
+        text = prompt + reply + closing_token
+        return RenderedExample(text, loss_spans=[(len(prompt), len(text))], is_chat=True)
+
+    def _render_messages(self, messages: Messages, row: Row) -> RenderedExample:
+        messages = [self._clean_reply(message) if message["role"] == "assistant" else message for message in messages]
         rendered = render_dialogue(self.turns.chat, messages, row)
-        text, spans = self.turns.assistant_spans(rendered, row.origin)
-        # The template's opening and the system prompt are the same in many rows.
-        starts = (piece.start for piece in rendered.pieces if rendered.messages[piece.message]["role"] != "system")
-        shared = min(next(starts, 0), spans[0][0]) if spans else 0
+        text, loss_spans = self.turns.assistant_spans(rendered, row.origin)
+        shared_prefix = min(_preamble_length(rendered), loss_spans[0][0]) if loss_spans else 0
         has_calls = any("tool_calls" in message and carries_loss(message) for message in messages)
-        return Draft(text, spans, is_chat=True, shared=shared, has_calls=has_calls)
+        return RenderedExample(text, loss_spans, is_chat=True, shared_prefix=shared_prefix, has_calls=has_calls)
 
-    def _reply(self, message: Message) -> Message:
-        """Return the assistant's message without a closing token of its own, since its turn gets one."""
+    def _render_plain(self, prompt: str, completion: str) -> RenderedExample:
+        if completion.rstrip().endswith(self.turns.stop_tokens):
+            completion = completion.rstrip()
+        text = prompt + completion
+        return RenderedExample(text, loss_spans=[(len(prompt), len(text))], is_chat=False)
+
+    def _clean_reply(self, message: Message) -> Message:
+        """Remove a closing token that the reply spells out, since its turn gets one, and its thinking if so set."""
         content = message["content"].rstrip()
-        for token in filter(None, [self.turns.closing_token, *self.turns.stop_tokens]):
-            if content.endswith(token):
+        for token in (self.turns.closing_token, *self.turns.stop_tokens):
+            if token and content.endswith(token):
                 content = content.removesuffix(token)
                 message = message | {"content": content}
         return without_thinking(message) if self.data.drop_thinking else message
 
-    def _from_text(self, prompt: str, completion: str) -> Draft:
-        if completion.rstrip().endswith(self.turns.stop_tokens):
-            completion = completion.rstrip()
-        return Draft(prompt + completion, [(len(prompt), len(prompt) + len(completion))], is_chat=False)
+    def _add_bos_and_eos(self, ids: list[int], is_target: np.ndarray, has_eos: bool) -> tuple[list[int], np.ndarray]:
+        """Give plain text the BOS and the EOS that it lacks. The EOS is a target."""
+        chat = self.turns.chat
+        prefix = chat.tokens.missing_bos(ids)
+        suffix: list[int] = []
+        if not has_eos:
+            _, suffix = chat.tokens.affixes
+            eos_id = chat.tokenizer.eos_token_id
+            if eos_id is not None and suffix[-1:] != [eos_id]:
+                suffix = [*suffix, eos_id]
+        is_target = np.concatenate([np.zeros(len(prefix), bool), is_target, np.ones(len(suffix), bool)])
+        return prefix + ids + suffix, is_target
 
-    def _with_ends(self, ids: list[int], is_target: np.ndarray, is_ended: bool) -> tuple[list[int], np.ndarray]:
-        """Give plain text the BOS and the EOS that it lacks."""
-        tokens, eos = self.turns.chat.tokens, self.turns.chat.tokenizer.eos_token_id
-        start = tokens.missing_start(ids)
-        end = [] if is_ended else tokens.affixes[1]
-        if not is_ended and eos is not None and end[-1:] != [eos]:
-            end = [*end, eos]
-        return start + ids + end, np.concatenate([np.zeros(len(start), bool), is_target, np.ones(len(end), bool)])
+
+def _read_chosen_conversation(row: Row) -> Messages | None:
+    """Return the messages of `chosen` if they repeat the prompt, as in most sets of preferences."""
+    if not is_chat(row.columns["chosen"]):
+        return None
+    *history, reply = read_messages(row.columns["chosen"], row.origin)
+    if not history or history[0]["role"] == "assistant":
+        return None
+    return [without_loss(message) for message in history] + [reply]
 
 
-def _text(row: Row) -> str:
+def _read_text(row: Row) -> str:
     text = row.columns.get("text")
     if not isinstance(text, str):
         raise ConfigError(
@@ -188,13 +252,9 @@ def _text(row: Row) -> str:
     return text
 
 
-def _answer(row: Row, key: str | None, keys: list[str]) -> str | Messages:
-    answer = row.columns[key] if key else None
-    if type(answer) in (int, float):
-        return f"{Decimal(str(answer)):f}"
-    if not (isinstance(answer, str) or is_chat(answer)):
-        raise ConfigError(
-            f"{row.origin} has no text or messages in {' or '.join(f'`{key}`' for key in keys)}; its columns "
-            f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
-        )
-    return answer if isinstance(answer, str) else read_messages(answer, row.origin)  # type: ignore[arg-type]
+def _preamble_length(rendered: RenderedChat) -> int:
+    """Return the length of the template's opening and the system prompt, which are the same in many rows."""
+    for segment in rendered.segments:
+        if rendered.messages[segment.message]["role"] != "system":
+            return segment.start
+    return 0

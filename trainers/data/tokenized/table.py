@@ -1,9 +1,14 @@
-"""Tokenized rows in the cache, as an Arrow file that all ranks map and none loads whole."""
+"""Tokenized rows in the cache, as an Arrow file that all ranks map and none loads whole.
+
+A table's folder holds `rows.arrow`, with one record batch for each chunk of rows, and `chunks`, with their sizes. Each
+column of numbers or flags also has a raw file of its own, so that a check of all rows reads none of their tokens.
+"""
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -23,128 +28,161 @@ T = TypeVar("T", covariant=True)
 # Raise this with any change that gives a row or a document other tokens, or refuses one. All caches are then made anew.
 TOKENS_VERSION = 3
 
-CHUNK = 256  # the most rows in a record batch, which is also a worker's turn
+CHUNK_ROWS = 256  # the most rows in a record batch, which is also one task of a worker
 CHUNK_CHARACTERS = 2**18  # Long rows make a shorter chunk, so that memory does not grow with their number.
 CHUNKS_WITHOUT_WORKERS = 8  # These take less time than workers take to start.
-WORKER_BYTES = 2**30
+WORKER_BYTES = 2**30  # the free memory that each worker needs
 
-_FIELDS = {"ids": pa.list_(pa.int32()), "length": pa.int32(), "highest": pa.int32(), "origin": pa.binary()}
+_ROWS_FILE = "rows.arrow"
+_CHUNK_SIZES_FILE = "chunks"
+_COMMON_FIELDS = {"ids": pa.list_(pa.int32()), "length": pa.int32(), "max_id": pa.int32(), "origin": pa.binary()}
 
 
 class RowEncoder(Protocol[T]):
-    """How rows become records of tokens, and records become what an algorithm reads."""
+    """Turns rows into records of tokens, and those records into what an algorithm reads."""
 
     @property
     def fields(self) -> dict[str, pa.DataType]:
-        """Of a record, beside `ids`."""
+        """The fields that its records have beside `ids`."""
 
     def key(self) -> Any:
-        """All that decides the records, but the rows and TOKENS_VERSION."""
+        """Return, as JSON, all that decides the records but for the rows and TOKENS_VERSION."""
 
-    def draft(self, row: Row) -> Any:
-        """Check the row, and return it as text."""
+    def render(self, row: Row) -> Any:
+        """Check the row, and return it as text in the form that `encode` takes."""
 
-    def encode(self, row: Row, draft: Any = None) -> dict[str, Any]: ...
+    def encode(self, row: Row, rendered: Any = None) -> dict[str, Any]:
+        """Return the row's record. `rendered` is the result of `render`, if the caller has that already."""
 
-    def decode(self, record: dict[str, Any]) -> T: ...
+    def decode(self, record: dict[str, Any]) -> T:
+        """Return what an algorithm reads of a stored record."""
 
 
 class TokenTable(Sequence[T], Generic[T]):
-    def __init__(self, folder: Path, encoding: RowEncoder[T]) -> None:
-        self._folder, self._encoding = folder, encoding
-        self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
-        self._starts = np.cumsum([0, *np.fromfile(folder / "chunks", np.int32)])
+    """The tokenized rows of one source."""
+
+    def __init__(self, folder: Path, encoder: RowEncoder[T]) -> None:
+        self._folder = folder
+        self._encoder = encoder
+        self._file = pa.ipc.open_file(pa.memory_map(str(folder / _ROWS_FILE)))
+        chunk_sizes = np.fromfile(folder / _CHUNK_SIZES_FILE, np.int32)
+        self._chunk_starts = np.cumsum([0, *chunk_sizes])
 
     @classmethod
     def load(
-        cls, source: Source, encoding: RowEncoder[T], cache: Cache, limit: int | None, workers: int | None
+        cls, source: Source, encoder: RowEncoder[T], cache: Cache, limit: int | None, workers: int | None
     ) -> "TokenTable[T]":
-        """Return the table of the first `limit` rows. Where `workers` is None, a large source gets all free cores."""
-        schema = pa.schema(_FIELDS | encoding.fields)
+        """Return the table of the first `limit` rows, and tokenize them unless the cache has it.
 
-        def encode(rows: list[Row]) -> pa.RecordBatch:
-            # One stage at a time is faster, since its code stays in the processor's caches.
-            drafts = [encoding.draft(row) for row in rows]
-            records = [_record(encoding.encode(row, draft), row) for row, draft in zip(rows, drafts, strict=True)]
-            return pa.RecordBatch.from_pylist(records, schema)
+        Where `workers` is None, a large source gets all free cores.
+        """
+        schema = pa.schema(_COMMON_FIELDS | encoder.fields)
 
         def write(folder: Path) -> None:
-            folder.mkdir()
-            with contextlib.ExitStack() as stack:
-                file = stack.enter_context(pa.ipc.new_file(str(folder / "rows.arrow"), schema))
-                # Each small column is also kept by itself, so that checking all rows reads none of them.
-                names = [field.name for field in schema if pa.types.is_primitive(field.type)]
-                columns = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-                sizes = stack.enter_context((folder / "chunks").open("wb"))
-                advance = stack.enter_context(showing_progress(f"Tokenizing {source.label}"))
-                for batch in _encoded(encode, _chunks(itertools.islice(source.rows(), limit)), workers):
-                    file.write_batch(batch)
-                    sizes.write(np.int32(len(batch)).tobytes())
-                    advance(len(batch))
-                    for name, column in columns.items():
-                        column.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
+            chunks = _chunked(itertools.islice(source.rows(), limit))
+            batches = _map_chunks(functools.partial(_encode_chunk, encoder, schema), chunks, workers)
+            with showing_progress(f"Tokenizing {source.label}") as advance:
+                _write_table(folder, schema, batches, advance)
 
-        return cls(cache.file("tokens", [source.key, encoding.key(), schema.names, limit, code_key()], write), encoding)
+        key = [source.key, encoder.key(), schema.names, limit, code_key()]
+        return cls(cache.file("tokens", key, write), encoder)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._chunk_starts[-1])
 
     def __getitem__(self, index: Any) -> Any:
-        return self._encoding.decode(self._read(index))
+        return self._encoder.decode(self._read_record(index))
 
     def column(self, name: str) -> np.ndarray:
-        """A number or a flag for each row. All tables have `length`, and the `highest` token id."""
-        kind = pa.array([], self._file.schema.field(name).type).to_numpy(zero_copy_only=False).dtype
-        return np.fromfile(self._folder / name, kind)
+        """Return a field that is a number or a flag, [rows]. Every table has `length` and `max_id`."""
+        arrow_type = self._file.schema.field(name).type
+        dtype = pa.array([], arrow_type).to_numpy(zero_copy_only=False).dtype
+        return np.fromfile(self._folder / name, dtype)
 
     def origin(self, index: int | np.integer) -> str:
-        return self._read(int(index))["origin"]
+        """Return where the user finds that row."""
+        return self._read_record(int(index))["origin"]
 
-    def _read(self, index: int) -> dict[str, Any]:
-        index = range(len(self))[index]
-        chunk = int(np.searchsorted(self._starts, index, side="right")) - 1
-        batch, offset = self._file.get_batch(chunk), int(index - self._starts[chunk])
-        record = {name: _value(batch[name][offset]) for name in batch.schema.names}
-        return record | {"origin": record["origin"].decode(errors="surrogateescape")}
-
-
-def _record(encoded: dict[str, Any], row: Row) -> dict[str, Any]:
-    ids, origin = encoded["ids"], row.origin.encode(errors="surrogateescape")
-    return encoded | {"length": len(ids), "highest": ids.max(initial=0), "origin": origin}
-
-
-def _value(scalar: Any) -> Any:
-    is_list = isinstance(scalar, pa.ListScalar)
-    return scalar.values.to_numpy(zero_copy_only=False, writable=True) if is_list else scalar.as_py()
-
-
-def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    chunk, characters = [], 0
-    for row in rows:
-        chunk.append(row)
-        characters += len(str(row.columns))
-        if len(chunk) == CHUNK or characters >= CHUNK_CHARACTERS:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk
-
-
-def _encoded(
-    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None
-) -> Iterator[pa.RecordBatch]:
-    if workers is None:
-        yield from map(encode, itertools.islice(chunks, CHUNKS_WITHOUT_WORKERS))
-        following = next(chunks, None)
-        if following is None:
-            return
-        chunks = itertools.chain([following], chunks)
-        # All of the node's, since its other ranks only wait for this one.
-        cores = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // WORKER_BYTES)
-        workers = cores if cores > 1 else 0
-    yield from map_in_workers(encode, chunks, workers)
+    def _read_record(self, index: int) -> dict[str, Any]:
+        index = range(len(self))[index]  # This resolves a negative index, and raises IndexError.
+        chunk = int(np.searchsorted(self._chunk_starts, index, side="right")) - 1
+        offset = int(index - self._chunk_starts[chunk])
+        batch = self._file.get_batch(chunk)
+        record = {name: _from_arrow(batch[name][offset]) for name in batch.schema.names}
+        record["origin"] = record["origin"].decode(errors="surrogateescape")
+        return record
 
 
 def code_key() -> str:
     """Return the versions of the code that makes tokens, so that an upgrade is not served what it would not make."""
     return f"{TOKENS_VERSION}, transformers {version('transformers')}"
+
+
+def _chunked(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    chunk = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += len(str(row.columns))
+        if len(chunk) == CHUNK_ROWS or characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk = []
+            characters = 0
+    if chunk:
+        yield chunk
+
+
+def _encode_chunk(encoder: RowEncoder[Any], schema: pa.Schema, rows: list[Row]) -> pa.RecordBatch:
+    # One stage at a time is faster, since its code stays in the processor's caches.
+    rendered_rows = [encoder.render(row) for row in rows]
+    records = []
+    for row, rendered in zip(rows, rendered_rows, strict=True):
+        record = encoder.encode(row, rendered)
+        record["length"] = len(record["ids"])
+        record["max_id"] = record["ids"].max(initial=0)
+        record["origin"] = row.origin.encode(errors="surrogateescape")  # A file's name need not be UTF-8.
+        records.append(record)
+    return pa.RecordBatch.from_pylist(records, schema)
+
+
+def _map_chunks(
+    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None
+) -> Iterator[pa.RecordBatch]:
+    """Encode the chunks in order. Where `workers` is None, workers start only once the source proves large."""
+    if workers is None:
+        yield from map(encode, itertools.islice(chunks, CHUNKS_WITHOUT_WORKERS))
+        next_chunk = next(chunks, None)
+        if next_chunk is None:
+            return
+        chunks = itertools.chain([next_chunk], chunks)
+        workers = _default_workers()
+    yield from map_in_workers(encode, chunks, workers)
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0))  # These are all of the node's, since its other ranks only wait for this one.
+    workers = min(cores, psutil.virtual_memory().available // WORKER_BYTES)
+    return workers if workers > 1 else 0
+
+
+def _write_table(
+    folder: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], advance: Callable[[int], None]
+) -> None:
+    folder.mkdir()
+    scalar_names = [field.name for field in schema if pa.types.is_primitive(field.type)]
+    with contextlib.ExitStack() as stack:
+        rows_file = stack.enter_context(pa.ipc.new_file(str(folder / _ROWS_FILE), schema))
+        sizes_file = stack.enter_context((folder / _CHUNK_SIZES_FILE).open("wb"))
+        column_files = {name: stack.enter_context((folder / name).open("wb")) for name in scalar_names}
+        for batch in batches:
+            rows_file.write_batch(batch)
+            sizes_file.write(np.int32(len(batch)).tobytes())
+            for name, column_file in column_files.items():
+                column_file.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
+            advance(len(batch))
+
+
+def _from_arrow(scalar: Any) -> Any:
+    if isinstance(scalar, pa.ListScalar):
+        return scalar.values.to_numpy(zero_copy_only=False, writable=True)
+    return scalar.as_py()
