@@ -14,11 +14,11 @@ from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
 from trainers.engines.replicated import ReplicatedModel
 from trainers.kernels import dispatch
-from trainers.loop import Loop
 from trainers.models import attention, fused
 from trainers.models.causal_lm import PackedLM
 from trainers.models.source import ModelSource
 from trainers.rollout.decoding.runner import ModelRunner
+from trainers.step import StepRunner
 
 pytest.importorskip("triton")
 
@@ -78,10 +78,10 @@ def steps(small, tmp_path_factory):
             patch.setattr(owner, method, in_phase(name, getattr(owner, method)))
         context = Context(config, devices.get_device(torch.device("meta")), Peers())
         with open_algorithm(context) as algorithm:
-            loop = Loop(context, algorithm, build_engine(context, algorithm.roles()), None, None, [], 2)
+            runner = StepRunner(context, algorithm, build_engine(context, algorithm.roles()))
             for step in (1, 2):
                 with counter:
-                    assert loop._step(step)["updates"] == 1
+                    assert runner.run(step, 2)["updates"] == 1
                 found.append({phase: dict(counts) for phase, counts in counter.counts.items()})
                 counter.counts.clear()
     print(*found, sep="\n")

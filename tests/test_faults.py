@@ -13,7 +13,7 @@ import torch
 
 from tests.support import cluster, faults, runs, warm
 from trainers.algorithms.next_token import NextToken
-from trainers.algorithms.rl.clipped import ClippedPolicy
+from trainers.algorithms.rl.online import OnlineAlgorithm
 from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.distributed.peers import Peers
@@ -64,15 +64,15 @@ def test_a_signal_during_an_evaluation_loses_neither_the_step_nor_the_evaluation
 
 
 def test_a_signal_between_a_rollout_and_its_updates_loses_no_prompt(small, tmp_path, monkeypatch):
-    words, real, calls = [*small, "algo=grpo", "checkpoint.every=0"], ClippedPolicy.record_reference, []
+    words, real, calls = [*small, "algo=grpo", "checkpoint.every=0"], OnlineAlgorithm.store_reference_log_probs, []
 
-    def record_reference(*arguments):
+    def store_reference_log_probs(*arguments):
         calls.append(1)
         if len(calls) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
         real(*arguments)
 
-    monkeypatch.setattr(ClippedPolicy, "record_reference", record_reference)
+    monkeypatch.setattr(OnlineAlgorithm, "store_reference_log_probs", store_reference_log_probs)
     folder = runs.here(tmp_path / "stopped", *words)
     assert saved_steps(folder) == [1]
     runs.assert_same(runs.here(folder, *words), runs.here(tmp_path / "whole", *words), tolerance=0)

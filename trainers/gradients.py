@@ -18,23 +18,26 @@ class GradientWatch:
 
     def __init__(self, engine: Engine, is_learned: Callable[[float, float], bool]) -> None:
         """`is_learned` tells from a batch's loss, and its loss before, whether it may rightly have no gradient."""
-        self._engine, self._is_learned = engine, is_learned
-        self._good_updates: dict[str, tuple[Update, float]] = {}  # each role's latest with a gradient, and its loss
+        self._engine = engine
+        self._is_learned = is_learned
+        self._good_updates: dict[str, tuple[Update, float]] = {}  # Each role's latest with a gradient, and its loss.
 
     @property
     def has_seen_gradient(self) -> bool:
         return bool(self._good_updates)
 
     def note(self, update: Update, result: Mapping[str, float]) -> None:
+        """Remember an update that has been applied, if it had a gradient."""
         if result.get("grad_norm"):
-            self._good_updates[update.role] = update, result["loss"]
+            self._good_updates[update.role] = (update, result["loss"])
 
     def require_sound_weights(self) -> None:
         """Raise Diverged if the weights of any role are ruined. It changes nothing."""
         for role, (update, earlier_loss) in self._good_updates.items():
             # One sample on each rank is nearly always enough to show a gradient.
-            few = dataclasses.replace(update, samples=update.samples[:1])
-            result = self._failed_trial(few) and self._failed_trial(update)
+            if not self._failed_trial(dataclasses.replace(update, samples=update.samples[:1])):
+                continue
+            result = self._failed_trial(update)
             if not result:
                 continue
             if result["grad_norm"] != 0:
@@ -45,4 +48,6 @@ class GradientWatch:
     def _failed_trial(self, update: Update) -> dict[str, float] | None:
         """Return the trial's result if its gradient is zero or not finite, and None otherwise."""
         result = self._engine.trial(update)
-        return None if result is None or 0 < result["grad_norm"] < math.inf else result
+        if result is None or 0 < result["grad_norm"] < math.inf:
+            return None
+        return result

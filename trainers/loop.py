@@ -1,166 +1,181 @@
-"""The one loop. It never asks which algorithm, engine or vendor it has."""
+"""The one training loop. It never asks which algorithm, engine or vendor it has."""
 
+import contextlib
 import copy
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.checkpoint.export import Export
-from trainers.checkpoint.manager import Checkpoints, RunState
+from trainers.callbacks import Callbacks
+from trainers.checkpoint.best import BestModel
+from trainers.checkpoint.export import FinalModel
+from trainers.checkpoint.manager import CheckpointManager, RunState
 from trainers.config.errors import CannotLearn, Diverged, brief
 from trainers.distributed.peers import Stop
-from trainers.engines.base import ACTOR, Engine, Update
-from trainers.gradients import GradientWatch
-from trainers.optim.schedule import learning_rate
+from trainers.engines.base import Engine
 from trainers.reporting.base import Metrics, Sink
-from trainers.run.run_files import checkpoint_dir
+from trainers.step import StepRunner
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Loop:
+    """Takes a run's steps, and between them evaluates, reports and saves. Every rank runs it."""
+
     context: Context
     algorithm: Algorithm
     engine: Engine
-    checkpoints: Checkpoints
-    export: Export
+    checkpoints: CheckpointManager
+    final: FinalModel
+    best: BestModel | None
+    callbacks: Callbacks
     sinks: Sequence[Sink]
-    steps: int
+    total_steps: int  # It shrinks if dynamic sampling uses up the epochs, or a callback stops the run.
     state: RunState = field(default_factory=RunState)
 
     def __post_init__(self) -> None:
-        self._gradients = GradientWatch(self.engine, self.algorithm.is_learned)
-        self._is_between_steps = True  # The engine holds the weights of `state.step`, and no part of the next.
-        self._skipped_steps = 0  # of this start, in which every update was skipped
+        self._runner = StepRunner(self.context, self.algorithm, self.engine)
+        self._skipped_steps = 0  # In so many steps of this start, every update was skipped.
+        self._is_stopped_by_callback = False
 
     def run(self) -> None:
-        """Raises Stop if it is asked to, once it has saved. That comes between steps, or before a step's updates."""
-        self.context.progress = self._show
+        """Train to the end, and export the model. If a signal asks for it, save and raise Stop."""
+        self.context.progress = self._show_progress
         try:
             try:
                 self._train()
             except CannotLearn as reason:
-                self._stop(reason)
+                self._save_and_raise(reason)
         except Diverged as reason:
-            self._report({})
+            self._report(evaluation={})
             raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
-        self.export.write(self.algorithm.writer(self.engine))
+        if self.state.step:
+            self.final.write(self.algorithm.writer(self.engine))
+        self._notify("on_end")
 
     def _train(self) -> None:
-        state, first_step = self.state, self.state.step
+        state = self.state
+        first_step = state.step
         state.algorithm = copy.deepcopy(self.algorithm.state())
-        self._saving_if_cut_short(self._evaluate_and_report)
-        while state.step < self.steps:
-            self._saving_if_cut_short(self._advance)
-            if state.step < self.steps and self.checkpoints.is_due(state.step):
+        self._notify("on_start")
+        with self._saving_if_cut_short():
+            self._evaluate_and_report()
+
+        while state.step < self.total_steps:
+            with self._saving_if_cut_short():
+                self._take_step()
+                self._evaluate_and_report()
+            if state.step < self.total_steps and self.checkpoints.is_due(state.step):
                 self._save()
-        if state.step == first_step:
-            self.checkpoints.amend(state)
-        elif self._skipped_steps == state.step - first_step > 1:  # One alone may have been a bad batch.
-            raise Diverged(f"Every update since step {first_step} was skipped: {self.engine.last_skip}")
-        self._save()
-        if not state.has_had_gradient:
-            cause = self.engine.last_skip and f"Updates were skipped: {self.engine.last_skip}"
-            raise CannotLearn(f"No step had a gradient. {cause or self.algorithm.why_no_gradient()}")
 
-    def _stop(self, reason: CannotLearn) -> NoReturn:
-        self._save()  # First, so that a resume makes an evaluation that has failed.
-        self._report({})
-        if not self.state.step:
-            raise reason
-        self.export.write(self.algorithm.writer(self.engine))
-        raise CannotLearn(f"{reason} The run is saved at step {self.state.step} in {self.context.folder}.") from None
+        self._finish(steps_taken=state.step - first_step)
 
-    def _advance(self) -> None:
-        """Take the next step, and then evaluate and report it."""
+    def _take_step(self) -> None:
         state = self.state
         self.context.peers.stop_if_asked()
-        state.unreported = self._step(state.step + 1)
+        metrics = self._runner.run(state.step + 1, self.total_steps)
         state.algorithm = copy.deepcopy(self.algorithm.state())
+        state.unreported = metrics
         state.step += 1
-        state.has_had_gradient |= self._gradients.has_seen_gradient and self.algorithm.has_signal
-        self._skipped_steps += self._is_between_steps and state.unreported["skipped_updates"] > 0
-        self._is_between_steps = True
-        self.steps = min(self.steps, self.algorithm.last_step(state.step))
-        self._evaluate_and_report()
+        if self._runner.gradients.has_seen_gradient and self.algorithm.has_signal:
+            state.has_had_gradient = True
+        if metrics["skipped_updates"] and not self._runner.has_updated:
+            self._skipped_steps += 1
+        self._runner.has_updated = False
 
-    def _step(self, step: int) -> Metrics:
-        context, timer, coordinator = self.context, self.context.timer, self.context.peers.coordinator
-        lr = learning_rate(context.config.optim, step, self.steps)
-        timer.take()  # an evaluation's time belongs to no step
-        coordinator.pop_wait_seconds()
-        with timer("all"):
-            results = [self._update(update, lr) for update in self.algorithm.batches(self.engine, step)]
-        # A step that made no update has no loss. NaN stands in for it, and what is worked out from that is left out.
-        measured = {"loss": math.nan, "grad_norm": math.nan, "timing/update": 0.0} | _means(results) | timer.take()
-        gathered = context.peers.world.all_gather_object((context.device.peak_bytes(), coordinator.pop_wait_seconds()))
-        peaks, waits = zip(*gathered, strict=True)
-        metrics = self.algorithm.metrics(measured)
-        if math.isnan(measured["grad_norm"]):
-            metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
-        return metrics | {
-            "lr": lr,
-            "updates": sum("grad_norm" in result for result in results),
-            "skipped_updates": self.engine.take_skipped(),
-            "world_size": len(peaks),
-            "memory/peak_gib": max(peaks) / 2**30,
-            "timing/idle": fmean(waits),
-        }
-
-    def _update(self, update: Update, lr: float) -> Metrics:
-        self.context.progress("updating", 0, 0)
-        if self._is_between_steps:
-            self.context.peers.barrier()  # A rank that has failed to make its batch can still call the others away.
-        try:
-            with self.context.timer("update"):
-                result = self.engine.update(update, lr * self.engine.roles[update.role].lr_scale)
-        except Exception:
-            self._is_between_steps &= not self.engine.may_have_stepped
-            raise
-        self._is_between_steps &= not result
-        self._gradients.note(update, result)
-        return _for_role(update.role, result)
+        self.total_steps = min(self.total_steps, self.algorithm.last_step(state.step))
+        self._notify("on_step", {"step": state.step, **metrics})
 
     def _evaluate_and_report(self) -> None:
-        step, every = self.state.step, self.context.config.eval.every
-        self.context.steps = step, self.steps
-        if self.state.unreported is None:
+        step = self.state.step
+        self.context.steps = (step, self.total_steps)
+        if self.state.unreported is None:  # The run has resumed after this step's report.
             return
-        is_due = step in (0, self.steps) or (every and step % every == 0)
-        self._report(self.algorithm.evaluate(self.engine) if is_due else {})
+        every = self.context.config.eval.every
+        is_due = step in (0, self.total_steps) or (every > 0 and step % every == 0)
+        evaluation = self.algorithm.evaluate(self.engine) if is_due else {}
+        if is_due and self.best:
+            self.best.consider(step, evaluation, lambda: self.algorithm.writer(self.engine))
+        self._report(evaluation)
+        if evaluation:
+            self._notify("on_evaluate", {"step": step, **evaluation})
+
+    def _finish(self, steps_taken: int) -> None:
+        """Save the last step, and refuse to call a run finished that has trained nothing."""
+        if steps_taken == 0:
+            self.checkpoints.amend(self.state)
+        elif steps_taken > 1 and self._skipped_steps == steps_taken:  # One alone may have been a bad batch.
+            first_step = self.state.step - steps_taken
+            raise Diverged(f"Every update since step {first_step} was skipped: {self.engine.last_skip}")
+        self._save()
+        if self._is_stopped_by_callback:
+            log.info(f"A callback has stopped the run at step {self.state.step}.")
+        elif not self.state.has_had_gradient:
+            cause = self.algorithm.why_no_gradient()
+            if self.engine.last_skip:
+                cause = f"Updates were skipped: {self.engine.last_skip}"
+            raise CannotLearn(f"No step had a gradient. {cause}")
 
     def _report(self, evaluation: Metrics) -> None:
         metrics = (self.state.unreported or {}) | evaluation
         self.state.unreported = None
-        for sink in self.sinks if metrics else ():
-            sink.length(self.steps)
+        if not metrics:
+            return
+        for sink in self.sinks:
+            sink.length(self.total_steps)
             sink.samples(self.state.step, self.algorithm.examples)
             sink.step(self.state.step, metrics, self.algorithm.example)
 
-    def _show(self, what: str, done: int, total: int) -> None:
+    def _show_progress(self, what: str, done: int, total: int) -> None:
         for sink in self.sinks:
             sink.progress(what, done, total)
 
-    def _save(self) -> None:
-        if self.state.step == (self.checkpoints.step or 0):
+    def _notify(self, event: str, *arguments: Any) -> None:
+        """Call the first rank's callbacks. If one stops the run, all ranks make this step the last."""
+        if not self.context.config.callbacks:
             return
-        self._gradients.require_sound_weights()
+        run = self.callbacks.run
+        run.step = self.state.step
+        run.total_steps = self.total_steps
+        self.callbacks.notify(event, *arguments)
+        self.context.peers.barrier()
+        if any(self.context.peers.world.all_gather_object(run.is_stopping)) and self.state.step < self.total_steps:
+            self._is_stopped_by_callback = True
+            self.total_steps = self.state.step
+
+    def _save(self) -> None:
+        if self._is_saved():
+            return
+        self._runner.gradients.require_sound_weights()
         self.checkpoints.save(self.state, self.engine)
         self.checkpoints.prune()
+        self._notify("on_save", self.checkpoints.path(self.state.step))
 
-    def _saving_if_cut_short(self, work: Callable[[], None]) -> None:
+    def _is_saved(self) -> bool:
+        """Return whether the newest checkpoint is of this step. The start of a run needs none."""
+        return self.state.step == (self.checkpoints.step or 0)
+
+    def _save_and_raise(self, reason: CannotLearn) -> NoReturn:
+        self._save()  # This comes first, so that a resume repeats an evaluation that has failed.
+        self._report(evaluation={})
+        if not self.state.step:
+            raise reason
+        self.final.write(self.algorithm.writer(self.engine))
+        raise CannotLearn(f"{reason} The run is saved at step {self.state.step} in {self.context.folder}.") from None
+
+    @contextlib.contextmanager
+    def _saving_if_cut_short(self) -> Iterator[None]:
+        """Save the last whole step if a signal or an error ends the block."""
         try:
-            work()
+            yield
         except Stop:
             self._save()
             raise
-        except (CannotLearn, Diverged):
+        except (CannotLearn, Diverged):  # `run` deals with these.
             raise
         except Exception as error:  # A user's code can raise anything.
             self._save_after(error)
@@ -169,7 +184,7 @@ class Loop:
     def _save_after(self, error: Exception) -> None:
         """Save the last whole step, if the engine still holds it and every rank can take part."""
         step = self.state.step
-        if not self._is_between_steps or step == (self.checkpoints.step or 0):
+        if self._runner.has_updated or self._is_saved():
             return
         try:
             if not self.context.peers.coordinator.rendezvous_after_error(step, error):
@@ -177,21 +192,11 @@ class Loop:
             # A trial of the weights might meet the same error. Without one, no older checkpoint is deleted.
             self.checkpoints.save(self.state, self.engine)
             log.info(f"The run has failed, and is saved at step {step}.")
-        except Exception as second:  # The first error is the one to show.
-            log.warning(f"Step {step} could not be saved ({brief(second)}).")
+        except Exception as second_error:  # The first error is the one to show.
+            log.warning(f"Step {step} could not be saved ({brief(second_error)}).")
 
     def _last_good_checkpoint(self) -> str:
         if self.checkpoints.step is None:
             return "It has no checkpoint, so the next start begins anew."
-        path = checkpoint_dir(self.context.folder, self.checkpoints.step)
+        path = self.checkpoints.path(self.checkpoints.step)
         return f"The last good checkpoint is {path}, and a resume goes on from it."
-
-
-def _for_role(role: str, result: Metrics) -> Metrics:
-    """Plain names, such as `loss`, are the actor's."""
-    return {name if role == ACTOR or "/" in name else f"{role}/{name}": value for name, value in result.items()}
-
-
-def _means(results: Sequence[Metrics]) -> Metrics:
-    names = dict.fromkeys(name for result in results for name in result)
-    return {name: fmean(result[name] for result in results if name in result) for name in names}

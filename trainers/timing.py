@@ -9,6 +9,8 @@ from trainers.devices import Device
 
 
 class Timer:
+    """Adds up the seconds of each phase, including the work that a phase has queued on the device."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._seconds: dict[str, float] = defaultdict(float)
@@ -20,7 +22,8 @@ class Timer:
         self._device.synchronize()
         self._seconds[f"timing/{phase}"] += time.perf_counter() - start
 
-    def take(self) -> dict[str, float]:
-        """The seconds of each phase since the last call, as metrics."""
-        seconds, self._seconds = dict(self._seconds), defaultdict(float)
+    def pop_seconds(self) -> dict[str, float]:
+        """Return the seconds of each phase since the last call, as metrics."""
+        seconds = dict(self._seconds)
+        self._seconds.clear()
         return seconds

@@ -20,7 +20,7 @@ from trainers.run import run_files, signals
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Failure, Mailbox
 
-_UNWATCHED = ("doctor", "tokenize")  # they show no progress as they go
+_UNWATCHED = ("doctor", "tokenize")  # These commands show no progress as they go.
 _BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error|^PeerFailed", re.IGNORECASE)
 
 
@@ -29,13 +29,16 @@ class Aborted(BaseException):
 
 
 class Worker:
+    """One rank's process, from its start to its exit status."""
+
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox, self._rank = mailbox, int(os.environ["RANK"])
+        self._mailbox = mailbox
+        self._rank = int(os.environ["RANK"])
         self._log: Path | None = None
 
     def main(self) -> NoReturn:
         sys.stderr = cast(TextIO, scrubbing.ScrubbedStream(sys.stderr))  # It goes to logs/, and tracebacks quote URLs.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to save
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # There is nothing to save yet.
         signal.signal(signals.ABORT, _abort)
         self._mailbox.register_worker(self._rank)
         try:
@@ -52,7 +55,7 @@ class Worker:
 
     def _work(self) -> None:
         # These take seconds to import, and a signal or an error in that time must find the handling above.
-        gc.disable()  # they make a million objects, and collecting among those again and again takes 15% of it
+        gc.disable()  # They make a million objects, and collecting among those again and again takes 15% of the time.
         from trainers.devices import init_device
         from trainers.distributed.consistency import check_consistency
         from trainers.distributed.coordinator import StoreCoordinator
@@ -60,7 +63,8 @@ class Worker:
         from trainers.distributed.watchdog import start_progress_relay, start_watchdog
 
         config, notes = self._mailbox.read_job()
-        local = (int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         peers = Peers(StoreCoordinator.connect(config.hw.timeout_minutes * 60))
         is_external = config.launcher.name == "external"
         if is_external:  # A platform's workers have each thought of a folder.
@@ -68,9 +72,9 @@ class Worker:
         self._open_log(config.folder)
         # Each has read its own command line and files. `doctor` is there to show how the nodes differ.
         if is_external and config.command != "doctor":
-            check_consistency(config, peers.coordinator, speaks_for_node=local[0] == 0)
-        device = init_device(config.hw.device, *local)
-        # No other command's module, since `doctor` must do without the libraries that it finds missing.
+            check_consistency(config, peers.coordinator, speaks_for_node=local_rank == 0)
+        device = init_device(config.hw.device, local_rank, local_world_size)
+        # It imports no other command, since `doctor` must do without the libraries that it finds missing.
         command = importlib.import_module(f"trainers.commands.{config.command}")
         gc.freeze()
         gc.enable()
@@ -83,8 +87,9 @@ class Worker:
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, RunError):
             return Failure.of(error)
-        if unwritten := write_failure(error):
-            return Failure.of(unwritten)
+        disk_error = write_failure(error)
+        if disk_error:
+            return Failure.of(disk_error)
         where = f"\nIts traceback is in {self._log}" if self._log else ""
         is_secondary = bool(_BROKEN_LINK.search(brief(error)))
         return Failure.of(Crash(f"Rank {self._rank} failed with {brief(error)}{where}"), is_secondary)
@@ -101,9 +106,10 @@ class Worker:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            os._exit(status)  # the interpreter's teardown can hang on a process group whose other ranks are gone
+            os._exit(status)  # The interpreter's teardown can hang on a process group whose other ranks are gone.
 
     def _open_log(self, folder: Path) -> None:
+        """Send this rank's output to its log. Only the first rank keeps the terminal."""
         from trainers.reporting.console import Notices
 
         run_files.logs_dir(folder).mkdir(parents=True, exist_ok=True)
@@ -113,7 +119,7 @@ class Worker:
             if self._rank > 0:
                 os.dup2(file.fileno(), sys.stdout.fileno())
         faulthandler.enable()
-        faulthandler.register(signals.ABORT, chain=True)  # shows where it was, even if Python never runs again
+        faulthandler.register(signals.ABORT, chain=True)  # It shows the stack, even if Python never runs again.
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A response that the terminal cannot show must not end the run.
             sys.stdout.reconfigure(errors="replace", line_buffering=True)

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from trainers.algorithms.losses import kl_estimate, policy_loss, sequence_mean, token_weights, value_loss
-from trainers.algorithms.rl.advantages import adapt_kl_coef, gae, group_advantages, is_informative, overlong_penalty
+from trainers.algorithms.losses import policy
+from trainers.algorithms.losses.aggregation import sequence_mean, token_weights
+from trainers.algorithms.losses.kl import adapt_kl_coef, kl_estimate
+from trainers.algorithms.losses.value import value_loss
+from trainers.algorithms.rl.advantages import gae, group_advantages, is_informative, overlong_penalty
 
 
 @pytest.mark.parametrize(
@@ -26,10 +29,24 @@ from trainers.algorithms.rl.advantages import adapt_kl_coef, gae, group_advantag
 )
 def test_policy_loss(ratio, advantage, loss, slope, is_clipped):
     log_ratio = torch.tensor([math.log(ratio)], requires_grad=True)
-    value, clipped = policy_loss(log_ratio, torch.tensor([advantage]), 0.2, 0.28, 10.0)
+    bounds = {"clip_low": 0.2, "clip_high": 0.28, "clip_dual": 10.0}
+    value, metrics = policy.clip(log_ratio, torch.zeros(1), torch.tensor([advantage]), **bounds)
     value.backward()
     assert (value.item(), log_ratio.grad.item()) == pytest.approx((loss, slope))
-    assert clipped.item() == is_clipped
+    assert metrics["pg_clipfrac"].item() == is_clipped
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "slope", "is_capped"),
+    [(1.0, 2.0, -2.0, False), (0.5, -2.0, 1.0, False), (1.5, 2.0, -2.56, True), (math.exp(200), -2.0, 2.56, True)],
+)
+def test_cispo_caps_the_weight_and_keeps_the_gradient(ratio, advantage, slope, is_capped):
+    log_probs = torch.tensor([-0.5], requires_grad=True)
+    old_log_probs = torch.tensor([-0.5 - math.log(ratio)])
+    value, metrics = policy.cispo(log_probs, old_log_probs, torch.tensor([advantage]), clip_high=0.28)
+    value.backward()
+    assert (value.item(), log_probs.grad.item()) == pytest.approx((-0.5 * slope, slope))
+    assert metrics["pg_clipfrac"].item() == is_capped
 
 
 @pytest.mark.parametrize(
@@ -74,7 +91,7 @@ def test_overlong_penalty():
 
 
 def test_dr_grpo_divides_by_a_constant():
-    assert token_weights([1, 9], "seq-mean-token-sum-norm", longest=10) == pytest.approx([0.05, 0.05])
+    assert token_weights([1, 9], "seq-mean-token-sum-norm", max_length=10) == pytest.approx([0.05, 0.05])
 
 
 def test_leave_one_out():

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
-from trainers.checkpoint import files
+from trainers.checkpoint import format_v1
 from trainers.config.errors import ConfigError, RunError
 from trainers.run import checkpoint_record
 from trainers.run.run_files import saved_steps
@@ -39,7 +39,7 @@ def test_sft_resumes_exactly(overrides, sft, tmp_path):
 
 
 def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkeypatch):
-    overrides, save_file = [*small, "checkpoint.every=1", "checkpoint.keep=1"], files.save_file
+    overrides, save_file = [*small, "checkpoint.every=1", "checkpoint.keep=1"], format_v1.save_file
 
     def fill_the_disk(tensors, path):
         if "step-2" in str(path) and "exp_avg" in path.name:
@@ -47,7 +47,7 @@ def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkey
         save_file(tensors, path)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*step 1 is whole"):
-        patch.setattr(files, "save_file", fill_the_disk)
+        patch.setattr(format_v1, "save_file", fill_the_disk)
         runs.here(tmp_path / "a", *overrides)
     assert [path.name for path in (tmp_path / "a" / "checkpoints").iterdir()] == ["step-1"]
     assert runs.summary(tmp_path / "a")["status"] == "failed"
@@ -59,7 +59,7 @@ def test_a_checkpoint_is_json_and_safetensors_by_parameter_name(small, tmp_path)
     folder = runs.here(tmp_path, *small) / "checkpoints" / "step-3"
     assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors"}
     assert json.loads((folder / "state.json").read_text())["format_version"] == 1
-    read = files.TensorReader(folder / "actor")
+    read = format_v1.TensorReader(folder / "actor")
     for name, _ in tiny.model().named_parameters():
         assert read(name).keys() == {"weight", "exp_avg", "exp_avg_sq", "step"}
 
@@ -117,7 +117,7 @@ def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, 
     runs.here(tmp_path, *small, f"model.path={source}", "train.precision=bf16")
     model, read = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "final"),
-        files.TensorReader(tmp_path / "checkpoints/step-3/actor"),
+        format_v1.TensorReader(tmp_path / "checkpoints/step-3/actor"),
     )
     assert model.dtype == torch.float32 and model.generation_config.eos_token_id == [tiny.EOS, tiny.STOP]
     assert all(torch.equal(parameter, read(name)["weight"]) for name, parameter in model.named_parameters())
@@ -168,7 +168,7 @@ def test_files_count_by_their_content_and_not_by_their_place(sft, model_folder, 
 def test_the_reference_is_saved_and_read_back(small, tmp_path):
     words = [*small, "algo=grpo", "train.steps=1"]
     path = runs.here(tmp_path, *words) / "checkpoints/step-1"
-    read = files.TensorReader(path / "reference")
+    read = format_v1.TensorReader(path / "reference")
     assert all(torch.equal(read(name)["weight"], value) for name, value in tiny.model().named_parameters())
     shutil.copy(path / "actor/weight-0.safetensors", path / "reference")
     record = checkpoint_record.read(path)

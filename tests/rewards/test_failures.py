@@ -8,7 +8,7 @@ import pytest
 from tests.support import runs
 from trainers.algorithms.rl import statistics
 from trainers.algorithms.rl.failures import check_failures
-from trainers.algorithms.rl.rollouts import Group
+from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.commands import evaluate
 from trainers.config.errors import CannotLearn
@@ -29,13 +29,13 @@ def rare(completions, n):
 
 def groups_of(rows):
     prompt = Prompt("q", np.zeros(1), Row({}, "row 1"))
-    return [Group(0, prompt, [], np.array([grade.score for grade in grades]), list(grades)) for grades in rows]
+    return [Group(0, prompt, [], list(grades)) for grades in rows]
 
 
 def figures(rows, seen=None):
     groups = groups_of(rows)
     seen = (seen or ScoreRange()).including(groups)
-    found = statistics.held_out(groups, seen, are_verdicts=True) | statistics.sampled(groups, seen, [])
+    found = statistics.held_out_metrics(groups, seen, gives_verdicts=True) | statistics.score_metrics(groups, seen, [])
     return {name: value for name, value in found.items() if name.startswith(("eval/", "sampling/", "reward/parts"))}
 
 

@@ -11,7 +11,7 @@ import torch
 
 from trainers.algorithms.policy_gradient import PolicyGradient
 from trainers.algorithms.supervised import Supervised
-from trainers.checkpoint import files
+from trainers.checkpoint import atomic
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.runner import ModelRunner
 
@@ -108,7 +108,7 @@ class OnAHangingDisk(Supervised):
 
     def batches(self, engine, step):
         if os.environ.get("DISK_HANGS"):
-            files._flush = lambda _: time.sleep(600)
+            atomic._flush = lambda _: time.sleep(600)
         return super().batches(engine, step)
 
 

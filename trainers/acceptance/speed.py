@@ -14,7 +14,7 @@ from trainers import kernels
 from trainers.acceptance import shapes
 from trainers.acceptance.device import first_device
 from trainers.acceptance.outcome import PASSED, SKIPPED, Machine, Outcome
-from trainers.algorithms.losses import weigh
+from trainers.algorithms.losses.aggregation import assign_token_weights
 from trainers.config.errors import RunError
 from trainers.config.schema import AlgoConfig, AlgoNeeds, Config, EngineConfig, OptimConfig, TrainConfig
 from trainers.data.pack import Pack
@@ -110,7 +110,7 @@ def update(machine: Machine, name: str) -> Outcome:
     # A sample's last token is only predicted, so each has one more than the model reads.
     sequences = _random_ids(shape, work.sequences, work.sequence_tokens + 1)
     samples = [Sample(ids[:1], ids[1:], np.ones(work.sequence_tokens, dtype=bool)) for ids in sequences]
-    weigh(samples, "token-mean", work.sequence_tokens)
+    assign_token_weights(samples, "token-mean", work.sequence_tokens)
 
     def step() -> None:
         if not engine.update(Update(samples, _cross_entropy), config.optim.lr):

@@ -19,33 +19,48 @@ from trainers.reporting.preview import Preview
 
 
 class Algorithm(ABC):
-    """Its constructor reads and checks the data, with no collective; no weights are loaded until that has passed."""
+    """An algorithm says what to train on, and with which loss.
 
-    rows: int | None  # in one epoch, if that is known
-    longest: int  # tokens in a sample
-    example: Example | None = None  # the latest response worth showing
-    examples: Sequence[Example] = ()  # a few of the step just taken
-    has_signal = True  # False after a step whose gradient, if it had one, is known to have taught nothing
+    Its constructor reads and checks the data, and makes no collective call. No weights are loaded until it has passed.
+    """
+
+    rows: int | None  # The rows in one epoch, if that is known.
+    longest: int  # The most tokens that a sample can have.
+    example: Example | None = None  # The latest response worth showing.
+    examples: Sequence[Example] = ()  # A few responses of the step just taken.
+    has_signal = True  # It is False after a step whose gradient, if it had one, is known to have taught nothing.
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.step_metrics: dict[str, float] = {}  # of the step just taken, with `tokens` among them
+        self.step_metrics: dict[str, float] = {}  # `batches` sets these, with `tokens` among them.
 
-    def fetch(self) -> None:
-        """Download what building the roles will read."""
-        self.context.model.fetch()
+    # A subclass writes these six.
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
-        """The models that the engine is to hold. The one named `actor` is exported."""
+        """Return the models that the engine is to hold. The one named `actor` is exported."""
 
     @abstractmethod
     def plan(self) -> dict[str, str]:
-        """Lines for the plan, by their labels."""
+        """Return the lines that describe the run before it starts, by their labels."""
 
     @abstractmethod
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
-        """The step's updates. Each has been applied by the time the next is asked for."""
+        """Yield the step's updates. Each has been applied by the time the next is asked for."""
+
+    @abstractmethod
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        """Return the metrics on the held-out data, which are none if there is no such data."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Return what a resume needs beside the engine's state, as JSON that is the same on every rank."""
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` returned."""
+
+    # These count the run's length.
 
     def rows_taken(self) -> int | None:
         """Return the place in the stream of rows. With None, every step is known to take a whole batch."""
@@ -58,21 +73,46 @@ class Algorithm(ABC):
             return None
         if self.rows is None:
             raise ConfigError("The dataset has no length, so it has no epochs to count. Set train.steps.")
-        return math.ceil(round((train.epochs or 1) * self.rows, 6))
+        rows = (train.epochs or 1) * self.rows
+        return math.ceil(round(rows, 6))  # Without rounding, 1.1 epochs of 100 rows would be 111.
 
     def within_run(self, positions: range) -> range:
         """Return those of the stream's positions that come before the end of the last epoch."""
         end = self.rows_in_run()
-        return positions if end is None else range(positions.start, min(positions.stop, end))
+        if end is None:
+            return positions
+        return range(positions.start, min(positions.stop, end))
+
+    def next_positions(self) -> range:
+        """Return the next batch's positions in the stream, for an algorithm that has `rows_taken`."""
+        start = self.rows_taken() or 0
+        return self.within_run(range(start, start + self.context.config.train.batch_size))
 
     def last_step(self, done: int) -> int:
         """Return the run's length after `done` steps. It shrinks if a step takes more rows than a batch."""
-        train, end, taken = self.context.config.train, self.rows_in_run(), self.rows_taken()
+        train = self.context.config.train
+        end = self.rows_in_run()
         if end is None:
             return train.steps or 0
+        taken = self.rows_taken()
         if taken is None:
             return math.ceil(end / train.batch_size)
-        return done + math.ceil(max(end - taken, 0) / train.batch_size)
+        rows_left = max(end - taken, 0)
+        return done + math.ceil(rows_left / train.batch_size)
+
+    # These judge and report a step.
+
+    def metrics(self, measured: dict[str, float]) -> dict[str, float]:
+        """Return the metrics of the step just taken. `measured` has its timings and the means over its updates."""
+        metrics = measured | self.step_metrics
+        return metrics | {"e2e_tps": self.rate(metrics, "all"), "update_tps": self.rate(metrics, "update")}
+
+    def rate(self, metrics: dict[str, float], phase: str) -> float:
+        """Return the step's tokens for each device and each second of the phase."""
+        seconds = metrics[f"timing/{phase}"]
+        if not seconds:
+            return 0.0
+        return metrics["tokens"] / self.context.peers.world.size / seconds
 
     def is_learned(self, loss: float, earlier_loss: float) -> bool:
         """Return whether a batch that had a gradient may rightly have none at this loss."""
@@ -82,47 +122,35 @@ class Algorithm(ABC):
         """Return the likely cause and its fix, for a run in which no step had a gradient."""
         return "The loss does not depend on the trained weights. Check the loss and the data."
 
-    def metrics(self, measured: dict[str, float]) -> dict[str, float]:
-        """The metrics of the step just taken, from its timings and the means over its updates."""
-        metrics = measured | self.step_metrics
-        return metrics | {"e2e_tps": self.rate(metrics, "all"), "update_tps": self.rate(metrics, "update")}
+    # These serve the start and the end of a run. The defaults suit a language model.
 
-    def rate(self, metrics: dict[str, float], phase: str) -> float:
-        """Tokens a second on each device."""
-        seconds = metrics[f"timing/{phase}"]
-        return metrics["tokens"] / self.context.peers.world.size / seconds if seconds else 0.0
-
-    @abstractmethod
-    def evaluate(self, engine: Engine) -> dict[str, float]:
-        """Metrics on the held-out data, or none if there is none."""
-
-    @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """What a resume needs beside the engine's state, as JSON that is the same on every rank."""
-
-    @abstractmethod
-    def load_state(self, state: dict[str, Any]) -> None: ...
-
-    @contextlib.contextmanager
-    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
-        """What writes the trained model for other tools. The first rank alone calls it."""
-        weights = engine.weights(ACTOR)
-        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).hf_model, weights)
-        deque(weights, maxlen=0)  # the others take their part in gathering it here
-
-    def preview(self, count: int) -> Preview:
-        """The first rows, as the model will see them."""
-        raise ConfigError(f"algo={self.context.config.algo.name} has no rows of tokens to preview.")
+    def fetch(self) -> None:
+        """Download what building the roles will read."""
+        self.context.model.fetch()
 
     def sources(self) -> dict[str, Any]:
         """Return what a resume must find the same. Checkpoints store these keys, so none may be renamed."""
-        context = self.context
-        return {"rows": self.rows, "data_digest": context.data_digest, "model_fingerprint": context.model.fingerprint()}
+        return {
+            "rows": self.rows,
+            "data_digest": self.context.data_digest,
+            "model_fingerprint": self.context.model.fingerprint(),
+        }
 
     def demand(self) -> tuple[Shape, int] | None:
-        """For the estimate of memory: the model's shape, and the longest sequence."""
+        """Return the model's shape and the longest sequence, for the estimate of memory, if they are known."""
         shape = self.context.model.shape
         return (shape, self.longest) if shape else None
+
+    def preview(self, count: int) -> Preview:
+        """Return the first rows as the model will see them."""
+        raise ConfigError(f"algo={self.context.config.algo.name} has no rows of tokens to preview.")
+
+    @contextlib.contextmanager
+    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
+        """Give a function that exports the trained model to a folder. The first rank alone calls it."""
+        weights = engine.weights(ACTOR)
+        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).hf_model, weights)
+        deque(weights, maxlen=0)  # The other ranks take their part in gathering the weights here.
 
     def close(self) -> None:  # noqa: B027
         """End whatever the algorithm has started."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, TypeVar
 
+from trainers.config.errors import ConfigError
 from trainers.config.inputs import corpus_tokenizer
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
@@ -23,15 +24,16 @@ T = TypeVar("T")
 class Context:
     config: Config
     device: Device
-    peers: Peers
-    steps: tuple[int, int] = (0, 0)  # taken so far, and in all; the loop keeps it
-    progress: Callable[[str, int, int], None] = lambda *_: None  # as a Sink's; the loop sets it
-    resumed_model: dict[str, Any] | None = None  # the `model_record` of the checkpoint that it goes on from
+    peers: Peers  # The data-parallel ranks.
+    steps: tuple[int, int] = (0, 0)  # The steps taken so far, and those of the whole run. The loop keeps them.
+    progress: Callable[[str, int, int], None] = lambda *_: None  # The loop sets it to the sinks' `progress`.
+    resumed_model: dict[str, Any] | None = None  # The `model_record` of the checkpoint that the run goes on from.
 
     def __post_init__(self) -> None:
-        self.folder, self.timer = self.config.folder, Timer(self.device)
+        self.folder = self.config.folder
+        self.timer = Timer(self.device)
         self.cache = Cache(is_preparing=self.config.command == "prepare")
-        self.data_digest: str | None = None  # of the content that is trained on, once that has been read
+        self.data_digest: str | None = None  # It is set once the training data has been read.
 
     @functools.cached_property
     def model(self) -> ModelSource:
@@ -51,24 +53,35 @@ class Context:
     @functools.cached_property
     def day(self) -> date:
         """The day on which the run began, which a chat template may write into each prompt."""
-        stored = (self.resumed_model or {}).get("day")
-        return date.fromisoformat(stored or self.peers.run_on_main_process(lambda: date.today().isoformat()))
+        day = (self.resumed_model or {}).get("day")
+        if not day:
+            day = self.peers.run_on_main_process(lambda: date.today().isoformat())
+        return date.fromisoformat(day)
 
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
-        record = self.model.record() if "model" in vars(self) else {}
-        return record | {"day": self.day.isoformat()} if "day" in vars(self) else record
+        record = self.model.record() if self._has_used("model") else {}
+        if self._has_used("day"):
+            record = record | {"day": self.day.isoformat()}
+        return record
 
-    def table(self, split: str, encoding: RowEncoder[T]) -> Mixture[T]:
-        """The tokenized rows of `data.train` or `data.eval`."""
-        data, limit = self.config.data, self.config.eval.max_rows if split == "eval" else None
-        if self.peers.world.size > 1:  # The first rank tokenizes, since only its progress is shown.
-            self.peers.run_on_main_process(lambda: len(Mixture.load(data, split, encoding, self.cache, limit)))
-        table = Mixture.load(data, split, encoding, self.cache, limit)
+    def table(self, split: str, encoder: RowEncoder[T]) -> Mixture[T]:
+        """Return the tokenized rows of `data.train` or `data.eval`."""
+        limit = self.config.eval.max_rows if split == "eval" else None
+        load = functools.partial(Mixture.load, self.config.data, split, encoder, self.cache, limit)
+        if self.peers.world.size > 1:  # The first rank fills the cache, since only its progress is shown.
+            self.peers.run_on_main_process(lambda: len(load()))
+        table = load()
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest
         return table
+
+    def check_max_length(self, max_length: int | None) -> None:
+        """Raise ConfigError if sequences of `data.max_length` would not fit the model's context."""
+        limit = self.model.context_length
+        if max_length and limit and max_length > limit:
+            raise ConfigError(f"data.max_length={max_length} exceeds the model's context of {limit} tokens. Lower it.")
 
     def describe_eval(self, count: int) -> str:
         """Return the plan's words for the rows or tokens that are evaluated."""
@@ -77,6 +90,9 @@ class Context:
         return f"{count:,} held out" if count else "none held out"
 
     def release(self) -> None:
-        """Once an engine has the models."""
-        if "model" in vars(self):
+        """Free what was kept for building the models, once an engine has them."""
+        if self._has_used("model"):
             self.model.release()
+
+    def _has_used(self, cached_property: str) -> bool:
+        return cached_property in vars(self)

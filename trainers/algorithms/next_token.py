@@ -5,36 +5,46 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
-from trainers.algorithms.losses import weigh
+from trainers.algorithms.losses.aggregation import assign_token_weights
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, split_for_rank
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.causal_lm import PolicyOutput
+from trainers.models.causal_lm import CausalLM, PolicyOutput
+
+EVAL_ROWS_PER_RANK = 16  # At least this many go between two chances to stop.
 
 
 class NextToken(Algorithm):
     def roles(self) -> dict[str, Role]:
-        return {ACTOR: Role(lambda: self.context.model.policy(1.0, self.longest), trainable=True)}
+        def build() -> CausalLM:
+            return self.context.model.policy(1.0, self.longest)
 
-    def update_on(self, samples: Sequence[Sample], limit: int) -> Iterator[Update]:
-        """Of a whole batch, whose samples have at most `limit` tokens."""
-        if samples:
-            peers = self.context.peers
-            weigh(samples, self.context.config.algo.loss_aggregation, limit)
-            yield Update(split_for_rank(samples, peers.rank, peers.size), self.loss)
+        return {ACTOR: Role(build, trainable=True)}
+
+    def update_on(self, samples: Sequence[Sample], max_length: int) -> Iterator[Update]:
+        """Yield this rank's update from the samples of the whole batch, unless there are none."""
+        if not samples:
+            return
+        peers = self.context.peers
+        assign_token_weights(samples, self.context.config.algo.loss_aggregation, max_length)
+        yield Update(split_for_rank(samples, peers.rank, peers.size), self.loss)
 
     def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the pack's part of the batch's cross-entropy."""
         return -(pack.values("weight") * scores.log_probs).sum(), {}
 
     def is_learned(self, loss: float, earlier_loss: float) -> bool:
         return loss < 1e-3  # Cross-entropy has a gradient until it is zero.
 
     def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
-        peers, loss = self.context.peers, 0.0
-        size = max(self.context.config.train.batch_size, 16 * peers.size)
-        for start in range(0, len(samples), size):
+        """Return the mean cross-entropy over the samples' trained tokens. All ranks share the work."""
+        peers = self.context.peers
+        chunk_size = max(self.context.config.train.batch_size, EVAL_ROWS_PER_RANK * peers.size)
+        local_sum = 0.0
+        for start in range(0, len(samples), chunk_size):
             peers.stop_if_asked()
-            mine = split_for_rank(samples[start : start + size], peers.rank, peers.size)
-            loss -= sum(scores.log_probs.sum().item() for _, scores in engine.infer(ACTOR, mine))
+            local_samples = split_for_rank(samples[start : start + chunk_size], peers.rank, peers.size)
+            local_sum -= sum(output.log_probs.sum().item() for _, output in engine.infer(ACTOR, local_samples))
         peers.barrier()
-        return sum(peers.all_gather_object(loss)) / int(sum(sample.loss_mask.sum() for sample in samples))
+        token_count = int(sum(sample.loss_mask.sum() for sample in samples))
+        return sum(peers.all_gather_object(local_sum)) / token_count

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
 from trainers.config.errors import ConfigError
@@ -22,26 +24,52 @@ log = logging.getLogger(__name__)
 class Supervised(NextToken):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        config, model = context.config, context.model
-        limit, most = config.data.max_length, model.context_length
-        if limit and most and limit > most:
-            raise ConfigError(f"data.max_length={limit} exceeds the model's context of {most} tokens. Lower it.")
-        turns = TurnFinder(ChatFormatter(config.data, model.tokenizer, context.day), model.stop_ids)
-        self._demonstrator = SftEncoder(config.data, turns, limit or most)
+        config = context.config
+        context.check_max_length(config.data.max_length)
+        chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
+        turns = TurnFinder(chat, context.model.stop_ids)
+        self._encoder = SftEncoder(config.data, turns, config.data.max_length or context.model.context_length)
+
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
-        self.longest = max([int(self._train.column("length").max()), *(len(one.ids) for one in self._held_out)])
-        self.rows, self._stream = len(self._train), self._train.stream(config.seed, config.data.shuffle)
+        self._stream = self._train.stream(config.seed, config.data.shuffle)
         self._cursor = 0
-        turns.chat.set_tokenizer_template(has_messages := bool(self._train.column("is_chat").any()))
+        self.rows = len(self._train)
+        held_out_lengths = [len(example.ids) for example in self._held_out]
+        self.longest = max([int(self._train.column("length").max()), *held_out_lengths])
+
+        # The exported model must format and end its turns as it was trained to.
+        has_messages = bool(self._train.column("is_chat").any())
+        chat.set_tokenizer_template(has_messages)
         if has_messages and turns.closing_token:
-            model.end_with(turns.closing_token)
+            context.model.end_with(turns.closing_token)
         if self._train.column("has_calls").any() and turns.call_closing_token:
-            model.end_with(turns.call_closing_token, ends_reply=False)
+            context.model.end_with(turns.call_closing_token, ends_reply=False)
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        positions = self.next_positions()
+        examples = [self._stream[position] for position in positions]
+        self._cursor += len(examples)
+        samples = _samples(examples)
+        self.step_metrics = {
+            "tokens": sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples),
+            "global_batch_size": len(examples),
+            "epoch": self._cursor / len(self._train),
+            "data/target_tokens": int(sum(sample.loss_mask.sum() for sample in samples)),
+            "data/cut_rows": sum(example.is_cut for example in examples),
+            "data/rows_without_target": len(examples) - len(samples),
+        }
+        yield from self.update_on(samples, self._encoder.max_length or self.longest)
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if not self._held_out:
+            return {}
+        return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))}
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
-        tokens, targets = self._train.column("length").sum(), self._train.column("targets").sum()
+        tokens = self._train.column("length").sum()
+        targets = self._train.column("targets").sum()
         evaluated = self.context.describe_eval(len(self._held_out))
         return {
             "model": self.context.model.describe(),
@@ -50,34 +78,15 @@ class Supervised(NextToken):
             "lengths": f"up to {self.longest} tokens; {targets:,} of all {tokens:,} carry loss",
         }
 
-    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
-        config = self.context.config
-        positions = self.within_run(range(self._cursor, self._cursor + config.train.batch_size))
-        batch = [self._stream[position] for position in positions]
-        self._cursor += len(batch)
-        samples = _samples(batch)
-        self.step_metrics = {
-            "tokens": sum(len(s.prompt_ids) + len(s.response_ids) for s in samples),
-            "global_batch_size": len(batch),
-            "epoch": self._cursor / len(self._train),
-            "data/target_tokens": int(sum(s.loss_mask.sum() for s in samples)),
-            "data/cut_rows": sum(one.is_cut for one in batch),
-            "data/rows_without_target": len(batch) - len(samples),
-        }
-        yield from self.update_on(samples, self._demonstrator.max_length or self.longest)
+    def preview(self, count: int) -> Preview:
+        rows = []
+        for index in range(min(count, len(self._train))):
+            example = self._train[index]
+            rows.append((self._train.origin(index), example.ids, example.is_target))
+        return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
 
     def rows_taken(self) -> int:
         return self._cursor
-
-    def evaluate(self, engine: Engine) -> dict[str, float]:
-        return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))} if self._held_out else {}
-
-    def preview(self, count: int) -> Preview:
-        rows = [
-            (self._train.origin(i), self._train[i].ids, self._train[i].is_target)
-            for i in range(len(self._train))[:count]
-        ]
-        return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
 
     def state(self) -> dict[str, Any]:
         return {"cursor": self._cursor}
@@ -86,24 +95,33 @@ class Supervised(NextToken):
         self._cursor = state["cursor"]
 
     def _read(self, split: str) -> Mixture[SftExample]:
-        table, key = self.context.table(split, self._demonstrator), f"data.{split}"
-        limit = f"data.max_length={self._demonstrator.max_length}"
-        cut, empty = table.column("is_cut"), table.column("targets") == 0
-        if cut.any() and not self.context.config.data.max_length:
+        """Return the split's examples. Rows are cut only if the user has set a length, and never in silence."""
+        table = self.context.table(split, self._encoder)
+        key = f"data.{split}"
+        limit = f"data.max_length={self._encoder.max_length}"
+        is_cut = table.column("is_cut")
+        has_no_target = table.column("targets") == 0
+        if is_cut.any() and not self.context.config.data.max_length:
             raise ConfigError(
-                f"{cut.sum():,} of {len(table):,} rows of {key} exceed the model's context of "
-                f"{self._demonstrator.max_length} tokens. The first is {table.origin(cut.argmax())}. "
+                f"{is_cut.sum():,} of {len(table):,} rows of {key} exceed the model's context of "
+                f"{self._encoder.max_length} tokens. The first is {table.origin(is_cut.argmax())}. "
                 f"Shorten them, or set {limit} to cut them: a row that is cut does not teach the model to stop."
             )
-        if empty.all():
-            fix = f"Raise {limit}." if cut.any() else "Each needs an assistant's turn, or some text."
+        if has_no_target.all():
+            fix = f"Raise {limit}." if is_cut.any() else "Each needs an assistant's turn, or some text."
             raise ConfigError(f"No row of {key} has a token to train on. {fix}")
-        for some, what in ((cut, f"are cut at {limit}"), (empty, "have no token to train on")):
-            if some.any():
-                first = table.origin(some.argmax())
-                log.warning(f"{some.sum():,} of {len(table):,} rows of {key} {what}. The first is {first}.")
+        _warn_of_rows(table, is_cut, f"of {key} are cut at {limit}")
+        _warn_of_rows(table, has_no_target, f"of {key} have no token to train on")
         return table
 
 
-def _samples(demonstrations: Iterable[SftExample]) -> list[Sample]:
-    return [sample for one in demonstrations if (sample := one.sample())]
+def _warn_of_rows(table: Mixture[SftExample], is_affected: np.ndarray, problem: str) -> None:
+    if is_affected.any():
+        first = table.origin(int(is_affected.argmax()))
+        log.warning(f"{is_affected.sum():,} of {len(table):,} rows {problem}. The first is {first}.")
+
+
+def _samples(examples: Iterable[SftExample]) -> list[Sample]:
+    """Return the samples of those examples that have a token to train on."""
+    samples = (example.sample() for example in examples)
+    return [sample for sample in samples if sample]

@@ -1,6 +1,5 @@
-"""A run's checkpoints: safetensors and JSON, tied to no engine and no number of ranks."""
+"""When a run saves, which checkpoints it keeps, and from which one it resumes."""
 
-import functools
 import logging
 import shutil
 import time
@@ -13,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trainers.checkpoint.files import TensorReader, creating, remove, verify, write_tensors
+from trainers.checkpoint import format_v1
 from trainers.config.errors import ConfigError, RunError, brief
 from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
@@ -30,10 +29,10 @@ class RunState:
     """Where a run stands between two steps. A checkpoint's record has these fields."""
 
     step: int = 0
-    algorithm: dict[str, Any] = field(default_factory=dict)  # what its `state` gave
-    unreported: dict[str, float] | None = field(default_factory=dict)  # the step's metrics, until it is evaluated
+    algorithm: dict[str, Any] = field(default_factory=dict)  # What its `state` returned.
+    unreported: dict[str, float] | None = field(default_factory=dict)  # The step's metrics, until it is evaluated.
     has_had_gradient: bool = False
-    measure_changes: list[int] = field(default_factory=list)  # the steps after which scores measure something else
+    measure_changes: list[int] = field(default_factory=list)  # After these steps, scores measure something else.
 
     @property
     def reported_step(self) -> int | None:
@@ -43,33 +42,40 @@ class RunState:
         return self.step if self.unreported is None else self.step - 1
 
 
-class Checkpoints:
-    """Opening them checks the newest against the config, before any weights are loaded.
+class CheckpointManager:
+    """A run's checkpoints. The first rank keeps them, and the others need not see its disk.
 
-    The first rank keeps them. The others need not see its disk.
+    The constructor checks the newest one against the config, before any weights are loaded.
     """
 
-    def __init__(self, folder: Path, config: Config, peers: Peers) -> None:
-        self._run, self._config, self._peers = folder, config, peers
+    def __init__(self, config: Config, peers: Peers) -> None:
+        self._config = config
+        self._peers = peers
+        self._run = config.folder
         self._damaged: list[Path] = []
-        self._identity: Record = {}
         self._sources: dict[str, Any] = {}
-        self.model: dict[str, Any] = {}  # what the language model needs to be built the same again
+        self.identity: Record = {}  # It describes this start, and only the first rank has it.
+        self.model: dict[str, Any] = {}  # With this, the language model can be built the same again.
+
         with peers.busy():
-            self.record: Record = peers.run_on_main_process(self._newest)  # of the one that the run resumes, if any
-        self.changed_keys: list[str] = peers.run_on_main_process(self._changed_keys)  # since that was saved
-        self.step: int | None = self.record.get("step")  # of the newest
-        self.files: dict[str, int] = self.record.get("files", {})  # their checksums, on the first rank
+            self.record: Record = peers.run_on_main_process(self._find_newest)  # It is empty for a new run.
+        self.changed_keys: list[str] = peers.run_on_main_process(self._find_changed_keys)
+
+        # These three describe the newest checkpoint, and change with each save.
+        self.step: int | None = self.record.get("step")
+        self.checksums: format_v1.Checksums = self.record.get("files", {})  # Only the first rank's stay current.
         self._saved_at = time.monotonic()
 
-    def confirm(self, sources: dict[str, Any]) -> None:
-        """`sources` tell the model and the data by what they hold, where they come from the hub."""
-        self._sources, was = sources, self.record.get("sources", {})
-        differing = [key for key, now in sources.items() if was.get(key, now) != now]
+    def check_sources(self, sources: dict[str, Any]) -> None:
+        """Raise ConfigError if the model or the data hold something else than they did, as a hub's repository may."""
+        self._sources = sources
+        before = self.record.get("sources", {})
+        differing = [key for key, now in sources.items() if key in before and before[key] != now]
         if not differing:
             return
-        found = [f"its {key.replace('_', ' ')}: {was[key]} before, and {sources[key]} now" for key in differing]
-        data, hint = self._config.data, ""
+        found = [f"its {key.replace('_', ' ')}: {before[key]} before, and {sources[key]} now" for key in differing]
+        data = self._config.data
+        hint = ""
         if "tokenizer_size" in differing and data.source == "megatron":
             hint = " A new model takes the tokenizer/ that is beside its corpus, unless that is moved away."
         elif data.source == "file" and data.eval:
@@ -77,6 +83,7 @@ class Checkpoints:
         raise ConfigError(f"{identity.different_run(self._run, found)}{hint}")
 
     def resumed_state(self) -> RunState:
+        """Return the state that the run starts from."""
         if not self.record:
             return RunState()
         state = RunState(**{one.name: self.record[one.name] for one in fields(RunState)})
@@ -85,30 +92,35 @@ class Checkpoints:
         return state
 
     def restore(self, engine: Engine) -> None:
-        """Load the newest into the engine, if there is one."""
+        """Load the newest checkpoint into the engine, if there is one."""
         if self.step is None:
             return
-        path = self._path(self.step)
-        if (layout := self.record["layout"]) and layout != engine.layout:
+        path = self.path(self.step)
+        layout = self.record["layout"]
+        if layout and layout != engine.layout:
             raise ConfigError(
                 f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
                 "Resume with the engine and ranks that it had."
             )
         self._peers.barrier()
         is_shared = all(self._peers.all_gather_object(self._can_see(path)))
-        for role in (role for role in engine.roles if role in self.record["roles"]):
-            read: Any = TensorReader(path / role) if is_shared or self._peers.is_main_process else lambda _: {}
-            engine.load_state(role, read if is_shared else functools.partial(self._relay, read, engine))
-        for damaged in self._damaged:  # or it would count as the newest, and outlive the good ones
+        for role in engine.roles:
+            if role in self.record["roles"]:
+                read = format_v1.TensorReader(path / role) if is_shared else self._broadcaster(path / role, engine)
+                engine.load_state(role, read)
+        for damaged in self._damaged:  # Under its own name it would count as the newest, and outlive the good ones.
             damaged.rename(run_folder.unused(damaged.with_name(f"damaged-{damaged.name}")))
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
+        """Return whether to save after this step. All ranks go by the first one's clock."""
         settings = self._config.checkpoint
         if settings.every and step % settings.every == 0:
             return True
-        minutes = settings.every_minutes
-        return bool(minutes and self._peers.all_gather_object(time.monotonic() - self._saved_at > 60 * minutes)[0])
+        if not settings.every_minutes:
+            return False
+        is_overdue = time.monotonic() - self._saved_at > 60 * settings.every_minutes
+        return self._peers.all_gather_object(is_overdue)[0]
 
     def save(self, state: RunState, engine: Engine) -> None:
         if self._peers.is_main_process:
@@ -116,43 +128,59 @@ class Checkpoints:
                 self._write(state, engine)
         else:
             for role in engine.roles:
-                deque(engine.state(role), maxlen=0)  # every rank takes part in gathering it
+                deque(engine.state(role), maxlen=0)  # Every rank takes part in gathering the state.
         self._peers.barrier()
-        self.step, self._saved_at = state.step, time.monotonic()
+        self.step = state.step
+        self._saved_at = time.monotonic()
 
     def amend(self, state: RunState) -> None:
         """Record what a start that took no step has done: the last evaluation, perhaps under mended keys."""
-        if self._peers.is_main_process and self.record and (self.changed_keys or self.record["unreported"] is not None):
-            checkpoint_record.write(self._path(state.step), self.record | asdict(state) | self._identity)
+        if not (self._peers.is_main_process and self.record):
+            return
+        if self.changed_keys or self.record["unreported"] is not None:
+            checkpoint_record.write(self.path(state.step), self.record | asdict(state) | self.identity)
 
     def prune(self) -> None:
-        """Delete those beyond `checkpoint.keep`."""
-        with self._peers.busy():
-            for step in saved_steps(self._run)[: -self._config.checkpoint.keep] if self._peers.is_main_process else ():
-                remove(self._path(step), self._run)
+        """Delete the checkpoints beyond `checkpoint.keep`."""
+        if self._peers.is_main_process:
+            with self._peers.busy():
+                for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
+                    format_v1.remove(self.path(step), self._run)
         self._peers.barrier()
 
+    def path(self, step: int) -> Path:
+        return checkpoint_dir(self._run, step)
+
     def _write(self, state: RunState, engine: Engine) -> None:
-        path = self._path(state.step)
-        for stale in (*path.parent.glob(".step-*.partial"), *path.parent.glob(".step-*.old")):  # from a kill
-            shutil.rmtree(stale, ignore_errors=True)
-        record = asdict(state) | self._identity
-        record |= {"roles": list(engine.roles), "layout": engine.layout, "sources": self._sources, "model": self.model}
+        path = self.path(state.step)
+        for pattern in (".step-*.partial", ".step-*.old"):  # A kill can leave these.
+            for stale in path.parent.glob(pattern):
+                shutil.rmtree(stale, ignore_errors=True)
+        record = {
+            **asdict(state),
+            **self.identity,
+            "roles": list(engine.roles),
+            "layout": engine.layout,
+            "sources": self._sources,
+            "model": self.model,
+        }
         try:
-            with creating(path) as folder:
-                files: dict[str, int] = {}
-                for role in engine.roles:
-                    files |= write_tensors(folder / role, engine.state(role))
-                checkpoint_record.write(folder, record | {"files": files})
+            self.checksums = format_v1.write(path, record, engine.state)
         except (OSError, SafetensorError) as error:
             kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
             raise RunError(
                 f"Cannot write the checkpoint {path} ({brief(error)}). {kept} Make room, and run the command again."
             ) from error
-        self.files = files
 
-    def _relay(self, read: Callable[[str], dict[str, Tensor]], engine: Engine, name: str) -> dict[str, Tensor]:
-        return self._peers.broadcast_tensor_dict(0, read(name), engine.device.torch_device)
+    def _broadcaster(self, folder: Path, engine: Engine) -> Callable[[str], dict[str, Tensor]]:
+        """Return a reader for ranks that do not all see the folder. The first reads, and sends to the others."""
+        reader = format_v1.TensorReader(folder) if self._peers.is_main_process else None
+
+        def read(name: str) -> dict[str, Tensor]:
+            tensors = reader(name) if reader else {}
+            return self._peers.broadcast_tensor_dict(0, tensors, engine.device.torch_device)
+
+        return read
 
     def _can_see(self, path: Path) -> bool:
         try:
@@ -160,16 +188,16 @@ class Checkpoints:
         except DamagedCheckpoint:
             return False
 
-    def _newest(self) -> Record:
-        """Return the record of the newest that is whole. With none at all, it is empty."""
-        self._identity = identity.of(self._config)
+    def _find_newest(self) -> Record:
+        """Return the record of the newest checkpoint that is whole. With none at all, it is empty."""
+        self.identity = identity.of(self._config)
         notices: list[str] = []
         for step in reversed(saved_steps(self._run)):
             try:
-                record = self._checked(step)
+                record = self._read_checked(step)
             except DamagedCheckpoint as damage:
-                notices.append(f"{self._path(step)} is damaged ({damage})")
-                self._damaged.append(self._path(step))
+                notices.append(f"{self.path(step)} is damaged ({damage})")
+                self._damaged.append(self.path(step))
                 continue
             for notice in notices:
                 log.warning(f"{notice}, so the run goes on from step-{step}.")
@@ -180,17 +208,16 @@ class Checkpoints:
             )
         return {}
 
-    def _checked(self, step: int) -> Record:
-        record = checkpoint_record.read(self._path(step))
+    def _read_checked(self, step: int) -> Record:
+        record = checkpoint_record.read(self.path(step))
         if record["step"] != step:
             raise DamagedCheckpoint(f"state.json is of step {record['step']}")
-        if found := list(identity.differences(record, self._identity)):
-            raise identity.different_run(self._run, found)
-        verify(self._path(step), record["files"])
+        differences = list(identity.differences(record, self.identity))
+        if differences:
+            raise identity.different_run(self._run, differences)
+        format_v1.verify(self.path(step), record["files"])
         return record
 
-    def _changed_keys(self) -> list[str]:
-        return identity.changed_keys(self.record, self._identity) if self.record else []
-
-    def _path(self, step: int) -> Path:
-        return checkpoint_dir(self._run, step)
+    def _find_changed_keys(self) -> list[str]:
+        """Return the keys that have changed since the newest checkpoint was saved."""
+        return identity.changed_keys(self.record, self.identity) if self.record else []

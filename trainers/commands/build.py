@@ -1,4 +1,4 @@
-"""The algorithm and the engine that a config names."""
+"""Builds the algorithm and the engine that a config names."""
 
 import contextlib
 import logging
@@ -21,23 +21,29 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Algorithm]:
+    """Give the algorithm, with its data checked. Weights are downloaded last, and none are loaded yet."""
+    config = context.config
     log.info("Loading the data and the model...")
     with contextlib.ExitStack() as stack:
         with context.peers.busy():
-            check_held_out(context.config, context.cache)
-            algorithm = load_target("algo._target_", context.config.algo._target_)(context)
+            check_held_out(config, context.cache)
+            algorithm = load_target("algo._target_", config.algo._target_)(context)
             stack.callback(algorithm.close)
-            if demand := algorithm.demand():
-                check_mesh(context.config.engine, None, demand[0])
+            demand = algorithm.demand()
+            if demand:
+                shape, _ = demand
+                check_mesh(config.engine, None, shape)
             if needs_weights:
                 algorithm.fetch()
         yield algorithm
 
 
 def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
-    config, device = context.config, context.device
-    device.allow_tf32(False)  # too coarse for the probe that runs as a model loads
-    with advising(config):
+    """Return the engine, with each role's model laid out and loaded."""
+    config = context.config
+    device = context.device
+    device.allow_tf32(False)  # It is too coarse for the probe that runs as a model loads.
+    with explaining_out_of_memory(config):
         kernels.start(config.hw.kernels, device.torch_device)
         engine = load_target("engine._target_", config.engine._target_)(config, device, context.peers, roles)
     context.release()
@@ -46,8 +52,8 @@ def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
 
 
 @contextlib.contextmanager
-def advising(config: Config) -> Iterator[None]:
-    """A lack of memory gets a message with its remedies, and is not retried as a crash would be."""
+def explaining_out_of_memory(config: Config) -> Iterator[None]:
+    """Turn a lack of memory into a message with its remedies, which is not retried as a crash would be."""
     try:
         yield
     except Exception as error:

@@ -1,15 +1,15 @@
 """`evaluate`: a run's own data and scoring, with no training."""
 
-import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.checkpoint.export import formatting_of
-from trainers.checkpoint.files import TensorReader, verify
+from trainers.checkpoint import format_v1, training_note
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config import inputs
 from trainers.config.errors import ConfigError
@@ -25,30 +25,35 @@ from trainers.run import changes, checkpoint_record, identity, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 
+@dataclass(frozen=True)
+class _Training:
+    """What is known of the run that trained the model."""
+
+    settings: changes.Settings
+    # These two come only with a checkpoint.
+    weights: format_v1.TensorReader | None = None
+    model_record: dict[str, Any] | None = None
+
+
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
     peers.run_on_main_process(lambda: run_folder.require_own(config.folder))
-    if config.eval.checkpoint:
-        path = Path(config.eval.checkpoint).expanduser()
-        with peers.busy():
-            record = peers.run_on_main_process(functools.partial(_checked_record, path, config))
-        if not (path / ACTOR).is_dir():
-            raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
-        saved, trained_with, model = TensorReader(path / ACTOR), record["settings"], record["model"]
-    else:
-        exported = Path(config.model.lora.init or config.model.path).expanduser()
-        saved, trained_with, model = None, peers.run_on_main_process(lambda: formatting_of(exported)), None
-    adopted = _adopt_formatting(config, trained_with)
-    context = Context(config, device, peers.data_parallel(config.engine.tp, config.engine.pp), resumed_model=model)
+    training = _find_training(config, peers)
+    inherited_keys = _inherit_formatting(config, training.settings)
+    data_parallel = peers.data_parallel(config.engine.tp, config.engine.pp)
+    context = Context(config, device, data_parallel, resumed_model=training.model_record)
     with open_algorithm(context) as algorithm:
         peers.init_process_group(config.hw.backend, device)
-        build = algorithm.roles()[ACTOR].build
+        build_actor = algorithm.roles()[ACTOR].build
+        actor = Role(lambda: _freeze(build_actor(), training.weights), trainable=False)
         with peers.busy():
-            engine = build_engine(context, {ACTOR: Role(lambda: _frozen(build(), saved), trainable=False)})
+            engine = build_engine(context, {ACTOR: actor})
         if peers.is_main_process:
             run_folder.set_aside_results(config.folder)
             restrict_rows(config)
-            write_config(config)  # Now, so that the folder is known as a run's if the evaluation fails.
-        if not (metrics := algorithm.evaluate(engine)):
+            write_config(config)  # With this, the folder is known as a run's even if the evaluation fails.
+
+        metrics = algorithm.evaluate(engine)
+        if not metrics:
             raise ConfigError(
                 "There is nothing to evaluate on. Set data.eval, or for your own module data.eval_dataset."
             )
@@ -56,66 +61,108 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             records = Records(config.folder, None, device)
             records.step(0, metrics, None)
             records.close("finished")
-            if algorithm.example:
-                show_example("The first response", algorithm.example)
-            plan = algorithm.plan()
-            facts = {"model": plan.get("model"), "checkpoint": config.eval.checkpoint, "data": plan.get("data")}
-            facts["as trained"] = ", ".join(adopted)
-            scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
-            show_plan({k: text for k, text in facts.items() if text} | scores | {"folder": str(config.folder), **notes})
+            _show_result(config, algorithm, metrics, inherited_keys, notes)
 
 
-def _checked_record(path: Path, config: Config) -> Record:
+def _find_training(config: Config, peers: Peers) -> _Training:
+    if not config.eval.checkpoint:
+        exported = Path(config.model.lora.init or config.model.path).expanduser()
+        return _Training(peers.run_on_main_process(lambda: training_note.formatting_of(exported)))
+    path = Path(config.eval.checkpoint).expanduser()
+    with peers.busy():
+        record = peers.run_on_main_process(lambda: _read_checked(path, config))
+    if not (path / ACTOR).is_dir():
+        raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
+    return _Training(record["settings"], format_v1.TensorReader(path / ACTOR), record["model"])
+
+
+def _read_checked(path: Path, config: Config) -> Record:
+    """Return a checkpoint's record, if the checkpoint is whole and of the configured model."""
     if not (path / "state.json").is_file():
         raise ConfigError(f"eval.checkpoint={path} is no checkpoint. Give a run's checkpoints/step-N.")
     try:
         record = checkpoint_record.read(path)
         model_keys = {key: value for key, value in record["run"].items() if key.startswith("model.")}
-        if found := list(identity.differences(record | {"run": model_keys}, identity.of(config))):
-            raise ConfigError(f"eval.checkpoint={path} is of another model: {'; '.join(found)}. Give the run's keys.")
-        key, template = "data.chat_template", record["settings"].get("data.chat_template")
+        differences = "; ".join(identity.differences(record | {"run": model_keys}, identity.of(config)))
+        if differences:
+            raise ConfigError(f"eval.checkpoint={path} is of another model: {differences}. Give the run's keys.")
+
+        key = "data.chat_template"
+        template = record["settings"].get(key)
         digests = record["contents"].get(key)
         if digests and config.data.chat_template is None and digests != [inputs.digest_of(template)]:
             raise ConfigError(
                 f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
             )
-        verify(path, {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")})
+        actor_files = {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")}
+        format_v1.verify(path, actor_files)
     except DamagedCheckpoint as damage:
         raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
     return record
 
 
-def _adopt_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
-    """Give the run's values to the keys that format rows, unless they are set. Returns the keys that changed."""
-    now, defaults = changes.settings(config), changes.settings(Config())
-    keys = list(changes.FORMATTING)
+def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
+    """Give the training run's values to the unset keys that format rows, and return those that changed."""
+    current = changes.settings(config)
+    defaults = changes.settings(Config())
+    inheritable = list(changes.FORMATTING)
     needs = config.algo.needs
     if trained_with.get("algo.needs.rows") == needs.rows and not needs.sampler:
-        keys.append("data.max_length")  # The loss depends on where rows and windows are cut.
-    adopted = []
+        inheritable.append("data.max_length")  # The loss depends on where rows and windows are cut.
+
+    inherited = []
     for key, value in trained_with.items():
-        if changes.is_among(key, keys) and now.get(key) == defaults.get(key) != value:
+        is_unset = current.get(key) == defaults.get(key)
+        if changes.is_among(key, inheritable) and is_unset and value != defaults.get(key):
             if is_marked(value):
                 raise unknown_secret(key)
-            *blocks, name = key.split(".")[1:]
-            node = functools.reduce(lambda outer, block: outer.setdefault(block, {}), blocks, vars(config.data))
-            node[name] = value
-            adopted.append(key)
-    return adopted
+            _set_data_key(config, key, value)
+            inherited.append(key)
+    return inherited
 
 
-def _frozen(model: Any, saved: TensorReader | None) -> Model:
-    """With the checkpoint's weights in place of those that were trained."""
-    trained = {name for name, parameter in model.named_weights() if parameter.requires_grad}
-    initial = model.initial_weights
+def _set_data_key(config: Config, key: str, value: Any) -> None:
+    """Set a key of the `data` block, which may lie within one of its maps."""
+    _, *maps, name = key.split(".")
+    node = vars(config.data)
+    for map_name in maps:
+        node = node.setdefault(map_name, {})
+    node[name] = value
 
-    def weights(wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        assert saved
-        yield from initial(set(wanted) - trained)
-        yield from ((name, saved(name)["weight"]) for name in sorted(trained & set(wanted)))
 
-    if saved:
+def _freeze(model: Any, checkpoint: format_v1.TensorReader | None) -> Model:
+    """Return the model frozen, and set to load a checkpoint's weights in place of those that were trained."""
+    if checkpoint:
+        trained = {name for name, parameter in model.named_weights() if parameter.requires_grad}
+        untrained_weights = model.initial_weights
+
+        def weights(wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+            yield from untrained_weights(set(wanted) - trained)
+            for name in sorted(trained & set(wanted)):
+                yield name, checkpoint(name)["weight"]
+
         model.initial_weights = weights
-        for name, tensor in model.named_state():
-            tensor.copy_(saved(name)["buffer"])
+        for name, buffer in model.named_state():
+            buffer.copy_(checkpoint(name)["buffer"])
     return model.requires_grad_(False)
+
+
+def _show_result(
+    config: Config,
+    algorithm: Algorithm,
+    metrics: Mapping[str, float],
+    inherited_keys: Sequence[str],
+    notes: Mapping[str, str],
+) -> None:
+    if algorithm.example:
+        show_example("The first response", algorithm.example)
+    plan = algorithm.plan()
+    facts = {
+        "model": plan.get("model"),
+        "checkpoint": config.eval.checkpoint,
+        "data": plan.get("data"),
+        "as trained": ", ".join(inherited_keys),
+    }
+    known_facts = {label: text for label, text in facts.items() if text}
+    scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
+    show_plan({**known_facts, **scores, "folder": str(config.folder), **notes})

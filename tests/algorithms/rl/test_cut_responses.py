@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from tests.support import runs, tiny
-from trainers.algorithms.rl import online
+from trainers.algorithms.rl import truncation
 from trainers.config.errors import CannotLearn
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.run import checkpoint_record
@@ -77,8 +77,8 @@ def test_a_run_that_means_its_cuts_goes_on(words, tmp_path):
 
 
 def test_the_toy_run_goes_on(words, model_folder, tmp_path, monkeypatch):
-    assert (runs.job().config.data.source, runs.job().config.model.path) == online.TOY_RUN
-    monkeypatch.setattr(online, "TOY_RUN", ("file", str(model_folder)))
+    assert (runs.job().config.data.source, runs.job().config.model.path) == truncation.TOY_RUN
+    monkeypatch.setattr(truncation, "TOY_RUN", ("file", str(model_folder)))
     assert len(run_to_the_end(tmp_path, *words)) == 3
 
 

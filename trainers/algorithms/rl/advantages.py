@@ -1,41 +1,44 @@
-"""From scores to advantages. Pure functions; NaN marks a response without a score."""
-
-import itertools
+"""From rewards to advantages, as pure functions. NaN marks a response that has no score."""
 
 import numpy as np
 
 
 def is_informative(scores: np.ndarray) -> bool:
-    """Whether any response is better than another."""
-    return len(np.unique(scores[~np.isnan(scores)])) > 1
+    """Return whether any response of a group is better than another."""
+    known_scores = scores[~np.isnan(scores)]
+    return len(np.unique(known_scores)) > 1
 
 
 def overlong_penalty(lengths: np.ndarray, max_new_tokens: int, buffer: int) -> np.ndarray:
-    """0 until the last `buffer` tokens, then falling to -1 at the limit."""
+    """Return DAPO's length penalty. It is 0 until the last `buffer` tokens, and falls to -1 at the limit."""
     if buffer == 0:
         return np.zeros(len(lengths))
-    return np.minimum(0.0, (max_new_tokens - buffer - lengths) / buffer)
+    free_length = max_new_tokens - buffer
+    return np.minimum(0.0, (free_length - lengths) / buffer)
 
 
 def group_advantages(rewards: np.ndarray, scale: bool, baseline: str = "mean") -> np.ndarray:
-    # Exact zeros matter: they are skipped, and the mean of equal numbers need not equal them.
+    """Return how much better than its group's baseline each response is."""
+    # Exact zeros matter, since they are skipped, and the mean of equal numbers need not equal them.
     if not is_informative(rewards):
         return np.zeros(len(rewards))
-    centred = np.nan_to_num(rewards - np.nanmean(rewards))
-    if baseline == "leave-one-out":  # each reward minus the mean of the others
+    advantages = np.nan_to_num(rewards - np.nanmean(rewards))
+    if baseline == "leave-one-out":  # This comes to each reward minus the mean of the others.
         count = np.count_nonzero(~np.isnan(rewards))
-        centred *= count / (count - 1)
-    return centred / (np.nanstd(rewards, ddof=1) + 1e-6) if scale else centred
+        advantages *= count / (count - 1)
+    if scale:
+        advantages /= np.nanstd(rewards, ddof=1) + 1e-6
+    return advantages
 
 
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
-    """Generalized advantage estimation over the tokens of one response that carry loss."""
-    deltas = rewards + gamma * np.append(values[1:], 0.0) - values
-    backwards = itertools.accumulate(deltas[::-1].tolist(), lambda later, delta: delta + gamma * lam * later)
-    return np.array(list(backwards))[::-1]
+    """Return the generalized advantage estimates of one response. The arrays have one item for each trained token."""
+    next_values = np.append(values[1:], 0.0)
+    td_errors = rewards + gamma * next_values - values
 
-
-def adapt_kl_coef(coef: float, kl: float, target: float, share_of_horizon: float) -> float:
-    """The controller of Ziegler et al. 2019, "Fine-Tuning Language Models from Human Preferences"."""
-    error = min(max(kl / target - 1, -0.2), 0.2)
-    return coef * (1 + error * min(share_of_horizon, 1.0))
+    advantage = 0.0
+    backwards = []
+    for td_error in reversed(td_errors.tolist()):
+        advantage = td_error + gamma * lam * advantage
+        backwards.append(advantage)
+    return np.array(backwards[::-1])

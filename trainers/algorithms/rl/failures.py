@@ -5,55 +5,73 @@ Every rank has all groups, so all come to the same decision.
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from trainers.algorithms.rl.rollouts import Group
+from trainers.algorithms.rl.group import Group
 from trainers.config.errors import CannotLearn
 
 log = logging.getLogger(__name__)
 
-WINDOW = 100  # Prompts. A share of a smaller batch says little, so the prompts before it count too.
+WINDOW = 100  # A share of fewer prompts says little, so those of earlier steps count too.
 
-# For each prompt, the numbers of its responses in all, that have failed, and that have a score.
+# The fields of `_Counts` for each recent prompt, as checkpoints store them.
 History = list[list[int]]
+
+
+class _Counts(NamedTuple):
+    responses: int
+    failed: int
+    scored: int
 
 
 def check_failures(groups: Sequence[Group], limit: float, earlier: History) -> History:
     """Report the groups' failures, and raise CannotLearn if there are too many. Return the next call's history."""
-    counts = [_counts(group) for group in groups]
-    window = [*earlier, *counts][-max(WINDOW, len(counts)) :]
-    total, failed, scored = (sum(column) for column in zip(*window, strict=True))
-    new_total, new_failed, new_scored = (sum(column) for column in zip(*counts, strict=True))
-    if not scored and len(window) > 1:
-        outcome = "failed on" if failed else "gave no score to"
-        raise CannotLearn(f"The {_culprit(groups)} {outcome} all {total} responses. {_cause(groups)}")
-    if new_failed:
+    latest = [list(_count(group)) for group in groups]
+    window = [*earlier, *latest][-max(WINDOW, len(latest)) :]
+    recent = _add_up(window)
+    new = _add_up(latest)
+
+    if not recent.scored and len(window) > 1:
+        outcome = "failed on" if recent.failed else "gave no score to"
+        raise CannotLearn(f"The {_culprit(groups)} {outcome} all {recent.responses} responses. {_cause(groups)}")
+    if new.failed:
         # One timeout fails all the responses to a prompt, which in a small batch is above any share.
-        is_stray = limit > 0 and sum(1 for _, failures, _ in window if failures) == 1
-        if failed > limit * total and not is_stray:
+        failed_prompts = sum(1 for counts in window if _Counts(*counts).failed)
+        is_isolated = limit > 0 and failed_prompts == 1
+        if recent.failed > limit * recent.responses and not is_isolated:
             raise CannotLearn(
-                f"There were failures on {failed} of the last {total} responses, which is more than "
+                f"There were failures on {recent.failed} of the last {recent.responses} responses, which is more than "
                 f"reward.max_failed={limit:g} allows. The latest are of the {_culprit(groups)}. {_cause(groups)} "
                 "Mend it, or raise that share."
             )
-        log.warning(f"The {_culprit(groups)} failed on {new_failed} of {new_total} responses. {_cause(groups)}")
-    elif new_scored < new_total:
+        log.warning(f"The {_culprit(groups)} failed on {new.failed} of {new.responses} responses. {_cause(groups)}")
+    elif new.scored < new.responses:
         log.warning("The reward returns None for some responses. They are not trained on; see reward/not_applicable.")
     return window[-WINDOW:]
 
 
-def _counts(group: Group) -> list[int]:
-    failed = sum(1 for grade in group.grades if grade.failure)
-    return [len(group.grades), failed, sum(grade.has_score for grade in group.grades)]
+def _count(group: Group) -> _Counts:
+    return _Counts(
+        responses=len(group.grades),
+        failed=sum(1 for grade in group.grades if grade.failure),
+        scored=sum(grade.has_score for grade in group.grades),
+    )
+
+
+def _add_up(history: History) -> _Counts:
+    return _Counts(*(sum(column) for column in zip(*history, strict=True)))
 
 
 def _culprit(groups: Sequence[Group]) -> str:
-    dropped = {grade.is_dropped for group in groups for grade in group.grades if grade.failure}
-    if len(dropped) > 1:
-        return "reward or the environment"
-    return "environment" if True in dropped else "reward"
+    failed = [grade for group in groups for grade in group.grades if grade.failure]
+    dropped = [grade for grade in failed if grade.is_dropped]
+    if not dropped:
+        return "reward"
+    return "environment" if len(dropped) == len(failed) else "reward or the environment"
 
 
 def _cause(groups: Sequence[Group]) -> str:
+    """Return a sentence on the first failure."""
     for group in groups:
         for grade in group.grades:
             if grade.failure:

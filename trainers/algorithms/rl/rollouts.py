@@ -1,67 +1,64 @@
-"""Prompts in, scored groups out, on all ranks together."""
+"""Prompts in, graded groups out, on all ranks together."""
 
 import contextlib
 import functools
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from trainers.algorithms.context import Context
-from trainers.config.errors import ConfigError
+from trainers.algorithms.rl.grading import Grader
+from trainers.algorithms.rl.group import Group
+from trainers.algorithms.rl.prompts import PromptData
+from trainers.config.errors import ConfigError, Diverged
 from trainers.config.targets import load_target
-from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.hf.saving import as_in_files
 from trainers.reporting.base import Example
-from trainers.rewards.base import Grade, RewardInput
-from trainers.rewards.scorers import Mix, open_scorer
-from trainers.rollout.agents.environment import Environment, Episodes
+from trainers.rewards.base import Grade
+from trainers.rollout.agents.environment import Environment
 from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling, WeightStream, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.transcript import Transcript
 
+# One of these is part of every sample's seed, so that evaluating never changes what training draws.
+TRAIN_STREAM = 0
+EVAL_STREAM = 1
 
-@dataclass(frozen=True)
-class Group:
-    position: int  # of its prompt in the stream
-    prompt: Prompt
-    responses: list[Response]
-    scores: np.ndarray  # NaN where there is none
-    grades: list[Grade]
-    tool_calls: int = 0
+# It takes prompts by their positions in the stream, and returns all of their groups on every rank.
+Collect = Callable[[Mapping[int, Prompt]], list[Group]]
 
-
-# From prompts by their positions to their groups, all of them on every rank.
-Collect = Callable[[dict[int, Prompt]], list[Group]]
+# A group as it travels between ranks, which all have its prompt: the responses, the grades, and the calls of tools.
+_Graded = tuple[list[Response], list[Grade], int]
 
 
 class Rollouts:
-    def __init__(self, context: Context, prompts: Sequence[Prompt], chat: ChatFormatter, longest: int) -> None:
-        """`prompts` stand for all, when the reward checks its rows."""
-        self._context, self._longest = context, longest
-        self._shown = ("sampling", 0, 0)  # this rank's finished prompts, of about as many as it will take
+    """The sampler, the environment and the reward of a run."""
+
+    def __init__(self, context: Context, prompts: PromptData, max_length: int) -> None:
         config = context.config
+        self._context = context
+        self._max_length = max_length
+        self._finished_prompts = 0  # These two are this rank's, and only for the progress bar.
+        self._expected_prompts = 0
+
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
-        self._transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
+        self.transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
         self._environment: Environment | None = None
-        with contextlib.ExitStack() as opened:
-            self._reward = open_scorer(config, prompts, context.device, context.model.open, context.day)
-            opened.callback(self._reward.close)
+        with contextlib.ExitStack() as stack:
+            self.grader = Grader(context, prompts.representatives(), self.transcript)
+            stack.callback(self.grader.close)
             if config.rollout.environment:
-                self._environment = Environment(config, chat, self._transcript, self._on_progress)
-                opened.callback(self._environment.close)
-            self.close = opened.pop_all().close
-        self.scores_are_verdicts = self._reward.gives_verdicts
-        self._parts = self._reward.scorers if isinstance(self._reward, Mix) else {}
+                self._environment = Environment(config, prompts.chat, self.transcript, self._on_progress)
+                stack.callback(self._environment.close)
+            self._resources = stack.pop_all()
 
     def check_policy(self, model: CausalLM) -> None:
-        """Refuse a model that the sampler cannot give an environment's replies to. Its weights need not be read yet."""
+        """Refuse a model that the sampler cannot give an environment's replies to. It needs no weights yet."""
         if self._environment and isinstance(self._sampler, BuiltinSampler) and not isinstance(model, PackedLM):
             raise ConfigError(
                 "rollout.environment needs a model on the fast path. Choose another model, or use rollout=vllm."
@@ -69,134 +66,99 @@ class Rollouts:
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
-        """Sample from the actor as it is now. `stream` is part of every sample's seed."""
+        """Give a function that samples from the actor as it is now, and that may be called for several rounds."""
         timer = self._context.timer
         with contextlib.ExitStack() as stack:
             with timer("resharding_to_infer"):
-                model = stack.enter_context(self._actor(engine))
-            with timer("resharding_to_infer" if isinstance(model, WeightStream) else "rollout"):
-                generate = stack.enter_context(self._sampler.serve(model, self._on_progress))
+                actor = stack.enter_context(self._actor(engine))
+            with timer("resharding_to_infer" if isinstance(actor, WeightStream) else "rollout"):
+                generate = stack.enter_context(self._sampler.serve(actor, self._on_progress))
             yield functools.partial(self._collect, generate, sampling, stream)
             with timer("resharding_to_train"):
                 stack.close()
 
+    def example(self, group: Group) -> Example:
+        """Return the group's first response, to be shown."""
+        return Example(group.prompt.question, self.transcript.text(group.responses[0]), group.grades[0].score)
+
+    def close(self) -> None:
+        self._resources.close()
+
     @contextlib.contextmanager
     def _actor(self, engine: Engine) -> Iterator[Any]:
+        """Give the whole model, or a stream of its weights to a sampler that keeps its own."""
         if not getattr(self._sampler, "keeps_own_weights", False):
             with engine.sampling() as model:
                 yield model
             return
-        files, hf_model = self._context.model.files, engine.structure(ACTOR).hf_model
-        assert files
+        source = self._context.model
+        assert source.files
+        hf_model = engine.structure(ACTOR).hf_model
         with engine.fetching_weights() as fetch:
-            weights = functools.partial(as_in_files, hf_model, fetch)
             yield WeightStream(
-                files.folder, self._longest, weights, self._context.peers.busy, self._context.model.overrides
+                folder=source.files.folder,
+                longest=self._max_length,
+                weights=functools.partial(as_in_files, hf_model, fetch),
+                busy=self._context.peers.busy,
+                overrides=source.overrides,
             )
 
-    def _collect(self, generate: Generate, sampling: Sampling, stream: int, prompts: dict[int, Prompt]) -> list[Group]:
-        peers, timer = self._context.peers, self._context.timer
-        positions, ordered = list(prompts), list(prompts.values())
-        episodes = [self._environment.episodes(prompt.row) if self._environment else None for prompt in ordered]
-        requests = [
-            Request(prompt.ids, (self._context.config.seed, stream, position), own.reply if own else None)
-            for position, prompt, own in zip(positions, ordered, episodes, strict=True)
-        ]
-        queue = WorkQueue(len(requests), peers.size, peers.coordinator.new_shared_counter())
-        self._shown = "sampling", 0, queue.share
-        pending, results = {}, {}
-        with contextlib.suppress(Stop):  # this rank has heard of it; all agree below
-            with timer("rollout"):
-                for index, responses in generate(requests, sampling, queue):
-                    pending[index] = responses, self._begin_scoring(ordered[index], responses, episodes[index])
-                    self._shown = "sampling", len(pending), max(len(pending), queue.share)
-            with timer("reward"):
-                for index, (responses, finish) in pending.items():
-                    own = episodes[index]
-                    results[index] = responses, finish(), sum(map(own.calls, responses)) if own else 0
+    def _collect(
+        self, generate: Generate, sampling: Sampling, stream: int, prompts: Mapping[int, Prompt]
+    ) -> list[Group]:
+        peers = self._context.peers
+        local_results: dict[int, _Graded] = {}
+        with contextlib.suppress(Stop):  # Only this rank may have heard of it. All agree on the next line.
+            local_results = self._sample_and_grade(generate, sampling, stream, prompts)
         peers.stop_if_asked()
-        results = {index: result for part in peers.all_gather_object(results) for index, result in part.items()}
-        groups = []
-        for index, (position, prompt) in enumerate(prompts.items()):
-            responses, grades, calls = results[index]
-            groups.append(Group(position, prompt, responses, np.array([one.score for one in grades]), grades, calls))
-        return groups
 
-    def text(self, response: Response) -> str:
-        return self._transcript.text(response)
+        results: dict[int, _Graded] = {}
+        for ranks_results in peers.all_gather_object(local_results):
+            results |= ranks_results
+        return [Group(position, prompt, *results[position]) for position, prompt in prompts.items()]
 
-    def example(self, group: Group) -> Example:
-        return Example(group.prompt.question, self.text(group.responses[0]), float(group.scores[0]))
+    def _sample_and_grade(
+        self, generate: Generate, sampling: Sampling, stream: int, prompts: Mapping[int, Prompt]
+    ) -> dict[int, _Graded]:
+        """Return the groups that this rank took from the shared queue, by their positions."""
+        context = self._context
+        positions = list(prompts)
+        episodes = {}
+        requests = []
+        for position, prompt in prompts.items():
+            if self._environment:
+                episodes[position] = self._environment.episodes(prompt.row)
+            reply = episodes[position].reply if self._environment else None
+            requests.append(Request(prompt.ids, key=(context.config.seed, stream, position), reply=reply))
+        queue = WorkQueue(len(requests), context.peers.size, context.peers.coordinator.new_shared_counter())
+        self._finished_prompts = 0
+        self._expected_prompts = queue.share
 
-    def records(self, group: Group, columns: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
-        """Yield each response as rollout.dump writes it. `columns` have a further number for each."""
-        for index, (response, grade) in enumerate(zip(group.responses, group.grades, strict=True)):
-            record = {
-                "group": group.position,
-                "prompt": group.prompt.content,
-                "response": self.text(response),
-                "truncated": bool(response.truncated),
-                "score": grade.score,
-                **{name: float(column[index]) for name, column in columns.items()},
-                "parts": grade.parts,
-                "extras": grade.extras,
-                "failure": grade.failure,
-                "row": group.prompt.row.columns,
-                "prompt_ids": group.prompt.ids.tolist(),
-                "response_ids": response.ids.tolist(),
-            }
-            if response.is_own is not None:
-                record["loss_mask"] = response.is_own.astype(int).tolist()
-            yield json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no NaN, at any depth.
+        pending = []
+        with context.timer("rollout"):
+            for index, responses in generate(requests, sampling, queue):
+                position = positions[index]
+                wait = self.grader.submit(prompts[position], responses, episodes.get(position), self._on_progress)
+                pending.append((position, responses, wait))
+                self._finished_prompts += 1
 
-    def part_seconds(self) -> dict[str, float]:
-        """Return for how long each part of a mix has been at work on this rank so far."""
-        return {name: scorer.seconds for name, scorer in self._parts.items()}
-
-    def try_reward(self, prompt: Prompt) -> str:
-        """For a preview: how it scores the row's own answer, unless that takes a model's weights."""
-        answer = prompt.row.columns.get(self._context.config.data.answer_key)
-        label, text = ("an empty response", "") if answer is None else (f"the answer, {answer!r:.80},", str(answer))
-        if self._reward.uses_device:
-            return ""
-        tokenizer = self._context.model.tokenizer
-        ids, rendered = tokenizer.encode(text, add_special_tokens=False), tokenizer.decode(prompt.ids.tolist())
-        inputs = RewardInput(prompt.content, [text], [ids], prompt.row.columns, rendered, [text], [[text]])
-        (grade,) = self._reward.submit(inputs)(self._context.peers.heartbeat)
-        verdict = f"gives {grade.score:g}" if grade.has_score else grade.failure or "returned None"
-        return f"On {label} the reward {verdict}."
-
-    def _reward_input(self, prompt: Prompt, responses: list[Response]) -> RewardInput:
-        decode = self._context.model.tokenizer.decode
-        ids = [response.ids.tolist() for response in responses]
-        return RewardInput(
-            prompt=prompt.content,
-            texts=[self.text(response) for response in responses],
-            ids=ids,
-            columns=prompt.row.columns,
-            rendered=decode(prompt.ids.tolist()),
-            raw_texts=[decode(one) for one in ids],
-            turns=[self._transcript.own_words(response) for response in responses],
-            steps=self._context.steps,
-        )
-
-    def _begin_scoring(
-        self, prompt: Prompt, responses: list[Response], episodes: Episodes | None
-    ) -> Callable[[], list[Grade]]:
-        """Beside the sampling of other groups, where it can be. Returns what waits for the grades."""
-        failures = [episodes.failure(response) if episodes else None for response in responses]
-        whole = [response for response, failure in zip(responses, failures, strict=True) if not failure]
-        pending = self._reward.submit(self._reward_input(prompt, whole)) if whole else None
-
-        def finish() -> list[Grade]:
-            self._on_progress()
-            grades = iter(pending(self._on_progress) if pending else ())
-            return [Grade(failure=failure, is_dropped=True) if failure else next(grades) for failure in failures]
-
-        return finish
+        results = {}
+        with context.timer("reward"):
+            for position, responses, wait in pending:
+                tool_calls = sum(map(episodes[position].calls, responses)) if self._environment else 0
+                results[position] = (responses, wait(), tool_calls)
+        return results
 
     def _on_progress(self) -> None:
-        self._context.peers.heartbeat()
-        self._context.progress(*self._shown)
-        if self._context.peers.coordinator.is_asked_to_stop:
+        context = self._context
+        context.peers.heartbeat()
+        context.progress("sampling", self._finished_prompts, max(self._finished_prompts, self._expected_prompts))
+        if context.peers.coordinator.is_asked_to_stop:
             raise Stop
+
+
+def require_finite(groups: list[Group]) -> None:
+    """Raise Diverged for log-probs that are NaN. A sampler draws some token even so, and the reward would score it."""
+    for group in groups:
+        if any(np.isnan(response.log_probs).any() for response in group.responses):
+            raise Diverged("The model's probabilities are not finite.")

@@ -1,0 +1,61 @@
+"""The actor's loss on one pack: the policy loss, corrected for the sampler, less the entropy bonus."""
+
+from torch import Tensor
+
+from trainers.algorithms.losses.aggregation import sequence_mean
+from trainers.algorithms.rl.functions import PolicyLoss
+from trainers.config.schema import Config
+from trainers.data.pack import Pack
+from trainers.models.causal_lm import PolicyOutput
+
+
+class ActorLoss:
+    """It applies the token weights itself, so that no policy loss can make the result depend on the layout."""
+
+    def __init__(self, config: Config) -> None:
+        self.policy_loss = PolicyLoss.from_config(config.algo)
+        self._ratio = config.algo.ratio
+        self._entropy_coef = config.algo.entropy_coef
+        self._importance_cap = config.rollout.importance_cap
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether the loss is known to be zero wherever the advantage is."""
+        return self.policy_loss.is_builtin and not self._entropy_coef
+
+    def __call__(self, output: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the pack's part of the mini-batch's loss, and of each metric."""
+        if not pack.has_values("old_log_prob"):  # No update has changed the weights since they sampled.
+            pack.set_values("old_log_prob", output.log_probs)
+        # All of these have shape [tokens].
+        old_log_probs = pack.values("old_log_prob")
+        sampled_log_probs = pack.values("sampled_log_prob")
+        loss_weights = pack.values("weight")
+        metric_weights = pack.values("mean_weight")
+
+        token_losses, token_metrics = self.policy_loss(
+            self._per_ratio(output.log_probs, pack),
+            self._per_ratio(old_log_probs, pack),
+            pack.values("advantage"),
+        )
+        sampler_gap = old_log_probs - sampled_log_probs
+        if self._importance_cap:  # The sampler's arithmetic makes it a slightly different policy.
+            token_losses = token_losses * sampler_gap.exp().clamp(max=self._importance_cap)
+        policy_loss = (loss_weights * token_losses).sum()
+
+        loss = policy_loss
+        if self._entropy_coef:
+            loss = loss - self._entropy_coef * (loss_weights * output.entropy).sum()
+
+        per_token = {f"actor/{name}": values for name, values in token_metrics.items()}
+        per_token["actor/ppo_kl"] = old_log_probs - output.log_probs
+        per_token["actor/entropy"] = output.entropy
+        per_token["rollout/logprob_gap"] = sampler_gap.abs()
+        means = {name: (metric_weights * values).sum() for name, values in per_token.items()}
+        return loss, {"actor/pg_loss": policy_loss, **means}
+
+    def _per_ratio(self, log_probs: Tensor, pack: Pack) -> Tensor:
+        """Under GSPO each token stands for its sequence, whose ratio is that of the mean log-probs."""
+        if self._ratio == "sequence":
+            return sequence_mean(log_probs, pack.target_counts)
+        return log_probs

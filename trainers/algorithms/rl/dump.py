@@ -1,0 +1,51 @@
+"""rollout.dump: every response of a step, as a line of JSON."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainers.algorithms.rl.group import Group
+from trainers.reporting.records import write_rollouts
+from trainers.rollout.transcript import Transcript
+
+
+def dump_groups(
+    folder: Path,
+    step: int,
+    groups: Sequence[Group],
+    values_by_group: Sequence[Mapping[str, np.ndarray]],
+    transcript: Transcript,
+) -> None:
+    """Write the step's file. A group's values, such as the advantage, have one number for each response."""
+
+    def records() -> Iterator[dict[str, Any]]:
+        for group, values in zip(groups, values_by_group, strict=True):
+            for index in range(len(group.responses)):
+                yield _record(group, index, values, transcript)
+
+    write_rollouts(folder, step, records())
+
+
+def _record(group: Group, index: int, values: Mapping[str, np.ndarray], transcript: Transcript) -> dict[str, Any]:
+    response = group.responses[index]
+    grade = group.grades[index]
+    record = {
+        "group": group.position,
+        "prompt": group.prompt.content,
+        "response": transcript.text(response),
+        "truncated": bool(response.truncated),
+        "score": grade.score,
+        **{name: float(numbers[index]) for name, numbers in values.items()},
+        "parts": grade.parts,
+        "extras": grade.extras,
+        "failure": grade.failure,
+        "row": group.prompt.row.columns,
+        "prompt_ids": group.prompt.ids.tolist(),
+        "response_ids": response.ids.tolist(),
+    }
+    if response.is_own is not None:
+        record["loss_mask"] = response.is_own.astype(int).tolist()
+    return json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no NaN, at any depth.

@@ -1,0 +1,77 @@
+"""Folders that appear and disappear whole, even if the process or its node dies."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from trainers.run import run_folder
+
+
+@contextlib.contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """Give an empty folder beside this one. What a kill leaves of it is removed by the next call."""
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def creating(folder: Path) -> Iterator[Path]:
+    """Give an empty folder to fill, which becomes `folder` if the block succeeds. It never replaces any content."""
+    with scratch_for(folder) as partial:
+        yield partial
+        make_durable(partial)
+        if folder.is_symlink() and not any(folder.glob("*")):
+            folder.unlink()
+        partial.rename(folder)
+        _flush(folder.parent)
+
+
+def make_durable(folder: Path) -> None:
+    """Flush a new folder, and give its tensors the mode of any new file. safetensors makes them private."""
+    file_mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*.safetensors"):
+        if path.is_symlink() or path.stat().st_nlink > 1:
+            continue  # It is the user's own base model.
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            path.chmod(file_mode)
+    for path in (*folder.rglob("*"), folder):
+        _flush(path)
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the paths of a folder's files and links, relative to it."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return sorted(str(path.relative_to(folder)) for path in paths)
+
+
+def remove(folder: Path, written: Collection[str], run: Path) -> None:
+    """Delete a folder of the run. Of its files, those that the run has not `written` are set aside."""
+    if folder.is_symlink():  # The user has moved it elsewhere.
+        folder.unlink()
+        return
+    others = [folder / name for name in files_in(folder) if name not in written]
+    run_folder.set_aside(run, folder.name, others)
+    # No half of it may ever be found under its name.
+    hidden = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(hidden, ignore_errors=True)
+    shutil.rmtree(folder.rename(hidden), ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Write through to the disk, so that a node's crash cannot leave a new name without its content."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
