@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
 from trainers.data.cache import Cache
@@ -22,6 +21,7 @@ from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
 from trainers.data.workers import map_in_workers
+from trainers.planning import host_memory
 
 T = TypeVar("T", covariant=True)
 
@@ -161,7 +161,7 @@ def _map_chunks(
 
 def _default_workers() -> int:
     cores = len(os.sched_getaffinity(0))  # These are all of the node's, since its other ranks only wait for this one.
-    workers = min(cores, psutil.virtual_memory().available // WORKER_BYTES)
+    workers = min(cores, host_memory.available_bytes() // WORKER_BYTES)
     return workers if workers > 1 else 0
 
 
