@@ -7,7 +7,7 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import runs, tiny
-from trainers.reporting import console
+from trainers.reporting import console, display
 from trainers.reporting.base import Example
 from trainers.reporting.chart import Chart
 
@@ -53,15 +53,16 @@ def test_a_terminal_gets_a_bar_and_no_commands_from_a_response(tmp_path, monkeyp
     screen = io.StringIO()
     terminal = Console(file=screen, force_terminal=True, force_interactive=True, width=120, markup=False, _environ={})
     monkeypatch.setattr(console, "console", terminal)
-    display = console.Display(tmp_path, 4, [])
-    display.step(1, {"timing/all": 30.0, "loss": 0.5}, Example("[bold]q", "\x1b]0;title\x07", 1.0))
-    display.close("finished")
+    monkeypatch.setattr(display, "console", terminal)
+    sink = display.Display(tmp_path, 4, [])
+    sink.step(1, {"timing/all": 30.0, "loss": 0.5}, Example("[bold]q", "\x1b]0;title\x07", 1.0))
+    sink.close("finished")
     assert "1/4" in screen.getvalue() and "1:30 left" in screen.getvalue() and "step 1/4" not in screen.getvalue()
     assert "[bold]q" in screen.getvalue() and "\x1b]0" not in screen.getvalue()
 
 
 def test_a_long_step_shows_how_far_it_is(small, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(display, "QUIET_SECONDS", 0)
     runs.here(tmp_path, *small, "algo=grpo", "train.steps=1", "rollout.max_sequences=4")
     shown = list(dict.fromkeys(re.findall(r"^\.\.\. (.*)", capsys.readouterr().out, re.MULTILINE)))
     assert shown == [*(f"sampling, {done} of 3 prompts done" for done in range(4)), "updating"]

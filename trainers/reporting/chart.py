@@ -1,4 +1,4 @@
-"""Lines over steps, laid out for an SVG."""
+"""Line charts of metrics over steps, in the coordinates of report.html's SVG."""
 
 import math
 from collections.abc import Sequence
@@ -6,47 +6,69 @@ from dataclasses import dataclass
 from statistics import fmean
 
 COLOURS = ("#2a6fdb", "#e0701a", "#1f9d55", "#cc3d5a", "#8458c9", "#8a6d3b", "#17a2b8", "#777777")
-LEFT, RIGHT, TOP, BOTTOM = 56, 348, 10, 168  # of the plot, in a box of 360 x 190
-POINTS = 300  # a longer line shows the means of neighbouring steps
+MAX_POINTS = 300  # A longer line shows the means of neighbouring steps.
 
-Line = Sequence[tuple[float, float]]
+# The edges of the plot, in a box of 360 x 190.
+LEFT = 56
+RIGHT = 348
+TOP = 10
+BOTTOM = 168
+
+Line = Sequence[tuple[float, float]]  # points of step and value
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric's lines and ticks, ready to be drawn."""
+
     name: str
-    lines: list[list[tuple[float, float]]]
-    x_ticks: list[tuple[float, str]]
+    lines: list[list[tuple[float, float]]]  # points of x and y
+    x_ticks: list[tuple[float, str]]  # each with its label
     y_ticks: list[tuple[float, str]]
 
     @classmethod
     def of(cls, name: str, lines: Sequence[Line]) -> "Chart":
-        lines = [_thinned(line) for line in lines]
-        xs, ys = zip(*(point for line in lines for point in line), strict=True)
-        x_marks, y_marks = _marks(0, max(*xs, 1), least_step=1), _marks(min(ys), max(ys))
+        """Lay out lines, of which at least one has a point."""
+        lines = [_downsample(line) for line in lines]
+        steps = [step for line in lines for step, _ in line]
+        values = [value for line in lines for _, value in line]
+        step_ticks = _round_ticks(0, max(*steps, 1), min_spacing=1)
+        value_ticks = _round_ticks(min(values), max(values))
 
-        def x(value: float) -> float:
-            return round(LEFT + (RIGHT - LEFT) * value / x_marks[-1], 1)
+        def x(step: float) -> float:
+            return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
 
         def y(value: float) -> float:
-            return round(BOTTOM - (BOTTOM - TOP) * (value - y_marks[0]) / (y_marks[-1] - y_marks[0]), 1)
+            value_range = value_ticks[-1] - value_ticks[0]
+            return round(BOTTOM - (BOTTOM - TOP) * (value - value_ticks[0]) / value_range, 1)
 
-        placed = [[(x(step), y(value)) for step, value in line] for line in lines]
-        return cls(name, placed, [(x(m), f"{m:,.0f}") for m in x_marks], [(y(m), f"{m:.5g}") for m in y_marks])
+        return cls(
+            name,
+            lines=[[(x(step), y(value)) for step, value in line] for line in lines],
+            x_ticks=[(x(step), f"{step:,.0f}") for step in step_ticks],
+            y_ticks=[(y(value), f"{value:.5g}") for value in value_ticks],
+        )
 
 
-def _thinned(line: Line) -> Line:
-    size = math.ceil(len(line) / POINTS) or 1
-    groups = (line[start : start + size] for start in range(0, len(line), size))
-    return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
+def _downsample(line: Line) -> Line:
+    group_size = max(math.ceil(len(line) / MAX_POINTS), 1)
+    points = []
+    for start in range(0, len(line), group_size):
+        steps, values = zip(*line[start : start + group_size], strict=True)
+        points.append((fmean(steps), fmean(values)))
+    return points
 
 
-def _marks(low: float, high: float, least_step: float = 0.0) -> list[float]:
-    """Round numbers that enclose the range."""
-    if math.isclose(low, high, rel_tol=1e-4):
+def _round_ticks(low: float, high: float, min_spacing: float = 0.0) -> list[float]:
+    """Return evenly spaced round numbers that enclose the range in about five intervals."""
+    if math.isclose(low, high, rel_tol=1e-4):  # A flat line goes in the middle.
         low, high = sorted((0.0, 2 * high))
-    rough = (high - low) / 5 or 1
-    unit = 10 ** math.floor(math.log10(rough))
-    step = max(least_step, next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999))
-    first = math.floor(low / step)
-    return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
+    ideal_spacing = (high - low) / 5 if high > low else 1
+    power_of_ten = 10 ** math.floor(math.log10(ideal_spacing))
+    round_spacings = [power_of_ten * factor for factor in (1, 2, 5, 10)]
+    # The 0.999 and the 1e-9 keep an error of rounding from costing a whole interval.
+    spacing = min(spacing for spacing in round_spacings if spacing >= ideal_spacing * 0.999)
+    spacing = max(spacing, min_spacing)
+    first = math.floor(low / spacing)
+    last = max(math.ceil(high / spacing - 1e-9), first + 1)
+    return [index * spacing for index in range(first, last + 1)]

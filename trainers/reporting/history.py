@@ -1,6 +1,5 @@
 """A run's metrics, read back from its folder."""
 
-import contextlib
 import json
 import math
 from collections.abc import Sequence
@@ -11,11 +10,17 @@ from trainers.reporting.base import Metrics
 
 def read_history(folder: Path) -> list[Metrics]:
     """Return the rows of metrics.jsonl. JSON has no NaN, so a null there stands for one."""
-    path, rows = folder / "metrics.jsonl", []
-    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    path = folder / "metrics.jsonl"
+    if not path.is_file():
+        return []
+    *whole_lines, _ = path.read_bytes().split(b"\n")
+    rows = []
     for line in whole_lines:
-        with contextlib.suppress(ValueError):  # The node went down before its disk had the line.
-            rows.append({name: math.nan if value is None else value for name, value in json.loads(line).items()})
+        try:
+            row = json.loads(line)
+        except ValueError:  # The node went down before its disk had the line.
+            continue
+        rows.append({name: math.nan if value is None else value for name, value in row.items()})
     return rows
 
 
@@ -25,5 +30,6 @@ def comparable(rows: Sequence[Metrics], measure_changes: Sequence[int]) -> list[
     return [row for row in rows if row["step"] > last_change]
 
 
-def as_text(value: float, form: str) -> str:
-    return "NaN" if math.isnan(value) else format(value, form)
+def format_value(value: float, spec: str) -> str:
+    """Format a metric's value. NaN is spelled the same under every spec."""
+    return "NaN" if math.isnan(value) else format(value, spec)

@@ -10,33 +10,47 @@ from rich.text import Text
 
 from trainers.reporting.console import console, printable, show_plan
 
-OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+OPEN = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}"
+CLOSE = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 
 
 @dataclass(frozen=True)
 class Preview:
-    rows: list[tuple[str, np.ndarray, np.ndarray]]  # where each is from, its ids, and which are trained on
-    lengths: dict[str, np.ndarray]  # of all rows, by what is counted
-    remarks: Sequence[str] = ()  # under each row
+    """The first rows as the model will see them, and the lengths of all."""
+
+    rows: list[tuple[str, np.ndarray, np.ndarray]]  # each one's origin, its ids [tokens], and its loss mask [tokens]
+    lengths: dict[str, np.ndarray]  # [all rows], by what is counted
+    remarks: Sequence[str] = ()  # one to show under each row, or none at all
 
     def show(self, tokenizer: Any) -> None:
-        for index, (origin, ids, is_trained) in enumerate(self.rows):
-            trained = "" if self.remarks else f", {is_trained.sum()} trained"
-            console.print(f"{printable(origin)}: {len(ids)} tokens{trained}", style="bold")
-            text = Text()
-            for is_marked, run in itertools.groupby(zip(ids.tolist(), is_trained, strict=True), lambda pair: pair[1]):
-                words = printable(tokenizer.decode([token for token, _ in run]))
-                text.append(f"{OPEN}{words}{CLOSE}" if is_marked else words, "green" if is_marked else None)
+        for index, (origin, ids, loss_mask) in enumerate(self.rows):
+            heading = f"{printable(origin)}: {len(ids)} tokens"
+            if not self.remarks:
+                heading += f", {loss_mask.sum()} trained"
+            console.print(heading, style="bold")
+            text = _decode_with_brackets(tokenizer, ids, loss_mask)
             if self.remarks and self.remarks[index]:
                 text.append(f"\n{printable(self.remarks[index])}", "cyan")
             console.print(text, end="\n\n")
-        if any(is_trained.any() for _, _, is_trained in self.rows):
+        if any(loss_mask.any() for _, _, loss_mask in self.rows):
             console.print(f"The loss is on what stands in {OPEN} {CLOSE}.\n", style="dim")
         if self.lengths:
-            show_plan({name: _spread(values) for name, values in self.lengths.items()})
+            show_plan({name: _describe_lengths(lengths) for name, lengths in self.lengths.items()})
 
 
-def _spread(values: np.ndarray) -> str:
-    marks = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
-    found = ", ".join(f"{name} {np.percentile(values, mark, method='nearest'):,}" for name, mark in marks.items())
-    return f"{found}; mean {values.mean():,.1f}"
+def _decode_with_brackets(tokenizer: Any, ids: np.ndarray, loss_mask: np.ndarray) -> Text:
+    """Return the text, with each stretch that carries loss in brackets."""
+    text = Text()
+    for has_loss, indices in itertools.groupby(range(len(ids)), key=lambda index: loss_mask[index]):
+        words = printable(tokenizer.decode(ids[list(indices)].tolist()))
+        if has_loss:
+            text.append(f"{OPEN}{words}{CLOSE}", "green")
+        else:
+            text.append(words)
+    return text
+
+
+def _describe_lengths(lengths: np.ndarray) -> str:
+    texts = [f"{name} {np.percentile(lengths, percent, method='nearest'):,}" for name, percent in PERCENTILES.items()]
+    return f"{', '.join(texts)}; mean {lengths.mean():,.1f}"

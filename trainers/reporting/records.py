@@ -28,34 +28,45 @@ from trainers.run.run_files import write_atomically
 
 log = logging.getLogger(__name__)
 
-_BUILT_IN = ("trainers.", "launchers.")
+_BUILT_IN_PREFIXES = ("trainers.", "launchers.")  # of the names of our own classes
 
 
 class Records(Sink):
+    """Keeps metrics.jsonl and summary.json."""
+
     def __init__(self, folder: Path, resumed: int | None, device: Device, measure_changes: Sequence[int] = ()) -> None:
         """The metrics go on after step `resumed`. After each step of `measure_changes`, scores mean something else."""
-        self._device, self._measure_changes = device, list(measure_changes)
-        self._folder, self._path = folder, folder / "metrics.jsonl"
-        self.history = [] if resumed is None else [row for row in read_history(folder) if row["step"] <= resumed]
-        write_atomically(self._path, "".join(map(_line, self.history)))
-        self._summarize("running")
+        self._folder = folder
+        self._metrics_path = folder / "metrics.jsonl"
+        self._device = device
+        self._measure_changes = list(measure_changes)
+        self.history: list[Metrics] = []
+        if resumed is not None:
+            self.history = [row for row in read_history(folder) if row["step"] <= resumed]
+        write_atomically(self._metrics_path, "".join(map(_json_line, self.history)))
+        self._write_summary("running")
 
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
-        self.history.append({"step": step, **metrics})
-        with self._path.open("a") as file:
-            file.write(_line(self.history[-1]))
+        row = {"step": step, **metrics}
+        self.history.append(row)
+        with self._metrics_path.open("a") as file:
+            file.write(_json_line(row))
 
     def close(self, status: str) -> None:
-        self._summarize(status)
+        self._write_summary(status)
 
-    def _summarize(self, status: str) -> None:
-        first, last = (dict(self.history[index]) if self.history else {} for index in (0, -1))
+    def _write_summary(self, status: str) -> None:
+        first = dict(self.history[0]) if self.history else {}
+        last = dict(self.history[-1]) if self.history else {}
+        first_step = first.pop("step", None)
+        last_step = last.pop("step", 0)
+        has_comparable_start = first_step == 0 and not self._measure_changes
         versions = {name: _version(name) for name in ("hydra-trainers", "torch", "transformers")}
         summary = {
             "status": status,
-            "steps": last.pop("step", 0),
-            "metrics": _finite(last),
-            "start": _finite(first) if first.pop("step", None) == 0 and not self._measure_changes else {},
+            "steps": last_step,
+            "metrics": _with_nulls(last),
+            "start": _with_nulls(first) if has_comparable_start else {},
             "measure_changes": self._measure_changes,
             "kernels": kernels.backend_name(self._device.torch_device),
             "versions": {"python": platform.python_version(), **versions},
@@ -64,8 +75,9 @@ class Records(Sink):
 
 
 def write_config(config: Config) -> None:
-    """Write config.yaml. One that says something else is kept."""
-    path, text = config.folder / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False)
+    """Write config.yaml. An earlier one that says something else is set aside."""
+    path = config.folder / "config.yaml"
+    text = yaml.safe_dump(to_dict(config), sort_keys=False)
     if path.exists() and path.read_bytes() != text.encode():
         run_folder.set_aside(config.folder, "config", [path])
     write_atomically(path, text)
@@ -73,21 +85,27 @@ def write_config(config: Config) -> None:
 
 def show_changes(config: Config, since_checkpoint: Sequence[str]) -> None:
     """Tell how a resume differs from the last start. Only `since_checkpoint` knows of files that were edited."""
-    was, now = dict(flatten(run_folder.stored_config(config.folder))), dict(flatten(to_dict(config)))
-    if not was:
+    previous = dict(flatten(run_folder.stored_config(config.folder)))
+    current = dict(flatten(to_dict(config)))
+    if not previous:
         return
-    # A key that a later release has added is no change, and the name of a built-in part says what its class does.
-    keys = [
-        key
-        for key in now
-        if changes.differ(was.get(key, now[key]), now[key]) and not str(now[key]).startswith(_BUILT_IN)
-    ]
-    keys += [key for key in since_checkpoint if key not in keys]
-    if keys:
-        log.info(f"Changed since the last start: {changes.describe(keys, was, now)}.")
-    variables = [key for key in was if key not in now and is_marked(was[key]) and key.startswith("hw.")]
-    if missing := [key for key in variables if key.rpartition(".")[2] not in os.environ]:
-        log.warning(f"The last start had a hidden value for {', '.join(missing)}. If it is needed, type it again.")
+
+    changed = []
+    for key, value in current.items():
+        # A key that a later release has added is no change, and the name of a built-in part says what its class does.
+        if key in previous and changes.differ(previous[key], value) and not str(value).startswith(_BUILT_IN_PREFIXES):
+            changed.append(key)
+    changed += [key for key in since_checkpoint if key not in changed]
+    if changed:
+        log.info(f"Changed since the last start: {changes.describe(changed, previous, current)}.")
+
+    lost_secrets = []
+    for key, value in previous.items():
+        variable = key.rpartition(".")[2]
+        if key.startswith("hw.") and is_marked(value) and key not in current and variable not in os.environ:
+            lost_secrets.append(key)
+    if lost_secrets:
+        log.warning(f"The last start had a hidden value for {', '.join(lost_secrets)}. If it is needed, type it again.")
 
 
 def keep_steps_taken_again(folder: Path, resumed: int) -> None:
@@ -96,43 +114,55 @@ def keep_steps_taken_again(folder: Path, resumed: int) -> None:
     if reached <= resumed:
         return
     dumps = [folder / "rollouts" / f"step-{step}.jsonl" for step in range(resumed + 1, reached + 1)]
-    place = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
-    place.mkdir(parents=True, exist_ok=True)
-    if (place / "rollouts").exists():
-        restrict(place / "rollouts", [folder / "rollouts"])
-    shutil.copy(folder / "metrics.jsonl", place)
+    archive = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
+    archive.mkdir(parents=True, exist_ok=True)
+    if (archive / "rollouts").exists():
+        restrict(archive / "rollouts", [folder / "rollouts"])
+    shutil.copy(folder / "metrics.jsonl", archive)
     log.info(f"The last start reached step {reached}. Those after step {resumed} are taken again.")
 
 
 def restrict_rows(config: Config) -> None:
     """Make the folders that quote rows no more readable than the data's files. The report follows logs/."""
-    data = config.data
-    names = [name for split in ("train", "eval") for _, name in weighted_names(data, split)]
-    sources = [file for name in names for file in inputs.files_of(name)] if data.source == "file" else []
-    has_tables = config.logger.wandb and config.wandb.samples_every
-    for name, quotes_rows in {"logs": True, "rollouts": config.rollout.dump, "wandb": has_tables}.items():
-        if quotes_rows:
-            (config.folder / name).mkdir(exist_ok=True)
-            restrict(config.folder / name, sources)
+    sources = []
+    if config.data.source == "file":
+        for split in ("train", "eval"):
+            for _, name in weighted_names(config.data, split):
+                sources += inputs.files_of(name)
+
+    folders = ["logs"]
+    if config.rollout.dump:
+        folders.append("rollouts")
+    if config.logger.wandb and config.wandb.samples_every:
+        folders.append("wandb")
+    for folder in folders:
+        (config.folder / folder).mkdir(exist_ok=True)
+        restrict(config.folder / folder, sources)
 
 
 def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
-    (folder / "rollouts").mkdir(exist_ok=True)
-    with (folder / "rollouts" / f"step-{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(map(_line, records))
+    """Write a step's samples into rollouts/, one on each line."""
+    path = folder / "rollouts" / f"step-{step}.jsonl"
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(map(_json_line, records))
 
 
-def _line(record: Mapping[str, Any]) -> str:
-    return json.dumps(_finite(record), ensure_ascii=False) + "\n"
+def _json_line(record: Mapping[str, Any]) -> str:
+    return json.dumps(_with_nulls(record), ensure_ascii=False) + "\n"
 
 
-def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+def _with_nulls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the record with None for each NaN and infinity, which JSON lacks."""
+    result = dict(record)
+    for name, value in record.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            result[name] = None
+    return result
 
 
 def _version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout that was never installed
+    except importlib.metadata.PackageNotFoundError:  # This is a checkout that was never installed.
         return None

@@ -1,4 +1,7 @@
-"""report.html: one file with no script and no link, for a run or for a sweep."""
+"""report.html: one file with no script and no link, for a run or for a sweep.
+
+`python -m trainers.reporting.report FOLDER` draws it for a run whose first rank could not.
+"""
 
 import itertools
 import math
@@ -6,132 +9,203 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import yaml
 
+from trainers.config.schema import DataConfig
 from trainers.config.secrets import permissions, redaction
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.chart import COLOURS, Chart, Line
-from trainers.reporting.history import as_text, comparable, read_history
+from trainers.reporting.history import comparable, format_value, read_history
 from trainers.run import run_files, run_folder
 
-CURVES = (
-    *("eval/accuracy", "eval/reward", "eval/loss", "sampling/score", "reward/mean", "loss", "grad_norm", "lr"),
-    *("response_length/mean", "actor/entropy", "actor/kl_loss", "critic/vf_loss", "sampling/kept_fraction"),
-    *("e2e_tps", "mfu", "memory/peak_gib"),
+HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss")
+CHARTED_METRICS = (
+    *HEADLINE_METRICS,
+    "sampling/score",
+    "reward/mean",
+    "loss",
+    "grad_norm",
+    "lr",
+    "response_length/mean",
+    "actor/entropy",
+    "actor/kl_loss",
+    "critic/vf_loss",
+    "sampling/kept_fraction",
+    "e2e_tps",
+    "mfu",
+    "memory/peak_gib",
 )
-SCORES = ("eval/", "reward/", "sampling/score")  # how the names begin of those that a resume can give another meaning
-OVERLAPPING = ("timing/all", "timing/idle", "timing/reward/")  # how the names begin of those that overlap the others
+SCORE_PREFIXES = ("eval/", "reward/", "sampling/score")  # of the metrics that a resume can give another meaning
+OVERLAPPING_PREFIXES = ("timing/all", "timing/idle", "timing/reward/")  # of the times that overlap the others
+MIN_PHASE_FRACTION = 0.005  # of a step. A shorter phase is not listed.
+
+
+class Phase(NamedTuple):
+    """A part of a mean step."""
+
+    name: str
+    seconds: float
+    fraction: float  # of the step
 
 
 class Report(Sink):
+    """Writes the report when the run ends, however it does."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._samples: dict[int, Sequence[Example]] = {}  # of the first step that has any, and of the last
 
     def samples(self, step: int, examples: Sequence[Example]) -> None:
-        if examples:
-            self._samples = dict([*self._samples.items()][:1]) | {step: examples}
+        if not examples:
+            return
+        if len(self._samples) == 2:
+            self._samples.popitem()
+        self._samples[step] = examples
 
     def close(self, status: str) -> None:
-        if (
-            status == "finished"
-            and not self._samples
-            and _is_newer(self._folder / "report.html", self._folder / "config.yaml")
-        ):
-            return  # a finished run was started again, and has no samples to show this time
+        # A finished run that is started again has no samples to show, and keeps the report that has them.
+        if status == "finished" and not self._samples and self._is_up_to_date():
+            return
         write_run(self._folder, self._samples)
+
+    def _is_up_to_date(self) -> bool:
+        report = self._folder / "report.html"
+        config = self._folder / "config.yaml"
+        return report.exists() and report.stat().st_mtime_ns > config.stat().st_mtime_ns
 
 
 def write_run(folder: Path, samples: Mapping[int, Sequence[Example]] | None = None) -> None:
     """Draw a run from its folder. Only its own first rank has responses to show."""
-    config, summary = run_folder.stored_config(folder), run_folder.stored_summary(folder)
-    if not (config and summary):
+    config = run_folder.stored_config(folder)
+    summary = run_folder.stored_summary(folder)
+    if not config or not summary:
         return
-    rows, measure_changes = read_history(folder), summary.get("measure_changes", [])
-    facts = {"algorithm": config["algo"]["name"], "model": config["model"]["path"], "status": summary["status"]}
-    facts["steps"] = str(rows[-1]["step"] if rows else 0)
-    if skipped := sum(row.get("skipped_updates", 0) for row in rows):
-        facts["skipped updates"] = f"{skipped:.0f}"
-    for name in CURVES[:3]:
-        held_out = [row for row in comparable(rows, measure_changes) if name in row]
-        ends = held_out[:1] + held_out[1:][-1:]
-        texts = [as_text(row[name], ".4g") for row in ends]
-        facts[name] = " \N{RIGHTWARDS ARROW} ".join(texts)
-        if ends and ends[-1] is not rows[-1]:
-            facts[name] += f", at step {ends[-1]['step']}"
-    if config["data"]["eval"] and config["data"]["eval"] == config["data"]["train"]:
+    rows = read_history(folder)
+    measure_changes = summary.get("measure_changes", [])
+
+    path = folder / "report.html"
+    if samples:
+        path.touch()
+        permissions.restrict(path, [run_files.logs_dir(folder)])  # Both quote rows.
+    _write_page(
+        path,
+        facts=_facts(config, summary["status"], rows, measure_changes),
+        charts=_charts([rows], measure_changes),
+        times=_phases(rows),
+        samples=samples,
+        config=yaml.safe_dump(redaction.shareable(config), sort_keys=False),
+    )
+
+
+def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
+    """Draw a sweep, and return the file. `table` has a header, and then a row for each job, with its number second."""
+    histories = [read_history(folder / row[1]) for row in table[1:]]
+    path = folder / "report.html"
+    _write_page(path, table=table, charts=_charts(histories))
+    return path
+
+
+def _facts(
+    config: Mapping[str, Any], status: str, rows: Sequence[Metrics], measure_changes: Sequence[int]
+) -> dict[str, str]:
+    """Return the table at the top of the page, which leaves out the entries that are empty."""
+    facts = {
+        "algorithm": config["algo"]["name"],
+        "model": config["model"]["path"],
+        "status": status,
+        "steps": str(rows[-1]["step"] if rows else 0),
+    }
+    skipped_updates = sum(row.get("skipped_updates", 0) for row in rows)
+    if skipped_updates:
+        facts["skipped updates"] = f"{skipped_updates:.0f}"
+    for name in HEADLINE_METRICS:
+        facts[name] = _first_to_last(name, comparable(rows, measure_changes))
+    if DataConfig(train=config["data"]["train"], eval=config["data"]["eval"]).evaluates_on_train:
         facts["evaluated on"] = "the training data"
     if measure_changes:
         steps = ", ".join(map(str, measure_changes))
         facts["scores"] = (
             f"The reward or the held-out data changed after step {steps}. Scores across that do not compare."
         )
-    charts = _charts([rows], measure_changes)
-    shown = yaml.safe_dump(redaction.shareable(config), sort_keys=False)
-    if samples:
-        (folder / "report.html").touch()
-        permissions.restrict(folder / "report.html", [run_files.logs_dir(folder)])  # Both quote rows.
-    _write(folder / "report.html", facts=facts, charts=charts, times=_times(rows), samples=samples, config=shown)
+    return facts
 
 
-def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
-    """`table` has a header, and then a row for each job, with its number second."""
-    _write(folder / "report.html", table=table, charts=_charts([read_history(folder / row[1]) for row in table[1:]]))
-    return folder / "report.html"
-
-
-def _is_newer(path: Path, other: Path) -> bool:
-    return path.exists() and path.stat().st_mtime_ns > other.stat().st_mtime_ns
+def _first_to_last(name: str, rows: Sequence[Metrics]) -> str:
+    """Return a metric's first and last values, and the step of the last unless the run ended there."""
+    measured = [row for row in rows if name in row]
+    if not measured:
+        return ""
+    text = format_value(measured[0][name], ".4g")
+    if len(measured) > 1:
+        text += f" \N{RIGHTWARDS ARROW} {format_value(measured[-1][name], '.4g')}"
+    if measured[-1] is not rows[-1]:
+        text += f", at step {measured[-1]['step']}"
+    return text
 
 
 def _charts(runs: Sequence[Sequence[Metrics]], measure_changes: Sequence[int] = ()) -> list[Chart]:
-    parts = dict.fromkeys(name for rows in runs for row in rows for name in row if name.startswith("reward/parts/"))
-    charts, shown = [], []
-    for name in (*CURVES, *parts):
-        lines: list[Line] = [[(row["step"], row[name]) for row in rows if name in row] for rows in runs]
-        broken_at = [step for line in lines for step, value in line if not math.isfinite(value)]
-        lines = [[point for point in line if math.isfinite(point[1])] for line in lines]
-        if name.startswith(SCORES) and measure_changes:
-            lines = _cut(lines[0], measure_changes)
-        if any(value for line in lines for _, value in line) and lines not in shown:  # as a reward of 0 or 1 would be
-            shown.append(lines)
-            charts.append(Chart.of(f"{name} (NaN at step {min(broken_at)})" if broken_at else name, lines))
+    """Return a chart for each metric that shows something new, with a line for each run."""
+    all_rows = list(itertools.chain.from_iterable(runs))
+    reward_parts = [name for name in _metric_names(all_rows) if name.startswith("reward/parts/")]
+    charts = []
+    drawn = []
+    for name in (*CHARTED_METRICS, *reward_parts):
+        lines = [_finite_points(name, rows) for rows in runs]
+        if name.startswith(SCORE_PREFIXES) and measure_changes:
+            lines = _split_at(lines[0], measure_changes)
+        is_all_zero = not any(value for line in lines for _, value in line)
+        if is_all_zero or lines in drawn:  # A reward of 0 or 1 is the accuracy once more.
+            continue
+        drawn.append(lines)
+        nan_steps = [row["step"] for row in all_rows if name in row and not math.isfinite(row[name])]
+        title = f"{name} (NaN at step {min(nan_steps)})" if nan_steps else name
+        charts.append(Chart.of(title, lines))
     return charts
 
 
-def _cut(line: Line, steps: Sequence[int]) -> list[Line]:
+def _metric_names(rows: Sequence[Metrics]) -> list[str]:
+    """Return the names that any of the rows has, in the order in which they first appear."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+
+
+def _finite_points(name: str, rows: Sequence[Metrics]) -> Line:
+    return [(row["step"], row[name]) for row in rows if name in row and math.isfinite(row[name])]
+
+
+def _split_at(line: Line, steps: Sequence[int]) -> list[Line]:
     """Return the parts of a line that lie between these steps, so that no stroke joins two measures."""
-    edges = itertools.pairwise([-1, *steps, math.inf])
-    return [[point for point in line if start < point[0] <= end] for start, end in edges]
+    parts: list[Line] = []
+    for start, end in itertools.pairwise([-1, *steps, math.inf]):
+        parts.append([(step, value) for step, value in line if start < step <= end])
+    return parts
 
 
-def _times(rows: Sequence[Metrics]) -> list[tuple[str, float, float]]:
-    """Each phase with its seconds in a mean step, and its share of that."""
-    if not (steps := [row for row in rows if "timing/all" in row]):
+def _phases(rows: Sequence[Metrics]) -> list[Phase]:
+    """Return the phases of a mean step, the longest first."""
+    steps = [row for row in rows if "timing/all" in row]
+    if not steps:
         return []
-    names = dict.fromkeys(
-        name for row in steps for name in row if name.startswith("timing/") and not name.startswith(OVERLAPPING)
-    )
-    seconds = {name.removeprefix("timing/"): fmean(row.get(name, 0.0) for row in steps) for name in names}
-    whole = fmean(row["timing/all"] for row in steps)
-    seconds["other"] = max(0.0, whole - math.fsum(seconds.values()))
-    return [
-        (name, time, time / whole)
-        for name, time in sorted(seconds.items(), key=lambda item: -item[1])
-        if time > whole / 200
-    ]
+    step_seconds = fmean(row["timing/all"] for row in steps)
+    seconds = {}
+    for name in _metric_names(steps):
+        if name.startswith("timing/") and not name.startswith(OVERLAPPING_PREFIXES):
+            seconds[name.removeprefix("timing/")] = fmean(row.get(name, 0.0) for row in steps)
+    seconds["other"] = max(0.0, step_seconds - math.fsum(seconds.values()))
+
+    phases = []
+    for name, phase_seconds in seconds.items():
+        if phase_seconds > MIN_PHASE_FRACTION * step_seconds:
+            phases.append(Phase(name, phase_seconds, phase_seconds / step_seconds))
+    return sorted(phases, key=lambda phase: phase.seconds, reverse=True)
 
 
-def _write(path: Path, **content: Any) -> None:
+def _write_page(path: Path, **content: Any) -> None:
     source = Path(__file__).with_name("report.html").read_text()
-    page = (
-        jinja2.Environment(autoescape=True)
-        .from_string(source)
-        .render(title=path.parent.name, colours=COLOURS, **content)
-    )
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    page = template.render(title=path.parent.name, colours=COLOURS, **content)
     path.write_text(page, encoding="utf-8", errors="replace")
 
 

@@ -10,7 +10,7 @@ from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers, Stop
 from trainers.reporting.base import Sink
-from trainers.reporting.console import Display
+from trainers.reporting.display import Display
 from trainers.reporting.history import comparable
 from trainers.reporting.records import Records
 from trainers.reporting.report import Report
@@ -18,6 +18,7 @@ from trainers.reporting.wandb import Wandb
 
 
 def require_loggers(config: Config) -> None:
+    """Refuse a logger whose package is not installed."""
     for name, is_on in vars(config.logger).items():
         if is_on and not importlib.util.find_spec(name):
             raise ConfigError(f"logger=[{name}] needs the package {name}. Install it, or choose other loggers.")
@@ -27,12 +28,16 @@ def require_loggers(config: Config) -> None:
 def open_sinks(
     config: Config, device: Device, peers: Peers, steps: int, resumed: int | None, measure_changes: Sequence[int]
 ) -> Iterator[list[Sink]]:
-    """The first rank's, which are told how the block has ended. `resumed` is the last step that they are to keep."""
+    """Yield the sinks, which only the first rank has, and close them with the status that the block ends in.
+
+    `resumed` is the last step of an earlier start that they are to keep.
+    """
     sinks: list[Sink] = []
     status = "failed"
     try:
-        for sink in _sinks(config, device, steps, resumed, measure_changes) if peers.is_main_process else ():
-            sinks.append(sink)
+        if peers.is_main_process:
+            for sink in _make_sinks(config, device, steps, resumed, measure_changes):
+                sinks.append(sink)  # If a later one fails to open, this one is still closed.
         yield sinks
         status = "finished"
     except CannotLearn:
@@ -42,23 +47,25 @@ def open_sinks(
         status = "interrupted"
         raise
     finally:
-        excused = [OSError] if status == "failed" else []  # as on a full disk, which the failure itself will name
-        with peers.busy(has_timeout=True), contextlib.suppress(*excused):
+        # On a full disk closing fails too, which must not hide the failure itself.
+        ignored = [OSError] if status == "failed" else []
+        with peers.busy(has_timeout=True), contextlib.suppress(*ignored):
             for sink in sinks:
                 sink.close(status)
 
 
-def _sinks(
+def _make_sinks(
     config: Config, device: Device, steps: int, resumed: int | None, measure_changes: Sequence[int]
 ) -> Iterator[Sink]:
     records = Records(config.folder, resumed, device, measure_changes)
     yield records
     history = comparable(records.history, measure_changes)
-    yield Display(config.folder, steps, history, resumed or 0, is_held_out=not config.data.evaluates_on_train)
+    yield Display(config.folder, steps, history, done=resumed or 0, is_held_out=not config.data.evaluates_on_train)
     yield Report(config.folder)
-    if tensorboard := config.logger.tensorboard:
+    if config.logger.tensorboard:
         from trainers.reporting.tensorboard import TensorBoard
 
-        yield TensorBoard(Path(tensorboard.dir or config.folder / "tb").expanduser(), resumed)
+        folder = config.logger.tensorboard.dir or config.folder / "tb"
+        yield TensorBoard(Path(folder).expanduser(), resumed)
     if config.logger.wandb:
         yield Wandb(config, config.folder)

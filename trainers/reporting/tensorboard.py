@@ -1,4 +1,4 @@
-"""logger=[tensorboard]."""
+"""The sink for logger=[tensorboard]."""
 
 from pathlib import Path
 
@@ -8,9 +8,12 @@ from trainers.reporting.base import Example, Metrics, Sink
 
 
 class TensorBoard(Sink):
+    """Writes each metric as a scalar."""
+
     def __init__(self, folder: Path, resumed: int | None) -> None:
-        # Hides the events that an earlier attempt wrote after the checkpoint.
-        self._writer = SummaryWriter(str(folder), purge_step=0 if resumed is None else resumed + 1)
+        first_step = 0 if resumed is None else resumed + 1
+        # Purging hides the events that an earlier attempt wrote after the checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step)
 
     def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
         for name, value in metrics.items():
