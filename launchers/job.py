@@ -28,19 +28,21 @@ from trainers.run.adapter_base import follow_adapter
 
 @dataclass(frozen=True)
 class Job:
+    """All that a launcher and its nodes need to know of one run."""
+
     config: Config
     workdir: str
-    overrides: list[str]  # the command line's overrides, without the values of secrets
-    notes: dict[str, str]  # lines for the plan
-    flags: list[str] = field(default_factory=list)  # those of the command line that name config files
-    number: int | None = None  # in a sweep
-    slots: list[int] = field(default_factory=list)  # which of a node's devices, or cores, it may use; by default all
-    objects: PythonObjects = field(default_factory=PythonObjects)  # those of `trainers.train`, which are never stored
+    overrides: list[str]  # Those of the command line, without the values of secrets.
+    notes: dict[str, str]  # Lines for the plan, by their labels.
+    flags: list[str] = field(default_factory=list)  # Those of the command line that name config files.
+    number: int | None = None  # Its number in a sweep.
+    slots: list[int] = field(default_factory=list)  # Which of a node's devices or cores it may use. Empty means all.
+    objects: PythonObjects = field(default_factory=PythonObjects)  # Those of `trainers.train`. They are never stored.
 
     @property
     def given(self) -> list[str]:
         """The keys on the command line."""
-        return [arguments.key_of(word) for word in self.overrides]
+        return [arguments.key_of(override) for override in self.overrides]
 
     @property
     def folder(self) -> Path:
@@ -52,30 +54,41 @@ class Job:
 
     @property
     def ineffective_keys(self) -> dict[str, str]:
-        """Those that have no effect on this job, and why."""
+        """The keys that have no effect on this job, each with the reason."""
         return ineffective_keys(self.config, self.given)
 
     def environment(self) -> dict[str, str]:
-        """The command's own, with the config's secrets. They travel this way alone, and so reach no file."""
+        """Return this process's variables and the config's secrets, which travel only this way and reach no file."""
         return os.environ | {detection.SECRETS_VARIABLE: json.dumps(secrets_of(self.config))}
 
     def is_typed(self, variable: str) -> bool:
-        return bool({"hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}"} & set(self.given))
+        """Return whether the command line sets this environment variable for the workers."""
+        keys = ("hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}")
+        return any(key in keys for key in self.given)
 
     def to_json(self) -> dict[str, Any]:
-        stored = vars(self) | {"config": to_dict(self.config)}
-        del stored["objects"]
-        stored["words"] = stored.pop("overrides")
-        stored["places"] = stored.pop("slots")
-        return stored
+        """Return the job as it is sent and stored. Queued jobs outlive an upgrade, so these names must stay."""
+        return {
+            "config": to_dict(self.config),
+            "workdir": self.workdir,
+            "words": self.overrides,
+            "notes": self.notes,
+            "flags": self.flags,
+            "number": self.number,
+            "places": self.slots,
+        }
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
-        fields = dict(values)
-        fields["config"] = from_dict(redaction.reveal(values["config"]))
-        fields["overrides"] = fields.pop("words")
-        fields["slots"] = fields.pop("places")
-        return cls(**fields)
+        return cls(
+            config=from_dict(redaction.reveal(values["config"])),
+            workdir=values["workdir"],
+            overrides=values["words"],
+            notes=values["notes"],
+            flags=values["flags"],
+            number=values["number"],
+            slots=values["places"],
+        )
 
 
 def make_job(
@@ -87,86 +100,51 @@ def make_job(
     """
     given = {arguments.key_of(override) for override in overrides}
     config = to_config(composed)
-    _settle_length(config.train, given)
-    if config.command == "evaluate" and not config.data.dataset:  # either names the rows
-        config.data.train, config.data.eval = (
-            config.data.train or config.data.eval,
-            config.data.eval or config.data.train,
-        )
     unset = unset_keys(composed)
+    _choose_length(config.train, given)
+    if config.command == "evaluate" and not config.data.dataset:  # Either key may name the rows.
+        config.data.train = config.data.train or config.data.eval
+        config.data.eval = config.data.eval or config.data.train
     if config.model.lora.init and "model.path" in unset and "model" not in given:
         follow_adapter(config)
     check(config)
     check_pairings(config)
     config.engine.adjustable = [key for key in config.engine.adjustable if key in unset]
-    config.output_dir = str(_folder(config, folder).expanduser().absolute())
+
+    config.output_dir = _absolute(_job_folder(config, folder))
     if config.data.source == "megatron" and not config.data.split and "data.split" not in given:
         config.data.split = _stored_split(config.folder)
     if config.command == "evaluate" and "eval.checkpoint" not in given:
-        _require_a_result(config, config.folder.parent)
+        _require_own_result(config, run=config.folder.parent)
+
     python = config.launcher.python or sys.executable
-    config.launcher.python = _absolute(python) if "/" in python else python  # a bare name is for each node's PATH
-    config.hw.setup_scripts = [_absolute(entry) for entry in config.hw.setup_scripts]
+    config.launcher.python = _absolute(python) if "/" in python else python  # A bare name is for each node's PATH.
+    config.hw.setup_scripts = [_absolute_scripts(entry) for entry in config.hw.setup_scripts]
 
-    candidates = arguments.from_variables(os.environ, [])
-    notes = {
-        "no effect": harmless_keys(config, given),
-        "site": str(site.path() or ""),
-        "from environment": " ".join(
-            f"{name}={os.environ[name]}" for name in candidates if candidates[name] in overrides
-        ),
-    }
     secrets = secrets_of(config)
-    words = [storable(override, secrets) for override in overrides]
-    config_flags = ["=".join(pair) for pair in arguments.config_flags(flags)]
-    notes = {label: scrubbing.scrub(text, secrets) for label, text in notes.items() if text}
-    return Job(config, str(Path.cwd()), words, notes, config_flags)
-
-
-def in_sweep(job: Job, number: int) -> Job:
-    """Keeps the jobs of a sweep apart where they would share a name."""
-    config, sweep = job.config, job.folder.parent.name
-    if config.logger.tensorboard and config.logger.tensorboard.dir:
-        config.logger.tensorboard.dir = str(Path(config.logger.tensorboard.dir) / str(number))
-    config.wandb.name = f"{config.wandb.name or sweep}-{number}"
-    config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep
-    return dataclasses.replace(job, number=number)
-
-
-def _stored_split(folder: Path) -> list[float] | None:
-    """Release 0.1.0 split a corpus even where data.eval named another. Such a run goes on over the same windows."""
-    stored = run_folder.stored_config(folder) if run_files.saved_steps(folder) else {}
-    return stored.get("data", {}).get("split")
-
-
-def _require_a_result(config: Config, run: Path) -> None:
-    """An evaluation in a run's folder would pass for one of what that run has trained."""
-    named = [Path(path).expanduser().resolve() for path in (config.model.path, config.model.lora.init) if path]
-    is_own = config.eval.checkpoint or any(path.is_relative_to(run.resolve()) for path in named)
-    if (saved := run_files.saved_steps(run)) and not is_own:
-        raise ConfigError(
-            f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
-            f"and eval.checkpoint={run_files.checkpoint_dir(run, saved[-1])}; "
-            "or eval.checkpoint=null for an untrained model."
-        )
-
-
-def _folder(config: Config, chosen: Path | None) -> Path:
-    if not (named := chosen or config.output_dir):
-        named = new_folder(config.algo.name if config.command == "train" else config.command)
-        if config.command != "tokenize":  # which leaves its results beside its job's folder
-            return named
-    return Path(named) if config.command == "train" else Path(named) / config.command  # never among a run's own logs
-
-
-def _absolute(path: Any) -> Any:
-    return (
-        [_absolute(one) for one in path] if isinstance(path, list) else path and str(Path(path).expanduser().absolute())
+    notes = _plan_notes(config, overrides, given)
+    return Job(
+        config=config,
+        workdir=str(Path.cwd()),
+        overrides=[storable(override, secrets) for override in overrides],
+        notes={label: scrubbing.scrub(text, secrets) for label, text in notes.items()},
+        flags=["=".join(pair) for pair in arguments.config_flags(flags)],
     )
 
 
-def _settle_length(train: TrainConfig, given: set[str]) -> None:
-    """Leave one of steps and epochs: the one on the command line, else epochs, which no preset sets."""
+def in_sweep(job: Job, number: int) -> Job:
+    """Return the job with its number, and with names that keep its logs apart from those of the sweep's other jobs."""
+    config = job.config
+    sweep_name = job.folder.parent.name
+    if config.logger.tensorboard and config.logger.tensorboard.dir:
+        config.logger.tensorboard.dir = str(Path(config.logger.tensorboard.dir) / str(number))
+    config.wandb.name = f"{config.wandb.name or sweep_name}-{number}"
+    config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or sweep_name
+    return dataclasses.replace(job, number=number)
+
+
+def _choose_length(train: TrainConfig, given: set[str]) -> None:
+    """Leave one of steps and epochs: the one on the command line, or else epochs, which no preset sets."""
     if train.steps is None or train.epochs is None:
         return
     if {"train.steps", "train.epochs"} <= given:
@@ -175,3 +153,60 @@ def _settle_length(train: TrainConfig, given: set[str]) -> None:
         train.epochs = None
     else:
         train.steps = None
+
+
+def _job_folder(config: Config, chosen: Path | None) -> Path:
+    """Return the folder that the job works in. Other commands than `train` keep out of a run's own logs."""
+    named = chosen or config.output_dir
+    if config.command == "train":
+        return Path(named or new_folder(config.algo.name))
+    if named:
+        return Path(named) / config.command
+    if config.command == "tokenize":  # It leaves its results beside its job's folder.
+        return new_folder(config.command) / config.command
+    return new_folder(config.command)
+
+
+def _stored_split(folder: Path) -> list[float] | None:
+    """Return the split of the run that is resumed. Release 0.1.0 split a corpus even where data.eval named another."""
+    if not run_files.saved_steps(folder):
+        return None
+    return run_folder.stored_config(folder).get("data", {}).get("split")
+
+
+def _require_own_result(config: Config, run: Path) -> None:
+    """Refuse to evaluate another model in a run's folder, where its score would pass for that of the run."""
+    saved = run_files.saved_steps(run)
+    if not saved or config.eval.checkpoint:
+        return
+    for path in (config.model.path, config.model.lora.init):
+        if path and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
+            return
+    raise ConfigError(
+        f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
+        f"and eval.checkpoint={run_files.checkpoint_dir(run, saved[-1])}; "
+        "or eval.checkpoint=null for an untrained model."
+    )
+
+
+def _plan_notes(config: Config, overrides: Sequence[str], given: set[str]) -> dict[str, str]:
+    """Return the plan's lines on where settings have come from, and on those that have no effect."""
+    override_of_variable = arguments.from_variables(os.environ, [])
+    variables_in_effect = [name for name, override in override_of_variable.items() if override in overrides]
+    notes = {
+        "no effect": harmless_keys(config, given),
+        "site": str(site.path() or ""),
+        "from environment": " ".join(f"{name}={os.environ[name]}" for name in variables_in_effect),
+    }
+    return {label: text for label, text in notes.items() if text}
+
+
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_scripts(entry: Any) -> Any:
+    """Return an entry of hw.setup_scripts with absolute paths. It is a path, None, or a list of those."""
+    if isinstance(entry, list):
+        return [_absolute_scripts(choice) for choice in entry]
+    return _absolute(entry) if entry else entry

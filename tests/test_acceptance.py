@@ -32,7 +32,7 @@ def test_the_flag_goes_anywhere_and_never_reaches_hydra(words):
     assert typed.is_acceptance and typed.flags == []
     assert typed.overrides == ["command=doctor", "hw=cpu", "launcher=local"]
     assert not arguments.parse(["doctor"]).is_acceptance
-    assert "--acceptance" in usage()
+    assert "--acceptance" in usage(["--help"])
 
 
 @pytest.mark.parametrize("words", [[], ["train"], ["preview", "hw=cpu"], ["doctor", "-m"], ["train", "doctor"]])

@@ -49,7 +49,7 @@ class Workers:
         self._has_failed = False
         self._mailbox = mailbox
         self._log = log
-        self._seen: dict[int, psutil.Process | None] = {}  # Each rank that has signed in. None was gone by then.
+        self._seen: dict[int, psutil.Process | None] = {}  # Each rank that has registered. None was gone by then.
 
         # The workers are killed at the earlier of the two deadlines.
         self._abort_deadline = math.inf
@@ -77,7 +77,7 @@ class Workers:
 
     @property
     def were_killed(self) -> bool:
-        """Whether any has ended without signing out."""
+        """Whether any has ended without unregistering."""
         return self.have_ended and bool(self._mailbox.registered_workers())
 
     def stop(self, grace: float, is_renewed: bool = False) -> None:
@@ -112,15 +112,13 @@ class Workers:
     def _new_failures(self) -> list[Failure]:
         # The mailbox is read last, so that it has the error of any process that is found to have ended.
         status = self._process.poll()
-        dead_ranks = [rank for rank, process in self._signed_in().items() if not _is_alive(process)]
+        dead_ranks = [rank for rank, process in self._registered().items() if not _is_alive(process)]
         failures = self._mailbox.collect()
         if self._is_aborted or self.is_stopping:
             return failures
 
         for rank in dead_ranks:
-            if (
-                rank in self._mailbox.registered_workers()
-            ):  # It is asked again, since the rank may have signed out just now.
+            if rank in self._mailbox.registered_workers():  # It may have unregistered just before it ended.
                 crash = Crash(f"Rank {rank} was killed, as when the host's memory runs out. See the run's logs/.")
                 failures.append(dataclasses.replace(Failure.of(crash), time=time.time() - 1))
         if status and not failures and not self._has_failed:
@@ -139,8 +137,8 @@ class Workers:
             self._last_progress = progress
             self._grace_deadline = time.monotonic() + self._grace_seconds
 
-    def _signed_in(self) -> dict[int, psutil.Process | None]:
-        """Return the processes of the ranks that have signed in and not out."""
+    def _registered(self) -> dict[int, psutil.Process | None]:
+        """Return the processes of the ranks that are registered in the mailbox."""
         pids = self._mailbox.registered_workers()
         for rank in pids.keys() - self._seen.keys():
             try:
@@ -150,7 +148,7 @@ class Workers:
         return {rank: self._seen[rank] for rank in pids}
 
     def _signal(self, number: int) -> None:
-        for process in self._signed_in().values():
+        for process in self._registered().values():
             if process is not None:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(number)

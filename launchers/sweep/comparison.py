@@ -17,29 +17,32 @@ from trainers.config.reward_mix import parts_of
 from trainers.config.schema import Config, RewardConfig
 from trainers.config.schema.needs import KINDS
 
-Terms = dict[str, Any]  # the settings that give a metric its meaning, by their keys
+Terms = dict[str, Any]  # The settings that give a metric its meaning, by their keys.
 
-_QUALITY = re.compile(r"eval/.+|reward/(mean|min|max|parts/.+)|sampling/score|loss|perplexity")
-_JUDGE = ("name", "function", "url", "path", "label")  # the keys of a reward that say who gives the score
-_SFT_TARGETS = ("data.max_length", "data.chat_template", "data.chat_template_kwargs", "data.drop_thinking")
+_QUALITY_METRICS = re.compile(r"eval/.+|reward/(mean|min|max|parts/.+)|sampling/score|loss|perplexity")
+_JUDGE_KEYS = ("name", "function", "url", "path", "label")  # These say who gives a reward's score.
+_SFT_TARGET_KEYS = ("data.max_length", "data.chat_template", "data.chat_template_kwargs", "data.drop_thinking")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The metric by which jobs are ranked, and whether to maximize or to minimize it."""
+
     metric: str
     goal: str
-    obstacle: str = ""  # why the jobs cannot be ranked by it, and what to do
-    reason: str = ""  # why it stands in for the usual metric
+    obstacle: str = ""  # Why the jobs cannot be ranked by it, and what to do.
+    reason: str = ""  # Why it replaces the usual metric.
 
 
 def choose(configs: Sequence[Config], have_run: bool) -> Objective:
     """Return the jobs' usual objective, or a part of their reward if only that is the same for all."""
     first = configs[0]
     usual = objective.metric(first)
-    if not (problem := difference(configs, usual, have_run)):
+    problem = difference(configs, usual, have_run)
+    if not problem:
         return Objective(usual, objective.goal(first))
-    for name in _stand_ins(configs):
+    for name in _substitute_metrics(configs):
         if not difference(configs, name, have_run):
             return Objective(name, objective.goal(first, name), reason=problem)
     advice = f"To rank them by it all the same, add sweep.metric={usual}."
@@ -59,9 +62,9 @@ def difference(configs: Sequence[Config], metric: str, have_run: bool) -> str:
 
 
 def meaning(config: Config, metric: str) -> Terms:
-    """Return the settings that say which rows are scored, and by whom."""
+    """Return the settings that say which rows are scored, and by whom. Studies store them: see `upgraded`."""
     terms: Terms = {"sweep.metric": objective.metric(config), "sweep.goal": objective.goal(config, metric)}
-    if not _QUALITY.fullmatch(metric):
+    if not _QUALITY_METRICS.fullmatch(metric):
         return terms  # A speed or a length is what it is, whatever was trained.
     data = config.data
     keys = ["data.source", "data.repo", "data.subset", "data.answer_key"]
@@ -92,20 +95,21 @@ def upgraded(stored: Terms) -> Terms:
 def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> list[str]:
     """Return the differences between the jobs that no naming of the metric can make up for."""
     keys = _differing([meaning(config, metric) for config in configs])
-    if _is_for_each_token(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
+    if _depends_on_tokenizer(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
         keys.append("their tokenizers")
     return keys
 
 
 def _reward_terms(reward: RewardConfig, metric: str) -> Terms:
+    """Return the settings of the reward, or of the one part of it that the metric is about."""
     if reward.name != "mix":
-        return {f"reward.{key}": getattr(reward, key) for key in _JUDGE}
+        return {f"reward.{key}": getattr(reward, key) for key in _JUDGE_KEYS}
     is_of_a_part = "/parts/" in metric
     terms: Terms = {"reward.name": "mix"}
     for name, part in parts_of(reward).items():
         if is_of_a_part and metric.split("/")[2] != name:
             continue
-        keys = _JUDGE if is_of_a_part else (*_JUDGE, "weight")
+        keys = _JUDGE_KEYS if is_of_a_part else (*_JUDGE_KEYS, "weight")
         terms |= {f"reward.parts.{name}.{key}": getattr(part, key) for key in keys}
     return terms
 
@@ -118,17 +122,24 @@ def _procedure(config: Config, metric: str) -> Terms:
     if needs.includes("own_module"):
         return {"model.module._target_": config.model.module.get("_target_")}  # It defines the loss.
     if not needs.sampler:
-        return _values(config, _SFT_TARGETS)
-    key, temperature = "rollout.temperature", config.rollout.temperature
+        return _values(config, _SFT_TARGET_KEYS)
     if metric.startswith("eval/"):
         key = "the temperature of evaluation"
-        default = 0.0 if config.eval.samples == 1 else temperature
-        temperature = default if config.eval.temperature is None else config.eval.temperature
+        temperature = _evaluation_temperature(config)
+    else:
+        key = "rollout.temperature"
+        temperature = config.rollout.temperature
     sampling = _values(config, ["rollout.top_p", "rollout.top_k"]) if temperature else {}
     return {key: temperature, "rollout.environment": config.rollout.environment, **sampling}
 
 
-def _stand_ins(configs: Sequence[Config]) -> list[str]:
+def _evaluation_temperature(config: Config) -> float:
+    if config.eval.temperature is not None:
+        return config.eval.temperature
+    return 0.0 if config.eval.samples == 1 else config.rollout.temperature
+
+
+def _substitute_metrics(configs: Sequence[Config]) -> list[str]:
     """Return the held-out means of the parts that can speak for a mix: right answers, then the heaviest fixed part."""
     first = configs[0]
     if first.sweep.metric or objective.metric(first) != "eval/reward":
@@ -136,12 +147,15 @@ def _stand_ins(configs: Sequence[Config]) -> list[str]:
     if any(config.reward.name != "mix" for config in configs):
         return []
     parts = parts_of(first.reward)
-    weights = [{name: part.weight for name, part in parts_of(config.reward).items()} for config in configs]
-    swept = _differing(weights)
+    swept = _differing([_part_weights(config) for config in configs])
     right = [name for name, part in parts.items() if part.name == "math"]
     fixed = [name for name, part in parts.items() if name not in swept and part.weight > 0]
     fixed.sort(key=lambda name: -parts[name].weight)
     return [f"eval/parts/{name}" for name in (*right, *fixed)]
+
+
+def _part_weights(config: Config) -> Terms:
+    return {name: part.weight for name, part in parts_of(config.reward).items()}
 
 
 def _values(config: Config, keys: Sequence[str]) -> Terms:
@@ -149,46 +163,59 @@ def _values(config: Config, keys: Sequence[str]) -> Terms:
 
 
 def _differing(terms: Sequence[Terms]) -> list[str]:
+    """Return the keys that do not have the same value in all the terms."""
     keys = dict.fromkeys(key for one in terms for key in one)
     return [key for key in keys if any(one.get(key) != terms[0].get(key) for one in terms)]
 
 
-def _is_for_each_token(config: Config, metric: str) -> bool:
-    """A Megatron corpus brings its own tokens."""
+def _depends_on_tokenizer(config: Config, metric: str) -> bool:
+    """Return whether the metric is a loss for each of the tokenizer's tokens. A Megatron corpus brings its own."""
     is_loss = metric.removeprefix("eval/") in ("loss", "perplexity")
     needs = config.algo.needs
     return is_loss and needs.includes("language_model") and not needs.reward and config.data.source != "megatron"
 
 
 def _share_a_vocabulary(configs: Sequence[Config], have_run: bool) -> bool:
-    """Models of one family do. A hub model's may be unknown until its job has fetched it."""
+    """Return whether the jobs' vocabularies agree. That of a hub model may be unknown until its job has fetched it."""
     names = [_tokenizer_names(config) for config in configs]
     if len(set(names)) == 1:
         return True
-    digests = set()
-    for config, own in zip(configs, names, strict=True):
+    vocabularies: set[object] = set()
+    for config, own_names in zip(configs, names, strict=True):
         exported = [str(config.folder / "final")] if have_run else []
-        digest = next(filter(None, map(_vocabulary, [*own, *exported])), None)
-        if digest or have_run:
-            digests.add(digest or own)
-    return len(digests) <= 1
+        digest = _first_vocabulary([*own_names, *exported])
+        if digest:
+            vocabularies.add(digest)
+        elif have_run:
+            vocabularies.add(own_names)  # It cannot be read, so only the same names are sure to give the same one.
+    return len(vocabularies) <= 1
 
 
 def _tokenizer_names(config: Config) -> tuple[str, ...]:
     """Return where a run looks for its tokenizer, in order."""
     model = config.model
-    return (model.tokenizer,) if model.tokenizer else tuple(filter(None, [model.lora.init, model.path]))
+    if model.tokenizer:
+        return (model.tokenizer,)
+    return tuple(name for name in (model.lora.init, model.path) if name)
+
+
+def _first_vocabulary(names: Sequence[str]) -> str | None:
+    for name in names:
+        digest = _vocabulary(name)
+        if digest:
+            return digest
+    return None
 
 
 def _vocabulary(name: str) -> str | None:
     """Return a digest of the vocabulary in this file, this folder, or the hub's cache. Nothing is fetched."""
     from huggingface_hub import try_to_load_from_cache
 
-    place = Path(name).expanduser()
+    path = Path(name).expanduser()
     for file_name in _VOCABULARY_FILES:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if place.exists():
-                return _digest(place if place.suffix == ".model" else place / file_name)
+            if path.exists():
+                return _digest(path if path.suffix == ".model" else path / file_name)
             return _digest(Path(try_to_load_from_cache(name, file_name)))  # type: ignore[arg-type]
     return None
 

@@ -10,9 +10,9 @@ from trainers.config.errors import ConfigError
 from trainers.config.secrets import redaction
 from trainers.run import run_files
 
-JOBS = "jobs.json"  # each job's settings, by its number
+JOBS = "jobs.json"  # It has each job's settings, by its number.
 _OWN_FILES = (JOBS, "ranking.csv", "report.html", "optimization_results.yaml")
-_OF_A_RUN = ("summary.json", "metrics.jsonl", "checkpoints")
+_RUN_FILES = ("summary.json", "metrics.jsonl", "checkpoints")
 
 
 def require_own(folder: Path) -> None:
@@ -26,21 +26,23 @@ def require_own(folder: Path) -> None:
 
 
 def require_same_jobs(folder: Path, results: Sequence[Result], is_search: bool) -> None:
-    """A job resumes by its number, and must not be credited with what other settings have trained."""
+    """Raise ConfigError if a job, which resumes by its number, would go on from what other settings have trained."""
     known = _known_jobs(folder)
     for result in results:
-        place, was = folder / str(result.number), known.get(str(result.number))
-        if was is None and _holds_a_run(place):
-            raise ConfigError(f"{place} holds a run that is no job of this sweep. Choose another output_dir.")
-        if was is not None and place.exists() and not redaction.agree(was, result.settings):
+        job_folder = folder / str(result.number)
+        earlier = known.get(str(result.number))
+        if earlier is None and _holds_a_run(job_folder):
+            raise ConfigError(f"{job_folder} holds a run that is no job of this sweep. Choose another output_dir.")
+        if earlier is not None and job_folder.exists() and not redaction.agree(earlier, result.settings):
             fix = "A search draws new values, so" if is_search else "Keep the sweep's order, or"
             raise ConfigError(
-                f"Job {result.number} in {folder} was `{was}`, and would now be `{result.settings}`. "
+                f"Job {result.number} in {folder} was `{earlier}`, and would now be `{result.settings}`. "
                 f"{fix} choose another output_dir."
             )
 
 
 def note_jobs(folder: Path, results: Sequence[Result]) -> None:
+    """Add these jobs' settings to the sweep's record of its jobs."""
     known = _known_jobs(folder) | {str(result.number): result.settings for result in results}
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,11 +57,12 @@ def write_ranking(folder: Path, table: Sequence[Sequence[str]]) -> None:
 
 
 def _holds_a_run(folder: Path) -> bool:
-    return (folder / "config.yaml").exists() and any((folder / name).exists() for name in _OF_A_RUN)
+    """Return whether the folder has a run's files. Unlike `run_folder.is_run`, even unreadable ones count."""
+    return (folder / "config.yaml").exists() and any((folder / name).exists() for name in _RUN_FILES)
 
 
 def _known_jobs(folder: Path) -> dict[str, str]:
-    """Return nothing if the file is missing, or is not a sweep's."""
+    """Return the recorded settings by job number. There are none if the file is missing, or is not a sweep's."""
     try:
         known = json.loads((folder / JOBS).read_bytes())
     except (OSError, ValueError):

@@ -120,10 +120,11 @@ def test_a_killed_run_gets_its_report(sft, tmp_path):
 
 @pytest.mark.parametrize(("before", "after"), [("finished", "finished"), ("interrupted", "failed")])
 def test_a_queued_job_that_never_begins_leaves_a_finished_run_finished(before, after, tmp_path):
-    (tmp_path / "summary.json").write_text(json.dumps({"status": before}))
+    rest = {"steps": 1, "metrics": {}, "versions": {}}
+    (tmp_path / "summary.json").write_text(json.dumps({"status": before} | rest))
     for _ in range(2):
         status.write(tmp_path, "queued")
-    assert status.close(tmp_path, "failed") == {"status": after}
+    assert status.close(tmp_path, "failed") == {"status": after} | rest
 
 
 @pytest.mark.launch
