@@ -1,4 +1,4 @@
-"""What a reward is."""
+"""What a reward is given, and what it returns."""
 
 import contextlib
 import math
@@ -13,21 +13,25 @@ Rows = Sequence[tuple[str, dict[str, Any]]]  # Each row's origin and columns.
 
 @dataclass(frozen=True)
 class RewardInput:
-    """The responses to one prompt."""
+    """A prompt and its responses, in each of the forms that some reward reads."""
 
-    prompt: str | list[dict[str, Any]]  # as the row has it
-    texts: list[str]  # with an environment's replies, and without padding and the tokens that end a turn
+    prompt: str | list[dict[str, Any]]  # As the row has it.
+    texts: list[str]  # With an environment's replies, and without padding and the tokens that end a turn.
     ids: list[list[int]]
     columns: dict[str, Any]
-    rendered: str  # the prompt as the model has read it
-    raw_texts: list[str]  # the responses with every token
-    turns: list[list[str]]  # the model's own words in each response, which is all that built-in rewards read
-    steps: tuple[int, int] = (0, 0)  # taken so far, and in all
+    rendered: str  # The prompt as the model has read it.
+    raw_texts: list[str]  # The responses with every token.
+    turns: list[list[str]]  # The model's own words in each response, which is all that built-in rewards read.
+    steps: tuple[int, int] = (0, 0)  # The steps taken so far, and those of the whole run.
 
     def only(self, index: int) -> "RewardInput":
-        one = slice(index, index + 1)
+        """Return the input for one of the responses."""
         return replace(
-            self, texts=self.texts[one], ids=self.ids[one], raw_texts=self.raw_texts[one], turns=self.turns[one]
+            self,
+            texts=[self.texts[index]],
+            ids=[self.ids[index]],
+            raw_texts=[self.raw_texts[index]],
+            turns=[self.turns[index]],
         )
 
 
@@ -39,7 +43,7 @@ class Grade:
     failure: str | None = None  # It completes the sentence "The reward ...".
     parts: dict[str, float] = field(default_factory=dict)  # Named numbers, whose means are logged.
     extras: dict[str, Any] = field(default_factory=dict)  # From TRL's `log_extra`, for the dump.
-    failed_parts: tuple[str, ...] = ()  # Of a mix.
+    failed_parts: tuple[str, ...] = ()  # The parts of a mix that have failed.
     is_dropped: bool = False  # The failure is the environment's, and the reward was not asked.
 
     @property

@@ -1,6 +1,7 @@
 """reward=math: 1 if a response's final answer equals the row's, else 0."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -24,11 +25,12 @@ _NO_UNIT = re.compile(rf"(?<![A-Za-z\\])(?:[A-Za-z]|ab|bc|st)(?<![\d}}] m)$|{SCA
 
 
 class MathReward(Handler):
+    """Compares each response with the column of data.answer_key."""
+
     def __init__(self, config: Config, rows: Rows) -> None:
         self._key = config.data.answer_key
         for origin, columns in rows:
-            answer = columns.get(self._key)
-            if type(answer) not in (str, int, float) or not str(answer).strip() or answer != answer:
+            if not _is_text_or_number(columns.get(self._key)):
                 raise ConfigError(
                     f"{origin} has no text or number in `{self._key}` for reward=math; its columns are "
                     f"{list(columns)}. Add it, name its column with data.answer_key, or use reward=python."
@@ -36,12 +38,13 @@ class MathReward(Handler):
 
     def __call__(self, inputs: RewardInput) -> list[Grade]:
         answer = inputs.columns[self._key]
-        answer = answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
+        if not isinstance(answer, str):
+            answer = f"{Decimal(str(answer)):f}"  # Never in scientific notation.
         return [Grade(float(is_correct(turns, answer))) for turns in inputs.turns]
 
 
 def is_correct(turns: Sequence[str], answer: str) -> bool:
-    """The model's latest turn that gives an answer counts."""
+    """Return whether the latest of the model's turns that gives an answer gives the right one."""
     gold = tidy(answer)
     marked, _ = marked_answer(gold)
     wanted = marked or Answer(gold, gold)
@@ -56,7 +59,14 @@ def is_correct(turns: Sequence[str], answer: str) -> bool:
     return False
 
 
+def _is_text_or_number(value: Any) -> bool:
+    if type(value) is str:
+        return bool(value.strip())
+    return type(value) is int or (type(value) is float and not math.isnan(value))
+
+
 def _is_equal(given: Answer, wanted: str) -> bool:
+    """Compare as plain numbers, else as words, else as expressions."""
     value = unwrapped(given.value or "")
     wanted_number = _as_number(wanted)
     if wanted_number is not None:
@@ -74,13 +84,20 @@ def _is_equal(given: Answer, wanted: str) -> bool:
 
 
 def _as_text(text: str) -> str:
-    return " ".join(_TEXT.sub(r"\1", unwrapped(text)).casefold().split())
+    """Return the text without markup, case or repeated spaces."""
+    plain = _TEXT.sub(r"\1", unwrapped(text))
+    return " ".join(plain.casefold().split())
 
 
 def _as_number(text: str) -> Decimal | None:
-    text = re.sub(r"\\[ ,;]|~", " ", _TEXT.sub(r" \1", text)).replace("\\!", "")
-    plain = _NUMBER_WITH_UNIT.fullmatch(re.sub(r"\$\s+", "$", text).strip())
-    return Decimal(re.sub(r"[\\$,]", "", plain[1])) if plain else None
+    """Return the value of a plain number, which may have a currency's sign or a unit."""
+    text = _TEXT.sub(r" \1", text)
+    text = re.sub(r"\\[ ,;]|~", " ", text).replace("\\!", "")  # LaTeX's spaces.
+    text = re.sub(r"\$\s+", "$", text)
+    match = _NUMBER_WITH_UNIT.fullmatch(text.strip())
+    if not match:
+        return None
+    return Decimal(re.sub(r"[\\$,]", "", match[1]))
 
 
 def _are_equal_expressions(given: str, wanted: str) -> bool:

@@ -21,7 +21,10 @@ from trainers.rewards.base import Grade, Pending, RewardInput
 
 
 class RewardModel:
-    uses_device, gives_verdicts = True, False
+    """The `Scorer` of reward=model. It scores when its grades are waited for, after the sampler has finished."""
+
+    uses_device = True
+    gives_verdicts = False
 
     def __init__(
         self,
@@ -33,23 +36,26 @@ class RewardModel:
         day: date | None,
     ) -> None:
         self.seconds = 0.0  # For which it has scored.
-        files = open_files(f"{key}.path", str(config.reward.path))
-        settings, dtype = files.config({}), device.dtype_for(config.train.precision)
         self._timeout = config.reward.timeout_seconds
+        files = open_files(f"{key}.path", str(config.reward.path))
+        hf_config = files.config({})
+        dtype = device.dtype_for(config.train.precision)
         self._chat = ChatFormatter(DataConfig(), files.tokenizer("Save it with the model."), day)
+
         kind = "a reward model, a sequence classifier with a score head"
-        if settings.architectures and not any(name.endswith("Classification") for name in settings.architectures):
-            raise ConfigError(f"{files.label} is a {settings.architectures[0]}. Give {kind}.")
-        self._label = _label(settings.id2label, config.reward.label, key, files.label)
-        self._longest = min(context_length(settings) or 2**31, self._chat.tokenizer.model_max_length)
+        architectures = hf_config.architectures
+        if architectures and not any(name.endswith("Classification") for name in architectures):
+            raise ConfigError(f"{files.label} is a {architectures[0]}. Give {kind}.")
+        self._class_index = _class_index(hf_config.id2label, config.reward.label, key, files.label)
+        self._max_length = min(context_length(hf_config) or 2**31, self._chat.tokenizer.model_max_length)
         self._check_room(prompts, config.rollout.max_new_tokens, files.label)
+
         if config.command == "prepare":
             files.fetch_weights()
-        if config.command in ("prepare", "preview"):  # a login node may have no room for it
+        if config.command in ("prepare", "preview"):  # A login node may have no room for the weights.
             return
-        self._model = (
-            files.weights(AutoModelForSequenceClassification, kind, dtype=dtype).to(device.torch_device).eval()
-        )
+        model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype)
+        self._model = model.to(device.torch_device).eval()
 
     def submit(self, inputs: RewardInput) -> Pending:
         return lambda _: self._score_all(inputs)
@@ -58,51 +64,60 @@ class RewardModel:
         pass
 
     def _check_room(self, prompts: Sequence[Prompt], new_tokens: int, model: str) -> None:
-        """A response is taken to have as many tokens here as for the policy."""
+        """Refuse prompts that leave no room for a response, taken to have as many tokens as for the policy."""
         lengths = [self._encode(prompt.content, "", prompt.row)["input_ids"].shape[1] for prompt in prompts]
-        room = self._longest - max(lengths)
+        longest = max(lengths)
+        room = self._max_length - longest
         if new_tokens > room:
-            origin = prompts[lengths.index(max(lengths))].row.origin
+            origin = prompts[lengths.index(longest)].row.origin
             lower = f"Set rollout.max_new_tokens={room} or less, shorten" if room > 0 else "Shorten"
             raise ConfigError(
-                f"{model} reads {self._longest} tokens. The prompt of {origin} takes {max(lengths)} of them, so it "
+                f"{model} reads {self._max_length} tokens. The prompt of {origin} takes {longest} of them, so it "
                 f"could not score a response of rollout.max_new_tokens={new_tokens}. "
                 f"{lower} the prompts, or use a reward model that reads more."
             )
 
     @torch.inference_mode()
     def _score_all(self, inputs: RewardInput) -> list[Grade]:
-        # One at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
-        start, late = time.monotonic(), Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}")
+        # Texts go one at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
+        start = time.monotonic()
         texts = ["\n\n".join(turns) for turns in inputs.turns]
         grades = {}
         for text in dict.fromkeys(texts):
-            grades[text] = self._score(inputs, text) if time.monotonic() < start + self._timeout else late
+            if time.monotonic() < start + self._timeout:
+                grades[text] = self._score(inputs, text)
+            else:
+                grades[text] = Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}")
         self.seconds += time.monotonic() - start
         return [grades[text] for text in texts]
 
     def _score(self, inputs: RewardInput, text: str) -> Grade:
         encoded = self._encode(inputs.prompt, text, Row(inputs.columns, "a response"))
         length = encoded["input_ids"].shape[1]
-        if length > self._longest:
-            return Grade(failure=f"got {length} tokens for a model that reads {self._longest}")
-        logits = self._model(**encoded.to(self._model.device)).logits[0].float()
-        score = logits[0] if self._label is None else logits.softmax(0)[self._label]
+        if length > self._max_length:
+            return Grade(failure=f"got {length} tokens for a model that reads {self._max_length}")
+        logits = self._model(**encoded.to(self._model.device)).logits[0].float()  # [classes]
+        score = logits[0] if self._class_index is None else logits.softmax(0)[self._class_index]
         return Grade.of(score.item())
 
     def _encode(self, prompt: str | list[dict[str, Any]], response: str, row: Row) -> BatchEncoding:
-        """Tokens that the response spells out stay text, or it could write a turn in which a user thanks it."""
-        chat, messages = self._chat, as_messages(prompt, "user")
+        """Return the model's input, as a batch of one.
+
+        Special tokens that the response spells out stay text, or it could write a turn in which a user thanks it.
+        """
+        chat = self._chat
+        messages = as_messages(prompt, "user")
         if not chat.template:
             question = "\n".join(message.get("content") or "" for message in messages)
             return chat.tokenizer([question], [response], split_special_tokens=True, return_tensors="pt", verbose=False)
-        messages = escape_tokens([*messages, *as_messages(response, "assistant")], chat.template_for({}).control_tokens)
+        conversation = messages + as_messages(response, "assistant")
+        messages = escape_tokens(conversation, chat.template_for({}).control_tokens)
         ids, _ = chat.tokens.encode(chat.render(messages, row), row.origin)
         return BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
 
 
-def _label(labels: dict[int, str], chosen: str | None, key: str, model: str) -> int | None:
-    """The class whose probability is the score, or None where the model gives one number."""
+def _class_index(labels: dict[int, str], chosen: str | None, key: str, model: str) -> int | None:
+    """Return the class whose probability is the score, or None where the model gives one number."""
     names: Sequence[str] = [labels[index] for index in range(len(labels))]
     if len(names) == 1 and chosen is None:
         return None
