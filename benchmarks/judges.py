@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import json
+import os
+import re
 import threading
 import time
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -36,6 +39,22 @@ def sync_verl(solution_str: str) -> float:
     return 1.0
 
 
+def ask(text: str) -> str:
+    body = json.dumps({"query": [text]}).encode()
+    with urllib.request.urlopen(os.environ["JUDGE_URL"], body, timeout=30) as response:
+        return response.read().decode()
+
+
+def ordinary(solution_str: str) -> float:
+    """A judge as people write them, with a helper, retries and parsing."""
+    for attempt in range(3):
+        try:
+            return float(re.findall(r"[\d.]+", ask(solution_str))[0])
+        except OSError:
+            time.sleep(2**attempt)
+    return 0.0
+
+
 class Judge(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -48,7 +67,7 @@ class Judge(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size = PROMPTS
+    request_queue_size = PROMPTS * SAMPLES
 
 
 def step_seconds(reward: RewardProcess) -> float:
@@ -65,9 +84,11 @@ def main() -> None:
     print(f"Seconds for each of {STEPS} steps, at {PROMPTS} prompts of {SAMPLES} and {CALL_SECONDS} s a call")
     with Server(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        names = ("async_trl", "async_verl", "sync_trl", "sync_verl")
+        url = f"http://127.0.0.1:{server.server_port}"
+        os.environ["JUDGE_URL"] = url
+        names = ("async_trl", "async_verl", "sync_trl", "sync_verl", "ordinary")
         rewards = {name: RewardConfig("python", function=f"{__file__}:{name}") for name in names}
-        rewards["server"] = RewardConfig("http", url=f"http://127.0.0.1:{server.server_port}")
+        rewards["server"] = RewardConfig("http", url=url)
         for name, settings in rewards.items():
             with contextlib.closing(RewardProcess(Config(reward=settings), [])) as reward:
                 print(f"{name:<12}", *(f"{step_seconds(reward):6.2f}" for _ in range(STEPS)))

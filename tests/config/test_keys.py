@@ -101,6 +101,7 @@ ELSEWHERE = {
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",
+    "rewards/test_overlap": "reward.thread_safe",
     "rollout/test_environment": "rollout.tool_timeout_seconds",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",

@@ -145,7 +145,7 @@ def test_a_sync_function_that_may_keep_state_takes_turns_in_the_main_thread(tmp_
     """
     with caplog.at_level("INFO"), open_reward(tmp_path, source) as reward:
         assert score_levels(reward, range(8)) == [[level, level] for level in range(8)]
-    assert "take turns, since it sets `neighbour.calls`" in caplog.text
+    assert "take turns, since it changes a variable" in caplog.text
 
 
 def test_a_sync_function_overlaps_behind_an_async_one(tmp_path):

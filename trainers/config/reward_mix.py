@@ -30,6 +30,7 @@ def _part(mix: RewardConfig, name: str, keys: Any) -> RewardConfig:
         name=kinds[0] if kinds else name,
         timeout_seconds=mix.timeout_seconds,
         concurrency=mix.concurrency,
+        thread_safe=mix.thread_safe,
         retries=mix.retries,
     )
     try:

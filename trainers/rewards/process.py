@@ -2,27 +2,31 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable
 
 from trainers.config.schema import Config
 from trainers.rewards.base import Grade, Pending, RewardInput, Rows
+from trainers.rewards.http import HttpReward
 from trainers.rewards.math import MathReward
-from trainers.rewards.openrlhf import HttpReward
 from trainers.rewards.python import PythonReward
 from trainers.user_code.base import Handler
-from trainers.user_code.caller import Caller, Limits, result
+from trainers.user_code.caller import Caller, Limits, wait_for
 
-log = logging.getLogger(__name__)
-
-REWARDS: dict[str, Callable[[Config, Rows], Handler]] = {"math": MathReward, "python": PythonReward, "http": HttpReward}
+HANDLERS: dict[str, Callable[[Config, Rows], Handler]] = {
+    "math": MathReward,
+    "python": PythonReward,
+    "http": HttpReward,
+}
 
 
 class RewardProcess:
-    uses_device, gives_verdicts = False, True
+    """The `Scorer` of reward=math, python and http."""
+
+    uses_device = False
+    gives_verdicts = True
 
     def __init__(self, config: Config, rows: Rows, key: str = "reward") -> None:
-        """It raises ConfigError for any of the rows that could never be scored."""
+        """Start the process. This raises ConfigError for any of the rows that could never be scored."""
         reward = config.reward
         limits = Limits(
             timeout=reward.timeout_seconds,
@@ -32,31 +36,30 @@ class RewardProcess:
             retries=reward.retries,
             retries_timeouts=reward.name == "http",
         )
-        self._caller = Caller(f"{key}.function", functools.partial(REWARDS[reward.name], config, rows), limits)
-        self._prompts = itertools.count()
-        reason = self._caller.traits.why_in_turn
-        if reason and reward.concurrency > 1:
-            log.info(
-                f"The calls of {key}.function take turns, since it {reason}. If they can safely overlap, "
-                "make it async: see docs/rewards.md."
-            )
+        build = functools.partial(HANDLERS[reward.name], config, rows)
+        self._caller = Caller(f"{key}.function", build, limits)
+        self._subjects = itertools.count()
 
     @property
     def seconds(self) -> float:
+        """The time for which it has been at work."""
         return self._caller.seconds
 
     def submit(self, inputs: RewardInput) -> Pending:
         requests = [inputs]
         if self._caller.traits.takes_one_response:
             requests = [inputs.only(index) for index in range(len(inputs.texts))]
-        prompt = next(self._prompts)
-        futures = [self._caller.submit(request, prompt) for request in requests]
+        subject = next(self._subjects)
+        futures = [self._caller.submit(request, subject) for request in requests]
 
         def finish(on_wait: Callable[[], None]) -> list[Grade]:
             grades: list[Grade] = []
             for request, future in zip(requests, futures, strict=True):
-                outcome = result(future, on_wait)
-                grades += outcome.value or [Grade(failure=outcome.failure)] * len(request.texts)
+                outcome = wait_for(future, on_wait)
+                if outcome.failure:
+                    grades += [Grade(failure=outcome.failure)] * len(request.texts)
+                else:
+                    grades += outcome.value
             return grades
 
         return finish

@@ -1,159 +1,117 @@
 """reward=python: the user's function, called as TRL, verl or OpenRLHF would call it. Its signature tells which."""
 
+import enum
+import functools
 import inspect
-import json
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from numbers import Real
-from statistics import fmean
-from types import SimpleNamespace
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
-from trainers.rewards import openrlhf
-from trainers.rewards.base import Grade, RewardInput, Rows, grades_of
-from trainers.rewards.overlap import Survey
+from trainers.rewards import openrlhf, trl, verl
+from trainers.rewards.base import Grade, RewardInput, Rows
 from trainers.user_code.base import Handler, Overlap, Traits
+from trainers.user_code.overlap import interleaver
 
-TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-OPENRLHF = ("queries", "prompts", "labels")
+Reader = Callable[[Any], list[Grade]]  # It reads what the function returns.
 
-Reader = Callable[[Any], list[Grade]]  # From what the function returns.
+
+class Form(enum.Enum):
+    """Whose convention a function follows. The value has the parameters that it may name."""
+
+    TRL = trl.PARAMETERS
+    VERL = verl.PARAMETERS
+    OPENRLHF = openrlhf.PARAMETERS
 
 
 class PythonReward(Handler):
+    """Checks that the function fits the rows, and gives it the arguments that it names."""
+
     def __init__(self, config: Config, rows: Rows) -> None:
-        self._name, self._answer_key = str(config.reward.function), config.data.answer_key
-        self._function = load_target("reward.function", self._name)
-        parameters = inspect.signature(self._function).parameters.values()
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self._given = VERL if "solution_str" in self._named else OPENRLHF if "queries" in self._named else TRL
-        self._columns: dict[str, str] = {}  # by the arguments that they arrive in
-        self.traits = Traits(*_overlap(self._function), takes_one_response=self._given is VERL)
-        self._check(rows)
+        self._target = str(config.reward.function)
+        self._answer_key = config.data.answer_key
+        if config.reward.thread_safe is None and config.reward.concurrency > 1:
+            interleaver.prepare()
+        self.function = load_target("reward.function", self._target)
+
+        parameters = inspect.signature(self.function).parameters.values()
+        self._takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        self._parameters = {
+            one.name: one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+        }
+        self._form = Form.TRL
+        if "solution_str" in self._parameters:
+            self._form = Form.VERL
+        elif "queries" in self._parameters:
+            self._form = Form.OPENRLHF
+
+        self._columns: dict[str, str] = {}  # By the arguments in which they arrive.
+        if self._form is Form.TRL:
+            self._refuse_two_answers(rows)
+            self._columns = trl.column_arguments(rows, self._answer_key)
+        self._check_parameters(rows)
+        overlap = _choose_overlap(self.function, config.reward.thread_safe)
+        self.traits = Traits(overlap, takes_one_response=self._form is Form.VERL)
 
     def __call__(self, inputs: RewardInput) -> list[Grade] | Awaitable[list[Grade]]:
-        arguments, read = self._prepare(inputs)
-        if not self._takes_all:
-            arguments = {name: value for name, value in arguments.items() if name in self._named}
-        returned = self._function(**arguments)
-        return _read_later(returned, read) if inspect.isawaitable(returned) else read(returned)
+        arguments, read = self._prepare_call(inputs)
+        if not self._takes_any_keyword:
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        returned = self.function(**arguments)
+        if inspect.isawaitable(returned):
+            return _read_later(returned, read)
+        return read(returned)
 
-    def _check(self, rows: Rows) -> None:
-        if self._given is TRL:
-            self._columns = {name: name for _, columns in rows for name in columns}
-            self._refuse_two_answers()
-            if self._answer_key in self._columns:  # its own name may be none that a parameter can have
-                self._columns["answer"] = self._answer_key
-        clash = self._columns.keys() & TRL
-        if clash:
-            raise ConfigError(f"The column `{clash.pop()}` would hide an argument of the reward. Rename it.")
-        for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and name not in {*self._columns, *self._given}:
+    def _prepare_call(self, inputs: RewardInput) -> tuple[dict[str, Any], Reader]:
+        """Return all the arguments of the function's form, and what reads its result."""
+        if self._form is Form.VERL:
+            return verl.arguments(inputs, self._answer_key), verl.grades
+        if self._form is Form.OPENRLHF:
+            read = functools.partial(openrlhf.grades, count=len(inputs.texts))
+            return openrlhf.arguments(inputs, self._answer_key), read
+        invocation = trl.Invocation(inputs)
+        return invocation.arguments(self._columns), invocation.grades
+
+    def _check_parameters(self, rows: Rows) -> None:
+        """Refuse a function that needs what the rows cannot give it."""
+        available = {*self._columns, *self._form.value}
+        for name, parameter in self._parameters.items():
+            if parameter.default is parameter.empty and name not in available:
+                _, columns = rows[0]
                 raise ConfigError(
-                    f"reward.function={self._name} needs `{name}`, which is none of the data's columns "
-                    f"{sorted(rows[0][1])}. Write it as f(prompts, completions, completion_ids, **columns), "
-                    f"f({', '.join(VERL)}) or f({', '.join(OPENRLHF)})."
+                    f"reward.function={self._target} needs `{name}`, which is none of the data's columns "
+                    f"{sorted(columns)}. Write it as f(prompts, completions, completion_ids, **columns), "
+                    f"f({', '.join(verl.PARAMETERS)}) or f({', '.join(openrlhf.PARAMETERS)})."
                 )
-        if self._given is OPENRLHF and "labels" in self._named:
+        if self._form is Form.OPENRLHF and "labels" in self._parameters:
             openrlhf.check_labels(rows, self._answer_key)
-        if self._given is VERL and "ground_truth" in self._named:
-            self._check_ground_truth(rows)
+        if self._form is Form.VERL and "ground_truth" in self._parameters:
+            verl.check_ground_truth(rows, self._answer_key)
 
-    def _check_ground_truth(self, rows: Rows) -> None:
-        for origin, columns in rows:
-            if columns.get(self._answer_key) is None:
-                raise ConfigError(
-                    f"{origin} has no ground truth in `{self._answer_key}` or `reward_model.ground_truth`. "
-                    "Name its column with data.answer_key."
-                )
-
-    def _refuse_two_answers(self) -> None:
+    def _refuse_two_answers(self, rows: Rows) -> None:
         """The column of data.answer_key arrives as `answer` too, so a function cannot read another of that name."""
+        if self._answer_key == "answer":
+            return
         both = {"answer", self._answer_key}
-        # The keys that it looks up in its `**columns` are among its constants.
-        constants = getattr(getattr(self._function, "__code__", None), "co_consts", ())
-        if len(both) == 2 and both <= self._columns.keys() and both <= {*self._named, *constants}:
+        columns = {name for _, row in rows for name in row}
+        # The keys that the function looks up in its `**columns` are among its constants.
+        code = getattr(self.function, "__code__", None)
+        names_read = {*self._parameters, *getattr(code, "co_consts", ())}
+        if both <= columns and both <= names_read:
             raise ConfigError(
-                f"data.answer_key={self._answer_key} reaches reward.function={self._name} as `answer`, and the rows "
+                f"data.answer_key={self._answer_key} reaches reward.function={self._target} as `answer`, and the rows "
                 "have a column `answer` too. Rename that column, or name just one of the two in the function."
             )
 
-    def _prepare(self, inputs: RewardInput) -> tuple[dict[str, Any], Reader]:
-        """Return all the arguments of the function's form, and what reads its result."""
-        columns, count = inputs.columns, len(inputs.texts)
-        if self._given is VERL:
-            (text,) = inputs.texts
-            values = columns.get("data_source"), text, columns.get(self._answer_key), columns.get("extra_info") or {}
-            return dict(zip(VERL, values, strict=True)), _verl_grades
-        if self._given is OPENRLHF:
-            lists = openrlhf.request(inputs, self._answer_key).values()
-            return dict(zip(OPENRLHF, lists, strict=True)), lambda returned: openrlhf.grades(returned, count)
-        is_chat, logs = not isinstance(inputs.prompt, str), _TrlLogs(count)
-        arguments = {name: [columns.get(key)] * count for name, key in self._columns.items()} | {
-            "prompts": [inputs.prompt] * count,
-            "completions": [[{"role": "assistant", "content": t}] if is_chat else t for t in inputs.texts],
-            "completion_ids": inputs.ids,
-            "trainer_state": SimpleNamespace(global_step=inputs.steps[0], max_steps=inputs.steps[1]),
-            "log_metric": logs.log_metric,
-            "log_extra": logs.log_extra,
-        }
-        return arguments, logs.grades
 
-
-class _TrlLogs:
-    """What one call logs through TRL's `log_metric` and `log_extra`."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._extras: dict[str, list[Any]] = defaultdict(list)
-
-    def log_metric(self, name: str, value: float) -> None:
-        self._metrics[str(name)].append(float(value))
-
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        # As plain JSON, since the rank cannot unpickle the user's own classes.
-        self._extras[str(column)] += json.loads(json.dumps(list(values), default=_plain))
-
-    def grades(self, returned: Any) -> list[Grade]:
-        grades = grades_of(returned, self._count)
-        for column, values in self._extras.items():
-            if len(values) != self._count:
-                raise ValueError(f"log_extra got {len(values)} values of `{column}` for {self._count} completions")
-            for grade, value in zip(grades, values, strict=True):
-                grade.extras[column] = value
-        for grade in grades:
-            if not grade.failure:
-                grade.parts.update({name: fmean(values) for name, values in self._metrics.items()})
-        return grades
-
-
-def _overlap(function: Callable[..., Any]) -> tuple[Overlap, str | None]:
-    """Return how its calls overlap, and if it waits and they cannot, why not."""
+def _choose_overlap(function: Callable[..., Any], thread_safe: bool | None) -> Overlap:
+    if thread_safe is False:
+        return Overlap.NEVER
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-        return Overlap.TASKS, None
-    survey = Survey(function)
-    if not survey.waits:
-        return Overlap.NEVER, None
-    return (Overlap.NEVER if survey.obstacle else Overlap.THREADS), survey.obstacle
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+        return Overlap.TASKS
+    return Overlap.THREADS if thread_safe else Overlap.INTERLEAVED
 
 
 async def _read_later(returned: Awaitable[Any], read: Reader) -> list[Grade]:
     return read(await returned)
-
-
-def _verl_grades(returned: Any) -> list[Grade]:
-    if not (isinstance(returned, Mapping) and "score" in returned):
-        return [Grade.of(returned)]
-    others = {name: _plain(value) if hasattr(value, "tolist") else value for name, value in returned.items()}
-    parts = {name: float(value) for name, value in others.items() if name != "score" and isinstance(value, Real)}
-    return [Grade.of(returned["score"], parts)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
+from trainers.config import python_objects
 from trainers.config.reward_mix import parts_of
 from trainers.config.schema import Config, RewardConfig
 from trainers.data.tokenized.prompts import Prompt
@@ -24,30 +25,38 @@ def open_scorer(
     open_files: Callable[[str, str], ModelFiles],
     day: date | None = None,
 ) -> Scorer:
-    """It raises ConfigError for any of the prompts whose responses could not be scored.
+    """Start the configured reward. This raises ConfigError for any prompt whose responses could not be scored.
 
     `day` is the date that a reward model's chat template writes, so that a resume gives the same scores.
     """
 
-    def open_one(key: str, one: Config) -> RewardModel | RewardProcess:
-        if one.reward.name == "model":
-            return RewardModel(one, key, prompts, device, open_files, day)
-        return RewardProcess(one, [(prompt.row.origin, prompt.row.columns) for prompt in prompts], key)
+    def open_one(key: str, reward: RewardConfig) -> RewardModel | RewardProcess:
+        own_config = dataclasses.replace(config, reward=reward)
+        if reward.name == "model":
+            return RewardModel(own_config, key, prompts, device, open_files, day)
+        rows = [(prompt.row.origin, prompt.row.columns) for prompt in prompts]
+        return RewardProcess(own_config, rows, key)
 
     if config.reward.name != "mix":
-        return open_one("reward", config)
+        return open_one("reward", config.reward)
     parts = {}
-    with contextlib.ExitStack() as opened:
+    with contextlib.ExitStack() as on_error:
         for name, part in parts_of(config.reward).items():
-            parts[name] = part.weight, open_one(f"reward.parts.{name}", dataclasses.replace(config, reward=part))
-            opened.callback(parts[name][1].close)
-        opened.pop_all()
+            scorer = open_one(f"reward.parts.{name}", part)
+            on_error.callback(scorer.close)
+            parts[name] = (part.weight, scorer)
+        on_error.pop_all()
     return Mix(parts)
 
 
 def describe(reward: RewardConfig) -> str:
-    mix = " + ".join(f"{part.weight:g} x {name}" for name, part in parts_of(reward).items())
-    return mix or reward.function or reward.path or reward.name
+    """Return what the plan calls the reward."""
+    parts = parts_of(reward)
+    if parts:
+        return " + ".join(f"{part.weight:g} x {name}" for name, part in parts.items())
+    if reward.function and python_objects.is_target(reward.function):
+        return reward.function.partition(":")[2]
+    return reward.function or reward.path or reward.name
 
 
 class Mix:
@@ -56,20 +65,25 @@ class Mix:
     gives_verdicts = False
 
     def __init__(self, parts: dict[str, tuple[float, RewardModel | RewardProcess]]) -> None:
+        """`parts` has each part's weight and scorer, by its name."""
         self.scorers = {name: scorer for name, (_, scorer) in parts.items()}
         self._weights = {name: weight for name, (weight, _) in parts.items()}
         self.uses_device = any(scorer.uses_device for scorer in self.scorers.values())
 
     def submit(self, inputs: RewardInput) -> Pending:
-        pending = [scorer.submit(inputs) for scorer in self.scorers.values()]
+        pending = {name: scorer.submit(inputs) for name, scorer in self.scorers.items()}
 
         def finish(on_wait: Callable[[], None]) -> list[Grade]:
-            columns = [part(on_wait) for part in pending]
-            return [self._total(dict(zip(self.scorers, row, strict=True))) for row in zip(*columns, strict=True)]
+            grades_by_part = {name: wait(on_wait) for name, wait in pending.items()}
+            totals = []
+            for index in range(len(inputs.texts)):
+                totals.append(self._total({name: grades[index] for name, grades in grades_by_part.items()}))
+            return totals
 
         return finish
 
     def _total(self, grades: dict[str, Grade]) -> Grade:
+        """Combine what the parts have made of one response."""
         terms: list[float] = []
         parts: dict[str, float] = {}
         extras: dict[str, Any] = {}
@@ -79,10 +93,13 @@ class Mix:
                 parts[name] = grade.score
             parts |= {f"{name}/{key}": value for key, value in grade.parts.items()}
             extras |= {f"{name}/{key}": value for key, value in grade.extras.items()}
+
         failed = tuple(name for name, grade in grades.items() if grade.failure)
         if failed:
-            return Grade(math.nan, f"{grades[failed[0]].failure} (in part {failed[0]})", parts, extras, failed)
-        return Grade(sum(terms) if terms else math.nan, None, parts, extras)
+            failure = f"{grades[failed[0]].failure} (in part {failed[0]})"
+            return Grade(failure=failure, parts=parts, extras=extras, failed_parts=failed)
+        score = sum(terms) if terms else math.nan
+        return Grade(score, parts=parts, extras=extras)
 
     def close(self) -> None:
         for scorer in self.scorers.values():

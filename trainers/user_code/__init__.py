@@ -1,1 +1,1 @@
-"""Rewards and environments may hang or crash, so each runs in a process that can be killed."""
+"""Running a user's reward or environment. It may hang or crash, so it gets a process that can be killed."""

@@ -1,9 +1,10 @@
-"""What a rank and the process that runs a user's code say to each other."""
+"""The messages between a rank and the process that runs a user's code."""
 
 import enum
 import re
 import sysconfig
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from trainers.config.errors import brief
 from trainers.config.secrets.scrubbing import scrub
 
-# The errors of HTTP clients share no base class, so they are known by their status or their names.
+# The errors of HTTP clients share no base class, so they are recognized by their status, name or text.
 _TRANSIENT_NAME = re.compile(r"Connect|Timeout(?!Expired)|RateLimit|URLError|RemoteProtocol|ReadError")
 _TRANSIENT_TEXT = re.compile(r"\b(429|50[234])\b|rate.?limit|too many requests", re.IGNORECASE)
 
@@ -20,8 +21,9 @@ class Overlap(enum.Enum):
     """How several calls can be in flight at once."""
 
     NEVER = enum.auto()
-    TASKS = enum.auto()
+    TASKS = enum.auto()  # In an event loop.
     THREADS = enum.auto()
+    INTERLEAVED = enum.auto()  # One call runs while the others wait, for as long as that is seen to be safe.
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,14 @@ class Traits:
     """What a rank must know of code that it never imports."""
 
     overlap: Overlap = Overlap.NEVER
-    why_in_turn: str | None = None  # For a function that waits, and would be much faster if its calls overlapped.
-    takes_one_response: bool = False  # A call of the reward does, as in verl's form.
+    takes_one_response: bool = False  # A reward in verl's form is called for each response.
 
 
 class Handler:
-    """Built and called in the process. Its constructor raises ConfigError for what could never work."""
+    """Answers requests in the process. Its constructor raises ConfigError for what could never work."""
 
     traits = Traits()
+    function: Callable[..., Any]  # The user's, whose state is watched under Overlap.INTERLEAVED.
 
     def __call__(self, request: Any) -> Any:
         """Return the answer, or an awaitable of it."""
@@ -49,16 +51,33 @@ class Outcome:
 
     value: Any = None
     failure: str | None = None  # It completes a sentence such as "The reward ...".
-    is_transient: bool = False  # A server refused it, or the connection was lost.
-    pause: float = 0.0  # The seconds that the server asked for.
+    is_transient: bool = False  # A server refused the call, or the connection was lost.
+    retry_after: float = 0.0  # The seconds that the server asked for.
 
     @classmethod
     def of_error(cls, error: Exception) -> "Outcome":
+        """Describe an error of the user's code, and tell whether another try could succeed."""
         response = getattr(error, "response", None)
-        holder = error if response is None else response
-        asked = str((getattr(holder, "headers", None) or {}).get("Retry-After", ""))
-        pause = float(asked) if asked.isdecimal() else 0.0
-        return cls(None, f"raised {scrub(brief(error))}{_place(error)}", _is_transient(error, holder), pause)
+        if response is None:
+            response = error  # urllib's errors are responses themselves.
+        return cls(
+            failure=f"raised {scrub(brief(error))}{_location(error)}",
+            is_transient=_is_transient(error, response),
+            retry_after=_retry_after(response),
+        )
+
+
+@dataclass(frozen=True)
+class OverlapNotice:
+    """What the process has found out about a function whose calls it may interleave."""
+
+    obstacle: str | None  # Why the calls must take turns, after "It ...". With None, the process asks for more.
+    needs_restart: bool = False  # The calls in flight may have disturbed each other, and must be made again.
+
+
+def is_transient_status(status: int) -> bool:
+    """Return whether a request that got this HTTP status is worth making again."""
+    return status in (408, 429) or status >= 500
 
 
 def quoted(value: Any) -> str:
@@ -70,17 +89,24 @@ def _is_transient(error: Exception, response: Any) -> bool:
     for name in ("status_code", "status"):
         status = getattr(response, name, None)
         if isinstance(status, int):
-            return status in (408, 429) or status >= 500
+            return is_transient_status(status)
     if any(_TRANSIENT_NAME.search(kind.__name__) for kind in type(error).__mro__):
         return True
-    # A ValueError or a KeyError quotes the model's response, which may hold any number.
-    return not isinstance(error, ValueError | LookupError) and bool(_TRANSIENT_TEXT.search(brief(error)))
+    if isinstance(error, ValueError | LookupError):
+        return False  # These quote the model's response, which may hold any number.
+    return bool(_TRANSIENT_TEXT.search(brief(error)))
 
 
-def _place(error: Exception) -> str:
-    """Return where in the user's code it was raised, if it was there."""
-    not_theirs = (f"{Path(__file__).parents[1]}/", sysconfig.get_path("stdlib"))
+def _retry_after(response: Any) -> float:
+    headers = getattr(response, "headers", None) or {}
+    seconds = str(headers.get("Retry-After", ""))
+    return float(seconds) if seconds.isdecimal() else 0.0
+
+
+def _location(error: Exception) -> str:
+    """Return where in the user's code the error was raised, if it was there."""
+    other_folders = (f"{Path(__file__).parents[1]}/", sysconfig.get_path("stdlib"))
     for frame in traceback.extract_tb(error.__traceback__):
-        if not frame.filename.startswith(not_theirs):
+        if not frame.filename.startswith(other_folders):
             return f" (at {Path(frame.filename).name}:{frame.lineno})"
     return ""

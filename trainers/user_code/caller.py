@@ -1,10 +1,11 @@
-"""A rank's calls of a user's code: many in flight, each timed out, and tried again where that can help.
+"""A rank's calls of a user's code: many in flight, each timed out, and retried where that can help.
 
 A call that goes wrong among others is made again alone. So a server that takes one request at a time, or a call
 that crashes the process, costs time and never another call's result.
 """
 
 import itertools
+import logging
 import queue
 import threading
 import time
@@ -14,21 +15,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainers.config.errors import brief
-from trainers.user_code.base import Handler, Outcome, Overlap
+from trainers.user_code.base import Handler, Outcome, Overlap, OverlapNotice
 from trainers.user_code.process import Process
+
+log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.25  # The seconds before a retry. Each pause is twice the one before.
 LONGEST_PAUSE = 60.0
 POLL_SECONDS = 0.01
 # Waiting out a whole batch could take days. After this many prompts in a row have timed out, all calls fail at once.
-HOPELESS_TIMEOUTS, HOPELESS_AT_FIRST = 10, 3
-HOPELESS_REFUSALS = 3  # After this many calls in a row have used up their retries, the next get one each.
+MAX_TIMEOUTS = 10
+MAX_TIMEOUTS_AT_START = 3
+MAX_REFUSALS = 3  # After this many calls in a row have used up their retries, the next get one each.
 
 
 @dataclass(frozen=True)
 class Limits:
-    timeout: float  # The seconds for which calls are in flight and none is answered.
-    timeout_key: str
+    """How long and how often a user's code is waited for."""
+
+    timeout: float  # The seconds for which calls may be in flight with none answered.
+    timeout_key: str  # The key that sets it, for messages.
     start_timeout: float  # Importing may load a model.
     concurrency: int = 1
     retries: int = 0
@@ -37,160 +43,216 @@ class Limits:
 
 @dataclass(eq=False)
 class _Call:
+    """A request, and what became of its latest attempt."""
+
     request: Any
     subject: Hashable
     future: Future[Outcome] = field(default_factory=Future)
-    # The rest is about its last try.
     outcome: Outcome = field(default_factory=Outcome)
     ended_at: float = 0.0
     has_timed_out: bool = False
-    may_be_innocent: bool = False  # It was lost with the process, while others were in flight.
+    may_be_disturbed: bool = False  # Other calls may be to blame, so it is repeated without counting as a retry.
 
-    def end_try(self, outcome: Outcome, has_timed_out: bool = False) -> None:
-        self.outcome, self.has_timed_out = outcome, has_timed_out
+    def end_attempt(self, outcome: Outcome, has_timed_out: bool = False, may_be_disturbed: bool = False) -> None:
+        self.outcome = outcome
         self.ended_at = time.monotonic()
+        self.has_timed_out = has_timed_out
+        self.may_be_disturbed = may_be_disturbed
 
 
 class Caller:
+    """Sends requests to a `Handler` in a process of its own, from a background thread."""
+
     def __init__(self, key: str, build: Callable[[], Handler], limits: Limits) -> None:
         """`build` is pickled, and called in the process. `key` names the user's code in messages."""
         self.seconds = 0.0  # For which any call has been in flight.
-        self._key, self._build, self._limits = key, build, limits
-        self._waiting: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        self._numbers = itertools.count()
+        self._counted_until = 0.0
+        self._key = key
+        self._build = build
+        self._limits = limits
+        self._concurrency = limits.concurrency  # It drops to 1 for good if calls must take turns.
+        self._max_in_flight = 1  # For the present process.
+
+        self._waiting: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()  # None ends the thread.
+        self._call_ids = itertools.count()
         self._process: Process | None = None
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
         self._closed = threading.Event()
+
         self._has_answered = False
         self._timed_out: set[Hashable] = set()  # The subjects since the last answer.
         self._refusals = 0  # The calls in a row that have used up their retries.
-        self._hopeless: str | None = None  # The failure of all further calls.
-        self._counted_until = 0.0
-        self._start()
-        self._capacity = 1 if self.traits.overlap is Overlap.NEVER else limits.concurrency
+        self._permanent_failure: str | None = None  # Once it is set, all further calls fail with it.
+
+        self._start_process()
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, request: Any, subject: Hashable) -> Future[Outcome]:
-        """The calls about one prompt have the same `subject`."""
+        """Queue a call. Those about one prompt have the same `subject`."""
         call = _Call(request, subject)
         self._waiting.put(call)
         return call.future
 
     def close(self) -> None:
-        with self._starting:
+        with self._start_lock:
             self._closed.set()
         self._waiting.put(None)
         if self._process:
             self._process.kill()
 
     def _work(self) -> None:
+        """Make the waiting calls together, and then retry those that went wrong, one at a time."""
         for first in iter(self._waiting.get, None):
             self._counted_until = time.monotonic()
-            unsettled = [first]
+            calls = [first]
             try:
-                self._exchange(unsettled, has_company=True)
-                for call in [call for call in unsettled if not call.future.done()]:
-                    self._retry(call)
+                self._attempt(calls, adds_waiting=True)
+                for call in calls:
+                    if not call.future.done():
+                        self._retry(call)
             except Exception as error:  # The rank must not be left waiting.
-                self._hopeless = f"could not be started again ({brief(error)})"
-            for call in unsettled:
+                self._permanent_failure = f"could not be started again ({brief(error)})"
+            for call in calls:
                 if not call.future.done():
-                    self._settle(call, Outcome(failure=self._hopeless))
+                    self._complete(call, Outcome(failure=self._permanent_failure))
 
-    def _exchange(self, calls: list[_Call], has_company: bool) -> None:
-        """Make the one call in `calls`, and with company add and make those that wait, until none is in flight."""
-        if self._hopeless:
-            return self._settle(calls[0], Outcome(failure=self._hopeless))
-        process = self._process or self._start()
-        in_flight: dict[int, _Call] = {}
-        deadline = self._send(process, calls[0], in_flight)
+    def _attempt(self, calls: list[_Call], adds_waiting: bool = False) -> None:
+        """Make the one call in `calls`, and return when none is in flight.
+
+        With `adds_waiting`, calls from the queue join it as there is room, and are appended to `calls`.
+        """
+        if self._permanent_failure:
+            self._complete(calls[0], Outcome(failure=self._permanent_failure))
+            return
+        process = self._process or self._start_process()
+        in_flight = {self._send(process, calls[0]): calls[0]}
+        last_activity = time.monotonic()  # A server may queue the calls, so each answer restarts the timeout.
         while in_flight:
-            while has_company and len(in_flight) < self._capacity and not self._waiting.empty():
-                call = self._waiting.get()
+            while adds_waiting and len(in_flight) < self._max_in_flight:
+                call = self._next_waiting()
                 if call is None:
-                    self._waiting.put(None)
                     break
                 calls.append(call)
-                deadline = self._send(process, call, in_flight)
+                in_flight[self._send(process, call)] = call
+                last_activity = time.monotonic()
+
             try:
-                if not process.connection.poll(POLL_SECONDS):
-                    if time.monotonic() > deadline:
-                        return self._lose(process, list(in_flight.values()), has_timed_out=True)
-                    continue
-                number, outcome = process.connection.recv()
+                message = process.receive(POLL_SECONDS)
             except (EOFError, OSError):
-                return self._lose(process, list(in_flight.values()), has_timed_out=False)
-            # A server or a semaphore may queue the calls, so their time starts again with each answer.
-            deadline = time.monotonic() + self._limits.timeout
-            call = in_flight.pop(number)
-            call.end_try(outcome)
-            if outcome.is_transient:
-                has_company = False  # The server is given no more until the retries are over.
+                self._abandon_process(process, list(in_flight.values()))
+                return
+            if message is None:
+                if time.monotonic() - last_activity > self._limits.timeout:
+                    self._abandon_process(process, list(in_flight.values()), has_timed_out=True)
+                    return
+            elif isinstance(message, OverlapNotice):
+                self._set_overlap(message.obstacle)
+                if message.needs_restart:
+                    self._abandon_process(process, list(in_flight.values()))
+                    return
             else:
-                self._has_answered = True
-                self._refusals = 0
-                self._timed_out.clear()
-                self._settle(call, outcome)
+                call_id, outcome = message
+                last_activity = time.monotonic()
+                self._on_answer(in_flight.pop(call_id), outcome, had_company=len(calls) > 1)
+                if outcome.is_transient:
+                    adds_waiting = False  # The server is given no more until the retries are over.
 
-    def _send(self, process: Process, call: _Call, in_flight: dict[int, _Call]) -> float:
-        """Return the new deadline."""
-        number = next(self._numbers)
-        in_flight[number] = call
-        process.send((number, call.request))
-        return time.monotonic() + self._limits.timeout
+    def _next_waiting(self) -> _Call | None:
+        if self._waiting.empty():
+            return None
+        call = self._waiting.get()
+        if call is None:
+            self._waiting.put(None)  # It is meant for `_work`.
+        return call
 
-    def _lose(self, process: Process, calls: list[_Call], has_timed_out: bool) -> None:
+    def _send(self, process: Process, call: _Call) -> int:
+        call_id = next(self._call_ids)
+        process.send((call_id, call.request))
+        return call_id
+
+    def _on_answer(self, call: _Call, outcome: Outcome, had_company: bool) -> None:
+        if outcome.is_transient:
+            # A value that the function made of a refusal must not stand, even if no retries are allowed.
+            call.end_attempt(outcome, may_be_disturbed=had_company and outcome.failure is None)
+            return
+        self._has_answered = True
+        self._refusals = 0
+        self._timed_out.clear()
+        self._complete(call, outcome)
+
+    def _set_overlap(self, obstacle: str | None) -> None:
+        """Let the calls overlap, or with an obstacle make them take turns for the rest of the run."""
+        if obstacle:
+            self._concurrency = 1
+            log.info(
+                f"The calls of {self._key} take turns, since it {obstacle}. If they can safely run in threads, "
+                f"set {self._key.removesuffix('function')}thread_safe=true."
+            )
+        self._max_in_flight = self._concurrency
+
+    def _abandon_process(self, process: Process, calls: list[_Call], has_timed_out: bool = False) -> None:
+        """Kill the process, and end the attempts of the calls that were in flight there."""
         process.kill()
         self._process = None
-        limits = self._limits
+        were_several = len(calls) > 1
         outcome = Outcome(failure="ended its process")
         if has_timed_out:
-            failure = f"did not return within {limits.timeout_key}={limits.timeout:g}"
-            outcome = Outcome(failure=failure, is_transient=limits.retries_timeouts)
+            failure = f"did not return within {self._limits.timeout_key}={self._limits.timeout:g}"
+            outcome = Outcome(failure=failure, is_transient=self._limits.retries_timeouts)
+            if were_several and self.traits.overlap is Overlap.INTERLEAVED:
+                self._set_overlap("has hung with several calls in flight")  # They may wait for each other's locks.
         for call in calls:
-            call.end_try(outcome, has_timed_out)
-            call.may_be_innocent = len(calls) > 1
+            call.end_attempt(outcome, has_timed_out=has_timed_out, may_be_disturbed=were_several)
 
     def _retry(self, call: _Call) -> None:
-        if call.may_be_innocent:
-            self._exchange([call], has_company=False)
+        """Make a call again, alone, until it is answered or has used up its retries."""
+        if call.may_be_disturbed:
+            self._attempt([call])
         retries = self._limits.retries
-        if self._refusals >= HOPELESS_REFUSALS:
+        if self._refusals >= MAX_REFUSALS:
             retries = min(retries, 1)
         for retry in range(retries):
             if call.future.done() or not call.outcome.is_transient:
                 break
-            pause = min(max(FIRST_PAUSE * 2**retry, call.outcome.pause), LONGEST_PAUSE)
-            self._closed.wait(call.ended_at + pause - time.monotonic())
-            self._exchange([call], has_company=False)
-        if call.future.done():
-            return
+            pause = max(FIRST_PAUSE * 2**retry, call.outcome.retry_after)
+            due = call.ended_at + min(pause, LONGEST_PAUSE)  # Other calls' retries count towards the pause.
+            self._closed.wait(due - time.monotonic())
+            self._attempt([call])
+        if not call.future.done():
+            self._give_up(call)
+
+    def _give_up(self, call: _Call) -> None:
+        """Let the call's latest outcome stand, and give up on all calls if too many have timed out."""
         if call.outcome.is_transient:
             self._refusals += 1
         if call.has_timed_out:
             self._timed_out.add(call.subject)
-        if len(self._timed_out) >= (HOPELESS_TIMEOUTS if self._has_answered else HOPELESS_AT_FIRST):
-            self._hopeless = f"{call.outcome.failure} on {len(self._timed_out)} prompts in a row, and is given up on"
-        self._settle(call, call.outcome)
+        count = len(self._timed_out)
+        if count >= (MAX_TIMEOUTS if self._has_answered else MAX_TIMEOUTS_AT_START):
+            self._permanent_failure = f"{call.outcome.failure} on {count} prompts in a row, and is given up on"
+        self._complete(call, call.outcome)
 
-    def _settle(self, call: _Call, outcome: Outcome) -> None:
+    def _complete(self, call: _Call, outcome: Outcome) -> None:
         now = time.monotonic()
         self.seconds += now - self._counted_until
         self._counted_until = now
         call.future.set_result(outcome)
 
-    def _start(self) -> Process:
-        with self._starting:
+    def _start_process(self) -> Process:
+        with self._start_lock:
             if self._closed.is_set():
                 raise EOFError("The run is over.")
-            process = self._process = Process()
-        limits = self._limits
-        self.traits = process.set_up(self._key, self._build, limits.concurrency, max(limits.start_timeout, 60))
+            process = Process()
+            self._process = process
+        timeout = max(self._limits.start_timeout, 60)
+        self.traits = process.set_up(self._key, self._build, self._concurrency, timeout)
+        overlaps_at_once = self.traits.overlap in (Overlap.TASKS, Overlap.THREADS)
+        self._max_in_flight = self._concurrency if overlaps_at_once else 1
         return process
 
 
-def result(future: Future[Outcome], on_wait: Callable[[], None]) -> Outcome:
-    """Wait for a call. `on_wait` is called often, and may raise to give up."""
+def wait_for(future: Future[Outcome], on_wait: Callable[[], None]) -> Outcome:
+    """Return a call's outcome. Until then `on_wait` is called often, and may raise to give up."""
     while not wait([future], timeout=0.1).done:
         on_wait()
     return future.result()

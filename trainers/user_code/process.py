@@ -1,4 +1,4 @@
-"""One start of the process that runs a user's code, as its rank sees it."""
+"""The process that runs a user's code, as its rank sees it."""
 
 import contextlib
 import os
@@ -11,26 +11,26 @@ from multiprocessing import Pipe
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.user_code.base import Handler, Traits
+from trainers.user_code.base import Handler, Outcome, OverlapNotice, Traits
 
 
 class Process:
-    """It ends with the thread that has started it."""
+    """A running `trainers.user_code.server`. It ends with the thread that has started it."""
 
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-u", "-m", "trainers.user_code.server", str(theirs.fileno())]
-            self._popen = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        self._connection, child_end = Pipe()
+        with child_end:
+            command = [sys.executable, "-u", "-m", "trainers.user_code.server", str(child_end.fileno())]
+            self._popen = subprocess.Popen(command, pass_fds=[child_end.fileno()], start_new_session=True)
         self._sender = ThreadPoolExecutor(1)
 
     def set_up(self, key: str, build: Callable[[], Handler], concurrency: int, timeout: float) -> Traits:
-        """Have it import the code that `key` names."""
+        """Have the process import the code that `key` names, and build its handler."""
         try:
-            self.connection.send((build, concurrency))
-            if not self.connection.poll(timeout):
+            self._connection.send((build, concurrency))
+            if not self._connection.poll(timeout):
                 raise ConfigError(f"Importing {key} does not finish.")
-            answer = self.connection.recv()
+            answer = self._connection.recv()
             if isinstance(answer, ConfigError):
                 raise answer
         except BaseException as error:
@@ -42,8 +42,12 @@ class Process:
         return answer
 
     def send(self, message: Any) -> None:
-        """It does not wait, since a process that hangs reads nothing."""
-        self._sender.submit(self.connection.send, message)
+        """Send in the background, since a process that hangs reads nothing."""
+        self._sender.submit(self._connection.send, message)
+
+    def receive(self, timeout: float) -> tuple[int, Outcome] | OverlapNotice | None:
+        """Return the next message, such as a call's id and outcome, or None if none arrives in time."""
+        return self._connection.recv() if self._connection.poll(timeout) else None
 
     def kill(self) -> None:
         if self._popen.returncode is None:

@@ -1,4 +1,4 @@
-"""The process that runs a user's code. It answers each numbered call from its rank, in any order."""
+"""The process that runs a user's code. It answers each call from its rank, in any order."""
 
 import asyncio
 import contextlib
@@ -18,9 +18,11 @@ from trainers.config.errors import ConfigError
 from trainers.config.secrets.scrubbing import ScrubbedStream
 from trainers.run.signals import die_with_parent
 from trainers.user_code.base import Handler, Outcome, Overlap
+from trainers.user_code.overlap.interleaver import Interleaver
 
 
 def serve(rank: Connection) -> None:
+    """Build the handler that the rank sends, and answer its calls until it hangs up."""
     build, concurrency = rank.recv()
     try:
         handler = build()
@@ -30,19 +32,23 @@ def serve(rank: Connection) -> None:
     del build  # It holds the rows that were checked.
     rank.send(handler.traits)
 
-    if handler.traits.overlap is Overlap.TASKS:
+    overlap = handler.traits.overlap
+    call = functools.partial(_call, handler)
+    if overlap is Overlap.TASKS:
         _serve_tasks(rank, handler, concurrency)
-    elif handler.traits.overlap is Overlap.THREADS:
+    elif overlap is Overlap.THREADS:
         threads = ThreadPoolExecutor(concurrency)
-        _relay(rank, lambda request: threads.submit(_call, handler, request))
+        _relay(rank, functools.partial(threads.submit, call))
+    elif overlap is Overlap.INTERLEAVED and concurrency > 1:
+        Interleaver(rank, call, handler.function, concurrency).serve()
     else:
         while True:
-            number, request = rank.recv()
-            rank.send((number, _call(handler, request)))
+            call_id, request = rank.recv()
+            rank.send((call_id, call(request)))
 
 
 def _serve_tasks(rank: Connection, handler: Handler, concurrency: int) -> None:
-    """The event loop has the main thread, where alone a user's code can set signals."""
+    """Run an async handler's calls as tasks. Their loop has the main thread, since no other may set signals."""
     loop = _event_loop()
     loop.set_default_executor(ThreadPoolExecutor(concurrency))  # For `asyncio.to_thread`.
 
@@ -57,19 +63,20 @@ def _serve_tasks(rank: Connection, handler: Handler, concurrency: int) -> None:
 
 
 def _relay(rank: Connection, submit: Callable[[Any], Future[Outcome]]) -> None:
-    sending = threading.Lock()
+    """Hand each request to `submit`, and send its outcome back when that is ready."""
+    send_lock = threading.Lock()
 
-    def answer(number: int, future: Future[Outcome]) -> None:
+    def answer(call_id: int, future: Future[Outcome]) -> None:
         try:
-            with sending:
-                rank.send((number, future.result()))
+            with send_lock:
+                rank.send((call_id, future.result()))
         except BaseException:  # Such as SystemExit. The rank finds out which call has raised it.
             os._exit(1)
 
     try:
         while True:
-            number, request = rank.recv()
-            submit(request).add_done_callback(functools.partial(answer, number))
+            call_id, request = rank.recv()
+            submit(request).add_done_callback(functools.partial(answer, call_id))
     finally:
         os._exit(1)  # Calls that hang would hold up an orderly exit.
 
@@ -95,7 +102,7 @@ async def _awaited(value: Awaitable[Any]) -> Outcome:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """There is one for the run, since a user's client may be bound to it."""
+    """Return the one loop of the process, since a user's client may be bound to it."""
     return asyncio.new_event_loop()
 
 

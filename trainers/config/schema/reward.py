@@ -67,6 +67,13 @@ class RewardConfig:
         requires=_MAY_WAIT,
         effect=Effect.PLACEMENT,
     )
+    thread_safe: bool | None = key(
+        None,
+        "With true, a sync function's calls run in threads. With false, a function's calls never overlap. With null, "
+        "they overlap while they wait, unless they are seen to share state.",
+        requires=Condition("reward=python or mix", lambda config: config.reward.name in ("python", "mix")),
+        effect=Effect.PLACEMENT,
+    )
     retries: int = key(
         4,
         "A call that a server refuses, or that loses its connection, is tried again this often.",

@@ -14,7 +14,7 @@ from trainers.rollout.agents.environment_function import EnvironmentFunction
 from trainers.rollout.base import Response, Turns
 from trainers.rollout.transcript import Transcript, own_turns
 from trainers.user_code.base import Outcome
-from trainers.user_code.caller import Caller, Limits, result
+from trainers.user_code.caller import Caller, Limits, wait_for
 
 # Characters of private use, which no template treats specially.
 _TURN_PLACEHOLDER = "\ue000"
@@ -55,7 +55,7 @@ class Environment:
         texts = [self._transcript.turn(turn) for turn in turns]
         try:
             self._on_progress()
-            outcome = result(self._caller.submit((texts, row.columns), subject), self._on_progress)
+            outcome = wait_for(self._caller.submit((texts, row.columns), subject), self._on_progress)
         except Stop:
             return Outcome()  # The sampler hears of it next, at a point where ranks that sample as one can agree.
         if outcome.value is None:

@@ -1,0 +1,1 @@
+"""Overlapping the calls of a sync function that nobody has declared thread-safe."""

@@ -1,0 +1,171 @@
+"""Hooks on the operations in which a sync client waits: sockets, sleep, and a full pool of connections."""
+
+import functools
+import re
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from trainers.user_code.base import is_transient_status
+
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})")
+
+Operation = Callable[[], Any]
+
+
+class Traffic:
+    """Follows a call's requests, to tell whether a server has refused one that the call has not made good."""
+
+    def __init__(self) -> None:
+        self._was_refused = False
+        self._is_unconnected = False  # A host's next address may yet answer.
+        self._awaits_reply = False
+        self._request = b""  # The last bytes that were sent, which are a request's body if it has one.
+        self._refused_request: bytes | None = None  # It counts unless the call pauses, and then sends it again.
+        self._has_paused = False
+
+    @property
+    def was_refused(self) -> bool:
+        return self._was_refused or self._is_unconnected or self._refused_request is not None
+
+    def on_error(self) -> None:
+        self._was_refused = True
+
+    def on_lookup(self) -> None:
+        self._was_refused |= self._is_unconnected
+
+    def on_connect(self, has_connected: bool) -> None:
+        self._is_unconnected = not has_connected
+
+    def on_sleep(self) -> None:
+        self._has_paused = True
+
+    def on_send(self, data: bytes) -> None:
+        self._request = data
+        self._awaits_reply = True
+
+    def on_receive(self, start: bytes) -> None:
+        """`start` has the first bytes that were read, and none if the server has hung up."""
+        if not self._awaits_reply:
+            return
+        self._awaits_reply = False
+        is_retry = self._has_paused and self._request == self._refused_request
+        if self._refused_request is not None and not is_retry:
+            self._was_refused = True
+        status = _STATUS_LINE.match(start)
+        is_refusal = is_transient_status(int(status[1])) if status else not start
+        self._refused_request = self._request if is_refusal else None
+        self._has_paused = False
+
+
+class Call(greenlet):
+    """One call of the user's function."""
+
+    parent: greenlet
+    waited: Future[Any]  # Its latest blocking operation.
+
+    def __init__(self, run: Operation, wait: Callable[["Call", Operation], Any]) -> None:
+        """`wait` performs a blocking operation for a call."""
+        super().__init__(run)
+        self.traffic = Traffic()
+        self._wait = wait
+
+    def wait(self, operation: Operation) -> Any:
+        return self._wait(self, operation)
+
+    def wait_for_server(self, operation: Operation) -> Any:
+        try:
+            return self.wait(operation)
+        except OSError:
+            self.traffic.on_error()
+            raise
+
+
+def current_call() -> Call | None:
+    current = getcurrent()
+    return current if isinstance(current, Call) else None
+
+
+def install_hooks() -> None:
+    """Route the waits of a `Call` through it."""
+    _hook(time, "sleep", _sleep)
+    _hook(threading.Event, "wait", _wait_for_event)
+    _hook(socket, "getaddrinfo", _look_up)
+    _hook(socket.socket, "connect", _connect)
+    _hook(socket.socket, "send", _send)
+    _hook(socket.socket, "sendall", _send)
+    _hook(socket.socket, "recv", _receive)
+    _hook(socket.socket, "recv_into", _receive)
+    _hook(ssl.SSLSocket, "do_handshake", _shake_hands)
+    _hook(ssl.SSLSocket, "send", _send)
+    _hook(ssl.SSLSocket, "read", _receive)
+
+
+def _hook(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Within a call, have `hook(call, operation, *arguments)` stand for the function, which `operation` performs."""
+    original = getattr(owner, name)
+    is_of_socket = owner in (socket.socket, ssl.SSLSocket)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        call = current_call()
+        if call is None or (is_of_socket and not args[0].getblocking()):
+            return original(*args, **kwargs)
+        return hook(call, functools.partial(original, *args, **kwargs), *args, *kwargs.values())
+
+    setattr(owner, name, hooked)
+
+
+def _sleep(call: Call, operation: Operation, *_: Any) -> None:
+    call.traffic.on_sleep()
+    call.wait(operation)
+
+
+def _wait_for_event(call: Call, operation: Operation, *_: Any) -> bool:
+    """This is how httpx waits for a connection of its pool, which only another call can give back."""
+    is_set = call.wait(operation)
+    if not is_set:
+        call.traffic.on_error()
+    return is_set
+
+
+def _look_up(call: Call, operation: Operation, *_: Any) -> Any:
+    call.traffic.on_lookup()
+    return call.wait_for_server(operation)
+
+
+def _connect(call: Call, operation: Operation, *_: Any) -> None:
+    call.traffic.on_connect(has_connected=False)
+    call.wait(operation)
+    call.traffic.on_connect(has_connected=True)
+
+
+def _shake_hands(call: Call, operation: Operation, *_: Any) -> None:
+    call.wait_for_server(operation)
+
+
+def _send(call: Call, operation: Operation, _socket: socket.socket, data: Any, *_: Any) -> Any:
+    """Sending seldom blocks, so the call keeps the thread."""
+    call.traffic.on_send(bytes(data))
+    try:
+        return operation()
+    except OSError:
+        call.traffic.on_error()
+        raise
+
+
+def _receive(call: Call, operation: Operation, *arguments: Any) -> Any:
+    """A read returns bytes, or else how many it has put into the buffer among its arguments."""
+    result = call.wait_for_server(operation)
+    received = result
+    if isinstance(result, int):
+        buffer = next(argument for argument in arguments[1:] if not isinstance(argument, int))
+        received = memoryview(buffer)[:result]
+    call.traffic.on_receive(bytes(received[:16]))
+    return result
