@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from trainers.config.errors import ConfigError, brief
-from trainers.data.readers.compression import damaged_error, suffix_of
+from trainers.config.errors import ConfigError
+from trainers.data.readers.compression import open_decompressed
 from trainers.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, too_deep_error, too_large_error
 from trainers.data.readers.record import Record
 
@@ -19,16 +19,10 @@ LONG_ROW_BYTES = 2**14
 
 def read_parquet(path: Path, name: str) -> Iterator[Record]:
     """Yield the file's records, whose origins call it `name`."""
-    try:
-        with path.open("rb") as file:
-            yield from _records(pyarrow.parquet.ParquetFile(file), name)
-    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-        # pandas names a file a.parquet.gz for the compression of its columns, so such a suffix is no error by itself.
-        if suffix_of(path) != path.suffix.lower():
-            raise ConfigError(
-                f"Cannot read {path} ({brief(error)}). If it is a compressed Parquet file, unpack it."
-            ) from None
-        raise damaged_error(path, error) from None
+    with open_decompressed(path) as file:
+        if not file.seekable():
+            raise ConfigError(f"{path} is a compressed Parquet file, which cannot be read in order. Unpack it.")
+        yield from _records(pyarrow.parquet.ParquetFile(file), name)
 
 
 def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:

@@ -27,7 +27,7 @@ def read_text(path: Path, errors: str) -> Iterator[str]:
     if _ARCHIVE.match(first):
         raise ConfigError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV or JSONL.")
     if first.startswith(_PARQUET):
-        raise ConfigError(f"{path} is a Parquet file. Give it uncompressed, with the suffix .parquet.")
+        raise ConfigError(f"{path} is a Parquet file. Give it the suffix .parquet.")
     try:
         yield from decode(itertools.chain([first], chunks), errors)
     except UnicodeError:
