@@ -3,17 +3,24 @@
 import copy
 import itertools
 import shutil
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import runs, tiny
+from tests.support.functions import own
 from trainers.config.errors import CannotLearn
 
 DAPO = {"low": 0.2, "high": 0.28, "dual": 10, "kl": 0, "buffer": 2, "aggregation": "token-mean"}
 GRPO = {"low": 0.2, "high": 0.2, "dual": 3, "kl": 0.001, "buffer": 0, "aggregation": "seq-mean-token-mean"}
+SOME_ALIKE = [
+    "algo.dynamic_sampling=false",
+    "algo.overlong_buffer=0",
+    runs.reward("some_constant"),
+    "data.shuffle=false",
+]
 CASES = {
     "dapo": ([], DAPO),
     "grpo": (["algo=grpo"], GRPO),
@@ -31,11 +38,20 @@ CASES = {
         ["algo=gspo", "train.mini_batch_size=2", "algo.epochs_per_rollout=2"],
         GRPO | {"kl": 0, "low": 3e-4, "high": 4e-4, "dual": 1e9, "mini": 2, "epochs": 2, "by_sequence": True},
     ),
-    "truncated responses masked": (["algo=grpo", "algo.mask_truncated=true"], GRPO | {"mask": True}),
-    "zero advantages stay in the denominator": (
-        ["algo.dynamic_sampling=false", "algo.overlong_buffer=0", runs.reward("some_constant"), "data.shuffle=false"],
-        DAPO | {"buffer": 0},
+    "cispo": (
+        ["algo=cispo", "algo.clip_high=0.05", "train.mini_batch_size=2", "algo.epochs_per_rollout=2"],
+        DAPO | {"high": 0.05, "mini": 2, "epochs": 2, "objective": "cispo"},
     ),
+    "an entropy bonus, also where the advantage is zero": (
+        [*SOME_ALIKE, "algo.entropy_coef=0.3", "rollout.temperature=0.8"],
+        DAPO | {"buffer": 0, "entropy": 0.3, "temperature": 0.8},
+    ),
+    "own functions, also where the advantage is zero": (
+        [*SOME_ALIKE, own("algo.policy_loss", "pulled"), own("algo.advantage", "median"), "algo.options.pull=0.1"],
+        DAPO | {"buffer": 0, "objective": "pulled", "baseline": "median"},
+    ),
+    "truncated responses masked": (["algo=grpo", "algo.mask_truncated=true"], GRPO | {"mask": True}),
+    "zero advantages stay in the denominator": (SOME_ALIKE, DAPO | {"buffer": 0}),
 }
 
 
@@ -43,6 +59,8 @@ def advantages(group, buffer, baseline):
     penalties = [min(0, (12 - buffer - len(s["response_ids"])) / buffer) if buffer else 0 for s in group]
     rewards = [s["score"] + penalty for s, penalty in zip(group, penalties, strict=True)]
     assert [s["reward"] for s in group] == pytest.approx(rewards)
+    if baseline == "median":
+        return [reward - median(rewards) for reward in rewards]
     if baseline == "others":
         return [reward - fmean(rewards[:i] + rewards[i + 1 :]) for i, reward in enumerate(rewards)]
     return [(reward - fmean(rewards)) / (1 if baseline == "mean" else stdev(rewards) + 1e-6) for reward in rewards]
@@ -63,6 +81,8 @@ def replay(
     mask=False,
     baseline="scaled",
     by_sequence=False,
+    objective="clip",
+    entropy=0,
 ):
     """Train on the samples that a run dumped. Returns the model, and each step's loss and gradient norm."""
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -79,6 +99,13 @@ def replay(
         ratio = ratio.prod() ** (1 / len(ratio)) if by_sequence else ratio
         loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
         loss = loss.clamp(max=-advantage * dual) if advantage < 0 else loss
+        if objective == "cispo":
+            loss = -ratio.detach().clamp(max=1 + high) * advantage * new
+        if objective == "pulled":
+            loss = -advantage * ratio.clamp(max=1 + high) + 0.1 * new
+        if entropy:
+            logits = model(torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]])).logits[0, -len(new) :]
+            loss = loss - entropy * torch.distributions.Categorical(logits=logits / temperature).entropy()
         difference = new - log_probs(reference, sample).detach()
         return loss + kl * ((-difference).exp() + difference - 1).clamp(max=10)
 

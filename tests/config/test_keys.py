@@ -83,6 +83,10 @@ DRY_RUN = {
 WANDB = {"wandb": "wandb.project=a wandb.entity=a wandb.name=a wandb.group=a wandb.tags=[a] wandb.mode=online"}
 # Those whose effect takes ranks, a fault, a server or another command, by the file that sets them.
 ELSEWHERE = {
+    "algorithms/rl/test_functions": "algo.policy_loss algo.entropy_coef",
+    "checkpoint/test_best": "checkpoint.best checkpoint.best_goal",
+    "test_api": "algo.advantage",
+    "test_callbacks": "callbacks",
     "algorithms/test_custom": "model.weights model.blocks",
     "algorithms/test_policy_gradient": "algo.max_empty_steps",
     "algorithms/test_cut_responses": "algo.max_cut_steps",
