@@ -10,10 +10,10 @@ import datasets
 import hydra
 import numpy as np
 import pytest
-from trainers.data.in_memory import store_rows
 
 import trainers
 from tests.support import functions, runs, warm
+from trainers.data.sources.in_memory import store_rows
 
 NOTEBOOK = """
 import contextlib, io, json, sys

@@ -85,3 +85,14 @@ def test_the_pipeline_from_sft_to_dapo(model_folder, rows_file, tmp_path, monkey
     assert rows[1]["actor/kl_loss"] == 0 and rows[1]["grad_norm"] > 0
     assert AutoModelForCausalLM.from_pretrained("outputs/dapo/final").peft_config["default"].r == 16
     assert not hasattr(AutoModelForCausalLM.from_pretrained("outputs/dapo/final/merged"), "peft_config")
+
+
+def test_the_loss_and_the_advantage_of_the_page_on_extending(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(code("docs/extending.md")[1])
+    (words,) = (words for words in ALL if "algo.policy_loss=mine.py:gated" in words)
+    (own,) = runs.metrics(runs.here(tmp_path / "own", *small, *words, "train.steps=1"))
+    # At a ratio of 1, the gate has the slope of the clipped loss.
+    clipped = [word for word in words if not word.startswith(("algo.policy_loss", "algo.options"))]
+    (plain,) = runs.metrics(runs.here(tmp_path / "plain", *small, *clipped, "train.steps=1"))
+    assert own["grad_norm"] == pytest.approx(plain["grad_norm"]) and own["grad_norm"] > 0

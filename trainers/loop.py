@@ -55,6 +55,8 @@ class Loop:
             raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
         if self.state.step:
             self.final.write(self.algorithm.writer(self.engine))
+        if self.best:
+            self.best.announce()
         self._notify("on_end")
 
     def _train(self) -> None:

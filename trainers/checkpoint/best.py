@@ -39,8 +39,15 @@ class BestModel:
         """Return the plan's line."""
         extreme = "highest" if self._goal == "maximize" else "lowest"
         every = self._config.eval.every
-        when = f"every {every} steps" if every else "before the first step and after the last (see eval.every)"
-        return f"best/ keeps the model with the {extreme} {self._metric}, measured {when}"
+        candidates = "" if every else ", of the first and the last only (see eval.every)"
+        return f"the one with the {extreme} {self._metric}{candidates}"
+
+    def announce(self) -> None:
+        """Say which model has won, at the end of a run."""
+        note = training_note.read(self._best)
+        if self._peers.is_main_process and note.get("criterion") == self._criterion:
+            result = f"The best {self._metric} was {note['value']:.4g}, at step {note['step']}."
+            log.info(f"{result} That model is in {self._best}")
 
     def consider(self, step: int, evaluation: Mapping[str, float], writer: Callable[[], Writer]) -> None:
         """Export the model if this evaluation is the best so far. Every rank makes the call."""
