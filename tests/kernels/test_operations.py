@@ -134,7 +134,7 @@ def test_a_likely_targets_small_gradient_survives_bf16(form):
     hidden = torch.tensor([[1.0, 0.0]], dtype=torch.bfloat16)
     weight = torch.tensor([[8.0, 0.0], [0.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
     targets = kernels.Targets(np.array([0, 0]), np.array([0, 0]), CPU)
-    kernels.log_probs(hidden, weight, None, kernels.LogitRule(), targets)[0].sum().backward()
+    kernels.log_probs(hidden, weight, None, kernels.LogitTransform(), targets)[0].sum().backward()
     other = 1 / (1 + np.exp(8))
     assert weight.grad[:, 0].tolist() == pytest.approx([2 * other, -2 * other], rel=0.01)
 
@@ -151,7 +151,7 @@ def test_what_is_not_finite_stays_so(poison, dtype, form):
         lambda x: kernels.gated_silu(x, other),
         lambda x: kernels.rotate(x, other[:, 0], other[:, 1]),
         lambda x: kernels.pack_attention(other, x, other, layer, mask),
-        lambda x: kernels.log_probs(x.flatten(1), other.flatten(1), None, kernels.LogitRule(), targets)[0],
+        lambda x: kernels.log_probs(x.flatten(1), other.flatten(1), None, kernels.LogitTransform(), targets)[0],
     ]
     for operation in operations:
         poisoned = other.clone()

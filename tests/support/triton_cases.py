@@ -16,7 +16,7 @@ from trainers.kernels.arguments import (
     AdamTensors,
     BlockTables,
     LayerCache,
-    LogitRule,
+    LogitTransform,
     TreeMask,
 )
 
@@ -65,7 +65,7 @@ def forest(*groups):
 def large_pack(form, inputs, shape, groups):
     """Unlike the start-up trial, this keeps the whole window."""
     tree = forest(*groups)
-    layer = shape.layer(inputs)._replace(window=shape.window)
+    layer = shape.spec(inputs)._replace(window=shape.window)
     states = [tensor.requires_grad_() for tensor in shape.states(inputs, len(tree.tokens))]
     return inputs.with_gradients(form.pack_attention(*states, layer, TreeMask(tree, inputs.device)), *states)
 
@@ -84,7 +84,7 @@ def long_decode(form, inputs, shape, positions, table_width):
     # A recorded graph knows only the addresses.
     given = cache if form is dispatch.PORTABLE else LayerCache(None, None, cache.addresses)
     tables = BlockTables(blocks.to(inputs.device), torch.tensor(positions, device=inputs.device))
-    layer = shape.layer(inputs)._replace(window=shape.window)
+    layer = shape.spec(inputs)._replace(window=shape.window)
     return [*form.decode_attention(query, key, value, layer, given, tables), cache.keys, cache.values]
 
 
@@ -97,7 +97,7 @@ def decode_beside_stale_slots(form, inputs, shape):
     if form is not dispatch.PORTABLE:
         cache.keys[..., 5:] = cache.values[:, :, 5:] = torch.nan
     tables = BlockTables(torch.tensor([[0]]), torch.tensor([5]))
-    return [form.decode_attention(query, key, value, shape.layer(inputs), cache, tables)]
+    return [form.decode_attention(query, key, value, shape.spec(inputs), cache, tables)]
 
 
 def unaligned(tensor):
@@ -113,8 +113,8 @@ def softmax_of_impossible_tokens(form, inputs, rows, width):
     """The first tile of each row has nothing else, and the slice is updated in place though it is not aligned."""
     raw = unaligned(inputs.normal(rows, width, std=3))
     raw[:, : width // 2] = -torch.inf
-    total, entropy = form.softmax_statistics(raw, LogitRule())
-    form.softmax_gradient_(raw, LogitRule(), torch.cat([total[None], inputs.uniform(2, rows)]))
+    total, entropy = form.softmax_statistics(raw, LogitTransform())
+    form.softmax_gradient_(raw, LogitTransform(), torch.cat([total[None], inputs.uniform(2, rows)]))
     return [total, entropy, raw]
 
 
@@ -146,8 +146,8 @@ def draw(logits, uniforms, temperature, floors=None, scan_error=0.0):
 
 
 def softmax_of(raw):
-    statistics = triton_form().softmax_statistics(raw, LogitRule())
-    return statistics, triton_form().softmax_gradient_(raw, LogitRule(), torch.ones(3, len(raw)))
+    statistics = triton_form().softmax_statistics(raw, LogitTransform())
+    return statistics, triton_form().softmax_gradient_(raw, LogitTransform(), torch.ones(3, len(raw)))
 
 
 def whole_model(case, mode):

@@ -1,31 +1,32 @@
-"""The few operations that a step spends its time in, each in a portable form and in native ones.
+"""The few operations that a step spends its time in, each with a portable kernel and with native ones.
 
-Callers use the names below, and never learn which form runs. `portable/` is plain torch: the reference, and what a
-device without kernels of its own runs. `c/` serves CPUs, and `triton/` serves CUDA and ROCm.
+Callers use the names below, and never learn which backend runs. `portable/` is plain torch: the reference, and what a
+device without kernels of its own runs. `c/` serves CPUs, and `triton/` serves CUDA and ROCm. `operations.py` says what
+each operation promises, and `dispatch.py` selects its backend.
 """
 
 from trainers.kernels.arguments import (
     BLOCK,
-    LEAST_LOG_PROB,
+    MIN_LOG_PROB,
     AdamSettings,
     AdamTensors,
     AttentionSpec,
     AttentionWindow,
     BlockTables,
     LayerCache,
-    LogitRule,
+    LogitTransform,
     TreeMask,
 )
 from trainers.kernels.dispatch import (
     KernelRequest,
     backend_name,
     can_replay,
-    check,
     describe,
     recording_requests,
+    select_backends,
     start,
 )
-from trainers.kernels.head import Replacement, Targets, log_probs
+from trainers.kernels.head import Targets, TrainedRows, log_probs
 from trainers.kernels.operations import (
     adamw,
     decode_attention,
@@ -40,7 +41,7 @@ from trainers.kernels.sizes import next_power_of_two
 
 __all__ = [
     "BLOCK",
-    "LEAST_LOG_PROB",
+    "MIN_LOG_PROB",
     "AdamSettings",
     "AdamTensors",
     "AttentionSpec",
@@ -48,14 +49,13 @@ __all__ = [
     "BlockTables",
     "KernelRequest",
     "LayerCache",
-    "LogitRule",
-    "Replacement",
+    "LogitTransform",
     "Targets",
+    "TrainedRows",
     "TreeMask",
     "adamw",
     "backend_name",
     "can_replay",
-    "check",
     "decode_attention",
     "describe",
     "draw",
@@ -67,5 +67,6 @@ __all__ = [
     "recording_requests",
     "rms_norm",
     "rotate",
+    "select_backends",
     "start",
 ]

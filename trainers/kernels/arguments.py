@@ -1,4 +1,4 @@
-"""What the operations take besides plain tensors. Every form reads these in the same way."""
+"""What the operations take besides plain tensors. Every backend reads these in the same way."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 BLOCK = 32  # tokens in a block of the KV cache
 BUCKET = 256  # tokens of the vocabulary in one step of a draw's first search
-LEAST_LOG_PROB = -1e4  # Entropy floors log-probs here, so that an impossible token does not give 0 * inf.
+MIN_LOG_PROB = -1e4  # Entropy floors log-probs here, so that an impossible token does not give 0 * inf.
 
 
 class AttentionWindow(NamedTuple):
-    """How far back a layer looks."""
+    """How far back a layer looks: over its last `sliding` positions, within its `chunk`, or by default all the way."""
 
     sliding: int | None = None
     chunk: int | None = None
@@ -37,19 +37,20 @@ class AttentionSpec(NamedTuple):
     scale: float
     window: AttentionWindow
     softcap: float | None
-    sinks: Tensor | None  # a logit for each head, which takes weight and has no value
+    sinks: Tensor | None  # [heads]: logits that take a share of the softmax, and have no value
 
 
 class TreeMask:
     """Which tokens of a pack see each other. One mask serves all layers of a pass.
 
-    Query i reads key j if j <= i < ends[j] and positions[j] >= first[i].
+    Query i reads key j if j <= i < ends[j] and positions[j] >= first[i]. `ends` and `positions` are the tree's, and
+    `first` is the window's `first_position` of each query.
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self.tree = tree
         self.device = device
-        self._plans: dict[Hashable, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
 
     def bounds(self, window: AttentionWindow) -> Tensor:
         """Return `ends`, `positions` and `first` as the rows of one int32 tensor on the device."""
@@ -59,13 +60,13 @@ class TreeMask:
             rows = [torch.from_numpy(self.tree.ends), positions, window.first_position(positions)]
             return torch.stack(rows).to(self.device, torch.int32)
 
-        return self.plan(("bounds", window), upload)
+        return self.cached(("bounds", window), upload)
 
-    def plan(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` works out from the tree. Only the first layer that asks for `key` calls it."""
-        if key not in self._plans:
-            self._plans[key] = make()
-        return self._plans[key]
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
 
 class LayerCache(NamedTuple):
@@ -73,16 +74,18 @@ class LayerCache(NamedTuple):
 
     keys: Tensor  # [blocks, heads, width, BLOCK]
     values: Tensor  # [blocks, heads, BLOCK, width]
-    # The addresses of the two, as int64 on the device. Native forms find them here and not in their own arguments,
+    # The addresses of the two, as int64 on the device. Native backends find them here and not in their own arguments,
     # so that a recorded graph also serves the next rollout's cache.
     addresses: Tensor
 
     @classmethod
     def allocate(cls, blocks: int, key: Tensor, value: Tensor, addresses: Tensor) -> "LayerCache":
         """Make a cache for keys and values like these, [tokens, heads, width], and note its place in `addresses`."""
-        # Zeros, because the portable form multiplies unused slots by their zero weights.
-        keys = key.new_zeros(blocks, key.shape[1], key.shape[2], BLOCK)
-        values = value.new_zeros(blocks, value.shape[1], BLOCK, value.shape[2])
+        _, heads, key_width = key.shape
+        value_width = value.shape[2]
+        # Zeros, because the portable backend multiplies unused slots by their zero weights.
+        keys = key.new_zeros(blocks, heads, key_width, BLOCK)
+        values = value.new_zeros(blocks, heads, BLOCK, value_width)
         addresses.copy_(torch.tensor([keys.data_ptr(), values.data_ptr()]))
         return cls(keys, values, addresses)
 
@@ -91,9 +94,10 @@ class LayerCache(NamedTuple):
         self.keys[blocks, :, :, offsets] = key
         self.values[blocks, :, offsets] = value
 
-    def copy_blocks(self, sources: Tensor, places: Tensor) -> None:
+    def copy_blocks(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy each of the blocks `sources` over its block in `destinations`."""
         for store in (self.keys, self.values):
-            store.index_copy_(0, places, store.index_select(0, sources))
+            store.index_copy_(0, destinations, store.index_select(0, sources))
 
 
 class BlockTables(NamedTuple):
@@ -104,7 +108,7 @@ class BlockTables(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LogitRule:
+class LogitTransform:
     """What a model does to the output of its head, and the temperature after that."""
 
     scale: float = 1.0
@@ -112,9 +116,10 @@ class LogitRule:
     temperature: float = 1.0
 
     @classmethod
-    def of(cls, config: Any) -> "LogitRule":
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+    def from_config(cls, config: Any) -> "LogitTransform":
+        multiplier = getattr(config, "logit_scale", None) or 1.0  # as Cohere's has
+        divisor = getattr(config, "logits_scaling", None) or 1.0  # as Granite's has
+        return cls(scale=multiplier / divisor, softcap=getattr(config, "final_logit_softcapping", None))
 
     def __call__(self, raw: Tensor) -> Tensor:
         """Return the logits, in fp32."""
@@ -126,12 +131,13 @@ class LogitRule:
             logits = logits / self.temperature
         return logits
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """Return the rule's derivative where it gave these logits."""
+    def derivative(self, logits: Tensor) -> Tensor | float:
+        """Return the transform's derivative where it gave these logits."""
         linear = self.scale / self.temperature
         if not self.softcap:
             return linear
-        return linear * (1 - (logits * (self.temperature / self.softcap)) ** 2)
+        tanh = logits * (self.temperature / self.softcap)
+        return linear * (1 - tanh**2)
 
 
 class AdamTensors(NamedTuple):
@@ -146,6 +152,8 @@ class AdamTensors(NamedTuple):
 
 
 class AdamSettings(NamedTuple):
+    """What all parameters of a group share in a step of AdamW."""
+
     lr: float
     beta1: float
     beta2: float
@@ -155,4 +163,5 @@ class AdamSettings(NamedTuple):
 
 
 def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    """Squash the scores smoothly to within `cap`, if there is one."""
     return torch.tanh(scores / cap) * cap if cap else scores

@@ -1,9 +1,14 @@
-"""Which form runs. A native form serves a shape only once it has given the portable form's results at that shape."""
+"""Chooses the backend that runs an operation.
+
+A native backend serves a shape only once it has given the portable backend's results at that shape. `select_backend`
+makes that comparison on first use, and gives the notice if it fails.
+"""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -14,120 +19,100 @@ from trainers.devices import DTYPES, get_device, is_out_of_memory
 from trainers.kernels import probes
 from trainers.kernels.native import Unsupported
 from trainers.kernels.portable import PortableBackend
+from trainers.kernels.probes import Probe
 
 log = logging.getLogger(__name__)
 
 PORTABLE = PortableBackend()
-# Of a result's norm, by its dtype. Rounding gives about 1e-6, 5e-4 and 4e-3.
+# As a share of a result's norm, by its dtype. Rounding gives about 1e-6, 5e-4 and 4e-3.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+ProbeShape = tuple[Hashable, ...]  # the arguments of a probe after its backend and its inputs
 
 
 class KernelRequest(NamedTuple):
-    """An operation, by its trial, and the shape that it is asked for."""
+    """An operation, named by its probe, and the shape that it is asked for."""
 
-    probe: probes.Probe
-    shape: tuple[Hashable, ...]
+    probe: Probe
+    shape: ProbeShape
 
 
-class _Choices:
+@dataclass
+class _State:
     """What has been chosen in this run. Kernels are called from inside stock modules, so a process has just one."""
 
-    def __init__(self, mode: str) -> None:
-        self.mode = mode  # hw.kernels
-        self.forms: dict[tuple[probes.Probe, tuple[Hashable, ...], torch.dtype, torch.device], PortableBackend] = {}
-        self.natives: dict[
-            tuple[torch.dtype, torch.device], PortableBackend
-        ] = {}  # or the portable form, for want of one
-        self.notices: set[str] = set()
-        self.survey: set[KernelRequest] | None = None
+    mode: str  # hw.kernels
+    selected: dict[tuple[Probe, ProbeShape, torch.dtype, torch.device], PortableBackend] = field(default_factory=dict)
+    # The native backend, or the portable one where there is none.
+    candidates: dict[tuple[torch.dtype, torch.device], PortableBackend] = field(default_factory=dict)
+    notices: set[str] = field(default_factory=set)
+    recorded: set[KernelRequest] | None = None  # within `recording_requests`
 
 
-_state = _Choices("auto")
+_state = _State("auto")
 
 
 def start(mode: str, device: torch.device) -> None:
     """Begin a run with hw.kernels=`mode`. The kernels are built now, so that a failure comes before models load."""
     global _state
-    _state = _Choices(mode)
-    check([KernelRequest(probes.adamw, ())], torch.float32, device)
+    _state = _State(mode)
+    select_backends([KernelRequest(probes.adamw, ())], torch.float32, device)
 
 
-def select_backend(probe: probes.Probe, like: Tensor, *shape: Hashable) -> PortableBackend:
-    """Return the form that runs an operation at this shape, in the dtype and on the device of `like`."""
-    if _state.survey is not None:
-        _state.survey.add(KernelRequest(probe, shape))
+def select_backend(probe: Probe, like: Tensor, *shape: Hashable) -> PortableBackend:
+    """Return the backend that runs an operation at this shape, in the dtype and on the device of `like`."""
+    if _state.recorded is not None:
+        _state.recorded.add(KernelRequest(probe, shape))
         return PORTABLE
     key = (probe, shape, like.dtype, like.device)
-    backend = _state.forms.get(key)
+    backend = _state.selected.get(key)
     if backend is None:
-        backend = _state.forms[key] = _choose(KernelRequest(probe, shape), like.dtype, like.device)
+        backend = _first_selection(KernelRequest(probe, shape), like.dtype, like.device)
+        _state.selected[key] = backend
     return backend
 
 
 @contextlib.contextmanager
 def recording_requests() -> Iterator[set[KernelRequest]]:
-    """Note what is asked of the operations, and run them in the portable form, for a model that is not cast yet."""
-    outer = _state.survey
-    _state.survey = demands = set[KernelRequest]()
+    """Collect what is asked of the operations, and run them all portably. This is for a model that is not cast yet."""
+    outer = _state.recorded
+    requests: set[KernelRequest] = set()
+    _state.recorded = requests
     try:
-        yield demands
+        yield requests
     finally:
-        _state.survey = outer
+        _state.recorded = outer
 
 
-def check(demands: Iterable[KernelRequest], dtype: torch.dtype, device: torch.device) -> None:
-    """Choose the forms for what a survey has noted, ahead of their first use."""
+def select_backends(requests: Iterable[KernelRequest], dtype: torch.dtype, device: torch.device) -> None:
+    """Select the backends for these requests ahead of their first use."""
     like = torch.empty(0, dtype=dtype, device=device)
-    for probe, shape in sorted(demands, key=lambda demand: demand.probe.__name__):
+    for probe, shape in sorted(requests, key=lambda request: request.probe.__name__):
         select_backend(probe, like, *shape)
 
 
 def backend_name(device: torch.device) -> str:
-    """Return what runs on the device: `c`, `triton`, or `portable` if no operation has a native form there."""
-    names = {backend.name for _, backend in _chosen_on(device)} - {PORTABLE.name}
-    return names.pop() if names else PORTABLE.name
+    """Return what runs on the device: `c`, `triton`, or `portable` if no operation has a native kernel there."""
+    native_names = {backend.name for _, backend in _selected_on(device)} - {PORTABLE.name}
+    return native_names.pop() if native_names else PORTABLE.name
 
 
 def describe(device: torch.device) -> str:
-    """Return the plan's line, which also names the operations that have given way."""
+    """Return the plan's line, which also names the operations that have fallen back."""
     name = backend_name(device)
-    exceptions = sorted({probe.__name__ for probe, backend in _chosen_on(device) if backend.name != name})
-    return f"{name}, but portable for {', '.join(exceptions)}" if exceptions else name
+    fallbacks = {probe.__name__ for probe, backend in _selected_on(device) if backend.name != name}
+    if not fallbacks:
+        return name
+    return f"{name}, but portable for {', '.join(sorted(fallbacks))}"
 
 
 def can_replay(device: torch.device) -> bool:
     """Return whether a recording of the decode step that has just run would also serve another KV cache."""
-    return all(backend is not PORTABLE for probe, backend in _chosen_on(device) if probe is probes.decode_attention)
-
-
-def _chosen_on(device: torch.device) -> list[tuple[probes.Probe, PortableBackend]]:
-    return [(probe, backend) for (probe, _, _, place), backend in _state.forms.items() if place.type == device.type]
-
-
-def _choose(demand: KernelRequest, dtype: torch.dtype, device: torch.device) -> PortableBackend:
-    if _state.mode == "portable" or dtype not in DTYPES.values():  # A user's module may be in float64.
-        return PORTABLE
-    if (dtype, device) not in _state.natives:
-        _state.natives[dtype, device] = _open(dtype, device)
-    backend = _state.natives[dtype, device]
-    if backend is PORTABLE:
-        return backend
-    obstacle = _failure_reason(backend, demand, dtype, device)
-    return _give_way(demand.probe.__name__, obstacle) if obstacle else backend
-
-
-def _open(dtype: torch.dtype, device: torch.device) -> PortableBackend:
-    try:
-        backend = native_backend(device, dtype)
-    except Unsupported as reason:
-        return _give_way("The run", str(reason))
-    if backend is None and _state.mode == "native":
-        raise ConfigError("hw.kernels=native cannot work: this kind of device has only portable ones. Use auto.")
-    return backend or PORTABLE
+    return all(backend is not PORTABLE for probe, backend in _selected_on(device) if probe is probes.decode_attention)
 
 
 def native_backend(device: torch.device, dtype: torch.dtype) -> PortableBackend | None:
-    """Return the device's own form, if its kind has one. Raises Unsupported if that cannot be had on this machine."""
+    """Return the native backend of the device's kind, if it has one. Raise Unsupported if this machine cannot."""
     if get_device(device).is_cpu:
         from trainers.kernels.c import load_backend
 
@@ -141,22 +126,64 @@ def native_backend(device: torch.device, dtype: torch.dtype) -> PortableBackend 
     return TRITON
 
 
-def _give_way(what: str, reason: str) -> PortableBackend:
-    if _state.mode == "native":
-        raise ConfigError(f"{what} cannot use native kernels: {reason}. Mend that, or set hw.kernels=auto.")
-    notice = f"{what} uses portable kernels, which give the same results and are slower: {reason}."
-    if notice not in _state.notices:
-        _state.notices.add(notice)
-        log.warning(notice)
-    return PORTABLE
+def compare(backend: PortableBackend, request: KernelRequest, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Run a probe in `backend`, and portably in fp32. Return how the results differ, if by more than rounding."""
+    probe, shape = request
+    # The first use of a shape may come during a rollout, or in a layer that is being checkpointed.
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), plain_saving, get_device(device).exact_fp32():
+        results = probe(backend, probes.Inputs(rounded_to=dtype, dtype=dtype, device=device), *shape)
+        references = probe(PORTABLE, probes.Inputs(rounded_to=dtype, dtype=torch.float32, device=device), *shape)
+    for result, reference in zip(results, references, strict=True):
+        error = _relative_error(result.detach(), reference.detach())
+        tolerance = TOLERANCES[result.dtype] if result.is_floating_point() else 0.0  # Token ids must be equal.
+        if not error <= tolerance:  # A NaN fails too.
+            return f"the {backend.name} kernel's results differ by {error:.2g}"
+    return None
+
+
+def _relative_error(result: Tensor, reference: Tensor) -> float:
+    distance = (result.float() - reference).norm().item()
+    return distance / max(reference.float().norm().item(), 1e-6)
+
+
+def _selected_on(device: torch.device) -> Iterator[tuple[Probe, PortableBackend]]:
+    for (probe, _, _, selected_device), backend in _state.selected.items():
+        if selected_device.type == device.type:
+            yield probe, backend
+
+
+def _first_selection(request: KernelRequest, dtype: torch.dtype, device: torch.device) -> PortableBackend:
+    if _state.mode == "portable" or dtype not in DTYPES.values():  # A user's module may be in float64.
+        return PORTABLE
+    if (dtype, device) not in _state.candidates:
+        _state.candidates[dtype, device] = _load_candidate(dtype, device)
+    candidate = _state.candidates[dtype, device]
+    if candidate is PORTABLE:
+        return PORTABLE
+    reason = _failure_reason(candidate, request, dtype, device)
+    if reason:
+        return _fall_back(request.probe.__name__, reason)
+    return candidate
+
+
+def _load_candidate(dtype: torch.dtype, device: torch.device) -> PortableBackend:
+    try:
+        backend = native_backend(device, dtype)
+    except Unsupported as reason:
+        return _fall_back("The run", str(reason))
+    if backend is None and _state.mode == "native":
+        raise ConfigError("hw.kernels=native cannot work: this kind of device has only portable ones. Use auto.")
+    return backend or PORTABLE
 
 
 @functools.cache
 def _failure_reason(
-    backend: PortableBackend, demand: KernelRequest, dtype: torch.dtype, device: torch.device
+    backend: PortableBackend, request: KernelRequest, dtype: torch.dtype, device: torch.device
 ) -> str | None:
+    """Return why the backend must not serve the request, or None if it may."""
     try:
-        return compare(backend, demand, dtype, device)
+        return compare(backend, request, dtype, device)
     except Unsupported as reason:
         return str(reason)
     except Exception as error:  # A compiler or a driver can fail in any way.
@@ -165,16 +192,12 @@ def _failure_reason(
         return f"the {backend.name} kernel fails ({brief(error)})"
 
 
-def compare(backend: PortableBackend, demand: KernelRequest, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Return how `backend` differs from the portable one in fp32, if by more than rounding."""
-    # The first use of a shape may come during a rollout, or in a layer that is being checkpointed.
-    untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), untouched, get_device(device).exact_fp32():
-        results = demand.probe(backend, probes.Inputs(dtype, dtype, device), *demand.shape)
-        expected = demand.probe(PORTABLE, probes.Inputs(dtype, torch.float32, device), *demand.shape)
-    for got, due in zip(results, expected, strict=True):
-        gap = (got.detach().float() - due.detach()).norm().item() / max(due.detach().float().norm().item(), 1e-6)
-        tolerance = TOLERANCES[got.dtype] if got.is_floating_point() else 0.0  # Token ids must be equal.
-        if not gap <= tolerance:
-            return f"the {backend.name} kernel's results differ by {gap:.2g}"
-    return None
+def _fall_back(subject: str, reason: str) -> PortableBackend:
+    """Return the portable backend, with one notice. Under hw.kernels=native, stop the run instead."""
+    if _state.mode == "native":
+        raise ConfigError(f"{subject} cannot use native kernels: {reason}. Mend that, or set hw.kernels=auto.")
+    notice = f"{subject} uses portable kernels, which give the same results and are slower: {reason}."
+    if notice not in _state.notices:
+        _state.notices.add(notice)
+        log.warning(notice)
+    return PORTABLE

@@ -1,4 +1,4 @@
-"""The operations, and what each promises. Each hands its work to the form that has passed its trial at these shapes."""
+"""The operations, and what each promises. Each hands its work to the backend that is selected for its shapes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,12 +14,14 @@ from trainers.kernels.portable import PortableBackend
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension in fp32, and scale it by `weight`, which has the same dtype as `hidden`."""
-    return select_backend(probes.rms_norm, hidden, hidden.shape[-1]).rms_norm(hidden, weight, eps)
+    backend = select_backend(probes.rms_norm, hidden, hidden.shape[-1])
+    return backend.rms_norm(hidden, weight, eps)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """Return silu(gate) * up, for tensors of one shape and dtype."""
-    return select_backend(probes.gated_silu, gate).gated_silu(gate, up)
+    backend = select_backend(probes.gated_silu, gate)
+    return backend.gated_silu(gate, up)
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,7 +29,9 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     All have one dtype. The angles get no gradient.
     """
-    return select_backend(probes.rotate, states, *states.shape[1:]).rotate(states, cos, sin)
+    _, heads, width = states.shape
+    backend = select_backend(probes.rotate, states, heads, width)
+    return backend.rotate(states, cos, sin)
 
 
 def pack_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
@@ -55,30 +59,37 @@ def decode_attention(
 
 def few_row_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Return a linear layer for decoding. It reads these tensors where they are, and has no gradient."""
-    return select_backend(probes.linear, weight, *weight.shape, bias is not None).linear(weight, bias)
+    outputs, width = weight.shape
+    has_bias = bias is not None
+    backend = select_backend(probes.linear, weight, outputs, width, has_bias)
+    return backend.linear(weight, bias)
 
 
 def draw(
     logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, top_k: int | None, top_p: float
 ) -> tuple[Tensor, Tensor]:
-    """Draw a token for each sample from its row of the fp32 `logits`, with its two random numbers in `uniforms`.
+    """Draw a token for each sample from its row of the fp32 `logits`, which are [rows, vocabulary].
+
+    `rows` is [samples], and names each sample's row. `uniforms` is [samples, 2], and has its two random numbers.
 
     Returns the tokens, and their log-probs at the temperature, before top-k and top-p. A temperature of 0 takes the
     likeliest token, and gives its log-prob at 1. Logits that are not finite give a valid token and a log-prob of NaN.
     """
-    floors = _floors(logits, temperature, top_k, top_p) if temperature else None
-    backend = select_backend(probes.draw, logits, logits.shape[1], temperature == 0, floors is not None)
+    is_greedy = temperature == 0
+    floors = None if is_greedy else _logit_floors(logits, temperature, top_k, top_p)
+    has_floors = floors is not None
+    backend = select_backend(probes.draw, logits, logits.shape[1], is_greedy, has_floors)
     return backend.draw(logits, rows, uniforms, temperature, floors)
 
 
 def adamw(parameters: Sequence[AdamTensors], settings: AdamSettings) -> None:
     """Take a step on the gradients times `settings.grad_factor`, and refresh the copies. It uses the gradients up."""
-    by_form: dict[PortableBackend, list[AdamTensors]] = defaultdict(list)
-    for one in parameters:
-        computed_with = one.master if one.copy is None else one.copy
-        by_form[select_backend(probes.adamw, computed_with)].append(one)
-    for backend, own in by_form.items():
-        backend.adamw(own, settings)
+    by_backend: dict[PortableBackend, list[AdamTensors]] = defaultdict(list)
+    for parameter in parameters:
+        model_weight = parameter.master if parameter.copy is None else parameter.copy
+        by_backend[select_backend(probes.adamw, model_weight)].append(parameter)
+    for backend, group in by_backend.items():
+        backend.adamw(group, settings)
 
 
 def _in_dtype_of(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +99,7 @@ def _in_dtype_of(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
     return key.to(query.dtype), value.to(query.dtype)
 
 
-def _floors(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor | None:
+def _logit_floors(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor | None:
     """Return each row's lowest logit that may be drawn: of its top k, the fewest that hold `top_p` of their mass."""
     if top_k is None and top_p == 1:
         return None
@@ -96,6 +107,6 @@ def _floors(logits: Tensor, temperature: float, top_k: int | None, top_p: float)
     top = logits.topk(min(top_k or vocabulary, vocabulary)).values
     if top_p == 1:
         return top[:, -1]
-    mass = (top / temperature).softmax(-1).cumsum(-1)
-    last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp(max=top.shape[1] - 1)
-    return top.gather(1, last)[:, 0]
+    cdf = (top / temperature).softmax(-1).cumsum(-1)
+    last_kept = torch.searchsorted(cdf, top_p * cdf[:, -1:]).clamp(max=top.shape[1] - 1)
+    return top.gather(1, last_kept)[:, 0]

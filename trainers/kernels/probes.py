@@ -1,6 +1,6 @@
-"""Each operation on random inputs of a given shape, so that a native form can be compared with the portable one.
+"""Each operation on random inputs of a given shape, so that a native backend can be compared with the portable one.
 
-A trial takes a form, a source of inputs, and the shape. It returns all that the operation gives, gradients too. The
+A probe takes a backend, a source of inputs, and the shape. It returns all that the operation gives, gradients too. The
 counts of tokens are small and divide into no tile evenly, and the other sizes are the run's own.
 """
 
@@ -20,7 +20,7 @@ from trainers.kernels.arguments import (
     AttentionWindow,
     BlockTables,
     LayerCache,
-    LogitRule,
+    LogitTransform,
     TreeMask,
 )
 from trainers.kernels.portable import PortableBackend
@@ -28,12 +28,12 @@ from trainers.kernels.portable import PortableBackend
 Probe = Callable[..., list[Tensor]]
 
 TOKENS = 19
-LONGEST_REACH = 45  # A real window is longer than a trial's sequences, and would hide nothing.
-MOST_OUTPUTS = 1024  # of a linear layer, and what is left over of its own
+MAX_WINDOW = 45  # A real window is longer than a probe's sequences, and would hide nothing.
+MAX_OUTPUTS = 1024  # A wider linear layer is cut to this plus its remainder, which tests the same ragged last tile.
 
 
 class Inputs:
-    """Seeded tensors whose numbers `rounded_to` can hold, so that forms in two precisions get the same ones."""
+    """Seeded tensors whose numbers `rounded_to` can hold, so that backends in two precisions get the same ones."""
 
     def __init__(self, rounded_to: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
@@ -46,14 +46,17 @@ class Inputs:
         return numbers.to(self._rounded_to).to(self.device, self.dtype)
 
     def uniform(self, *shape: int) -> Tensor:
-        """These are always in fp32."""
+        """Return numbers between 0 and 1, always in fp32."""
         return torch.rand(shape, generator=self._generator).to(self.device)
 
     def with_gradients(self, output: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """Return the output, and the gradients that a random one of the output gives the inputs."""
         return [output, *torch.autograd.grad(output, inputs, self.normal(*output.shape))]
 
 
 class AttentionShape(NamedTuple):
+    """All that an attention kernel may depend on, but for the number of tokens."""
+
     heads: int
     kv_heads: int
     width: int
@@ -73,8 +76,10 @@ class AttentionShape(NamedTuple):
         sizes = [(self.heads, self.width), (self.kv_heads, self.width), (self.kv_heads, self.value_width)]
         return [inputs.normal(tokens, *size) for size in sizes]
 
-    def layer(self, inputs: Inputs) -> AttentionSpec:
-        window = AttentionWindow(*(length and min(length, LONGEST_REACH) for length in self.window))
+    def spec(self, inputs: Inputs) -> AttentionSpec:
+        """Return the spec of a layer of this shape, with a short window and random sinks."""
+        sliding, chunk = (min(length, MAX_WINDOW) if length else None for length in self.window)
+        window = AttentionWindow(sliding, chunk)
         sinks = inputs.normal(self.heads) if self.has_sinks else None
         return AttentionSpec(2 * self.width**-0.5, window, self.softcap, sinks)
 
@@ -101,12 +106,14 @@ def pack_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionSha
     # A prompt with three responses, and a sequence that shares nothing.
     group = [np.append(np.zeros(50), np.full(length, length)) for length in (1, 20, 90)]
     branched = Tree.of([*group, np.ones(9)])
-    chain = Tree.of([np.zeros(TOKENS)])  # A form may have another kernel for a single sequence.
+    chain = Tree.of([np.zeros(TOKENS)])  # A backend may have another kernel for a single sequence.
     results = []
     for tree in (branched, chain):
-        spec = shape.layer(inputs)
+        spec = shape.spec(inputs)
         query, key, value = shape.states(inputs, len(tree.tokens))
-        trained = [tensor.requires_grad_() for tensor in (query, key, value, spec.sinks) if tensor is not None]
+        trained = [tensor for tensor in (query, key, value, spec.sinks) if tensor is not None]
+        for tensor in trained:
+            tensor.requires_grad_()
         output = backend.pack_attention(query, key, value, spec, TreeMask(tree, inputs.device))
         results += inputs.with_gradients(output, *trained)
     return results
@@ -116,35 +123,43 @@ def decode_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionS
     # The last two rows share a prompt, and no row's blocks are in order.
     tables = [[3], [7], [9, 1], [4, 2, 8], [4, 2, 14, 13, 12, 11, 10, 6, 5, 15]]
     positions = [0, BLOCK - 1, BLOCK, 2 * BLOCK + 7, 9 * BLOCK + 20]
-    blocks = torch.tensor([table + [0] * (len(tables[-1]) - len(table)) for table in tables], device=inputs.device)
+    longest = len(tables[-1])
+    padded = [table + [0] * (longest - len(table)) for table in tables]
+    block_tables = BlockTables(
+        blocks=torch.tensor(padded, device=inputs.device), positions=torch.tensor(positions, device=inputs.device)
+    )
     query, key, value = shape.states(inputs, len(tables))
-    cache = LayerCache.allocate(16, key, value, torch.zeros(2, dtype=torch.int64, device=inputs.device))
+    addresses = torch.zeros(2, dtype=torch.int64, device=inputs.device)
+    cache = LayerCache.allocate(16, key, value, addresses)
     for store in (cache.keys, cache.values):
         store.copy_(inputs.normal(*store.shape))
-    where = BlockTables(blocks, torch.tensor(positions, device=inputs.device))
-    return [backend.decode_attention(query, key, value, shape.layer(inputs), cache, where), cache.keys, cache.values]
+    output = backend.decode_attention(query, key, value, shape.spec(inputs), cache, block_tables)
+    return [output, cache.keys, cache.values]
 
 
 def linear(backend: PortableBackend, inputs: Inputs, outputs: int, width: int, has_bias: bool) -> list[Tensor]:
-    outputs = min(outputs, MOST_OUTPUTS + outputs % MOST_OUTPUTS)
+    outputs = min(outputs, MAX_OUTPUTS + outputs % MAX_OUTPUTS)
     weight = inputs.normal(outputs, width, std=width**-0.5)
     bias = inputs.normal(outputs) if has_bias else None
-    return [backend.linear(weight, bias)(inputs.normal(1, rows, width)) for rows in (1, 37)]
+    layer = backend.linear(weight, bias)
+    return [layer(inputs.normal(1, rows, width)) for rows in (1, 37)]
 
 
 def softmax(backend: PortableBackend, inputs: Inputs, vocabulary: int, softcap: float | None) -> list[Tensor]:
-    rule = LogitRule(scale=0.9, softcap=softcap, temperature=0.7)
+    transform = LogitTransform(scale=0.9, softcap=softcap, temperature=0.7)
     raw = inputs.normal(3, vocabulary, std=3)
-    total, entropy = backend.softmax_statistics(raw, rule)
-    terms = torch.cat([total[None], inputs.uniform(2, 3)])
-    return [total, entropy, backend.softmax_gradient_(raw, rule, terms)]
+    logsumexp, entropy = backend.softmax_statistics(raw, transform)
+    terms = torch.cat([logsumexp[None], inputs.uniform(2, 3)])
+    return [logsumexp, entropy, backend.softmax_gradient_(raw, transform, terms)]
 
 
 def draw(backend: PortableBackend, inputs: Inputs, vocabulary: int, is_greedy: bool, has_floors: bool) -> list[Tensor]:
     logits = inputs.normal(3, vocabulary, std=3)
     rows = torch.tensor([0, 0, 0, 1, 2, 2, 2], device=inputs.device)
     floors = logits.amax(-1) - 2 if has_floors else None
-    return list(backend.draw(logits, rows, inputs.uniform(len(rows), 2), 0.0 if is_greedy else 1.3, floors))
+    temperature = 0.0 if is_greedy else 1.3
+    tokens, log_probs = backend.draw(logits, rows, inputs.uniform(len(rows), 2), temperature, floors)
+    return [tokens, log_probs]
 
 
 def adamw(backend: PortableBackend, inputs: Inputs) -> list[Tensor]:

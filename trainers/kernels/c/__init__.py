@@ -8,22 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitRule, TreeMask
+from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitTransform, TreeMask
 from trainers.kernels.c import build
-from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, dense
+from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, contiguous, fp32_sinks
 
-WIDEST_HEAD = 512  # Attention keeps its tiles on a thread's stack.
-MOST_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
+MAX_HEAD_WIDTH = 512  # Attention keeps its tiles on a thread's stack.
+MAX_LINEAR_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
 NORM_PARTS = 32  # The weight's gradient is summed in this many parts, however many threads there are.
 
 
 @functools.cache
 def load_backend(dtype: torch.dtype) -> "CBackend":
+    """Return the backend for a dtype. Its library is built if the cache does not have it."""
     return CBackend(build.load(dtype))
 
 
 class CBackend(NativeBackend):
-    """The form for tensors of one dtype."""
+    """The backend for tensors of one dtype."""
 
     name = "c"
 
@@ -31,14 +32,14 @@ class CBackend(NativeBackend):
         self._kernels = kernels
 
     def launch(self, kernel: str, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
-        """Every kernel takes the number of threads, then the addresses of dense tensors, and then numbers."""
+        """Call a kernel. Each takes the number of threads, the addresses of contiguous tensors, and then numbers."""
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         self._kernels[kernel](torch.get_num_threads(), *addresses, *numbers)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         if torch.is_grad_enabled():
             return _Norm.apply(self, hidden, weight, eps)
-        return self.norm_forward(dense(hidden), dense(weight), eps)
+        return self.norm_forward(contiguous(hidden), contiguous(weight), eps)
 
     def norm_forward(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         output = torch.empty_like(hidden)
@@ -60,7 +61,8 @@ class CBackend(NativeBackend):
         return output
 
     def gate_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        gate_grad, up_grad = torch.empty_like(gate), torch.empty_like(up)
+        gate_grad = torch.empty_like(gate)
+        up_grad = torch.empty_like(up)
         self.launch("gate_backward", (gate_grad, up_grad, grad, gate, up), gate.numel())
         return gate_grad, up_grad
 
@@ -70,13 +72,14 @@ class CBackend(NativeBackend):
         return output
 
     def attention_forward(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec, mask: TreeMask
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask
     ) -> tuple[Tensor, Tensor]:
-        output = query.new_empty(*query.shape[:2], value.shape[2])
-        totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        tensors = (output, totals, query, key, value, _sinks(layer), mask.bounds(layer.window))
-        self.launch("attention_forward", tensors, *_attention_numbers(query, value, layer))
-        return output, totals
+        tokens, heads, _ = query.shape
+        output = query.new_empty(tokens, heads, value.shape[2])
+        logsumexp = query.new_empty(tokens, heads, dtype=torch.float32)
+        tensors = (output, logsumexp, query, key, value, fp32_sinks(spec), mask.bounds(spec.window))
+        self.launch("attention_forward", tensors, *_attention_numbers(query, value, spec))
+        return output, logsumexp
 
     def attention_backward(
         self,
@@ -85,8 +88,8 @@ class CBackend(NativeBackend):
         key: Tensor,
         value: Tensor,
         output: Tensor,
-        totals: Tensor,
-        layer: AttentionSpec,
+        logsumexp: Tensor,
+        spec: AttentionSpec,
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         threads = torch.get_num_threads()
@@ -95,56 +98,71 @@ class CBackend(NativeBackend):
         query_grad = torch.empty_like(query)
         key_grads = key.new_zeros(parts, *key.shape, dtype=torch.float32)
         value_grads = value.new_zeros(parts, *value.shape, dtype=torch.float32)
-        inputs = (grad, query, key, value, output, totals, mask.bounds(layer.window))
-        numbers = _attention_numbers(query, value, layer)
-        self.launch("attention_backward", (query_grad, key_grads, value_grads, *inputs), parts, *numbers)
+        results = (query_grad, key_grads, value_grads)
+        inputs = (grad, query, key, value, output, logsumexp, mask.bounds(spec.window))
+        self.launch("attention_backward", results + inputs, parts, *_attention_numbers(query, value, spec))
         return query_grad, key_grads.sum(0), value_grads.sum(0)
 
     def decode_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec, cache: LayerCache, tables: BlockTables
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
-        output = query.new_empty(*query.shape[:2], value.shape[2])
-        states = (dense(query), dense(key), dense(value))
-        tensors = (output, *states, _sinks(layer), cache.addresses, dense(tables.blocks), dense(tables.positions))
-        window = (layer.window.sliding or 0, layer.window.chunk or 0)
-        numbers = _attention_numbers(query, value, layer)
-        self.launch("decode_attention", tensors, tables.blocks.shape[1], *window, *numbers)
+        rows, heads, _ = query.shape
+        output = query.new_empty(rows, heads, value.shape[2])
+        tensors = (
+            output,
+            contiguous(query),
+            contiguous(key),
+            contiguous(value),
+            fp32_sinks(spec),
+            cache.addresses,
+            contiguous(tables.blocks),
+            contiguous(tables.positions),
+        )
+        table_width = tables.blocks.shape[1]
+        sliding = spec.window.sliding or 0
+        chunk = spec.window.chunk or 0
+        self.launch("decode_attention", tensors, table_width, sliding, chunk, *_attention_numbers(query, value, spec))
         return output
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        torchs = super().linear(weight, bias)
+        """Return a layer that uses the kernel for few rows, and torch's product for whatever else comes."""
+        torch_linear = super().linear(weight, bias)
         outputs, width = weight.shape
         dtype = weight.dtype
-        is_plain = all(one is None or (one.is_contiguous() and one.dtype == dtype) for one in (weight, bias))
-        if "linear" not in self._kernels or width % 2 or not is_plain:
-            return torchs
+        is_bias_readable = bias is None or (bias.is_contiguous() and bias.dtype == dtype)
+        if "linear" not in self._kernels or width % 2 or not weight.is_contiguous() or not is_bias_readable:
+            return torch_linear
 
-        def layer(inputs: Tensor) -> Tensor:
-            *leading, given = inputs.shape
+        def few_row_linear(inputs: Tensor) -> Tensor:
+            *leading, input_width = inputs.shape
             rows = math.prod(leading)
-            if not 0 < rows <= MOST_ROWS or given != width or inputs.dtype != dtype:
-                return torchs(inputs)
+            if not 0 < rows <= MAX_LINEAR_ROWS or input_width != width or inputs.dtype != dtype:
+                return torch_linear(inputs)
             output = torch.empty(*leading, outputs, dtype=dtype)
-            self.launch("linear", (output, dense(inputs), weight, bias), rows, width, outputs)
+            self.launch("linear", (output, contiguous(inputs), weight, bias), rows, width, outputs)
             return output
 
-        return layer
+        return few_row_linear
 
-    def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
+    def softmax_statistics(self, raw: Tensor, transform: LogitTransform) -> Tensor:
         statistics = raw.new_empty(2, len(raw), dtype=torch.float32)
-        self.launch("softmax_statistics", (statistics, dense(raw)), *raw.shape, *_rule_numbers(rule))
+        self.launch("softmax_statistics", (statistics, contiguous(raw)), *raw.shape, *_transform_numbers(transform))
         return statistics
 
-    def softmax_gradient_(self, raw: Tensor, rule: LogitRule, terms: Tensor) -> Tensor:
-        self.launch("softmax_gradient", (raw, dense(terms)), *raw.shape, *_rule_numbers(rule))
+    def softmax_gradient_(self, raw: Tensor, transform: LogitTransform, terms: Tensor) -> Tensor:
+        self.launch("softmax_gradient", (raw, contiguous(terms)), *raw.shape, *_transform_numbers(transform))
         return raw
 
     def draw(
         self, logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, floors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        tokens, log_probs = rows.new_empty(len(rows)), logits.new_empty(len(rows))
-        inputs = (dense(logits), dense(rows), dense(uniforms), None if floors is None else dense(floors))
-        self.launch("draw", (tokens, log_probs, *inputs), len(rows), *logits.shape, temperature)
+        samples = len(rows)
+        tokens = rows.new_empty(samples)
+        log_probs = logits.new_empty(samples)
+        if floors is not None:
+            floors = contiguous(floors)
+        tensors = (tokens, log_probs, contiguous(logits), contiguous(rows), contiguous(uniforms), floors)
+        self.launch("draw", tensors, samples, *logits.shape, temperature)
         return tokens, log_probs
 
     def adamw_step(self, tensors: AdamTensors, factors: AdamFactors) -> None:
@@ -153,31 +171,31 @@ class CBackend(NativeBackend):
 
 
 class _Norm(torch.autograd.Function):
+    """Joins the backend's `norm_forward` and `norm_backward`."""
+
     @staticmethod
     def forward(ctx: Any, backend: CBackend, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        hidden = dense(hidden)
-        ctx.backend, ctx.eps = backend, eps
+        hidden = contiguous(hidden)
+        ctx.backend = backend
+        ctx.eps = eps
         ctx.save_for_backward(hidden, weight)
-        return backend.norm_forward(hidden, dense(weight), eps)
+        return backend.norm_forward(hidden, contiguous(weight), eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        return None, *ctx.backend.norm_backward(dense(grad), hidden, dense(weight), ctx.eps), None
+        hidden_grad, weight_grad = ctx.backend.norm_backward(contiguous(grad), hidden, contiguous(weight), ctx.eps)
+        return None, hidden_grad, weight_grad, None
 
 
-def _attention_numbers(query: Tensor, value: Tensor, layer: AttentionSpec) -> tuple[float, ...]:
+def _attention_numbers(query: Tensor, value: Tensor, spec: AttentionSpec) -> tuple[float, ...]:
     """Return what every attention kernel's arguments end with."""
     tokens, heads, width = query.shape
     _, kv_heads, value_width = value.shape
-    if max(width, value_width) > WIDEST_HEAD:
-        raise Unsupported(f"its heads are wider than {WIDEST_HEAD}")
-    return tokens, heads, kv_heads, width, value_width, layer.scale, layer.softcap or 0.0
+    if max(width, value_width) > MAX_HEAD_WIDTH:
+        raise Unsupported(f"its heads are wider than {MAX_HEAD_WIDTH}")
+    return tokens, heads, kv_heads, width, value_width, spec.scale, spec.softcap or 0.0
 
 
-def _sinks(layer: AttentionSpec) -> Tensor | None:
-    return None if layer.sinks is None else dense(layer.sinks.float())
-
-
-def _rule_numbers(rule: LogitRule) -> tuple[float, float, float]:
-    return rule.scale, rule.softcap or 0.0, rule.temperature
+def _transform_numbers(transform: LogitTransform) -> tuple[float, float, float]:
+    return transform.scale, transform.softcap or 0.0, transform.temperature

@@ -22,6 +22,7 @@ DTYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBF16"], torch.float16: ["-
 FLAGS = ["-O2", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
 FLAGS += ["-shared", "-fPIC", f"-DBLOCK={BLOCK}", f"-DBUCKET={BUCKET}"]
 THIS_CPU = ["-march=native"]
+FROM_STDIN = ["-x", "c", "-"]
 
 
 def source() -> str:
@@ -31,14 +32,16 @@ def source() -> str:
 
 
 def compile_to(path: Path, compiler: Sequence[str], dtype: torch.dtype, target: Sequence[str]) -> None:
-    _run([*compiler, *FLAGS, *DTYPE_FLAGS[dtype], *target, "-x", "c", "-", "-o", str(path), "-lm"], source())
+    """Compile the library for one dtype. `target` has the flags that name the CPU."""
+    flags = [*FLAGS, *DTYPE_FLAGS[dtype], *target]
+    _run([*compiler, *flags, *FROM_STDIN, "-o", str(path), "-lm"], stdin=source())
 
 
 def load(dtype: torch.dtype, target: Sequence[str] = THIS_CPU) -> dict[str, Callable[..., None]]:
     """Return the kernels by name. Of the ranks that ask at once, one builds the library and the others wait for it."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     # These macros name the compiler's version and the CPU's extensions. Nodes that share a cache may differ in both.
-    macros = _run([*compiler, *target, "-dM", "-E", "-x", "c", "-"], "")
+    macros = _run([*compiler, *target, "-dM", "-E", *FROM_STDIN], stdin="")
     key = [source(), FLAGS, DTYPE_FLAGS[dtype], sorted(macros.splitlines()), platform.libc_ver()]
     try:
         path = Cache().file("kernels", key, lambda partial: compile_to(partial, compiler, dtype, target))
@@ -47,26 +50,31 @@ def load(dtype: torch.dtype, target: Sequence[str] = THIS_CPU) -> dict[str, Call
         raise Unsupported(f"their library cannot be stored ({error})") from error
     except OSError as error:
         raise Unsupported(f"their library cannot be loaded ({error})") from error
+    return _bind(library)
 
+
+def _bind(library: ctypes.CDLL) -> dict[str, Callable[..., None]]:
+    """Return the library's kernels, each with the types that its declaration in the source has."""
     kernels: dict[str, Callable[..., None]] = {}
     for name, parameters in re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source(), re.MULTILINE):
         if hasattr(library, name):  # Some exist for one dtype only.
             function = library[name]
-            function.argtypes = [_type_of(parameter) for parameter in parameters.split(",")]
+            function.argtypes = [_ctype_of(parameter) for parameter in parameters.split(",")]
             function.restype = None
             kernels[name] = function
     return kernels
 
 
-def _type_of(parameter: str) -> type:
+def _ctype_of(parameter: str) -> type:
     if "*" in parameter:
         return ctypes.c_void_p
     return {"long": ctypes.c_long, "float": ctypes.c_float}[parameter.split()[0]]
 
 
-def _run(command: Sequence[str], text: str) -> str:
+def _run(command: Sequence[str], stdin: str) -> str:
+    """Run the compiler, and return what it prints."""
     try:
-        result = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise Unsupported(f"there is no C compiler `{command[0]}` (install gcc, or name another in CC)") from error
     if result.returncode:

@@ -39,7 +39,7 @@ KERNEL softmax_statistics(long threads, float *statistics, const element *raw, l
     }
 }
 
-// `terms` is [3, rows], as the portable form describes it.
+// `terms` is [3, rows], as the portable backend describes it.
 KERNEL softmax_gradient(long threads, element *raw, const float *terms, long rows, long width, float scale,
                         float softcap, float temperature) {
     const Rule rule = {scale, softcap, temperature};

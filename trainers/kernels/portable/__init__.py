@@ -1,4 +1,4 @@
-"""Every operation in plain torch. It runs on any device, and native forms are compared with it."""
+"""Every operation in plain torch. It runs on any device, and native backends are compared with it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from trainers.kernels.arguments import (
-    LEAST_LOG_PROB,
+    MIN_LOG_PROB,
     AdamSettings,
     AdamTensors,
     AttentionSpec,
     BlockTables,
     LayerCache,
-    LogitRule,
+    LogitTransform,
     TreeMask,
 )
 from trainers.kernels.portable import decode_attention, draw, pack_attention
 
 
 class PortableBackend:
-    """A native form is a subclass. `operations.py` says what the methods of the same names do."""
+    """The base class of all backends. `operations.py` says what the methods of the same names do."""
 
     name = "portable"
 
@@ -34,7 +34,8 @@ class PortableBackend:
 
     def rotate(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         low, high = states.chunk(2, -1)
-        return torch.addcmul(states * cos[:, None], torch.cat([-high, low], -1), sin[:, None])
+        quarter_turned = torch.cat([-high, low], -1)
+        return torch.addcmul(states * cos[:, None], quarter_turned, sin[:, None])
 
     def pack_attention(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
         return pack_attention.attend(query, key, value, spec, mask)
@@ -47,25 +48,26 @@ class PortableBackend:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return functools.partial(F.linear, weight=weight, bias=bias)
 
-    def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
+    def softmax_statistics(self, raw: Tensor, transform: LogitTransform) -> Tensor:
         """Return [2, rows] in fp32: the log-sum-exp of each row's logits, and the entropy of their softmax."""
-        logits = rule(raw)
-        total = logits.logsumexp(-1)
-        log_probs = (logits - total[:, None]).clamp_(min=LEAST_LOG_PROB)
+        logits = transform(raw)
+        logsumexp = logits.logsumexp(-1)
+        log_probs = (logits - logsumexp[:, None]).clamp_(min=MIN_LOG_PROB)
         # Ascend has no kernel for torch.special.entr, and would compute it on the host.
-        return torch.stack([total, -log_probs.exp().mul_(log_probs).sum(-1)])
+        entropy = -log_probs.exp().mul_(log_probs).sum(-1)
+        return torch.stack([logsumexp, entropy])
 
-    def softmax_gradient_(self, raw: Tensor, rule: LogitRule, terms: Tensor) -> Tensor:
+    def softmax_gradient_(self, raw: Tensor, transform: LogitTransform, terms: Tensor) -> Tensor:
         """Replace the head's contiguous raw output with its gradient, and return it.
 
-        `terms` is [3, rows] in fp32: `total`, `constant` and `slope`. A logit whose log-prob is l = logit - total has
-        the gradient exp(l) * (constant + slope * l), which then goes back through the rule.
+        `terms` is [3, rows] in fp32: `logsumexp`, `constant` and `slope`. A logit with log-prob l = logit - logsumexp
+        has the gradient exp(l) * (constant + slope * l), which then goes back through the transform.
         """
-        total, constant, slope = terms[:, :, None]
-        logits = rule(raw)
-        log_probs = (logits - total).clamp_(min=LEAST_LOG_PROB)
+        logsumexp, constant, slope = terms[:, :, None]
+        logits = transform(raw)
+        log_probs = (logits - logsumexp).clamp_(min=MIN_LOG_PROB)
         grad = torch.addcmul(constant, slope, log_probs).mul_(log_probs.exp_())
-        return raw.copy_(grad.mul_(rule.slope(logits)))
+        return raw.copy_(grad.mul_(transform.derivative(logits)))
 
     def draw(
         self, logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, floors: Tensor | None
@@ -73,21 +75,25 @@ class PortableBackend:
         return draw.draw(logits, rows, uniforms, temperature, floors)
 
     def adamw(self, parameters: Sequence[AdamTensors], settings: AdamSettings) -> None:
-        masters, grads, exp_avgs, exp_avg_sqs, steps, _ = map(list, zip(*parameters, strict=True))
-        lr, beta1, beta2, eps, weight_decay, grad_factor = settings
-        if grad_factor != 1:
-            torch._foreach_mul_(grads, grad_factor)
+        grads = [parameter.grad for parameter in parameters]
+        if settings.grad_factor != 1:
+            torch._foreach_mul_(grads, settings.grad_factor)
         adamw(
-            *(masters, grads, exp_avgs, exp_avg_sqs, [], steps),
-            lr=lr,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
+            params=[parameter.master for parameter in parameters],
+            grads=grads,
+            exp_avgs=[parameter.exp_avg for parameter in parameters],
+            exp_avg_sqs=[parameter.exp_avg_sq for parameter in parameters],
+            max_exp_avg_sqs=[],
+            state_steps=[parameter.step for parameter in parameters],
+            lr=settings.lr,
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
             amsgrad=False,
             maximize=False,
             fused=True,
         )
-        for one in parameters:
-            if one.copy is not None:
-                one.copy.copy_(one.master)
+        for parameter in parameters:
+            if parameter.copy is not None:
+                parameter.copy.copy_(parameter.master)

@@ -13,7 +13,7 @@ def needs_whole_scores(spec: AttentionSpec) -> bool:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """The tensors are [batch, heads, tokens, width]. `allowed` is boolean, or None for a causal mask.
+    """Attend with tensors of [batch, heads, tokens, width]. `allowed` is boolean, or None for a causal mask.
 
     Ascend takes its fused kernel for such masks alone, and never for a bias.
     """
@@ -28,7 +28,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, sp
         return output.to(dtype)
 
     assert allowed is not None
-    scores = soft_cap(query @ key.mT * spec.scale, spec.softcap).masked_fill(~allowed, -torch.inf)
+    scores = soft_cap(query @ key.mT * spec.scale, spec.softcap)  # [batch, heads, queries, keys]
+    scores = scores.masked_fill(~allowed, -torch.inf)
     if spec.sinks is None:
         weights = scores.softmax(-1)
     else:

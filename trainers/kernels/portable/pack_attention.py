@@ -13,28 +13,29 @@ WHOLE_SCORES_QUERIES = 256  # in a tile whose scores are whole
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> Tensor:
-    is_whole = dense_attention.needs_whole_scores(spec)
-    size = WHOLE_SCORES_QUERIES if is_whole else SDPA_QUERIES
-    tiling = mask.plan(
-        ("tiles", spec.window, is_whole),
-        lambda: list(tiles.cut(mask.tree, spec.window, size, mask.device, may_be_causal=not is_whole)),
-    )
-    queries = query.split([tile.queries for tile in tiling])
+    needs_whole_scores = dense_attention.needs_whole_scores(spec)
+
+    def cut_tiles() -> list[tiles.Tile]:
+        size = WHOLE_SCORES_QUERIES if needs_whole_scores else SDPA_QUERIES
+        return list(tiles.cut(mask.tree, spec.window, size, mask.device, may_be_causal=not needs_whole_scores))
+
+    tiling = mask.cached(("tiles", spec.window, needs_whole_scores), cut_tiles)
+    queries = query.split([tile.query_count for tile in tiling])
     outputs = []
-    if is_whole:
+    if needs_whole_scores:
         # In fp32, since a prompt's keys collect gradients from every tile of its group.
         key, value = key.float(), value.float()
-        for own, tile in zip(queries, tiling, strict=True):
+        for tile_query, tile in zip(queries, tiling, strict=True):
             # The backward pass computes each tile's scores again, so that only one tile's exist at a time.
-            outputs.append(checkpoint(_gather_and_attend, own, key, value, tile, spec, use_reentrant=False))
+            outputs.append(checkpoint(_gather_and_attend, tile_query, key, value, tile, spec, use_reentrant=False))
     else:
         # One gather and one split: gathering for each tile would give each a gradient as large as the pack.
         index = torch.cat([tile.keys for tile in tiling])
         sizes = [len(tile.keys) for tile in tiling]
         keys = key.index_select(0, index).split(sizes)
         values = value.index_select(0, index).split(sizes)
-        for parts in zip(queries, keys, values, tiling, strict=True):
-            outputs.append(_attend_tile(*parts, spec))
+        for tile_query, tile_key, tile_value, tile in zip(queries, keys, values, tiling, strict=True):
+            outputs.append(_attend_tile(tile_query, tile_key, tile_value, tile, spec))
     return torch.cat(outputs)
 
 
@@ -43,9 +44,10 @@ def _gather_and_attend(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Ti
 
 
 def _attend_tile(query: Tensor, key: Tensor, value: Tensor, tile: tiles.Tile, spec: AttentionSpec) -> Tensor:
+    """Attend with a tile's own queries and its gathered keys and values, all [tokens, heads, width]."""
     if tile.allowed is None:
         # SDPA aligns a causal mask at the top left, so idle queries stand in for the earlier tokens.
-        query = F.pad(query, (0, 0, 0, 0, len(key) - tile.queries, 0))
+        query = F.pad(query, (0, 0, 0, 0, len(key) - tile.query_count, 0))
     query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
     output = dense_attention.attend(query, key, value, tile.allowed, spec)
-    return output.squeeze(0).transpose(0, 1)[-tile.queries :]
+    return output.squeeze(0).transpose(0, 1)[-tile.query_count :]

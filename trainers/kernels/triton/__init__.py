@@ -1,7 +1,7 @@
 """The operations in Triton, for NVIDIA's and AMD's GPUs. Each file has one job's kernels and what launches them.
 
 Triton compiles a kernel again for a new constant, and for an integer or address of another divisibility. A failure
-then would end the run, so the start-up trial must meet every version. Constants therefore hold only what a trial's
+then would end the run, so the start-up probe must meet every version. Constants therefore hold only what a probe's
 shape fixes, and every other argument is either `aligned` or listed under `do_not_specialize`.
 """
 
@@ -11,10 +11,10 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitRule, TreeMask
+from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitTransform, TreeMask
 from trainers.kernels.native import AdamFactors, NativeBackend
 from trainers.kernels.triton import adamw, blocks, chain_attention, decode_attention, draw, logits, pack_attention
-from trainers.kernels.triton.tiles import LEAST_SHARED_MEMORY
+from trainers.kernels.triton.tiles import MIN_SHARED_MEMORY
 
 
 class TritonBackend(NativeBackend):
@@ -23,13 +23,13 @@ class TritonBackend(NativeBackend):
     name = "triton"
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """Every kernel starts here. `constants` also has the compiler's options."""
+        """Start a kernel. `constants` also has the compiler's options."""
         kernel[grid](*arguments, **constants)
 
     def shared_memory(self, like: Tensor) -> int:
         """Return how many bytes of shared memory a program may use on this tensor's device."""
         if like.is_cpu or like.is_meta:  # There is no driver to ask.
-            return LEAST_SHARED_MEMORY
+            return MIN_SHARED_MEMORY
         return _shared_memory(like.device.index)
 
     def gate_forward(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -58,23 +58,25 @@ class TritonBackend(NativeBackend):
         key: Tensor,
         value: Tensor,
         output: Tensor,
-        totals: Tensor,
+        logsumexp: Tensor,
         spec: AttentionSpec,
         mask: TreeMask,
     ) -> tuple[Tensor, Tensor, Tensor]:
         shared_memory = self.shared_memory(query)
-        return pack_attention.backward(self.launch, shared_memory, grad, query, key, value, output, totals, spec, mask)
+        return pack_attention.backward(
+            self.launch, shared_memory, grad, query, key, value, output, logsumexp, spec, mask
+        )
 
     def decode_attention(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
         return decode_attention.attend(self.launch, self.shared_memory(query), query, key, value, spec, cache, tables)
 
-    def softmax_statistics(self, raw: Tensor, rule: LogitRule) -> Tensor:
-        return logits.statistics(self.launch, raw, rule)
+    def softmax_statistics(self, raw: Tensor, transform: LogitTransform) -> Tensor:
+        return logits.statistics(self.launch, raw, transform)
 
-    def softmax_gradient_(self, raw: Tensor, rule: LogitRule, terms: Tensor) -> Tensor:
-        return logits.gradient_(self.launch, raw, rule, terms)
+    def softmax_gradient_(self, raw: Tensor, transform: LogitTransform, terms: Tensor) -> Tensor:
+        return logits.gradient_(self.launch, raw, transform, terms)
 
     def draw(
         self, logits: Tensor, rows: Tensor, uniforms: Tensor, temperature: float, floors: Tensor | None

@@ -15,7 +15,8 @@ def step(launch: Launch, tensors: AdamTensors, factors: AdamFactors) -> None:
     master, grad, exp_avg, exp_avg_sq, _, copy = tensors
     count = master.numel()
     has_copy = copy is not None
-    arguments = (master, grad, exp_avg, exp_avg_sq, copy if has_copy else master, count, int(has_copy), *factors)
+    copy_or_unused = copy if has_copy else master  # None would need another version of the kernel.
+    arguments = (master, grad, exp_avg, exp_avg_sq, copy_or_unused, count, int(has_copy), *factors)
     launch(adamw_kernel, (ceil_div(count, TILE),), *arguments, TILE=TILE, num_warps=4)
 
 

@@ -19,7 +19,8 @@ def gate_forward(launch: Launch, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def gate_backward(launch: Launch, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    gate_grad, up_grad = torch.empty_like(gate), torch.empty_like(up)
+    gate_grad = torch.empty_like(gate)
+    up_grad = torch.empty_like(up)
     count = gate.numel()
     tensors = (gate_grad, up_grad, aligned(grad), aligned(gate), aligned(up))
     launch(gate_backward_kernel, (ceil_div(count, TILE),), *tensors, count, TILE=TILE)
@@ -34,7 +35,10 @@ def rotation(launch: Launch, states: Tensor, cos: Tensor, sin: Tensor, is_backwa
     launch(
         rotation_kernel,
         (tokens, ceil_div(heads, tile_heads)),
-        *(output, aligned(states), aligned(cos), aligned(sin)),
+        output,
+        aligned(states),
+        aligned(cos),
+        aligned(sin),
         HEADS=heads,
         HALF=width // 2,
         TILE_HEADS=tile_heads,

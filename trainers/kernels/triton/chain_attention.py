@@ -9,6 +9,7 @@ from trainers.kernels.arguments import AttentionSpec, AttentionWindow, TreeMask
 
 
 def serves(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: TreeMask) -> bool:
+    """Return whether `attend` can take this call."""
     is_chain = mask.tree.positions[-1] == len(query) - 1
     is_plain = spec.window == AttentionWindow() and not spec.softcap and spec.sinks is None
     if not is_chain or not is_plain or query.dtype == torch.float32 or query.shape[2] != value.shape[2]:
@@ -18,7 +19,9 @@ def serves(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask:
 
 def has_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Return whether this build of torch has the kernel for this device and these shapes."""
-    bias, dropout, is_causal, enable_gqa = None, 0.0, True, True
+    bias = None
+    dropout = 0.0
+    is_causal = enable_gqa = True
     call = attention.SDPAParams(_batch(query), _batch(key), _batch(value), bias, dropout, is_causal, enable_gqa)
     return attention.can_use_flash_attention(call)
 
@@ -33,4 +36,5 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Te
 
 
 def _batch(states: Tensor) -> Tensor:
+    """Turn [tokens, heads, width] into [1, heads, tokens, width]."""
     return states.transpose(0, 1).unsqueeze(0)

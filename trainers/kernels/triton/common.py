@@ -7,13 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from trainers.kernels.arguments import AttentionSpec
-from trainers.kernels.native import Unsupported, dense
+from trainers.kernels.native import Unsupported, contiguous
 from trainers.kernels.sizes import next_power_of_two
 
 Launch = Callable[..., None]  # `TritonBackend.launch`
 
 ALIGNMENT = 16  # bytes in the widest load
-WIDEST_HEAD = 256  # The tiles of a wider one do not fit in shared memory.
+MAX_HEAD_WIDTH = 256  # The tiles of a wider one do not fit in shared memory.
 SMALLEST_PRODUCT = 16  # in each dimension of `tl.dot`
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # Attention takes its exponentials in base 2, as the hardware does.
@@ -21,8 +21,8 @@ LOWEST = tl.constexpr(-1e30)  # A running maximum starts here, since -inf minus 
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Return a dense tensor whose address allows the widest loads. Only a rare view has to be copied."""
-    tensor = dense(tensor)
+    """Return a contiguous tensor whose address allows the widest loads. Only a rare view has to be copied."""
+    tensor = contiguous(tensor)
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
@@ -35,8 +35,8 @@ def head_constants(query: Tensor, value: Tensor, spec: AttentionSpec) -> dict[st
     """Return the constants that every attention kernel takes."""
     _, heads, width = query.shape
     _, kv_heads, value_width = value.shape
-    if max(width, value_width) > WIDEST_HEAD:
-        raise Unsupported(f"its heads are wider than {WIDEST_HEAD}")
+    if max(width, value_width) > MAX_HEAD_WIDTH:
+        raise Unsupported(f"its heads are wider than {MAX_HEAD_WIDTH}")
     return {
         "HEADS": heads,
         "KV_HEADS": kv_heads,
@@ -55,10 +55,6 @@ def score_factors(spec: AttentionSpec) -> tuple[float, float]:
     return 1.0, spec.scale * LOG2_E.value
 
 
-def sinks_of(spec: AttentionSpec) -> Tensor | None:
-    return None if spec.sinks is None else dense(spec.sinks.float())
-
-
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 1 - 2 / (tl.exp(2 * x) + 1)
@@ -66,6 +62,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def squash(products: tl.tensor, inner: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
+    """Apply the inner part of a soft cap, if there is one. See `score_factors`."""
     if HAS_CAP:
         products = tanh(products * inner)
     return products

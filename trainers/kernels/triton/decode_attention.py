@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainers.kernels.arguments import BLOCK, AttentionSpec, BlockTables, LayerCache
-from trainers.kernels.native import dense
+from trainers.kernels.native import contiguous, fp32_sinks
 from trainers.kernels.sizes import ceil_div
 from trainers.kernels.triton import tiles
 from trainers.kernels.triton.common import (
@@ -22,7 +22,6 @@ from trainers.kernels.triton.common import (
     aligned,
     head_constants,
     score_factors,
-    sinks_of,
     softmax_step,
     squash,
 )
@@ -50,14 +49,27 @@ def attend(
     head_tiles = kv_heads * ceil_div(heads // kv_heads, SMALLEST_PRODUCT)
     splits = min(ceil_div(PROGRAMS, rows * head_tiles), ceil_div(table_width, FEWEST_BLOCKS), MOST_SPLITS)
 
-    parts = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
-    sums = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)  # each split's peak and mass
-    places = (cache.addresses, dense(tables.blocks), dense(tables.positions))
-    shared = (parts, sums, aligned(query), *places, table_width, splits, *score_factors(spec))
+    parts = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)  # each split's weighted values
+    sums = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)  # each split's top score and sum of weights
+    inner, outer = score_factors(spec)
+    shared_arguments = (
+        parts,
+        sums,
+        aligned(query),
+        cache.addresses,
+        contiguous(tables.blocks),
+        contiguous(tables.positions),
+        table_width,
+        splits,
+        inner,
+        outer,
+    )
     launch(
         split_kernel,
         (head_tiles, rows, splits),
-        *(*shared, spec.window.sliding or 0, spec.window.chunk or 0),
+        *shared_arguments,
+        spec.window.sliding or 0,
+        spec.window.chunk or 0,
         **constants,
         BLOCK=BLOCK,
         TILE_HEADS=SMALLEST_PRODUCT,
@@ -67,8 +79,19 @@ def attend(
     )
 
     output = query.new_empty(rows, heads, value_width)
-    arguments = (output, aligned(key), aligned(value), sinks_of(spec), *shared)
-    launch(merge_kernel, (heads, rows), *arguments, **constants, BLOCK=BLOCK, MOST_SPLITS=MOST_SPLITS, num_warps=2)
+    launch(
+        merge_kernel,
+        (heads, rows),
+        output,
+        aligned(key),
+        aligned(value),
+        fp32_sinks(spec),
+        *shared_arguments,
+        **constants,
+        BLOCK=BLOCK,
+        MOST_SPLITS=MOST_SPLITS,
+        num_warps=2,
+    )
     return output
 
 
@@ -212,7 +235,7 @@ def merge_kernel(
 
 @triton.jit
 def _first_position(position: tl.tensor, window: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    """This is `Reach.first`, with 0 for no window and for no chunk."""
+    """This is `AttentionWindow.first_position`, with 0 for no window and for no chunk."""
     in_chunk = tl.where(chunk > 0, position - position % tl.maximum(chunk, 1), 0)
     return tl.where(window > 0, tl.maximum(position - window + 1, 0), in_chunk)
 

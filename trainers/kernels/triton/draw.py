@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainers.kernels.arguments import BUCKET
-from trainers.kernels.native import dense
+from trainers.kernels.native import contiguous
 from trainers.kernels.sizes import ceil_div, next_power_of_two
 from trainers.kernels.triton.common import Launch, aligned
 
@@ -24,16 +24,24 @@ def draw(
     buckets = ceil_div(vocabulary, BUCKET)
     # For each bucket: its highest logit, its mass relative to that, and the part of the mass that may be drawn.
     sums = logits.new_empty(count, 3, buckets, dtype=torch.float32)
-    coldness = 1 / (temperature or 1.0)
-    inputs = (sums, aligned(logits), None if floors is None else dense(floors), coldness)
+    inverse_temperature = 1 / (temperature or 1.0)
+    if floors is not None:
+        floors = contiguous(floors)
+    inputs = (sums, aligned(logits), floors, inverse_temperature)
     sizes = {"VOCABULARY": vocabulary, "BUCKET": BUCKET, "BUCKETS": buckets}
     launch(bucket_kernel, (count, ceil_div(buckets, TILE_BUCKETS)), *inputs, **sizes, TILE_BUCKETS=TILE_BUCKETS)
 
-    tokens, log_probs = rows.new_empty(len(rows)), logits.new_empty(len(rows))
+    samples = len(rows)
+    tokens = rows.new_empty(samples)
+    log_probs = logits.new_empty(samples)
     launch(
         pick_kernel,
-        (len(rows),),
-        *(tokens, log_probs, dense(rows), dense(uniforms), *inputs),
+        (samples,),
+        tokens,
+        log_probs,
+        contiguous(rows),
+        contiguous(uniforms),
+        *inputs,
         **sizes,
         PADDED_BUCKETS=next_power_of_two(buckets),
         IS_GREEDY=temperature == 0,
@@ -46,7 +54,7 @@ def bucket_kernel(
     sums: tl.tensor,
     logits: tl.tensor,
     floors: tl.tensor,
-    coldness: tl.float32,
+    inverse_temperature: tl.float32,
     VOCABULARY: tl.constexpr,
     BUCKET: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -58,7 +66,7 @@ def bucket_kernel(
     own = tl.load(logits + row * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf")).to(tl.float32)
     peaks = tl.max(own, 1)
     shifts = tl.where(peaks == -float("inf"), 0.0, peaks)  # A bucket of impossible tokens has no mass.
-    weights = tl.exp((own - shifts[:, None]) * coldness)
+    weights = tl.exp((own - shifts[:, None]) * inverse_temperature)
     masses = tl.sum(weights, 1)
     drawable = masses
     if floors is not None:
@@ -80,7 +88,7 @@ def pick_kernel(
     sums: tl.tensor,
     logits: tl.tensor,
     floors: tl.tensor,
-    coldness: tl.float32,
+    inverse_temperature: tl.float32,
     VOCABULARY: tl.constexpr,
     BUCKET: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -96,7 +104,7 @@ def pick_kernel(
     inside = buckets < BUCKETS
     peaks = tl.load(places, inside, -float("inf"))
     peak = tl.max(peaks, 0)
-    fades = tl.exp((peaks - peak) * coldness)
+    fades = tl.exp((peaks - peak) * inverse_temperature)
     mass = tl.sum(tl.load(places + BUCKETS, inside, 0.0) * fades, 0)  # It is NaN if a logit is NaN or inf.
     if IS_GREEDY:
         bucket = _first(inside & (peaks == peak), 0, PADDED_BUCKETS)
@@ -109,14 +117,14 @@ def pick_kernel(
     if IS_GREEDY:
         offset = _first((tokens < VOCABULARY) & (own == peak), 0, BUCKET)
     else:
-        weights = tl.exp((own - peak) * coldness)
+        weights = tl.exp((own - peak) * inverse_temperature)
         if floors is not None:
             weights = tl.where(own >= tl.load(floors + row), weights, 0.0)
         offset = _invert(weights, tl.load(uniforms + 2 * sample + 1), BUCKET)
 
     token = bucket * BUCKET + offset
     tl.store(drawn + sample, token)
-    tl.store(log_probs + sample, (tl.load(logits + token).to(tl.float32) - peak) * coldness - tl.log(mass))
+    tl.store(log_probs + sample, (tl.load(logits + token).to(tl.float32) - peak) * inverse_temperature - tl.log(mass))
 
 
 @triton.jit

@@ -10,36 +10,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.kernels.arguments import LEAST_LOG_PROB, LogitRule
-from trainers.kernels.native import dense
+from trainers.kernels.arguments import MIN_LOG_PROB, LogitTransform
+from trainers.kernels.native import contiguous
 from trainers.kernels.sizes import ceil_div
 from trainers.kernels.triton.common import LOWEST, Launch, aligned, tanh
 
 TILE = 2048
 VECTOR = tl.constexpr(8)  # 16-bit numbers in the widest load
-FLOOR = tl.constexpr(LEAST_LOG_PROB)  # A kernel can read only such globals.
+FLOOR = tl.constexpr(MIN_LOG_PROB)  # A kernel can read only such globals.
 
 
-def statistics(launch: Launch, raw: Tensor, rule: LogitRule) -> Tensor:
+def statistics(launch: Launch, raw: Tensor, transform: LogitTransform) -> Tensor:
     rows, width = raw.shape
     results = raw.new_empty(2, rows, dtype=torch.float32)
-    arguments = (results, aligned(raw), width, *_factors(rule))
-    launch(statistics_kernel, (rows,), *arguments, HAS_CAP=bool(rule.softcap), TILE=TILE)
+    arguments = (results, aligned(raw), width, *_factors(transform))
+    launch(statistics_kernel, (rows,), *arguments, HAS_CAP=bool(transform.softcap), TILE=TILE)
     return results
 
 
-def gradient_(launch: Launch, raw: Tensor, rule: LogitRule, terms: Tensor) -> Tensor:
+def gradient_(launch: Launch, raw: Tensor, transform: LogitTransform, terms: Tensor) -> Tensor:
     rows, width = raw.shape
     grad = aligned(raw)
-    arguments = (grad, dense(terms), width, *_factors(rule))
-    launch(gradient_kernel, (rows, ceil_div(width, TILE)), *arguments, HAS_CAP=bool(rule.softcap), TILE=TILE)
+    arguments = (grad, contiguous(terms), width, *_factors(transform))
+    launch(gradient_kernel, (rows, ceil_div(width, TILE)), *arguments, HAS_CAP=bool(transform.softcap), TILE=TILE)
     return raw if grad is raw else raw.copy_(grad)
 
 
-def _factors(rule: LogitRule) -> tuple[float, float]:
+def _factors(transform: LogitTransform) -> tuple[float, float]:
     """Return `inner` and `outer`. A logit is `raw * inner * outer`, or with a soft cap `tanh(raw * inner) * outer`."""
-    cap = rule.softcap or 1.0
-    return rule.scale / cap, cap / rule.temperature
+    cap = transform.softcap or 1.0
+    return transform.scale / cap, cap / transform.temperature
 
 
 @triton.jit(do_not_specialize=["width"])

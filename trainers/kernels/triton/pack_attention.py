@@ -5,13 +5,15 @@ others. The backward pass has one kernel for the queries and one for the keys an
 gives the same bits each time.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trainers.kernels.arguments import AttentionSpec, TreeMask
-from trainers.kernels.native import dense
+from trainers.kernels.native import contiguous, fp32_sinks
 from trainers.kernels.sizes import ceil_div
 from trainers.kernels.triton import tiles, walks
 from trainers.kernels.triton.common import (
@@ -21,7 +23,6 @@ from trainers.kernels.triton.common import (
     aligned,
     head_constants,
     score_factors,
-    sinks_of,
     softmax_step,
     squash,
 )
@@ -37,16 +38,14 @@ def forward(
     tiling = tiles.for_pack(query, value, shared_memory).forward
     walk = walks.over_keys(mask, spec.window, tiling)
     output = query.new_empty(tokens, heads, value.shape[2])
-    totals = query.new_empty(tokens, heads, dtype=torch.float32)
-    launch(
-        forward_kernel,
-        (len(walk.tiles) * heads,),
-        *(output, totals, aligned(query), aligned(key), aligned(value), sinks_of(spec)),
-        *(mask.bounds(spec.window), *walk, tokens, *score_factors(spec)),
-        **constants,
-        **tiling.constants(),
-    )
-    return output, totals
+    logsumexp = query.new_empty(tokens, heads, dtype=torch.float32)
+    inner, outer = score_factors(spec)
+    results = (output, logsumexp)
+    inputs = (aligned(query), aligned(key), aligned(value), fp32_sinks(spec))
+    layout = (mask.bounds(spec.window), walk.tiles, walk.runs, tokens)
+    grid = (len(walk.tiles) * heads,)
+    launch(forward_kernel, grid, *results, *inputs, *layout, inner, outer, **constants, **tiling.constants())
+    return output, logsumexp
 
 
 def backward(
@@ -57,35 +56,39 @@ def backward(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    totals: Tensor,
+    logsumexp: Tensor,
     spec: AttentionSpec,
     mask: TreeMask,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, heads, _ = query.shape
     constants = head_constants(query, value, spec)
     tilings = tiles.for_pack(query, value, shared_memory)
-    # The first kernel leaves two numbers for each query to the second: its total in base 2, and grad @ output.
-    terms = query.new_zeros(heads, 2, ceil_div(tokens, TERMS_STEP.value) * TERMS_STEP.value, dtype=torch.float32)
-    inputs = (aligned(grad), aligned(query), aligned(key), aligned(value), terms)
-    bounds = mask.bounds(spec.window)
-    numbers = (tokens, *score_factors(spec), float(spec.scale))
+    # The first kernel leaves two numbers for each query to the second: its log-sum-exp in base 2, and grad @ output.
+    padded_tokens = ceil_div(tokens, TERMS_STEP.value) * TERMS_STEP.value
+    terms = query.new_zeros(heads, 2, padded_tokens, dtype=torch.float32)
+    inputs = (aligned(grad), aligned(query), aligned(key), aligned(value), terms, mask.bounds(spec.window))
+    inner, outer = score_factors(spec)
+    numbers = (tokens, inner, outer, float(spec.scale))
+
+    def run(kernel: Any, own_tensors: tuple[Tensor, ...], walk: walks.Walk, tiling: tiles.Tiling) -> None:
+        grid = (len(walk.tiles) * heads,)
+        launch(kernel, grid, *own_tensors, *inputs, walk.tiles, walk.runs, *numbers, **constants, **tiling.constants())
 
     query_grad = torch.empty_like(query)
     walk = walks.over_keys(mask, spec.window, tilings.query_grad)
-    tensors = [query_grad, aligned(output), dense(totals), *inputs, bounds, *walk]
-    launch(
-        query_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.query_grad.constants()
-    )
+    run(query_grad_kernel, (query_grad, aligned(output), contiguous(logsumexp)), walk, tilings.query_grad)
 
     # Every query head gets programs of its own. All responses read a prompt, whose tile would otherwise end last.
-    key_grads, value_grads = torch.empty_like(query), torch.empty_like(grad)
+    key_grads = torch.empty_like(query)
+    value_grads = torch.empty_like(grad)
     walk = walks.over_queries(mask, spec.window, tilings.key_grad)
-    tensors = [key_grads, value_grads, *inputs, bounds, *walk]
-    launch(key_grad_kernel, (len(walk.tiles) * heads,), *tensors, *numbers, **constants, **tilings.key_grad.constants())
-    return query_grad, _sum_groups(key_grads, key.shape[1]), _sum_groups(value_grads, key.shape[1])
+    run(key_grad_kernel, (key_grads, value_grads), walk, tilings.key_grad)
+    kv_heads = key.shape[1]
+    return query_grad, _sum_groups(key_grads, kv_heads), _sum_groups(value_grads, kv_heads)
 
 
 def _sum_groups(grads: Tensor, kv_heads: int) -> Tensor:
+    """Sum [tokens, heads, width] over the query heads that share each key head."""
     if grads.shape[1] == kv_heads:
         return grads
     return grads.unflatten(1, (kv_heads, -1)).sum(2)
@@ -115,6 +118,7 @@ def forward_kernel(
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """Write a tile's outputs, and to `totals` the log-sum-exp of each of its queries."""
     head = tl.program_id(0) % HEADS
     kv_head = head // (HEADS // KV_HEADS)
     tile = tile_list + tl.program_id(0) // HEADS * 4

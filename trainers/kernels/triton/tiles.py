@@ -7,7 +7,7 @@ from torch import Tensor
 from trainers.kernels.arguments import BLOCK
 from trainers.kernels.triton.common import padded_width
 
-LEAST_SHARED_MEMORY = 64 * 1024  # as on an MI300
+MIN_SHARED_MEMORY = 64 * 1024  # as on an MI300
 AMPLE_SHARED_MEMORY = 163 * 1024  # as on an A100; an H100 has more
 
 
@@ -24,6 +24,8 @@ class Tiling(NamedTuple):
 
 
 class PackTilings(NamedTuple):
+    """A tiling for each of the three kernels of pack attention."""
+
     forward: Tiling
     query_grad: Tiling
     key_grad: Tiling
@@ -49,6 +51,7 @@ FP32 = {
 
 
 def for_pack(query: Tensor, value: Tensor, shared_memory: int) -> PackTilings:
+    """Return the tilings for these heads, on a device with this many bytes of shared memory."""
     width = max(64, padded_width(query.shape[2]), padded_width(value.shape[2]))
     if query.element_size() == 4:
         return FP32[width]

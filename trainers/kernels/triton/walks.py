@@ -16,7 +16,7 @@ from trainers.kernels.triton.tiles import Tiling
 
 
 class Walk(NamedTuple):
-    """Both tensors are int32. A tile's unmasked runs come first, and those that need the mask follow at once."""
+    """The runs of blocks that each tile visits, in int32. Its unmasked runs come first, and then the masked ones."""
 
     # [tiles, 4], the busiest first: the tile's first token, its first run, its first masked run, and its runs' end.
     tiles: Tensor
@@ -30,7 +30,7 @@ def over_keys(mask: TreeMask, window: AttentionWindow, tiling: Tiling) -> Walk:
         some, every = _block_pairs(mask.tree, window, tiling.held, tiling.step)
         return _walk(some, every, tiling, mask.device)
 
-    return mask.plan(("over keys", window, tiling.held, tiling.step), make)
+    return mask.cached(("over keys", window, tiling.held, tiling.step), make)
 
 
 def over_queries(mask: TreeMask, window: AttentionWindow, tiling: Tiling) -> Walk:
@@ -42,7 +42,7 @@ def over_queries(mask: TreeMask, window: AttentionWindow, tiling: Tiling) -> Wal
             every[-1] = False  # Only masked steps check for the pack's end.
         return _walk(some.T, every.T, tiling, mask.device)
 
-    return mask.plan(("over queries", window, tiling.held, tiling.step), make)
+    return mask.cached(("over queries", window, tiling.held, tiling.step), make)
 
 
 def _block_pairs(tree: Tree, window: AttentionWindow, query_size: int, key_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -52,31 +52,35 @@ def _block_pairs(tree: Tree, window: AttentionWindow, query_size: int, key_size:
     query_starts = np.arange(0, count, query_size)[:, None]
     query_stops = np.minimum(query_starts + query_size, count)
     key_starts = np.arange(0, count, key_size)
-    least_first, most_first = _extremes(first, query_size)
-    least_end, most_end = _extremes(tree.ends, key_size)
-    least_position, most_position = _extremes(tree.positions, key_size)
+    min_first, max_first = _extremes(first, query_size)
+    min_end, max_end = _extremes(tree.ends, key_size)
+    min_position, max_position = _extremes(tree.positions, key_size)
 
-    some = (key_starts < query_stops) & (most_end > query_starts) & (most_position >= least_first[:, None])
+    is_causal = key_starts < query_stops
+    is_still_open = max_end > query_starts
+    is_in_window = max_position >= min_first[:, None]
+    some = is_causal & is_still_open & is_in_window
     if window != AttentionWindow():
         # Where a block of queries starts a new branch, `first` drops. That must not bring back the old branch's keys,
         # so only the queries before the keys' end count.
         padded = np.pad(first, (0, -count % query_size), mode="edge").reshape(-1, query_size)
-        least_so_far = np.minimum.accumulate(padded, axis=1)
+        min_so_far = np.minimum.accumulate(padded, axis=1)
         queries, keys = np.nonzero(some)
-        last_reader = np.minimum(most_end[keys] - queries * query_size, query_size) - 1
-        some[queries, keys] = most_position[keys] >= least_so_far[queries, last_reader]
+        last_reader = np.minimum(max_end[keys] - queries * query_size, query_size) - 1
+        some[queries, keys] = max_position[keys] >= min_so_far[queries, last_reader]
     is_before = key_starts + key_size <= query_starts
-    every = is_before & (least_end >= query_stops) & (least_position >= most_first[:, None])
+    every = is_before & (min_end >= query_stops) & (min_position >= max_first[:, None])
     return some, every
 
 
 def _extremes(values: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the minimum and the maximum of each block of `size` values."""
     starts = np.arange(0, len(values), size)
     return np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
 
 
 def _walk(some: np.ndarray, every: np.ndarray, tiling: Tiling, device: torch.device) -> Walk:
-    """`some` and `every` are [tiles, blocks]."""
+    """Turn the two masks of `_block_pairs`, as [tiles, blocks], into runs."""
     count, blocks = some.shape
     # Each tile has two rows, its unmasked blocks and its masked ones. False at both ends closes every run.
     chosen = np.zeros((count, 2, blocks + 2), dtype=bool)
