@@ -14,7 +14,7 @@ from trainers.config.errors import ConfigError
 from trainers.data.corpus.indexed import IndexedDataset
 from trainers.data.corpus.windows import BlendedWindows, TokenWindows
 from trainers.distributed.peers import Peers
-from trainers.models.hf.files import sentencepiece_tokenizer
+from trainers.models.hf.tokenizer import sentencepiece_tokenizer
 
 # A folder with a real data set that Megatron's own tools made, in megatron/ag_news_prompt_inputs_document.
 REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))

@@ -1,7 +1,7 @@
-"""Our attention function in a stock transformers model.
+"""Our attention function, registered with transformers.
 
-The model is called with `attend=`, which every layer passes on to the function registered here. Windows
-come from the mask that the model asks for, since some families state them nowhere else.
+A model is called with the extra argument `attend=`, which each of its layers passes on to the function here. So the
+caller decides which tokens see each other: those of a pack in training, and those in the KV cache in decoding.
 """
 
 from typing import Any, Protocol
@@ -12,15 +12,20 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainers.kernels import AttentionSpec, AttentionWindow
 
-NAME = "hydra_trainers"
+NAME = "hydra_trainers"  # for `set_attn_implementation`
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-        """All tensors are [tokens, heads, width]; keys and values may have fewer heads."""
+    """Computes one layer's attention. Layers call it in order, once each."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, /) -> Tensor:
+        """All tensors are [tokens, heads, width]. Keys and values may have fewer heads."""
 
 
-def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> AttentionWindow:
+def _window_in_place_of_mask(
+    *, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> AttentionWindow:
+    """Return the window of the mask that a model asks for. Some families state their windows nowhere else."""
     if use_vmap:
         raise NotImplementedError("the model adds a mask of its own")
     if local_size and local_size == getattr(config, "attention_chunk_size", None):
@@ -28,7 +33,7 @@ def _describe_mask(*, config: Any, local_size: int | None = None, use_vmap: bool
     return AttentionWindow(sliding=local_size)
 
 
-def _attention(
+def _attention_forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -42,13 +47,19 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Take states of [1, heads, tokens, width], and return [1, tokens, heads, width] and no attention weights."""
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError("the model builds its own mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = AttentionSpec(scale, attention_mask or AttentionWindow(sliding=sliding_window), softcap, s_aux)
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return attend(query, key, value, layer).unsqueeze(0), None
+    window = attention_mask or AttentionWindow(sliding=sliding_window)
+    spec = AttentionSpec(scale, window, softcap, sinks=s_aux)
+    output = attend(_tokens_first(query), _tokens_first(key), _tokens_first(value), spec)
+    return output.unsqueeze(0), None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _describe_mask)
+def _tokens_first(states: Tensor) -> Tensor:
+    return states.squeeze(0).transpose(0, 1)
+
+
+AttentionInterface.register(NAME, _attention_forward)
+AttentionMaskInterface.register(NAME, _window_in_place_of_mask)

@@ -1,4 +1,4 @@
-"""What an engine trains."""
+"""What an engine needs to know of the model that it trains."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,60 +7,71 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-M = TypeVar("M", bound=torch.nn.Module)
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+ModelT = TypeVar("ModelT", bound="Model")
 
 
 class Model(torch.nn.Module):
-    """Its forward takes one of the micro-batches that `split` gives.
+    """A module whose forward takes one of the micro-batches that `split` gives.
 
-    As built, its parameters may be stand-ins that take no memory. An engine lays them out, and then fills them from
-    `initial_weights`, so that no rank needs room for more than it keeps.
+    As built, its parameters may be placeholders that take almost no memory. An engine lays them out, and then fills
+    them from `initial_weights`, so that no rank needs room for more than it keeps.
     """
 
     def split(self, samples: Sequence[Any], micro_tokens: int) -> Iterator[Any]:
-        """The forward passes that cover `samples`."""
+        """Yield the micro-batches that cover `samples`, one for each forward pass."""
         raise NotImplementedError
 
     def filler(self) -> Any:
-        """A sample for a rank that must take part in a pass and has none. With None, it borrows another rank's."""
+        """Return a dummy sample, for a rank that must take part in a pass and has no work.
+
+        With None, the rank borrows a sample from another.
+        """
         return None
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """Parameters by the names that they have in checkpoints. Frozen ones may be another model's too."""
+        """Yield the parameters by the names that they have in checkpoints. Another model may share the frozen ones."""
         return self.named_parameters()
 
     def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """The values of those parameters, whole and one at a time."""
-        return ((name, parameter.detach()) for name, parameter in self.named_weights() if name in wanted)
+        """Yield the starting values of the `wanted` parameters, each whole, one at a time."""
+        for name, parameter in self.named_weights():
+            if name in wanted:
+                yield name, parameter.detach()
 
-    def load(self) -> Any:
-        """Fill it in, as it is, for use without an engine."""
+    def load(self: ModelT) -> ModelT:
+        """Give all parameters their starting values and return the model, for use without an engine."""
         parameters = dict(self.named_weights())
         for name, value in self.initial_weights(parameters):
             parameters[name].data = value.to(parameters[name].device)
         return self
 
     def named_state(self) -> Iterator[tuple[str, Tensor]]:
-        """What training changes without a gradient, such as running statistics."""
+        """Yield the buffers that training changes, such as running statistics."""
         return iter(())
 
     def layers(self) -> list[torch.nn.Module]:
-        """The repeated blocks, in order."""
+        """Return the repeated blocks in order. Engines shard the model by them."""
         return []
 
     def branching(self) -> list[torch.nn.Module]:
-        """Modules that choose by the data which of their parameters to use. Each takes a float tensor first."""
+        """Return the modules that choose by the data which of their parameters to use.
+
+        Each takes a float tensor as its first argument.
+        """
         return []
 
     def needs_fp32(self, name: str) -> bool:
+        """Return whether this parameter must stay in fp32 when the others are cast to 16 bits."""
         return False
 
     def compute_in(self, dtype: torch.dtype) -> None:
-        """Told the precision once the engine has cast the weights, for what a cast does not reach."""
+        """Set the precision of whatever a cast of the weights does not reach. An engine calls it after that cast."""
 
 
-def with_new_parameters(module: M, value_for: Callable[[Tensor], Tensor]) -> M:
-    """A copy that shares the buffers, and keeps the ties between parameters."""
+def with_new_parameters(module: ModuleT, value_for: Callable[[Tensor], Tensor]) -> ModuleT:
+    """Return a copy in which each parameter holds `value_for(parameter)`. Ties are kept, and buffers are shared."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
-    memo |= {id(old): torch.nn.Parameter(value_for(old), old.requires_grad) for old in module.parameters()}
+    for parameter in module.parameters():
+        memo[id(parameter)] = torch.nn.Parameter(value_for(parameter), parameter.requires_grad)
     return copy.deepcopy(module, memo)

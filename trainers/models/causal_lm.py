@@ -1,4 +1,7 @@
-"""A causal LM as one module from embedding to head: a pack in, a log-prob for each target out."""
+"""A causal LM as one module from embedding to head: a pack goes in, and a log-prob for each target comes out.
+
+`CausalLM` is the plain path, which serves any model. `PackedLM` is the fast path. `fast_path.py` chooses between them.
+"""
 
 import dataclasses
 import functools
@@ -24,140 +27,180 @@ from trainers.models.head import Head
 from trainers.models.lora import nf4
 from trainers.models.patching import replace_forward
 
+WeightReader = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
+
 
 class PolicyOutput(NamedTuple):
+    """Both tensors are [targets] in fp32, at the model's temperature, and both have a gradient."""
+
     log_probs: Tensor
-    entropy: Tensor
+    entropy: Tensor  # of the distribution that each target is drawn from
+
+
+class AttentionCall(NamedTuple):
+    """What one layer passes to attention. The tensors are [tokens, heads, width]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    spec: AttentionSpec
 
 
 class CausalLM(Model):
-    """The plain path: the stock forward, on one sequence at a time. It serves any model."""
+    """Runs the stock forward on one sequence at a time."""
 
     def __init__(self, hf_model: Any, temperature: float = 1.0) -> None:
         super().__init__()
         self.hf_model = hf_model
-        self.temperature, self.device = temperature, hf_model.device
-        # If the stock's weights are stand-ins: the real ones, by their names in a model with no adapter.
-        self.read: Callable[[Collection[str]], Iterator[tuple[str, Tensor]]] | None = None
-        self.eval()  # dropout would make the result depend on how samples are packed
+        self.temperature = temperature
+        self.device = hf_model.device
+        # While the parameters are placeholders, this reads their values, by their names in a model with no adapter.
+        self.read_weights: WeightReader | None = None
+        self.eval()  # Dropout would make the result depend on how samples are packed.
+
+    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
+        for sample in samples:
+            yield Pack([sample], Tree.of([sample.inputs]), self.device)
+
+    def forward(self, pack: Pack) -> PolicyOutput:
+        output = self.hf_model(input_ids=self._input_ids(pack), use_cache=False)
+        logits = output.logits[0, pack.sources].float() / self.temperature  # [targets, vocabulary]
+        all_log_probs = logits.log_softmax(-1)
+        entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=kernels.MIN_LOG_PROB)).sum(-1)
+        log_probs = all_log_probs.gather(1, pack.targets[:, None])[:, 0]
+        return PolicyOutput(log_probs, entropy)
+
+    def hidden_states(self, pack: Pack) -> Tensor:
+        """Return the last hidden state of each token of the pack's tree, as [tokens, width]."""
+        output = self.body()(input_ids=self._input_ids(pack), use_cache=False)
+        return output[0].squeeze(0)
+
+    def body(self) -> Any:
+        """Return the model without its head."""
+        if self.hf_model.base_model is not self.hf_model:
+            return self.hf_model.base_model
+        # Some families have a wrong `base_model_prefix`.
+        return next(child for child in self.hf_model.children() if isinstance(child, PreTrainedModel))
+
+    def checkpoint_layers(self) -> None:
+        """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
+        layers = self.layers()
+        if not layers:
+            raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
+        for layer in layers:
+            replace_forward(layer, functools.partial(_checkpointed, layer.forward))
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         return self.hf_model.named_parameters()
 
     def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        own, buffers = dict(self.named_weights()), dict(self.hf_model.named_buffers())
-        pending = {name.replace(".base_layer.", "."): name for name in own if name in wanted}
-        for name, value in self.read(set(pending)) if self.read else ():
-            if name in buffers:
-                buffers[name].copy_(value)
-            elif name in pending:
-                yield pending.pop(name), value
-        yield from ((name, own[name].detach()) for name in pending.values())  # an adapter's
+        """Yield the starting values of the `wanted` parameters, and fill in the buffers that the files hold."""
+        parameters = dict(self.named_weights())
+        pending = {name_without_adapter(name): name for name in parameters if name in wanted}
+        if self.read_weights:
+            buffers = dict(self.hf_model.named_buffers())
+            for name, value in self.read_weights(set(pending)):
+                if name in buffers:
+                    buffers[name].copy_(value)
+                elif name in pending:
+                    yield pending.pop(name), value
+        # The others, such as an adapter's, were built with their values.
+        for name in pending.values():
+            yield name, parameters[name].detach()
 
     def filler(self) -> Sample:
-        return Sample(np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32), np.ones(1, dtype=bool))
+        prompt_ids = np.zeros(1, dtype=np.int32)
+        response_ids = np.zeros(1, dtype=np.int32)
+        return Sample(prompt_ids, response_ids, loss_mask=np.ones(1, dtype=bool))
 
     def layers(self) -> list[torch.nn.Module]:
-        names = self.hf_model._no_split_modules or ()
-        marked = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
-        return marked or [m for m in self.modules() if type(m).__name__ in names]
+        marked = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if marked:
+            return marked
+        class_names = self.hf_model._no_split_modules or ()
+        return [module for module in self.modules() if type(module).__name__ in class_names]
 
     def branching(self) -> list[torch.nn.Module]:
-        """Mixtures whose experts are modules. Fused ones are one parameter, which every token uses."""
-        return [
-            m
-            for m in self.modules()
-            if isinstance(getattr(m, "experts", None), torch.nn.ModuleList | torch.nn.ModuleDict)
-        ]
+        """Return the mixtures whose experts are modules. Fused experts are one parameter, which every token uses."""
+        containers = (torch.nn.ModuleList, torch.nn.ModuleDict)
+        return [module for module in self.modules() if isinstance(getattr(module, "experts", None), containers)]
 
     def needs_fp32(self, name: str) -> bool:
-        return any(part in name for part in getattr(self.hf_model, "_keep_in_fp32_modules_strict", None) or ())
+        kept_in_fp32 = getattr(self.hf_model, "_keep_in_fp32_modules_strict", None) or ()
+        return any(part in name for part in kept_in_fp32)
 
     def compute_in(self, dtype: torch.dtype) -> None:
-        nf4.compute_in(self.hf_model, dtype)
+        nf4.set_compute_dtype(self.hf_model, dtype)
 
-    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
-        return (Pack([sample], Tree.of([sample.inputs]), self.device) for sample in samples)
-
-    def forward(self, pack: Pack) -> PolicyOutput:
-        tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
-        logits = self.hf_model(input_ids=tokens[None], use_cache=False).logits[0, pack.sources]
-        everything = (logits.float() / self.temperature).log_softmax(-1)
-        entropy = -(everything.exp() * everything.clamp(min=kernels.LEAST_LOG_PROB)).sum(-1)
-        return PolicyOutput(everything.gather(1, pack.targets[:, None])[:, 0], entropy)
-
-    def states(self, pack: Pack) -> Tensor:
-        """The last hidden state of each token of the pack's tree."""
-        tokens = torch.from_numpy(pack.tree.tokens).to(self.device)
-        return self.body()(input_ids=tokens[None], use_cache=False)[0].squeeze(0)
-
-    def body(self) -> Any:
-        """All but the head. Some families name it wrongly, and `base_model` is then the whole model."""
-        if self.hf_model.base_model is not self.hf_model:
-            return self.hf_model.base_model
-        return next(child for child in self.hf_model.children() if isinstance(child, PreTrainedModel))
-
-    def checkpoint_layers(self) -> None:
-        """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
-        if not (layers := self.layers()):
-            raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
-        for layer in layers:
-            replace_forward(layer, functools.partial(_recomputed, layer.forward))
+    def _input_ids(self, pack: Pack) -> Tensor:
+        return torch.from_numpy(pack.tree.tokens).to(self.device)[None]
 
 
 class PackedLM(CausalLM):
-    """The fast path: whole packs, through our attention function."""
+    """Runs whole packs through our attention function, and scores their targets without making all logits."""
 
     def __init__(self, hf_model: Any, temperature: float = 1.0) -> None:
         super().__init__(hf_model, temperature)
-        self._rule = kernels.LogitRule.of(hf_model.config.get_text_config())
+        self._logit_transform = kernels.LogitTransform.from_config(hf_model.config.get_text_config())
         hf_model.get_output_embeddings().__class__ = Head
-        self.demands: frozenset[kernels.KernelRequest] = frozenset()  # of a pass, on the kernels
-
-    def compute_in(self, dtype: torch.dtype) -> None:
-        super().compute_in(dtype)
-        kernels.check(self.demands, dtype, self.device)
+        self.kernel_requests: frozenset[kernels.KernelRequest] = frozenset()  # what a forward pass will call
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
 
     def forward(self, pack: Pack) -> PolicyOutput:
-        rule = dataclasses.replace(self._rule, temperature=self.temperature)
+        transform = dataclasses.replace(self._logit_transform, temperature=self.temperature)
         targets = kernels.Targets(pack.host_sources, pack.host_targets, self.device)
-        return PolicyOutput(*self.hf_model.get_output_embeddings()(self.states(pack), (rule, targets)))
+        head = self.hf_model.get_output_embeddings()
+        log_probs, entropy = head(self.hidden_states(pack), (transform, targets))
+        return PolicyOutput(log_probs, entropy)
 
-    def states(self, pack: Pack) -> Tensor:
-        attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
+    def hidden_states(self, pack: Pack) -> Tensor:
+        mask = kernels.TreeMask(pack.tree, self.device)
+        attend = functools.partial(kernels.pack_attention, mask=mask)
         return self.run_body(pack.tree.tokens, pack.tree.positions, attend)
 
     def run_body(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
-        """The last hidden state of each token. `attend` alone decides which tokens see each other."""
-        tokens, positions = (torch.as_tensor(ids, device=self.device)[None] for ids in (tokens, positions))
-        mask = torch.ones_like(tokens)  # with none, the model would have the host look for packed sequences
+        """Return the last hidden state of each token, as [tokens, width]. Only `attend` decides what each one sees."""
+        input_ids = torch.as_tensor(tokens, device=self.device)[None]
+        position_ids = torch.as_tensor(positions, device=self.device)[None]
+        # Without a mask, the model would have the host look for packed sequences in the positions.
+        mask = torch.ones_like(input_ids)
         output = self.body()(
-            input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False, attend=attend
+            input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False, attend=attend
         )
         return output.last_hidden_state.squeeze(0)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return [tokens, vocabulary] in fp32, at temperature 1."""
+        head = self.hf_model.get_output_embeddings()
+        return self._logit_transform(head(hidden))
+
     @torch.no_grad()
-    def trace_attention(self) -> list[tuple[Tensor, Tensor, Tensor, AttentionSpec]]:
-        """What each layer passes to attention. Configs say it in too many ways, so this runs one token to see."""
+    def trace_attention(self) -> list[AttentionCall]:
+        """Run one token, and return what each layer passes to attention. Configs state that in too many ways."""
         calls = []
 
-        def record(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-            calls.append((query, key, value, layer))
-            return value.new_zeros(*query.shape[:2], value.shape[2])
+        def record(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+            calls.append(AttentionCall(query, key, value, spec))
+            tokens, heads, _ = query.shape
+            return value.new_zeros(tokens, heads, value.shape[2])
 
-        self.run_body([0], [0], record)
+        self.run_body(tokens=[0], positions=[0], attend=record)
         return calls
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """In fp32, at temperature 1."""
-        return self._rule(self.hf_model.get_output_embeddings()(hidden))
+    def compute_in(self, dtype: torch.dtype) -> None:
+        super().compute_in(dtype)
+        kernels.select_backends(self.kernel_requests, dtype, self.device)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def name_without_adapter(name: str) -> str:
+    """Return the name that a parameter had before PEFT wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # Unchecked, since ZeRO-3 has emptied the weights again by the time their shapes would be compared.
+    # ZeRO-3 has emptied the weights again by the time that the determinism check would compare their shapes.
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")

@@ -1,4 +1,4 @@
-"""A language model's body under a value head: a pack in, the value before each target out."""
+"""A language model's body under a value head: a pack goes in, and the value before each target comes out."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -10,24 +10,33 @@ from trainers.data.sample import Sample
 from trainers.models.base import Model
 from trainers.models.causal_lm import CausalLM
 
-VALUE_HEAD = "value_head"
+VALUE_HEAD = "value_head"  # its name in checkpoints
 
 
 class Critic(Model):
+    """Takes over `body`, whose own head it removes.
+
+    Without `head_weight`, all values start at 0, so that the first advantages are not noise.
+    """
+
     def __init__(self, body: CausalLM, head_weight: Tensor | None = None) -> None:
-        """Without `head_weight` all values start at 0, so the first advantages are not noise."""
         super().__init__()
         self.body = body
-        self.head = _ValueHead(body.hf_model.get_output_embeddings().weight.shape[1], 1, device=body.device)
+        _, width = body.hf_model.get_output_embeddings().weight.shape
         body.hf_model.set_output_embeddings(torch.nn.Identity())
-        self.head.bias.detach().zero_()
-        self.head.weight.detach().copy_(torch.zeros(()) if head_weight is None else head_weight)
+        self.head = _ValueHead(width, 1, device=body.device)
+        torch.nn.init.zeros_(self.head.bias)
+        if head_weight is None:
+            torch.nn.init.zeros_(self.head.weight)
+        else:
+            self.head.weight.detach().copy_(head_weight)
 
     def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
         return self.body.split(samples, micro_tokens)
 
     def forward(self, pack: Pack) -> Tensor:
-        return self.head(self.body.states(pack).index_select(0, pack.sources))[:, 0]
+        hidden = self.body.hidden_states(pack).index_select(0, pack.sources)  # [targets, width]
+        return self.head(hidden)[:, 0]
 
     def named_weights(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         yield from self.body.named_weights()
@@ -35,7 +44,9 @@ class Critic(Model):
 
     def initial_weights(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         yield from self.body.initial_weights(wanted)
-        yield from ((name, value.detach()) for name, value in self.head.named_parameters(VALUE_HEAD) if name in wanted)
+        for name, parameter in self.head.named_parameters(VALUE_HEAD):
+            if name in wanted:
+                yield name, parameter.detach()
 
     def filler(self) -> Sample:
         return self.body.filler()
@@ -54,6 +65,7 @@ class Critic(Model):
 
 
 class _ValueHead(torch.nn.Linear):
+    """A linear layer that computes in fp32, whatever an engine has cast its weights to."""
+
     def forward(self, hidden: Tensor) -> Tensor:
-        """In fp32, whatever an engine has cast the weights to."""
         return hidden.float() @ self.weight.float().T + self.bias.float()

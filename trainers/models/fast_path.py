@@ -1,5 +1,6 @@
-"""Choose a model's path: the fast one if it is exact for this model, else the plain one."""
+"""Chooses how a stock model runs: on the fast path if that is exact for it, and otherwise on the plain one."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -15,59 +16,76 @@ from trainers.models.head import Head
 
 log = logging.getLogger(__name__)
 
-SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 TOLERANCE = 2e-3  # on log-probs in fp32, where rounding gives about 1e-5
 
 
 def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     """Wrap an fp32 model that will see sequences of up to `longest` tokens."""
-    original = hf_model.config._attn_implementation
-    with kernels.recording_requests() as demands:
-        obstacle = _known_obstacle(hf_model, longest) or _probe(hf_model)
-    if obstacle is None:
-        model = PackedLM(hf_model, temperature)
-        model.demands = frozenset(demands)
-        return model
+    with contextlib.ExitStack() as undo:
+        undo.callback(hf_model.set_attn_implementation, hf_model.config._attn_implementation)
+        with kernels.recording_requests() as requests:
+            obstacle = _known_obstacle(hf_model, longest) or _try_fast_path(hf_model, undo)
+        if obstacle is None:
+            undo.pop_all()
+            model = PackedLM(hf_model, temperature)
+            model.kernel_requests = frozenset(requests)
+            return model
     log.warning(f"This model takes the plain path, which is exact but several times slower: {obstacle}.")
-    hf_model.set_attn_implementation(original)
-    fused.undo(hf_model)
     return CausalLM(hf_model, temperature)
 
 
 def _known_obstacle(hf_model: Any, longest: int) -> str | None:
-    """What a short probe would miss, or could only report as a wrong number."""
+    """Return a reason against the fast path that a short comparison would miss, or report only as a wrong number."""
     config = hf_model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - SERVED_LAYERS:
-        return f"it has {', '.join(sorted(others))} layers"
+    unsupported = set(getattr(config, "layer_types", None) or ()) - SUPPORTED_LAYER_TYPES
+    if unsupported:
+        return f"it has {', '.join(sorted(unsupported))} layers"
     if getattr(hf_model, "_is_stateful", False):
         return "it has recurrent layers"
     if type(hf_model.get_output_embeddings()) not in (torch.nn.Linear, Head):
         return "its head is not one linear layer"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales attention by a token's place in the batch"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for one in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if one.get("rope_type") == "longrope" and longest > one["original_max_position_embeddings"]:
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
             return "LongRoPE would switch for a whole batch when one sequence is long"
     return None
 
 
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    """Return the model's settings of RoPE, and those that it has for each type of layer."""
+    overall = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in overall.values() if isinstance(value, dict)]
+    return [overall, *by_layer_type]
+
+
 @torch.no_grad()
-def _probe(hf_model: Any) -> str | None:
-    """Compare the fast path with the stock forward on a small tree. Leaves the fast one switched on."""
-    ids = np.random.default_rng(0).integers(hf_model.get_input_embeddings().weight.shape[0], size=24)
-    pairs = [(ids[:5], ids[5:9]), (ids[:5], ids[9:15]), (ids[15:18], ids[18:])]
-    samples = [Sample(prompt, response, np.ones(len(response), dtype=bool)) for prompt, response in pairs]
-    plain, packed = CausalLM(hf_model), PackedLM(hf_model)
-    (pack,) = packed.split(samples, len(ids) * 2)
+def _try_fast_path(hf_model: Any, undo: contextlib.ExitStack) -> str | None:
+    """Switch the fast path on, and compare it with the stock forward on a small pack. Return what is wrong, if any."""
+    plain = CausalLM(hf_model)
+    packed = PackedLM(hf_model)
+    samples = _probe_samples(vocabulary=hf_model.get_input_embeddings().weight.shape[0])
+    (pack,) = packed.split(samples, micro_tokens=48)
+
     hf_model.set_attn_implementation("eager")
-    expected = torch.cat([plain(one).log_probs for one in plain.split(pack.samples, 1)])
+    expected = torch.cat([plain(single).log_probs for single in plain.split(pack.samples, micro_tokens=1)])
     try:
         hf_model.set_attn_implementation(attention.NAME)
         if hf_model.config.get_text_config()._attn_implementation != attention.NAME:
             return "it does not use the attention interface of transformers"
-        fused.fuse(hf_model)
-        gap = (packed(pack).log_probs - expected).abs().max().item()
-    except Exception as error:  # an unknown model can fail in any way, and the plain path still serves it
+        for handle in fused.fuse(hf_model):
+            undo.enter_context(handle)
+        difference = (packed(pack).log_probs - expected).abs().max().item()
+    except Exception as error:  # An unknown model can fail in any way, and the plain path still serves it.
         return f"the fast path fails on it ({brief(error)})"
-    return None if gap < TOLERANCE else f"the fast path's log-probs differ from the stock model's by {gap:.2g}"
+    if difference < TOLERANCE:
+        return None
+    return f"the fast path's log-probs differ from the stock model's by {difference:.2g}"
+
+
+def _probe_samples(vocabulary: int) -> list[Sample]:
+    """Return two samples that share a prompt, and one that shares nothing."""
+    ids = np.random.default_rng(0).integers(vocabulary, size=24)
+    pairs = [(ids[:5], ids[5:9]), (ids[:5], ids[9:15]), (ids[15:18], ids[18:])]
+    return [Sample(prompt, response, np.ones(len(response), dtype=bool)) for prompt, response in pairs]

@@ -1,98 +1,97 @@
-"""Puts our kernels in place of Llama's norm, gate and rotation.
+"""Puts our kernels in place of Llama's norm, gated MLP and rotation, which most families copy.
 
-Most families copy them. A module gets ours only if its own is the same, and its linear layers are still called as
-modules, so adapters and engines see no difference.
+`llama_like.py` says which modules qualify. Their linear layers are still called as modules, so adapters and engines see
+no difference.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.activations import ACT2FN
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from trainers import kernels
+from trainers.models.llama_like import is_llama_mlp, is_llama_norm, is_llama_rotation
+from trainers.models.patching import RemovableHandle, has_replaced_forward, replace_forward
 
-ROTATION = "apply_rotary_pos_emb"
+ROTATION = "apply_rotary_pos_emb"  # the function in a family's file that its attention calls
 
 
-def fuse(hf_model: torch.nn.Module) -> None:
+def fuse(hf_model: torch.nn.Module) -> list[RemovableHandle]:
+    """Give each module that qualifies a forward that uses our kernels. Return the handles that undo this."""
+    handles = []
     for module in hf_model.modules():
-        if _is_like(module, LlamaRMSNorm) and module.weight.ndim == 1:
-            forward: Callable[..., Any] | None = _norm
-        elif _is_like(module, LlamaMLP) and type(module.act_fn) in (type(ACT2FN["silu"]), torch.nn.SiLU):
-            forward = _gated
-        else:
-            forward = _rotating(type(module).forward)
-        if forward and "forward" not in vars(module):
-            module.forward = MethodType(forward, module)  # which a deep copy binds to the copy
+        if has_replaced_forward(module):
+            continue
+        forward = _fused_forward(module)
+        if forward:
+            handles.append(replace_forward(module, functools.partial(forward, module)))
+    return handles
 
 
-def undo(hf_model: torch.nn.Module) -> None:
-    for module in hf_model.modules():
-        if getattr(vars(module).get("forward"), "__func__", 0) in (_norm, _gated, _rotating(type(module).forward)):
-            del vars(module)["forward"]
+def _fused_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
+    if is_llama_norm(module):
+        return _rms_norm
+    if is_llama_mlp(module):
+        return _gated_mlp
+    return _with_fused_rotation(type(module).forward)
 
 
-def _is_like(module: Any, kind: Any) -> bool:
-    own, other = getattr(type(module).forward, "__code__", None), kind.forward.__code__
-    return all(getattr(own, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
-
-
-def _norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight, eps = module.weight, module.variance_epsilon
+def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    weight = module.weight
     if weight.dtype != hidden_states.dtype or len(weight) != hidden_states.shape[-1]:
         return type(module).forward(module, hidden_states)
-    return kernels.rms_norm(hidden_states, weight, eps)
+    return kernels.rms_norm(hidden_states, weight, module.variance_epsilon)
 
 
-def _gated(module: Any, x: Tensor) -> Tensor:
-    gate, up = module.gate_proj(x), module.up_proj(x)
+def _gated_mlp(module: Any, x: Tensor) -> Tensor:
+    gate = module.gate_proj(x)
+    up = module.up_proj(x)
     if gate.dtype != up.dtype or gate.shape != up.shape:
-        return module.down_proj(module.act_fn(gate) * up)
+        return module.down_proj(F.silu(gate) * up)
     return module.down_proj(kernels.gated_silu(gate, up))
 
 
 @functools.cache
-def _rotating(forward: Any) -> Callable[..., Any] | None:
-    """An attention's own code, with our rotation among its globals."""
-    plain = inspect.unwrap(forward)
-    if not isinstance(plain, FunctionType) or ROTATION not in plain.__code__.co_names:
+def _with_fused_rotation(forward: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Return an attention's own forward with our rotation in it, or None if it does not call one like Llama's.
+
+    The rotation is a global function and no module. So the copy gets globals of its own, and other models of the same
+    family stay as they are.
+    """
+    function = inspect.unwrap(forward)
+    if not isinstance(function, FunctionType) or ROTATION not in function.__code__.co_names:
         return None
-    if not _rotates_halves(own := plain.__globals__.get(ROTATION)):
+    stock_rotation = function.__globals__.get(ROTATION)
+    if not is_llama_rotation(stock_rotation):
         return None
-    names = plain.__globals__ | {ROTATION: functools.partial(_rotate_both, own)}
-    changed = FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
-    changed.__kwdefaults__ = plain.__kwdefaults__
-    return changed
+    own_globals = function.__globals__ | {ROTATION: functools.partial(_rotate_query_and_key, stock_rotation)}
+    copy = FunctionType(function.__code__, own_globals, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
-def _rotates_halves(own: Any) -> bool:
-    """It is linear in each argument, so random ones tell."""
-    generator = torch.Generator().manual_seed(0)
-    query, key = torch.randn(2, 1, 3, 5, 8, generator=generator)
-    cos, sin = torch.randn(2, 1, 5, 8, generator=generator)
-    try:
-        with kernels.recording_requests():  # No run needs a kernel for these shapes.
-            pairs = zip(own(query, key, cos, sin), _rotate_both(own, query, key, cos, sin), strict=True)
-        return all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
-    except (TypeError, ValueError, RuntimeError):  # it takes other arguments
-        return False
+def _rotate_query_and_key(
+    stock_rotation: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Rotate states of [1, heads, tokens, width] by angles of [1, tokens, width].
 
-
-def _rotate_both(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-    """The states are [1, heads, tokens, width], and the angles [1, tokens, width]. Anything else is left to `own`."""
-    is_whole = cos.shape == sin.shape == (1, *query.shape[2:]) == (1, *key.shape[2:]) and len(query) == len(key) == 1
-    is_alike = cos.dtype == sin.dtype == query.dtype == key.dtype
-    if more or named or cos.requires_grad or not (is_whole and is_alike):
-        return own(query, key, cos, sin, *more, **named)
-    cos, sin = cos.squeeze(0), sin.squeeze(0)
+    Any other call, such as one that rotates only a part of each head, goes to `stock_rotation`.
+    """
+    is_one_sequence = len(query) == len(key) == 1
+    covers_whole_heads = cos.shape == sin.shape == (1, *query.shape[2:]) == (1, *key.shape[2:])
+    has_one_dtype = cos.dtype == sin.dtype == query.dtype == key.dtype
+    if args or kwargs or cos.requires_grad or not (is_one_sequence and covers_whole_heads and has_one_dtype):
+        return stock_rotation(query, key, cos, sin, *args, **kwargs)
+    cos = cos.squeeze(0)
+    sin = sin.squeeze(0)
     return _rotate(query, cos, sin), _rotate(key, cos, sin)
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return kernels.rotate(states.squeeze(0).transpose(0, 1), cos, sin).transpose(0, 1).unsqueeze(0)
+    tokens_first = states.squeeze(0).transpose(0, 1)
+    return kernels.rotate(tokens_first, cos, sin).transpose(0, 1).unsqueeze(0)

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from trainers import kernels
 
+Scoring = tuple[kernels.LogitTransform, kernels.Targets]
+
 
 class Head(torch.nn.Linear):
-    """It scores within its own forward, since under ZeRO-3 its weight exists nowhere else."""
+    """A linear layer that scores within its own forward, since under ZeRO-3 its weight exists nowhere else."""
 
-    def forward(self, hidden: Tensor, scoring: tuple[kernels.LogitRule, kernels.Targets] | None = None) -> Any:
-        """With `scoring`, it returns each target's log-prob and entropy in place of the raw logits."""
+    def forward(self, hidden: Tensor, scoring: Scoring | None = None) -> Any:
+        """Return the raw logits, or with `scoring` each target's log-prob and entropy."""
         if scoring is None:
             return super().forward(hidden)
-        return kernels.log_probs(hidden, self.weight, self.bias, *scoring)
+        transform, targets = scoring
+        return kernels.log_probs(hidden, self.weight, self.bias, transform, targets)

@@ -1,41 +1,38 @@
-"""The configured language model, from which each role's model is built."""
+"""The configured language model: its files, config and tokenizer, and what a run records of them."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
 from trainers.data.cache import Cache
 from trainers.devices import Device
+from trainers.models.builder import ModelBuilder
 from trainers.models.causal_lm import CausalLM
 from trainers.models.critic import Critic
-from trainers.models.fast_path import wrap_causal_lm
 from trainers.models.hf import overrides
-from trainers.models.hf.files import ModelFiles, context_length, sentencepiece_tokenizer
-from trainers.models.hf.hub import AskFirst, Hub, ask_alone
-from trainers.models.hf.resizing import ResizedWeights, resize
-from trainers.models.hf.weight_source import SeededWeights, StoredWeights, WeightSource
-from trainers.models.lora import embeddings, nf4
-from trainers.models.lora import layers as lora
-from trainers.models.lora.adapter import Adapter, Base, new_adapter
+from trainers.models.hf.files import ModelFiles, context_length
+from trainers.models.hf.hub import Hub, RunOnMainProcess, run_here
+from trainers.models.hf.loader import ModelLoader
+from trainers.models.hf.tokenizer import eos_ids, open_tokenizer
+from trainers.models.lora.adapter import Adapter, BaseRecord
 from trainers.models.lora.peft_files import read_adapter
-from trainers.models.multimodal import freeze_towers
 from trainers.planning.shape import Shape
-
-NEW_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a model from scratch, unless one is given
 
 
 class ModelSource:
-    """The config and tokenizer are read at once, so that data is checked before weights are fetched.
+    """What an algorithm asks for its tokenizer and its models.
 
-    Models are built for sequences of up to `longest` tokens. An engine then gives them their weights and precision.
-    A run that goes on from a checkpoint passes that checkpoint's `record` as `resumed`, which is empty if it has none.
-    `tokenizer` takes the place of model.tokenizer. `settings` must be no copy, since engine=auto changes them.
+    The config and the tokenizer are read at once, so that data is checked before any weights are fetched.
+
+    Args:
+        settings: The run's own object and no copy, since engine=auto changes it later.
+        resumed: The `record` of the checkpoint that the run goes on from. It is empty if the checkpoint has none.
+        tokenizer: A name that takes the place of model.tokenizer.
     """
 
     def __init__(
@@ -44,311 +41,235 @@ class ModelSource:
         seed: int,
         device: Device,
         cache: Cache,
-        run_on_main_process: AskFirst = ask_alone,
+        run_on_main_process: RunOnMainProcess = run_here,
         resumed: Mapping[str, Any] | None = None,
         tokenizer: str | None = None,
     ) -> None:
-        self.settings, self._seed, self._device, self._resumed = settings, seed, device, resumed
+        self.settings = settings
+        self._cache = cache
+        self._run_on_main_process = run_on_main_process
+        self._resumed = resumed
         self._tokenizer_name = tokenizer or settings.tokenizer
-        if resumed is None:
-            overrides.refuse_unused("model.config", settings.config)
-            overrides.refuse_unused("model.shape", settings.shape)
-        self._cache, self._ask_first = cache, run_on_main_process
-        self._hub = Hub(cache, run_on_main_process, (resumed or {}).get("commits"))
-        self.open = functools.partial(ModelFiles, hub=self._hub, trust_remote_code=settings.trust_remote_code)
-        self.start = read_adapter(settings.lora, self.open, resumed is not None) if settings.lora.init else None
-        trained_on = self.start.base if self.start else Base()
-        self.files = self._open_model(trained_on) if settings.path else None  # with none, from scratch
-        self._overrides = overrides.merge(trained_on.overrides, settings.config)
-        # The config comes before the tokenizer, since its message says more about a wrong folder.
-        own_config = self.files.config(self._overrides) if self.files else None
-        self.tokenizer = self._open_tokenizer()
-        self.config = self._stored_config = own_config or overrides.new_config(settings, self.tokenizer)
-        self.vocabulary: int = self.config.get_text_config().vocab_size
-        self.added_tokens = range(self.vocabulary, self._wanted_vocabulary(trained_on))
-        if self.files and self.added_tokens:
-            self.vocabulary = self.added_tokens.stop
-            self.config = self.files.config(self.overrides)
-        self.context_length = context_length(self.config)
         self._closing_ids: set[int] = set()
         # Release 0.1.0 trained vision towers too, and its checkpoints have no record.
         self._trains_towers = resumed is not None and resumed.get("trains_towers", True)
-        self._base: Any = None
+        if resumed is None:
+            overrides.refuse_unused("model.config", settings.config)
+            overrides.refuse_unused("model.shape", settings.shape)
 
-    @property
-    def overrides(self) -> dict[str, Any]:
-        """All that sets the config apart from that in the model's files."""
-        if not self.added_tokens:
-            return self._overrides
-        return overrides.merge(self._overrides, overrides.for_vocabulary(self._stored_config, self.vocabulary))
+        self._hub = Hub(cache, run_on_main_process, commits=(resumed or {}).get("commits"))
+        self.open = functools.partial(ModelFiles, hub=self._hub, trust_remote_code=settings.trust_remote_code)
+        self._adapter: Adapter | None = None
+        if settings.lora.init:
+            self._adapter = read_adapter(settings.lora, self.open, is_resumed=resumed is not None)
+        adapter_base = self._adapter.base if self._adapter else BaseRecord()
+        self.files = self._open_model(adapter_base)
 
-    @functools.cached_property
-    def weight_source(self) -> WeightSource:
-        if not self.files:
-            return SeededWeights(self.config, self._seed)
-        stored = StoredWeights(self.files, self._stored_config)
-        return ResizedWeights(stored, self.config, self.files) if self.added_tokens else stored
+        self._given_overrides = overrides.merge(adapter_base.overrides, settings.config)
+        # The config is read before the tokenizer, since its message says more about a wrong folder.
+        stored_config = self.files.config(self._given_overrides) if self.files else None
+        adapter_files = self._adapter.files if self._adapter else None
+        self.tokenizer = open_tokenizer(self._tokenizer_name, adapter_files, self.files, self.open)
+        stored_config = stored_config or overrides.new_config(settings, self.tokenizer)
 
-    @functools.cached_property
-    def generation(self) -> Any:
-        if self.files and (self.files.folder / "generation_config.json").exists():
-            return GenerationConfig.from_pretrained(self.files.folder)
-        return GenerationConfig.from_model_config(self.config)
+        self.config = stored_config
+        self.overrides = self._given_overrides  # all that sets `config` apart from the one in the model's files
+        self.vocabulary: int = stored_config.get_text_config().vocab_size
+        self.added_tokens = range(self.vocabulary, self._wanted_vocabulary(adapter_base))
+        if self.files and self.added_tokens:
+            self.vocabulary = self.added_tokens.stop
+            self.overrides = overrides.merge(self.overrides, overrides.for_vocabulary(stored_config, self.vocabulary))
+            self.config = self.files.config(self.overrides)
+        self.context_length = context_length(self.config)
 
-    @property
-    def shape(self) -> Shape | None:
-        return Shape.of(self.config.to_dict())
+        self.loader = ModelLoader(
+            self.files,
+            self.config,
+            device.torch_device,
+            seed=seed,
+            to_nf4=bool(settings.quantize),
+            stored_config=stored_config,
+        )
+        self._builder = ModelBuilder(settings, self.loader, self._adapter, seed, self._trains_towers)
+        self._is_base_accepted = settings.lora.trust_base or resumed is not None
+
+    # Models
 
     def fetch(self) -> None:
+        """Download the weights, if they are on the hub."""
         if self.files:
             self.files.fetch_weights()
 
-    def fingerprint(self) -> str | None:
-        return self.files.fingerprint() if self.files else None
+    def policy(self, temperature: float, longest: int, trainable: bool = True) -> CausalLM:
+        """Return the model as training finds it, for sequences of up to `longest` tokens.
+
+        An engine then gives it its weights and precision.
+        """
+        model = self._builder.policy(temperature, longest, trainable, self.trained_tokens)
+        if self._adapter and not self._is_base_accepted:  # This comes last, since the checks of shapes say more.
+            self._check_base(self._adapter)
+            self._is_base_accepted = True
+        return model
+
+    def critic(self, longest: int, files: ModelFiles | None) -> Critic:
+        """Return a critic on the weights of `files`, or without them on the policy's."""
+        if files is None:
+            return Critic(self.policy(temperature=1.0, longest=longest))
+        return self._builder.critic(files, longest)
+
+    def open_critic(self, path: str, longest: int) -> ModelFiles:
+        """Open a critic's files. It reads the policy's token ids, so they must mean the same to it."""
+        files = self.open("algo.critic_path", path)
+        length = context_length(files.config({}))
+        if length and length < longest:
+            raise ConfigError(f"{files.label} has a context of {length} tokens, and samples need {longest}.")
+        critic_vocabulary = files.tokenizer("Save it with the model.").get_vocab()
+        if self.tokenizer.get_vocab().items() - critic_vocabulary.items():
+            raise ConfigError(f"{files.label} has another vocabulary than the policy. Give a model of its family.")
+        return files
+
+    def release(self) -> None:
+        """Let go of the base that LoRA's roles share, once all are built. An engine may have made its own copies."""
+        self._builder.release()
+
+    # Tokens
+
+    @functools.cached_property
+    def generation_config(self) -> Any:
+        if self.files and self.files.has("generation_config.json"):
+            return GenerationConfig.from_pretrained(self.files.folder)
+        return GenerationConfig.from_model_config(self.config)
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Every token that any of the model's files calls an end of sequence."""
-        return eos_ids(self.tokenizer, self.config.get_text_config(), self.generation)
+        """Every token that any of the model's files calls an end of sequence, and those that `end_with` adds."""
+        return eos_ids(self.tokenizer, self.config.get_text_config(), self.generation_config)
 
     def end_with(self, token: str, ends_reply: bool = True) -> None:
-        """Make a token that the model is taught to end with an EOS, of what is exported too.
+        """Make a token that the model is taught to end with an EOS, also of the exported model.
 
         A tokenizer has only one EOS, which is the token that ends a reply.
         """
-        index = self.tokenizer.convert_tokens_to_ids(token)
-        self._closing_ids.add(index)
-        if index not in self.stop_ids:
-            self.stop_ids |= {index}
+        token_id = self.tokenizer.convert_tokens_to_ids(token)
+        self._closing_ids.add(token_id)
+        if token_id not in self.stop_ids:
+            self.stop_ids |= {token_id}
             if ends_reply:
                 self.tokenizer.eos_token = token
 
     @property
     def trained_tokens(self) -> list[int]:
-        """The tokens whose rows train beside LoRA, since the base has not learned them."""
-        if not self.settings.lora.is_on or self._trains_tables:
+        """The tokens whose rows of the embedding and the head train beside LoRA, since the base never learned them."""
+        if not self.settings.lora.is_on or self._builder.trains_embeddings:
             return []
         if self._resumed is not None:
             return self._resumed.get("trained_tokens", [])
-        unlearned = self._closing_ids - eos_ids(self.config.get_text_config(), self.generation)
-        brought = self.start.token_ids if self.start else set()
-        wanted = {*unlearned, *brought, *self.added_tokens, *self._tokens_in_spare_rows}
-        return sorted(index for index in wanted if index < self.vocabulary)
+        token_ids = self._closing_ids - eos_ids(self.config.get_text_config(), self.generation_config)
+        token_ids.update(self.added_tokens)
+        token_ids.update(self._new_tokens_in_spare_rows)
+        if self._adapter:
+            token_ids.update(self._adapter.token_ids)
+        return sorted(token_id for token_id in token_ids if token_id < self.vocabulary)
+
+    # What a run shows and records
+
+    @property
+    def shape(self) -> Shape | None:
+        return Shape.of(self.config.to_dict())
+
+    def fingerprint(self) -> str | None:
+        return self.files.fingerprint() if self.files else None
 
     def record(self) -> dict[str, Any]:
-        """What a resume needs to read the same files, and to train the same tensors."""
-        commits = self._hub.commits
-        return {"commits": commits, "trained_tokens": self.trained_tokens, "trains_towers": self._trains_towers}
+        """Return what a resume needs to read the same files, and to train the same tensors."""
+        return {
+            "commits": self._hub.commits,
+            "trained_tokens": self.trained_tokens,
+            "trains_towers": self._trains_towers,
+        }
 
-    def as_base(self) -> Base:
-        """Return what an adapter records of this model."""
-        name, folder = self.settings.path, Path(self.settings.path).expanduser()
-        inherits_pin = self.start is not None and self.start.base.name == name and self.start.base.is_pinned
-        return Base(
+    def base_record(self) -> BaseRecord:
+        """Return what an adapter that is trained on this model records of it."""
+        name = self.settings.path
+        folder = Path(name).expanduser()
+        inherits_pin = self._adapter is not None and self._adapter.base.name == name and self._adapter.base.is_pinned
+        return BaseRecord(
             name=str(folder.absolute()) if folder.is_dir() else name,
             revision=self._hub.commits.get(name),
             is_pinned=bool(self.settings.revision) or inherits_pin,
             fingerprint=self.fingerprint(),
-            overrides=self._overrides,
+            overrides=self._given_overrides,
             vocabulary=self.vocabulary if self.added_tokens else 0,
         )
 
     def describe(self) -> str:
-        settings = self.settings
+        """Return the model's line in the plan."""
+        return ", ".join(self._describe_base() + self._describe_lora())
+
+    def _describe_base(self) -> list[str]:
+        path = self.settings.path
         size = f" with {self.shape.parameters / 1e6:,.1f}M parameters" if self.shape else ""
-        parts = [settings.path or f"a new {self.config.model_type}{size}"]
-        if settings.path in self._hub.commits:
-            parts.append(f"commit {self._hub.commits[settings.path][:10]}")
-        if self.start and self.start.base.overrides:
-            parts.append(f"with {self._overrides}")
+        parts = [path or f"a new {self.config.model_type}{size}"]
+        if path in self._hub.commits:
+            parts.append(f"commit {self._hub.commits[path][:10]}")
+        if self._adapter and self._adapter.base.overrides:
+            parts.append(f"with {self._given_overrides}")
         if self.added_tokens:
             parts.append(f"resized from {self.added_tokens.start:,} to {self.vocabulary:,} tokens")
-        if settings.quantize:
-            parts.append(settings.quantize)
-        if self.start:
-            parts.append(f"LoRA of rank {self.start.settings['r']} from {settings.lora.init}")
-            if self.start.dropout:
-                parts.append(f"its dropout of {self.start.dropout:g} is off")
-        elif settings.lora.is_on:
-            parts.append(f"LoRA of rank {settings.lora.rank}")
-        if self._trains_tables:
+        if self.settings.quantize:
+            parts.append(self.settings.quantize)
+        return parts
+
+    def _describe_lora(self) -> list[str]:
+        lora = self.settings.lora
+        parts = []
+        if self._adapter:
+            parts.append(f"LoRA of rank {self._adapter.rank} from {lora.init}")
+            if self._adapter.dropout:
+                parts.append(f"its dropout of {self._adapter.dropout:g} is off")
+        elif lora.is_on:
+            parts.append(f"LoRA of rank {lora.rank}")
+        if self._builder.trains_embeddings:
             parts.append("the head and embeddings train too")
         elif self.trained_tokens:
             tokens = " ".join(map(str, self.tokenizer.convert_ids_to_tokens(self.trained_tokens[:3])))
             if len(self.trained_tokens) > 3:
                 tokens += " ..."
             parts.append(f"the rows of {tokens} train too")
-        return ", ".join(parts)
+        return parts
 
-    def policy(self, temperature: float, longest: int, trainable: bool = True) -> CausalLM:
-        """The model as training finds it. Under LoRA, all that this returns share one base."""
-        weight_source = None if self._is_quantized(self.config) else self.weight_source
-        if not self.settings.lora.is_on:
-            hf_model = self._build(weight_source).requires_grad_(trainable)
-            if weight_source and not self._trains_towers:
-                freeze_towers(hf_model)
-            return self._wrap(hf_model, weight_source, temperature, longest)
-        is_first = self._base is None
-        if is_first:
-            self._base = self._build(weight_source).requires_grad_(False)
-        hf_model = lora.sharing_weights(self._base)
-        if not (trainable or self.start):
-            return self._wrap(hf_model, weight_source, temperature, longest)
-        adapter = self.start or new_adapter(self.settings.lora, hf_model, self._trains_towers)
-        lora.attach(hf_model, adapter, trainable, self._seed)
-        own_tables = self._attach_tables(hf_model, weight_source, trainable)
-        is_vouched_for = self.settings.lora.trust_base or self._resumed is not None
-        if self.start and is_first and not is_vouched_for:  # last, since the checks of shapes say more
-            self._check_base(self.start)
-        return self._wrap(hf_model, weight_source, temperature, longest, own_tables)
+    # Reading the files
 
-    def critic(self, longest: int, files: ModelFiles | None) -> Critic:
-        """On the policy's weights, or on those of `files`, whose score head it keeps if they have one."""
-        if files is None:
-            return Critic(self.policy(1.0, longest))
-        config, optional = files.config({}), ["lm_head.weight", "embed_out.weight"]
-        weight_source = None if self._is_quantized(config) else StoredWeights(files, config, optional)
-        hf_model = (
-            weight_source.build_empty(self._device.torch_device)
-            if weight_source
-            else self._load(files, config, optional=optional)
-        )
-        if self.settings.lora.is_on:
-            rank = self.start.settings["r"] if self.start else None
-            adapter = new_adapter(self.settings.lora, hf_model, self._trains_towers, rank)
-            lora.attach(hf_model.requires_grad_(False), adapter, trainable=True, seed=self._seed)
-        heads = [tensor[:] for name, tensor in files.tensors() if name == "score.weight" and tensor.get_shape()[0] == 1]
-        return Critic(self._wrap(hf_model, weight_source, 1.0, longest), *heads)
-
-    def release(self) -> None:
-        """Once all roles are built. An engine may have made its own copies of the base."""
-        self._base = None
-
-    def unadapted(self) -> tuple[Any, Any]:
-        """Return a stock model and the weights of the files, since those in memory may be rounded or quantized."""
-        if not (self.files and getattr(self.config, "quantization_config", None)):
-            return self.weight_source.skeleton, self.weight_source.read()
-        config = self.files.config(self._overrides)
-        plain = self.files.weights(AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32)
-        resize(plain, self.added_tokens)
-        return plain, plain.state_dict().items()
-
-    def open_critic(self, path: str, longest: int) -> ModelFiles:
-        """A critic reads the policy's token ids, and they must mean the same to it."""
-        files = self.open("algo.critic_path", path)
-        length = context_length(files.config({}))
-        if length and length < longest:
-            raise ConfigError(f"{files.label} has a context of {length} tokens, and samples need {longest}.")
-        if self.tokenizer.get_vocab().items() - files.tokenizer("Save it with the model.").get_vocab().items():
-            raise ConfigError(f"{files.label} has another vocabulary than the policy. Give a model of its family.")
-        return files
-
-    def _open_model(self, trained_on: Base) -> ModelFiles:
-        path, revision = self.settings.path, self.settings.revision
+    def _open_model(self, adapter_base: BaseRecord) -> ModelFiles | None:
+        """Open model.path, by default at the commit that the adapter was trained on. A model from scratch has none."""
+        path = self.settings.path
+        revision = self.settings.revision
+        if not path:
+            return None
         if revision and Path(path).expanduser().is_dir():
             raise ConfigError(f"model.revision has no effect on a folder, which model.path={path} is. Leave it out.")
-        if trained_on.name == path and self._resumed is None:
-            revision = revision or trained_on.revision
+        if not revision and adapter_base.name == path and self._resumed is None:
+            revision = adapter_base.revision
         return self.open("model.path", path, revision=revision)
 
-    def _check_base(self, start: Adapter) -> None:
+    def _check_base(self, adapter: Adapter) -> None:
         """The first rank judges for all, since that may take a download, and nodes differ in what they can reach."""
         open_alone = functools.partial(ModelFiles, hub=Hub(self._cache), trust_remote_code=False)
-        self._ask_first(lambda: start.check_base(self.settings.path, self.fingerprint(), open_alone))
+        self._run_on_main_process(lambda: adapter.check_base(self.settings.path, self.fingerprint(), open_alone))
 
-    def _open_tokenizer(self) -> Any:
-        """An adapter's folder has the tokenizer and chat template that it was trained with."""
-        name = self._tokenizer_name
-        if name:
-            path = Path(name).expanduser()
-            return sentencepiece_tokenizer(path) if path.is_file() else self.open("model.tokenizer", name).tokenizer()
-        if self.start and self.start.files and (self.start.files.folder / "tokenizer_config.json").exists():
-            return self.start.files.tokenizer()
-        return (self.files or self.open("model.tokenizer", NEW_TOKENIZER)).tokenizer()
-
-    def _wanted_vocabulary(self, trained_on: Base) -> int:
+    def _wanted_vocabulary(self, adapter_base: BaseRecord) -> int:
+        """Return how many tokens the embedding must have at least."""
         if self.settings.resize_embeddings and self.files:
-            return max(max(self.tokenizer.get_vocab().values()) + 1, trained_on.vocabulary)
-        return trained_on.vocabulary
+            tokenizer_size = max(self.tokenizer.get_vocab().values()) + 1
+            return max(tokenizer_size, adapter_base.vocabulary)
+        return adapter_base.vocabulary
 
     @functools.cached_property
-    def _tokens_in_spare_rows(self) -> set[int]:
+    def _new_tokens_in_spare_rows(self) -> set[int]:
         """Some models, such as Qwen's, have more rows than tokens. A new token then needs no new row."""
         if not (self.settings.resize_embeddings and self._tokenizer_name and self.files):
             return set()
-        if not (self.files.folder / "tokenizer_config.json").exists():
+        if not self.files.has("tokenizer_config.json"):
             return set()
-        return set(self.tokenizer.get_vocab().values()) - set(self.files.tokenizer().get_vocab().values())
-
-    @property
-    def _trains_tables(self) -> bool:
-        return self.settings.lora.train_embeddings or bool(self.start and self.start.tables)
-
-    def _attach_tables(self, hf_model: Any, weight_source: WeightSource | None, trainable: bool) -> Collection[str]:
-        """Returns the names of the base's parameters that the model now has values of its own for."""
-        if trainable or not self.start:
-            is_whole, token_ids = self._trains_tables, self.trained_tokens
-        else:
-            is_whole, token_ids = bool(self.start.tables), sorted(self.start.token_ids)
-        if not (is_whole or token_ids):
-            return ()
-        shared = embeddings.parameters_of(hf_model)
-        base = (
-            dict(weight_source.read(shared))
-            if weight_source
-            else {name: table.detach().cpu() for name, table in shared.items()}
-        )
-        values = embeddings.starting_values(hf_model, base, self.start)
-        if is_whole:
-            embeddings.attach_whole(hf_model, values, trainable)
-            return list(values)
-        embeddings.attach_rows(hf_model, values, token_ids, trainable)
-        return ()
-
-    def _is_quantized(self, config: Any) -> bool:
-        """Then transformers loads it whole, since only its quantizers know the tensors."""
-        return bool(self.settings.quantize or getattr(config, "quantization_config", None))
-
-    def _build(self, weight_source: WeightSource | None) -> Any:
-        if weight_source:
-            return weight_source.build_empty(self._device.torch_device)
-        assert self.files
-        hf_model = self._load(self.files, self._stored_config)
-        resize(hf_model, self.added_tokens)
-        return hf_model
-
-    def _load(self, files: ModelFiles, config: Any, **options: Any) -> Any:
-        load = functools.partial(
-            files.weights, AutoModelForCausalLM, "a causal LM", config=config, dtype=torch.float32, **options
-        )
-        return (
-            nf4.load(load, self._device.torch_device)
-            if self.settings.quantize
-            else load().to(self._device.torch_device)
-        )
-
-    def _wrap(
-        self,
-        hf_model: Any,
-        weight_source: WeightSource | None,
-        temperature: float,
-        longest: int,
-        own: Collection[str] = (),
-    ) -> CausalLM:
-        """The parameters named in `own` have their values already."""
-        model = wrap_causal_lm(hf_model, temperature, longest)
-        if weight_source:  # A function, which copies of the model share.
-            model.read = lambda wanted: (item for item in weight_source.read(wanted) if item[0] not in own)
-        if self.settings.gradient_checkpointing:
-            model.checkpoint_layers()
-        return model
-
-
-def eos_ids(*holders: Any) -> frozenset[int]:
-    """Return the tokens that these tokenizers or configs call an end of sequence."""
-    found: set[int] = set()
-    for holder in holders:
-        ids = getattr(holder, "eos_token_id", None)
-        if ids is not None:
-            found.update(ids if isinstance(ids, list) else [ids])
-    return frozenset(found)
+        known_ids = set(self.files.tokenizer().get_vocab().values())
+        return set(self.tokenizer.get_vocab().values()) - known_ids

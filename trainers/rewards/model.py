@@ -54,7 +54,7 @@ class RewardModel:
             files.fetch_weights()
         if config.command in ("prepare", "preview"):  # A login node may have no room for the weights.
             return
-        model = files.weights(AutoModelForSequenceClassification, kind, dtype=dtype)
+        model = files.load_model(AutoModelForSequenceClassification, kind, dtype=dtype)
         self._model = model.to(device.torch_device).eval()
 
     def submit(self, inputs: RewardInput) -> Pending:

@@ -17,7 +17,7 @@ from tests.support.hub import MockHub
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig, ModelConfig
 from trainers.data.cache import Cache
-from trainers.models.hf.hub import ask_alone
+from trainers.models.hf.hub import run_here
 from trainers.models.source import ModelSource
 
 
@@ -36,7 +36,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def opened(cache=None, run_on_main_process=ask_alone, resumed=None, **settings):
+def opened(cache=None, run_on_main_process=run_here, resumed=None, **settings):
     return ModelSource(
         ModelConfig(**{"path": "a/b"} | settings), 0, runs.CPU, cache or Cache(), run_on_main_process, resumed
     )

@@ -56,7 +56,7 @@ def test_a_built_model_holds_one_matrix_and_reads_only_the_layers_that_are_wante
     model = opened.policy(1.0, 64)
     held = {(storage := parameter.untyped_storage()).data_ptr(): storage.nbytes() for parameter in model.parameters()}
     assert sum(held.values()) < 4 * model.hf_model.num_parameters() / 30
-    assert {name[:15] for name, _ in opened.weight_source.read({"model.layers.3.mlp.up_proj.weight"})} == {
+    assert {name[:15] for name, _ in opened.loader.weight_source.read({"model.layers.3.mlp.up_proj.weight"})} == {
         "model.layers.3."
     }
 

@@ -15,25 +15,27 @@ _UNUSED = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter|aux_loss_coef")
 
 
 def merge(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """A map in `new` changes only the keys that it has."""
+    """Return `old` updated by `new`. A map in `new` changes only the keys that it has, unless it is empty."""
     merged = dict(old)
     for key, value in new.items():
-        is_nested = value and isinstance(value, Mapping) and isinstance(old.get(key), Mapping)
-        merged[key] = merge(old[key], value) if is_nested else value
+        if isinstance(value, Mapping) and value and isinstance(old.get(key), Mapping):
+            merged[key] = merge(old[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
 def complete(config: Any, overrides: Mapping[str, Any], block: str = "model.config") -> dict[str, Any]:
-    """Return them as `from_pretrained` needs them, which would replace a map whole."""
+    """Refuse unknown keys, and fill each map up from the config, since `from_pretrained` replaces a map whole."""
     completed = {}
     for key, value in overrides.items():
         if not hasattr(config, key):
             raise ConfigError(f"{block}.{key} is not in this model's config. {_hint(config, key, block)}")
-        own = getattr(config, key)
-        if isinstance(own, PreTrainedConfig) and isinstance(value, Mapping):
-            completed[key] = complete(own, value, f"{block}.{key}")
+        current = getattr(config, key)
+        if isinstance(current, PreTrainedConfig) and isinstance(value, Mapping):
+            completed[key] = complete(current, value, f"{block}.{key}")
         else:
-            completed |= merge({key: own}, {key: value})
+            completed |= merge({key: current}, {key: value})
     return completed
 
 
@@ -46,12 +48,12 @@ def new_config(settings: ModelConfig, tokenizer: Any) -> Any:
     }
     values |= settings.shape | settings.config
     try:
-        kind = values.pop("model_type")
-        complete(AutoConfig.for_model(kind), values)  # It refuses the keys that are unknown.
-        return AutoConfig.for_model(kind, **values)
+        model_type = values.pop("model_type")
+        complete(AutoConfig.for_model(model_type), values)  # It refuses the keys that are unknown.
+        return AutoConfig.for_model(model_type, **values)
     except ConfigError:
         raise
-    except Exception as error:  # a config class validates with errors of its own
+    except Exception as error:  # A config class validates with errors of its own.
         raise ConfigError(f"model.shape and model.config make no model ({brief(error)}).") from error
 
 
@@ -64,6 +66,7 @@ def for_vocabulary(config: Any, size: int) -> dict[str, Any]:
 
 
 def refuse_unused(block: str, overrides: dict[str, Any]) -> None:
+    """Refuse the overrides under `block` that training would ignore."""
     for key, value in flatten(overrides):
         if value and _UNUSED.search(key):
             raise ConfigError(
@@ -73,7 +76,7 @@ def refuse_unused(block: str, overrides: dict[str, Any]) -> None:
 
 
 def _hint(config: Any, key: str, block: str) -> str:
-    """Newer configs keep in a map what older ones have at the top, such as `rope_theta`."""
+    """Say where an unknown key may be. Newer configs keep in a map what older ones have at the top: `rope_theta`."""
     paths = [path for path, _ in flatten(config.to_dict())]
     moved = [f"{block}.{path}" for path in paths if path.endswith(f".{key}")]
     return f"Write {' or '.join(moved)}." if moved else "See its config.json."

@@ -23,20 +23,22 @@ class ResizedWeights(WeightSource):
         shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
         for name, value in self._stored.read(wanted):
             if value.shape != shapes[name]:
-                added = _mean_row(value).expand(shapes[name][0] - len(value), *value.shape[1:])
-                value = torch.cat([value, added])
+                added_count = shapes[name][0] - len(value)
+                added_rows = _mean_row(value).expand(added_count, *value.shape[1:])
+                value = torch.cat([value, added_rows])
             yield name, value
 
 
-def resize(hf_model: Any, added: range) -> None:
-    """For a model that is loaded already."""
-    if not added:
+def resize_embeddings(hf_model: Any, added_tokens: range) -> None:
+    """Add rows for these tokens to a model that is loaded already."""
+    if not added_tokens:
         return
-    hf_model.resize_token_embeddings(added.stop, mean_resizing=False)
-    for table in embeddings.parameters_of(hf_model).values():
-        table.data[added.start :] = _mean_row(table.data[: added.start].cpu())
+    hf_model.resize_token_embeddings(added_tokens.stop, mean_resizing=False)
+    for parameter in embeddings.named_parameters(hf_model).values():
+        old_rows = parameter.data[: added_tokens.start]
+        parameter.data[added_tokens.start :] = _mean_row(old_rows.cpu())
 
 
-def _mean_row(table: Tensor) -> Tensor:
-    """NumPy sums in one order, however many threads a rank has."""
-    return torch.as_tensor(table.numpy().mean(0, dtype="float64")).to(table.dtype)
+def _mean_row(rows: Tensor) -> Tensor:
+    # NumPy sums in one order, however many threads a rank has.
+    return torch.as_tensor(rows.numpy().mean(0, dtype="float64")).to(rows.dtype)

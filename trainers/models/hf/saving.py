@@ -1,4 +1,7 @@
-"""A trained language model in the forms that other tools load."""
+"""Writes a trained language model in the forms that other tools load.
+
+Nothing here changes the model, its config or its tokenizer, so training can go on after an export.
+"""
 
 import contextlib
 import copy
@@ -19,11 +22,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainers.config.secrets.permissions import restrict
-from trainers.models.hf.files import PICKLED
-from trainers.models.hf.weight_source import layer_of
+from trainers.models.causal_lm import name_without_adapter
+from trainers.models.hf.files import PICKLED_WEIGHTS
+from trainers.models.hf.tokenizer import eos_ids
+from trainers.models.hf.weight_source import layer_prefix
 from trainers.models.lora import embeddings, merging
 from trainers.models.lora.peft_files import write_adapter
-from trainers.models.source import ModelSource, eos_ids
+from trainers.models.source import ModelSource
 
 SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 PROCESSOR_FILES = ["*processor*.json", "*processing*.py", "audio_tokenizer_config.json"]
@@ -32,63 +37,72 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
-    """Always in fp32: rounding to bf16 would undo much of what a low learning rate has done."""
+    """Write a whole model or an adapter. `weights` are the trained ones, and `hf_model` gives only the structure.
+
+    They stay in fp32, since rounding to bf16 would undo much of what a low learning rate has done.
+    """
     if not source.settings.lora.is_on:
-        everything = itertools.chain(_with_frozen(source, hf_model, weights), _saved_buffers(hf_model))
+        everything = itertools.chain(_with_frozen_weights(source, hf_model, weights), _persistent_buffers(hf_model))
         _save_whole(source, hf_model, everything, folder)
         return
+
     _save_preprocessing(source, folder)
-    adapter = {name: tensor.cpu() for name, tensor in weights}
-    base = source.as_base()
-    write_adapter(hf_model, adapter, folder, base)
-    stops_elsewhere = not source.stop_ids <= eos_ids(source.generation)
-    if stops_elsewhere or source.overrides or base.is_pinned:
+    adapter_weights = {name: tensor.cpu() for name, tensor in weights}
+    base = source.base_record()
+    write_adapter(hf_model, adapter_weights, folder, base)
+    has_new_stop_ids = not source.stop_ids <= eos_ids(source.generation_config)
+    if has_new_stop_ids or source.overrides or base.is_pinned:
         _save_base(source, folder)
     if source.settings.lora.merge:
-        plain, own = source.unadapted()
-        _save_whole(source, plain, merging.merge_into(own, hf_model, adapter), folder / "merged")
+        base_model, base_weights = source.loader.read_original()
+        merged_weights = merging.merge_into(base_weights, hf_model, adapter_weights)
+        _save_whole(source, base_model, merged_weights, folder / "merged")
 
 
 def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
-    """The weights that `fetch` gives, a layer at a time, named as in the model's files, any adapter merged.
+    """Yield the weights that `fetch` gives, a layer at a time, named as in the model's files, with any adapter merged.
 
     A tied weight comes under each of its names.
     """
     names = [name for name, _ in hf_model.named_parameters()]
-    adapter = dict(fetch([name for name in names if ".lora_" in name or name.endswith(embeddings.ROWS)]))
-    base = (
-        (name.replace(".base_layer.", "."), tensor) for name, tensor in fetch([n for n in names if n not in adapter])
-    )
-    for _, layer in itertools.groupby(merging.merge_into(base, hf_model, adapter), lambda item: layer_of(item[0])):
+    adapter_names = [name for name in names if ".lora_" in name or name.endswith(embeddings.TOKEN_ROWS)]
+    adapter_weights = dict(fetch(adapter_names))
+    base_names = [name for name in names if name not in adapter_weights]
+    base_weights = ((name_without_adapter(name), tensor) for name, tensor in fetch(base_names))
+    for layer in _by_layer(merging.merge_into(base_weights, hf_model, adapter_weights)):
         tensors = dict(layer)
-        tensors |= {alias: tensors[name] for alias, name in hf_model.all_tied_weights_keys.items() if name in tensors}
-        yield from revert_weight_conversion(hf_model, tensors).items()
-    yield from revert_weight_conversion(hf_model, dict(_saved_buffers(hf_model))).items()
+        aliases = {alias: tensors[name] for alias, name in hf_model.all_tied_weights_keys.items() if name in tensors}
+        yield from revert_weight_conversion(hf_model, tensors | aliases).items()
+    yield from revert_weight_conversion(hf_model, dict(_persistent_buffers(hf_model))).items()
 
 
-def _saved_buffers(hf_model: Any) -> Weights:
+def _persistent_buffers(hf_model: Any) -> Weights:
     parameters = dict(hf_model.named_parameters(remove_duplicate=False))
     return [(name, tensor) for name, tensor in hf_model.state_dict().items() if name not in parameters]
 
 
-def _with_frozen(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
-    """What has not been trained, such as a vision tower, comes from the model's files."""
+def _with_frozen_weights(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
+    """Yield the trained weights, and then the others, such as a vision tower's, from the model's files."""
     missing = {name for name, _ in hf_model.named_parameters()}
     for name, tensor in trained:
         missing.discard(name)
         yield name, tensor
-    if missing and not getattr(source.config, "quantization_config", None):
-        yield from (item for item in source.weight_source.read(missing) if item[0] in missing)
+    if missing and not source.loader.has_quantized_files:
+        for name, tensor in source.loader.weight_source.read(missing):
+            if name in missing:
+                yield name, tensor
 
 
 def _save_whole(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
+    """Write a folder that `from_pretrained` loads by itself."""
     _save_preprocessing(source, folder)
-    files = _write_shards(folder, hf_model, weights)
-    if len(files) > 1:
-        _write_index(folder, files)
+    shards = _write_shards(folder, hf_model, weights)
+    if len(shards) > 1:
+        _write_index(folder, shards)
     config = copy.deepcopy(hf_model.config)
-    config.dtype, config.architectures = torch.float32, [type(hf_model).__name__]
-    if hf_model._auto_class:
+    config.dtype = torch.float32
+    config.architectures = [type(hf_model).__name__]
+    if hf_model._auto_class:  # It has code of its own.
         custom_object_save(hf_model, folder, config=config)
     _save_configs(source, config, folder)
 
@@ -100,60 +114,72 @@ def _save_base(source: ModelSource, folder: Path) -> None:
     nothing. The weights are in a subfolder, so that no other tool takes them for the trained model.
     """
     assert source.files
-    config, inner = source.files.config(source.overrides), folder / "base"
-    shards = source.files.shards()
-    inner.mkdir()
+    config = source.files.config(source.overrides)
+    original_shards = source.files.shards()
+    base_folder = folder / "base"
+    base_folder.mkdir()
     # A hard link would get around the rights of the base's own folders. This comes first, or it would chmod the base.
-    restrict(inner, shards or source.files.shards(PICKLED))
-    if shards and not source.added_tokens:
-        files = [_link(shard.resolve(), inner) for shard in shards]
+    restrict(base_folder, original_shards or source.files.shards(PICKLED_WEIGHTS))
+    if original_shards and not source.added_tokens:
+        shards = [_link(shard.resolve(), base_folder) for shard in original_shards]
     else:
-        files = _write_shards(inner, *source.unadapted())
-    _write_index(folder, files)
+        base_model, base_weights = source.loader.read_original()
+        shards = _write_shards(base_folder, base_model, base_weights)
+    _write_index(folder, shards)
     if getattr(config, "auto_map", None):
-        _copy(source.files.folder, ["*.py"], folder)
+        _copy_files(source.files.folder, ["*.py"], folder)
     _save_configs(source, config, folder)
 
 
 def _link(original: Path, folder: Path) -> Path:
-    """A hard link outlives the hub's cache, but cannot cross file systems. Some of them have no links at all."""
+    """Link a shard into the folder, or copy it on a file system that has no links.
+
+    A hard link is tried first, since it outlives the hub's cache. It cannot cross file systems.
+    """
     # `cp` writes through a link. Since a name stands for one file, a copy of one export over another harms no base.
     link = folder / f"{hashlib.sha256(bytes(original)).hexdigest()[:16]}.safetensors"
-    for make in (os.link, os.symlink):
+    for make_link in (os.link, os.symlink):
         with contextlib.suppress(OSError):
-            make(original, link)
+            make_link(original, link)
             return link
     return shutil.copyfile(original, link)
 
 
 def _save_preprocessing(source: ModelSource, folder: Path) -> None:
+    """Write the tokenizer, and copy the files of any processor."""
     source.tokenizer.save_pretrained(folder)
     if source.files:
-        _copy(source.files.folder, PROCESSOR_FILES, folder)
-        if not source.tokenizer.chat_template:  # A processor would prefer it to the tokenizer's.
-            _copy(source.files.folder, ["chat_template.json"], folder)
+        _copy_files(source.files.folder, PROCESSOR_FILES, folder)
+        if not source.tokenizer.chat_template:  # A processor would prefer this file to the tokenizer's template.
+            _copy_files(source.files.folder, ["chat_template.json"], folder)
 
 
-def _copy(weight_source: Path, patterns: list[str], folder: Path) -> None:
+def _copy_files(from_folder: Path, patterns: list[str], to_folder: Path) -> None:
     for pattern in patterns:
-        for path in weight_source.glob(pattern):
-            shutil.copyfile(path, folder / path.name)
+        for path in from_folder.glob(pattern):
+            shutil.copyfile(path, to_folder / path.name)
 
 
 def _save_configs(source: ModelSource, config: Any, folder: Path) -> None:
-    generation = copy.deepcopy(source.generation)
-    if source.stop_ids != eos_ids(generation):  # it has learned to end with any of them
-        generation.eos_token_id = sorted(source.stop_ids)
-    # Not save_pretrained: published models carry settings that it refuses.
-    generation.to_json_file(folder / "generation_config.json")
+    """Write the generation config and `config`, which must be a copy."""
+    generation_config = copy.deepcopy(source.generation_config)
+    if source.stop_ids != eos_ids(generation_config):  # The model has learned to end with any of them.
+        generation_config.eos_token_id = sorted(source.stop_ids)
+    # Published models carry settings that `save_pretrained` would refuse.
+    generation_config.to_json_file(folder / "generation_config.json")
     vars(config).pop("transformers_weights", None)  # It names a file of the source.
     config.save_pretrained(folder)
 
 
-def _shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
-    """Cut between layers only, since a family's files may fuse the tensors of one."""
+def _by_layer(weights: Weights) -> Iterator[Weights]:
+    """Yield each run of weights that belong to one layer. A family's files may fuse those."""
+    for _, layer in itertools.groupby(weights, key=lambda item: layer_prefix(item[0])):
+        yield layer
+
+
+def _split_into_shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
-    for _, layer in itertools.groupby(weights, lambda item: layer_of(item[0])):
+    for layer in _by_layer(weights):
         if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             yield shard
             shard = {}
@@ -164,24 +190,33 @@ def _shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
 def _write_shards(folder: Path, hf_model: Any, weights: Weights) -> list[Path]:
     """Write the weights under the names that the model's files have, and return the files."""
     written: list[Path] = []
-    for shard in _shards(weights):
-        # Copies of those that are views, as experts are once they are apart again.
-        tensors = {
-            k: t if t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() else t.clone().contiguous()
-            for k, t in revert_weight_conversion(hf_model, shard).items()
-        }
-        written.append(folder / f"shard-{len(written)}")
-        save_file(tensors, written[-1], {"format": "pt"})
+    for shard in _split_into_shards(weights):
+        tensors = {key: _with_own_storage(tensor) for key, tensor in revert_weight_conversion(hf_model, shard).items()}
+        path = folder / f"shard-{len(written)}"  # Its final name needs the count.
+        save_file(tensors, path, metadata={"format": "pt"})
+        written.append(path)
         del shard, tensors  # before the next is gathered
-    names = [f"model-{number:05}-of-{len(written):05}.safetensors" for number in range(1, len(written) + 1)]
+
     if len(written) == 1:
-        names = ["model.safetensors"]
-    return [path.rename(folder / name) for path, name in zip(written, names, strict=True)]
+        return [written[0].rename(folder / "model.safetensors")]
+    return [
+        path.rename(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
+        for number, path in enumerate(written, start=1)
+    ]
 
 
-def _write_index(folder: Path, files: list[Path]) -> None:
-    places: dict[str, str] = {}
-    for file in files:
-        places |= dict.fromkeys(safe_open(file, "pt").keys(), str(file.relative_to(folder)))
-    index = {"metadata": {"total_size": sum(file.stat().st_size for file in files)}, "weight_map": places}
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    """Copy a tensor that is a view, as fused experts are once they are apart again."""
+    if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+        return tensor
+    return tensor.clone().contiguous()
+
+
+def _write_index(folder: Path, shards: list[Path]) -> None:
+    weight_map: dict[str, str] = {}
+    for shard in shards:
+        keys = safe_open(shard, "pt").keys()
+        weight_map |= dict.fromkeys(keys, str(shard.relative_to(folder)))
+    total_size = sum(shard.stat().st_size for shard in shards)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

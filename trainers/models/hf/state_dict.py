@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,92 +15,133 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from trainers.config.errors import ConfigError, brief
 from trainers.config.inputs import files_of
 
-Form = tuple[torch.Size, torch.dtype]
+LENGTH_BYTES = 8  # A safetensors file begins with the length of its JSON header, in this many bytes.
+
+
+class TensorSpec(NamedTuple):
+    """What a file's header says of a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 @contextlib.contextmanager
 def meta_parameters() -> Iterator[None]:
-    """Parameters made in this block are on the meta device. Buffers are real, and ties are kept."""
+    """Put the parameters that are made in this block on the meta device. Buffers are real, and ties are kept."""
 
-    def empty(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> None:
-        if not (parameter.is_meta or torch.nn.parameter.is_lazy(parameter)):
-            _refill(parameter, torch.empty_like(parameter, device="meta"))
+    def move_to_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if not parameter.is_meta and not torch.nn.parameter.is_lazy(parameter):
+            _set_data(parameter, torch.empty_like(parameter, device="meta"))
 
-    with register_module_parameter_registration_hook(empty):
+    with register_module_parameter_registration_hook(move_to_meta):
         yield
 
 
-def _refill(parameter: torch.nn.Parameter, value: Tensor) -> None:
-    """Setting `data` cannot cross to or from the meta device. It keeps its identity, class and attributes."""
-    other = torch.nn.Parameter(value, parameter.requires_grad)
-    other.__class__, other.__dict__ = type(parameter), dict(vars(parameter))
-    torch.utils.swap_tensors(parameter, other)
-
-
 class LazyStateDict:
-    """Opening it reads no values."""
+    """The tensors of model.weights, which is a file, a folder or a glob. Opening it reads no values."""
 
     def __init__(self, name: str) -> None:
         self._label = f"model.weights={name}"
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, list[int]] = {}
-        for path in (path for path in files_of(name) if path.suffix == ".safetensors"):
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(f"{self._label}: cannot read {path} ({brief(error)}).") from None
-            for key in file.keys():  # noqa: SIM118
-                if self._files.setdefault(key, path) != path:
-                    raise ConfigError(f"{self._label} has {key} in {self._files[key]} and {path}. Name one of them.")
-                self._shapes[key] = file.get_slice(key).get_shape()
-        if not self._files:
+        self._paths: dict[str, Path] = {}  # by key
+        self._shapes: dict[str, list[int]] = {}  # by key
+        self._keys: dict[str, str] = {}  # by the name of each of the module's parameters
+        self._dtypes: dict[str, torch.dtype] = {}  # likewise
+        for path in files_of(name):
+            if path.suffix == ".safetensors":
+                self._add_file(path)
+        if not self._paths:
             raise ConfigError(f"{self._label} has no tensors. Give a .safetensors file, or a folder or glob of them.")
 
-    def adopt(self, module: torch.nn.Module, device: torch.device) -> None:
-        """Check that it fits a module built `meta_parameters`, which then gets its buffers and stand-ins."""
-        state = module.state_dict(keep_vars=True)
-        if extra := sorted(self._files.keys() - state.keys()):
-            raise ConfigError(f"{self._label} has {extra[0]}, which model.module lacks.")
-        keys = {id(tensor): key for key, tensor in state.items() if key in self._files}  # any one of a tie's names
-        for name, tensor in [*state.items(), *module.named_parameters()]:
-            if id(tensor) not in keys:
-                raise ConfigError(f"{self._label} lacks {name}, which model.module has.")
-            if (shape := self._shapes[keys[id(tensor)]]) != list(tensor.shape):
-                raise ConfigError(f"{self._label}: {name} is {shape}, and model.module's is {list(tensor.shape)}.")
-        self._keys = {name: keys[id(parameter)] for name, parameter in module.named_parameters()}
-        for buffer in (buffer for buffer in module.buffers() if id(buffer) in keys):
-            buffer.copy_(self._read(keys[id(buffer)]))
-        for part in (part for part in module.modules() if isinstance(part, torch.nn.RNNBase)):
-            part._flat_weight_refs = []  # they would forbid the swap; moving the module makes them anew
-        self._dtypes = {name: torch.float32 if p.requires_grad else p.dtype for name, p in module.named_parameters()}
-        size = max((parameter.numel() for parameter in module.parameters()), default=0)
-        room = {dtype: torch.zeros(size, dtype=dtype, device=device) for dtype in set(self._dtypes.values())}
+    def prepare_module(self, module: torch.nn.Module, device: torch.device) -> None:
+        """Check that the tensors fit a module that was built under `meta_parameters`.
+
+        Then load its buffers, and make its parameters placeholders on the device, whose values `read` gives.
+        """
+        key_by_id = self._match_keys(module)
+        for buffer in module.buffers():
+            if id(buffer) in key_by_id:
+                buffer.copy_(self._read_tensor(key_by_id[id(buffer)]))
         for name, parameter in module.named_parameters():
-            if parameter.is_floating_point():
-                _refill(parameter, room[self._dtypes[name]][: parameter.numel()].view(parameter.shape))
-            else:  # engines take these for loaded
-                _refill(parameter, self._read(self._keys[name]).to(device, copy=True))
+            self._keys[name] = key_by_id[id(parameter)]
+            self._dtypes[name] = torch.float32 if parameter.requires_grad else parameter.dtype
+        self._make_placeholders(module, device)
 
     def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._read(key).to(self._dtypes[name])) for name, key in self._keys.items() if name in wanted)
+        """Yield the values of the wanted parameters of the prepared module."""
+        for name, key in self._keys.items():
+            if name in wanted:
+                yield name, self._read_tensor(key).to(self._dtypes[name])
 
-    def _read(self, key: str) -> Tensor:
-        # Opened each time, so that what has been read does not stay mapped.
-        return safe_open(self._files[key], "pt").get_tensor(key)
+    def _add_file(self, path: Path) -> None:
+        try:
+            file = safe_open(path, "pt")
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"{self._label}: cannot read {path} ({brief(error)}).") from None
+        for key in file.keys():  # noqa: SIM118
+            if self._paths.setdefault(key, path) != path:
+                raise ConfigError(f"{self._label} has {key} in {self._paths[key]} and {path}. Name one of them.")
+            self._shapes[key] = file.get_slice(key).get_shape()
+
+    def _match_keys(self, module: torch.nn.Module) -> dict[int, str]:
+        """Return the key of each of the module's tensors, by its id. Any one of a tied tensor's names will do."""
+        state = module.state_dict(keep_vars=True)
+        unexpected = self._paths.keys() - state.keys()
+        if unexpected:
+            raise ConfigError(f"{self._label} has {min(unexpected)}, which model.module lacks.")
+        key_by_id = {id(tensor): key for key, tensor in state.items() if key in self._paths}
+        for name, tensor in [*state.items(), *module.named_parameters()]:
+            if id(tensor) not in key_by_id:
+                raise ConfigError(f"{self._label} lacks {name}, which model.module has.")
+            shape = self._shapes[key_by_id[id(tensor)]]
+            if shape != list(tensor.shape):
+                raise ConfigError(f"{self._label}: {name} is {shape}, and model.module's is {list(tensor.shape)}.")
+        return key_by_id
+
+    def _make_placeholders(self, module: torch.nn.Module, device: torch.device) -> None:
+        """Make the parameters of each dtype views of one tensor of zeros."""
+        for part in module.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                part._flat_weight_refs = []  # They would forbid the swap. Moving the module makes them anew.
+        largest = max((parameter.numel() for parameter in module.parameters()), default=0)
+        zeros = {dtype: torch.zeros(largest, dtype=dtype, device=device) for dtype in set(self._dtypes.values())}
+        for name, parameter in module.named_parameters():
+            if parameter.is_floating_point():
+                value = zeros[self._dtypes[name]][: parameter.numel()].view(parameter.shape)
+            else:  # Engines take these to be loaded already.
+                value = self._read_tensor(self._keys[name]).to(device, copy=True)
+            _set_data(parameter, value)
+
+    def _read_tensor(self, key: str) -> Tensor:
+        # The file is opened each time, so that what has been read does not stay mapped.
+        return safe_open(self._paths[key], "pt").get_tensor(key)
 
 
-def write(path: Path, forms: Mapping[str, Form], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """The tensors may come in any order. The library's own writer wants them all at once."""
-    entries = json.loads(save({key: torch.empty(0, dtype=dtype) for key, (_, dtype) in forms.items()})[8:])
-    end = 0
-    for key in sorted(forms, key=lambda key: -forms[key][1].itemsize):  # so that each is aligned
-        shape, dtype = forms[key]
-        start, end = end, end + shape.numel() * dtype.itemsize
-        entries[key] |= {"shape": list(shape), "data_offsets": [start, end]}
+def write(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write tensors that come one at a time, in any order. The library's own writer wants them all at once."""
+    empty_file = save({key: torch.empty(0, dtype=spec.dtype) for key, spec in specs.items()})
+    entries = json.loads(empty_file[LENGTH_BYTES:])  # They have the library's names for the dtypes.
+    offset = 0
+    widest_first = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)  # so that each is aligned
+    for key in widest_first:
+        shape, dtype = specs[key]
+        end = offset + shape.numel() * dtype.itemsize
+        entries[key] |= {"shape": list(shape), "data_offsets": [offset, end]}
+        offset = end
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
+        data_start = file.tell()
         for key, tensor in tensors:
-            file.seek(8 + len(header) + entries[key]["data_offsets"][0])
-            file.write(tensor.detach().to("cpu", forms[key][1]).contiguous().view(-1).view(torch.uint8).numpy().data)
+            flat = tensor.detach().to("cpu", specs[key].dtype).contiguous().view(-1)
+            file.seek(data_start + entries[key]["data_offsets"][0])
+            file.write(flat.view(torch.uint8).numpy().data)
+
+
+def _set_data(parameter: torch.nn.Parameter, value: Tensor) -> None:
+    """Set `parameter.data`, also to or from the meta device. The parameter keeps its identity, class and attributes."""
+    replacement = torch.nn.Parameter(value, parameter.requires_grad)
+    replacement.__class__ = type(parameter)
+    replacement.__dict__ = dict(vars(parameter))
+    torch.utils.swap_tensors(parameter, replacement)

@@ -11,83 +11,106 @@ from transformers.pytorch_utils import Conv1D
 
 from trainers.config.errors import ConfigError, brief
 from trainers.models.lora import nf4
-from trainers.models.lora.adapter import Adapter, linear_layers
+from trainers.models.lora.adapter import Adapter, adaptable_layers
 from trainers.models.patching import replace_forward
 
-NAME = "default"
+ADAPTER_NAME = "default"  # Each role has modules of its own with one adapter, so none is ever switched.
 
 
-def sharing_weights(hf_model: Any) -> Any:
-    """Modules of its own over the same tensors. Each role has one adapter, and none is ever switched."""
+def copy_sharing_weights(hf_model: Any) -> Any:
+    """Return a model with modules of its own over the same tensors."""
     tensors = [*hf_model.parameters(), *hf_model.buffers()]
-    shared = [*tensors, *(tensor.quant_state for tensor in tensors if hasattr(tensor, "quant_state"))]
-    return copy.deepcopy(hf_model, {id(item): item for item in shared})
+    quant_states = [tensor.quant_state for tensor in tensors if hasattr(tensor, "quant_state")]
+    return copy.deepcopy(hf_model, memo={id(shared): shared for shared in tensors + quant_states})
 
 
 def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
-    import peft  # takes seconds
+    """Wrap the adapter's layers in place. They get its weights, or without any they start from `seed`."""
+    import peft  # It takes seconds.
 
-    layers = linear_layers(hf_model)
-    _check_shapes(adapter, hf_model, layers)
+    linear_layers = adaptable_layers(hf_model)
+    _check_shapes(adapter, hf_model, linear_layers)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules=_shortest(adapter.layers, hf_model),
-        fan_in_fan_out=isinstance(layers[adapter.layers[0]], Conv1D),
-        **adapter.settings,
+        target_modules=_shortest_targets(adapter.layers, hf_model),
+        fan_in_fan_out=isinstance(linear_layers[adapter.layers[0]], Conv1D),
+        **adapter.peft_settings,
     )
     try:
-        with torch.random.fork_rng(devices=[]):  # every rank must draw the same, whatever it has drawn before
+        with torch.random.fork_rng(devices=[]):  # Every rank must draw the same, whatever it has drawn before.
             torch.default_generator.manual_seed(seed)
-            peft.inject_adapter_in_model(config, hf_model, NAME)
+            peft.inject_adapter_in_model(config, hf_model, ADAPTER_NAME)
     except ValueError as error:
         raise ConfigError(
             f"PEFT refuses these layers. Choose others with model.lora.targets. ({brief(error)})"
         ) from None
-    if odd := sorted(adapted_layers(hf_model).keys() ^ set(adapter.layers)):
-        raise ConfigError(f"PEFT cannot adapt exactly the chosen layers, as at {odd[0]}. Change model.lora.targets.")
-    for layer in adapted_layers(hf_model).values():
+
+    adapted = adapted_layers(hf_model)
+    mismatched = adapted.keys() ^ set(adapter.layers)
+    if mismatched:
+        raise ConfigError(
+            f"PEFT cannot adapt exactly the chosen layers, as at {min(mismatched)}. Change model.lora.targets."
+        )
+    for layer in adapted.values():
         layer.lora_A.float().requires_grad_(trainable)
         layer.lora_B.float().requires_grad_(trainable)
         if not nf4.is_quantized(layer.get_base_layer()):
-            replace_forward(layer, functools.partial(_adapted, layer))
-    for (name, side), tensor in adapter.weights.items():
-        hf_model.get_parameter(f"{name}.{side}.{NAME}.weight").detach().copy_(tensor)
-
-
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """PEFT's forward, but scaled where it is narrow."""
-    down, up, base = layer.lora_A[NAME], layer.lora_B[NAME], layer.base_layer(x)
-    return base + up(down(x.to(down.weight.dtype)) * layer.scaling[NAME]).to(base.dtype)
+            replace_forward(layer, functools.partial(_lora_forward, layer))
+    for (name, matrix), tensor in adapter.weights.items():
+        hf_model.get_parameter(f"{name}.{matrix}.{ADAPTER_NAME}.weight").detach().copy_(tensor)
 
 
 def adapted_layers(hf_model: Any) -> dict[str, Any]:
+    """Return PEFT's layers in the model, by name."""
     return {name: module for name, module in hf_model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _check_shapes(adapter: Adapter, hf_model: Any, layers: Mapping[str, Any]) -> None:
-    modules = dict(hf_model.named_modules())
-    for (name, side), tensor in adapter.weights.items():
-        if name not in layers:
-            mixture, experts, _ = name.partition(".experts")
-            is_fused = experts and not isinstance(modules.get(mixture + experts), torch.nn.ModuleList | None)
-            if name in modules or is_fused:
-                raise ConfigError(
-                    f"{adapter.label} adapts {name}. LoRA cannot train on a head, a router or a mixture's fused "
-                    "experts here. Merge it with PEFT, and give the result as model.path."
-                )
-            raise adapter.misfit(f"it adapts {name}, which is no linear layer of this model's body")
-        layer = layers[name]
-        inputs, outputs = layer.weight.shape if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """Compute what PEFT does, but apply the scale where the tensor is only as wide as the rank."""
+    lora_a = layer.lora_A[ADAPTER_NAME]
+    lora_b = layer.lora_B[ADAPTER_NAME]
+    output = layer.base_layer(x)
+    low_rank = lora_a(x.to(lora_a.weight.dtype)) * layer.scaling[ADAPTER_NAME]
+    return output + lora_b(low_rank).to(output.dtype)
+
+
+def _check_shapes(adapter: Adapter, hf_model: Any, linear_layers: Mapping[str, Any]) -> None:
+    for (name, matrix), tensor in adapter.weights.items():
+        if name not in linear_layers:
+            raise _not_adaptable_error(adapter, hf_model, name)
+        layer = linear_layers[name]
+        if isinstance(layer, Conv1D):
+            in_features, out_features = layer.weight.shape
+        else:
+            in_features, out_features = layer.in_features, layer.out_features
         rank = len(adapter.weights[name, "lora_A"])
-        wanted = [rank, inputs] if side == "lora_A" else [outputs, rank]
-        if list(tensor.shape) != wanted:
-            raise adapter.misfit(f"{name}.{side} is {list(tensor.shape)}, where this model needs {wanted}")
+        expected = [rank, in_features] if matrix == "lora_A" else [out_features, rank]
+        if list(tensor.shape) != expected:
+            problem = f"{name}.{matrix} is {list(tensor.shape)}, where this model needs {expected}"
+            raise adapter.wrong_base_error(problem)
 
 
-def _shortest(names: list[str], hf_model: Any) -> list[str]:
-    """`q_proj` for all layers' q_proj where that means the same, as other tools expect to read it."""
-    if any(parameter.ndim == 3 for parameter in hf_model.parameters()):
-        return names  # PEFT would take `up_proj` to mean a mixture's fused experts too
-    leaves = {name.rpartition(".")[2] for name in names}
-    meant = {name for name, _ in hf_model.named_modules() if name.rpartition(".")[2] in leaves}
-    return sorted(leaves) if meant == set(names) else names
+def _not_adaptable_error(adapter: Adapter, hf_model: Any, name: str) -> ConfigError:
+    """Tell a part of this model that LoRA cannot train from a part of another model."""
+    modules = dict(hf_model.named_modules())
+    is_fused_expert = False
+    if ".experts" in name:
+        mixture_name = name.partition(".experts")[0]
+        experts = modules.get(f"{mixture_name}.experts")
+        is_fused_expert = experts is not None and not isinstance(experts, torch.nn.ModuleList)
+    if name in modules or is_fused_expert:
+        return ConfigError(
+            f"{adapter.label} adapts {name}. LoRA cannot train on a head, a router or a mixture's fused "
+            "experts here. Merge it with PEFT, and give the result as model.path."
+        )
+    return adapter.wrong_base_error(f"it adapts {name}, which is no linear layer of this model's body")
+
+
+def _shortest_targets(names: list[str], hf_model: Any) -> list[str]:
+    """Write `q_proj` for the q_proj of all layers where that means the same, as other tools expect to read it."""
+    has_fused_experts = any(parameter.ndim == 3 for parameter in hf_model.parameters())
+    if has_fused_experts:  # PEFT would take `up_proj` to mean those too.
+        return names
+    last_parts = {name.rpartition(".")[2] for name in names}
+    matched = {name for name, _ in hf_model.named_modules() if name.rpartition(".")[2] in last_parts}
+    return sorted(last_parts) if matched == set(names) else names

@@ -10,78 +10,99 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.models.head import Head
+from trainers.models.hf.weight_source import first_parameter_names
 from trainers.models.lora import embeddings, nf4
-from trainers.models.lora.layers import NAME, adapted_layers
+from trainers.models.lora.layers import ADAPTER_NAME, adapted_layers
 
 log = logging.getLogger(__name__)
 
-MERGED_SHARE = 0.5  # of free memory; the KV cache needs the rest
+MAX_MEMORY_SHARE = 0.5  # of what is free; the KV cache needs the rest
 
 
 @contextlib.contextmanager
 def merged(hf_model: Any, free_bytes: int) -> Iterator[None]:
-    """Plain layers stand in for the adapted ones. They are copies, since unmerging would round the base."""
+    """Put plain layers in place of the adapted ones. They are copies, since unmerging would round the base."""
     layers = adapted_layers(hf_model)
-    needed = sum(m.in_features * m.out_features * m.lora_A[NAME].weight.element_size() for m in layers.values())
     head = hf_model.get_output_embeddings()
-    has_rows = hasattr(head, embeddings.ROWS)
-    if has_rows:
-        needed += head.weight.nbytes
-    if needed > MERGED_SHARE * free_bytes:
-        log.warning(f"There is no room for {needed / 2**30:.1f} GiB of merged weights, so sampling is slower.")
-        layers = {}
-    if not layers:
+    has_token_rows = hasattr(head, embeddings.TOKEN_ROWS)
+    needed_bytes = sum(_size(layer) * layer.lora_A[ADAPTER_NAME].weight.element_size() for layer in layers.values())
+    if has_token_rows:
+        needed_bytes += head.weight.nbytes
+    has_room = needed_bytes <= MAX_MEMORY_SHARE * free_bytes
+    if not has_room:
+        log.warning(f"There is no room for {needed_bytes / 2**30:.1f} GiB of merged weights, so sampling is slower.")
+    if not has_room or not layers:
         yield
         return
-    dither = _dither(max(layer.in_features * layer.out_features for layer in layers.values()), hf_model.device)
-    if has_rows:
-        layers[embeddings.names_of(hf_model)[1]] = head
-    try:
+
+    dither = _dither(max(map(_size, layers.values())), hf_model.device)
+    with contextlib.ExitStack() as restore:
         for name, layer in layers.items():
-            hf_model.set_submodule(name, _merge_rows(head) if layer is head else _merge(layer, dither))
+            restore.callback(hf_model.set_submodule, name, layer)
+            hf_model.set_submodule(name, _merged_layer(layer, dither))
+        if has_token_rows:
+            _, head_name = embeddings.module_names(hf_model)
+            restore.callback(hf_model.set_submodule, head_name, head)
+            hf_model.set_submodule(head_name, _merged_head(head))
         yield
-    finally:
-        for name, layer in layers.items():
-            hf_model.set_submodule(name, layer)
 
 
 def merge_into(
-    base: Iterable[tuple[str, Tensor]], hf_model: Any, adapter: Mapping[str, Tensor]
+    base_weights: Iterable[tuple[str, Tensor]], hf_model: Any, adapter_weights: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """The base's weights, with the adapter's products added, and its tables and rows in their places."""
+    """Yield the base's weights with the adapter's products added, and its embeddings or rows in their places.
+
+    `hf_model` is the adapted model, which gives only the structure. No tensor that is passed in changes.
+    """
     layers = adapted_layers(hf_model)
-    # `adapter` has a tied parameter under its first name only.
-    first_names = {parameter: name for name, parameter in hf_model.named_parameters()}
-    own = {name: first_names[parameter] for name, parameter in embeddings.parameters_of(hf_model).items()}
-    for name, weight in base:
-        prefix = name.removesuffix(".weight")
-        rows_name = own.get(f"{prefix}.{embeddings.ROWS}")
-        if rows_name:
-            weight = embeddings.with_rows(hf_model.get_submodule(prefix), weight, adapter[rows_name])
-        elif name in own:
-            weight = adapter.get(own[name], weight)
-        elif prefix in layers:
-            layer = layers[prefix]
-            down, up = (adapter[f"{prefix}.lora_{side}.{NAME}.weight"].float() for side in "AB")
-            change = (up @ down).T if isinstance(layer.get_base_layer(), Conv1D) else up @ down
-            total = weight.float() + layer.scaling[NAME] * change
-            weight = _rounded(total, weight.dtype, _dither(weight.numel(), weight.device))
+    embedding_parameters = embeddings.named_parameters(hf_model)
+    first_names = first_parameter_names(hf_model)  # `adapter_weights` has a tied parameter under its first name only.
+    for name, weight in base_weights:
+        module_name = name.removesuffix(".weight")
+        rows_name = f"{module_name}.{embeddings.TOKEN_ROWS}"
+        if rows_name in embedding_parameters:
+            rows = adapter_weights[first_names[rows_name]]
+            weight = embeddings.with_rows(hf_model.get_submodule(module_name), weight, rows)
+        elif name in embedding_parameters:
+            weight = adapter_weights.get(first_names[name], weight)
+        elif module_name in layers:
+            lora_a = adapter_weights[f"{module_name}.lora_A.{ADAPTER_NAME}.weight"]
+            lora_b = adapter_weights[f"{module_name}.lora_B.{ADAPTER_NAME}.weight"]
+            weight = _merged_weight(layers[module_name], weight, lora_a, lora_b)
         yield name, weight
 
 
+def _size(layer: Any) -> int:
+    return layer.in_features * layer.out_features
+
+
+def _merged_weight(layer: Any, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+    delta = lora_b.float() @ lora_a.float()
+    if isinstance(layer.get_base_layer(), Conv1D):  # Its weight is [inputs, outputs].
+        delta = delta.T
+    total = weight.float() + layer.scaling[ADAPTER_NAME] * delta
+    return _round_to(weight.dtype, total, _dither(weight.numel(), weight.device))
+
+
 @torch.no_grad()
-def _merge(layer: Any, dither: Tensor) -> torch.nn.Linear:
-    base, down, up = layer.get_base_layer(), layer.lora_A[NAME].weight, layer.lora_B[NAME].weight
+def _merged_layer(layer: Any, dither: Tensor) -> torch.nn.Linear:
+    """Return a plain layer in the dtype of the adapter, also for a quantized base."""
+    base = layer.get_base_layer()
+    lora_a = layer.lora_A[ADAPTER_NAME].weight
+    lora_b = layer.lora_B[ADAPTER_NAME].weight
     weight = nf4.dequantize(base) if nf4.is_quantized(base) else base.weight
-    weight = weight.T if isinstance(base, Conv1D) else weight
-    total = torch.addmm(weight.to(down.dtype).float(), up.float(), down.float(), alpha=layer.scaling[NAME])
-    plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-    plain.weight, plain.bias = torch.nn.Parameter(_rounded(total, down.dtype, dither), requires_grad=False), base.bias
-    return plain
+    if isinstance(base, Conv1D):
+        weight = weight.T
+    dtype = lora_a.dtype
+    total = torch.addmm(weight.to(dtype).float(), lora_b.float(), lora_a.float(), alpha=layer.scaling[ADAPTER_NAME])
+    linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+    linear.weight = torch.nn.Parameter(_round_to(dtype, total, dither), requires_grad=False)
+    linear.bias = base.bias
+    return linear
 
 
 @torch.no_grad()
-def _merge_rows(head: Any) -> Head:
+def _merged_head(head: Any) -> Head:
     plain = Head(head.in_features, head.out_features, device="meta")
     plain.weight = torch.nn.Parameter(embeddings.with_rows(head, head.weight, head.token_rows), requires_grad=False)
     plain.bias = head.bias
@@ -89,14 +110,19 @@ def _merge_rows(head: Any) -> Head:
 
 
 def _dither(count: int, device: torch.device) -> Tensor:
-    return torch.randint(
-        2**16, [count], generator=torch.Generator(device).manual_seed(0), dtype=torch.int32, device=device
-    )
+    """Return random numbers of 16 bits, the same each time."""
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randint(2**16, [count], generator=generator, dtype=torch.int32, device=device)
 
 
-def _rounded(total: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
+def _round_to(dtype: torch.dtype, total: Tensor, dither: Tensor) -> Tensor:
+    """Cast the fp32 `total`, which may be overwritten. To bf16 it is rounded stochastically.
+
+    The base lies on bf16's grid, so rounding to the nearest would erase every change below half a step. Adding random
+    bits under the 16 that are cut off makes the rounding right on average.
+    """
     if dtype == torch.bfloat16:
-        # The base lies on bf16's grid, so rounding to the nearest would erase every change below half a step.
-        # Random bits under the 16 that are cut off make the rounding right on average.
-        total.view(torch.int32).add_(dither[: total.numel()].view(total.shape)).bitwise_and_(-(2**16))
+        bits = total.view(torch.int32)
+        bits.add_(dither[: total.numel()].view(total.shape))
+        bits.bitwise_and_(-(2**16))
     return total.to(dtype)

@@ -7,10 +7,10 @@ import torch
 from transformers import BitsAndBytesConfig
 
 
-def load(loader: Callable[..., Any], device: torch.device) -> Any:
-    """Each layer is quantized as it is read, so the whole model is never held in full precision."""
+def load(from_pretrained: Callable[..., Any], device: torch.device) -> Any:
+    """Load a model, and quantize each layer as it is read, so that it is never held whole in full precision."""
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    hf_model = loader(quantization_config=settings, device_map={"": device})
+    hf_model = from_pretrained(quantization_config=settings, device_map={"": device})
     for layer in filter(is_quantized, hf_model.modules()):
         # In eval mode it would repack its weight for a CPU kernel that has no backward pass.
         layer.support_avx512bf16_for_cpu = False
@@ -27,6 +27,6 @@ def dequantize(layer: Any) -> torch.Tensor:
     return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
 
 
-def compute_in(hf_model: Any, dtype: torch.dtype) -> None:
+def set_compute_dtype(hf_model: Any, dtype: torch.dtype) -> None:
     for layer in filter(is_quantized, hf_model.modules()):
         layer.compute_dtype = dtype
