@@ -1,7 +1,8 @@
 """Tells whether a norm, an MLP or a rotation computes what Llama's does, by running both on the same inputs.
 
 A module's own weights cannot tell: they may be placeholders, on the meta device, or so tame that a clamp never acts.
-So its class's forward runs on a shallow copy, with random weights on the CPU.
+So its class's forward runs on a shallow copy, with random weights on the CPU. Each module is judged by itself, since
+the layers of one model may differ in a setting such as a clamp's limit.
 """
 
 import copy

@@ -1,6 +1,7 @@
 """Loading and saving a layer at a time, against `from_pretrained`."""
 
 import json
+from fractions import Fraction
 
 import pytest
 import torch
@@ -91,3 +92,18 @@ def test_overrides_that_would_do_nothing_are_refused(model_folder):
         opened(attention_dropout=0.5)
     with pytest.raises(ConfigError, match=r"Write model.config.rope_parameters.rope_theta\."):
         opened(rope_theta=500000)
+
+
+def test_a_pickle_that_holds_more_than_tensors_is_refused(tmp_path):
+    (tiny.save(tmp_path) / "model.safetensors").unlink()
+    torch.save(tiny.model().state_dict() | {"extra": Fraction(1, 3)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match=r"Cannot load model.path=.*Weights only load failed"):
+        source(tmp_path).policy(1.0, 64)
+
+
+@pytest.mark.parametrize("index", ["{", "[]", '{"metadata": {}}'])
+def test_a_damaged_index_gets_one_message(index, tmp_path):
+    (tiny.save(tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(ConfigError, match=r"model.safetensors.index.json is damaged"):
+        source(tmp_path).fetch()

@@ -1,6 +1,5 @@
 """Makes stock transformers models of one config, from files or from a seed."""
 
-import copy
 import functools
 from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -77,5 +76,5 @@ class ModelLoader:
 
     def _from_pretrained(self, **options: Any) -> Any:
         assert self.files
-        options |= {"config": copy.deepcopy(self.stored_config), "dtype": torch.float32}
+        options |= {"config": self.stored_config, "dtype": torch.float32}
         return self.files.load_model(AutoModelForCausalLM, "a causal LM", self.optional, **options)

@@ -134,18 +134,18 @@ class StoredWeights(WeightSource):
         self.skeleton._weight_conversions = [conversion for conversion in self._conversions if conversion.was_used()]
 
     def read(self, wanted: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        def is_needed(name: str) -> bool:
-            is_buffer = name not in self._first_names
-            return is_buffer or self._first_names[name] in (wanted or ())
-
         hf_model = self._copy_skeleton()
         for layer, names in self._names_by_layer.items():
-            if wanted is None or any(map(is_needed, names)):
+            if wanted is None or any(self._is_needed(name, wanted) for name in names):
                 with self._open_tensors() as tensors:  # They are opened afresh, to let go of the pages already read.
                     values = self._convert(hf_model, tensors, layer, device="cpu")
                 self._merge_tied(values)
                 while values:  # Each is freed as soon as the caller is done with it.
                     yield values.popitem()
+
+    def _is_needed(self, name: str, wanted: Collection[str]) -> bool:
+        is_buffer = name not in self._first_names
+        return is_buffer or self._first_names[name] in wanted
 
     def _check_complete(self, optional: Collection[str]) -> None:
         """Check that the files have every tensor but those that are `optional`, or that the family can do without."""
