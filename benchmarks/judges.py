@@ -15,7 +15,9 @@ from trainers.config.schema import Config, RewardConfig
 from trainers.rewards.base import RewardInput
 from trainers.rewards.process import RewardProcess
 
-PROMPTS, SAMPLES, STEPS = 32, 8, 3
+PROMPTS = 32
+SAMPLES = 8
+STEPS = 3
 CALL_SECONDS = 0.3
 
 
@@ -56,6 +58,8 @@ def ordinary(solution_str: str) -> float:
 
 
 class Judge(BaseHTTPRequestHandler):
+    """Answers as a reward server does, after CALL_SECONDS."""
+
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.send_response(200)
@@ -71,6 +75,7 @@ class Server(ThreadingHTTPServer):
 
 
 def step_seconds(reward: RewardProcess) -> float:
+    """Return the time to score all groups of one step."""
     texts = ["4"] * SAMPLES
     inputs = RewardInput("2+2?", texts, [[4]] * SAMPLES, {}, "2+2?", texts, [[text] for text in texts])
     start = time.perf_counter()

@@ -13,18 +13,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
+from benchmarks import markdown
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.corpus.documents import Documents
 from trainers.data.sources.source import open_source
 
-CAP_BYTES, CAP_SECONDS = 2 * 2**30, 60
+CAP_BYTES = 2 * 2**30
+CAP_SECONDS = 60
 SENTENCE = "the quick brown fox jumps over one lazy dog, and "
 MB = 10**6
 
@@ -39,11 +41,13 @@ def _lines(count: int) -> bytes:
 
 def _csv(rows: int, columns: int) -> bytes:
     header = ",".join(["text", *(f"c{number}" for number in range(1, columns))])
-    return (f"{header}\n" + f"{','.join('x' * columns)}\n" * rows).encode()
+    row = ",".join(["x"] * columns)
+    return (f"{header}\n" + f"{row}\n" * rows).encode()
 
 
 def _parquet(table: Any) -> bytes:
-    pyarrow.parquet.write_table(table, sink := pyarrow.BufferOutputStream(), store_schema=False)
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(table, sink, store_schema=False)
     return sink.getvalue().to_pybytes()
 
 
@@ -61,42 +65,52 @@ def _two_cells(characters: int) -> bytes:
     return f"text,more\n{cell},{cell}\n".encode()
 
 
-# What grows, the file's name, its content at a size, and the sizes.
-CASES: list[tuple[str, str, Callable[[int], bytes], tuple[int, ...]]] = [
-    ("rows", "a.jsonl", _lines, (20_000, 200_000)),
-    ("rows", "a.jsonl.zst", lambda n: pyarrow.compress(_lines(n), "zstd", asbytes=True), (20_000, 200_000)),
-    ("rows", "a.json", lambda n: json.dumps(_rows(n)).encode(), (20_000, 200_000)),
-    ("rows", "a.csv", lambda n: _csv(n, 2), (20_000, 200_000)),
-    ("rows", "a.parquet", lambda n: _parquet(pyarrow.Table.from_pylist(_rows(n))), (20_000, 200_000)),
-    ("columns, in 20 rows", "a.csv", lambda n: _csv(20, n), (1_600, 16_000, 50_000)),
-    ("characters in a row", "a.json", lambda n: json.dumps([{"text": "x" * n}]).encode(), (16 * MB, 20 * MB)),
-    ("characters in a row", "a.csv", _two_cells, (16 * MB, 20 * MB)),
-    ("characters in each of 1,000 rows", "a.parquet", _repeated_row, (20 * MB,)),
-    ("levels", "a.jsonl", lambda n: b'{"a":' * n + b"1" + b"}" * n, (100_000,)),
-    ("MB of blank lines", "a.jsonl.gz", lambda n: _gzipped(b"\n", n), (4_000,)),
-    ("MB of blank rows", "a.csv.gz", lambda n: gzip.compress(b"text,b\n") + _gzipped(b",\n", n), (4_000,)),
-    ("MB of spaces", "a.json.gz", lambda n: _gzipped(b" ", n), (4_000,)),
-    ("MB on one line, tokenized", "a.txt", lambda n: (SENTENCE * (n * MB // len(SENTENCE))).encode(), (2, 20)),
+class Case(NamedTuple):
+    """A file that is read at several sizes."""
+
+    unit: str  # of the sizes
+    file_name: str
+    content: Callable[[int], bytes]  # at a size
+    sizes: tuple[int, ...]
+
+
+CASES = [
+    Case("rows", "a.jsonl", _lines, (20_000, 200_000)),
+    Case("rows", "a.jsonl.zst", lambda n: pyarrow.compress(_lines(n), "zstd", asbytes=True), (20_000, 200_000)),
+    Case("rows", "a.json", lambda n: json.dumps(_rows(n)).encode(), (20_000, 200_000)),
+    Case("rows", "a.csv", lambda n: _csv(n, 2), (20_000, 200_000)),
+    Case("rows", "a.parquet", lambda n: _parquet(pyarrow.Table.from_pylist(_rows(n))), (20_000, 200_000)),
+    Case("columns, in 20 rows", "a.csv", lambda n: _csv(20, n), (1_600, 16_000, 50_000)),
+    Case("characters in a row", "a.json", lambda n: json.dumps([{"text": "x" * n}]).encode(), (16 * MB, 20 * MB)),
+    Case("characters in a row", "a.csv", _two_cells, (16 * MB, 20 * MB)),
+    Case("characters in each of 1,000 rows", "a.parquet", _repeated_row, (20 * MB,)),
+    Case("levels", "a.jsonl", lambda n: b'{"a":' * n + b"1" + b"}" * n, (100_000,)),
+    Case("MB of blank lines", "a.jsonl.gz", lambda n: _gzipped(b"\n", n), (4_000,)),
+    Case("MB of blank rows", "a.csv.gz", lambda n: gzip.compress(b"text,b\n") + _gzipped(b",\n", n), (4_000,)),
+    Case("MB of spaces", "a.json.gz", lambda n: _gzipped(b" ", n), (4_000,)),
+    Case("MB on one line, tokenized", "a.txt", lambda n: (SENTENCE * (n * MB // len(SENTENCE))).encode(), (2, 20)),
 ]
 
 
 def table() -> Iterator[str]:
-    yield "| File | Size | CPU seconds | Peak MiB | Result |"
-    yield "|---|---|---|---|---|"
-    for what, name, content, sizes in CASES:
-        outcomes = []
-        for size in sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder) / name
-                path.write_bytes(content(size))
-                command = [sys.executable, "-m", "benchmarks.reading", str(path)]
-                outcomes.append(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
-        columns = " | ".join(", ".join(column) for column in zip(*outcomes, strict=True))
-        yield f"| `{name}` | {'; '.join(f'{size:,}' for size in sizes)} {what} | {columns} |"
+    yield markdown.header("File", "Size", "CPU seconds", "Peak MiB", "Result")
+    for case in CASES:
+        outcomes = [_measure_in_subprocess(case, size) for size in case.sizes]
+        cells = [", ".join(values) for values in zip(*outcomes, strict=True)]
+        sizes = "; ".join(f"{size:,}" for size in case.sizes)
+        yield markdown.row(f"`{case.file_name}`", f"{sizes} {case.unit}", *cells)
+
+
+def _measure_in_subprocess(case: Case, size: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / case.file_name
+        path.write_bytes(case.content(size))
+        command = [sys.executable, "-m", "benchmarks.reading", str(path)]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def _measure(path: Path) -> list[str]:
-    """Read the file in this process, which is killed at the caps. Imports are not timed."""
+    """Read the file in this process, which is killed at the caps. Return the seconds, the peak MiB and the result."""
     data = DataConfig("file")
     items: Iterator[Any]
     if path.suffix == ".txt":
@@ -105,7 +119,8 @@ def _measure(path: Path) -> list[str]:
         items = open_source(data, "train", str(path), Cache()).rows()
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
     resource.setrlimit(resource.RLIMIT_CPU, (CAP_SECONDS, CAP_SECONDS))
-    start, result = time.process_time(), "read"
+    start = time.process_time()
+    result = "read"
     try:
         for _ in items:
             pass
@@ -123,10 +138,13 @@ def _tokenizer() -> Any:
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
-    core = ByteLevelBPETokenizer()
-    core.train_from_iterator([SENTENCE * 2], show_progress=False, special_tokens=["<eos>"])
-    return PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="<eos>")
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator([SENTENCE * 2], show_progress=False, special_tokens=["<eos>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>")
 
 
 if __name__ == "__main__":
-    print(json.dumps(_measure(Path(sys.argv[1]))) if sys.argv[1:] else "\n".join(table()))
+    if len(sys.argv) > 1:
+        print(json.dumps(_measure(Path(sys.argv[1]))))
+    else:
+        print(*table(), sep="\n")

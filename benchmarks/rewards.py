@@ -5,12 +5,15 @@ from typing import Any
 
 
 def distinct(completions: list[Any], **_: Any) -> list[float]:
-    """Differs within every group, whatever was sampled, so that no trainer can skip any work."""
-    return [float(place % 2) for place in range(len(completions))]
+    """Return rewards that differ within every group, whatever was sampled, so that no trainer can skip any work."""
+    return [float(index % 2) for index in range(len(completions))]
 
 
 def correct(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
-    return [
-        float(re.findall(r"-?\d+(?:\.\d+)?", text)[-1:] == [wanted]) for text, wanted in zip(texts, answer, strict=True)
-    ]
+    """Return 1 where a completion's last number is the answer, and else 0."""
+    rewards = []
+    for completion, expected in zip(completions, answer, strict=True):
+        text = completion if isinstance(completion, str) else completion[0]["content"]
+        numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
+        rewards.append(float(numbers[-1:] == [expected]))
+    return rewards

@@ -16,18 +16,19 @@ from benchmarks.workloads import MODEL, SAMPLES, WORKLOADS
 from trainers.config.schema import Config, TrainConfig
 
 Ids = list[int]
-Sample = Callable[[list[Ids], int], list[Ids]]  # from prompts and a limit to each one's responses in turn
+SampleFunction = Callable[[list[Ids], int], list[Ids]]  # from prompts and a limit to each one's responses in turn
 
+WARM_UP_TOKENS = 8  # in the first step
 DTYPE = DEVICE.dtype_for("auto")
 
 
-def ours(eos: int) -> Sample:
+def ours(eos: int) -> SampleFunction:
     from trainers.models.fast_path import wrap_causal_lm
     from trainers.rollout.base import Request, Sampling
     from trainers.rollout.builtin import BuiltinSampler
 
-    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.torch_device)
-    model = wrap_causal_lm(stock, 1.0, 1024)
+    hf_model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE.torch_device)
+    model = wrap_causal_lm(hf_model, 1.0, 1024)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DTYPE)
     sampler = BuiltinSampler(Config(train=TrainConfig(micro_tokens=2048)), DEVICE)
@@ -41,7 +42,7 @@ def ours(eos: int) -> Sample:
     return sample
 
 
-def generate(eos: int) -> Sample:
+def generate(eos: int) -> SampleFunction:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE.torch_device)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
@@ -54,7 +55,7 @@ def generate(eos: int) -> Sample:
     return sample
 
 
-def vllm(eos: int, is_eager: bool) -> Sample:
+def vllm(eos: int, is_eager: bool) -> SampleFunction:
     from vllm import LLM, SamplingParams
 
     engine = LLM(MODEL, dtype=DTYPE, max_model_len=1024, enforce_eager=is_eager, generation_config="vllm")
@@ -68,8 +69,10 @@ def vllm(eos: int, is_eager: bool) -> Sample:
 
 
 def main(name: str, data: Path, folder: Path) -> None:
-    work, tokenizer = WORKLOADS["gsm8k"], AutoTokenizer.from_pretrained(MODEL)
-    samplers: dict[str, Callable[[int], Sample]] = {
+    """Sample the gsm8k workload, and write its metrics and rollouts into `folder` as a run would."""
+    work = WORKLOADS["gsm8k"]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    samplers: dict[str, Callable[[int], SampleFunction]] = {
         "ours": ours,
         "generate": generate,
         "vllm-eager": functools.partial(vllm, is_eager=True),
@@ -79,17 +82,23 @@ def main(name: str, data: Path, folder: Path) -> None:
     lines = (data / work.file).read_text().splitlines()
     (folder / "rollouts").mkdir()
     for step in range(work.steps):
-        chats = [
-            [{"role": "user", "content": json.loads(x)["question"]}] for x in lines[step * work.rows :][: work.rows]
-        ]
+        questions = [json.loads(line)["question"] for line in lines[step * work.rows : (step + 1) * work.rows]]
+        chats = [[{"role": "user", "content": question}] for question in questions]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
         start = time.perf_counter()
-        responses = sample(prompts, work.new_tokens if step else 8)  # the first is warm-up
-        row = {"timing/all": time.perf_counter() - start, "tokens": sum(map(len, responses))}
+        responses = sample(prompts, work.new_tokens if step > 0 else WARM_UP_TOKENS)
+        metrics = {
+            "timing/all": time.perf_counter() - start,
+            "tokens": sum(map(len, responses)),
+            "memory/peak_gib": DEVICE.peak_bytes() / 2**30,
+        }
+
         with (folder / "metrics.jsonl").open("a") as file:
-            print(json.dumps(row | {"memory/peak_gib": DEVICE.peak_bytes() / 2**30}), file=file)
-        records = ({"prompt_ids": prompts[i // SAMPLES], "response_ids": ids} for i, ids in enumerate(responses))
-        (folder / "rollouts" / f"step-{step + 1}.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
+            print(json.dumps(metrics), file=file)
+        with (folder / "rollouts" / f"step-{step + 1}.jsonl").open("w") as file:
+            for index, ids in enumerate(responses):
+                print(json.dumps({"prompt_ids": prompts[index // SAMPLES], "response_ids": ids}), file=file)
 
 
 if __name__ == "__main__":

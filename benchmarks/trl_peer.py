@@ -22,8 +22,13 @@ HAS_GPU = torch.cuda.is_available()
 
 
 class Recorder(transformers.TrainerCallback):
+    """Times each step, and appends its metrics to a file."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._tokens, self._start = path, 0, 0.0
+        self._path = path
+        self._tokens_so_far = 0
+        self._start = 0.0
+        self._seconds = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
@@ -34,12 +39,17 @@ class Recorder(transformers.TrainerCallback):
         self._seconds = time.perf_counter() - self._start
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-        if "grad_norm" in logs:
-            tokens, self._tokens = logs["num_tokens"] - self._tokens, logs["num_tokens"]
-            row = {"timing/all": self._seconds, "tokens": tokens, "reward/mean": logs.get("reward")}
-            row["memory/peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if HAS_GPU else None
-            with self._path.open("a") as file:
-                print(json.dumps(row), file=file)
+        if "grad_norm" not in logs:  # This is the summary at the end.
+            return
+        metrics = {
+            "timing/all": self._seconds,
+            "tokens": logs["num_tokens"] - self._tokens_so_far,
+            "reward/mean": logs.get("reward"),
+            "memory/peak_gib": torch.cuda.max_memory_allocated() / 2**30 if HAS_GPU else None,
+        }
+        self._tokens_so_far = logs["num_tokens"]
+        with self._path.open("a") as file:
+            print(json.dumps(metrics), file=file)
 
 
 def grpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
@@ -58,15 +68,16 @@ def grpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
 
 
 def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:
-    """Packed without padding, with about as many tokens in a step as ours has."""
+    """Return a trainer that packs without padding, and has about as many tokens in a step as ours."""
     rows = rows.map(lambda row: {"completion": [{"role": "assistant", "content": row["answer"]}]})
-    tokenizer, some = transformers.AutoTokenizer.from_pretrained(MODEL), rows.select(range(work.rows))
-    mean = fmean(len(tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"]) for row in some)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    chats = [row["prompt"] + row["completion"] for row in rows.select(range(work.rows))]
+    mean_tokens = fmean(len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats)
     settings = trl.SFTConfig(
         packing=True,
         max_length=length,
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=max(1, round(work.rows * mean / length)),
+        gradient_accumulation_steps=max(1, round(work.rows * mean_tokens / length)),
         **common,
     )
     rank = work.lora_rank
@@ -76,7 +87,8 @@ def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:
 
 def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -> None:
     rows = datasets.Dataset.from_json(str(data / work.file), cache_dir=str(folder))
-    trainer = (grpo if work.new_tokens else sft)(
+    make_trainer = grpo if work.new_tokens else sft
+    trainer = make_trainer(
         work,
         rows.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]}),
         size,
@@ -87,7 +99,7 @@ def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -
         use_cpu=not HAS_GPU,
         model_init_kwargs={"dtype": "bfloat16" if precision == "bf16" else "float32"},
         bf16=precision == "autocast",
-        gradient_checkpointing=False,  # on by default, and slower
+        gradient_checkpointing=False,  # It is on by default, and slower.
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -95,7 +107,9 @@ def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -
     trainer.add_callback(Recorder(folder / "metrics.jsonl"))
     if work.steps == 1 and "MALLOC_TRIM_THRESHOLD_" in os.environ:
         # In place of a step of warm-up: the heap keeps these pages, so the step need not fault them in.
-        [torch.ones(2**28) for _ in range(min(6, psutil.virtual_memory().available // 2**31))]
+        gibibytes = min(6, psutil.virtual_memory().available // 2**31)
+        tensors = [torch.ones(2**28) for _ in range(gibibytes)]
+        del tensors
     trainer.train()
 
 

@@ -8,6 +8,8 @@ SAMPLES = 8
 
 @dataclass(frozen=True)
 class Workload:
+    """The data and sizes of one comparison."""
+
     file: str  # in the data folder; rows of `question` and `answer`
     rows: int  # in a step
     sizes: tuple[int, ...]  # that the peer may use, the likeliest first: of a micro-batch, or in SFT of a pack
