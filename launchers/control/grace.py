@@ -1,6 +1,7 @@
 """How long a run gets to save and stop in."""
 
 import contextlib
+import math
 
 from launchers.job import Job
 from trainers.planning.shape import find_shape
@@ -40,7 +41,8 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
     trained = shape.parameters
     if lora.is_on:
         trained = shape.adapter(lora.rank or 16) + (shape.tables if lora.train_embeddings else 0)
-    weight, moments = 4, (8 if config.optim.name == "adamw" else 2)
+    weight = 4
+    moments = math.ceil(config.optim.needs.state_bytes)
     frozen_roles = config.algo.frozen_roles
     if lora.is_on:
         frozen_roles = [role for role in frozen_roles if role != "reference"]  # It is the actor's base.

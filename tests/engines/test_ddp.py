@@ -11,7 +11,7 @@ from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.models.fast_path import wrap_causal_lm
-from trainers.optim import optimizers
+from trainers.optim.adamw import AdamW
 from trainers.optim.schedule import learning_rate
 
 SAMPLES = [Sample(np.arange(5, 9), np.arange(9, 12), np.ones(3, dtype=bool))]
@@ -44,7 +44,7 @@ def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_a
     monkeypatch.setattr(
         Peers, "all_reduce_async", lambda _, tensor: events.append((tensor, tensor.clone())) or (lambda: None)
     )
-    monkeypatch.setattr(optimizers, "step", lambda *_: None)
+    monkeypatch.setattr(AdamW, "step", lambda *_: None)
     engine.update(Update(SAMPLES * 2 + OTHER, lambda scores, _: (-scores.log_probs.sum(), {})), lr=0.1)
     marks = [index for index, event in enumerate(events) if event == "first layer"]
     sums = [event for event in events if event != "first layer"]
@@ -75,7 +75,7 @@ def test_schedules(settings, expected):
 
 def test_each_step_is_taken_at_its_own_rate(sft, tmp_path, monkeypatch):
     rates = []
-    monkeypatch.setattr(optimizers, "step", lambda _, lr, *rest: rates.append(lr))
+    monkeypatch.setattr(AdamW, "step", lambda _, lr, *rest: rates.append(lr))
     runs.here(tmp_path, *sft, "train.steps=4", "optim.warmup=2", "optim.schedule=linear")
     assert rates == [row["lr"] for row in runs.metrics(tmp_path)] == pytest.approx([0.005, 0.01, 0.01, 0.005])
 

@@ -216,7 +216,7 @@ def test_offload_in_a_users_json_counts_as_the_key_does(tmp_path):
 def test_offload_frees_memory_and_keeps_every_view():
     whole, kept = torch.arange(8.0), torch.ones(2)
     view = whole[2:]
-    with HostBuffers(runs.CPU).offload([whole, view, kept], but=[kept[1:]]):
+    with HostBuffers(runs.CPU).offload([whole, view, kept], keep=[kept[1:]]):
         assert (whole.untyped_storage().nbytes(), kept.untyped_storage().nbytes()) == (0, 8)
     whole += 1
     assert view.tolist() == [3, 4, 5, 6, 7, 8]
@@ -236,7 +236,7 @@ def test_offload_pins_its_buffers_once_and_waits_once_each_way(monkeypatch):
     buffers = HostBuffers(accelerator, chunk_bytes=16)
     for rollout in (1, 2):
         wanted = [tensor.add_(1).clone() for tensor in tensors]
-        with pytest.raises(EOFError), buffers.offload(tensors, but=[]):
+        with pytest.raises(EOFError), buffers.offload(tensors, keep=[]):
             assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0, 0, 0]
             raise EOFError
         torch.testing.assert_close(tensors, wanted, rtol=0, atol=0)
@@ -244,7 +244,7 @@ def test_offload_pins_its_buffers_once_and_waits_once_each_way(monkeypatch):
 
 
 def test_only_the_actor_is_on_the_device_while_it_samples(small, tmp_path, monkeypatch):
-    from trainers.engines.parallel_model import ParallelEngine
+    from trainers.engines.parallel_engine import ParallelEngine
 
     real, seen = ParallelEngine.whole_model, []
 

@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 from trainers.algorithms.supervised import Supervised
+from trainers.config.errors import RunError
 from trainers.engines import zero
 
 
@@ -17,17 +18,31 @@ class Counting(Supervised):
         return super().metrics(measured) | {"timing/steps_of_this_start": self.taken}
 
 
+class FailingLoss(Counting):
+    """The last rank's loss raises an error in the second pack of a start's third step, with a gradient half made."""
+
+    packs = 0
+
+    def loss(self, scores, pack):
+        world = self.context.peers.world
+        if self.taken == 2 and world.rank == world.size - 1:
+            self.packs += 1
+            if self.packs == 2:
+                raise RunError("The loss has a bug.")
+        return super().loss(scores, pack)
+
+
 class SmallPartitions(zero.ZeroEngine):
     """ZeRO as if bitsandbytes' limit on a tensor's size were one that a tiny model reaches."""
 
     limit = 10_000
 
     def parallelize(self, model, is_trained):
-        with mock.patch.object(zero.ZeroModel, "max_8bit_elements", return_value=self.limit):
-            holder = super().parallelize(model, is_trained)
-        sizes = [master.numel() for master in holder.masters]
+        with mock.patch.object(zero.ZeroModel, "max_partition_elements", return_value=self.limit):
+            model = super().parallelize(model, is_trained)
+        sizes = [master.numel() for master in model.masters()]
         (self.config.folder / f"partitions-{self.peers.rank}.json").write_text(json.dumps(sizes))
-        return holder
+        return model
 
 
 class TinyPartitions(SmallPartitions):

@@ -66,7 +66,7 @@ def plan_lines(
 
 def _describe_rate(optim: OptimConfig, steps_taken: int, total_steps: int) -> str:
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
-    schedule = f"{optim.lr:g}, {optim.schedule}{warmup}, {optim.name}"
+    schedule = f"{optim.lr:g}, {optim.schedule}{warmup}, {optim._target_ or optim.name}"
     if not 0 < steps_taken < total_steps:
         return schedule
     next_rate = learning_rate(optim, steps_taken + 1, total_steps)

@@ -19,6 +19,7 @@ from trainers.devices import Device
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.distributed.peers import Peers, Stop
 from trainers.loop import Loop
+from trainers.optim.choice import choose_optimizer
 from trainers.planning.layout import check_mesh
 from trainers.reporting.console import show_plan
 from trainers.reporting.sinks import open_sinks, require_loggers
@@ -29,6 +30,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     torch.manual_seed(config.seed)
     require_loggers(config)
     check_mesh(config.engine, peers.size, None)
+    choose_optimizer(config, device)  # It refuses bad options, before the data and the model are loaded.
     peers.run_on_main_process(lambda: run_folder.require_own(config.folder))
     with peers.busy():
         callbacks = Callbacks(config, config.callbacks if peers.is_main_process else [])

@@ -23,6 +23,8 @@ def check(config: Config) -> None:
     _check_limits(config)
     _check_needs(config.algo.needs)
     _check_hardware(config)
+    if config.optim.name == "custom" and not config.optim._target_:
+        raise ConfigError("optim=custom needs a class, as in optim._target_=torch.optim.SGD.")
     _check_best(config)
     _check_algorithm(config)
     if config.algo.needs.includes("own_module"):
@@ -79,9 +81,10 @@ def _check_hardware(config: Config) -> None:
     for name in (*hw.env, *hw.network_env):
         if not (name.isascii() and name.isidentifier()):
             raise ConfigError(f"hw.env.{name} is no variable's name. Use letters, digits and underscores.")
-    if hw.device == "npu" and (config.model.quantize or config.optim.name == "adamw_8bit"):
-        key, fix = ("model.quantize", "Leave it out") if config.model.quantize else ("optim=adamw_8bit", "Use adamw")
-        raise ConfigError(f"{key} needs bitsandbytes, which has no kernels for Ascend. {fix}.")
+    if hw.device == "npu" and config.model.quantize:
+        raise ConfigError("model.quantize needs bitsandbytes, which has no kernels for Ascend. Leave it out.")
+    if hw.device == "npu" and config.optim.needs.bitsandbytes:
+        raise ConfigError(f"optim={config.optim.name} needs bitsandbytes, which has no kernels for Ascend. Use adamw.")
 
 
 def _check_best(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""What an algorithm may ask of an engine. Every rank makes each call, also with no samples."""
+"""What an algorithm may ask of an engine. Every rank makes each call, even if it has no samples."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -20,114 +20,127 @@ log = logging.getLogger(__name__)
 
 ACTOR = "actor"
 
-# From a model's output on a pack to that pack's part of the loss and of each metric. Parts are summed over
-# packs and ranks, so every token's weight must be fixed before the batch is split.
+# Takes a model's output and the pack that it came from, and returns that pack's part of the loss and of each metric.
+# The parts are summed over packs and ranks, so every token's weight must be fixed before the batch is split.
 Loss = Callable[[Any, Any], tuple[Tensor, Mapping[str, Tensor]]]
 
-# A kind of tensor ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
+# One entry of a checkpoint: its kind ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
 StateItem = tuple[str, str, Tensor]
+
+# Takes a parameter's name, and returns its tensors in a checkpoint by their kinds.
+ReadState = Callable[[str], dict[str, Tensor]]
+
+# Takes names of parameters, and yields each with its whole weight, in the precision that the model computes in.
+FetchWeights = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
 
 
 class DoesNotFit(RunError):
-    """A single sample is too large for this rank's memory. Other ranks know nothing of it."""
+    """A single sample is too large for this rank's memory. The other ranks know nothing of it."""
 
 
 @dataclass(frozen=True)
 class Role:
-    """One of an algorithm's models."""
+    """One of an algorithm's models, such as the actor, the critic or the reference."""
 
-    build: Callable[[], Model]  # the parameters that require a gradient are trained
+    build: Callable[[], Model]  # The parameters that require a gradient are trained.
     trainable: bool
-    lr_scale: float = 1.0  # its learning rate over optim.lr
+    lr_scale: float = 1.0  # Its learning rate, as a multiple of optim.lr.
 
 
 @dataclass(frozen=True)
 class Update:
-    """One optimizer step."""
+    """The samples and the loss of one optimizer step."""
 
-    samples: Sequence[Any]  # this rank's share
+    samples: Sequence[Any]  # This rank's part of the batch.
     loss: Loss
     role: str = ACTOR
-    # For weights that only the forward pass knows: a metric whose total divides the gradient and the other sums.
+    # For token weights that only the forward pass knows: a metric whose total divides the gradient and the other sums.
     divisor: str | None = None
 
 
 class Engine(ABC):
-    # None if any engine, on any number of ranks, can take back its state. Else what must be the same, for a message.
+    """Holds the model of each role, runs it, and updates it."""
+
+    # None if any engine on any number of ranks can load its state. Otherwise, what a resume must find unchanged.
     layout: str | None = None
-    # Whether an `update` that raised an error may have changed the weights or the optimizer's state by then.
+    # After `update` has raised an error: whether it may have changed the weights or the optimizer's state.
     may_have_stepped = True
 
     def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
-        self.config, self.device, self.peers, self.roles = config, device, peers, roles
+        self.config = config
+        self.device = device
+        self.peers = peers
+        self.roles = roles
         self.precision = device.resolve_precision(config.train.precision)
         self.dtype = device.dtype_for(self.precision)
-        self.last_skip = ""  # why the latest update that was skipped was, with the fix
+        self.last_skip = ""  # The reason for the latest skipped update, with the fix.
         self._skipped = 0
         self._skipped_in_a_row: Counter[str] = Counter()
 
     @abstractmethod
     def update(self, update: Update, lr: float) -> dict[str, float]:
-        """Take the step. Returns `loss`, `grad_norm` and the loss's metrics, the same on every rank.
+        """Take an optimizer step. Return `loss`, `grad_norm` and the loss's metrics, the same on every rank.
 
-        If the divisor is 0, or the update is skipped, there is no step and nothing is returned.
+        If the divisor is 0, or the update is skipped, there is no step and the result is empty.
         """
 
     @abstractmethod
     def infer(self, role: str, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        """Each pack of `samples` with the model's output on it, without a gradient."""
+        """Yield each pack of `samples` with the model's output on it, without a gradient."""
 
     @abstractmethod
     def whole_model(self, role: str) -> AbstractContextManager[Any]:
-        """The model with its current weights, all on this device."""
+        """Return a context that gives the model with all of its current weights on this device."""
+
+    @abstractmethod
+    def state(self, role: str) -> Iterator[StateItem]:
+        """Yield the fp32 weights and the optimizer's state, whole, however they are laid out.
+
+        A role that is not trained yields its own values of the weights that the actor trains.
+        """
+
+    @abstractmethod
+    def load_state(self, role: str, read: ReadState) -> None:
+        """Restore what the `state` of any engine has yielded."""
 
     def trial(self, update: Update) -> dict[str, float] | None:
         """Return the `loss` and `grad_norm` that an update would have, and change nothing. None if it cannot tell."""
         return None
 
-    def skip(self, role: str, reason: str, advice: str, is_finite: bool = True) -> None:
-        """All ranks go without an update. Too many in a row stop the run."""
-        self.last_skip = f"{reason}. {advice}"
-        self._skipped += 1
-        self._skipped_in_a_row[role] += 1
-        count = self._skipped_in_a_row[role]
-        if count >= self.config.train.max_skipped:
-            kind = RunError if is_finite else Diverged
-            raise kind(f"{count} update{'s in a row were' if count > 1 else ' was'} skipped: {self.last_skip}")
-        log.warning(f"An update is skipped on all ranks: {self.last_skip}")
-
-    def take_skipped(self) -> int:
-        """Since the last call."""
-        count, self._skipped = self._skipped, 0
-        return count
-
     def sampling(self) -> AbstractContextManager[Any]:
-        """The whole actor, with as much room beside it as the engine can make."""
+        """Return a context that gives the whole actor, with as much free memory beside it as the engine can make."""
         return self.whole_model(ACTOR)
 
     @contextmanager
-    def fetching_weights(self) -> Iterator[Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]]:
-        """As `sampling`, but what it gives fetches some of the actor's weights, a few at a time."""
+    def fetching_weights(self) -> Iterator[FetchWeights]:
+        """Free memory as `sampling` does, and give a function that fetches the actor's weights a few at a time."""
         with self.sampling() as model:
             parameters = dict(model.named_weights())
             yield lambda names: ((name, parameters[name].detach()) for name in names)
 
     def structure(self, role: str) -> Any:
-        """The model's modules, config and buffers. Its parameters may be empty."""
+        """Return the model for its modules, config and buffers. Its parameters may be empty."""
         with self.whole_model(role) as model:
             return model
 
     def weights(self, role: str) -> Iterator[tuple[str, Tensor]]:
-        """The trained ones, whole and in fp32, one at a time."""
+        """Yield the trained weights one at a time, whole and in fp32."""
         return ((name, tensor) for kind, name, tensor in self.state(role) if kind == "weight")
 
-    @abstractmethod
-    def state(self, role: str) -> Iterator[StateItem]:
-        """The fp32 weights and the optimizer's state, however they are laid out.
+    def skip(self, role: str, reason: str, advice: str, is_finite: bool = True) -> None:
+        """Record that all ranks go without an update. Too many in a row stop the run."""
+        self.last_skip = f"{reason}. {advice}"
+        self._skipped += 1
+        self._skipped_in_a_row[role] += 1
+        count = self._skipped_in_a_row[role]
+        if count >= self.config.train.max_skipped:
+            error_type = RunError if is_finite else Diverged
+            updates = "1 update was" if count == 1 else f"{count} updates in a row were"
+            raise error_type(f"{updates} skipped: {self.last_skip}")
+        log.warning(f"An update is skipped on all ranks: {self.last_skip}")
 
-        Of a role that is not trained: its values of the weights that the actor trains.
-        """
-
-    @abstractmethod
-    def load_state(self, role: str, read: Callable[[str], dict[str, Tensor]]) -> None:
-        """Take back what any engine's `state` gave. `read` has a parameter's tensors by kind."""
+    def take_skipped(self) -> int:
+        """Return how many updates were skipped since the last call."""
+        count = self._skipped
+        self._skipped = 0
+        return count

@@ -1,8 +1,12 @@
-"""Where passes hold collectives, every rank must make as many, and use the same parameters in the same order."""
+"""Keeps the ranks of a sharded engine in step.
+
+Its forward and backward passes hold collectives. So every rank must make the same number of passes, and use the same
+parameters in the same order, even if it has fewer samples or its loss has failed.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,67 +14,99 @@ from torch.utils._pytree import tree_leaves
 
 from trainers.distributed.peers import Peers
 from trainers.engines.base import Loss
-from trainers.engines.parallel_model import add_up
+from trainers.engines.parallel_model import LossSums
 from trainers.models.base import Model
 from trainers.models.causal_lm import PolicyOutput
+from trainers.models.patching import replace_forward
 
-Pass = tuple[Any, bool]  # a pack, and whether it is real and not filler
+
+class MicroBatch(NamedTuple):
+    """The input of one pass."""
+
+    pack: Any
+    is_filler: bool  # It is there only to match the passes of another rank.
 
 
-def even_passes(model: Model, samples: Sequence[Any], micro_tokens: int, peers: Peers, at_least: int) -> list[Pass]:
-    packs = list(model.split(samples, micro_tokens))
+def split_evenly(
+    model: Model, samples: Sequence[Any], micro_tokens: int, peers: Peers, at_least: int
+) -> list[MicroBatch]:
+    """Return this rank's packs, and then as much filler as gives all ranks the same number."""
+    micro_batches = [MicroBatch(pack, is_filler=False) for pack in model.split(samples, micro_tokens)]
     peers.barrier()
-    counts = peers.all_gather_object(len(packs))
-    if min(counts) == (count := max(*counts, at_least)):
-        return [(pack, True) for pack in packs]
-    if (sample := model.filler()) is None:
-        sample = peers.all_gather_object(samples[0] if peers.rank == counts.index(count) else None)[counts.index(count)]
-    filler = next(model.split([sample], micro_tokens))
-    return [(pack, True) for pack in packs] + [(filler, False)] * (count - len(packs))
+    counts = peers.all_gather_object(len(micro_batches))
+    wanted = max(*counts, at_least)
+    if min(counts) == wanted:
+        return micro_batches
+
+    sample = model.filler()
+    if sample is None:
+        busiest = counts.index(wanted)
+        sample = peers.all_gather_object(samples[0] if peers.rank == busiest else None)[busiest]
+    filler = MicroBatch(next(model.split([sample], micro_tokens)), is_filler=True)
+    return micro_batches + [filler] * (wanted - len(micro_batches))
 
 
-def loss_of(output: Any, one: Pass, loss: Loss, sums: dict[str, Tensor]) -> Tensor:
-    """Filler has a backward pass, and a gradient of zero."""
-    pack, is_real = one
-    if not is_real:
-        return _zero_from(output)
-    value, metrics = loss(output, pack)
-    add_up(sums, value, metrics)
-    if isinstance(output, PolicyOutput):
-        # Most losses leave the entropy out. ZeRO-3 must see a gradient reach the same outputs as in a pass of filler.
-        return value + _zero_from(output)
-    return value
+class LockstepLoss:
+    """A scaled loss that always leads to a backward pass. It is zero for filler, and from its first error on."""
+
+    def __init__(self, loss: Loss, scale: float) -> None:
+        self._loss = loss
+        self._scale = scale
+        self.sums = LossSums()
+        self.error: Exception | None = None  # To be raised once all passes are over.
+
+    def __call__(self, output: Any, micro_batch: MicroBatch) -> Tensor:
+        if micro_batch.is_filler or self.error is not None:
+            return _zero_depending_on(output)
+        try:
+            value, metrics = self._loss(output, micro_batch.pack)
+            self.sums.add(value, metrics)
+        except Exception as error:  # The user's code can raise anything.
+            self.error = error
+            return _zero_depending_on(output)
+        if isinstance(output, PolicyOutput):
+            # Most losses leave the entropy out. ZeRO-3 must see a gradient reach the same outputs as with filler.
+            value = value + _zero_depending_on(output)
+        return value * self._scale
 
 
-def _zero_from(output: Any) -> Tensor:
-    """Return a zero that depends on every part of the output."""
+def _zero_depending_on(output: Any) -> Tensor:
+    """Return a zero whose backward pass reaches every part of the output."""
     return sum(0 * leaf.sum() for leaf in tree_leaves(output) if leaf.requires_grad)  # type: ignore[return-value]
 
 
-def anchor(module: torch.nn.Module) -> None:
-    """Give all of the module's parameters a gradient at one moment of the backward pass, whichever it has used."""
-    module.register_forward_pre_hook(_needing_gradient)
-    module.forward = functools.partial(_anchored, module, module.forward)
+def give_all_parameters_gradients(module: torch.nn.Module) -> None:
+    """Make all of the module's gradients arrive at one moment of the backward pass, whichever parameters it has used.
+
+    The module must take a float tensor first.
+    """
+    module.register_forward_pre_hook(_require_input_gradient)
+    replace_forward(module, functools.partial(_forward_with_zero_gradients, module, module.forward))
 
 
-def _needing_gradient(_: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    first, *rest = arguments
-    return (
-        (first.detach().requires_grad_(), *rest) if torch.is_grad_enabled() and not first.requires_grad else arguments
-    )
+def _require_input_gradient(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    first, *rest = args
+    if first.requires_grad or not torch.is_grad_enabled():
+        return args
+    return (first.detach().requires_grad_(), *rest)
 
 
-def _anchored(module: torch.nn.Module, forward: Callable[..., Any], first: Tensor, *rest: Any, **options: Any) -> Any:
+def _forward_with_zero_gradients(
+    module: torch.nn.Module, forward: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    return forward(_Anchor.apply(first, *trained), *rest, **options)
+    return forward(_ZeroGradients.apply(first, *trained), *args, **kwargs)
 
 
-class _Anchor(torch.autograd.Function):
+class _ZeroGradients(torch.autograd.Function):
+    """The identity on a module's input. Its backward pass, the module's last, adds zeros to each parameter."""
+
     @staticmethod
     def forward(ctx: Any, first: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.forms = [(parameter.shape, parameter.dtype) for parameter in parameters]
+        ctx.shapes_and_dtypes = [(parameter.shape, parameter.dtype) for parameter in parameters]
         return first.view_as(first)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient, *(gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.forms)
+        zeros = [gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes_and_dtypes]
+        return (gradient, *zeros)

@@ -4,178 +4,253 @@ import contextlib
 import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from trainers.config.errors import ConfigError
 from trainers.engines import lockstep
-from trainers.engines.base import Engine, Loss
+from trainers.engines.base import Engine
+from trainers.engines.clipping import GradientClipper, squared_norm
+from trainers.engines.lockstep import LockstepLoss
 from trainers.engines.parallel.pipeline import Pipeline
 from trainers.engines.parallel.tensor_parallel import TensorParallel
-from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel, squared_norm
-from trainers.engines.sharded import ParamShard, ShardedModel
+from trainers.engines.parallel_engine import ParallelEngine
+from trainers.engines.parallel_model import ParallelModel
+from trainers.engines.sharded import ShardedModel
+from trainers.engines.shards import ParamShard
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
-from trainers.optim import optimizers
+from trainers.optim.base import OptimizerSpec, gradient_of, make_groups
+from trainers.planning.parallel_layout import DIMENSIONS, ParallelLayout
 
 
 class MeshEngine(ParallelEngine):
+    """The ranks form the grid of a `ParallelLayout`."""
+
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
-        settings, dp = self.config.engine, self.peers.size
+        settings = self.config.engine
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
-        if self.config.optim.name == "adamw_8bit":
-            self.layout = f"engine=mesh with tp {settings.tp} and pp {settings.pp} on {self.peers.world.size} ranks"
-        return MeshModel(self, model, *_groups(self.device.torch_device.type, settings.pp, dp, settings.tp))
+        layout = ParallelLayout.of(self.peers.world.size, tp=settings.tp, pp=settings.pp)
+        return MeshModel(self, model, self.optimizer_spec, layout)
+
+    def describe_layout(self) -> str:
+        settings = self.config.engine
+        return f"engine=mesh with tp {settings.tp} and pp {settings.pp} on {self.peers.world.size} ranks"
+
+
+class _Location(NamedTuple):
+    """Where a module keeps a parameter. Sharding replaces the parameter itself, and leaves this as it is."""
+
+    module: torch.nn.Module
+    attribute: str
+
+    def exists(self) -> bool:
+        return self.attribute in self.module._parameters
+
+    def get(self) -> Any:
+        return getattr(self.module, self.attribute)
 
 
 class MeshModel(ShardedModel):
-    def __init__(self, engine: Engine, model: Model, mesh: DeviceMesh, ends: Any) -> None:
-        super().__init__(engine, model)
-        self._mesh, self._ends, settings = mesh, ends, self.config.engine
-        live: Any = self.shard_weights()
-        self._live, places = live, _places(live)
-        layers = live.layers()
-        self._pipeline = Pipeline(live, mesh["pp"], self.stored_dtype) if settings.pp > 1 else None
-        layers = self._pipeline.layers if self._pipeline else layers
-        self._tensors = TensorParallel(live, layers, mesh["tp"], settings.sp) if settings.tp > 1 else None
-        for module in live.branching():
-            lockstep.anchor(module)
-        self._units = [*layers, live]
-        for unit in self._units:
-            self._shard(unit)
-        # A tied weight is under one name, at whichever of its places this stage has kept.
-        self._places = {
-            name: kept for name, found in places.items() if (kept := [p for p in found if p[1] in p[0]._parameters])
-        }
-        self._parameters: dict[str, Any] = {name: getattr(*found[0]) for name, found in self._places.items()}
-        self._tied = [name for name in self.shapes if 0 < len(self._places.get(name, ())) < len(places[name])]
-        for name in (name for name in self.shapes if name in self._parameters):  # a set's order would round the norm
-            is_copy = (name in self._tied and mesh["pp"].get_local_rank() > 0) or (
-                self._tp_dimension(name) is None and mesh["tp"].get_local_rank() > 0
-            )
-            self.pieces[name] = ParamShard(
-                functools.partial(self._cut, name), self._local(name), is_original=not is_copy
-            )
-        self.fill(model.initial_weights(self._parameters))
-        if masters := {name: piece.master for name, piece in self.pieces.items()}:
-            tables = optimizers.tables_of(model) & masters.keys()
-            self.optimizer = optimizers.make_optimizer(masters, tables, self.config.optim)
-            self.masters = list(masters.values())
-            self.begin([masters[name] for name in tables])
-        elif self.shapes:
+    """Each trained parameter is a DTensor in fp32, whose local part is its master. FSDP2 casts what it gathers."""
+
+    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec, layout: ParallelLayout) -> None:
+        super().__init__(engine, model, optimizer_spec)
+        self._layout = layout
+        self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
+        self._sharded: Any = self.copy_for_sharding()
+        locations = _locate_parameters(self._sharded)
+        self._apply_parallelism()
+
+        # From here on, only what this stage of the pipeline has kept. A tied weight has one name, and two locations.
+        self._locations: dict[str, _Location] = {}
+        self._tied_across_stages: set[str] = set()
+        for name, all_locations in locations.items():
+            kept = [location for location in all_locations if location.exists()]
+            if kept:
+                self._locations[name] = kept[0]
+            if 0 < len(kept) < len(all_locations):
+                self._tied_across_stages.add(name)
+        self._parameters = {name: location.get() for name, location in self._locations.items()}
+
+        for name in self.shards.shapes:
+            if name in self._parameters:
+                self._register_shard(name)
+        self.load_weights(model.initial_weights(self._parameters))
+        masters = {name: shard.master for name, shard in self.shards.local.items()}
+        if masters:
+            self._optimizer = self.add_optimizer(make_groups(masters, self.kinds), list(self.shards.shapes))
+        elif self.shards.shapes:
             raise ConfigError("A stage of the pipeline has nothing to train. Lower engine.pp, or adapt more layers.")
 
-    def assign(self, name: str, whole: Tensor) -> None:
-        if name in self._parameters and name not in self.pieces:  # a trained one is its own master
-            self._local(name).copy_(self._cut(name, whole))
+    def _apply_parallelism(self) -> None:
+        """Keep this stage's layers, split them among the tensor ranks, and shard what is left over the data ranks."""
+        model = self._sharded
+        layers = model.layers()
+        self._pipeline: Pipeline | None = None
+        if self._layout.pp > 1:
+            self._pipeline = Pipeline(model, self._mesh["pp"], self.param_dtype)
+            layers = self._pipeline.layers
+        self._tensor_parallel: TensorParallel | None = None
+        if self._layout.tp > 1:
+            self._tensor_parallel = TensorParallel(model, layers, self._mesh["tp"], self.config.engine.sp)
+        for module in model.branching():
+            lockstep.give_all_parameters_gradients(module)
 
-    def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
-        sums: dict[str, Tensor] = {}
+        self._fsdp_units = [*layers, model]  # The last has all that is outside the layers.
+        for unit in self._fsdp_units:
+            self._cast_frozen_weights(unit)
+            if self._tensor_parallel and unit is not model:
+                self._tensor_parallel.split(unit)
+            self._apply_fsdp(unit)
 
-        def scaled_loss(output: Any, one: lockstep.Pass) -> Tensor:
-            return lockstep.loss_of(output, one, loss, sums) * self.scale.value
-
-        passes = self.passes(samples, at_least=self.config.engine.pp)
-        if self._pipeline:
-            self._pipeline.train(passes, self._forward, scaled_loss)
-        else:
-            for one in passes:
-                scaled_loss(self._forward(one[0]), one).backward()
-        is_counted = self._mesh["tp"].get_local_rank() == 0  # and only the last stage has any
-        return self.peers.world.all_reduce_dict({name: value.item() for name, value in sums.items() if is_counted})
-
-    def step(self, lr: float, decide: Decide) -> None:
-        for name, piece in self.pieces.items():
-            parameter, master = self._parameters[name], piece.master
-            master.grad = torch.zeros_like(master) if parameter.grad is None else parameter.grad.to_local()
-            if self._tensors and self._tp_dimension(name) is None:
-                self._tensors.complete(self._places[name][0][0], master.grad)
-            if name in self._tied:
-                dist.all_reduce(master.grad, group=self._ends)
-        own = squared_norm(p.master.grad for p in self.pieces.values() if p.is_original and p.master.grad is not None)
-        if (factor := decide(math.sqrt(sum(self.peers.world.all_gather_object(own))))) is not None:
-            optimizers.step(self.optimizer, lr, factor)
-        for name, piece in self.pieces.items():
-            piece.master.grad = self._parameters[name].grad = None
-
-    def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        for pack, is_real in self.passes(samples):
-            output = self._pipeline.infer(pack, self._forward) if self._pipeline else self._forward(pack)
-            if is_real:
-                yield pack, output
-        self._live.reshard()  # the root stays gathered for a backward pass, and would miss the next update
-
-    def whole(self) -> contextlib.AbstractContextManager[Any]:
-        return self.lend(self.gathered(self._parameters))
-
-    def resident_weights(self) -> Iterable[Tensor]:
-        return map(self._local, self._parameters)
-
-    def resident_state(self) -> Iterable[Tensor]:
-        return optimizers.tensors_in(self.optimizer)
-
-    def _forward(self, pack: Any) -> Any:
-        self.peers.heartbeat()
-        return self._live(self._tensors.padded(pack) if self._tensors else pack)
-
-    def _shard(self, unit: torch.nn.Module) -> None:
+    def _cast_frozen_weights(self, unit: torch.nn.Module) -> None:
+        """Frozen weights need no master, so they are kept in the precision that they compute in."""
         for parameter in unit.parameters():
-            if not (parameter.requires_grad or hasattr(parameter, "to_local")):  # frozen weights have no master
-                parameter.data = parameter.data.to(self.stored_dtype)
-        if self._tensors and unit is not self._live:
-            self._tensors.split(unit)
-        policy = MixedPrecisionPolicy(self.stored_dtype, torch.float32, cast_forward_inputs=False)
-        sharded: Any = fully_shard(unit, mesh=self._mesh["dp"], mp_policy=policy)
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+            if not (parameter.requires_grad or isinstance(parameter, DTensor)):
+                parameter.data = parameter.data.to(self.param_dtype)
 
-    def _local(self, name: str) -> Tensor:
+    def _apply_fsdp(self, unit: torch.nn.Module) -> None:
+        policy = MixedPrecisionPolicy(self.param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        fsdp_unit: Any = fully_shard(unit, mesh=self._mesh["dp"], mp_policy=policy)
+        # Gradients are summed, and not averaged.
+        fsdp_unit.set_gradient_divide_factor(1.0)
+        fsdp_unit.set_force_sum_reduction_for_comms(True)
+
+    def _register_shard(self, name: str) -> None:
+        repeats_first_stage = name in self._tied_across_stages and self._mesh["pp"].get_local_rank() > 0
+        repeats_first_tp_rank = self._tp_dimension(name) is None and self._mesh["tp"].get_local_rank() > 0
+        self.shards.local[name] = ParamShard(
+            slice_whole=functools.partial(self._slice_whole, name),
+            master=self._local_weight(name),
+            is_primary=not (repeats_first_stage or repeats_first_tp_rank),
+        )
+
+    def _local_weight(self, name: str) -> Tensor:
         return self._parameters[name].to_local().detach()
 
     def _tp_dimension(self, name: str) -> int | None:
+        """Return the dimension along which the tensor ranks split that parameter, or None if each has all of it."""
         parameter = self._parameters[name]
-        return getattr(parameter.placements[-1], "dim", None) if parameter.device_mesh.ndim == 2 else None
+        if parameter.device_mesh.ndim == 1:  # Only FSDP has sharded it.
+            return None
+        return getattr(parameter.placements[-1], "dim", None)
 
-    def _cut(self, name: str, whole: Tensor) -> Tensor:
-        """As DTensor cuts: first among a tensor's ranks, and then the rows among those of the data."""
-        for dimension, group in ((self._tp_dimension(name), self._mesh["tp"]), (0, self._mesh["dp"])):
-            if dimension is not None:
-                size = math.ceil(whole.shape[dimension] / group.size())
-                start = min(size * group.get_local_rank(), whole.shape[dimension])
-                whole = whole.narrow(dimension, start, min(size, whole.shape[dimension] - start))
-        return whole
+    def _slice_whole(self, name: str, whole: Tensor) -> Tensor:
+        """Return this rank's part as DTensor cuts it: first among the tensor ranks, then by rows among the others."""
+        tp_dimension = self._tp_dimension(name)
+        if tp_dimension is not None:
+            whole = _own_chunk(whole, tp_dimension, self._mesh["tp"])
+        return _own_chunk(whole, 0, self._mesh["dp"])
 
-    def gathered(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """A layer at a time, each in one all-gather."""
-        pending = {name: self._places[name][0] for name in names}
-        for unit in self._units:
+    def run_passes(self, samples: Sequence[Any], loss: LockstepLoss) -> dict[str, float]:
+        micro_batches = self.split_evenly(samples, at_least=self._layout.pp)
+        if self._pipeline:
+            self._pipeline.train(micro_batches, self._forward, loss)
+        else:
+            for micro_batch in micro_batches:
+                loss(self._forward(micro_batch.pack), micro_batch).backward()
+        # All tensor ranks have the same sums. Of a pipeline's stages, only the last has any.
+        return loss.sums.to_floats() if self._mesh["tp"].get_local_rank() == 0 else {}
+
+    def _forward(self, pack: Any) -> Any:
+        self.peers.heartbeat()
+        if self._tensor_parallel:
+            pack = self._tensor_parallel.pad(pack)
+        return self._sharded(pack)
+
+    def step(self, lr: float, clipper: GradientClipper) -> None:
+        shards = self.shards.local
+        for name, shard in shards.items():
+            shard.master.grad = self._complete_gradient(name)
+        own_square = squared_norm(gradient_of(shard.master) for shard in shards.values() if shard.is_primary)
+        norm = math.sqrt(sum(self.peers.world.all_gather_object(own_square)))
+        grad_factor = clipper.grad_factor(norm)
+        if grad_factor is not None:
+            self._optimizer.step(lr, grad_factor, copies={})
+        for name, shard in shards.items():
+            shard.master.grad = None
+            self._parameters[name].grad = None
+
+    def _complete_gradient(self, name: str) -> Tensor:
+        """Return the gradient of this rank's shard. FSDP has summed it over the data ranks, and over no others."""
+        gradient = self._parameters[name].grad
+        local = torch.zeros_like(self.shards.local[name].master) if gradient is None else gradient.to_local()
+        if self._tensor_parallel and self._tp_dimension(name) is None:
+            self._tensor_parallel.reduce_replicated_gradient(self._locations[name].module, local)
+        if name in self._tied_across_stages:
+            dist.all_reduce(local, group=self._pipeline_ends)
+        return local
+
+    def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        for pack, is_filler in self.split_evenly(samples):
+            output = self._pipeline.infer(pack, self._forward) if self._pipeline else self._forward(pack)
+            if not is_filler:
+                yield pack, output
+        self._sharded.reshard()  # The root stays gathered for a backward pass, and would miss the next update.
+
+    def whole_model(self) -> contextlib.AbstractContextManager[Any]:
+        return self.structure_with(self.gather_weights(self._parameters))
+
+    def gather_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """This goes a layer at a time, each in one all-gather."""
+        pending = {name: self._locations[name] for name in names}
+        for unit in self._fsdp_units:
             modules = set(unit.modules())
-            if inside := [name for name, (module, _) in pending.items() if module in modules]:
-                self.peers.barrier()
-                unit.unshard()
-                yield from ((name, getattr(*pending.pop(name)).detach().clone()) for name in inside)
-                unit.reshard()
+            names_in_unit = [name for name, location in pending.items() if location.module in modules]
+            if not names_in_unit:
+                continue
+            self.peers.barrier()
+            unit.unshard()
+            for name in names_in_unit:
+                yield name, pending.pop(name).get().detach().clone()
+            unit.reshard()
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        is_own_master = name in self.shards.local
+        if name in self._parameters and not is_own_master:
+            self._local_weight(name).copy_(self._slice_whole(name, whole))
+
+    def masters(self) -> list[Tensor]:
+        return [shard.master for shard in self.shards.local.values()]
+
+    def resident_weights(self) -> Iterable[Tensor]:
+        return [self._local_weight(name) for name in self._parameters]
+
+    def resident_state(self) -> Iterable[Tensor]:
+        return self.optimizer_tensors()
 
 
-def _places(model: Model) -> dict[str, list[tuple[torch.nn.Module, str]]]:
-    """The modules that hold each weight, and under which attribute. Sharding replaces the parameters themselves."""
+def _own_chunk(tensor: Tensor, dimension: int, mesh: DeviceMesh) -> Tensor:
+    """Return this rank's chunk along a dimension. Where that does not divide, the last ranks get less, or nothing."""
+    length = tensor.shape[dimension]
+    chunk_length = math.ceil(length / mesh.size())
+    start = min(chunk_length * mesh.get_local_rank(), length)
+    return tensor.narrow(dimension, start, min(chunk_length, length - start))
+
+
+def _locate_parameters(model: Model) -> dict[str, list[_Location]]:
+    """Return all the locations of each weight, by its name."""
     names = {id(parameter): name for name, parameter in model.named_weights()}
-    places: dict[str, list[tuple[torch.nn.Module, str]]] = {name: [] for name in names.values()}
+    locations: dict[str, list[_Location]] = {name: [] for name in names.values()}
     for module in model.modules():
         for attribute, parameter in module.named_parameters(recurse=False):
-            places[names[id(parameter)]].append((module, attribute))
-    return places
+            locations[names[id(parameter)]].append(_Location(module, attribute))
+    return locations
 
 
 @functools.cache
-def _groups(device_type: str, pp: int, dp: int, tp: int) -> tuple[DeviceMesh, Any]:
-    """The mesh, and the group of this rank's first and last stage."""
-    mesh = init_device_mesh(device_type, (pp, dp, tp), mesh_dim_names=("pp", "dp", "tp"))
-    pairs = mesh.mesh[[0, -1]].flatten(1).T.tolist()
-    return mesh, dist.new_subgroups_by_enumeration(pairs)[0] if pp > 1 else None
+def _process_groups(device_type: str, layout: ParallelLayout) -> tuple[DeviceMesh, Any]:
+    """Return the mesh, and the group of the first and last stage of this rank's pipeline. All roles share them."""
+    mesh = init_device_mesh(device_type, layout.shape, mesh_dim_names=DIMENSIONS)
+    if layout.pp == 1:
+        return mesh, None
+    pipeline_ends, _ = dist.new_subgroups_by_enumeration(layout.pipeline_ends())
+    return mesh, pipeline_ends

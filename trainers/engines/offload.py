@@ -21,12 +21,13 @@ class HostBuffers:
         self._chunks: list[Tensor] = []
 
     @contextlib.contextmanager
-    def offload(self, tensors: Iterable[Tensor], but: Iterable[Tensor]) -> Iterator[None]:
-        """Free the tensors' memory for the time being. Their storage is moved, so every view of it stays valid.
+    def offload(self, tensors: Iterable[Tensor], keep: Iterable[Tensor]) -> Iterator[None]:
+        """Free the tensors' memory for the time being, except where they share it with one in `keep`.
 
-        That serves all engines and optimizers alike, where DeepSpeed's own `offload_states` wants its FusedAdam.
+        Their storage is moved, so every view of it stays valid. That serves all engines and optimizers alike, where
+        DeepSpeed's own `offload_states` wants its FusedAdam.
         """
-        storages = _movable_storages(list(tensors), but, self._device)
+        storages = _movable_storages(list(tensors), keep, self._device)
         if not storages:
             yield
             return
@@ -63,11 +64,11 @@ class HostBuffers:
                 position += count
 
 
-def _movable_storages(tensors: Sequence[Tensor], but: Iterable[Tensor], device: Device) -> list[UntypedStorage]:
+def _movable_storages(tensors: Sequence[Tensor], keep: Iterable[Tensor], device: Device) -> list[UntypedStorage]:
     """Return each of the tensors' storages once, without those that are needed or on the host already."""
     if not tensors:
         return []
-    needed = {tensor.untyped_storage().data_ptr() for tensor in but}
+    needed = {tensor.untyped_storage().data_ptr() for tensor in keep}
     storages = {}
     for tensor in tensors:
         storage = tensor.untyped_storage()

@@ -1,64 +1,76 @@
-"""A model whose optimizer state is in pieces on many ranks, and whole only one parameter at a time."""
+"""What ZeRO and the mesh share: a model whose masters and optimizer state are spread over the ranks.
+
+A checkpoint has whole tensors by parameter name, so they are gathered and sliced one parameter at a time.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, brief
+from trainers.distributed.coordinator import PeerFailed
 from trainers.engines import lockstep
-from trainers.engines.base import Engine, StateItem
-from trainers.engines.parallel_model import ParallelModel, Read
+from trainers.engines.base import Engine, Loss, ReadState, StateItem
+from trainers.engines.clipping import GradientClipper
+from trainers.engines.lockstep import LockstepLoss, MicroBatch
+from trainers.engines.parallel_model import ParallelModel
+from trainers.engines.shards import ParamShard, ShardMap
 from trainers.models.base import Model, with_new_parameters
-from trainers.optim import optimizers
+from trainers.optim.base import Optimizer, OptimizerSpec, ParamGroup, ParamKind, State
+from trainers.planning.optimizer import check_can_shard
 
-MAX_ROUNDING = 0.1  # of the spread of a weight's values; an ordinary one loses 0.002 of it in bf16
-
-
-@dataclass(frozen=True)
-class ParamShard:
-    """This rank's part of a trained parameter."""
-
-    cut: Callable[[Tensor], Tensor]  # the view of the whole that it is
-    master: Tensor  # what the optimizer steps
-    within: Any = ...  # its place in that, if that holds others too
-    is_original: bool = True  # on just one of the ranks that have the same piece
+MAX_ROUNDING = 0.1  # As a fraction of the spread of a weight's values. An ordinary weight loses 0.002 of it in bf16.
+FAILED = "<failed>"  # A key among the totals of `backward`: the number of ranks on which the loss has raised an error.
 
 
 class ShardedModel(ParallelModel):
-    optimizer: Any = None
+    """A subclass registers its shards in `shards.local`, loads the weights, and then calls `add_optimizer`."""
 
-    def __init__(self, engine: Engine, model: Model) -> None:
-        super().__init__(engine, model)
+    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
+        super().__init__(engine, model, optimizer_spec)
+        check_can_shard(self.config)
         engine.device.limit_heap_growth()
-        self.shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
-        self.pieces: dict[str, ParamShard] = {}
-        self.masters: list[Tensor] = []
-        # A user's module is its own master, and autocast sets its precision.
-        self.stored_dtype = (
-            torch.float32 if all(model.needs_fp32(name) for name, _ in model.named_weights()) else self.dtype
-        )
+        shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
+        self.shards = ShardMap(shapes, self.peers.world, self.device)
+        self.optimizer_of: dict[Tensor, Optimizer] = {}  # By master.
+        # All of a user's module stays in fp32, and autocast sets its precision.
+        is_all_fp32 = all(model.needs_fp32(name) for name, _ in model.named_weights())
+        self.param_dtype = torch.float32 if is_all_fp32 else self.dtype
 
-    def shard_weights(self) -> Model:
-        """For engines that shard the weights too: a copy to do it to, while `model` keeps only the structure."""
-        live = with_new_parameters(self.model, lambda parameter: parameter.data)
+    # Setting up
+
+    def copy_for_sharding(self) -> Model:
+        """Return a copy of the model whose weights are to be sharded. `self.model` keeps only the structure."""
+        copy = with_new_parameters(self.model, lambda parameter: parameter.data)
         self.model = with_new_parameters(self.model, lambda parameter: parameter.new_empty(0))
-        for model in (live, self.model):
-            model.compute_in(self.dtype)
-        return live
+        copy.compute_in(self.dtype)
+        self.model.compute_in(self.dtype)
+        return copy
 
-    def fill(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+    def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Take this rank's part of each whole weight."""
         for name, whole in weights:
             self.check_rounding(name, whole)
-            self._set_weight(name, whole)
+            self._set_weight_and_master(name, whole)
             self.peers.heartbeat()
+
+    def add_optimizer(self, groups: Sequence[ParamGroup], names: Sequence[str]) -> Optimizer:
+        """Build an optimizer over these masters. It steps the parameters in `names`, with those of the other ranks."""
+        hidden = [name for name in names if self.kinds[name] is ParamKind.HIDDEN]
+        optimizer = self.optimizer_spec.build(groups, functools.partial(self.shards.transform_gradients, hidden))
+        for group in groups:
+            for master in group.masters:
+                self.optimizer_of[master] = optimizer
+        return optimizer
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Return the precision in which the model computes with that parameter."""
-        return self.stored_dtype
+        return self.param_dtype
 
     def check_rounding(self, name: str, whole: Tensor) -> None:
         """Refuse to round away what the model's family keeps in fp32.
@@ -77,19 +89,39 @@ class ShardedModel(ParallelModel):
                 "them to 16 bits. Use engine=zero3 without offload, engine=ddp, or train.precision=fp32."
             )
 
-    def begin(self, tables: Sequence[Tensor]) -> None:
-        """`tables` are the masters that hold embeddings."""
-        for master in tables if optimizers.is_8bit(self.optimizer) else ():
-            optimizers.keep_exact(self.optimizer, master)
-        for master in () if optimizers.is_8bit(self.optimizer) else self.masters:
-            optimizers.begin(self.optimizer, master)
+    def _set_weight_and_master(self, name: str, whole: Tensor) -> None:
+        self.set_weight(name, whole)
+        shard = self.shards.local.get(name)
+        if shard:
+            shard.write(shard.master, whole)
 
-    def passes(self, samples: Sequence[Any], at_least: int = 0) -> list[lockstep.Pass]:
-        return lockstep.even_passes(self.model, samples, self.micro_tokens, self.peers, at_least)
+    # Running
+
+    @abstractmethod
+    def run_passes(self, samples: Sequence[Any], loss: LockstepLoss) -> dict[str, float]:
+        """Run all packs forward and backward, and return this rank's part of the totals."""
+
+    def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
+        """If the loss raises an error on any rank, all finish their passes and then raise, so that they can save."""
+        lockstep_loss = LockstepLoss(loss, self.loss_scale.value)
+        sums = self.run_passes(samples, lockstep_loss)
+        error = lockstep_loss.error
+        totals = self.peers.world.all_reduce_dict(sums if error is None else {FAILED: 1.0})
+        if FAILED not in totals:
+            return totals
+
+        self.step(lr=0.0, clipper=GradientClipper(divisor=1.0, max_norm=0.0, allows_step=False))  # Clears the gradient.
+        messages = self.peers.world.all_gather_object(None if error is None else brief(error))
+        if error is not None:
+            raise error
+        raise PeerFailed(next(message for message in messages if message is not None))
+
+    def split_evenly(self, samples: Sequence[Any], at_least: int = 0) -> list[MicroBatch]:
+        return lockstep.split_evenly(self.model, samples, self.micro_tokens, self.peers, at_least)
 
     @contextlib.contextmanager
-    def lend(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[Model]:
-        """The structure, with those weights for the time being."""
+    def structure_with(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[Model]:
+        """Give the structure that `copy_for_sharding` has left, with these weights for the time being."""
         parameters = dict(self.model.named_weights())
         try:
             for name, whole in weights:
@@ -99,57 +131,91 @@ class ShardedModel(ParallelModel):
             for parameter in parameters.values():
                 parameter.data = parameter.new_empty(0)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._join(name, None)) for name in self.shapes)
+    def optimizer_tensors(self) -> list[Tensor]:
+        optimizers = dict.fromkeys(self.optimizer_of.values())
+        return [tensor for optimizer in optimizers for tensor in optimizer.state_tensors()]
+
+    # Checkpoints
+
+    def master_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self.shards.shapes:
+            yield name, self.shards.gather(name, lambda master: master)
 
     def optimizer_state(self) -> Iterator[StateItem]:
-        world = self.peers.world
-        if optimizers.is_8bit(self.optimizer):  # its blocks straddle parameters, so each rank's are kept as they are
-            for rank, index, name in self._shards():
-                own = optimizers.state_of(self.optimizer, self.masters[index]) if rank == world.rank else {}
-                yield from (
-                    (kind, name, tensor) for kind, tensor in world.broadcast_tensor_dict(rank, own, self.place).items()
-                )
+        if not self.optimizer_spec.state_is_reshardable:
+            yield from self._state_by_rank()
             return
-        steps = max(
-            world.all_gather_object(max((float(self.optimizer.state[m]["step"]) for m in self.masters), default=0.0))
-        )
-        for name in self.shapes:
-            yield from ((kind, name, self._join(name, kind)) for kind in optimizers.MOMENTS)
-            yield "step", name, torch.tensor(steps)
+        for name in self.shards.shapes:
+            for kind, tensor in self.optimizer_spec.serialize(self._gather_state(name)).items():
+                yield kind, name, tensor
 
-    def load(self, read: Read) -> None:
-        for name in self.shapes:
+    def load_state(self, read: ReadState) -> None:
+        is_reshardable = self.optimizer_spec.state_is_reshardable
+        for name in self.shards.shapes:
             tensors = read(name)
-            self._set_weight(name, tensors["weight"])
-            if "step" in tensors and (piece := self.pieces.get(name)):
-                for kind in optimizers.MOMENTS:
-                    self._own(piece, kind).copy_(piece.cut(tensors[kind]))
+            self._set_weight_and_master(name, tensors.pop("weight"))
+            if is_reshardable and name in self.shards.local:
+                self._load_shard_state(self.shards.local[name], tensors)
             self.peers.heartbeat()
-        if optimizers.is_8bit(self.optimizer):
-            for rank, index, name in self._shards():
-                if (tensors := read(name)) and rank == self.peers.world.rank:
-                    optimizers.load_state(self.optimizer, self.masters[index], tensors)
-        elif "step" in tensors:  # there is none before a role's first update
-            for master in self.masters:
-                self.optimizer.state[master]["step"].fill_(float(tensors["step"]))
+        if not is_reshardable:
+            self._load_state_by_rank(read)
 
-    def _set_weight(self, name: str, whole: Tensor) -> None:
-        self.assign(name, whole)
-        if piece := self.pieces.get(name):
-            self._own(piece, None).copy_(piece.cut(whole))
+    def _state_of(self, master: Tensor) -> State:
+        return self.optimizer_of[master].state.setdefault(master, {})
 
-    def _join(self, name: str, kind: str | None) -> Tensor:
-        self.peers.barrier()  # the first rank may still be writing what came before
-        whole = torch.zeros(self.shapes[name], device=self.place)
-        if (piece := self.pieces.get(name)) and piece.is_original:
-            piece.cut(whole).copy_(self._own(piece, kind))
-        self.peers.world.all_reduce([whole])
-        return whole
+    def _gather_state(self, name: str) -> State:
+        """Return the state that the optimizer would have for the whole parameter. It is empty before any step."""
+        elementwise = self.optimizer_spec.elementwise_state
+        # The keys, and values such as the count of steps, are the same on all ranks that have a shard.
+        outline = {}
+        if name in self.shards.local:
+            for key, value in self._state_of(self.shards.local[name].master).items():
+                outline[key] = None if key in elementwise else _on_host(value)
+        self.peers.barrier()  # The first rank may still be writing the state before this one.
+        state = max(self.peers.world.all_gather_object(outline), key=len)
+        for key in state:
+            if key in elementwise:
+                state[key] = self.shards.gather(name, functools.partial(self._state_tensor, key))
+        return state
 
-    def _own(self, piece: ParamShard, kind: str | None) -> Tensor:
-        return (self.optimizer.state[piece.master][kind] if kind else piece.master.detach())[piece.within]
+    def _state_tensor(self, key: str, master: Tensor) -> Tensor:
+        return self._state_of(master)[key]
 
-    def _shards(self) -> Iterator[tuple[int, int, str]]:
-        for rank, count in enumerate(self.peers.world.all_gather_object(len(self.masters))):
-            yield from ((rank, index, f"<rank {rank}, shard {index}>") for index in range(count))
+    def _load_shard_state(self, shard: ParamShard, tensors: dict[str, Tensor]) -> None:
+        state = self._state_of(shard.master)
+        for key, value in self.optimizer_spec.deserialize(tensors, shard.master.device).items():
+            if key not in self.optimizer_spec.elementwise_state:
+                state[key] = value
+                continue
+            if key not in state:
+                state[key] = torch.zeros_like(shard.master)
+            shard.write(state[key], value)
+
+    def _state_by_rank(self) -> Iterator[StateItem]:
+        """Yield the state of every rank's masters as it is, for an optimizer whose state cannot be gathered."""
+        for rank, name, master in self._all_masters():
+            own = {} if master is None else self.optimizer_spec.serialize(self._state_of(master))
+            for kind, tensor in self.peers.world.broadcast_tensor_dict(rank, own, self.device).items():
+                yield kind, name, tensor
+
+    def _load_state_by_rank(self, read: ReadState) -> None:
+        for _, name, master in self._all_masters():
+            tensors = read(name)  # Every rank reads each, since the first may have to relay it.
+            if tensors and master is not None:
+                self.optimizer_of[master].state[master] = self.optimizer_spec.deserialize(tensors, master.device)
+
+    def _all_masters(self) -> Iterator[tuple[int, str, Tensor | None]]:
+        """Yield for each master of each rank: that rank, its name in a checkpoint, and the master if it is here."""
+        world = self.peers.world
+        masters = self.masters()
+        for rank, count in enumerate(world.all_gather_object(len(masters))):
+            for index in range(count):
+                yield rank, f"<rank {rank}, shard {index}>", masters[index] if rank == world.rank else None
+
+    @abstractmethod
+    def masters(self) -> list[Tensor]:
+        """Return this rank's masters. Checkpoints of state that cannot be resharded number them in this order."""
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value

@@ -1,4 +1,4 @@
-"""What a holder can do with a model that is whole on its rank, and so needs no other."""
+"""What a rank can do alone when it has all of a model's weights, as under ddp and ZeRO's stages 1 and 2."""
 
 import logging
 from collections import deque
@@ -18,52 +18,61 @@ from trainers.planning.fit import remedies
 log = logging.getLogger(__name__)
 
 
-def infer(holder: ParallelModel, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    pending = deque(holder.model.split(samples, holder.micro_tokens))
+def load_weights(model: Model, dtype: torch.dtype, frozen_only: bool = False) -> dict[str, Tensor]:
+    """Give the parameters their initial values in `dtype`, and return the masters of those that are trained.
+
+    A parameter that several roles share is loaded once.
+    """
+    parameters: dict[str, Any] = {}
+    for name, parameter in model.named_weights():
+        is_wanted = not (frozen_only and parameter.requires_grad)
+        if is_wanted and not hasattr(parameter, "is_loaded"):
+            parameters[name] = parameter
+
+    masters = {}
+    for name, value in model.initial_weights(parameters):
+        target = parameters[name]
+        target.is_loaded = True
+        if not value.is_floating_point():  # It is quantized, and so in place already.
+            continue
+        compute_dtype = value.dtype if model.needs_fp32(name) else dtype
+        target.data = value.to(target.device, compute_dtype, copy=True)  # Without a copy it may be a view of its file.
+        if not target.requires_grad:
+            continue
+        if compute_dtype == torch.float32:
+            masters[name] = target
+        else:
+            masters[name] = value.to(target.device, torch.float32, copy=True)
+    model.compute_in(dtype)
+    return masters
+
+
+def infer(parallel_model: ParallelModel, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each pack with the model's output on it. A pack that runs out of memory is split, and tried again."""
+    model = parallel_model.model
+    pending = deque(model.split(samples, parallel_model.micro_tokens))
     while pending:
         pack = pending.popleft()
         try:
-            output = holder.model(pack)
+            output = model(pack)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if not shrink(holder, pack):
-                raise DoesNotFit(
-                    f"One sequence does not fit a device's memory. Try {remedies(holder.config)}."
-                ) from None
-            pending.extendleft(holder.model.split(pack.samples, holder.micro_tokens))
+            if not halve_micro_tokens(parallel_model, pack):
+                advice = remedies(parallel_model.config)
+                raise DoesNotFit(f"One sequence does not fit a device's memory. Try {advice}.") from None
+            pending.extendleft(model.split(pack.samples, parallel_model.micro_tokens))
             continue
         yield pack, output
-        holder.peers.heartbeat()
+        parallel_model.peers.heartbeat()
 
 
-def shrink(holder: ParallelModel, pack: Any) -> bool:
-    """After a pack has run out of memory: halve the budget for the rest of the run, if that can help."""
-    if not isinstance(pack, Pack) or len(pack.samples) == 1 or holder.micro_tokens == 1:
+def halve_micro_tokens(parallel_model: ParallelModel, failed_pack: Any) -> bool:
+    """Use smaller packs for the rest of the run, after one has run out of memory. Return False if that cannot help."""
+    if not isinstance(failed_pack, Pack) or len(failed_pack.samples) == 1 or parallel_model.micro_tokens == 1:
         return False
-    holder.micro_tokens = max(1, min(holder.micro_tokens, len(pack.tree.tokens)) // 2)
-    log.warning(
-        f"Out of memory. This rank goes on as if train.micro_tokens={holder.micro_tokens}, with the same result."
-    )
+    too_many = min(parallel_model.micro_tokens, len(failed_pack.tree.tokens))
+    micro_tokens = max(1, too_many // 2)
+    parallel_model.micro_tokens = micro_tokens
+    log.warning(f"Out of memory. This rank goes on as if train.micro_tokens={micro_tokens}, with the same result.")
     return True
-
-
-def fill(model: Model, dtype: torch.dtype, but_trained: bool = False) -> dict[str, Tensor]:
-    """Give the parameters their values in `dtype`, once each however many roles share them. Returns the masters."""
-    parameters = {
-        name: parameter
-        for name, parameter in model.named_weights()
-        if not (hasattr(parameter, "is_filled") or (but_trained and parameter.requires_grad))
-    }
-    masters = {}
-    for name, value in model.initial_weights(parameters):
-        parameter: Any = parameters[name]
-        parameter.is_filled = True
-        if not value.is_floating_point():  # quantized, and so loaded already
-            continue
-        own = value.dtype if model.needs_fp32(name) else dtype
-        parameter.data = value.to(parameter.device, own, copy=True)  # or it might stay a view of its file
-        if parameter.requires_grad:
-            masters[name] = parameter if own == torch.float32 else value.to(parameter.device, torch.float32, copy=True)
-    model.compute_in(dtype)
-    return masters

@@ -1,15 +1,16 @@
 """engine=zero1, zero2 and zero3, on DeepSpeed.
 
-DeepSpeed averages over ranks, and would scale and clip by its own rules. All that is off: it calls the optimizer's
-step with the norm known, and the gradient is scaled there, as under every engine.
+DeepSpeed keeps the masters as flat partitions, each of which has parts of many parameters of one group. It averages
+gradients over the ranks, and would scale and clip them by its own rules. All that is off. It is given a placeholder for
+an optimizer, whose `step` it calls for each partition with the norm known, and that steps as every engine does.
 """
 
 import contextlib
 import functools
 import logging
-import math
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,261 +18,301 @@ import torch
 from torch import Tensor
 
 from trainers.config.errors import ConfigError, brief
-from trainers.engines import lockstep, replicated
-from trainers.engines.base import Engine, Loss
-from trainers.engines.parallel_model import Decide, ParallelEngine, ParallelModel
-from trainers.engines.sharded import ParamShard, ShardedModel
-from trainers.engines.unsharded import fill, infer
+from trainers.engines import lockstep, unsharded
+from trainers.engines.base import Engine
+from trainers.engines.clipping import GradientClipper
+from trainers.engines.lockstep import LockstepLoss
+from trainers.engines.parallel_engine import ParallelEngine
+from trainers.engines.parallel_model import ParallelModel
+from trainers.engines.replicated import ReplicatedModel
+from trainers.engines.sharded import ShardedModel
+from trainers.engines.shards import ParamShard
 from trainers.models.base import Model, with_new_parameters
-from trainers.optim import optimizers
+from trainers.optim.base import OptimizerSpec, ParamGroup, ParamKind
 from trainers.planning import deepspeed_json
 from trainers.run.versions import untested_notice
 
 log = logging.getLogger(__name__)
 
-BUCKET_BYTES = 2**28  # of weights on their way to the sampler
-# bitsandbytes passes a tensor's size as a signed 32-bit integer. The margin is for padding to ranks and to blocks.
-MAX_8BIT_ELEMENTS = 2**31 - 2**20
+GATHER_BUCKET_BYTES = 2**28  # Of weights on their way to the sampler.
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class ZeroEngine(ParallelEngine):
+    """Data parallelism that shards the optimizer's state, from stage 2 the gradients, and at stage 3 the weights."""
+
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
-        if self.config.optim.name == "adamw_8bit":
-            self.layout = f"engine={self.config.engine.name} on {self.peers.size} ranks"
         if self.config.engine.name == "zero3":
-            return Zero3Model(self, model)
-        return Zero12Model(self, model) if is_trained else replicated.ReplicatedModel(self, model)
+            return Zero3Model(self, model, self.optimizer_spec)
+        if is_trained:
+            return Zero12Model(self, model, self.optimizer_spec)
+        return ReplicatedModel(self, model, self.optimizer_spec)  # It has nothing that these stages shard.
+
+    def describe_layout(self) -> str:
+        return f"engine={self.config.engine.name} on {self.peers.size} ranks"
 
 
 class ZeroModel(ShardedModel):
-    def __init__(self, engine: Engine, model: Model) -> None:
-        super().__init__(engine, model)
-        self._deepspeed = _import_deepspeed(engine.device.torch_device.type)
-        sizes = [parameter.numel() for parameter in model.parameters()]
-        width = max((m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=1024)
-        precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.stored_dtype, "fp32")
-        self._settings = deepspeed_json.settings(self.config, engine.precision, precision, width, sum(sizes))
-        self._tables = optimizers.tables_of(model)
-        self._vectors = {name for name, shape in self.shapes.items() if len(shape) <= 1}
+    """What the three stages share. Each partition has an optimizer of its own, since DeepSpeed steps them in turn."""
 
-    def start(self, live: Model) -> None:
-        self._parameters: dict[str, Any] = dict(live.named_weights())
-        for module in live.branching():
-            lockstep.anchor(module)
-        if self.shapes:
-            trained = {name: self._parameters[name] for name in self.shapes}
-            self.optimizer = optimizers.make_optimizer(trained, self._tables, self.config.optim, self._vectors)
-            self.arrange_groups()
-        with self.checking_settings():
-            self._engine = self._deepspeed.initialize(model=live, optimizer=self.optimizer, config=self._settings)[0]
-        if self.optimizer:  # the norm tells the same, with no further pass and no reduction of bytes
+    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
+        super().__init__(engine, model, optimizer_spec)
+        self._deepspeed = _import_deepspeed(self.device.type)
+        embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        width = max((embedding.embedding_dim for embedding in embeddings), default=1024)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        self._settings = deepspeed_json.settings(
+            self.config, engine.precision, _PRECISIONS[self.param_dtype], width, size
+        )
+
+    def max_partition_elements(self) -> float:
+        """Return the size of the largest partition that the optimizer can step where it runs."""
+        is_offloaded = "offload_optimizer" in deepspeed_json.offloaded(self.config)
+        return self.optimizer_spec.max_master_elements("cpu" if is_offloaded else self.device.type)
+
+    def _names_by_kind(self) -> list[list[str]]:
+        """Return the names of the trained parameters, in a group for each kind that there is."""
+        groups = [[name for name in self.shards.shapes if self.kinds[name] is kind] for kind in ParamKind]
+        return [names for names in groups if names]
+
+    def _initialize_deepspeed(self, model: Model, groups: Sequence[Sequence[str]]) -> None:
+        """Hand the model over to DeepSpeed, which flattens and partitions each of these groups of parameters."""
+        self._parameters: dict[str, Any] = dict(model.named_weights())
+        for module in model.branching():
+            lockstep.give_all_parameters_gradients(module)
+        self._placeholder: Any = None
+        if groups:
+            torch_groups = [{"params": [self._parameters[name] for name in names]} for names in groups]
+            self._placeholder = torch.optim.AdamW(torch_groups)  # DeepSpeed warns of a class that it does not know.
+        with self._reporting_bad_settings():
+            self._engine, *_ = self._deepspeed.initialize(
+                model=model, optimizer=self._placeholder, config=self._settings
+            )
+        if groups:  # The norm shows an overflow too, with no further pass and no reduction of bytes.
             self._engine.optimizer.check_overflow = lambda *_, **__: None
 
-    def arrange_groups(self) -> None:
-        """Change the optimizer's parameter groups, before DeepSpeed flattens them."""
-
-    def max_8bit_elements(self) -> float:
-        """Only an accelerator's kernel has a limit. Stored moments that were stepped on the host may be beyond it."""
-        is_on_host = self.place.type == "cpu" or "offload_optimizer" in deepspeed_json.offloaded(self.config)
-        return math.inf if is_on_host else MAX_8BIT_ELEMENTS
-
-    def begin(self, tables: Sequence[Tensor]) -> None:
-        largest = max(master.numel() for master in self.masters)
-        if optimizers.is_8bit(self.optimizer) and largest > self.max_8bit_elements():
+    def _add_partition(self, master: Tensor, names: Sequence[str]) -> None:
+        """Build the optimizer of this rank's partition of these parameters."""
+        if master.numel() > self.max_partition_elements():
             raise ConfigError(
-                f"optim=adamw_8bit cannot step a partition of {largest:,} elements. Use more devices, optim=adamw, "
-                "or a lower sub_group_size if engine.deepspeed_json sets one."
+                f"optim={self.config.optim.name} cannot step a partition of {master.numel():,} elements. Use more "
+                "devices, optim=adamw, or a lower sub_group_size if engine.deepspeed_json sets one."
             )
-        super().begin(tables)
+        self.add_optimizer([ParamGroup(self.kinds[names[0]], [master])], names)
 
     @contextlib.contextmanager
-    def checking_settings(self) -> Iterator[None]:
+    def _reporting_bad_settings(self) -> Iterator[None]:
+        """Turn DeepSpeed's refusal of a user's file into a ConfigError, and keep its prints off the terminal."""
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 yield
         except (ValueError, AssertionError) as error:
-            if not (path := self.config.engine.deepspeed_json):
+            path = self.config.engine.deepspeed_json
+            if not path:
                 raise
             cause = " ".join(str(error).split()[:30]) or brief(error)
             raise ConfigError(f"DeepSpeed refuses engine.deepspeed_json={path}: {cause}") from error
 
-    def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
-        sums: dict[str, Tensor] = {}
-        passes = self.passes(samples, at_least=1)
-        for number, one in enumerate(passes, 1):
-            self._engine.set_gradient_accumulation_boundary(number == len(passes))
-            value = lockstep.loss_of(self._engine(one[0]), one, loss, sums)
-            self._engine.backward(value * self.scale.value, scale_wrt_gas=False)
+    def run_passes(self, samples: Sequence[Any], loss: LockstepLoss) -> dict[str, float]:
+        micro_batches = self.split_evenly(samples, at_least=1)
+        for number, micro_batch in enumerate(micro_batches, start=1):
+            self._engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            self._engine.backward(loss(self._engine(micro_batch.pack), micro_batch), scale_wrt_gas=False)
             self.peers.heartbeat()
-        return self.peers.all_reduce_dict({name: value.item() for name, value in sums.items()})
+        return loss.sums.to_floats()
 
-    def step(self, lr: float, decide: Decide) -> None:
-        ranks = self.peers.size
-
-        def step_partition() -> None:
-            if (factor := decide(float(self._engine.optimizer._global_grad_norm) * ranks)) is not None:
-                optimizers.step(self.optimizer, lr, factor * ranks)
-
-        self.optimizer.step = step_partition
+    def step(self, lr: float, clipper: GradientClipper) -> None:
+        self._placeholder.step = functools.partial(self._step_partition, lr, clipper)
         self._engine.step()
+
+    def _step_partition(self, lr: float, clipper: GradientClipper) -> None:
+        """Step the partition that DeepSpeed has left in the placeholder's groups for the time of this call."""
+        ranks = self.peers.size  # DeepSpeed has the mean of the ranks' gradients, and the update takes their sum.
+        grad_factor = clipper.grad_factor(float(self._engine.optimizer._global_grad_norm) * ranks)
+        if grad_factor is None:
+            return
+        (master,) = (master for group in self._placeholder.param_groups for master in group["params"])
+        self.optimizer_of[master].step(lr, grad_factor * ranks, copies={})
+
+    def masters(self) -> list[Tensor]:
+        return list(self.optimizer_of)
 
     def resident_state(self) -> Iterable[Tensor]:
         zero = self._engine.optimizer
-        buffers = [
-            *getattr(zero, "grad_partitions_flat_buffers", {}).values(),
-            *getattr(zero, "fp32_groups_gradients_flat", ()),
-        ]
-        return [*self.masters, *buffers, *optimizers.tensors_in(self.optimizer)]
+        tensors = self.masters() + self.optimizer_tensors()
+        tensors.extend(getattr(zero, "grad_partitions_flat_buffers", {}).values())
+        tensors.extend(getattr(zero, "fp32_groups_gradients_flat", ()))
+        return tensors
 
 
 class Zero12Model(ZeroModel):
-    """Stages 1 and 2."""
+    """Stages 1 and 2: every rank has all the weights, and one partition of the masters of each group."""
 
-    def __init__(self, engine: Engine, model: Model) -> None:
-        super().__init__(engine, model)
-        fill(model, self.dtype, but_trained=True)
+    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
+        super().__init__(engine, model, optimizer_spec)
+        unsharded.load_weights(model, self.dtype, frozen_only=True)
         for name, parameter in model.named_weights():
             if not parameter.requires_grad:
                 self.check_rounding(name, parameter.detach())
-        source = with_new_parameters(model, lambda parameter: parameter.data)  # DeepSpeed will cast the model's own
-        self.start(model)
-        groups = self.optimizer.param_groups
-        self.masters = [group["params"][0] for group in groups]
-        for name in self.shapes:
-            if found := self._parameters[name]._hp_mapping:
-                whole, flat = found.lp_fragment_address, found.hp_fragment_address
-                master = self.masters[self._group_of[self._parameters[name]]]
-                cut = functools.partial(_flat_part, whole.start, whole.numel)
-                self.pieces[name] = ParamShard(cut, master, slice(flat.start, flat.start + flat.numel))
-        self.fill(source.initial_weights(self.shapes))
-        self.begin([group["params"][0] for group in groups if group["kind"] == "table"])
+        source = with_new_parameters(model, lambda parameter: parameter.data)  # DeepSpeed will cast the model's own.
 
-    def arrange_groups(self) -> None:
-        """Each group becomes one flat partition on each rank, so a large one is split for bitsandbytes."""
-        if optimizers.is_8bit(self.optimizer):
-            limit = self.max_8bit_elements() * self.peers.size
-            self.optimizer.param_groups = _split_groups(self.optimizer.param_groups, limit)
-        self._group_of: dict[Tensor, int] = {}
-        for index, group in enumerate(self.optimizer.param_groups):
-            self._group_of |= dict.fromkeys(group["params"], index)
+        groups = [part for names in self._names_by_kind() for part in self._split_if_too_large(names)]
+        self._initialize_deepspeed(model, groups)
+        masters = [group["params"][0] for group in self._placeholder.param_groups]
+        for master, names in zip(masters, groups, strict=True):
+            for name in names:
+                self._register_shard(name, master)
+        self.load_weights(source.initial_weights(self.shards.shapes))
+        for master, names in zip(masters, groups, strict=True):
+            self._add_partition(master, names)
 
-    def assign(self, name: str, whole: Tensor) -> None:
+    def _split_if_too_large(self, names: Sequence[str]) -> list[list[str]]:
+        """Return the group in parts whose partitions the optimizer can step. A larger parameter goes alone."""
+        limit = self.max_partition_elements() * self.peers.size
+        parts: list[list[str]] = []
+        part_size = 0
+        for name in names:
+            size = self.shards.shapes[name].numel()
+            if not parts or part_size + size > limit:
+                parts.append([])
+                part_size = 0
+            parts[-1].append(name)
+            part_size += size
+        return parts
+
+    def _register_shard(self, name: str, master: Tensor) -> None:
+        mapping = self._parameters[name]._hp_mapping
+        if not mapping:  # All of it is in the partitions of other ranks.
+            return
+        in_parameter = mapping.lp_fragment_address
+        in_master = mapping.hp_fragment_address
+        self.shards.local[name] = ParamShard(
+            slice_whole=functools.partial(_flat_slice, in_parameter.start, in_parameter.numel),
+            master=master,
+            span=slice(in_master.start, in_master.start + in_master.numel),
+        )
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
         self._parameters[name].data.copy_(whole)
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        return infer(self, samples)
+        return unsharded.infer(self, samples)
 
     def resident_weights(self) -> Iterable[Tensor]:
         return self._parameters.values()
 
 
 class Zero3Model(ZeroModel):
-    """Stage 3."""
+    """Stage 3: every rank has an equal slice of each flattened weight, and gathers a module's as it runs."""
 
-    def __init__(self, engine: Engine, model: Model) -> None:
-        super().__init__(engine, model)
-        live = self.shard_weights()
-        for module in live.branching():  # gathered as a whole, since ranks would ask for different parts of it
+    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
+        super().__init__(engine, model, optimizer_spec)
+        sharded = self.copy_for_sharding()
+        for module in sharded.branching():  # It is gathered as a whole, since ranks would ask for different parts.
             self._deepspeed.utils.set_z3_leaf_module(module, True)
-        with self.checking_settings():
-            self._partition(live)
-        self.start(live)
+        with self._reporting_bad_settings():
+            self._partition_weights(sharded)
+        self._initialize_deepspeed(sharded, self._names_by_kind())
         self._engine.empty_partition_cache()
-        if self.optimizer:
-            zero = self._engine.optimizer
-            self.masters = list(zero.fp32_partitioned_groups_flat)
-            for name in self.shapes:
-                index, offset, _ = zero.grad_position[zero.get_param_id(self._parameters[name])]
-                start, count = self._extent(name)
-                cut = functools.partial(_flat_part, start, count)
-                self.pieces[name] = ParamShard(cut, self.masters[index], slice(offset, offset + count))
-        self.fill(model.initial_weights(self._parameters))
-        if self.optimizer:
-            self.begin([self.pieces[name].master for name in self._tables])
+
+        names_in: dict[Tensor, list[str]] = defaultdict(list)  # By master.
+        for name in self.shards.shapes:
+            self._register_shard(name)
+            names_in[self.shards.local[name].master].append(name)
+        self.load_weights(model.initial_weights(self._parameters))
+        if names_in:
+            for master in self._engine.optimizer.fp32_partitioned_groups_flat:
+                self._add_partition(master, names_in[master])
+
+    def _partition_weights(self, model: Model) -> None:
+        """Cast and partition one parameter at a time, so that the whole model never exists."""
+        first: Any = None
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self.param_dtype, copy=True)
+            if first is not None:
+                first.convert_to_zero_parameters([parameter])
+                continue
+            first = parameter
+            self._deepspeed.zero.Init(
+                torch.nn.ParameterList([parameter]),
+                config_dict_or_path=self._settings,
+                dtype=self.param_dtype,
+                **self._offload_arguments(),
+            )
+
+    def _offload_arguments(self) -> dict[str, Any]:
+        offload = self._settings["zero_optimization"].get("offload_param", {})
+        if offload.get("device") != "cpu":
+            return {}
+        return {"remote_device": "cpu", "pin_memory": offload.get("pin_memory", False)}
+
+    def _register_shard(self, name: str) -> None:
+        zero = self._engine.optimizer
+        index, offset, _ = zero.grad_position[zero.get_param_id(self._parameters[name])]
+        start, count = self._local_extent(name)
+        self.shards.local[name] = ParamShard(
+            slice_whole=functools.partial(_flat_slice, start, count),
+            master=zero.fp32_partitioned_groups_flat[index],
+            span=slice(offset, offset + count),
+        )
+
+    def _local_extent(self, name: str) -> tuple[int, int]:
+        """Return where this rank's slice starts in the flattened parameter, and how much of it is not padding."""
+        parameter = self._parameters[name]
+        padded_size = parameter.ds_tensor.ds_numel
+        start = min(padded_size * self.peers.rank, parameter.ds_numel)
+        return start, min(padded_size, parameter.ds_numel - start)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """DeepSpeed keeps in fp32 what the model's family lists, unless the weights are offloaded."""
         return self._parameters[name].ds_tensor.dtype
 
-    def assign(self, name: str, whole: Tensor) -> None:
-        start, count = self._extent(name)
-        self._parameters[name].ds_tensor.data[:count].copy_(_flat_part(start, count, whole))
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        start, count = self._local_extent(name)
+        self._parameters[name].ds_tensor.data[:count].copy_(_flat_slice(start, count, whole))
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        for pack, is_real in self.passes(samples):
+        for pack, is_filler in self.split_evenly(samples):
             output = self._engine(pack)
             self.peers.heartbeat()
-            if is_real:
+            if not is_filler:
                 yield pack, output
 
-    def whole(self) -> contextlib.AbstractContextManager[Any]:
-        return self.lend(self.gathered(self._parameters))
+    def whole_model(self) -> contextlib.AbstractContextManager[Any]:
+        return self.structure_with(self.gather_weights(self._parameters))
+
+    def gather_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        for bucket in self._buckets(names):
+            self.peers.barrier()
+            with self._deepspeed.zero.GatheredParameters([self._parameters[name] for name in bucket]):
+                for name in bucket:
+                    yield name, self._parameters[name].data.to(self.device, copy=True)
+
+    def _buckets(self, names: Collection[str]) -> list[list[str]]:
+        """Return the names in runs that are gathered together."""
+        buckets: list[list[str]] = []
+        bucket_bytes = 0
+        for name in names:
+            if not buckets or bucket_bytes > GATHER_BUCKET_BYTES:
+                buckets.append([])
+                bucket_bytes = 0
+            buckets[-1].append(name)
+            bucket_bytes += self._parameters[name].ds_numel * self._parameters[name].element_size()
+        return buckets
 
     def resident_weights(self) -> Iterable[Tensor]:
         return [parameter.ds_tensor for parameter in self._parameters.values()]
 
-    def _partition(self, live: Model) -> None:
-        """One parameter at a time, so that a cast never makes the whole model."""
-        first = None
-        for parameter in live.parameters():
-            parameter.data = parameter.data.to(self.stored_dtype, copy=True)
-            if first is None:
-                first, holder = parameter, torch.nn.ParameterList([parameter])
-                self._deepspeed.zero.Init(
-                    holder, config_dict_or_path=self._settings, dtype=self.stored_dtype, **self._offload()
-                )
-            else:
-                first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
 
-    def _offload(self) -> dict[str, Any]:
-        found = self._settings["zero_optimization"].get("offload_param", {})
-        return (
-            {"remote_device": "cpu", "pin_memory": found.get("pin_memory", False)}
-            if found.get("device") == "cpu"
-            else {}
-        )
-
-    def _extent(self, name: str) -> tuple[int, int]:
-        """Where this rank's partition starts in the flat parameter, and how much of it is not padding."""
-        parameter = self._parameters[name]
-        size = parameter.ds_tensor.ds_numel
-        start = min(size * self.peers.rank, parameter.ds_numel)
-        return start, min(size, parameter.ds_numel - start)
-
-    def gathered(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        buckets: list[dict[str, Any]] = []
-        for name, parameter in ((name, self._parameters[name]) for name in names):
-            if not buckets or sum(one.ds_numel * one.element_size() for one in buckets[-1].values()) > BUCKET_BYTES:
-                buckets.append({})
-            buckets[-1][name] = parameter
-        for bucket in buckets:
-            self.peers.barrier()
-            with self._deepspeed.zero.GatheredParameters(list(bucket.values())):
-                yield from ((name, parameter.data.to(self.place, copy=True)) for name, parameter in bucket.items())
-
-
-def _split_groups(groups: Sequence[dict[str, Any]], limit: float) -> list[dict[str, Any]]:
-    """Return groups with the same settings and order, and up to `limit` elements. A larger parameter goes alone."""
-    parts: list[dict[str, Any]] = []
-    for group in groups:
-        size = 0
-        for index, parameter in enumerate(group["params"]):
-            if index == 0 or size + parameter.numel() > limit:
-                parts.append(group | {"params": []})
-                size = 0
-            parts[-1]["params"].append(parameter)
-            size += parameter.numel()
-    return parts
-
-
-def _flat_part(start: int, count: int, whole: Tensor) -> Tensor:
+def _flat_slice(start: int, count: int, whole: Tensor) -> Tensor:
     return whole.reshape(-1)[start : start + count]
 
 
 @functools.cache
 def _import_deepspeed(device_type: str) -> Any:
+    """Return the deepspeed module, set up for this kind of device and joined to torch's process group."""
     os.environ["DS_ACCELERATOR"] = device_type
-    with contextlib.redirect_stdout(sys.stderr):  # where its log then stays
+    with contextlib.redirect_stdout(sys.stderr):  # Its log keeps the stream that it finds at import.
         try:
             import deepspeed
         except ImportError as error:
@@ -283,7 +324,7 @@ def _import_deepspeed(device_type: str) -> Any:
         # On a CPU it would compile for a minute, for an all-reduce that only its inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         accelerator = deepspeed.get_accelerator()
-        accelerator.is_fp64_supported = lambda: False  # or ZeRO-3 would reduce its norm in it, which HCCL cannot
-        accelerator.is_fp16_supported = lambda: True  # it asks a CPU whether fp16 is fast
+        accelerator.is_fp64_supported = lambda: False  # ZeRO-3 would reduce its norm in fp64, which HCCL cannot.
+        accelerator.is_fp16_supported = lambda: True  # It asks a CPU whether fp16 is fast, and not whether it works.
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
     return deepspeed

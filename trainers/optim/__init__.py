@@ -1,1 +1,1 @@
-"""The optimizers, the learning-rate schedule and fp16's loss scale."""
+"""One file for each optimizer, with the learning-rate schedule and fp16's loss scale."""

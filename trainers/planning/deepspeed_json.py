@@ -119,6 +119,7 @@ def _agreements(config: Config, precision: str) -> dict[str, tuple[str, list[Any
     def same(key: str, value: Any) -> tuple[str, list[Any]]:
         return f"{key}={value}", [value]
 
+    adam_names = ["AdamW", "Adam", "adamw", "adam"] if optim.name.startswith("adamw") else []
     schedules = {"constant": ["WarmupLR"], "linear": ["WarmupDecayLR"], "cosine": ["WarmupCosineLR"]}
     packs: tuple[str, list[Any]] = (f"train.micro_tokens={train.micro_tokens}, by which a batch is cut", [])
     places = f"engine.offload={str(engine.offload).lower()}", ["cpu"] if engine.offload else ["cpu", "none"]
@@ -138,7 +139,7 @@ def _agreements(config: Config, precision: str) -> dict[str, tuple[str, list[Any
         f"{ZERO}.stage": (f"engine={engine.name}", [int(engine.name[-1])]),
         f"{ZERO}.offload_optimizer.device": places,
         f"{ZERO}.offload_param.device": places,
-        "optimizer.type": (f"optim={optim.name}", ["AdamW", "Adam", "adamw", "adam"]),
+        "optimizer.type": (f"optim={optim.name}", adam_names),
         "optimizer.params.adam_w_mode": (f"optim={optim.name}", [True]),
         **{
             f"optimizer.params.{key}": same(f"optim.{key}", getattr(optim, key))

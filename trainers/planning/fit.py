@@ -80,11 +80,12 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
 
 def remedies(config: Config, has_auto: bool = False) -> str:
     engine = config.engine
+    can_shard = not config.optim.needs_whole_parameters
     helpful = {
         "a lower train.micro_tokens": True,
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
         "rollout.offload=true": config.algo.needs.sampler and not config.rollout.offload,
-        "engine=zero3": not has_auto and engine.name not in ("zero3", "mesh"),
+        "engine=zero3": can_shard and not has_auto and engine.name not in ("zero3", "mesh"),
         "engine.offload=true": engine.name.startswith("zero") and not offloaded(config),
         "LoRA": not config.model.lora.is_on,
         "more devices": True,
@@ -114,6 +115,8 @@ def _candidates(load: Load) -> Iterator[Config]:
 
 def _possible_engines(load: Load) -> tuple[list[EngineConfig], list[EngineConfig]]:
     """Return the engines that keep everything on the devices, and those that offload."""
+    if load.config.optim.needs_whole_parameters:
+        return [_named_engine("ddp")], []
     names = list(LADDER)
     if load.config.model.quantize:
         names.remove("zero3")  # It cannot shard quantized weights.

@@ -3,6 +3,7 @@
 from trainers.config.errors import ConfigError
 from trainers.config.schema import AlgoNeeds, Config, EngineConfig
 from trainers.planning import deepspeed_json
+from trainers.planning.optimizer import check_can_shard
 from trainers.planning.shape import Shape
 
 
@@ -16,6 +17,8 @@ def check_pairings(config: Config) -> None:
         raise ConfigError("engine.tp cannot split adapted layers. Leave it at 1, or train without LoRA.")
     if model.quantize and engine.name in ("zero3", "mesh"):
         raise ConfigError(f"engine={engine.name} cannot shard quantized weights. Use ddp, or leave out model.quantize.")
+    if engine.name in ("zero1", "zero2", "zero3", "mesh"):
+        check_can_shard(config)
     if config.rollout.name == "vllm" and (model.quantize or not model.path):
         raise ConfigError("rollout=vllm needs a model.path, and no model.quantize. Use rollout=builtin.")
     if (config.hw.devices or config.rollout.tp) % config.rollout.tp:

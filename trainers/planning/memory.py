@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from trainers.config.schema import Config, EngineConfig
 from trainers.planning.deepspeed_json import bucket_size, offloaded, overlaps_reduction
+from trainers.planning.optimizer import state_bytes
 from trainers.planning.shape import Shape
 
 GIB = 2**30
@@ -89,7 +90,8 @@ def estimate(load: Load, engine: EngineConfig) -> Estimate:
     trainers = len(config.algo.needs.trained)
     other_models = len([role for role in config.algo.frozen_roles if role != "reference"])
     roles = trainers + len(config.algo.frozen_roles) - other_models  # those that may share a base under LoRA
-    moments = 8 if config.optim.name == "adamw" else 2 + 6 * (shape.table / trained if trained_tables else 0)
+    embedding = min(trained_tables, shape.table)
+    moments = state_bytes(config.optim.needs, trained, embedding, head=trained_tables - embedding) / trained
 
     one_copy = part * width if shards_weights else load.copy_bytes
     weights = one_copy * (1 if lora.is_on and not shards_weights else roles) + roles * trained * width * lora.is_on

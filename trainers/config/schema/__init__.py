@@ -27,7 +27,7 @@ from trainers.config.schema.launcher import LauncherConfig, SlurmConfig, SweepCo
 from trainers.config.schema.logger import LoggerConfig, TensorBoardConfig, WandbConfig
 from trainers.config.schema.model import LoraConfig, ModelConfig
 from trainers.config.schema.needs import AlgoNeeds
-from trainers.config.schema.optim import OptimConfig
+from trainers.config.schema.optim import OptimConfig, OptimNeeds
 from trainers.config.schema.reward import RewardConfig
 from trainers.config.schema.rollout import RolloutConfig
 from trainers.config.schema.train import CheckpointConfig, EvalConfig, TrainConfig
@@ -48,6 +48,7 @@ __all__ = [
     "LoraConfig",
     "ModelConfig",
     "OptimConfig",
+    "OptimNeeds",
     "RewardConfig",
     "RolloutConfig",
     "SlurmConfig",

@@ -1,8 +1,25 @@
 """The `optim` block."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Any
 
-from trainers.config.keys import MISSING, NOT_NEGATIVE, POSITIVE, Condition, Effect, Rule, key, one_of
+from trainers.config.keys import (
+    MISSING,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Condition,
+    Effect,
+    Names,
+    Rule,
+    block,
+    has_target_form,
+    key,
+    one_of,
+)
+
+# Those of torch's optimizers that treat each element on its own.
+_ELEMENTWISE = re.compile(r"torch\.optim[.:](SGD|ASGD|Adadelta|Adagrad|Adam|AdamW|Adamax|NAdam|RAdam|RMSprop|Rprop)")
 
 
 def _are_betas(betas: list[float]) -> bool:
@@ -14,8 +31,47 @@ def _is_warmup(warmup: float) -> bool:
 
 
 @dataclass
+class OptimNeeds:
+    """What a launcher must know of an optimizer, without importing it. The defaults are AdamW's."""
+
+    state_bytes: float = key(8.0, "The optimizer keeps this many bytes for each parameter.", valid=NOT_NEGATIVE)
+    embedding_state_bytes: float = key(8.0, "The same, for those of the embedding.", valid=NOT_NEGATIVE)
+    head_state_bytes: float = key(8.0, "The same, for those of a head that is not tied.", valid=NOT_NEGATIVE)
+    whole_parameters: bool | None = key(
+        None,
+        "Shards would change the optimizer's result, so it runs only under engine=ddp. By default that is assumed of "
+        "any optim._target_ but torch's elementwise optimizers.",
+    )
+    bitsandbytes: bool = key(False, "The optimizer runs on the kernels of bitsandbytes.")
+
+
+# Release 0.1.0 knew this optimizer by its name alone, in users' files and in what it stored.
+_NEEDS_OF_8BIT = OptimNeeds(state_bytes=2.0, head_state_bytes=2.0, bitsandbytes=True)
+
+
+@dataclass
 class OptimConfig:
-    name: str = key(MISSING, "`optim=` sets this name.", valid=one_of("adamw", "adamw_8bit"), effect=Effect.IDENTITY)
+    name: str = key(
+        MISSING,
+        "`optim=` sets this name.",
+        valid=one_of("adamw", "adamw_8bit", "muon", "custom"),
+        effect=Effect.IDENTITY,
+    )
+    needs: OptimNeeds = block(OptimNeeds, "What the optimizer needs, for planning a run.", effect=Effect.PLACEMENT)
+    _target_: str | None = key(
+        None,
+        "A torch.optim.Optimizer to train with in place of AdamW.",
+        valid=Rule("a class, as torch.optim.SGD or FILE.py:NAME", has_target_form),
+        requires=Condition("optim=custom", lambda config: config.optim.name == "custom"),
+        effect=Effect.IDENTITY,
+        names=Names.CODE,
+    )
+    options: dict[str, Any] = key(
+        {},
+        "Further arguments of Muon or of optim._target_, such as `momentum`.",
+        requires=Condition("optim=muon or an optim._target_", lambda config: config.optim.name in ("muon", "custom")),
+        effect=Effect.IDENTITY,
+    )
     lr: float = key("${algo.default_lr}", "The highest learning rate.", valid=NOT_NEGATIVE, is_common=True)
     betas: list[float] = key(
         [0.9, 0.999], "The decay rates of Adam's moments.", valid=Rule("two numbers from 0 to below 1", _are_betas)
@@ -38,3 +94,15 @@ class OptimConfig:
         at_most="optim.lr",
         requires=Condition("optim.schedule=linear or cosine", lambda config: config.optim.schedule != "constant"),
     )
+
+    def __post_init__(self) -> None:
+        if self._target_ and self.name == "adamw":  # It replaces the default.
+            self.name = "custom"
+        if self.name == "adamw_8bit" and self.needs == OptimNeeds():
+            self.needs = replace(_NEEDS_OF_8BIT)
+
+    @property
+    def needs_whole_parameters(self) -> bool:
+        if self.needs.whole_parameters is not None:
+            return self.needs.whole_parameters
+        return self._target_ is not None and not _ELEMENTWISE.fullmatch(self._target_)

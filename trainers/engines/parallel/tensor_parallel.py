@@ -1,11 +1,13 @@
 """Tensor and sequence parallelism over a stock model's layers, by the plan in its own config.
 
-The embedding and the head stay whole on each of a tensor's ranks. So does whatever the plan does not name.
+A layer consists of blocks, such as attention and the MLP, and the plan says how to split each block's children. The
+embedding and the head stay whole on each tensor rank. So does whatever the plan does not name.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,90 +22,122 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack
 from trainers.models.causal_lm import PackedLM
 
-TOKENS = Shard(1)
-PER_HEAD = "replicated_with_grad_allreduce"  # whole, but applied to this rank's heads alone
+BY_TOKENS = Shard(1)  # Hidden states are [1, tokens, width].
+
+# The styles in transformers' plans that are served here.
+COLUMNS = "colwise"
+ROWS = "rowwise"
+PER_HEAD = "replicated_with_grad_allreduce"  # It stays whole, and is applied to this rank's heads alone.
 
 
 class TensorParallel:
-    def __init__(self, model: PackedLM, layers: Sequence[Any], mesh: DeviceMesh, splits_tokens: bool) -> None:
-        self._mesh, self._splits_tokens = mesh, splits_tokens
-        self._between = TOKENS if splits_tokens else Replicate()  # how hidden states lie outside the split blocks
+    """Splits layers among the ranks of `mesh`. With sequence parallelism, each has some tokens between the blocks."""
+
+    def __init__(self, model: PackedLM, layers: Sequence[Any], mesh: DeviceMesh, is_sequence_parallel: bool) -> None:
         config = model.hf_model.config.get_text_config()
-        plan = {key.removeprefix("layers.*."): style for key, style in (config.base_model_tp_plan or {}).items()}
-        self._plan = {path: style for path, style in plan.items() if path.count(".") == 1 and "experts" not in path}
-        if not self._plan or set(self._plan.values()) - {"colwise", "rowwise", PER_HEAD}:
-            raise _unfit(config.model_type)
-        self._kind = config.model_type
-        self._partial: set[torch.nn.Module] = set()  # whose whole parameters get a part of their gradient on each rank
-        if splits_tokens:
-            layers[0].register_forward_pre_hook(functools.partial(_on_hidden, self._scatter), with_kwargs=True)
-            layers[-1].register_forward_hook(lambda _, __, hidden: self._as_whole(hidden).to_local())
+        self._family = config.model_type
+        self._plan = _read_plan(config)
+        self._mesh = mesh
+        self._is_sequence_parallel = is_sequence_parallel
+        self._placement_between_blocks = BY_TOKENS if is_sequence_parallel else Replicate()
+        # Modules whose parameters are whole on each rank, and get only a part of their gradient there.
+        self._partial_modules: set[torch.nn.Module] = set()
+        if is_sequence_parallel:
+            _transform_input(layers[0], self._scatter_tokens)
+            layers[-1].register_forward_hook(lambda layer, args, hidden: self._replicate(hidden).to_local())
 
     def split(self, layer: torch.nn.Module) -> None:
+        """Split the layer's blocks, in place."""
         modules = dict(layer.named_modules())
-        for name in dict.fromkeys(path.partition(".")[0] for path in self._plan):
-            block = modules.get(name)
-            children = {
-                path.partition(".")[2]: style for path, style in self._plan.items() if path.startswith(f"{name}.")
-            }
-            if block is None or not any(child in block._modules for child in children):
-                continue  # as where a mixture of experts stands in for the dense block
-            if any(
-                p.partition(".")[0] not in children.keys() & block._modules.keys() for p, _ in block.named_parameters()
-            ):
-                raise _unfit(self._kind)
-            for child, module in block.named_children():
-                if children.get(child) == PER_HEAD:
-                    self._partial |= set(module.modules())
-                elif child in children:
-                    style = (
-                        ColwiseParallel()
-                        if children[child] == "colwise"
-                        else RowwiseParallel(output_layouts=self._between)
-                    )
-                    parallelize_module(module, self._mesh, style, src_data_rank=None)
-            block.register_forward_pre_hook(functools.partial(_on_hidden, self._as_whole), with_kwargs=True)
-        if self._splits_tokens:
-            self._partial |= {
-                m for m in layer.modules() if not any(isinstance(p, DTensor) for p in m.parameters(False))
-            }
+        for block_name, styles in self._plan.items():
+            block = modules.get(block_name)
+            # A mixture of experts may stand in for the dense block of the plan.
+            if block is not None and any(child in block._modules for child in styles):
+                self._split_block(block, styles)
+        if self._is_sequence_parallel:  # Whatever is not split sees only this rank's tokens.
+            for module in layer.modules():
+                if not any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
+                    self._partial_modules.add(module)
 
-    def complete(self, module: torch.nn.Module, gradient: Tensor) -> None:
-        """The gradient of a parameter that is whole on each rank. Equal ones are averaged, so that none drifts."""
+    def _split_block(self, block: torch.nn.Module, styles: dict[str, str]) -> None:
+        for parameter_name, _ in block.named_parameters():
+            child_name = parameter_name.partition(".")[0]
+            if child_name not in styles or child_name not in block._modules:
+                raise _cannot_split(self._family)
+        for child_name, child in block.named_children():
+            style = styles.get(child_name)
+            if style == COLUMNS:
+                parallelize_module(child, self._mesh, ColwiseParallel(), src_data_rank=None)
+            elif style == ROWS:
+                by_rows = RowwiseParallel(output_layouts=self._placement_between_blocks)
+                parallelize_module(child, self._mesh, by_rows, src_data_rank=None)
+            elif style == PER_HEAD:
+                self._partial_modules.update(child.modules())
+        # All of the block's projections take one DTensor, so that their gradients are reduced once.
+        _transform_input(block, self._replicate)
+
+    def reduce_replicated_gradient(self, module: torch.nn.Module, gradient: Tensor) -> None:
+        """Complete, in place, the gradient of one of the module's parameters that is whole on each rank."""
         dist.all_reduce(gradient, group=self._mesh.get_group())
-        if module not in self._partial:
+        if module not in self._partial_modules:  # These differ only by rounding. With their mean, no rank drifts.
             gradient /= self._mesh.size()
 
-    def padded(self, pack: Pack) -> Pack:
-        """With a sequence of its own, where the tokens would not divide among the ranks."""
-        tree, size = pack.tree, len(pack.tree.tokens)
-        if not (extra := -size % self._mesh.size() if self._splits_tokens else 0):
+    def pad(self, pack: Pack) -> Pack:
+        """Return the pack with one more sequence, if its tokens are to be divided among the ranks and do not."""
+        tree = pack.tree
+        length = len(tree.tokens)
+        padding = -length % self._mesh.size()
+        if not self._is_sequence_parallel or padding == 0:
             return pack
-        added = {"tokens": np.zeros(extra, int), "positions": np.arange(extra), "ends": np.full(extra, size + extra)}
-        longer = {name: np.append(getattr(tree, name), more) for name, more in added.items()}
-        return dataclasses.replace(pack, tree=dataclasses.replace(tree, **longer))  # type: ignore[arg-type]
-
-    def _scatter(self, hidden: Tensor) -> Tensor:
-        return (
-            DTensor.from_local(hidden, self._mesh, [Replicate()], run_check=False)
-            .redistribute(placements=[TOKENS])
-            .to_local()
+        padded_tree = dataclasses.replace(
+            tree,
+            tokens=np.append(tree.tokens, np.zeros(padding, int)),
+            positions=np.append(tree.positions, np.arange(padding)),
+            ends=np.append(tree.ends, np.full(padding, length + padding)),
         )
+        return dataclasses.replace(pack, tree=padded_tree)
 
-    def _as_whole(self, hidden: Tensor) -> DTensor:
-        """One DTensor for all of a block's projections, so that their gradients are reduced once."""
-        return DTensor.from_local(hidden, self._mesh, [self._between], run_check=False).redistribute(
-            placements=[Replicate()]
-        )
+    def _scatter_tokens(self, hidden: Tensor) -> Tensor:
+        replicated = DTensor.from_local(hidden, self._mesh, [Replicate()], run_check=False)
+        return replicated.redistribute(placements=[BY_TOKENS]).to_local()
 
-
-def _on_hidden(change: Any, _: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if arguments:
-        return (change(arguments[0]), *arguments[1:]), options
-    return arguments, options | {"hidden_states": change(options["hidden_states"])}
+    def _replicate(self, hidden: Tensor) -> DTensor:
+        """Return the hidden states of all tokens, given them as they lie between blocks."""
+        distributed = DTensor.from_local(hidden, self._mesh, [self._placement_between_blocks], run_check=False)
+        return distributed.redistribute(placements=[Replicate()])
 
 
-def _unfit(kind: str) -> ConfigError:
+def _read_plan(config: Any) -> dict[str, dict[str, str]]:
+    """Return the style of each child of each block, from entries such as `layers.*.mlp.up_proj: colwise`."""
+    plan: dict[str, dict[str, str]] = defaultdict(dict)
+    for pattern, style in (config.base_model_tp_plan or {}).items():
+        path = pattern.removeprefix("layers.*.")
+        if path.count(".") != 1 or "experts" in path:
+            continue
+        if style not in (COLUMNS, ROWS, PER_HEAD):
+            raise _cannot_split(config.model_type)
+        block, child = path.split(".")
+        plan[block][child] = style
+    if not plan:
+        raise _cannot_split(config.model_type)
+    return plan
+
+
+def _transform_input(module: torch.nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
+    """Make the module take `transform` of its hidden states, whether they come by position or by keyword."""
+    module.register_forward_pre_hook(functools.partial(_with_transformed_hidden, transform), with_kwargs=True)
+
+
+def _with_transformed_hidden(
+    transform: Callable[[Tensor], Tensor], module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        hidden, *rest = args
+        return (transform(hidden), *rest), kwargs
+    return args, kwargs | {"hidden_states": transform(kwargs["hidden_states"])}
+
+
+def _cannot_split(family: str) -> ConfigError:
     return ConfigError(
-        f"engine.tp cannot split the layers of a {kind} by columns and rows. Leave it at 1, or use zero3."
+        f"engine.tp cannot split the layers of a {family} by columns and rows. Leave it at 1, or use zero3."
     )

@@ -1,0 +1,254 @@
+"""optim._target_: any `torch.optim.Optimizer`.
+
+Nothing is known of such a class, so it is first tried on two small matrices: whether it steps at all, whether it
+resumes exactly, and, if it is to be sharded, whether flat shards end where the whole matrices do.
+"""
+
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from trainers.config.errors import ConfigError, brief
+from trainers.config.schema import Config, OptimConfig
+from trainers.config.targets import load_target
+from trainers.devices import Device
+from trainers.optim import serialization
+from trainers.optim.base import (
+    Optimizer,
+    OptimizerSpec,
+    ParamGroup,
+    ParamKind,
+    State,
+    TransformHidden,
+    refresh_copies,
+    scale_gradients,
+)
+
+TRIAL_SHAPE = (2, 6, 8)  # [matrices, rows, columns]
+TRIAL_SHARDS = [20, 41, 35]  # The same elements, cut within rows and across matrices as ZeRO cuts them.
+TRIAL_STEPS = 4
+TRIAL_LR = 0.1
+
+
+class TorchOptimizer(Optimizer):
+    """A `torch.optim.Optimizer` behind the engines' interface."""
+
+    def __init__(
+        self, make: Callable[[list[dict[str, Any]]], Any], groups: Sequence[ParamGroup], config: Config
+    ) -> None:
+        # Some optimizers pass over a tensor that does not require a gradient.
+        self._masters = [master.requires_grad_() for group in groups for master in group.masters]
+        self._seed = config.seed
+        self._steps = 0
+        torch_groups = [
+            {"params": list(group.masters), "weight_decay": group.weight_decay(config.optim)} for group in groups
+        ]
+        with self._seeded():
+            self._optimizer = make(torch_groups)
+        if not isinstance(self._optimizer, torch.optim.Optimizer):
+            raise TypeError(f"it builds a {type(self._optimizer).__name__}, and not a torch.optim.Optimizer")
+        self._initial_groups = [dict(group) for group in self._optimizer.param_groups]
+        self.state = self._optimizer.state
+
+    def step(self, lr: float, grad_factor: float, copies: Mapping[Tensor, Tensor]) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        scale_gradients(self._masters, grad_factor)
+        gradients = [master.grad for master in self._masters]
+        self._steps += 1
+        with self._seeded(), torch.no_grad():
+            self._optimizer.step()
+        for master, gradient in zip(self._masters, gradients, strict=True):
+            master.grad = gradient  # The engine keeps adding to this tensor, even if the step has dropped it.
+        refresh_copies(copies)
+
+    def global_state(self) -> dict[str, Tensor]:
+        groups = zip(self._optimizer.param_groups, self._initial_groups, strict=True)
+        state_dict = self._optimizer.state_dict()
+        state = {
+            "steps": self._steps,
+            "groups": [_changed_entries(group, initial) for group, initial in groups],
+            "state": {key: value for key, value in self.state.items() if not isinstance(key, Tensor)},
+            "state_dict": {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")},
+        }
+        return serialization.to_tensors(state)
+
+    def load_global_state(self, tensors: dict[str, Tensor]) -> None:
+        if not tensors:  # A sharded engine has written the checkpoint.
+            return
+        saved = serialization.from_tensors(tensors, self._masters[0].device)
+        self._steps = saved["steps"]
+        if saved["state_dict"]:
+            # Only what the class has added goes this way, since torch casts integer tensors and garbles strings.
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | saved["state_dict"])
+            self._optimizer.state = self.state
+        self.state.update(saved["state"])
+        for group, entries in zip(self._optimizer.param_groups, saved["groups"], strict=True):
+            group.update(entries)
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Make an optimizer that draws random numbers draw the same on every rank, and after a resume."""
+        device = self._masters[0].device
+        accelerators = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(accelerators, device_type=device.type):
+            seed = hash((self._seed, self._steps))
+            torch.default_generator.manual_seed(seed)
+            if accelerators:
+                torch.get_device_module(device).manual_seed(seed)
+            yield
+
+
+def _changed_entries(group: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
+    """Return what an optimizer may have written into a group. The rest are settings, which a resume may change."""
+    entries = {}
+    for key, value in group.items():
+        is_replaced = key not in initial or value is not initial[key]
+        is_mutable = isinstance(value, Tensor | list | dict | deque)
+        if key not in ("params", "lr") and (is_replaced or is_mutable):
+            entries[key] = value
+    return entries
+
+
+class CustomSpec(OptimizerSpec):
+    """The class that `optim._target_` names, on every parameter."""
+
+    def __init__(self, config: Config, device: Device) -> None:
+        super().__init__(config, device)
+        self._label = f"optim._target_={config.optim._target_}"
+        self._class = load_target("optim._target_", str(config.optim._target_))
+        self._arguments = self._resolve_arguments(config.optim)
+        self._refuse_closure()
+        try:
+            self._try_out()
+        except ConfigError:
+            raise
+        except Exception as error:  # The user's code can raise anything.
+            raise ConfigError(
+                f"{self._label} fails on two small matrices ({brief(error)}). Check optim.options, or choose another."
+            ) from error
+
+    def build(self, groups: Sequence[ParamGroup], transform_hidden: TransformHidden) -> Optimizer:
+        try:
+            return self._build(groups)
+        except Exception as error:  # The user's code can raise anything.
+            raise ConfigError(f"{self._label} refuses the model's parameters ({brief(error)}).") from error
+
+    def serialize(self, state: State) -> dict[str, Tensor]:
+        return serialization.to_tensors(state) if state else {}
+
+    def deserialize(self, tensors: dict[str, Tensor], device: torch.device) -> State:
+        return serialization.from_tensors(tensors, device) if tensors else {}
+
+    def _build(self, groups: Sequence[ParamGroup]) -> Optimizer:
+        return TorchOptimizer(lambda torch_groups: self._class(torch_groups, **self._arguments), groups, self.config)
+
+    def _resolve_arguments(self, optim: OptimConfig) -> dict[str, Any]:
+        """Return the constructor's keyword arguments, or raise ConfigError for a key that it would not read."""
+        parameters = list(inspect.signature(self._class).parameters.values())[1:]  # The first takes the groups.
+        names = [parameter.name for parameter in parameters]
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+        settings: dict[str, Any] = {"lr": optim.lr}
+        if optim.weight_decay or "weight_decay" in names:
+            settings["weight_decay"] = optim.weight_decay
+        # The defaults of these two are Adam's. Unless they are changed, the class keeps its own.
+        defaults = OptimConfig()
+        if optim.betas != defaults.betas:
+            settings["betas"] = tuple(optim.betas)
+        if optim.eps != defaults.eps:
+            settings["eps"] = optim.eps
+
+        for name in settings:
+            if name not in names and not takes_any:
+                raise ConfigError(
+                    f"optim.{name} has no effect with {self._label}, which takes no `{name}`. "
+                    "Leave the key at its default, or choose another optimizer."
+                )
+        for name in optim.options:
+            if name in settings or name == "weight_decay":
+                raise ConfigError(f"optim.options.{name} doubles optim.{name}. Set optim.{name} alone.")
+            if name not in names and not takes_any:
+                raise ConfigError(f"{self._label} has no optim.options.{name}. It takes {', '.join(names)}.")
+        return settings | optim.options
+
+    def _refuse_closure(self) -> None:
+        if not hasattr(self._class, "step"):  # It is a function that builds an optimizer.
+            return
+        closure = inspect.signature(self._class.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ConfigError(
+                f"{self._label} needs a closure that computes the loss again, and an update has one gradient. "
+                "Choose another optimizer."
+            )
+
+    def _try_out(self) -> None:
+        """Raise ConfigError unless a resume, and sharding if it is allowed, leave the result as it is."""
+        generator = torch.Generator().manual_seed(0)
+        initial = torch.randn(TRIAL_SHAPE, generator=generator).to(self.device.torch_device)
+        gradients = torch.randn(TRIAL_STEPS, *TRIAL_SHAPE, generator=generator).to(self.device.torch_device)
+
+        unbroken = [matrix.clone() for matrix in initial]
+        state = self._train(unbroken, gradients)
+        resumed = [matrix.clone() for matrix in initial]
+        self._train(resumed, gradients, resumes=True)
+        expected = torch.stack(unbroken)
+        if not torch.allclose(torch.stack(resumed), expected, rtol=0, atol=0, equal_nan=True):
+            raise ConfigError(
+                f"{self._label} takes other steps once it is saved and restored, so a run could not resume. "
+                "Keep all that its steps change in its `state`, its `param_groups` or its `state_dict()`."
+            )
+        if self.config.optim.needs_whole_parameters:
+            return
+
+        self.elementwise_state = [key for key, value in state.items() if _is_like(value, unbroken[0])]
+        others = tree_leaves([value for key, value in state.items() if key not in self.elementwise_state])
+        has_other_arrays = any(isinstance(value, Tensor) and value.ndim > 0 for value in others)
+        if has_other_arrays or not torch.allclose(self._train_shards(initial, gradients), expected, atol=1e-6):
+            raise ConfigError(
+                f"{self._label} does not treat each element on its own, with its state in fp32, so shards would "
+                "change its result. Set optim.needs.whole_parameters=true, and use engine=ddp."
+            )
+
+    def _train_shards(self, initial: Tensor, gradients: Tensor) -> Tensor:
+        """Return the matrices as a sharded engine would train them. It saves no global state."""
+        weights = initial.clone()
+        shards = weights.view(-1).split(TRIAL_SHARDS)
+        shard_gradients = gradients.view(TRIAL_STEPS, 1, -1).split(TRIAL_SHARDS, dim=2)
+        for shard, own_gradients in zip(shards, shard_gradients, strict=True):
+            self._train([shard.detach()], own_gradients, resumes=True, keeps_global_state=False)
+        return weights
+
+    def _train(
+        self, masters: list[Tensor], gradients: Tensor, resumes: bool = False, keeps_global_state: bool = True
+    ) -> State:
+        """Step the masters on `gradients` of [steps, masters, ...], and return the state of the first.
+
+        With `resumes`, the optimizer is saved and restored after every step.
+        """
+        groups = [ParamGroup(ParamKind.MATRIX, [master]) for master in masters]
+        optimizer = self._build(groups)
+        for step_gradients in gradients:
+            for master, gradient in zip(masters, step_gradients, strict=True):
+                master.grad = gradient.clone()
+            optimizer.step(TRIAL_LR, grad_factor=1.0, copies={})
+            if not resumes:
+                continue
+            saved = optimizer
+            optimizer = self._build(groups)
+            if keeps_global_state:
+                optimizer.load_global_state(saved.global_state())
+            for master in masters:
+                tensors = self.serialize(saved.state.get(master, {}))
+                optimizer.state[master] = self.deserialize(tensors, master.device)
+        return optimizer.state.get(masters[0], {})
+
+
+def _is_like(value: Any, master: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == master.shape and value.dtype == master.dtype
