@@ -102,6 +102,7 @@ ELSEWHERE = {
     "models/test_files": "model.revision",
     "models/test_lora": "model.lora.trust_base",
     "models/test_tables": "model.lora.train_embeddings model.resize_embeddings",
+    "optim/test_optimizers": "optim._target_ optim.options optim.needs",
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",

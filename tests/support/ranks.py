@@ -6,21 +6,25 @@ import os
 import sys
 from pathlib import Path
 
+from torch.distributed import PrefixStore
+
 from tests.support import hccl
 from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.devices import init_device
-from trainers.distributed.coordinator import StoreCoordinator
+from trainers.distributed.coordinator import PeerFailed, StoreCoordinator
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
     configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
-    peers = Peers(StoreCoordinator.connect(configs[0].hw.timeout_minutes * 60))
+    joined = StoreCoordinator.connect(configs[0].hw.timeout_minutes * 60)
     built = Path(os.environ["TRAINERS_CACHE"], "kernels")
     built.mkdir(exist_ok=True)
     for config, box in zip(configs, sys.argv[1:], strict=True):
+        store = PrefixStore(box, joined.store)  # A run that fails leaves a request to stop in its own.
+        peers = Peers(StoreCoordinator(joined.rank, joined.size, store, joined.timeout))
         with contextlib.suppress(FileExistsError):
             Path(box, "kernels").symlink_to(built)
         os.environ["TRAINERS_CACHE"] = box  # an empty one, so that one rank tokenizes and the others do not
@@ -28,6 +32,6 @@ if __name__ == "__main__":
         logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]
         try:
             train.run(config, init_device("cpu", peers.rank, peers.size), peers, {})
-        except RunError as error:
+        except (RunError, PeerFailed) as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
     peers.destroy_process_group()
