@@ -14,7 +14,7 @@ from launchers.job import Job
 from trainers.config.errors import ConfigError
 from trainers.config.loading.arguments import key_of
 from trainers.config.loading.override_text import plain
-from trainers.run import changes, run_files, run_folder
+from trainers.run import changes, forgotten_keys, run_files, run_folder
 
 _LOCK = "launcher.lock"
 
@@ -78,7 +78,7 @@ def check(job: Job) -> None:
         raise ConfigError(f"{script} is not a run's, and this one would write over it. Choose another output_dir.")
     if job.config.command == "train":
         flags = [flag.partition("=")[0] for flag in job.flags]
-        changes.refuse_forgotten(job.config, [*job.given, *flags])
+        forgotten_keys.refuse_forgotten(job.config, [*job.given, *flags])
 
 
 def note_command(job: Job) -> None:

@@ -97,7 +97,7 @@ def test_spellings_from_other_tools():
 def test_a_key_without_effect_passes_at_its_default_or_where_one_job_of_a_sweep_reads_it():
     assert not runs.job("algo.critic_warmup=0", "data.workers=0", "data.eval=null", "eval.max_rows=4").ineffective_keys
     sweep = [["hw=cpu", f"algo={name}", "algo.critic_warmup=1"] for name in ("grpo", "dapo", "ppo")]
-    idle = [make_job(runs.composed(*words), words).idle_keys for words in sweep]
+    idle = [make_job(runs.composed(*words), words).ineffective_keys for words in sweep]
     refuse_ineffective(idle)
     with pytest.raises(ConfigError, match="no effect under algo=grpo"):
         refuse_ineffective(idle[:2])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, TypeVar
 
+from trainers.config.corpus_files import corpus_tokenizer
 from trainers.config.errors import ConfigError
-from trainers.config.inputs import corpus_tokenizer
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary

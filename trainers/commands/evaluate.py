@@ -11,8 +11,8 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.checkpoint import format_v1, training_note
 from trainers.commands.build import build_engine, open_algorithm
-from trainers.config import inputs
 from trainers.config.errors import ConfigError
+from trainers.config.files import digest_of
 from trainers.config.schema import Config
 from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.devices import Device
@@ -90,7 +90,7 @@ def _read_checked(path: Path, config: Config) -> Record:
         key = "data.chat_template"
         template = record["settings"].get(key)
         digests = record["contents"].get(key)
-        if digests and config.data.chat_template is None and digests != [inputs.digest_of(template)]:
+        if digests and config.data.chat_template is None and digests != [digest_of(template)]:
             raise ConfigError(
                 f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
             )

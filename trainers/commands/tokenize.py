@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainers.config.blend import FROM_SPLIT
+from trainers.config.corpus_files import TOKENIZER_FOLDER, vocabulary_file
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.inputs import TOKENIZER_FOLDER, vocabulary_file
 from trainers.config.schema import Config, DataConfig
 from trainers.config.secrets.permissions import restrict
 from trainers.data.cache import Cache

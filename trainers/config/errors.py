@@ -26,6 +26,6 @@ class Crash(RunError):
 
 
 def brief(error: BaseException) -> str:
-    """The first line of a library's error, to quote in a message of ours."""
+    """Return the first line of a library's error, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

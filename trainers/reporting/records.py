@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from trainers import kernels
-from trainers.config import inputs
 from trainers.config.blend import weighted_names
+from trainers.config.files import files_of
 from trainers.config.schema import Config
 from trainers.config.secrets.permissions import restrict
 from trainers.config.secrets.redaction import is_marked
@@ -128,7 +128,7 @@ def restrict_rows(config: Config) -> None:
     if config.data.source == "file":
         for split in ("train", "eval"):
             for _, name in weighted_names(config.data, split):
-                sources += inputs.files_of(name)
+                sources += files_of(name)
 
     folders = ["logs"]
     if config.rollout.dump:

@@ -9,7 +9,8 @@ from trainers.config.schema import Config
 from trainers.planning.shape import is_hub_id
 from trainers.run import run_files
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def recorded_config(weights: Path) -> dict[str, Any]:
@@ -20,7 +21,8 @@ def recorded_config(weights: Path) -> dict[str, Any]:
     else:
         from safetensors import safe_open
 
-        options = json.loads((safe_open(weights, "np").metadata() or {}).get(CONFIG_FILE, "{}"))
+        metadata = safe_open(weights, "np").metadata() or {}
+        options = json.loads(metadata.get(CONFIG_FILE, "{}"))
     if not isinstance(options, dict):
         raise ValueError(f"{CONFIG_FILE} is not a JSON object")
     return options
@@ -38,15 +40,19 @@ def follow_adapter(config: Config) -> None:
 
 
 def _resumed_path(config: Config) -> str | None:
-    steps = run_files.saved_steps(Path(config.output_dir).expanduser()) if config.output_dir else []
-    for step in reversed(steps):
+    """Return the model.path of the run that the folder holds, if it holds one."""
+    if not config.output_dir:
+        return None
+    folder = config.folder.expanduser()
+    for step in reversed(run_files.saved_steps(folder)):
         with contextlib.suppress(OSError, ValueError, LookupError):
-            state = run_files.checkpoint_dir(config.folder.expanduser(), step) / "state.json"
+            state = run_files.checkpoint_dir(folder, step) / "state.json"
             return json.loads(state.read_bytes())["run"]["model.path"]
     return None
 
 
 def _named_base(init: str) -> str | None:
+    """Return the base that the adapter's own config names."""
     path = Path(init).expanduser()
     if not (path.exists() or is_hub_id(init)):
         return None
@@ -57,7 +63,7 @@ def _named_base(init: str) -> str | None:
 
 
 def _from_hub(name: str) -> Path:
-    """A cached copy will do, since a node may have no internet."""
+    """Return the file of a hub adapter's config. A cached copy will do, since a node may have no internet."""
     import huggingface_hub
 
     cached = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 
 Record = dict[str, Any]
 
+# Release 0.1.0 wrote exactly these.
 _REQUIRED = {"step", "algorithm", "unreported", "roles", "layout", "sources", "run", "contents", "files"}
 # Release 0.1.0 named what a resume must find the same by these phrases.
 _SOURCES_OF_0_1 = {
@@ -34,6 +35,7 @@ def checksum(values: Any) -> int:
 
 
 def write(checkpoint: Path, record: Record) -> None:
+    """Write the record into the checkpoint's folder, with the format's version and a checksum."""
     as_read = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record}))  # The keys of a map become text.
     write_atomically(checkpoint / "state.json", json.dumps(as_read | {"checksum": checksum(as_read)}, indent=2))
 
@@ -47,7 +49,8 @@ def read(checkpoint: Path) -> Record:
         raise DamagedCheckpoint("state.json cannot be read") from None
     if is_newer:
         raise ConfigError(f"{checkpoint} has format {record['format_version']}, from a newer hydra-trainers. Upgrade.")
-    if missing := sorted(_REQUIRED - record.keys()):
+    missing = sorted(_REQUIRED - record.keys())
+    if missing:
         raise DamagedCheckpoint(f"state.json lacks `{missing[0]}`")
     if record.keys() == {"format_version", *_REQUIRED}:
         return _from_0_1(record, run=checkpoint.parent.parent)
@@ -57,15 +60,18 @@ def read(checkpoint: Path) -> Record:
 
 
 def _from_0_1(record: Record, run: Path) -> Record:
-    """Its records have no checksum and no settings. Those of the run's last start stand in for them."""
+    """Return a record of release 0.1.0 with today's fields. It has no settings, so the run's last ones stand in."""
     settings = changes.settings(run_folder.stored_config(run))
-    target = {key: settings[key] for key in ["algo._target_"] if key in settings}
+    identity = dict(record["run"])
+    if "algo._target_" in settings:
+        identity["algo._target_"] = settings["algo._target_"]
     sources = {_SOURCES_OF_0_1.get(name, name): value for name, value in record["sources"].items()}
-    if "tokens" in sources and not (record["run"].get("model.path") or record["run"].get("model.tokenizer")):
+    had_default_tokenizer = not (identity.get("model.path") or identity.get("model.tokenizer"))
+    if "tokens" in sources and had_default_tokenizer:
         sources["tokenizer_size"] = _TOKENIZER_SIZE_OF_0_1
     return record | {
         "sources": sources,
-        "run": record["run"] | target,
+        "run": identity,
         "settings": settings,
         "model": {},
         "has_had_gradient": True,

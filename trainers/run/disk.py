@@ -23,7 +23,10 @@ def write_failure(error: BaseException) -> RunError | None:
 
 
 def _file_being_written(error: OSError) -> str | None:
-    """Python names the file when opening fails, but not when writing does. The nearest caller still holds it."""
+    """Return the name of the file that the nearest caller holds open for writing.
+
+    Python names the file when opening fails, but not when writing does.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         for value in reversed(list(frame.f_locals.values())):

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,11 @@ from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 KEYS = keys_with(Effect.IDENTITY)
 
+# A record that lacks one of these keys had this value. Any other key that it lacks is not compared.
+_ADDED_SINCE_0_1 = {"model.resize_embeddings": False, "model.lora.train_embeddings": False}
+
+Digests = list[str]  # of the files that one key names
+
 
 def of(config: Config) -> Record:
     """Return the fields of a checkpoint's record that describe the run."""
@@ -25,15 +29,20 @@ def of(config: Config) -> Record:
 
 
 def values(config: Config) -> dict[str, Any]:
-    whole = json.loads(json.dumps(to_dict(config)))  # as in a record, where a map's keys are text
-    found = {key: reduce(dict.__getitem__, key.split("."), whole) for key in KEYS}
-    # `./model/` is `model`.
-    return {key: os.path.normpath(value) if value and isinstance(value, str) else value for key, value in found.items()}
+    """Return the values of the keys that make the run's identity."""
+    whole = json.loads(json.dumps(to_dict(config)))  # As in a record, the keys of a map become text.
+    found = {}
+    for key in KEYS:
+        value = whole
+        for name in key.split("."):
+            value = value[name]
+        found[key] = os.path.normpath(value) if value and isinstance(value, str) else value  # `./model/` is `model`.
+    return found
 
 
-def contents(config: Config) -> dict[str, list[str]]:
+def contents(config: Config) -> dict[str, Digests]:
     """Return digests of the files that the config names, by its keys. Files that change no result are left out."""
-    found: dict[str, list[str]] = {}
+    found: dict[str, Digests] = {}
     for label, digest in inputs.digests(config).items():
         key = label.partition("=")[0]
         if not changes.is_among(key, changes.PLACEMENT):
@@ -43,73 +52,102 @@ def contents(config: Config) -> dict[str, list[str]]:
 
 def differences(record: Record, now: Record) -> Iterator[str]:
     """Yield what makes this another run than the record's. Files that have only moved make no difference."""
-    if unknown := sorted(record["run"].keys() - set(KEYS)):
+    unknown = sorted(record["run"].keys() - set(KEYS))
+    if unknown:
         raise DamagedCheckpoint(f"state.json has the unknown key `{unknown[0]}`")
-    added_since = {"model.resize_embeddings": False, "model.lora.train_embeddings": False}
-    was = _leaves(added_since | record["run"])
-    current = _leaves({key: value for key, value in now["run"].items() if key in record["run"] or key in added_since})
-    for key in dict.fromkeys([*was, *current]):
-        before, after = record["contents"].get(key), now["contents"].get(key)
-        if changes.differ(was.get(key), current.get(key)):
-            if not _has_moved(was.get(key), current.get(key), before, after):
-                yield f"{key} was {was.get(key)!r}, and is {current.get(key)!r}"
-        elif before and after and before != after and not key.endswith("._target_"):  # Code may be mended in place.
-            yield f"the content of {key}={was[key]} has changed"
+    recorded = _ADDED_SINCE_0_1 | record["run"]
+    old_values = _leaves(recorded)
+    new_values = _leaves({key: value for key, value in now["run"].items() if key in recorded})
+    for key in old_values | new_values:
+        old = old_values.get(key)
+        new = new_values.get(key)
+        if changes.differ(old, new):
+            if not _has_moved(old, new, record["contents"].get(key), now["contents"].get(key)):
+                yield f"{key} was {old!r}, and is {new!r}"
+        elif _is_edited(key, record, now) and not key.endswith("._target_"):  # Code may be mended in place.
+            yield f"the content of {key}={old} has changed"
 
 
 def changed_keys(record: Record, now: Record) -> list[str]:
     """Return the other keys whose values differ from the record's, or whose files do."""
-    was, current = record["settings"], now["settings"]
-    before, after = record["contents"], now["contents"]
-    differing = changes.changed(was, current)
-    moved = [key for key in differing if _has_moved(was.get(key), current.get(key), before.get(key), after.get(key))]
-    edited = [key for key in before if key in after and before[key] != after[key]]
-    named = [key for key in differing if key not in moved and not changes.is_among(key, KEYS)]
-    return list(dict.fromkeys([*named, *edited]))
-
-
-def _leaves(run: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values by dotted keys, hidden as they would be today."""
-    nested: dict[str, Any] = {}
-    for key, value in run.items():
-        *blocks, name = key.split(".")
-        reduce(lambda node, block: node.setdefault(block, {}), blocks, nested)[name] = value
-    return dict(flatten(hide(nested)[0]))
-
-
-def _has_moved(was: Any, now: Any, digests_before: list[str] | None, digests_now: list[str] | None) -> bool:
-    """Return whether two values name the same content at different places."""
-    if isinstance(was, list) and isinstance(now, list):  # Sources, perhaps with their weights.
-        weights = [[item for item in sources if not isinstance(item, str)] for sources in (was, now)]
-        names = len(was) - len(weights[0])
-        is_all_local = len(digests_before or []) >= names > 0
-        return is_all_local and len(was) == len(now) and weights[0] == weights[1] and digests_before == digests_now
-    if not (isinstance(was, str) and isinstance(now, str)):
-        return False
-    is_code = ".py:" in was
-    if is_code and was.rpartition(":")[2] != now.rpartition(":")[2]:
-        return False
-    if digests_before:
-        return digests_before == digests_now
-    return is_code and Path(was).name == Path(now).name  # Release 0.1.0 kept no digests of code.
+    changed = []
+    for key in changes.changed(record["settings"], now["settings"]):
+        old = record["settings"].get(key)
+        new = now["settings"].get(key)
+        has_moved = _has_moved(old, new, record["contents"].get(key), now["contents"].get(key))
+        if not has_moved and not changes.is_among(key, KEYS):
+            changed.append(key)
+    edited = [key for key in record["contents"] if _is_edited(key, record, now) and key not in changed]
+    return changed + edited
 
 
 def different_run(folder: Path, found: list[str]) -> ConfigError:
+    """Return the error for a folder whose run has these differences from the one that was asked for."""
     advice = "Restore that to resume it, or choose another output_dir."
     return ConfigError(f"{folder} holds a different run: {'; '.join(found)}. {advice}")
 
 
 def check_early(config: Config) -> None:
     """Compare where the command is typed. The workers judge a damaged record, and files that only they can see."""
-    if not (saved := run_files.saved_steps(config.folder)):
+    steps = run_files.saved_steps(config.folder)
+    if not steps:
         return
     now = of(config)
     try:
-        record = checkpoint_record.read(run_files.checkpoint_dir(config.folder, saved[-1]))
-        unseen = [key for key, was in record["contents"].items() if len(was) > len(now["contents"].get(key, []))]
-        seen = {key: was for key, was in record["run"].items() if not any(changes.is_among(u, [key]) for u in unseen)}
-        found = list(differences(record | {"run": seen}, now))
+        record = checkpoint_record.read(run_files.checkpoint_dir(config.folder, steps[-1]))
+        found = list(differences(_without_unseen_files(record, now), now))
     except DamagedCheckpoint:
         return
     if found:
         raise different_run(config.folder, found)
+
+
+def _without_unseen_files(record: Record, now: Record) -> Record:
+    """Return the record without the keys that name files which this machine lacks."""
+    unseen = [key for key, digests in record["contents"].items() if len(digests) > len(now["contents"].get(key, []))]
+    seen = {}
+    for key, value in record["run"].items():
+        if not any(changes.is_among(inner, [key]) for inner in unseen):
+            seen[key] = value
+    return record | {"run": seen}
+
+
+def _leaves(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values by dotted keys, with maps opened, and hidden as they would be today."""
+    nested: dict[str, Any] = {}
+    for key, value in run.items():
+        *blocks, name = key.split(".")
+        node = nested
+        for block in blocks:
+            node = node.setdefault(block, {})
+        node[name] = value
+    redacted, _ = hide(nested)
+    return dict(flatten(redacted))
+
+
+def _is_edited(key: str, record: Record, now: Record) -> bool:
+    """Return whether the key named files both then and now, and they differ."""
+    old_digests = record["contents"].get(key)
+    new_digests = now["contents"].get(key)
+    return bool(old_digests and new_digests and old_digests != new_digests)
+
+
+def _has_moved(old: Any, new: Any, old_digests: Digests | None, new_digests: Digests | None) -> bool:
+    """Return whether two values name the same content at different places."""
+    if isinstance(old, list) and isinstance(new, list):  # These are sources, perhaps with their weights.
+        names = len(old) - len(_weights(old))
+        was_all_local = len(old_digests or []) >= names > 0
+        is_same_blend = len(old) == len(new) and _weights(old) == _weights(new)
+        return was_all_local and is_same_blend and old_digests == new_digests
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    is_code = ".py:" in old
+    if is_code and old.rpartition(":")[2] != new.rpartition(":")[2]:
+        return False
+    if old_digests:
+        return old_digests == new_digests
+    return is_code and Path(old).name == Path(new).name  # Release 0.1.0 kept no digests of code.
+
+
+def _weights(sources: list[Any]) -> list[Any]:
+    return [item for item in sources if not isinstance(item, str)]

@@ -13,7 +13,7 @@ def checkpoint_dir(folder: Path, step: int) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Of a run's checkpoints, the oldest first."""
+    """Return the steps of a run's checkpoints, the oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "checkpoints").glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
 
@@ -27,7 +27,7 @@ def command_log(folder: Path) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """So that no reader finds a half of it, even if the writer is killed."""
+    """Write the file so that no reader finds a half of it, even if the writer is killed."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text)
     partial.replace(path)

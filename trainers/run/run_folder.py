@@ -4,7 +4,6 @@ A folder that is no run's is refused if it has anything under a name that a run 
 would be replaced moves to `earlier/`. The only results that are deleted are the checkpoints beyond `checkpoint.keep`.
 """
 
-import itertools
 import json
 import logging
 import shutil
@@ -66,7 +65,8 @@ def set_aside(folder: Path, label: str, paths: Iterable[Path]) -> Path:
     """Move those of the folder's files that exist to a new folder within `earlier/`, and return that."""
     place = unused(folder / EARLIER / label)
     for path in paths:
-        if _has_content(path) or (path.is_symlink() and not path.exists()):
+        is_broken_link = path.is_symlink() and not path.exists()
+        if _has_content(path) or is_broken_link:
             target = place / path.relative_to(folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)  # checkpoints/ may be on another disk.
@@ -75,8 +75,12 @@ def set_aside(folder: Path, label: str, paths: Iterable[Path]) -> Path:
 
 def unused(path: Path) -> Path:
     """Return the path, or if that is taken, the first of `PATH.2`, `PATH.3` and so on that is free."""
-    numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
-    return next(one for one in itertools.chain([path], numbered) if not (one.exists() or one.is_symlink()))
+    candidate = path
+    number = 1
+    while candidate.exists() or candidate.is_symlink():
+        number += 1
+        candidate = path.with_name(f"{path.name}.{number}")
+    return candidate
 
 
 def stored_config(folder: Path) -> dict[str, Any]:
@@ -113,5 +117,5 @@ def _names_an_input(key: str) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    """An empty folder has none, so checkpoints/ may be a link to a larger disk that was made in advance."""
+    """Return whether it is a file, or a folder that is not empty. So checkpoints/ may be a link made in advance."""
     return any(path.iterdir()) if path.is_dir() else path.exists()

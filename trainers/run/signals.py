@@ -3,12 +3,15 @@
 import ctypes
 import signal
 
-ABORT = signal.SIGUSR2  # to a worker: another has failed, so end without saving
+ABORT = signal.SIGUSR2  # It tells a worker that another has failed, so that it ends without saving.
 _PR_SET_PDEATHSIG = 1
 
 
 def interrupt_once_on(number: int) -> None:
-    """As Ctrl-C would. Slurm sends a signal twice, and a second Ctrl-C would not wait for the save."""
+    """Make the signal act as Ctrl-C does, but only once.
+
+    Slurm sends a signal twice, and a second Ctrl-C would not wait for the save.
+    """
 
     def interrupt(*_: object) -> None:
         signal.signal(number, lambda *_: None)

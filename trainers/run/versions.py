@@ -29,6 +29,7 @@ def code_digests() -> dict[str, str]:
 
 
 def installed() -> dict[str, str]:
+    """Return the versions of those of LIBRARIES that this machine has."""
     found = {}
     for name in LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -38,11 +39,11 @@ def installed() -> dict[str, str]:
 
 def other_code(name: str, digests: Mapping[str, str], first_name: str, first: Mapping[str, str]) -> str | None:
     """Return the message for two machines whose `code_digests` differ, or None."""
-    odd = differing(first, digests)
-    if not odd:
+    files = differing(first, digests)
+    if not files:
         return None
-    more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
-    return f"{name} has other code than {first_name}, in {odd[0]}{more}. Install the same on each."
+    more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    return f"{name} has other code than {first_name}, in {files[0]}{more}. Install the same on each."
 
 
 def other_library(name: str, versions: Mapping[str, str], first_name: str, first: Mapping[str, str]) -> str | None:

@@ -29,70 +29,82 @@ VARIABLES = {
 _TEXT = (Syntax.TEXT, Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE, Syntax.TEXT_OR_LIST)
 _QUOTED_TEXTS = re.compile(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", re.DOTALL)
 _LIST_FOR_HYDRA = re.compile(r"^\[.*['\"\[]|\$\{", re.DOTALL)  # It has quotes, a list or a reference within it.
-# To a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
+# A reference to a key or a resolver. ${HOME} or ${price} is a shell's spelling, and stays text.
 _REFERENCE = re.compile(r"\$\{([a-z_]+(\.\w+)+[:}]|(seed|output_dir|algo|data|model|hw)\}|(now|hydra):)")
 _SWEEP = re.compile(r"(choice|glob|range)\(.*\)")
 _ACCEPTANCE = "--acceptance"
-_IMPLIED = {"tokenize": ["algo=pretrain", "data=file"]}
+_IMPLIED_BY_COMMAND = {"tokenize": ["algo=pretrain", "data=file"]}
 _CONFIG_FLAGS = ("--config-path", "--config-name", "--config-dir", "-cp", "-cn", "-cd")
 _FLAGS_WITH_VALUE = (*_CONFIG_FLAGS, "--cfg", "--package", "--info", "-c", "-p", "-i")
 
 
 @dataclass
 class Arguments:
+    """A command line, sorted into what Hydra is given."""
+
     flags: list[str]  # Hydra's own
     overrides: list[str]
     is_acceptance: bool = False
 
 
 def parse(argv: Sequence[str]) -> Arguments:
-    """Accept flags anywhere, `--key=value`, and values that Hydra takes only in quotes."""
-    arguments = Arguments([], [], is_acceptance=_ACCEPTANCE in argv)
+    """Return the arguments. Unlike Hydra, this takes flags anywhere, `--key=value`, and text without quotes."""
+    arguments = Arguments(flags=[], overrides=[], is_acceptance=_ACCEPTANCE in argv)
     argv = [word for word in argv if word != _ACCEPTANCE]
     sweep = "-m" in argv or "--multirun" in argv
-    for previous, word in zip(["", *argv], argv, strict=False):
+    for previous, word in itertools.pairwise(["", *argv]):
         key, equals, value = word.partition("=")
         is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
-        if is_flag or (previous in _FLAGS_WITH_VALUE and not equals):
+        is_value_of_flag = previous in _FLAGS_WITH_VALUE and not equals
+        if is_flag or is_value_of_flag:
             arguments.flags.append(word)
         elif equals:
             arguments.overrides.append(_override(key.removeprefix("--"), value, sweep))
         elif word.startswith("~"):
             arguments.overrides.append(word)
         elif word in COMMANDS and not previous.startswith("--"):
-            arguments.overrides[:0] = [f"command={word}", *_IMPLIED.get(word, ())]
+            implied = _IMPLIED_BY_COMMAND.get(word, [])
+            arguments.overrides = [f"command={word}", *implied, *arguments.overrides]
         else:
-            raise ConfigError(_advice(previous, word))
+            raise _stray_word(previous, word)
     if arguments.is_acceptance:
-        _settle_acceptance(arguments.overrides, sweep)
+        _prepare_acceptance(arguments.overrides, sweep)
     return arguments
 
 
 def key_of(override: str) -> str:
+    """Return the key or group that an override sets, adds or deletes."""
     return override.partition("=")[0].lstrip("+~")
 
 
+def split_flags(argv: Sequence[str]) -> list[str]:
+    """Return the words, with each `--flag=value` as two."""
+    words = []
+    for word in argv:
+        words += word.split("=", 1) if word.startswith("-") else [word]
+    return words
+
+
 def config_flags(argv: Sequence[str]) -> list[tuple[str, str]]:
-    """Those of Hydra's flags that say where the config files are, each with its value."""
-    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
-    return [(flag, value) for flag, value in itertools.pairwise(words) if flag in _CONFIG_FLAGS]
+    """Return those of Hydra's flags that say where the config files are, each with its value."""
+    return [(flag, value) for flag, value in itertools.pairwise(split_flags(argv)) if flag in _CONFIG_FLAGS]
 
 
 def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict[str, str]:
-    """The override that each variable in effect stands for, by its name."""
-    given = {key_of(override) for override in overrides}
+    """Return the override that each of VARIABLES stands for, by the variable's name, if it is set and has effect."""
+    decided = {key_of(override) for override in overrides}
     if "RANK" in environ and "WORLD_SIZE" in environ:
-        given.add(VARIABLES["MASTER_PORT"])  # it is the platform's
+        decided.add(VARIABLES["MASTER_PORT"])  # It is the platform's.
     if any(key_of(override) == "logger" and "tensorboard" not in override for override in overrides):
-        given.add(VARIABLES["TENSORBOARD_LOG_PATH"])
+        decided.add(VARIABLES["TENSORBOARD_LOG_PATH"])
     return {
         name: f"{key}={quoted(environ[name])}"
         for name, key in VARIABLES.items()
-        if environ.get(name) and key not in given
+        if environ.get(name) and key not in decided
     }
 
 
-def _settle_acceptance(overrides: list[str], sweep: bool) -> None:
+def _prepare_acceptance(overrides: list[str], sweep: bool) -> None:
     commands = {override for override in overrides if key_of(override) == "command"}
     if commands != {"command=doctor"} or sweep:
         raise ConfigError(f"{_ACCEPTANCE} goes only with `doctor`, and without -m: write `doctor {_ACCEPTANCE}`.")
@@ -100,19 +112,23 @@ def _settle_acceptance(overrides: list[str], sweep: bool) -> None:
         overrides.append("launcher=local")  # It tests this machine, whichever launcher the site's file names.
 
 
-def _advice(previous: str, word: str) -> str:
-    """On a word that is no setting."""
+def _stray_word(previous: str, word: str) -> ConfigError:
+    """Return the error for a word that is no setting. It may be the rest of the previous one's value."""
     key, equals, value = previous.lstrip("-").partition("=")
-    if equals:
-        is_hidden = _shown(key, f"{value} {word}") == HIDDEN
-        name, whole = (f"the word after {key}", "A B") if is_hidden else (f"`{word}`", f"{value} {word}")
-        return f'Cannot read {name}. Write it as KEY=VALUE, or quote a space: "{key}={whole}".'
-    key = key if previous.startswith("--") else "KEY"
-    word = _shown(key, word)
-    return f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples."
+    if not equals:
+        key = key if previous.startswith("--") else "KEY"
+        word = _shown(key, word)
+        return ConfigError(f"Cannot read `{word}`. Write settings as {key}={word}; --help has examples.")
+    label = f"`{word}`"
+    whole_value = f"{value} {word}"
+    if _shown(key, whole_value) == HIDDEN:
+        label = f"the word after {key}"
+        whole_value = "A B"
+    return ConfigError(f'Cannot read {label}. Write it as KEY=VALUE, or quote a space: "{key}={whole_value}".')
 
 
 def _shown(key: str, value: str) -> str:
+    """Return the value as a message may quote it."""
     return HIDDEN if is_secret(key_of(key).split("."), value) else value
 
 
@@ -187,7 +203,7 @@ def _hydra_value(key: str, value: str, syntax: Syntax, sweep: bool) -> str:
 
 
 def _with_quotes_kept(value: str, parsed: Override) -> str:
-    """`choice()` drops the quotes that a text such as a URL needs, and a list with commas keeps them."""
+    """Return a `choice()` as a list with commas if need be, since it drops the quotes that text such as a URL needs."""
     items = list(parsed.sweep_iterator())
     texts = [item for item in items if isinstance(item, str)]
     if len(texts) < len(items) or all(re.fullmatch(r"[\w/:+.$%*@?|{} -]*", text, re.ASCII) for text in texts):
@@ -205,5 +221,6 @@ def _is_for_hydra(value: str, syntax: Syntax) -> bool:
 
 
 def quoted(text: str) -> str:
+    """Return the text as a value that Hydra and OmegaConf take literally, whatever `${` it has."""
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(literal, Quote.single).with_quotes()

@@ -1,19 +1,16 @@
 """Hydra's and OmegaConf's errors, as one message that names the key and the fix."""
 
-import dataclasses
 import difflib
 import re
-from collections.abc import Iterator
-from typing import Any
 
 from hydra.errors import MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.schema import KEYS
 
 # What other trainers call our keys.
-_ALIASES = {
+_OTHER_NAMES = {
     "max_steps": "train.steps",
     "num_train_epochs": "train.epochs",
     "learning_rate": "optim.lr",
@@ -24,41 +21,53 @@ _ALIASES = {
 
 
 def explain(error: BaseException) -> str:
+    """Return the message for an error that arose while a config was composed or resolved."""
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, option = error.missing_cfg_file.partition("/")
         hint = f" For a hub id or a folder, write model.path={option}." if group == "model" else ""
         return f"{group}={option} does not exist. Choose from {', '.join(error.options)}.{hint}"
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, ConfigError):
-        cause = cause.__cause__ or cause.__context__
-    if cause:  # One of our resolvers has raised it.
-        return str(cause)
-    cause = error
-    while cause and not isinstance(cause, OmegaConfBaseException):
-        cause = cause.__cause__
-    if unknown := re.match(r"Could not override '(.+?)'", str(error)):
-        return _unknown(unknown[1])
-    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and cause.full_key:
-        return _unknown(cause.full_key)
-    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        return f"{cause.full_key} is not valid: {str(cause).splitlines()[0].rstrip('.')}."
-    return " ".join(str(error).split("\n\n")[0].split()) + (f": {cause}".splitlines()[0] if cause else "")
+
+    ours = _our_error_behind(error)
+    if ours:
+        return str(ours)
+    override = re.match(r"Could not override '(?P<key>.+?)'", str(error))
+    if override:
+        return _unknown_key(override["key"])
+
+    cause = _omegaconf_error_behind(error)
+    first_paragraph = " ".join(str(error).split("\n\n")[0].split())
+    if cause is None:
+        return first_paragraph
+    if not cause.full_key:
+        return first_paragraph + f": {cause}".splitlines()[0]
+    if isinstance(cause, ConfigKeyError | ConfigAttributeError):
+        return _unknown_key(cause.full_key)
+    return f"{cause.full_key} is not valid: {str(cause).splitlines()[0].rstrip('.')}."
 
 
-def _unknown(key: str) -> str:
-    known = list(_keys(Config()))
-    leaf = key.rpartition(".")[2]
-    close = (
-        ([_ALIASES[leaf]] if leaf in _ALIASES else [])
-        or [other for other in known if other.rpartition(".")[2] == leaf and other != key]
-        or difflib.get_close_matches(key, known, n=1)
-    )
-    hint = f"Did you mean {' or '.join(close)}?" if close else "`--cfg job` lists them all."
+def _our_error_behind(error: BaseException | None) -> ConfigError | None:
+    """Return the error of one of our resolvers, which OmegaConf wraps in its own."""
+    while error is not None and not isinstance(error, ConfigError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def _omegaconf_error_behind(error: BaseException | None) -> OmegaConfBaseException | None:
+    while error is not None and not isinstance(error, OmegaConfBaseException):
+        error = error.__cause__
+    return error
+
+
+def _unknown_key(key: str) -> str:
+    suggestions = _keys_like(key)
+    hint = f"Did you mean {' or '.join(suggestions)}?" if suggestions else "`--cfg job` lists them all."
     return f"{key} is not a config key. {hint}"
 
 
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in vars(node).items():
-        yield prefix + name
-        if dataclasses.is_dataclass(value):
-            yield from _keys(value, f"{prefix}{name}.")
+def _keys_like(key: str) -> list[str]:
+    last_name = key.rpartition(".")[2]
+    if last_name in _OTHER_NAMES:
+        return [_OTHER_NAMES[last_name]]
+    others = [name for name in KEYS if name != key]
+    in_other_blocks = [name for name in others if name.rpartition(".")[2] == last_name and ".needs." not in name]
+    return in_other_blocks or difflib.get_close_matches(key, others, n=1)

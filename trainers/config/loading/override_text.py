@@ -10,28 +10,35 @@ from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, T
 
 from trainers.config.loading.arguments import key_of
 from trainers.config.secrets.detection import HIDDEN, Secrets
-from trainers.config.secrets.redaction import hide
+from trainers.config.secrets.redaction import hide_at
+
+_REFERENCE = re.compile(r"'?\$\{(oc\.env:)?[\w.]+\}'?")
 
 
 def plain(override: str) -> str:
-    """As a user would type it, without the quotes that `arguments.parse` has added in vain."""
+    """Return the override as a user would type it, without the quotes that `arguments.parse` has added in vain."""
     return re.sub(r"^([^=]*=)'([\w./:+-]+)'$", r"\1\2", override)
 
 
 def storable(override: str, others: Secrets | None = None) -> str:
     """Return the override without its secrets, or any copy of the `others` of its command."""
     override = _requoted(override)
-    shown, found = _hide(override, others)
+    redacted, found = _hide(override, others)
     if not found:
         return override
-    is_partly_hidden = isinstance(shown, str) and shown != HIDDEN
-    return f"{override.partition('=')[0]}={quoted(shown) if is_partly_hidden else HIDDEN}"
+    key = override.partition("=")[0]
+    is_partly_hidden = isinstance(redacted, str) and redacted != HIDDEN
+    return f"{key}={quoted(redacted) if is_partly_hidden else HIDDEN}"
 
 
 def secrets_in(overrides: Iterable[str], others: Secrets | None = None) -> Secrets:
     """Return the secrets among the overrides' values, swept ones too."""
-    singles = (single for override in overrides for single in each_choice(override))
-    return [secret for single in singles for secret in _hide(single, others)[1]]
+    secrets: Secrets = []
+    for override in overrides:
+        for choice in each_choice(override):
+            _, found = _hide(choice, others)
+            secrets += found
+    return secrets
 
 
 def each_choice(override: str) -> list[str]:
@@ -48,34 +55,30 @@ def each_choice(override: str) -> list[str]:
 
 
 def quoted(text: str) -> str:
+    """Return the text in Hydra's quotes. Unlike in `arguments.quoted`, a reference within it stays a reference."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def _requoted(override: str) -> str:
-    """With quotes in place of the backslashes that a sweeper writes, which would be taken for text."""
+    """Return the override with quotes in place of a sweeper's backslashes, which would be taken for text."""
     key, _, value = override.partition("=")
-    if "\\" in value and value[0] not in "'\"" and isinstance(text := _read(value), str):
-        return f"{key}={quoted(text)}"
-    return override
+    if "\\" not in value or value.startswith(("'", '"')):
+        return override
+    parsed = _parse_value(value)
+    return f"{key}={quoted(parsed)}" if isinstance(parsed, str) else override
 
 
 def _hide(override: str, others: Secrets | None) -> tuple[Any, Secrets]:
     """Return the override's value as it may be stored, and its secrets. A reference to one is none."""
     key, _, value = override.partition("=")
-    if not value or re.fullmatch(r"'?\$\{(oc\.env:)?[\w.]+\}'?", value):
+    if not value or _REFERENCE.fullmatch(value):
         return value, []
-    names = key_of(key).split(".")
-    tree: Any = _read(value)
-    if names[0] == "hw":
-        tree = json.loads(json.dumps(tree), parse_int=str, parse_float=str)  # A variable's number is text.
-    for name in reversed(names):
-        tree = {name: tree}
-    shown: Any
-    shown, found = hide(tree, others)
-    for name in names:
-        shown = shown[name]
-    return shown, found
+    path = key_of(key).split(".")
+    parsed = _parse_value(value)
+    if path[0] == "hw":
+        parsed = json.loads(json.dumps(parsed), parse_int=str, parse_float=str)  # A variable's number is text.
+    return hide_at(path, parsed, others)
 
 
-def _read(value: str) -> Any:
+def _parse_value(value: str) -> Any:
     return OverridesParser.create().parse_override(f"key={value}").value()

@@ -19,12 +19,17 @@ def folder(flags: Sequence[str]) -> Path | None:
 
 
 class UserFilesFirst(SearchPathPlugin):
+    """Puts the command's --config-dir at the front of Hydra's search path."""
+
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        if own := folder(sys.argv):
-            search_path.prepend("user", f"{UserFiles.scheme()}://{own}", anchor="main")
+        config_dir = folder(sys.argv)  # Hydra builds its plugins itself, and hands them no flags.
+        if config_dir:
+            search_path.prepend("user", f"{UserFiles.scheme()}://{config_dir}", anchor="main")
 
 
 class UserFiles(FileConfigSource):
+    """A folder of the user's config files."""
+
     @staticmethod
     def scheme() -> str:
         return "user"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trainers.config.blend import weighted_names
+from trainers.config.files import files_of
 from trainers.config.keys import NOT_NEGATIVE, POSITIVE, Condition, Effect, Names, Rule, Syntax, key, one_of
 
 if TYPE_CHECKING:
@@ -10,10 +12,11 @@ if TYPE_CHECKING:
 
 
 def _may_be_from_hub(config: "Config") -> bool:
-    from trainers.config.inputs import are_sources_local  # That module imports the schema.
-
     data = config.data
-    return data.source == "hub" or (data.source == "file" and not are_sources_local(data))
+    if data.source != "file":
+        return data.source == "hub"
+    sources = weighted_names(data, "train") + weighted_names(data, "eval")
+    return not all(files_of(name) for _, name in sources)
 
 
 def _are_shares(shares: list[float]) -> bool:

@@ -27,7 +27,9 @@ _REFERENCE = r"\$\{oc\.env:\w+\}"
 
 # A password may hold characters that it should have had escaped. A port's number is no password.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@?\[]*:(?!\d+[/?#])[^\s@]*(?:@[^\s/?@]*)*|[^\s/?#]+)(?=@)")
-_QUERY = r"(?P<start>\bhttps?://[^\s?]{1,2000}\?|\?(?=[\w.%\[\]-]+=))(?P<query>\S+)"
+_QUERY_START = r"(?P<start>\bhttps?://[^\s?]{1,2000}\?|\?(?=[\w.%\[\]-]+=))"
+_QUERY = re.compile(_QUERY_START + r"(?P<query>\S+)")
+_QUERY_TO_THE_END = re.compile(_QUERY_START + r"(?P<query>.+)", re.DOTALL)
 _PUNCTUATION = "'\"`).,:"
 _FORMS = [
     re.compile(pattern)
@@ -58,6 +60,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_secret_variable(name: str) -> bool:
+    """Return whether an environment variable of this name may hold a secret."""
     return bool(_VARIABLE.search(name))
 
 
@@ -66,6 +69,7 @@ def is_headers(name: str) -> bool:
 
 
 def is_plain_header(name: str) -> bool:
+    """Return whether an HTTP header of this name is known to hold no secret."""
     return name.lower().replace("_", "-") in ("accept", "content-type", "user-agent")
 
 
@@ -124,8 +128,9 @@ def mask_urls(text: str, mark: str, is_value: bool = False) -> str:
         return match["start"] + "&".join(items) + match["query"].removeprefix(query)
 
     text = _USER_INFO.sub(lambda match: mask(match[0]), text)
-    is_url = is_value and re.match(r"\w+://\S*\?", text)
-    return re.sub(_QUERY.replace(r"\S+", "(?s:.+)") if is_url else _QUERY, mask_query, text)
+    is_whole_url = is_value and re.match(r"\w+://\S*\?", text)
+    query_pattern = _QUERY_TO_THE_END if is_whole_url else _QUERY
+    return query_pattern.sub(mask_query, text)
 
 
 def found_in(text: str) -> Iterator[str]:
@@ -133,7 +138,8 @@ def found_in(text: str) -> Iterator[str]:
     is_template = "{%" in text  # The names in Jinja's code are those of its own variables.
     for form in _FORMS:
         for match in form.finditer(text):
-            name, secret = match.groupdict().get("name"), match["secret"]
+            name = match.groupdict().get("name")
+            secret = match["secret"]
             if name and (is_template or not is_secret_name(name) or _is_code(name, secret)):
                 continue
             if not secret.startswith(("<", "${")):
@@ -141,7 +147,7 @@ def found_in(text: str) -> Iterator[str]:
 
 
 def _is_code(name: str, value: str) -> bool:
-    """Tracebacks quote arguments such as `key=len`, `token=None` and `token=self.token`."""
+    """Return whether it is an argument in a traceback, such as `key=len`, `token=None` or `token=self.token`."""
     last_word = value.rstrip(")").rpartition(".")[2]
     return name.lower() == "key" or last_word in (name, "None", "True", "False")
 

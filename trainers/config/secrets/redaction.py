@@ -34,6 +34,17 @@ def hide(values: dict[str, Any], others: Secrets | None = None) -> tuple[dict[st
     return walk(values, []), found
 
 
+def hide_at(path: list[str], node: Any, others: Secrets | None = None) -> tuple[Any, Secrets]:
+    """Do as `hide` does, for the one value or map that stands at `path` in a config."""
+    for name in reversed(path):
+        node = {name: node}
+    redacted: Any
+    redacted, found = hide(node, others)
+    for name in path:
+        redacted = redacted[name]
+    return redacted, found
+
+
 def reveal(values: dict[str, Any]) -> dict[str, Any]:
     """Put back, in place, the secrets that the environment carries."""
     for path, secret in detection.carried_secrets():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainers.config.errors import ConfigError
-from trainers.config.inputs import files_of
+from trainers.config.files import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.progress import showing_progress

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from trainers.config.corpus_files import tokenizer_beside, vocabulary_file
 from trainers.config.errors import ConfigError, brief
-from trainers.config.inputs import tokenizer_beside, vocabulary_file
 from trainers.data.cache import Cache
 from trainers.data.corpus.indexed import IndexedDataset
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
-from trainers.config.inputs import digest_of, files_of, row_files_of
+from trainers.config.files import digest_of, files_of, row_files_of
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.proportions import EVAL_PART

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
-from trainers.config.inputs import files_of
+from trainers.config.files import files_of
 from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache

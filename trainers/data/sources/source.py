@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.inputs import row_files_of
+from trainers.config.files import row_files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.readers.compression import suffix_of

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainers.config.errors import ConfigError, brief
-from trainers.config.inputs import files_of
+from trainers.config.files import files_of
 
 LENGTH_BYTES = 8  # A safetensors file begins with the length of its JSON header, in this many bytes.
 
