@@ -42,7 +42,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
             continue
         is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
         synonym = _SYNONYMS.get(name)
-        is_set = name in present or synonym in present or synonym in wanted
+        is_set = name in present or synonym in {*present, *wanted}
         if is_typed or not is_set:
             added[name] = _shift_port(value, first_device * PORTS_PER_DEVICE) if name in hw.ports else value
     if nodes == 1:  # The collectives' ports have no password, and no other machine needs them.
