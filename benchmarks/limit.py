@@ -23,9 +23,9 @@ class Flops(NamedTuple):
         shape = Shape.of(AutoConfig.from_pretrained(model).to_dict())
         assert shape
         return cls(
-            body=2 * shape.layers * shape.layer,
-            head=2 * shape.table,
-            attention=4 * shape.layers * shape.heads * shape.head_width,
+            body=2 * shape.num_layers * shape.layer_parameters,
+            head=2 * shape.table_parameters,
+            attention=4 * shape.num_layers * shape.num_heads * shape.head_dim,
         )
 
     def forward(self, samples: Sequence[Mapping[str, Any]]) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import math
 
 from launchers.job import Job
+from trainers.planning.memory import ASSUMED_LORA_RANK
 from trainers.planning.shape import find_shape
 from trainers.run import run_files
 
@@ -40,7 +41,9 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         return 0
     trained = shape.parameters
     if lora.is_on:
-        trained = shape.adapter(lora.rank or 16) + (shape.tables if lora.train_embeddings else 0)
+        trained = shape.adapter_parameters(lora.rank or ASSUMED_LORA_RANK)
+        if lora.train_embeddings:
+            trained += shape.both_tables_parameters
     weight = 4
     moments = math.ceil(config.optim.needs.state_bytes)
     frozen_roles = config.algo.frozen_roles

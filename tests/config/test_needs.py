@@ -14,7 +14,7 @@ from trainers.config import objective
 from trainers.config.errors import ConfigError
 from trainers.config.stored import from_dict, to_dict
 from trainers.distributed.peers import Peers
-from trainers.planning.memory import GIB, Load, estimate
+from trainers.planning.memory import GIB, RunSetup, estimate
 from trainers.planning.shape import find_shape
 from trainers.run import changes
 
@@ -95,7 +95,7 @@ def test_needs_that_cannot_be_met_are_refused(words, message, job):
 def test_each_frozen_role_is_planned_for(job):
     def planned(algorithm, *more):
         made = job(f"algo={algorithm}", "model=qwen3_8b", "engine=ddp", *more)
-        load = Load(made.config, find_shape(made.config.model, False), 1024, 8, "bf16", 80 * GIB)
+        load = RunSetup(made.config, find_shape(made.config.model, False), 1024, 8, "bf16", 80 * GIB)
         return estimate(load, made.config.engine).weights, grace.estimated_bytes(made)
 
     parameters = 8.19e9

@@ -114,8 +114,9 @@ def test_zero2_overlaps_its_reduction_on_an_accelerator(words, overlaps):
 def test_the_estimate_counts_the_buffers_of_the_overlap():
     def buffers(hw):
         config = runs.job(f"hw={hw}", "algo=sft", "engine=zero2", "model=qwen3_8b").config
-        load = memory.Load(config, find_shape(config.model, may_ask_hub=False), 1024, 8, "bf16", 80 * memory.GIB)
-        return memory.estimate(load, config.engine).buffers - memory.FIXED.get(hw, memory.FIXED_ELSEWHERE)
+        load = memory.RunSetup(config, find_shape(config.model, may_ask_hub=False), 1024, 8, "bf16", 80 * memory.GIB)
+        overhead = memory.CPU_OVERHEAD if hw == "cpu" else memory.ACCELERATOR_OVERHEAD
+        return memory.estimate(load, config.engine).buffers - overhead
 
     bucket, head = 4096 * 4096, 151936 * 4096
     assert buffers("cuda8") - buffers("cpu") == pytest.approx(2 * (bucket + head))
@@ -199,7 +200,7 @@ def test_offload_in_a_users_json_counts_as_the_key_does(tmp_path):
         return runs.job(*words, f"engine.deepspeed_json={tmp_path}/ds.json").config
 
     def estimate(config):
-        load = memory.Load(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
+        load = memory.RunSetup(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
         return memory.estimate(load, config.engine), fit.choose_engine(load)[1]
 
     on_host = {"device": "cpu", "pin_memory": True}

@@ -71,10 +71,12 @@ def decoding(machine: Machine, name: str) -> Outcome:
     rate = max(rate, _product_rate(device, config))
 
     context = work.prompt_tokens + work.decode_steps // 2  # A sequence's mean length.
-    weights = shape.layers * shape.layer + shape.table  # Of the embedding, a token reads only one row.
+    weights = (
+        shape.num_layers * shape.layer_parameters + shape.table_parameters
+    )  # Of the embedding, a token reads only one row.
     cached = DECODE_BATCH * context * _kv_numbers(shape)
     memory_limit = (weights + cached) * dtype.itemsize / bandwidth
-    attention_flops = 4 * shape.layers * shape.heads * shape.head_width * context
+    attention_flops = 4 * shape.num_layers * shape.num_heads * shape.head_dim * context
     product_limit = DECODE_BATCH * (2 * weights + attention_flops) / rate
     limit = max(memory_limit, product_limit)
     cause = f"a copy at {bandwidth / 1e9:,.0f} GB/s" if limit == memory_limit else f"products at {_flops(rate)}"
@@ -98,7 +100,7 @@ def update(machine: Machine, name: str) -> Outcome:
     device, config, work = _start(machine)
 
     def needed_bytes(shape: Shape) -> float:
-        load = memory.Load(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
+        load = memory.RunSetup(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
         return memory.estimate(load, config.engine).total
 
     shape = _deepest_that_fits(name, device, needed_bytes)
@@ -149,15 +151,15 @@ def _deepest_that_fits(name: str, device: Device, needed_bytes: Callable[[Shape]
     """Return the model's shape with as many of its layers as fit the device, or None if not even one does."""
     whole = shapes.shape_of(name)
     usable_bytes = fit.USABLE * device.free_bytes()
-    for layers in range(whole.layers, 0, -1):
-        shape = dataclasses.replace(whole, layers=layers)
+    for layers in range(whole.num_layers, 0, -1):
+        shape = dataclasses.replace(whole, num_layers=layers)
         if needed_bytes(shape) <= usable_bytes:
             return shape
     return None
 
 
 def _random_model(name: str, shape: Shape, longest: int, device: Device) -> CausalLM:
-    config = AutoConfig.for_model(**(shapes.CONFIGS[name] | {"num_hidden_layers": shape.layers}))
+    config = AutoConfig.for_model(**(shapes.CONFIGS[name] | {"num_hidden_layers": shape.num_layers}))
     torch.manual_seed(0)
     with device.torch_device:  # The host would take minutes to draw an 8B's weights.
         hf_model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -165,7 +167,7 @@ def _random_model(name: str, shape: Shape, longest: int, device: Device) -> Caus
 
 
 def _random_ids(shape: Shape, rows: int, length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(shape.vocabulary, size=(rows, length), dtype=np.int32)
+    return np.random.default_rng(0).integers(shape.vocab_size, size=(rows, length), dtype=np.int32)
 
 
 def _seconds_per_token(sampler: BuiltinSampler, model: CausalLM, device: Device, shape: Shape, work: Workload) -> float:
@@ -204,12 +206,12 @@ def _copy_bandwidth(device: Device) -> float:
 
 def _kv_numbers(shape: Shape) -> int:
     """Return how many numbers the KV cache holds for a token."""
-    return 2 * shape.layers * shape.kv_heads * shape.head_width
+    return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim
 
 
 def _setting(name: str, shape: Shape, config: Config) -> str:
-    layers = shapes.shape_of(name).layers
-    depth = f", with the {shape.layers} of its {layers} layers that fit" if shape.layers < layers else ""
+    layers = shapes.shape_of(name).num_layers
+    depth = f", with the {shape.num_layers} of its {layers} layers that fit" if shape.num_layers < layers else ""
     return f"in {config.train.precision}{depth}"
 
 
@@ -220,7 +222,7 @@ def _flops(rate: float) -> str:
 def _facts(device: Device, config: Config, shape: Shape, rate: float) -> dict[str, object]:
     return {
         "product_flops": rate,
-        "layers": shape.layers,
+        "layers": shape.num_layers,
         "precision": config.train.precision,
         "device": device.name,
         "kernels": kernels.describe(device.torch_device),

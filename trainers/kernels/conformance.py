@@ -63,21 +63,26 @@ def check_native_kernels(
 
 def _requests_of(model: Shape) -> Iterator[KernelRequest]:
     """Yield what a model that is built like Qwen3 asks of the operations."""
-    head_width = model.head_width
+    head_width = model.head_dim
     attention = AttentionShape(
-        model.heads, model.kv_heads, head_width, head_width, AttentionWindow(), softcap=None, has_sinks=False
+        model.num_heads, model.num_kv_heads, head_width, head_width, AttentionWindow(), softcap=None, has_sinks=False
     )
-    yield KernelRequest(probes.rms_norm, (model.width,))
+    yield KernelRequest(probes.rms_norm, (model.hidden_size,))
     yield KernelRequest(probes.rms_norm, (head_width,))
     yield KernelRequest(probes.gated_silu, ())
-    yield KernelRequest(probes.rotate, (model.heads, head_width))
-    yield KernelRequest(probes.rotate, (model.kv_heads, head_width))
+    yield KernelRequest(probes.rotate, (model.num_heads, head_width))
+    yield KernelRequest(probes.rotate, (model.num_kv_heads, head_width))
     yield KernelRequest(probes.pack_attention, (attention,))
     yield KernelRequest(probes.decode_attention, (attention,))
-    for outputs in (model.heads * head_width, model.kv_heads * head_width, model.active_ffn, model.vocabulary):
-        yield KernelRequest(probes.linear, (outputs, model.width, False))
-    for inputs in (model.heads * head_width, model.active_ffn):
-        yield KernelRequest(probes.linear, (model.width, inputs, False))
-    yield KernelRequest(probes.softmax, (model.vocabulary, None))
-    yield KernelRequest(probes.draw, (model.vocabulary, False, False))
+    for outputs in (
+        model.num_heads * head_width,
+        model.num_kv_heads * head_width,
+        model.active_ffn_size,
+        model.vocab_size,
+    ):
+        yield KernelRequest(probes.linear, (outputs, model.hidden_size, False))
+    for inputs in (model.num_heads * head_width, model.active_ffn_size):
+        yield KernelRequest(probes.linear, (model.hidden_size, inputs, False))
+    yield KernelRequest(probes.softmax, (model.vocab_size, None))
+    yield KernelRequest(probes.draw, (model.vocab_size, False, False))
     yield KernelRequest(probes.adamw, ())

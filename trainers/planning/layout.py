@@ -6,9 +6,13 @@ from trainers.planning import deepspeed_json
 from trainers.planning.optimizer import check_can_shard
 from trainers.planning.shape import Shape
 
+_LARGEST_SUGGESTED_DEGREE = 64
+
 
 def check_pairings(config: Config) -> None:
-    engine, model = config.engine, config.model
+    """Raise ConfigError if the engine or the sampler cannot serve the algorithm, the model or the optimizer."""
+    engine = config.engine
+    model = config.model
     if engine.name == "mesh" and engine.tp * engine.pp > 1 and not _can_split_layers(config.algo.needs):
         raise ConfigError(
             f"engine.tp and engine.pp serve SFT and pretraining only. For algo={config.algo.name}, leave them at 1."
@@ -21,10 +25,39 @@ def check_pairings(config: Config) -> None:
         check_can_shard(config)
     if config.rollout.name == "vllm" and (model.quantize or not model.path):
         raise ConfigError("rollout=vllm needs a model.path, and no model.quantize. Use rollout=builtin.")
-    if (config.hw.devices or config.rollout.tp) % config.rollout.tp:
+    if config.hw.devices and config.hw.devices % config.rollout.tp:
         raise ConfigError(f"rollout.tp={config.rollout.tp} does not divide a node's {config.hw.devices} devices.")
     if engine.deepspeed_json and engine.name.startswith("zero"):
         deepspeed_json.read(config)
+
+
+def check_mesh(engine: EngineConfig, devices: int | None, shape: Shape | None) -> None:
+    """Raise ConfigError unless engine.tp and engine.pp divide the devices and the model, as far as those are known."""
+    if devices and devices % (engine.tp * engine.pp):
+        noun = "device" if devices == 1 else "devices"
+        raise ConfigError(
+            f"engine.tp={engine.tp} x engine.pp={engine.pp} does not divide the {devices} {noun}. "
+            "Change one of them, or hw.devices."
+        )
+    if shape:
+        _check_divides("engine.tp", engine.tp, shape.num_heads, "attention heads")
+        _check_divides("engine.tp", engine.tp, shape.num_kv_heads, "key-value heads")
+        _check_divides("engine.tp", engine.tp, shape.total_ffn_size, "feed-forward units")
+        _check_divides("engine.pp", engine.pp, shape.num_layers, "layers")
+
+
+def describe(engine: EngineConfig) -> str:
+    """Return the engine as the plan shows it, such as `mesh (tp 2, sp)`."""
+    details = []
+    if engine.tp > 1:
+        details.append(f"tp {engine.tp}")
+    if engine.pp > 1:
+        details.append(f"pp {engine.pp}")
+    if engine.sp:
+        details.append("sp")
+    if engine.offload:
+        details.append("offload")
+    return f"{engine.name} ({', '.join(details)})" if details else engine.name
 
 
 def _can_split_layers(needs: AlgoNeeds) -> bool:
@@ -32,28 +65,8 @@ def _can_split_layers(needs: AlgoNeeds) -> bool:
     return needs.includes("language_model") and not needs.sampler and needs.trained + needs.frozen == ["actor"]
 
 
-def describe(engine: EngineConfig) -> str:
-    sizes = [f"{key} {size}" for key in ("tp", "pp") if (size := getattr(engine, key)) > 1]
-    details = [*sizes, *(key for key in ("sp", "offload") if getattr(engine, key))]
-    return engine.name + (f" ({', '.join(details)})" if details else "")
-
-
-def check_mesh(engine: EngineConfig, devices: int | None, shape: Shape | None) -> None:
-    """As far as the devices and the shape are known."""
-    if devices and devices % (engine.tp * engine.pp):
-        raise ConfigError(
-            f"engine.tp={engine.tp} x engine.pp={engine.pp} does not divide the {devices} device{'s' * (devices > 1)}. "
-            "Change one of them, or hw.devices."
-        )
-    if shape:
-        for key, what, count in (
-            ("tp", "attention heads", shape.heads),
-            ("tp", "key-value heads", shape.kv_heads),
-            ("tp", "feed-forward units", shape.all_ffn),
-            ("pp", "layers", shape.layers),
-        ):
-            if count % (size := getattr(engine, key)):
-                fitting = ", ".join(str(other) for other in range(1, min(count, 64) + 1) if count % other == 0)
-                raise ConfigError(
-                    f"engine.{key}={size} does not divide the model's {count} {what}. Choose from {fitting}."
-                )
+def _check_divides(key: str, degree: int, count: int, what: str) -> None:
+    if count % degree == 0:
+        return
+    divisors = [str(other) for other in range(1, _LARGEST_SUGGESTED_DEGREE + 1) if count % other == 0]
+    raise ConfigError(f"{key}={degree} does not divide the model's {count} {what}. Choose from {', '.join(divisors)}.")

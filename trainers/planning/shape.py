@@ -11,93 +11,126 @@ from typing import Any
 from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import ModelConfig
 
-HUB_SECONDS = 5
-NEW_VOCABULARY = 49152  # that of the default tokenizer
+HUB_SECONDS = 5  # A launcher waits no longer for a model's config.
+DEFAULT_VOCAB_SIZE = 49152  # of the tokenizer that a new model takes by default
 
-_KEYS = (
-    "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size",
-    "vocab_size",
-)  # fmt: skip
-# The presets', so that a dry run of a recipe needs no hub.
-_KNOWN = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": dict(
-        zip(_KEYS, (576, 30, 9, 3, 1536, 49152), strict=True), tie_word_embeddings=True
-    ),
-    "Qwen/Qwen3-8B": dict(zip(_KEYS, (4096, 36, 32, 8, 12288, 151936), strict=True)),
-    "Qwen/Qwen2.5-7B": dict(zip(_KEYS, (3584, 28, 28, 4, 18944, 152064), strict=True)),
-    "Qwen/Qwen2.5-32B": dict(zip(_KEYS, (5120, 64, 40, 8, 27648, 152064), strict=True)),
+
+def _llama_like(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": ffn,
+        "vocab_size": vocab,
+    }
+
+
+# The configs of the models in conf/model, so that a dry run of a recipe needs no hub.
+_KNOWN_CONFIGS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {
+        **_llama_like(hidden=576, layers=30, heads=9, kv_heads=3, ffn=1536, vocab=49152),
+        "tie_word_embeddings": True,
+    },
+    "Qwen/Qwen3-8B": _llama_like(hidden=4096, layers=36, heads=32, kv_heads=8, ffn=12288, vocab=151936),
+    "Qwen/Qwen2.5-7B": _llama_like(hidden=3584, layers=28, heads=28, kv_heads=4, ffn=18944, vocab=152064),
+    "Qwen/Qwen2.5-32B": _llama_like(hidden=5120, layers=64, heads=40, kv_heads=8, ffn=27648, vocab=152064),
 }
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Right for families that are built like Llama or GPT-2, with or without experts, and rough for others."""
+    """A model's sizes. They are right for families like Llama or GPT-2, with or without experts, and else rough."""
 
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    active_ffn: int  # the width that one token passes through
-    all_ffn: int
-    ffn_matrices: int
-    vocabulary: int
-    is_tied: bool
-    context: int | None
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    active_ffn_size: int  # the feed-forward units that one token passes through
+    total_ffn_size: int  # those of all experts
+    ffn_matrices: int  # 3 with a gate, and 2 without
+    vocab_size: int
+    is_tied: bool  # The head is the embedding.
+    context_length: int | None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape | None":
+        """Return the shape that a config.json describes, or None if it lacks the basic sizes."""
         values = {**config, **(config.get("text_config") or {})}
 
-        def first(*names: str) -> Any:
-            return next((values[name] for name in names if isinstance(values.get(name), int) and values[name]), None)
+        def size(*names: str) -> int:
+            """Return the first of these sizes that the config has, or 0."""
+            for name in names:
+                if isinstance(values.get(name), int) and values[name]:
+                    return values[name]
+            return 0
 
-        width, layers = first("hidden_size", "n_embd"), first("num_hidden_layers", "n_layer")
-        heads, vocabulary = first("num_attention_heads", "n_head"), first("vocab_size")
-        if not (width and layers and heads and vocabulary):
+        hidden_size = size("hidden_size", "n_embd")
+        num_layers = size("num_hidden_layers", "n_layer")
+        num_heads = size("num_attention_heads", "n_head")
+        vocab_size = size("vocab_size")
+        if not (hidden_size and num_layers and num_heads and vocab_size):
             return None
-        dense, experts = (
-            first("n_inner" if "n_embd" in values else "intermediate_size"),
-            first("num_experts", "num_local_experts", "n_routed_experts"),
-        )
-        ffn = (experts and first("moe_intermediate_size")) or dense or 4 * width
-        shared = first("shared_expert_intermediate_size") or 0
+
+        is_like_gpt2 = "n_embd" in values
+        num_experts = size("num_experts", "num_local_experts", "n_routed_experts")
+        ffn_size = size("n_inner" if is_like_gpt2 else "intermediate_size") or 4 * hidden_size
+        if num_experts:
+            ffn_size = size("moe_intermediate_size") or ffn_size
+        shared_size = size("shared_expert_intermediate_size")
         return cls(
-            *(width, layers, heads, first("num_key_value_heads") or heads, first("head_dim") or width // heads),
-            *(ffn * (first("num_experts_per_tok") or 1) + shared, ffn * (experts or 1) + shared),
-            *(2 if "n_embd" in values else 3, vocabulary, bool(values.get("tie_word_embeddings"))),
-            first("max_position_embeddings", "n_positions"),
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            num_heads=num_heads,
+            num_kv_heads=size("num_key_value_heads") or num_heads,
+            head_dim=size("head_dim") or hidden_size // num_heads,
+            active_ffn_size=ffn_size * (size("num_experts_per_tok") or 1) + shared_size,
+            total_ffn_size=ffn_size * (num_experts or 1) + shared_size,
+            ffn_matrices=2 if is_like_gpt2 else 3,
+            vocab_size=vocab_size,
+            is_tied=bool(values.get("tie_word_embeddings")),
+            context_length=size("max_position_embeddings", "n_positions") or None,
         )
 
     @property
-    def attention_widths(self) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_width
+    def layer_parameters(self) -> int:
+        """The parameters of one layer, with its two norms."""
+        return self.hidden_size * (self._attention_size + self.ffn_matrices * self.total_ffn_size + 2)
 
     @property
-    def layer(self) -> int:
-        return self.width * (self.attention_widths + self.ffn_matrices * self.all_ffn + 2)
+    def table_parameters(self) -> int:
+        """The parameters of the embedding, or equally of the head."""
+        return self.vocab_size * self.hidden_size
 
     @property
-    def table(self) -> int:
-        return self.vocabulary * self.width
-
-    @property
-    def tables(self) -> int:
-        return self.table * (1 if self.is_tied else 2)
+    def both_tables_parameters(self) -> int:
+        """The parameters of the embedding and the head together."""
+        return self.table_parameters * (1 if self.is_tied else 2)
 
     @property
     def parameters(self) -> int:
-        positions = (self.context or 0) if self.ffn_matrices == 2 else 0  # GPT-2 learns them
-        return self.layers * self.layer + self.tables + (positions + 1) * self.width
+        learns_positions = self.ffn_matrices == 2  # GPT-2 does.
+        positions = (self.context_length or 0) if learns_positions else 0
+        positions_and_final_norm = (positions + 1) * self.hidden_size
+        return self.num_layers * self.layer_parameters + self.both_tables_parameters + positions_and_final_norm
 
-    def adapter(self, rank: int) -> int:
-        """LoRA's parameters, on every linear layer."""
-        return self.layers * rank * (7 * self.width + self.attention_widths + self.ffn_matrices * self.active_ffn)
+    def adapter_parameters(self, rank: int) -> int:
+        """Return the parameters of a LoRA adapter on every linear layer, of which each has hidden_size on one side."""
+        other_sides = self._attention_size + self.ffn_matrices * self.active_ffn_size
+        return self.num_layers * rank * (7 * self.hidden_size + other_sides)
 
     def training_flops(self, length: int) -> int:
-        """For each token, as the PaLM paper counts them: no recomputation, and attention as if it were not causal."""
-        weights = self.layers * self.width * (self.attention_widths + self.ffn_matrices * self.active_ffn) + self.table
-        return 6 * weights + 12 * self.layers * self.heads * self.head_width * length
+        """Return the FLOPs for each token as the PaLM paper counts them: no recomputation, and no causal saving."""
+        active_layer = self.hidden_size * (self._attention_size + self.ffn_matrices * self.active_ffn_size)
+        active_parameters = self.num_layers * active_layer + self.table_parameters
+        attention_flops = 12 * self.num_layers * self.num_heads * self.head_dim * length
+        return 6 * active_parameters + attention_flops
+
+    @property
+    def _attention_size(self) -> int:
+        """The widths of the query, key, value and output projections together, on their side of the heads."""
+        return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
 
 
 def is_hub_id(name: str) -> bool:
@@ -106,25 +139,28 @@ def is_hub_id(name: str) -> bool:
 
 
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
-    """Without transformers, for a launcher. None if the model's config cannot be had."""
+    """Return the model's shape without importing transformers, or None if its config cannot be had in time."""
     if not model.path:
-        return Shape.of({"vocab_size": NEW_VOCABULARY, **model.shape, **model.config})
+        return Shape.of({"vocab_size": DEFAULT_VOCAB_SIZE, **model.shape, **model.config})
     found: list[Mapping[str, Any]] = []
 
     def read() -> None:
-        with contextlib.suppress(Exception):  # the run itself will say what is wrong with the model
-            if (folder := Path(model.path).expanduser()).is_dir():
-                found.append(json.loads((folder / "config.json").read_text()))
-            elif model.path in _KNOWN:
-                found.append(_KNOWN[model.path])
-            else:
-                from huggingface_hub import hf_hub_download
+        with contextlib.suppress(Exception):  # The run itself will say what is wrong with the model.
+            found.append(_read_config(model, may_ask_hub))
 
-                path = hf_hub_download(
-                    model.path, "config.json", revision=model.revision, local_files_only=not may_ask_hub
-                )
-                found.append(json.loads(Path(path).read_text()))
-
-    (thread := threading.Thread(target=read, daemon=True)).start()
+    thread = threading.Thread(target=read, daemon=True)  # The hub's client may retry for minutes.
+    thread.start()
     thread.join(HUB_SECONDS)
     return Shape.of({**found[0], **model.config}) if found else None
+
+
+def _read_config(model: ModelConfig, may_ask_hub: bool) -> Mapping[str, Any]:
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        return json.loads((folder / "config.json").read_text())
+    if model.path in _KNOWN_CONFIGS:
+        return _KNOWN_CONFIGS[model.path]
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download(model.path, "config.json", revision=model.revision, local_files_only=not may_ask_hub)
+    return json.loads(Path(path).read_text())

@@ -100,7 +100,7 @@ class ModelFiles:
             model, report = auto_class.from_pretrained(
                 self.folder, output_loading_info=True, trust_remote_code=self.trust_remote_code, **options
             )
-        except Exception as error:  # DamagedCheckpoint or ill-fitting files surface as many types.
+        except Exception as error:  # Damaged or ill-fitting files surface as many types.
             raise ConfigError(f"Cannot load {self.label} as {kind} ({brief(error)}).") from error
         missing = set(report["missing_keys"]) - set(optional)
         if missing:

@@ -206,7 +206,7 @@ class StoredWeights(WeightSource):
             yield tensors
         except ConfigError:
             raise
-        except Exception as error:  # DamagedCheckpoint or ill-fitting files surface as many types.
+        except Exception as error:  # Damaged or ill-fitting files surface as many types.
             raise ConfigError(f"Cannot load {self._label} as a causal LM ({brief(error)}).") from error
 
 
