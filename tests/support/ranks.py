@@ -1,6 +1,7 @@
 """A worker that trains several prepared folders in turn, since starting workers takes longer than training."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -34,4 +35,6 @@ if __name__ == "__main__":
             train.run(config, init_device("cpu", peers.rank, peers.size), peers, {})
         except (RunError, PeerFailed) as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
+        if config is configs[0]:
+            gc.freeze()  # The first run has imported the rest, and DeepSpeed asks for many full collections.
     peers.destroy_process_group()
