@@ -52,7 +52,7 @@ def test_the_default_config_prints(tmp_path):
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
         (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
-        (["model.path=nobody/nothing"], "the hub does not serve it"),
+        (["model.path=nobody/nothing", "hw=cpu"], "the hub does not serve it"),
         (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),
         (["data.train=absent.jsonl"], "Cannot read data.train=absent.jsonl"),
         (["rollout.max_new_tokens=2040"], "10 of 10 prompts do not fit the model's context of 2048"),
@@ -60,7 +60,9 @@ def test_the_default_config_prints(tmp_path):
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(mistake, message, small, tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    if "hub" in message:
+        env["HF_HUB_OFFLINE"] = "1"
     result = runs.command(*small, "hw=cpu2", *mistake, cwd=tmp_path, env=env)
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()

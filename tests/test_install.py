@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.support import runs
+from tests.support import runs, warm
 
 SHIPPED = {"trainers": "trainers", "launchers": "launchers", "hydra_plugins": "hydra_plugins", "conf": "trainers/conf"}
 
@@ -30,7 +30,7 @@ def test_a_wheel_has_every_file_and_sweeps(sft, tmp_path):
     subprocess.run([*pip, "install", "--no-deps", f"--target={site}", wheel], check=True)
     (site / "trainers/conf/optim/only_here.yaml").write_text("name: adamw\neps: 0.5\n")
     words = ["-m", *sft, "hw=cpu", "hw.kernels=native", "optim=only_here", "seed=1,2", "output_dir=all"]
-    result = runs.command(*words, cwd=tmp_path, env={"PYTHONPATH": str(site), "TRAINERS_CACHE": "cache"})
+    result = runs.command(*words, cwd=tmp_path, env=warm.environment(site) | {"TRAINERS_CACHE": "cache"})
     assert result.returncode == 0, result.stderr
     assert [runs.summary(tmp_path / "all" / job)["steps"] for job in "01"] == [3, 3]
     assert runs.summary(tmp_path / "all/0")["kernels"] == "c" and any((tmp_path / "cache/kernels").iterdir())
