@@ -12,6 +12,7 @@ from trainers.config.loading.arguments import VARIABLES
 
 
 def pytest_configure():
+    pytest.register_assert_rewrite("tests.support.adapters", "tests.support.witness")
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
     for name in VARIABLES:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.models.test_fast_path import gradients, make_samples
-from tests.rollout.decoding.test_sampler import STOPS, requests
 from tests.support import runs, tiny
+from tests.support.packs import gradients, make_samples
+from tests.support.sampling import STOPS, requests
 from trainers import kernels
 from trainers.config.schema import Config, TrainConfig
 from trainers.devices import get_device

@@ -89,7 +89,7 @@ ELSEWHERE = {
     "test_callbacks": "callbacks",
     "algorithms/test_custom": "model.weights model.blocks",
     "algorithms/test_policy_gradient": "algo.max_empty_steps",
-    "algorithms/test_cut_responses": "algo.max_cut_steps",
+    "algorithms/rl/test_cut_responses": "algo.max_cut_steps",
     "algorithms/test_pretrain": "hw.peak_tflops",
     "algorithms/test_supervised": "model.trust_remote_code",
     "config/test_keys": "hw.backend hw.masks hw.ports train.tf32 sweep.metric sweep.goal sweep.max_jobs",
@@ -98,16 +98,16 @@ ELSEWHERE = {
     "engines/test_engines": "engine.offload engine.deepspeed_json engine.tp engine.pp engine.sp",
     "launchers/test_local": "dry_run",
     "launchers/test_slurm": "launcher.detach",
-    "launchers/test_sweep": "launcher._target_",
-    "models/test_files": "model.revision",
-    "models/test_lora": "model.lora.trust_base",
-    "models/test_tables": "model.lora.train_embeddings model.resize_embeddings",
+    "launchers/sweep/test_sweep": "launcher._target_",
+    "models/hf/test_files": "model.revision",
+    "models/lora/test_lora": "model.lora.trust_base",
+    "models/lora/test_tables": "model.lora.train_embeddings model.resize_embeddings",
     "optim/test_optimizers": "optim._target_ optim.options optim.needs",
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",
     "rewards/test_overlap": "reward.thread_safe",
-    "rollout/test_environment": "rollout.tool_timeout_seconds",
+    "rollout/agents/test_environment": "rollout.tool_timeout_seconds",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",
     "kernels/test_choice": "hw.kernels",
@@ -298,7 +298,7 @@ def test_no_key_is_left_out():
     tried = [one.id.partition("=")[0] for table in (*TABLES.values(), DRY_RUN) for one in trials(table)]
     for name, listed in ELSEWHERE.items():
         text = (runs.ROOT / "tests" / f"{name}.py").read_text()
-        tried += [key for key in listed.split() if re.search(rf'"{key}[=.]', text)]
+        tried += [key for key in listed.split() if re.search(rf'"{key}[=."]', text)]
     assert not {key for key in keys if not any(f"{one}.".startswith(f"{key}.") for one in tried)} - {*CHOICES.split()}
 
 

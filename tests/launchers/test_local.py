@@ -12,8 +12,8 @@ import pytest
 from launchers import shell
 from launchers.node import torchrun
 from launchers.protocol import wire
-from tests.launchers.conftest import ODD
 from tests.support import runs
+from tests.support.witness import ODD
 from trainers.run.handoff import Mailbox
 
 

@@ -7,27 +7,13 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
+from tests.support.packs import gradients, make_samples
 from trainers import kernels
 from trainers.data.sample import Sample
 from trainers.kernels import head
 from trainers.models import fast_path
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.fast_path import wrap_causal_lm
-
-
-def make_samples(prompt_lengths=(9, 1, 14), response_lengths=(1, 9, 17), vocabulary=tiny.VOCABULARY):
-    """Groups whose prompts and responses begin alike, with a twin, a prefix, and tokens without loss."""
-    random = np.random.default_rng(0)
-    start, samples = random.integers(vocabulary, size=4), []
-    for length in prompt_lengths:
-        prompt = np.concatenate([start, random.integers(vocabulary, size=length)])[:length]
-        responses = [random.integers(vocabulary, size=size) for size in response_lengths]
-        responses += [responses[-1], responses[-1][:3], np.append(responses[-1][:4], responses[1])]
-        for response in responses:
-            sample = Sample(prompt, response, np.arange(len(response)) % 5 != 3)
-            sample.values["weight"] = random.normal(size=len(response))
-            samples.append(sample)
-    return samples
 
 
 def run_ours(model, samples, budget):
@@ -44,10 +30,6 @@ def run_stock(stock, samples, temperature):
         found.append(tiny.stock_log_probs(stock, s.prompt_ids, s.response_ids, temperature)[s.loss_mask])
         (found[-1] * torch.tensor(s.values["weight"][s.loss_mask])).sum().backward()
     return torch.cat(found).detach()
-
-
-def gradients(stock):
-    return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in stock.named_parameters()}
 
 
 def assert_equals_stock(model, stock, samples, budget):

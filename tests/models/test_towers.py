@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from tests.models.lora.test_tables import assert_exported_as_trained
 from tests.support import runs, tiny
+from tests.support.adapters import assert_exported_as_trained
 from trainers.config.errors import ConfigError
 
 PROCESSOR = {"preprocessor_config.json": '{"size": 8}', "processor_config.json": '{"image_seq_length": 4}'}

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
-from tests.models.lora.test_lora import edit_config, foreign_adapter
 from tests.support import runs, tiny
+from tests.support.adapters import edit_config, foreign_adapter
 from tests.support.hub import MockHub
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig, ModelConfig

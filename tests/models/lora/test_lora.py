@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support import runs, tiny
-from trainers.algorithms.context import Context
+from tests.support.adapters import PROMPT, RESPONSE, context, edit_config, foreign_adapter
 from trainers.algorithms.ppo import PPO
 from trainers.checkpoint.format_v1 import TensorReader
 from trainers.config.errors import ConfigError
@@ -22,12 +22,6 @@ from trainers.models.lora import merging
 from trainers.rollout.base import Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
 
-PROMPT, RESPONSE = np.arange(5, 12), np.arange(12, 20)
-
-
-def context(folder, *overrides):
-    return Context(runs.prepare(folder, overrides).config, runs.CPU, Peers())
-
 
 def log_probs(model):
     (pack,) = model.split([Sample(PROMPT, RESPONSE, np.ones(8, dtype=bool))], 64)
@@ -36,17 +30,6 @@ def log_probs(model):
 
 def stock_log_probs(stock):
     return tiny.stock_log_probs(stock, PROMPT, RESPONSE).detach()
-
-
-def foreign_adapter(base, folder, **settings):
-    """Made and saved by PEFT itself, with random weights."""
-    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "up_proj"]} | settings)
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name or "trainable_tokens_delta" in name:
-            torch.nn.init.normal_(parameter, std=0.2)
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 @pytest.mark.parametrize(
@@ -178,11 +161,6 @@ def test_targets_choose_the_layers(sft, tmp_path):
 def test_an_adapter_for_another_base_is_refused(base, message, sft, adapter, tmp_path):
     with pytest.raises(ConfigError, match=f"for another base model.*{message}.*It was trained on"):
         runs.here(tmp_path, *sft, f"model.path={tiny.save(tmp_path / 'other', **base)}", f"model.lora.init={adapter}")
-
-
-def edit_config(adapter, **changes):
-    path = adapter / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_another_tools_adapter_is_refused_on_another_base_and_taken_on_a_copy_of_its_own(sft, model_folder, tmp_path):

@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from tests.models.lora.test_lora import PROMPT, context, foreign_adapter
 from tests.support import chat_base, runs, tiny
+from tests.support.adapters import PROMPT, assert_exported_as_trained, context, foreign_adapter, held_out_loss
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig, ModelConfig
 from trainers.data.cache import Cache
@@ -22,23 +22,6 @@ from trainers.kernels import head
 from trainers.models.source import ModelSource
 
 WHOLE = "model.lora.train_embeddings=true"
-
-
-@torch.no_grad()
-def held_out_loss(stock, tokenizer):
-    log_probs = []
-    for row in runs.lines(runs.HELD_OUT_FILE):
-        turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-        prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"]
-        whole = tokenizer.apply_chat_template(turns)["input_ids"]
-        log_probs.append(tiny.stock_log_probs(stock, prompt, whole[len(prompt) :]))
-    return -torch.cat(log_probs).mean().item()
-
-
-def assert_exported_as_trained(run, *models):
-    tokenizer = AutoTokenizer.from_pretrained(run / "final")
-    for stock in models:
-        assert held_out_loss(stock, tokenizer) == pytest.approx(runs.metrics(run)[-1]["eval/loss"], abs=5e-5)
 
 
 @pytest.mark.parametrize(

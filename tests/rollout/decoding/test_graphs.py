@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from tests.rollout.decoding.test_sampler import STOPS, requests, sample, tokens
 from tests.support import runs, tiny
 from tests.support.recorder import Recorder
+from tests.support.sampling import STOPS, requests, sample, tokens
 from trainers import kernels
 from trainers.config.schema import Config, TrainConfig
 from trainers.devices.cpu import Cpu

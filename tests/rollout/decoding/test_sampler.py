@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
+from tests.support.sampling import STOPS, requests, sample, tokens
 from trainers.config.errors import RunError
 from trainers.config.schema import Config, RolloutConfig, TrainConfig
 from trainers.devices.cpu import Cpu
@@ -17,23 +18,6 @@ from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK, blocks_for
 from trainers.rollout.decoding.sampling import SampleRng, sample_tokens
 from trainers.rollout.decoding.scheduler import Scheduler
-
-STOPS = frozenset({tiny.EOS})
-
-
-def requests(lengths=(3, 33, 64, 1, 20), vocabulary=tiny.VOCABULARY):
-    return [Request(np.random.default_rng(n).integers(vocabulary, size=n, dtype=np.int32), (0, n)) for n in lengths]
-
-
-def sample(model, asked, sampling, micro_tokens=4096, **budgets):
-    config = Config(rollout=RolloutConfig(**budgets), train=TrainConfig(micro_tokens=micro_tokens))
-    with BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate:
-        groups = dict(generate(asked, sampling))
-    return [groups[index] for index in range(len(asked))]
-
-
-def tokens(groups):
-    return [[response.ids.tolist() for response in group] for group in groups]
 
 
 def assert_drawn_from(counts, probabilities):
