@@ -4,6 +4,8 @@ import re
 import socket
 from pathlib import Path
 
+import webencodings
+
 from launchers import preview, shell
 from launchers.base import Launcher, Summary
 from launchers.control.supervisor import Supervisor
@@ -94,12 +96,12 @@ def _hosts_of(job: Job) -> list[str]:
 def _read_hostfile(path: Path, hw: HardwareConfig) -> list[str]:
     """Return the hosts of a file in the form of MPI and DeepSpeed. Its `slots` set hw.devices, or must equal it."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        content, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")  # It honours a byte-order mark.
     except (OSError, UnicodeDecodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(f"Cannot read launcher.hostfile={path}: {cause}.") from None
     hosts = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(content.splitlines(), 1):
         text = line.partition("#")[0].strip()
         if not text:
             continue

@@ -129,6 +129,15 @@ def test_a_host_that_is_this_machine_keeps_its_own_address():
     assert subprocess.check_output(["bash", "-c", script], text=True) == "10.0.0.1\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_may_have_a_byte_order_mark(encoding, tmp_path):
+    (tmp_path / "hosts").write_text("a\r\nb\r\n", encoding=encoding)
+    first, second = runs.previewed("launcher=ssh", f"launcher.hostfile={tmp_path / 'hosts'}")[
+        "Connections"
+    ].splitlines()
+    assert first.endswith("-- a bash -s") and second.endswith("-- b bash -s")
+
+
 def test_ports_identity_and_options_are_keys_and_host_keys_are_left_alone():
     keys = ["launcher.ssh_port=22", "launcher.identity=/my key", "launcher.options=[ProxyJump=gate,BatchMode=no]"]
     first, second = runs.previewed("launcher=ssh", "launcher.hosts=a,me@b:2200", *keys)["Connections"].splitlines()
