@@ -101,7 +101,7 @@ ELSEWHERE = {
     "launchers/sweep/test_sweep": "launcher._target_",
     "models/hf/test_files": "model.revision",
     "models/lora/test_lora": "model.lora.trust_base",
-    "models/lora/test_tables": "model.lora.train_embeddings model.resize_embeddings",
+    "models/lora/test_embeddings": "model.lora.train_embeddings model.resize_embeddings",
     "optim/test_optimizers": "optim._target_ optim.options optim.needs",
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
@@ -110,7 +110,7 @@ ELSEWHERE = {
     "rollout/agents/test_environment": "rollout.tool_timeout_seconds",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",
-    "kernels/test_choice": "hw.kernels",
+    "kernels/test_dispatch": "hw.kernels",
     "test_faults": "hw.timeout_minutes launcher.max_restarts",
 }
 # What a group's option, or the command's first word, sets to choose a part. A part's weight is a key of reward.parts.

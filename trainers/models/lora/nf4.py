@@ -28,5 +28,6 @@ def dequantize(layer: Any) -> torch.Tensor:
 
 
 def set_compute_dtype(hf_model: Any, dtype: torch.dtype) -> None:
+    """Set the dtype that the quantized layers multiply in."""
     for layer in filter(is_quantized, hf_model.modules()):
         layer.compute_dtype = dtype
