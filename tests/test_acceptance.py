@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from tests.support import runs, tiny
+from tests.support import runs, tiny, warm
 from trainers import kernels
 from trainers.acceptance import command, part, shapes, training
 from trainers.acceptance.outcome import FAILED, PASSED, SKIPPED, Machine, Outcome, log_file, outcome_file
@@ -173,6 +173,18 @@ def test_doctor_finds_a_bitsandbytes_that_imports_and_does_not_work(monkeypatch)
     monkeypatch.setattr(bitsandbytes.functional, "quantize_4bit", unloaded)
     step, nf4 = doctor._check_bitsandbytes(runs.CPU)
     assert "8-bit optimizer step is off by 100%" in step and "nf4 fails with RuntimeError" in nf4
+
+
+@pytest.mark.launch
+def test_doctor_needs_none_of_the_libraries_that_it_looks_for(tmp_path):
+    missing = [name for name in (*doctor.NEEDED, *doctor.OPTIONAL) if name != "torch"]
+    for name in missing:
+        (tmp_path / f"{name.replace('-', '_')}.py").write_text("raise ImportError")
+    env = warm.COLD | {"PYTHONPATH": f"{tmp_path}:{runs.ROOT}"}
+    result = runs.command("doctor", "hw=cpu", "hw.kernels=portable", cwd=tmp_path, env=env)
+    assert result.returncode == 1 and "xopen cannot be imported" in result.stderr, result.stderr
+    shown = result.stdout.partition("missing")[2]
+    assert all(name in shown for name in missing)
 
 
 @pytest.mark.slow

@@ -8,19 +8,19 @@ from trainers.planning.memory import ASSUMED_LORA_RANK
 from trainers.planning.shape import find_shape
 from trainers.run import run_files
 
-LEAST_SECONDS = 120
-STEP_SECONDS = 60  # to finish a step's updates in, before the save begins
+MIN_SECONDS = 120
+STEP_SECONDS = 60  # To finish a step's updates in, before the save begins.
 BYTES_PER_SECOND = 100e6  # One rank writes all of it, perhaps over gigabit Ethernet.
 
 
 def seconds(job: Job, may_ask_hub: bool = False) -> float:
     """Return launcher.grace_seconds, or by default as long as a slow disk would need for the checkpoint."""
-    if typed := job.config.launcher.grace_seconds:
-        return typed
+    if job.config.launcher.grace_seconds:
+        return job.config.launcher.grace_seconds
     if job.config.command != "train":
-        return LEAST_SECONDS
+        return MIN_SECONDS
     size = saved_bytes(job) or estimated_bytes(job, may_ask_hub)
-    return max(LEAST_SECONDS, STEP_SECONDS + size / BYTES_PER_SECOND)
+    return max(MIN_SECONDS, STEP_SECONDS + size / BYTES_PER_SECOND)
 
 
 def saved_bytes(job: Job) -> int:
@@ -33,7 +33,8 @@ def saved_bytes(job: Job) -> int:
 
 def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
     """Return a checkpoint's size by the model's shape, or 0 if that is not known."""
-    config, lora = job.config, job.config.model.lora
+    config = job.config
+    lora = config.model.lora
     shape = find_shape(config.model, may_ask_hub=False)
     if not shape and may_ask_hub:
         shape = find_shape(config.model, may_ask_hub=True)
