@@ -11,6 +11,7 @@ from trainers.run import run_files
 MIN_SECONDS = 120
 STEP_SECONDS = 60  # To finish a step's updates in, before the save begins.
 BYTES_PER_SECOND = 100e6  # One rank writes all of it, perhaps over gigabit Ethernet.
+WEIGHT_BYTES = 4  # Weights are saved in fp32.
 
 
 def seconds(job: Job, may_ask_hub: bool = False) -> float:
@@ -45,10 +46,9 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         trained = shape.adapter_parameters(lora.rank or ASSUMED_LORA_RANK)
         if lora.train_embeddings:
             trained += shape.both_tables_parameters
-    weight = 4
-    moments = math.ceil(config.optim.needs.state_bytes)
+    state_bytes = math.ceil(config.optim.needs.state_bytes)
     frozen_roles = config.algo.frozen_roles
     if lora.is_on:
         frozen_roles = [role for role in frozen_roles if role != "reference"]  # It is the actor's base.
-    trained_bytes = len(config.algo.needs.trained) * trained * (weight + moments)
-    return trained_bytes + len(frozen_roles) * shape.parameters * weight
+    trained_bytes = len(config.algo.needs.trained) * trained * (WEIGHT_BYTES + state_bytes)
+    return trained_bytes + len(frozen_roles) * shape.parameters * WEIGHT_BYTES

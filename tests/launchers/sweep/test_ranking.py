@@ -84,8 +84,8 @@ def test_a_stored_study_takes_no_trial_under_another_reward(sweep):
 
 def test_the_terms_that_the_release_stored_in_a_study_are_still_the_same():
     stored = {"sweep.metric": "eval/loss", "sweep.goal": "minimize", "algo.kind": "sft", "data.source": "file"}
-    stored |= {"data.eval": "b.jsonl", "data.eval_dataset": {}}
-    stored |= dict.fromkeys(["data.repo", "data.subset", "data.answer_key", "eval.max_rows"])
+    stored |= {"data.eval": "b.jsonl", "data.eval_dataset": {}, "data.answer_key": "answer"}
+    stored |= dict.fromkeys(["data.repo", "data.subset", "eval.max_rows"])
     assert comparison.upgraded(stored) == comparison.meaning(composed("algo=sft", *FILES), "eval/loss")
 
 
