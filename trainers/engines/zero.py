@@ -2,7 +2,7 @@
 
 DeepSpeed keeps the masters as flat partitions, each of which has parts of many parameters of one group. It averages
 gradients over the ranks, and would scale and clip them by its own rules. All that is off. It is given a placeholder for
-an optimizer, whose `step` it calls for each partition with the norm known, and that steps as every engine does.
+an optimizer, whose `step` it calls for the partitions with the norm known, and that steps as every engine does.
 """
 
 import contextlib
@@ -122,17 +122,18 @@ class ZeroModel(ShardedModel):
         return loss.sums.to_floats()
 
     def step(self, lr: float, clipper: GradientClipper) -> None:
-        self._placeholder.step = functools.partial(self._step_partition, lr, clipper)
+        self._placeholder.step = functools.partial(self._step_partitions, lr, clipper)
         self._engine.step()
 
-    def _step_partition(self, lr: float, clipper: GradientClipper) -> None:
-        """Step the partition that DeepSpeed has left in the placeholder's groups for the time of this call."""
+    def _step_partitions(self, lr: float, clipper: GradientClipper) -> None:
+        """Step what DeepSpeed has left in the placeholder's groups: one partition, or at stage 1 in bf16 all."""
         ranks = self.peers.size  # DeepSpeed has the mean of the ranks' gradients, and the update takes their sum.
         grad_factor = clipper.grad_factor(float(self._engine.optimizer._global_grad_norm) * ranks)
         if grad_factor is None:
             return
-        (master,) = (master for group in self._placeholder.param_groups for master in group["params"])
-        self.optimizer_of[master].step(lr, grad_factor * ranks, copies={})
+        for group in self._placeholder.param_groups:
+            for master in group["params"]:
+                self.optimizer_of[master].step(lr, grad_factor * ranks, copies={})
 
     def masters(self) -> list[Tensor]:
         return list(self.optimizer_of)
