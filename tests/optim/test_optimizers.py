@@ -210,6 +210,7 @@ def test_a_resume_with_another_optimizer_is_refused(sft, tmp_path):
         ("OWN:Normalized optim.needs.whole_parameters=false", "does not treat each element on its own"),
         ("optim._target_=torch.optim.Adafactor optim.needs.whole_parameters=false", "does not treat each element"),
         ("OWN:Forgetful", "takes other steps once it is saved and restored"),
+        ("OWN:Aliasing", "clone any gradient that it keeps"),
         ("OWN:Unstorable", "its state holds a Generator"),
     ],
 )

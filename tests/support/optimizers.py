@@ -88,6 +88,16 @@ class Forgetful(torch.optim.SGD):
             super().step()
 
 
+class Aliasing(Normalized):
+    """It keeps a gradient that the engine will overwrite."""
+
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * self.state[parameter].get("last", 0.0)
+                self.state[parameter]["last"] = parameter.grad
+
+
 class Unstorable(torch.optim.SGD):
     def step(self):
         super().step()

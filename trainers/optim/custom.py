@@ -26,6 +26,7 @@ from trainers.optim.base import (
     ParamKind,
     State,
     TransformHidden,
+    gradient_of,
     refresh_copies,
     scale_gradients,
 )
@@ -202,7 +203,8 @@ class CustomSpec(OptimizerSpec):
         if not torch.allclose(torch.stack(resumed), expected, rtol=0, atol=0, equal_nan=True):
             raise ConfigError(
                 f"{self._label} takes other steps once it is saved and restored, so a run could not resume. "
-                "Keep all that its steps change in its `state`, its `param_groups` or its `state_dict()`."
+                "Keep all that its steps change in its `state`, its `param_groups` or its `state_dict()`, and clone "
+                "any gradient that it keeps."
             )
         if self.config.optim.needs_whole_parameters:
             return
@@ -233,10 +235,12 @@ class CustomSpec(OptimizerSpec):
         With `resumes`, the optimizer is saved and restored after every step.
         """
         groups = [ParamGroup(ParamKind.MATRIX, [master]) for master in masters]
+        for master in masters:
+            master.grad = torch.zeros_like(master)  # As under ddp, each step finds its gradient in the same tensor.
         optimizer = self._build(groups)
         for step_gradients in gradients:
             for master, gradient in zip(masters, step_gradients, strict=True):
-                master.grad = gradient.clone()
+                gradient_of(master).copy_(gradient)
             optimizer.step(TRIAL_LR, grad_factor=1.0, copies={})
             if not resumes:
                 continue
