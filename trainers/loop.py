@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from trainers.algorithms.base import Algorithm
@@ -85,9 +85,9 @@ class Loop:
         state.step += 1
         if self._runner.gradients.has_seen_gradient and self.algorithm.has_signal:
             state.has_had_gradient = True
-        if metrics["skipped_updates"] and not self._runner.has_updated:
+        if metrics["skipped_updates"] and not self._runner.updates_ahead:
             self._skipped_steps += 1
-        self._runner.has_updated = False
+        self._runner.updates_ahead = 0
 
         self.total_steps = min(self.total_steps, self.algorithm.last_step(state.step))
         self._notify("on_step", {"step": state.step, **metrics})
@@ -184,18 +184,33 @@ class Loop:
             raise
 
     def _save_after(self, error: Exception) -> None:
-        """Save the last whole step, if the engine still holds it and every rank can take part."""
-        step = self.state.step
-        if self._runner.has_updated or self._is_saved():
+        """Save what has been trained, if the engine is between two updates and every rank can take part."""
+        if self._runner.is_mid_update or self._is_saved():
             return
+        step = self.state.step
+        updates_ahead = self._runner.updates_ahead
         try:
-            if not self.context.peers.coordinator.rendezvous_after_error(step, error):
+            if not self.context.peers.coordinator.rendezvous_after_error(f"{step}+{updates_ahead}", error):
                 raise RuntimeError("some ranks do not answer")
             # A trial of the weights might meet the same error. Without one, no older checkpoint is deleted.
-            self.checkpoints.save(self.state, self.engine)
-            log.info(f"The run has failed, and is saved at step {step}.")
+            if updates_ahead:
+                self._save_unfinished_step()
+            else:
+                self.checkpoints.save(self.state, self.engine)
+                log.info(f"The run has failed, and is saved at step {step}.")
         except Exception as second_error:  # The first error is the one to show.
             log.warning(f"Step {step} could not be saved ({brief(second_error)}).")
+
+    def _save_unfinished_step(self) -> None:
+        """The rest of the step cannot be taken later, so to go on from it is the user's choice."""
+        step = self.state.step + 1
+        state = replace(self.state, step=step, algorithm=self.algorithm.state(), unreported={})
+        path = self.checkpoints.save_unfinished(state, self.engine)
+        exact_start = f"step {self.checkpoints.step}" if self.checkpoints.step else "the start"
+        log.info(
+            f"The run has failed within step {step}, and is saved in {path}. Rename that to step-{step} to go on "
+            f"without the step's other updates. Otherwise a resume repeats the run exactly, from {exact_start}."
+        )
 
     def _last_good_checkpoint(self) -> str:
         if self.checkpoints.step is None:

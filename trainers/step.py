@@ -18,7 +18,8 @@ class StepRunner:
         self._algorithm = algorithm
         self._engine = engine
         self.gradients = GradientWatch(engine, algorithm.is_learned)
-        self.has_updated = False  # The weights are ahead of the last whole step. The loop resets it.
+        self.updates_ahead = 0  # The weights have had this many updates since the last whole step. The loop resets it.
+        self.is_mid_update = False  # An error has left the engine with a part of an update, which nothing may save.
 
     def run(self, step: int, total_steps: int) -> Metrics:
         """Take the step, and return its metrics."""
@@ -35,17 +36,15 @@ class StepRunner:
         """Apply one update, and return its metrics. There are none if it was skipped."""
         context = self._context
         context.progress("updating", 0, 0)
-        if not self.has_updated:
-            context.peers.barrier()  # A rank that has failed to make its batch can still call the others away.
+        context.peers.barrier()  # A rank that has failed to make its batch can still call the others away.
         try:
             with context.timer("update"):
                 result = self._engine.update(update, lr * self._engine.roles[update.role].lr_scale)
         except Exception:
-            if self._engine.may_have_stepped:
-                self.has_updated = True
+            self.is_mid_update = self._engine.may_have_stepped
             raise
         if result:
-            self.has_updated = True
+            self.updates_ahead += 1
         self.gradients.note(update, result)
         return _named_for_role(update.role, result)
 

@@ -1,5 +1,7 @@
 """A user's own algorithm, sampler or dataset: what it adds is trained, and its errors lose nothing."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -8,6 +10,7 @@ from tests.support import modules, runs
 from trainers.run.run_files import saved_steps
 
 MINE = """
+import itertools
 from pathlib import Path
 
 from tests.support.modules import Points
@@ -39,6 +42,19 @@ class Failing(PolicyGradient):
         if self.context.steps[0] == 2 and is_last_rank and Path(__file__).with_name("broken").exists():
             raise KeyError("in my loss")
         return super().loss(scores, pack)
+
+
+class FailingLater(PolicyGradient):
+    def batches(self, engine, step):
+        for number, update in enumerate(super().batches(engine, step)):
+            if (step, number) == (2, 1) and Path(__file__).with_name("broken").exists():
+                raise KeyError("in my second update")
+            yield update
+
+
+class Shortened(PolicyGradient):
+    def batches(self, engine, step):
+        return itertools.islice(super().batches(engine, step), 1 if step == 2 else None)
 
 
 class Unreadable(Points):
@@ -109,6 +125,25 @@ def test_an_error_saves_the_last_whole_step(place, small, mine, tmp_path):
     assert saved_steps(tmp_path / "run") == [2] and runs.summary(tmp_path / "run")["status"] == "failed"
     (tmp_path / "broken").unlink()
     runs.assert_same(runs.here(tmp_path / "run", *words), runs.here(tmp_path / "whole", *words), tolerance=0)
+
+
+def test_an_error_after_a_steps_first_update_saves_that_too(small, mine, tmp_path):
+    plain = [*small, "algo=grpo", "train.mini_batch_size=2"]
+    words = [*plain, f"algo._target_={mine}:FailingLater"]
+    (tmp_path / "broken").touch()
+    for _ in range(2):
+        with pytest.raises(KeyError, match="in my second update"):
+            runs.here(tmp_path / "run", *words)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["unfinished-step-2"]
+    (tmp_path / "broken").unlink()
+
+    renamed = shutil.copytree(tmp_path / "run", tmp_path / "renamed")
+    (renamed / "checkpoints/unfinished-step-2").rename(renamed / "checkpoints/step-2")
+    shortened = runs.here(tmp_path / "shortened", *plain, f"algo._target_={mine}:Shortened")
+    torch.testing.assert_close(runs.weights(runs.here(renamed, *words)), runs.weights(shortened), atol=0, rtol=0)
+
+    runs.assert_same(runs.here(tmp_path / "run", *words), runs.here(tmp_path / "whole", *words), tolerance=0)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-3"]
 
 
 @pytest.mark.launch

@@ -57,7 +57,7 @@ def test_a_resume_keeps_the_value_to_beat_and_a_users_files(words, tmp_path, mon
     (run / "best" / "notes.txt").write_text("mine")
     assert best_step(runs.here(run, *words, "train.steps=3")) == 1
     assert best_step(runs.here(run, *words, "train.steps=4")) == 4
-    assert [path.name for path in (run / "earlier").rglob("*.*")] == ["notes.txt"]
+    assert [path.name for path in (run / "earlier" / "best").rglob("*.*")] == ["notes.txt"]
 
 
 def test_values_on_other_rows_are_not_compared(words, tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ from trainers.run.run_files import checkpoint_dir, saved_steps
 
 log = logging.getLogger(__name__)
 
+UNFINISHED = "unfinished-step-"
+
 
 @dataclass
 class RunState:
@@ -63,7 +65,7 @@ class CheckpointManager:
 
         # These three describe the newest checkpoint, and change with each save.
         self.step: int | None = self.record.get("step")
-        self.checksums: format_v1.Checksums = self.record.get("files", {})  # Only the first rank's stay current.
+        self.checksums: format_v1.Checksums = self.record.get("files", {})  # Only the first rank uses them.
         self._saved_at = time.monotonic()
 
     def check_sources(self, sources: dict[str, Any]) -> None:
@@ -123,15 +125,17 @@ class CheckpointManager:
         return self._peers.all_gather_object(is_overdue)[0]
 
     def save(self, state: RunState, engine: Engine) -> None:
-        if self._peers.is_main_process:
-            with self._peers.busy():
-                self._write(state, engine)
-        else:
-            for role in engine.roles:
-                deque(engine.state(role), maxlen=0)  # Every rank takes part in gathering the state.
-        self._peers.barrier()
+        self.checksums = self._save_to(self.path(state.step), state, engine)
         self.step = state.step
         self._saved_at = time.monotonic()
+
+    def save_unfinished(self, state: RunState, engine: Engine) -> Path:
+        """Save a step that has had only some of its updates, under a name that no resume takes. Return its folder."""
+        path = self._unfinished_path(state.step)
+        if self._peers.is_main_process and path.exists():  # The same step has failed before.
+            format_v1.remove(path, self._run)
+        self._save_to(path, state, engine)
+        return path
 
     def amend(self, state: RunState) -> None:
         """Record what a start that took no step has done: the last evaluation, perhaps under mended keys."""
@@ -141,19 +145,37 @@ class CheckpointManager:
             checkpoint_record.write(self.path(state.step), self.record | asdict(state) | self.identity)
 
     def prune(self) -> None:
-        """Delete the checkpoints beyond `checkpoint.keep`."""
+        """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that the newest has passed."""
         if self._peers.is_main_process:
             with self._peers.busy():
                 for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
                     format_v1.remove(self.path(step), self._run)
+                for path in self.path(0).parent.glob(f"{UNFINISHED}*"):
+                    number = path.name.removeprefix(UNFINISHED)
+                    if number.isdecimal() and int(number) <= (self.step or 0):
+                        format_v1.remove(path, self._run)
         self._peers.barrier()
 
     def path(self, step: int) -> Path:
         return checkpoint_dir(self._run, step)
 
-    def _write(self, state: RunState, engine: Engine) -> None:
-        path = self.path(state.step)
-        for pattern in (".step-*.partial", ".step-*.old"):  # A kill can leave these.
+    def _unfinished_path(self, step: int) -> Path:
+        return self.path(step).with_name(f"{UNFINISHED}{step}")
+
+    def _save_to(self, path: Path, state: RunState, engine: Engine) -> format_v1.Checksums:
+        """Return the files' checksums on the first rank, which writes them."""
+        checksums = {}
+        if self._peers.is_main_process:
+            with self._peers.busy():
+                checksums = self._write(path, state, engine)
+        else:
+            for role in engine.roles:
+                deque(engine.state(role), maxlen=0)  # Every rank takes part in gathering the state.
+        self._peers.barrier()
+        return checksums
+
+    def _write(self, path: Path, state: RunState, engine: Engine) -> format_v1.Checksums:
+        for pattern in (".*step-*.partial", ".*step-*.old"):  # A kill can leave these.
             for stale in path.parent.glob(pattern):
                 shutil.rmtree(stale, ignore_errors=True)
         record = {
@@ -165,7 +187,7 @@ class CheckpointManager:
             "model": self.model,
         }
         try:
-            self.checksums = format_v1.write(path, record, engine.state)
+            return format_v1.write(path, record, engine.state)
         except (OSError, SafetensorError) as error:
             kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
             raise RunError(

@@ -183,14 +183,14 @@ class StoreCoordinator:
                 notes[rank] = self.store.get(key).decode()
         return notes
 
-    def rendezvous_after_error(self, step: int, error: Exception) -> bool:
-        """Call all ranks out of their waits. Return whether all have come, and from the same step."""
+    def rendezvous_after_error(self, position: str, error: Exception) -> bool:
+        """Call all ranks out of their waits. Return whether all have come, and from the same position in the run."""
         if self.size == 1:
             return True
         self.is_asked_to_stop = True  # A rank that is sampling then comes to a wait.
         self.store.compare_set("failure", "", brief(error))
         self.store.add("stop", 1)
-        self.store.set(f"rendezvous/{self.rank}", str(step))
+        self.store.set(f"rendezvous/{self.rank}", position)
 
         keys = [f"rendezvous/{rank}" for rank in range(self.size)]
         stall = _StallTimer(self.heartbeat_count)  # A rank that is still at work will come.
@@ -199,13 +199,13 @@ class StoreCoordinator:
                 return False
             self.mark_progress()
             time.sleep(MAX_POLL_SECONDS)
-        steps = set(self.store.multi_get(keys))
+        positions = set(self.store.multi_get(keys))
 
         # The ranks have left their waits at different counts, so all count anew.
         self.store = dist.PrefixStore("after_error", self.store)
         self._barrier_count = 0
         self._answer_count = 0
-        return len(steps) == 1
+        return len(positions) == 1
 
     def _exchange_stop(self) -> bool:
         """Publish this rank's request to stop and read the others', once in an interval. Return whether it was due."""

@@ -1,7 +1,8 @@
 """A folder only gains: whatever command is run on it, no result and no file of the user's is lost.
 
 A folder that is no run's is refused if it has anything under a name that a run writes. In a run's own folder, what
-would be replaced moves to `earlier/`. The only results that are deleted are the checkpoints beyond `checkpoint.keep`.
+would be replaced moves to `earlier/`. A result is deleted only where the run has passed it: the checkpoints beyond
+`checkpoint.keep`, an unfinished step, and a best model that has been beaten.
 """
 
 import json
