@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -10,8 +11,22 @@ from tests.support import runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
+# These start first, so that no worker is left with one of them at the end.
+LONGEST_FILES = {
+    "test_command.py",
+    "test_engines.py",
+    "test_faults.py",
+    "test_figures.py",
+    "test_keys.py",
+    "test_layouts.py",
+    "test_learning.py",
+    "test_slurm.py",
+    "test_ssh.py",
+    "test_triton.py",
+}
 
-def pytest_configure():
+
+def pytest_configure(config):
     pytest.register_assert_rewrite("tests.support.adapters", "tests.support.witness")
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
@@ -22,6 +37,16 @@ def pytest_configure():
     # Containers often set this, and then each of the tests' many processes compiles the package again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    if not hasattr(config, "workerinput"):  # xdist's workers share the servers of the process that starts them.
+        servers = contextlib.ExitStack()
+        servers.enter_context(warm.on_this_machine())
+        config.add_cleanup(servers.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Run one more than there are cores, since many tests wait on a clock or on Slurm."""
+    return len(os.sched_getaffinity(0)) + 1
 
 
 def pytest_collection_finish():
@@ -30,20 +55,13 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    # The longest file starts first, so that no worker is left with it at the end.
-    items.sort(key=lambda item: item.path.name != "test_learning.py")
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def warm_starts():
-    with warm.on_this_machine():
-        yield
 
 
 @pytest.fixture(autouse=True)

@@ -85,12 +85,12 @@ def test_a_crash_gets_one_message_that_points_to_its_traceback(small, tmp_path):
 )
 def test_no_process_outlives_the_command(sign, status, moment, small, tmp_path):
     words = [*small, "hw=cpu2", "algo=grpo", "train.steps=100000", "output_dir=run"]
-    with runs.start(*words, cwd=tmp_path, env=warm.COLD) as process:
+    with runs.start(*words, cwd=tmp_path, env=warm.COLD if sign == signal.SIGKILL else {}) as process:
         try:
             assert any(line.startswith(moment) for line in process.stdout)
             if sign == signal.SIGKILL:
                 assert "Another run is using" in runs.command(*words, cwd=tmp_path).stderr
-            family = psutil.Process(process.pid).children(recursive=True)
+            family = runs.started_by(process)
             os.killpg(process.pid, sign)
             _, stderr = process.communicate(timeout=60)
         finally:

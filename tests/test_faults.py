@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import cluster, faults, runs, warm
+from tests.support import cluster, faults, runs
 from trainers.algorithms.next_token import NextToken
 from trainers.algorithms.rl.online import OnlineAlgorithm
 from trainers.commands import train
@@ -102,12 +102,12 @@ def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_
     slow = ["hw=cpu2", faults.target("rollout", "Endless"), "hw.timeout_minutes=0.05"]
     # With these, a plain torchrun would kill its workers at once after a signal, and unpickle from its store.
     env = {"EVENTS": str(tmp_path), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0", "PET_RDZV_BACKEND": "c10d"}
-    with runs.start(*words, *slow, cwd=tmp_path, env=env | warm.COLD) as process:
+    with runs.start(*words, *slow, cwd=tmp_path, env=env) as process:
         try:
             faults.wait_for_event(tmp_path, process)
             time.sleep(11)  # longer than a rank waits for others that show no progress
             assert process.poll() is None
-            family = psutil.Process(process.pid).children(recursive=True)
+            family = runs.started_by(process)
             sockets = [one for member in family for one in member.net_connections("tcp")]
             listening = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN]
             assert listening == ["127.0.0.1"] * 3  # the store, and gloo on each rank

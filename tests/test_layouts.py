@@ -45,6 +45,36 @@ LAYOUTS = {
     "2 ranks, portable kernels": (2, ["hw.kernels=portable"]),
     "3 ranks, small budgets": (3, ["train.micro_tokens=20", "rollout.kv_tokens=96"]),
 }
+# Three ranks with small budgets take every case. Each other layout takes those that it puts to a test of its own.
+ONLY = {
+    "1 rank, small packs": ["dapo", "gspo", "sft"],
+    "1 rank, least budgets": [
+        "dapo",
+        "dropped groups",
+        "long responses, masked and evaluated",
+        "ppo",
+        "ppo with LoRA and a reward model",
+        "gspo",
+        "sft",
+        "experts",
+        "the plain path",
+    ],
+    "2 ranks, portable kernels": [
+        "grpo with mini-batches and epochs",
+        "short and empty batches",
+        "a rank with no prompt and no sample",
+        "ppo",
+        "sft",
+        "custom",
+        "custom, iterable",
+        "experts",
+    ],
+}
+PAIRS = [
+    pytest.param(layout, case, marks=[pytest.mark.launch] if ranks > 1 else [])
+    for layout, (ranks, _) in LAYOUTS.items()
+    for case in ONLY.get(layout, CASES)
+]
 
 
 @pytest.fixture(scope="module")
@@ -76,14 +106,11 @@ def applicable(budgets, overrides):
     return [budget for budget in budgets if "algo=sft" not in overrides or not budget.startswith("rollout.")]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.launch] * (ranks > 1)) for name, (ranks, _) in LAYOUTS.items()],
-)
+@pytest.fixture(scope="module")
 def actual(request, cases, tmp_path_factory):
     ranks, budgets = LAYOUTS[request.param]
-    folders = {case: tmp_path_factory.mktemp("layout") for case in cases}
-    planned = {folders[case]: [*overrides, *applicable(budgets, overrides)] for case, overrides in cases.items()}
+    folders = {case: tmp_path_factory.mktemp("layout") for case in ONLY.get(request.param, CASES)}
+    planned = {folder: [*cases[case], *applicable(budgets, cases[case])] for case, folder in folders.items()}
     if ranks > 1:
         runs.on_ranks(ranks, planned)
     else:
@@ -93,7 +120,7 @@ def actual(request, cases, tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("actual", "case"), PAIRS, indirect=["actual"], scope="module")
 def test_samples_metrics_and_weights_are_the_same(case, actual, expected):
     assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
     runs.assert_same(actual[case], expected[case])

@@ -12,7 +12,7 @@ def cluster():
     clusters.require()
     with clusters.Cluster() as started, contextlib.ExitStack() as servers:
         for node in clusters.NODES:
-            servers.enter_context(warm.server(node, under=started.enter(node)))
+            servers.enter_context(warm.server(under=started.enter(node)))
         yield started
 
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -125,6 +126,13 @@ def command(*words, cwd, env=None, under=()):
         finally:
             process.kill()
     return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+
+def started_by(process):
+    """Return the processes that a command has started. Warm ones are known by their working folder."""
+    own = psutil.Process(process.pid)
+    beside = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == own.cwd()]
+    return list({*own.children(recursive=True), *beside} - {own})
 
 
 def lines(path):

@@ -3,6 +3,7 @@
 `python -m trainers.reporting.report FOLDER` draws it for a run whose first rank could not.
 """
 
+import functools
 import itertools
 import math
 import sys
@@ -202,10 +203,14 @@ def _phases(rows: Sequence[Metrics]) -> list[Phase]:
     return sorted(phases, key=lambda phase: phase.seconds, reverse=True)
 
 
-def _write_page(path: Path, **content: Any) -> None:
+@functools.cache
+def _template() -> jinja2.Template:
     source = Path(__file__).with_name("report.html").read_text()
-    template = jinja2.Environment(autoescape=True).from_string(source)
-    page = template.render(title=path.parent.name, colours=COLOURS, **content)
+    return jinja2.Environment(autoescape=True).from_string(source)
+
+
+def _write_page(path: Path, **content: Any) -> None:
+    page = _template().render(title=path.parent.name, colours=COLOURS, **content)
     path.write_text(page, encoding="utf-8", errors="replace")
 
 

@@ -5,7 +5,7 @@ Importing torch and transformers takes a worker five seconds, and training a tin
 signals on to the fork that runs in its place (`fork_server.py`), and ends as that ends. The ranks are still processes
 of their own, and each imports this project's code anew.
 
-The forks do not descend from the command. A test of who signals or outlives whom therefore runs with `env=COLD`.
+The forks do not descend from the command. A test of who dies with whom therefore runs with `env=COLD`.
 """
 
 import contextlib
@@ -31,14 +31,15 @@ def on_this_machine():
     """Serve even and odd ranks apart: forks share their seed of `hash`, and no run may rely on that."""
     with tempfile.TemporaryDirectory(prefix="warm-") as sockets:
         os.environ[SOCKETS] = sockets
-        with server(socket.gethostname(), parity=0), server(socket.gethostname(), parity=1):
+        with server(parity=0), server(parity=1):
             yield
 
 
 @contextlib.contextmanager
-def server(hostname, parity=0, under=()):
+def server(parity=0, under=()):
     """Run a server, which imports nothing until it is first asked. `under` puts it on a machine of the cluster."""
-    path = Path(os.environ[SOCKETS], f"{hostname}-{parity}")
+    machine = subprocess.check_output([*under, "readlink", "/proc/self/ns/uts"], text=True).strip()
+    path = Path(os.environ[SOCKETS], f"{machine}-{parity}")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         listener.listen()

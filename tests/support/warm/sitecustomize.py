@@ -23,10 +23,11 @@ def hand_over(argv):
 
     from trainers.run.signals import ABORT, die_with_parent
 
+    machine = os.readlink("/proc/self/ns/uts")  # noqa: PTH115
     parity = int(os.environ.get("LOCAL_RANK", 0)) % 2
     server = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
-        server.connect(f"{os.environ['WARM_SOCKETS']}/{socket.gethostname()}-{parity}")
+        server.connect(f"{os.environ['WARM_SOCKETS']}/{machine}-{parity}")
     except FileNotFoundError:
         return
     request = {
