@@ -27,7 +27,7 @@ RESULT = {
         algo.kl_estimator=k2 algo.loss_aggregation=token-mean algo.baseline=leave-one-out algo.scale_advantages=false
         algo.overlong_buffer=8 algo.mask_truncated=true algo.epochs_per_rollout=2 train.mini_batch_size=2
         rollout.samples=3 rollout.max_new_tokens=5 rollout.temperature=0.7 rollout.top_p=0.7 rollout.top_k=3
-        rollout.importance_cap=0.5 rollout.environment=MINE:echo reward.function=REWARDS:some_constant seed=1
+        rollout.importance_cap=0.5 rollout.environment=TOOL:echo reward.function=REWARDS:some_constant seed=1
         algo._target_=MINE:Scaled
     """,
     "own algorithm": "algo.options.scale=3",
@@ -126,10 +126,8 @@ class Scaled(PolicyGradient):
     def loss(self, scores, pack):
         loss, metrics = super().loss(scores, pack)
         return self.context.config.algo.options.get("scale", 2) * loss, metrics
-
-def echo(turns):
-    return "abc"
 """
+TOOL = "def echo(turns): return 'abc'"  # In a file of its own, or each process that runs it would import torch.
 
 
 def trials(table):
@@ -140,6 +138,7 @@ def trials(table):
 def files(reward_model, adapter, rows_file, tmp_path_factory):
     root, rows = tmp_path_factory.mktemp("keys"), runs.lines(rows_file)
     (root / "mine.py").write_text(MINE)
+    (root / "tool.py").write_text(TOOL)
     (root / "hosts").write_text("b\n")
     tiny.tokenizer(tiny.TEMPLATE.replace("<eos>", "<stop>")).save_pretrained(root / "tokenizer")
     card = tiny.write_repository(root / "hub", {"train": rows, "test": rows}) / "README.md"
@@ -147,6 +146,7 @@ def files(reward_model, adapter, rows_file, tmp_path_factory):
     card.write_text(card.read_text().replace('"configs": [', f'"configs": [{other}, '))
     return {
         "MINE": root / "mine.py",
+        "TOOL": root / "tool.py",
         "REWARDS": runs.reward("").partition("=")[2].rstrip(":"),
         "SCORER": reward_model,
         "ADAPTER": adapter,
@@ -176,7 +176,7 @@ def bases(small, sft, model_folder):
         "some groups alike": [*rl, runs.reward("some_constant")],
         "ppo": ppo,
         "ppo with a target": [*ppo, "algo.kl_target=0.01"],
-        "environment": [*grpo, "rollout.environment=MINE:echo", "rollout.max_new_tokens=40"],
+        "environment": [*grpo, "rollout.environment=TOOL:echo", "rollout.max_new_tokens=40"],
         "classifier": [*grpo, "reward=model", "reward.function=null", "reward.path=CLASSES", "reward.label=LABEL_0"],
         "mix": [*grpo, "reward=mix", "reward.function=null", "reward.parts.digits.function=REWARDS:digits"],
         "evaluated": [*grpo, runs.HELD_OUT],

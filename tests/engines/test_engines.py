@@ -209,6 +209,7 @@ def on_four(cases, model_folder, rows_file, tmp_path_factory):
             f"model.tokenizer={model_folder}",
             f"data.train={root}/corpus",
             "data.max_length=16",
+            "train.micro_tokens=32",
         ],
     }
     planned |= {root / name: [f"experiment={name}", *scaled, *own] for name, own in recipes.items()}

@@ -20,7 +20,7 @@ from launchers.dispatch import open_launcher
 from launchers.job import make_job
 from launchers.node import environment, hardware, torchrun
 from launchers.node.folder import note_command
-from tests.support import composition, warm
+from tests.support import composition, forked_reward, warm
 from trainers.commands import train
 from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments
@@ -61,7 +61,9 @@ def previewed(*overrides):
 
 def here(folder, *overrides):
     """Train in this process, and return the folder."""
-    train.run(prepare(folder, overrides).config, CPU, Peers(), {})
+    config = prepare(folder, overrides).config
+    with forked_reward.where_plain(config):
+        train.run(config, CPU, Peers(), {})
     return folder
 
 

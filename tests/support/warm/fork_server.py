@@ -22,6 +22,7 @@ LIBRARIES = (
     "transformers.models.llama.modeling_llama",
     "hydra",
     "pandas",
+    "peft",
     "pyarrow.json",
     "rich.console",
 )
