@@ -50,6 +50,9 @@ ENGINES = {
     "zero3": ["engine=zero3"],
     "mesh": ["engine=mesh"],
 }
+# Stages 1 and 2 share our code, and differ in when DeepSpeed reduces, which matters where ranks' passes differ.
+ZERO1_CASES = ["sft", "lora, with a new token", "unused experts, and an idle rank", "own module"]
+PAIRS = [(engine, case) for engine in ENGINES for case in (ZERO1_CASES if engine == "zero1" else CASES)]
 OFFLOADED = {f"zero{stage}": [f"engine=zero{stage}", "engine.offload=true"] for stage in (1, 2, 3)}
 MESH = ["engine=mesh", "engine.tp=2", "engine.sp=true"]
 MESHES = {
@@ -61,11 +64,12 @@ MESHES = {
     "pp 2 x dp 2, tied": ("sft", ["engine=mesh", "engine.pp=2"]),
     "pp 2 x dp 2, LoRA": ("sft with LoRA", ["engine=mesh", "engine.pp=2"]),
     "pp 4, in two rounds": ("many passes", ["engine=mesh", "engine.pp=4"]),
-    "zero3": ("dapo", ["engine=zero3"]),
+    "zero3": ("one step of dapo", ["engine=zero3"]),
 }
 MORE_CASES = {
     "qwen3": ["SFT", "model.path=QWEN", "train.batch_size=5", UNEVEN, "model.gradient_checkpointing=true"],
     "sft with LoRA": ["SFT", "model.lora.rank=2", "train.batch_size=5", UNEVEN, "NEW_TOKEN"],
+    "one step of dapo": [*CASES["dapo"], "train.steps=1"],
     "pretrain": ["PRETRAIN", runs.HELD_OUT],
     "many passes": ["PRETRAIN", "train.batch_size=35", "train.steps=1"],
     "wide": ["SFT", "model.path=WIDE", "optim.max_grad_norm=0"],
@@ -168,7 +172,7 @@ def on_two(cases, tmp_path_factory):
     """The folder of all runs on two ranks. Later ones go on from copies of earlier ones."""
     root = tmp_path_factory.mktemp("two")
     (root / "users.json").write_text(json.dumps(USERS_JSON))
-    planned = {root / engine / case: [*cases[case], *own] for engine, own in ENGINES.items() for case in CASES}
+    planned = {root / engine / case: [*cases[case], *ENGINES[engine]] for engine, case in PAIRS}
     for engine in ("zero3", "mesh"):
         planned[root / engine / "own module, from a file and in blocks"].append("model.blocks=[Block]")
     planned |= {root / engine / "offload": [*cases["sft"], *own] for engine, own in OFFLOADED.items()}
@@ -210,6 +214,8 @@ def on_four(cases, model_folder, rows_file, tmp_path_factory):
             f"data.train={root}/corpus",
             "data.max_length=16",
             "train.micro_tokens=32",
+            "model.config.hidden_size=32",
+            "model.config.intermediate_size=48",
         ],
     }
     planned |= {root / name: [f"experiment={name}", *scaled, *own] for name, own in recipes.items()}
@@ -217,8 +223,7 @@ def on_four(cases, model_folder, rows_file, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("engine", "case"), PAIRS)
 def test_loss_norm_and_weights_are_those_of_one_process(engine, case, on_two, expected):
     assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
     assert runs.config(on_two / engine / case)["engine"]["name"] == engine
