@@ -52,6 +52,7 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_finish():
     # As in a worker: the imports made a million objects, and each full collection would visit them all.
     gc.freeze()
+    gc.set_threshold(20_000)  # By default it looks after every 700 new objects.
 
 
 def pytest_collection_modifyitems(items):

@@ -4,18 +4,20 @@ import os
 import signal
 import time
 
+import huggingface_hub.constants
 import psutil
 import pytest
 import torch
 
-from tests.support import runs, tiny, warm
+from tests.support import inline, runs, tiny, warm
+from trainers.config.errors import ConfigError
 
 pytestmark = pytest.mark.launch
 
 
 def test_help_shows_groups_and_examples_without_heavy_imports(tmp_path):
     result = runs.command("--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert result.returncode == 0 and "dapo, custom, dr_grpo" in result.stdout and "hw=cuda8" in result.stdout
+    assert result.returncode == 0 and "dapo, cispo, custom" in result.stdout and "hw=cuda8" in result.stdout
     assert "trainers.config" in result.stderr and not {"torch", "hydra"} & set(result.stderr.split())
 
 
@@ -43,31 +45,52 @@ def test_the_default_config_prints(tmp_path):
     ("mistake", "message"),
     [
         (["train.stpes=3"], "Did you mean train.steps?"),
+        (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
+        (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
+        (["model.path=./absent"], "model.path=./absent is not a folder"),
+        (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),
+        (["data.train=absent.jsonl"], "Cannot read data.train=absent.jsonl"),
+    ],
+    ids=["composing", "a sweep", "the node", "finding the model", "building the model", "reading the data"],
+)
+def test_a_mistake_at_any_stage_gets_one_message_and_leaves_nothing(mistake, message, small, tmp_path):
+    result = runs.command(*small, "hw=cpu2", *mistake, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    line = runs.mistake(result)
+    assert line.startswith("error: ") and message in line
+    assert not list(tmp_path.glob("outputs/*"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
         (["+train.stpes=3"], "Did you mean train.steps?"),
         (["--max_steps=3"], "Did you mean train.steps?"),
         (["train.steps=many"], "train.steps is not valid"),
-        (["algo=dpo"], "Choose from custom, dapo"),
+        (["algo=dpo"], "Choose from cispo, custom, dapo"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
-        (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
-        (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
-        (["model.path=./absent"], "model.path=./absent is not a folder"),
-        (["model.path=nobody/nothing", "hw=cpu"], "the hub does not serve it"),
-        (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),
-        (["data.train=absent.jsonl"], "Cannot read data.train=absent.jsonl"),
-        (["rollout.max_new_tokens=2040"], "10 of 10 prompts do not fit the model's context of 2048"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_a_mistake_gets_one_message_and_leaves_nothing(mistake, message, small, tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": ""}
-    if "hub" in message:
-        env["HF_HUB_OFFLINE"] = "1"
-    result = runs.command(*small, "hw=cpu2", *mistake, cwd=tmp_path, env=env)
-    assert result.returncode == 2
-    (line,) = result.stderr.splitlines()
+def test_a_mistake_in_the_config_is_named(mistake, message, small, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (line,) = inline.command(monkeypatch, capsys, *small, "hw=cpu2", *mistake).splitlines()
     assert line.startswith("error: ") and message in line
-    assert not list(tmp_path.glob("outputs/*"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("model.path=nobody/nothing", "the hub does not serve it"),
+        ("rollout.max_new_tokens=2040", "10 of 10 prompts do not fit the model's context of 2048"),
+    ],
+)
+def test_a_mistake_that_a_worker_finds_is_named_in_one_line(mistake, message, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match=message) as raised:
+        runs.here(tmp_path, *small, mistake)
+    assert "\n" not in str(raised.value)
 
 
 def test_a_crash_gets_one_message_that_points_to_its_traceback(small, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.support import composition
-from trainers.config.loading import arguments
+from trainers.config.loading import arguments, compose
 
 
 @pytest.mark.parametrize(
@@ -21,3 +21,4 @@ def test_a_cached_composition_is_hydras_and_leaves_no_trace(words):
     composition.from_cache([*overrides, "seed=7"])
     cached, fresh = composition.from_cache(overrides), composition.from_files(overrides)
     assert OmegaConf.to_container(cached) == OmegaConf.to_container(fresh)
+    assert composition.to_config(cached) == compose.to_config(fresh)

@@ -37,6 +37,7 @@ RESULT = {
     "ppo with a target": "algo.kl_horizon=20",
     "environment": "rollout.max_turns=2 rollout.max_reply_tokens=1",
     "classifier": "reward.label=LABEL_1 reward.path=OTHER_CLASSES reward.timeout_seconds=1e-9",
+    "a reward that sees its thread": "reward.thread_safe=true",
     "mix": "reward.parts.digits.weight=2 reward.parts.math.weight=2",
     "evaluated": "eval.every=1 eval.samples=2 eval.temperature=1 eval.max_rows=2 data.eval=null",
     "sft": """
@@ -106,7 +107,6 @@ ELSEWHERE = {
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",
-    "rewards/test_overlap": "reward.thread_safe",
     "rollout/agents/test_environment": "rollout.tool_timeout_seconds",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",
@@ -127,7 +127,17 @@ class Scaled(PolicyGradient):
         loss, metrics = super().loss(scores, pack)
         return self.context.config.algo.options.get("scale", 2) * loss, metrics
 """
-TOOL = "def echo(turns): return 'abc'"  # In a file of its own, or each process that runs it would import torch.
+# These have a file of their own, or each process that runs one would import torch.
+TOOL = """
+import threading
+
+def echo(turns):
+    return "abc"
+
+def by_thread(completions):
+    is_pooled = threading.current_thread().name.startswith("ThreadPoolExecutor")
+    return [len(text) + is_pooled for text in completions]
+"""
 
 
 def trials(table):
@@ -178,6 +188,7 @@ def bases(small, sft, model_folder):
         "ppo with a target": [*ppo, "algo.kl_target=0.01"],
         "environment": [*grpo, "rollout.environment=TOOL:echo", "rollout.max_new_tokens=40"],
         "classifier": [*grpo, "reward=model", "reward.function=null", "reward.path=CLASSES", "reward.label=LABEL_0"],
+        "a reward that sees its thread": [*grpo, "reward.function=TOOL:by_thread"],
         "mix": [*grpo, "reward=mix", "reward.function=null", "reward.parts.digits.function=REWARDS:digits"],
         "evaluated": [*grpo, runs.HELD_OUT],
         "sft": sft,

@@ -10,6 +10,8 @@ import os
 import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainers.config.groups import CONF_DIR, groups
 from trainers.config.loading import compose
@@ -34,6 +36,14 @@ def from_cache(overrides):
     config = copy.deepcopy(_with_choices(choices))
     ConfigLoaderImpl._apply_overrides_to_config(values, config)
     return config
+
+
+def to_config(composed):
+    """Return what `compose.to_config` does, unless a key was forced in, which only its second merge refuses."""
+    try:
+        return OmegaConf.to_object(composed)
+    except OmegaConfBaseException:
+        return compose.to_config(composed)  # It has the message for users.
 
 
 _with_choices = functools.cache(from_files)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -97,7 +98,9 @@ def on_ranks(ranks, runs):
 
 
 def prepare(folder, overrides):
-    made = job(*overrides, f"output_dir={folder}")
+    """Return the job of a run that is about to start, with the shortcut that tests of the config do not take."""
+    with mock.patch("launchers.job.to_config", composition.to_config):
+        made = job(*overrides, f"output_dir={folder}")
     note_command(made)
     hardware.detect(made.config)
     return made

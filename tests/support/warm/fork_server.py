@@ -50,6 +50,7 @@ def import_libraries():
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
 
 
