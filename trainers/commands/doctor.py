@@ -22,7 +22,7 @@ from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.reporting.console import console, show_plan
 
-NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "tenacity", "webencodings", "xopen")
+NEEDED = ("torch", "transformers", "accelerate", "safetensors", "pyarrow", "greenlet", "webencodings", "xopen")
 OPTIONAL = {
     "math-verify": "reward=math",
     "peft": "LoRA",
