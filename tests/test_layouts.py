@@ -70,11 +70,6 @@ ONLY = {
         "experts",
     ],
 }
-PAIRS = [
-    pytest.param(layout, case, marks=[pytest.mark.launch] if ranks > 1 else [])
-    for layout, (ranks, _) in LAYOUTS.items()
-    for case in ONLY.get(layout, CASES)
-]
 
 
 @pytest.fixture(scope="module")
@@ -106,24 +101,25 @@ def applicable(budgets, overrides):
     return [budget for budget in budgets if "algo=sft" not in overrides or not budget.startswith("rollout.")]
 
 
-@pytest.fixture(scope="module")
-def actual(request, cases, tmp_path_factory):
-    ranks, budgets = LAYOUTS[request.param]
-    folders = {case: tmp_path_factory.mktemp("layout") for case in ONLY.get(request.param, CASES)}
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(name, marks=[pytest.mark.launch] if ranks > 1 else []) for name, (ranks, _) in LAYOUTS.items()],
+)
+def test_samples_metrics_and_weights_are_the_same(layout, cases, expected, tmp_path, subtests):
+    ranks, budgets = LAYOUTS[layout]
+    folders = {case: tmp_path / case for case in ONLY.get(layout, CASES)}
     planned = {folder: [*cases[case], *applicable(budgets, cases[case])] for case, folder in folders.items()}
     if ranks > 1:
         runs.on_ranks(ranks, planned)
     else:
         for folder, overrides in planned.items():
             runs.here(folder, *overrides)
-    assert all(runs.metrics(folder)[-1]["world_size"] == ranks for folder in folders.values())
-    return folders
 
-
-@pytest.mark.parametrize(("actual", "case"), PAIRS, indirect=["actual"], scope="module")
-def test_samples_metrics_and_weights_are_the_same(case, actual, expected):
-    assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
-    runs.assert_same(actual[case], expected[case])
+    for case, folder in folders.items():
+        with subtests.test(case):
+            assert runs.metrics(folder)[-1]["world_size"] == ranks
+            assert max(row.get("grad_norm", 0) for row in runs.metrics(expected[case])) > 0.01
+            runs.assert_same(folder, expected[case])
 
 
 @pytest.mark.launch
