@@ -11,7 +11,7 @@ import logging
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,14 +91,16 @@ class ZeroModel(ShardedModel):
         if groups:  # The norm shows an overflow too, with no further pass and no reduction of bytes.
             self._engine.optimizer.check_overflow = lambda *_, **__: None
 
-    def _add_partition(self, master: Tensor, names: Sequence[str]) -> None:
-        """Build the optimizer of this rank's partition of these parameters."""
-        if master.numel() > self.max_partition_elements():
+    def _build_optimizers(self, partitions: Mapping[Tensor, Sequence[str]]) -> None:
+        """Build one for each of this rank's partitions, which come with the names of the parameters that they cut."""
+        largest = max(master.numel() for master in partitions)
+        if largest > self.max_partition_elements():
             raise ConfigError(
-                f"optim={self.config.optim.name} cannot step a partition of {master.numel():,} elements. Use more "
+                f"optim={self.config.optim.name} cannot step a partition of {largest:,} elements. Use more "
                 "devices, optim=adamw, or a lower sub_group_size if engine.deepspeed_json sets one."
             )
-        self.add_optimizer([ParamGroup(self.kinds[names[0]], [master])], names)
+        for master, names in partitions.items():
+            self.add_optimizer([ParamGroup(self.kinds[names[0]], [master])], names)
 
     @contextlib.contextmanager
     def _reporting_bad_settings(self) -> Iterator[None]:
@@ -160,12 +162,12 @@ class Zero12Model(ZeroModel):
         groups = [part for names in self._names_by_kind() for part in self._split_if_too_large(names)]
         self._initialize_deepspeed(model, groups)
         masters = [group["params"][0] for group in self._placeholder.param_groups]
-        for master, names in zip(masters, groups, strict=True):
+        partitions = dict(zip(masters, groups, strict=True))
+        for master, names in partitions.items():
             for name in names:
                 self._register_shard(name, master)
         self.load_weights(source.initial_weights(self.shards.shapes))
-        for master, names in zip(masters, groups, strict=True):
-            self._add_partition(master, names)
+        self._build_optimizers(partitions)
 
     def _split_if_too_large(self, names: Sequence[str]) -> list[list[str]]:
         """Return the group in parts whose partitions the optimizer can step. A larger parameter goes alone."""
@@ -222,8 +224,8 @@ class Zero3Model(ZeroModel):
             names_in[self.shards.local[name].master].append(name)
         self.load_weights(model.initial_weights(self._parameters))
         if names_in:
-            for master in self._engine.optimizer.fp32_partitioned_groups_flat:
-                self._add_partition(master, names_in[master])
+            masters = self._engine.optimizer.fp32_partitioned_groups_flat
+            self._build_optimizers({master: names_in[master] for master in masters})
 
     def _partition_weights(self, model: Model) -> None:
         """Cast and partition one parameter at a time, so that the whole model never exists."""
