@@ -103,7 +103,7 @@ ELSEWHERE = {
     "models/hf/test_files": "model.revision",
     "models/lora/test_lora": "model.lora.trust_base",
     "models/lora/test_embeddings": "model.lora.train_embeddings model.resize_embeddings",
-    "optim/test_optimizers": "optim._target_ optim.options optim.needs",
+    "optim/test_optimizers": "optim._target_ optim.options optim.needs.state_bytes optim.needs.whole_parameters",
     "reporting/test_wandb": "wandb.samples_every",
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",
@@ -118,6 +118,7 @@ CHOICES = """
     command algo.kind algo.needs.rows algo.needs.trained algo.needs.frozen algo.needs.sampler algo.needs.reward
     algo.needs.group_baseline launcher.name engine.name engine._target_ data.source reward.name reward.weight
     rollout.name rollout._target_ logger.wandb
+    optim.needs.embedding_state_bytes optim.needs.head_state_bytes optim.needs.bitsandbytes
 """
 MINE = """
 from trainers.algorithms.policy_gradient import PolicyGradient

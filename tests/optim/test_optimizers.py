@@ -207,7 +207,7 @@ def test_a_resume_with_another_optimizer_is_refused(sft, tmp_path):
         ("optim._target_=torch.optim.SparseAdam", "does not support dense gradients"),
         ("optim._target_=torch.optim.Adafactor engine=zero1", "may need whole parameters, and engine=zero1"),
         ("OWN:Lion engine=mesh", "add optim.needs.whole_parameters=false"),
-        ("OWN:Normalized optim.needs.whole_parameters=false", "does not treat each element on its own"),
+        ("optim.needs.whole_parameters=false OWN:Normalized", "does not treat each element on its own"),
         ("optim._target_=torch.optim.Adafactor optim.needs.whole_parameters=false", "does not treat each element"),
         ("OWN:Forgetful", "takes other steps once it is saved and restored"),
         ("OWN:Aliasing", "clone any gradient that it keeps"),
