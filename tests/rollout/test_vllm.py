@@ -17,6 +17,8 @@ from trainers.rollout.builtin import BuiltinSampler
 
 # On a CPU, a tensor-parallel group leaves shared memory behind under a fixed name, and the next then fails.
 OWN_SHM = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "-"]
+# Ranks on a CPU each take their share of the same memory, so two with the default would use all of it.
+LIGHT = ["rollout.options.enforce_eager=true", "rollout.memory_share=0.1"]
 
 
 class Shifted(BuiltinSampler):
@@ -101,7 +103,7 @@ def test_vllm_follows_the_trainer_as_its_weights_move(more, small, tmp_path):
         *small,
         f"model.path={model}",
         "rollout=vllm",
-        "rollout.options.enforce_eager=true",
+        *LIGHT,
         "rollout.temperature=0.7",
     ]
     words += ["rollout.environment=mine.py:reply", "rollout.max_new_tokens=24", "algo=grpo", "output_dir=run"]
@@ -124,7 +126,7 @@ def test_a_recipe_trains_once_it_is_scaled_down(name, rows_file, tmp_path):
         "data=file",
         f"data.train={rows_file}",
     ]
-    words += ["rollout.tp=2", "rollout.options.enforce_eager=true", "rollout.max_new_tokens=12", "logger=[]"]
+    words += ["rollout.tp=2", *LIGHT, "rollout.max_new_tokens=12", "logger=[]"]
     words += [
         "train.steps=2",
         "train.batch_size=4",
