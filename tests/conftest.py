@@ -11,6 +11,8 @@ from tests.support import runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
+pytest.register_assert_rewrite("tests.support.adapters", "tests.support.witness")
+
 # These start first, so that no worker is left with one of them at the end.
 LONGEST_FILES = {
     "test_command.py",
@@ -27,7 +29,6 @@ LONGEST_FILES = {
 
 
 def pytest_configure(config):
-    pytest.register_assert_rewrite("tests.support.adapters", "tests.support.witness")
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
     for name in VARIABLES:

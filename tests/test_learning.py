@@ -28,7 +28,6 @@ def test_a_tiny_model_learns_a_corpus_from_scratch(model_folder, tmp_path):
 @pytest.mark.launch
 def test_the_flow_matching_example_learns_with_its_groups_swapped(tmp_path):
     words = ["--config-dir", "examples/flow_matching/conf", "experiment=flow_matching", "hw=cpu2"]
-    words += ["train.steps=120", "eval.every=0"]
     first, last = first_and_last(
         tmp_path, *words, "data/dataset=endless", "model.module.network.width=64", cwd=runs.ROOT
     )
