@@ -69,6 +69,28 @@ def test_values_on_other_rows_are_not_compared(words, tmp_path, monkeypatch):
     assert best_step(run / "earlier" / "best") == 1
 
 
+def test_the_new_model_is_in_place_before_the_old_one_is_deleted(words, tmp_path, monkeypatch):
+    script_losses(monkeypatch, [5.0, 4.0])
+    rmtree = shutil.rmtree
+
+    def die_while_deleting(path, **options):
+        if str(path).endswith(".best.old") and path.exists():
+            raise KeyboardInterrupt
+        rmtree(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", die_while_deleting)
+        runs.here(tmp_path, *words, "train.steps=1")
+    assert best_step(tmp_path) == 1
+
+
+def test_a_metric_that_is_missing_once_does_not_end_a_resume(words, tmp_path, monkeypatch, caplog):
+    run = runs.here(tmp_path, *words, "train.steps=1")
+    monkeypatch.setattr(Supervised, "evaluate", lambda self, engine: {"eval/other": 1.0})
+    runs.here(run, *words, "train.steps=2")
+    assert "step 2 has no eval/loss" in caplog.text
+
+
 def test_an_unknown_metric_is_refused_before_the_first_step(words, tmp_path):
     with pytest.raises(ConfigError, match="not among the evaluation's metrics: eval/loss"):
         runs.here(tmp_path, *words, "checkpoint.best=eval/accuracy")

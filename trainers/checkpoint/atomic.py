@@ -54,15 +54,25 @@ def files_in(folder: Path) -> list[str]:
 
 def remove(folder: Path, written: Collection[str], run: Path) -> None:
     """Delete a folder of the run. Of its files, those that the run has not `written` are set aside."""
+    with removing(folder, written, run):
+        pass
+
+
+@contextlib.contextmanager
+def removing(folder: Path, written: Collection[str], run: Path) -> Iterator[None]:
+    """Do as `remove` does. The folder's name is free within the block, and the slow deletion comes after it."""
     if folder.is_symlink():  # The user has moved it elsewhere.
         folder.unlink()
+        yield
         return
     others = [folder / name for name in files_in(folder) if name not in written]
     run_folder.set_aside(run, folder.name, others)
     # No half of it may ever be found under its name.
     hidden = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(hidden, ignore_errors=True)
-    shutil.rmtree(folder.rename(hidden), ignore_errors=True)
+    folder.rename(hidden)
+    yield
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -3,6 +3,7 @@
 The value to beat is in the folder's own note, so the two cannot disagree after a kill or a resume.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -44,8 +45,8 @@ class BestModel:
 
     def announce(self) -> None:
         """Say which model has won, at the end of a run."""
-        note = training_note.read(self._best)
-        if self._peers.is_main_process and note.get("criterion") == self._criterion:
+        if self._peers.is_main_process and self._has_winner():
+            note = training_note.read(self._best)
             result = f"The best {self._metric} was {note['value']:.4g}, at step {note['step']}."
             log.info(f"{result} That model is in {self._best}")
 
@@ -65,7 +66,7 @@ class BestModel:
         self._peers.barrier()
 
     def _report_missing(self, step: int, evaluation: Mapping[str, float]) -> None:
-        if not self._has_seen_metric:
+        if not self._has_seen_metric and not self._peers.run_on_main_process(self._has_winner):
             names = ", ".join(evaluation) or "none, since no data is held out"
             raise ConfigError(f"checkpoint.best={self._metric} is not among the evaluation's metrics: {names}.")
         log.warning(f"The evaluation of step {step} has no {self._metric}, so it does not compete for best/.")
@@ -73,21 +74,25 @@ class BestModel:
     def _is_best(self, value: float) -> bool:
         if math.isnan(value):
             return False
-        note = training_note.read(self._best)
-        if note.get("criterion") != self._criterion:
+        if not self._has_winner():
             return True
-        return value > note["value"] if self._goal == "maximize" else value < note["value"]
+        to_beat = training_note.read(self._best)["value"]
+        return value > to_beat if self._goal == "maximize" else value < to_beat
+
+    def _has_winner(self) -> bool:
+        """Return whether best/ has a model that was chosen by this run's criterion."""
+        return training_note.read(self._best).get("criterion") == self._criterion
 
     def _replace(self, write: Callable[[Path], None], step: int, value: float) -> None:
-        old_note = training_note.read(self._best)
-        with atomic.creating(self._best) as partial:
+        with contextlib.ExitStack() as afterwards, atomic.creating(self._best) as partial:
             write(partial)
             files = [*atomic.files_in(partial), training_note.NAME, f"merged/{training_note.NAME}"]
             note = {"step": step, "value": value, "criterion": self._criterion, "files": files}
             training_note.write(partial, self._config, note)
-            atomic.make_durable(partial)  # The old model goes only once the new one is on the disk.
-            if old_note.get("criterion") == self._criterion:
-                atomic.remove(self._best, old_note["files"], self._config.folder)
+            atomic.make_durable(partial)  # The old model yields its name only once the new one is on the disk.
+            if self._has_winner():
+                old_files = training_note.read(self._best)["files"]
+                afterwards.enter_context(atomic.removing(self._best, old_files, self._config.folder))
             elif self._best.exists():
                 place = run_folder.set_aside(self._config.folder, "best", [self._best])
                 log.warning(f"best/ was not chosen by this {self._metric}, so it is now in {place}.")
