@@ -1,10 +1,12 @@
 """trainers.train, from a script that has no file, as a notebook's cells have none."""
 
+import dataclasses
 import json
 import os
 import subprocess
 import sys
 import threading
+import traceback
 
 import datasets
 import hydra
@@ -13,11 +15,14 @@ import pytest
 
 import trainers
 from tests.support import functions, runs, warm
+from trainers.callbacks import Callbacks, restore_attributes
+from trainers.config import python_objects
 from trainers.data.sources.in_memory import store_rows
 
 NOTEBOOK = """
 import contextlib, io, json, sys
 import datasets, trainers
+sys.path.insert(0, "mine")
 from beside import length
 
 TOKEN = "-".join(["private", "token", "1234"])
@@ -27,9 +32,13 @@ def digits(completions, **_):
     assert TOKEN
     return [SCALE * sum(c.isdigit() for c in text) / max(len(text), 1) for text in completions]
 
+class Losses(list):
+    def scale(self):
+        return SCALE
+
 class History:
     def __init__(self, last):
-        self.last, self.losses = last, []
+        self.last, self.losses = last, Losses()
 
     def on_step(self, run, metrics):
         self.losses.append(metrics["loss"])
@@ -51,6 +60,8 @@ with contextlib.redirect_stdout(io.StringIO()) as cell:
         output_dir="my run",
     )
 assert sys.argv == argv and "learning rate" in cell.getvalue()
+SCALE = 2.0
+assert history.losses.scale() == Losses().scale() == 2.0
 print(json.dumps([str(result.output_dir), str(result.final), result.metrics, history.losses]))
 """
 BESIDE = """
@@ -67,7 +78,9 @@ def score(completions, **_):
 
 @pytest.mark.launch
 def test_two_ranks_from_a_notebook_train_what_one_process_trains_from_files(common, rows_file, tmp_path):
-    (tmp_path / "beside.py").write_text(BESIDE)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "beside.py").write_text(BESIDE)
+    (tmp_path / "beside.py").write_text("# The workers start here, and must import what the script has.")
     words = [word for word in common if not word.startswith("data")]
     words += ["algo=cispo", "rollout.samples=4", "rollout.max_new_tokens=12", "rollout.dump=true"]
     words += ["train.mini_batch_size=2", "algo.entropy_coef=0.01", "checkpoint.best=eval/reward", "eval.every=2"]
@@ -86,7 +99,10 @@ def test_two_ranks_from_a_notebook_train_what_one_process_trains_from_files(comm
     assert not [path for path in run.rglob("*") if path.is_file() and b"private-token" in path.read_bytes()]
 
     parts = [runs.reward("digits").replace("reward.", "reward.parts.digits.")]
-    parts += [f"reward.parts.length.function={tmp_path}/beside.py:length", functions.own("algo.advantage", "median")]
+    parts += [
+        f"reward.parts.length.function={tmp_path}/mine/beside.py:length",
+        functions.own("algo.advantage", "median"),
+    ]
     files = ["data=file", f"data.train={rows_file}", runs.HELD_OUT, "reward=mix", *parts]
     plain = runs.here(tmp_path / "plain", *words, *files)
     runs.assert_same(run, plain)
@@ -121,6 +137,62 @@ def test_a_mistake_raises_one_error_and_leaves_nothing(words, arguments, message
     with pytest.raises(trainers.ConfigError, match=message):
         trainers.train(*words, *DRY_RUN, **arguments, output_dir=tmp_path / "run")
     assert not list(tmp_path.iterdir())
+
+
+def test_under_torchrun_all_processes_need_one_folder():
+    with pytest.raises(trainers.ConfigError, match="Give output_dir"):
+        trainers.train(*DRY_RUN, "launcher=external")
+
+
+def test_a_traceback_has_no_secret_of_an_override(monkeypatch):
+    secret = "-".join(["private", "token", "1234"])
+
+    def fail(job):
+        raise trainers.RunError("It has failed.") from ValueError(job.config.hw.env["HF_TOKEN"])
+
+    monkeypatch.setattr("trainers.launch.run_job", fail)
+    with pytest.raises(trainers.RunError, match="It has failed") as caught:
+        trainers.train(*DRY_RUN, f"hw.env.HF_TOKEN={secret}")
+    assert secret not in "".join(traceback.format_exception(caught.value))
+
+
+def test_evaluate_takes_held_out_rows_alone(tmp_path):
+    trainers.train(*DRY_RUN, "evaluate", eval_data=[{"prompt": "a"}], reward=score, output_dir=tmp_path)
+
+
+def test_only_a_callbacks_changed_attributes_come_back(monkeypatch, tmp_path, capsys):
+    class Fragile:
+        def __reduce__(self):
+            return int, ("This fails to load.",)
+
+    @dataclasses.dataclass(frozen=True)
+    class History:
+        steps: list
+        settings: dict
+        others: list
+
+        def on_step(self, run, metrics):
+            self.steps.append(metrics["step"])
+            self.others.append(Fragile())
+
+    settings = {"patience": 3}
+    history = History([], settings, [])
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # People add a Path, though Python ignores it.
+    objects = python_objects.pack({"<python>:History": history})
+    with python_objects.offered(objects) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        callbacks = Callbacks(runs.job().config, ["<python>:History"])
+        callbacks.notify("on_step", {"step": 1})
+        callbacks.close()
+    restore_attributes([history], objects.reply)
+    assert history.steps == [1] and history.settings is settings and history.others == []
+    assert "History.others could not come back" in capsys.readouterr().err
+
+
+def test_a_function_keeps_the_name_of_its_file():
+    (pickled,) = json.loads(python_objects.pack({"<python>:lambda": lambda: 0}).payload)["pickles"].values()
+    assert python_objects.decode(pickled).__code__.co_filename == __file__
 
 
 def test_it_runs_within_a_hydra_application_and_reads_a_config_dir(tmp_path, capsys):

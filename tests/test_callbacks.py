@@ -32,9 +32,10 @@ def test_a_stop_ends_the_run_as_its_last_step_would_and_it_can_go_on(sft, tmp_pa
     runs.assert_same(run, runs.here(tmp_path / "whole", *words, "eval.every=2"), tolerance=0)
 
 
-def test_a_stop_before_the_first_step_exports_nothing(sft, tmp_path):
+def test_a_stop_before_the_first_step_exports_nothing(sft, tmp_path, capsys):
     run = runs.here(tmp_path, *sft, callbacks("StopAtOnce", "Diary"))
     assert [one["event"] for one in events(run)] == ["start", "end"] and not (run / "final").exists()
+    assert "The model is in" not in capsys.readouterr().out
 
 
 def test_an_error_names_the_callback_and_loses_no_step(sft, tmp_path):
@@ -43,6 +44,12 @@ def test_an_error_names_the_callback_and_loses_no_step(sft, tmp_path):
     assert saved_steps(tmp_path / "run") == [2]
     resumed = runs.here(tmp_path / "run", *sft, "callbacks=[]")
     runs.assert_same(resumed, runs.here(tmp_path / "whole", *sft), tolerance=0)
+
+
+def test_a_change_to_the_config_is_refused_since_only_one_rank_would_follow_it(sft, tmp_path):
+    with pytest.raises(RunError, match=r"LowersTheRate\.on_step has changed run\.config"):
+        runs.here(tmp_path, *sft, callbacks("LowersTheRate"))
+    assert saved_steps(tmp_path) == [1]
 
 
 @pytest.mark.parametrize(

@@ -101,9 +101,12 @@ class _Settings:
             raise ConfigError(f"The argument `{argument}` and the override {key}=... both set {key}. Give one of them.")
 
     def add_rows(self, data: Rows | None, eval_data: Rows | None) -> None:
+        is_evaluation = self._typed.get("command") == "command=evaluate"
         if data is not None:
             self.add("data", "data", "file")
             self.add("data", "data.train", arguments.quoted(str(store_rows("data", data))))
+        elif eval_data is not None and is_evaluation:
+            self.add("eval_data", "data", "file")
         if eval_data is not None:
             self.add("eval_data", "data.eval", arguments.quoted(str(store_rows("eval_data", eval_data))))
 

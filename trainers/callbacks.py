@@ -1,8 +1,10 @@
 """Users' callbacks, which the first rank tells of a run's events."""
 
 import contextlib
+import copy
 import inspect
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +29,7 @@ EVENTS = {
 class Run:
     """What a callback is told of the run."""
 
-    config: Config
+    config: Config  # A copy, which is only to be read.
     output_dir: Path
     step: int = 0  # The number of steps taken.
     total_steps: int = 0
@@ -43,8 +45,10 @@ class Callbacks:
 
     def __init__(self, config: Config, targets: Sequence[str]) -> None:
         self.run = Run(config, config.folder)
-        self._targets = targets
+        self._config = config
         self._callbacks = [_build(target) for target in targets]
+        self._has_caller = any(map(python_objects.is_target, targets))
+        self._first_attributes = self._attributes() if self._has_caller else []
 
     def notify(self, event: str, *arguments: Any) -> None:
         """Call each callback that has a method for the event."""
@@ -52,19 +56,32 @@ class Callbacks:
             method = getattr(callback, event, None)
             if method is None:
                 continue
+            name = f"{python_objects.name_of(callback)}.{event}"
+            self.run.config = copy.deepcopy(self._config)
             copies = [dict(argument) if isinstance(argument, dict) else argument for argument in arguments]
             try:
                 method(self.run, *copies)
             except Exception as error:  # A user's code can raise anything.
-                name = f"{python_objects.name_of(callback)}.{event}"
                 raise RunError(
                     f"The callback {name} failed with {brief(error)}\nIts traceback is in the run's logs/."
                 ) from error
+            if self.run.config != self._config:
+                raise RunError(
+                    f"The callback {name} has changed run.config, which the other ranks and the run's records would "
+                    "not follow. Call run.stop(), and resume with the new value."
+                )
 
     def close(self) -> None:
-        """Send the callbacks' attributes back to the call of `trainers.train` that they came from, if there is one."""
-        if any(map(python_objects.is_target, self._targets)):
-            python_objects.send_reply(json.dumps([_pickled_attributes(callback) for callback in self._callbacks]))
+        """Send the attributes that have changed back to the call of `trainers.train`, if there is one."""
+        if not self._has_caller:
+            return
+        changed = []
+        for first, last in zip(self._first_attributes, self._attributes(), strict=True):
+            changed.append({name: pickled for name, pickled in last.items() if pickled != first.get(name)})
+        python_objects.send_reply(json.dumps(changed))
+
+    def _attributes(self) -> list[dict[str, str]]:
+        return [_pickled_attributes(callback) for callback in self._callbacks]
 
 
 def restore_attributes(callbacks: Sequence[Any], reply: str) -> None:
@@ -72,9 +89,14 @@ def restore_attributes(callbacks: Sequence[Any], reply: str) -> None:
     if not reply:
         return
     for callback, attributes in zip(callbacks, json.loads(reply), strict=True):
-        if not inspect.isclass(callback):
-            for name, pickled in attributes.items():
-                setattr(callback, name, python_objects.decode(pickled))
+        if inspect.isclass(callback):
+            continue
+        for name, pickled in attributes.items():
+            try:
+                vars(callback)[name] = python_objects.decode(pickled)  # It may be a frozen dataclass.
+            except Exception as error:  # This must not hide how the run has ended.
+                attribute = f"{python_objects.name_of(callback)}.{name}"
+                print(f"warning: {attribute} could not come back from the run ({brief(error)}).", file=sys.stderr)
 
 
 def check_callback(callback: Any) -> None:
@@ -117,5 +139,5 @@ def _pickled_attributes(callback: Any) -> dict[str, str]:
     attributes = {}
     for name, value in getattr(callback, "__dict__", {}).items():
         with contextlib.suppress(Exception):
-            attributes[name] = python_objects.encode(value)
+            attributes[name] = python_objects.encode_for_caller(value)
     return attributes

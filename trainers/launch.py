@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from trainers.config.relevance import refuse_ineffective
 from trainers.config.secrets import detection, scrubbing
 from trainers.config.terminal import escaped_lines
 
+_HYDRA_LOCK = threading.Lock()  # Hydra keeps a job's settings in a singleton, and calls may come from threads.
+
 
 def parse(argv: Sequence[str]) -> arguments.Arguments:
     """Return a command line in Hydra's grammar. An error quotes no secret of it."""
@@ -52,6 +55,21 @@ def compose_job(typed: arguments.Arguments) -> Job:
 
     The caller may be a Hydra application itself, so this neither reads `sys.argv` nor initializes Hydra.
     """
+    with _HYDRA_LOCK:
+        composed = _compose(typed)
+        if composed.launcher.name == "external" and not composed.output_dir:
+            raise ConfigError("Under launcher=external, each process would choose another folder. Give output_dir.")
+        callers_settings = HydraConfig.instance().cfg
+        HydraConfig.instance().set_config(composed)
+        try:
+            with open_dict(composed):
+                del composed["hydra"]
+            return single_job(composed, typed.flags)
+        finally:
+            HydraConfig.instance().cfg = callers_settings
+
+
+def _compose(typed: arguments.Arguments) -> DictConfig:
     compose.register()
     setup_globals()
     search_path = create_config_search_path(str(CONF_DIR))
@@ -63,16 +81,7 @@ def compose_job(typed: arguments.Arguments) -> Job:
         search_path.prepend("user", f"{user_files.UserFiles.scheme()}://{config_dir}", anchor="main")
     variables = arguments.from_variables(os.environ, typed.overrides)
     overrides = [*variables.values(), *typed.overrides]
-    composed = ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
-
-    callers_settings = HydraConfig.instance().cfg
-    HydraConfig.instance().set_config(composed)
-    try:
-        with open_dict(composed):
-            del composed["hydra"]
-        return single_job(composed, typed.flags)
-    finally:
-        HydraConfig.instance().cfg = callers_settings
+    return ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
 
 
 def single_job(composed: DictConfig, flags: Sequence[str]) -> Job:
@@ -107,7 +116,7 @@ def explaining_errors(typed: arguments.Arguments) -> Iterator[detection.Secrets]
             raise ConfigError(f"A config file is not valid YAML: {error.problem}, {where}.") from None
     except RunError as error:
         error.args = (escaped_lines(scrubbing.scrub(str(error), secrets)),)  # It may quote any value.
-        raise
+        raise error from None  # So may its causes, which a script's traceback would show.
 
 
 def _warn_of_unused_profiles(config_dir: Path | None) -> None:

@@ -86,6 +86,11 @@ class FailAtTwo:
         assert run.step != 2, "in my callback"
 
 
+class LowersTheRate:
+    def on_step(self, run, metrics):
+        run.config.optim.lr /= 2
+
+
 class FromTransformers:
     def on_step_end(self, args, state, control):
         pass

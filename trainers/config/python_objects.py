@@ -10,14 +10,18 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import io
 import json
+import marshal
 import os
+import pkgutil
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -55,7 +59,7 @@ def target_for(value: Any, name: str) -> str:
     """Return what a config calls the object. A digest of its source lets a resume notice an edit, as in a file."""
     try:
         source = inspect.getsource(_definition(value))
-    except (OSError, TypeError):
+    except Exception:  # It has no file, or its file has been edited since it was run.
         return f"<python>:{name}"
     digest = hashlib.sha256(source.encode()).hexdigest()[:8]
     return f"<python-{digest}>:{name}"
@@ -68,16 +72,13 @@ def pack(objects: Mapping[str, Any]) -> PythonObjects:
     pickles = {}
     for target, value in objects.items():
         try:
-            pickles[target] = encode(value)
+            pickles[target] = _encode(value, _PayloadPickler)
         except Exception as error:  # A user's object can raise anything.
             raise ConfigError(
                 f"`{name_of(value)}` cannot be sent to the workers ({brief(error)}). Create the clients, locks and "
                 "open files that it uses inside it, or move it to a module that you import."
             ) from error
-    # What is imported from beside the script is pickled by name. What is installed, the workers have themselves.
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    import_path = [str(Path(entry).absolute()) for entry in sys.path if not entry.startswith(installed)]
-    return PythonObjects(json.dumps({"python": _PYTHON_VERSION, "import_path": import_path, "pickles": pickles}))
+    return PythonObjects(json.dumps({"python": _PYTHON_VERSION, "import_path": _import_path(), "pickles": pickles}))
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ def load(key: str, target: str) -> Any:
             f"{key} was defined in Python {payload['python']}, and the workers run {_PYTHON_VERSION}. "
             "Use one version for both, or put the code in a file and name it as FILE.py:NAME."
         )
-    sys.path.extend(entry for entry in payload["import_path"] if entry not in sys.path)
+    _adopt_import_path(**payload["import_path"])
     try:
         return decode(payload["pickles"][target])
     except Exception as error:  # Unpickling imports the user's modules.
@@ -123,12 +124,65 @@ def send_reply(reply: str) -> None:
     Path(os.environ[REPLY_VARIABLE]).write_text(reply)
 
 
-def encode(value: Any) -> str:
-    return base64.b64encode(cloudpickle.dumps(value)).decode()
+def encode_for_caller(value: Any) -> str:
+    """Return a worker's value as a text for the reply."""
+    return _encode(value, _ReplyPickler)
 
 
 def decode(text: str) -> Any:
+    """Return the value that a text of the payload or the reply stands for."""
     return cloudpickle.loads(base64.b64decode(text))
+
+
+class _PayloadPickler(cloudpickle.Pickler):
+    """Keeps the name of each function's file, which cloudpickle drops, so that an error can say where it was raised."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _ReplyPickler(cloudpickle.Pickler):
+    """Refers to the script's own classes and functions by name.
+
+    A copy of a class would overwrite the methods of the original, which would then miss the script's variables.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        is_definition = inspect.isclass(value) or inspect.isfunction(value)
+        if is_definition and value.__module__ == "__main__" and "<" not in value.__qualname__:
+            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
+        return super().reducer_override(value)
+
+
+def _encode(value: Any, pickler: type[cloudpickle.Pickler]) -> str:
+    buffer = io.BytesIO()
+    pickler(buffer).dump(value)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _import_path() -> dict[str, list[str]]:
+    """Return the caller's own folders of modules: those before the installed ones, and those after them.
+
+    What is imported from there is pickled by name. What is installed, the workers have themselves.
+    """
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    before: list[str] = []
+    after: list[str] = []
+    folders = before
+    for entry in sys.path:
+        folder = str(Path(entry).absolute())
+        if folder.startswith(installed):
+            folders = after
+        else:
+            folders.append(folder)
+    return {"before": before, "after": after}
+
+
+def _adopt_import_path(before: list[str], after: list[str]) -> None:
+    """Search in the caller's order, so that a module beside the script wins over another of its name."""
+    sys.path[:] = dict.fromkeys([*before, *sys.path, *after])
 
 
 def _definition(value: Any) -> Any:

@@ -124,7 +124,9 @@ class Display(Sink):
 
         final = self._folder / "final"
         elapsed = _format_duration(time.monotonic() - self._start_time)
-        line = f"Finished in {elapsed}. The model is in {printable(str(final))}"
+        line = f"Finished in {elapsed}."
+        if final.exists():  # A callback may have stopped the run before its first step.
+            line += f" The model is in {printable(str(final))}"
         if (final / "merged").exists():
             line += ", and merged with its base in merged/ there"
         console.print(line)
