@@ -77,6 +77,7 @@ class Loop:
         self._finish(steps_taken=state.step - first_step)
 
     def _take_step(self) -> None:
+        """Apply the next step's updates, and move the state past it. Its metrics wait for its evaluation."""
         state = self.state
         self.context.peers.stop_if_asked()
         metrics = self._runner.run(state.step + 1, self.total_steps)
@@ -93,6 +94,7 @@ class Loop:
         self._notify("on_step", {"step": state.step, **metrics})
 
     def _evaluate_and_report(self) -> None:
+        """Evaluate if that is due, and give the sinks the latest step's metrics and the evaluation's as one row."""
         step = self.state.step
         self.context.steps = (step, self.total_steps)
         if self.state.unreported is None:  # The run has resumed after this step's report.
@@ -162,6 +164,7 @@ class Loop:
         return self.state.step == (self.checkpoints.step or 0)
 
     def _save_and_raise(self, reason: CannotLearn) -> NoReturn:
+        """End a run that cannot go on learning, and keep what it has learned."""
         self._save()  # This comes first, so that a resume repeats an evaluation that has failed.
         self._report(evaluation={})
         if not self.state.step:

@@ -13,6 +13,8 @@ from trainers.reporting.base import Metrics
 
 
 class StepRunner:
+    """Takes one step at a time, and knows how far the weights have moved within it."""
+
     def __init__(self, context: Context, algorithm: Algorithm, engine: Engine) -> None:
         self._context = context
         self._algorithm = algorithm

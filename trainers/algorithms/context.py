@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass
 class Context:
+    """One rank's view of the run. The model's files are opened only when an algorithm first asks for them."""
+
     config: Config
     device: Device
     peers: Peers  # The data-parallel ranks.

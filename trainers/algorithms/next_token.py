@@ -15,6 +15,8 @@ EVAL_ROWS_PER_RANK = 16  # At least this many go between two chances to stop.
 
 
 class NextToken(Algorithm):
+    """A subclass makes each step's samples, and hands them to `update_on`."""
+
     def roles(self) -> dict[str, Role]:
         def build() -> CausalLM:
             return self.context.model.policy(1.0, self.longest)

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class PolicyGradient(OnlineAlgorithm):
+    """Each response's advantage is its reward, measured against those of the other responses to its prompt."""
+
     def __init__(self, context: Context) -> None:
         config = context.config
         self.advantage = advantage_function(config.algo, config.rollout.samples)
@@ -55,6 +57,7 @@ class PolicyGradient(OnlineAlgorithm):
                 yield Update(batch, self.loss)
 
     def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the actor's loss on a pack with the KL term added, and its metrics."""
         algo = self.context.config.algo
         loss, metrics = super().loss(scores, pack)
         if algo.kl_coef:

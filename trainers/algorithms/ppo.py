@@ -26,6 +26,8 @@ DEFAULT_CRITIC_LR_SCALE = 10.0
 
 
 class PPO(OnlineAlgorithm):
+    """Each mini-batch updates the critic, and then the actor."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         algo = context.config.algo

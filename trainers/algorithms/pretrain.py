@@ -19,6 +19,8 @@ DEFAULT_HELD_OUT_WINDOWS = 1024  # To evaluate on a share of a real corpus would
 
 
 class Pretrain(NextToken):
+    """Each window is one sample, and counts as a row."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config = context.config

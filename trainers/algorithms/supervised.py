@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Supervised(NextToken):
+    """Each row is one sample, in which only the target tokens carry loss."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config = context.config

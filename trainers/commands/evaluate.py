@@ -36,6 +36,7 @@ class _Training:
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
+    """Score the model on the held-out data. Every rank makes the call."""
     peers.run_on_main_process(lambda: run_folder.require_own(config.folder))
     training = _find_training(config, peers)
     inherited_keys = _inherit_formatting(config, training.settings)

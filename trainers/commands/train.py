@@ -27,6 +27,7 @@ from trainers.run import run_folder
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
+    """Train on this rank. Every rank makes the call."""
     torch.manual_seed(config.seed)
     require_loggers(config)
     check_mesh(config.engine, peers.size, None)

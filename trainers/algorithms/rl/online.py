@@ -42,6 +42,8 @@ PHASES = ("rollout", "reward", "old_log_p", "reference_model")
 
 
 class OnlineAlgorithm(Algorithm):
+    """`prompts` has the data, `rollouts` samples and grades, and `collector` makes each step's batch from those."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config = context.config

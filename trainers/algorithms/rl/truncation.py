@@ -18,6 +18,8 @@ TOY_RUN = ("arithmetic", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 class TruncationCheck:
+    """Warns when most responses are cut off, and stops a run in which all are, step after step."""
+
     def __init__(self, config: Config, has_stop_token: bool) -> None:
         self._config = config
         self._has_stop_token = has_stop_token
