@@ -20,7 +20,7 @@ from trainers.config import python_objects
 from trainers.data.sources.in_memory import store_rows
 
 NOTEBOOK = """
-import contextlib, io, json, sys
+import contextlib, functools, io, json, sys
 import datasets, trainers
 sys.path.insert(0, "mine")
 from beside import length
@@ -28,8 +28,12 @@ from beside import length
 TOKEN = "-".join(["private", "token", "1234"])
 SCALE = 1.0
 
+@functools.cache
+def client(depth=1):
+    return client(0) if depth else [TOKEN]
+
 def digits(completions, **_):
-    assert TOKEN
+    assert client() is client()
     return [SCALE * sum(c.isdigit() for c in text) / max(len(text), 1) for text in completions]
 
 class Losses(list):

@@ -18,7 +18,7 @@ import pkgutil
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -34,6 +34,7 @@ REPLY_VARIABLE = "TRAINERS_OBJECTS_REPLY"
 
 _TARGET = re.compile(r"<python(-\w+)?>:\w+")
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_CachedFunction = type(functools.cache(print))
 
 
 @dataclass
@@ -135,11 +136,13 @@ def decode(text: str) -> Any:
 
 
 class _PayloadPickler(cloudpickle.Pickler):
-    """Keeps the name of each function's file, which cloudpickle drops, so that an error can say where it was raised."""
+    """Adds to cloudpickle what the functions of a script need."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
+        if isinstance(value, CodeType):  # This keeps its file's name, so that an error can say where it was raised.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CachedFunction) and value.__module__ == "__main__":  # It would be pickled by name.
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -154,6 +157,10 @@ class _ReplyPickler(cloudpickle.Pickler):
         if is_definition and value.__module__ == "__main__" and "<" not in value.__qualname__:
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         return super().reducer_override(value)
+
+
+def _with_cache(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _encode(value: Any, pickler: type[cloudpickle.Pickler]) -> str:
