@@ -37,6 +37,10 @@ def detached(log_probs, old_log_probs, advantages):
     return -advantages * old_log_probs
 
 
+def with_entropy(log_probs, old_log_probs, advantages):
+    return -advantages * log_probs, {"entropy": -log_probs}
+
+
 def standardized(rewards):
     return (rewards - rewards.mean()) / rewards.std()
 

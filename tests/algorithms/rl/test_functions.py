@@ -16,6 +16,7 @@ from trainers.run.run_files import saved_steps
         ([own("algo.policy_loss", "averaged")], r"one value for each token, .* shape \[\]"),
         ([own("algo.policy_loss", "whitened")], "depends on other tokens"),
         ([own("algo.policy_loss", "detached")], "without a gradient"),
+        ([own("algo.policy_loss", "with_entropy")], "actor/entropy is logged already"),
         ([own("algo.policy_loss", "listed")], r"fails when called as f\(log_probs, old_log_probs, advantages\)"),
         ([own("algo.advantage", "listed")], "for 4 rewards it returned a value of type list"),
         ([own("algo.advantage", "averaged")], r"fails when called as f\(rewards\)"),

@@ -20,6 +20,7 @@ from trainers.config.schema import AlgoConfig
 from trainers.config.targets import load_target
 
 CLIP_KEYS = ("clip_low", "clip_high", "clip_dual")
+BUILT_IN_METRICS = ("pg_loss", "ppo_kl", "kl_loss", "entropy")  # The trainer logs these under actor/.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class PolicyLoss:
         old_log_probs = torch.tensor([-0.25, -1.0, -2.0, -1.2, -3.1, -1.6])
         advantages = torch.tensor([1.5, 1.5, -0.4, -0.4, 0.0, -1.0])
         try:
-            together, _ = self(log_probs, old_log_probs, advantages)
+            together, metrics = self(log_probs, old_log_probs, advantages)
             parts = zip(log_probs.split(2), old_log_probs.split(2), advantages.split(2), strict=True)
             apart = torch.cat([self(*part)[0] for part in parts])
         except ConfigError:
@@ -71,6 +72,9 @@ class PolicyLoss:
             raise ConfigError(
                 f"{self.name} fails when called as f(log_probs, old_log_probs, advantages) ({brief(error)})."
             ) from error
+        for name in BUILT_IN_METRICS:
+            if name in metrics:
+                raise ConfigError(f"{self.name} returns `{name}`, and actor/{name} is logged already. Rename yours.")
         if not together.requires_grad:
             raise ConfigError(f"{self.name} returns a loss without a gradient. It must depend on log_probs.")
         if not torch.allclose(together, apart, atol=1e-6, equal_nan=True):
