@@ -213,9 +213,7 @@ def on_four(cases, model_folder, rows_file, tmp_path_factory):
             f"model.tokenizer={model_folder}",
             f"data.train={root}/corpus",
             "data.max_length=16",
-            "train.micro_tokens=32",
-            "model.config.hidden_size=32",
-            "model.config.intermediate_size=48",
+            "hw.peak_tflops=1",  # Measuring it takes a CPU without bf16 several seconds on each rank.
         ],
     }
     planned |= {root / name: [f"experiment={name}", *scaled, *own] for name, own in recipes.items()}
