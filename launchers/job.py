@@ -102,6 +102,7 @@ def make_job(
     config = to_config(composed)
     unset = unset_keys(composed)
     _choose_length(config.train, given)
+    config.optim.drop_adam_defaults(typed=given)
     if config.command == "evaluate" and not config.data.dataset:  # Either key may name the rows.
         config.data.train = config.data.train or config.data.eval
         config.data.eval = config.data.eval or config.data.train

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.launch
 
 COUNTING = "algo._target_=tests.support.engines.Counting"
 FAILING = "algo._target_=tests.support.engines.FailingLoss"
-NO_EPS = "optim.eps=1e-8"
+NO_EPS = "optim.eps=null"
 OPTIMIZERS = {
     "Muon": ["optim=muon", "optim.weight_decay=0.1"],
     "Muon on experts": ["optim=muon", "MOE"],

@@ -29,7 +29,7 @@ from trainers.planning.shape import find_shape
 TOKENS = np.random.default_rng(0).integers(5, tiny.VOCABULARY, size=(3, 48))  # One sequence for each step.
 RATES = (0.01, 0.02, 0.005)
 SGD = ["optim._target_=torch.optim.SGD", "optim.options.momentum=0.9"]
-NO_EPS = "optim.eps=1e-8"
+NO_EPS = "optim.eps=null"
 
 
 def spec_for(*overrides):
@@ -89,6 +89,20 @@ def distances(actual, expected):
 def test_a_torch_optimizer_steps_as_in_a_plain_loop(words, make):
     expected = trained_by_torch(lambda hidden, others: [make([hidden, *others])])
     assert max(distances(trained_by_engine(*words), expected)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], {"betas": (0.5, 0.6), "eps": 0.1}),
+        (["optim.betas=[0.9,0.999]", "optim.eps=1e-8"], {"betas": (0.9, 0.999), "eps": 1e-8}),
+        (["optim.betas.0=0.9"], {"betas": (0.9, 0.999), "eps": 0.1}),
+    ],
+)
+def test_a_class_keeps_its_betas_and_eps_unless_they_are_typed(words, expected):
+    config = from_dict(to_dict(runs.job(optimizers.target("Sluggish"), *words).config))  # As a worker gets it.
+    optimizer = choose_optimizer(config, runs.CPU).build([ParamGroup(ParamKind.MATRIX, [torch.ones(2, 2)])], None)
+    assert {name: optimizer._optimizer.defaults[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.5, "nesterov": False, "ns_steps": 3}])
@@ -199,6 +213,7 @@ def test_a_resume_with_another_optimizer_is_refused(sft, tmp_path):
         ("optim=muon optim.options.nesterov=maybe", "true or false"),
         ("optim._target_=torch.optim.Sgd", "no class or function `Sgd`"),
         ("optim._target_=torch.optim.SGD optim.betas=[0.8,0.9]", "optim.betas has no effect with"),
+        ("optim._target_=torch.optim.SGD optim.eps=1e-8", "optim.eps has no effect with"),
         ("optim._target_=torch.optim.SGD optim.options.momentun=0.9", "has no optim.options.momentun. It takes lr"),
         ("optim._target_=torch.optim.SGD optim.options.momentum=-1", "Invalid momentum value"),
         ("optim._target_=torch.optim.SGD optim.options.lr=1", "Set optim.lr alone"),

@@ -77,6 +77,13 @@ class Kitchen(torch.optim.Optimizer):
         return direction
 
 
+class Sluggish(torch.optim.Adam):
+    """Its defaults are not Adam's."""
+
+    def __init__(self, params, lr, betas=(0.5, 0.6), eps=0.1):
+        super().__init__(params, lr, betas, eps)
+
+
 class Forgetful(torch.optim.SGD):
     """It counts its steps where no checkpoint looks."""
 

@@ -19,13 +19,13 @@ class AdamW(Optimizer):
         self._optim = optim
 
     def step(self, lr: float, grad_factor: float, copies: Mapping[Tensor, Tensor]) -> None:
-        beta1, beta2 = self._optim.betas
+        beta1, beta2 = self._optim.adam_betas
         for group in self._groups:
             settings = kernels.AdamSettings(
                 lr=lr,
                 beta1=beta1,
                 beta2=beta2,
-                eps=self._optim.eps,
+                eps=self._optim.adam_eps,
                 weight_decay=group.weight_decay(self._optim),
                 grad_factor=grad_factor,
             )

@@ -29,7 +29,7 @@ class AdamW8bit(Optimizer):
         import bitsandbytes
 
         torch_groups = [{"params": group.masters, "weight_decay": group.weight_decay(optim)} for group in groups]
-        self._optimizer = bitsandbytes.optim.AdamW8bit(torch_groups, optim.lr, tuple(optim.betas), optim.eps)
+        self._optimizer = bitsandbytes.optim.AdamW8bit(torch_groups, optim.lr, optim.adam_betas, optim.adam_eps)
         self._masters = [master for group in groups for master in group.masters]
         self.state = self._optimizer.state
         for group in groups:

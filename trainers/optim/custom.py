@@ -159,18 +159,16 @@ class CustomSpec(OptimizerSpec):
         settings: dict[str, Any] = {"lr": optim.lr}
         if optim.weight_decay or "weight_decay" in names:
             settings["weight_decay"] = optim.weight_decay
-        # The defaults of these two are Adam's. Unless they are changed, the class keeps its own.
-        defaults = OptimConfig()
-        if optim.betas != defaults.betas:
+        if optim.betas is not None:
             settings["betas"] = tuple(optim.betas)
-        if optim.eps != defaults.eps:
+        if optim.eps is not None:
             settings["eps"] = optim.eps
 
         for name in settings:
             if name not in names and not takes_any:
                 raise ConfigError(
                     f"optim.{name} has no effect with {self._label}, which takes no `{name}`. "
-                    "Leave the key at its default, or choose another optimizer."
+                    "Leave the key out, or choose another optimizer."
                 )
         for name in optim.options:
             if name in settings or name == "weight_decay":

@@ -1,6 +1,7 @@
 """The `optim` block."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,9 @@ from trainers.config.keys import (
     key,
     one_of,
 )
+
+ADAM_BETAS = [0.9, 0.999]
+ADAM_EPS = 1e-8
 
 # Those of torch's optimizers that treat each element on its own.
 _ELEMENTWISE = re.compile(r"torch\.optim[.:](SGD|ASGD|Adadelta|Adagrad|Adam|AdamW|Adamax|NAdam|RAdam|RMSprop|Rprop)")
@@ -73,10 +77,16 @@ class OptimConfig:
         effect=Effect.IDENTITY,
     )
     lr: float = key("${algo.default_lr}", "The highest learning rate.", valid=NOT_NEGATIVE, is_common=True)
-    betas: list[float] = key(
-        [0.9, 0.999], "The decay rates of Adam's moments.", valid=Rule("two numbers from 0 to below 1", _are_betas)
+    betas: list[float] | None = key(
+        ADAM_BETAS,
+        "The decay rates of Adam's moments. Null leaves the optimizer its own, and is the default with optim._target_.",
+        valid=Rule("two numbers from 0 to below 1", _are_betas),
     )
-    eps: float = key(1e-8, "Adam adds this to its denominator.", valid=POSITIVE)
+    eps: float | None = key(
+        ADAM_EPS,
+        "Adam adds this to its denominator. Null leaves the optimizer its own, and is the default with optim._target_.",
+        valid=POSITIVE,
+    )
     weight_decay: float = key(0.0, "Matrices decay at this rate. Biases and norms do not decay.", valid=NOT_NEGATIVE)
     max_grad_norm: float = key(1.0, "The gradient is clipped to this norm. 0 is off.", valid=NOT_NEGATIVE)
     schedule: str = key(
@@ -101,8 +111,27 @@ class OptimConfig:
         if self.name == "adamw_8bit" and self.needs == OptimNeeds():
             self.needs = replace(_NEEDS_OF_8BIT)
 
+    def drop_adam_defaults(self, typed: Collection[str]) -> None:
+        """Leave a user's class its own `betas` and `eps`, unless those keys were typed or a file has changed them."""
+        if self.name != "custom":
+            return
+        if self.betas == ADAM_BETAS and not any(name.startswith("optim.betas") for name in typed):
+            self.betas = None
+        if self.eps == ADAM_EPS and "optim.eps" not in typed:
+            self.eps = None
+
+    @property
+    def adam_betas(self) -> tuple[float, float]:
+        beta1, beta2 = self.betas or ADAM_BETAS
+        return beta1, beta2
+
+    @property
+    def adam_eps(self) -> float:
+        return self.eps or ADAM_EPS
+
     @property
     def needs_whole_parameters(self) -> bool:
+        """Whether the optimizer must not be given shards. A class that is not known is assumed to be such."""
         if self.needs.whole_parameters is not None:
             return self.needs.whole_parameters
         return self._target_ is not None and not _ELEMENTWISE.fullmatch(self._target_)
