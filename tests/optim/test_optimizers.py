@@ -224,6 +224,9 @@ def test_a_resume_with_another_optimizer_is_refused(sft, tmp_path):
         ("OWN:Lion engine=mesh", "add optim.needs.whole_parameters=false"),
         ("optim.needs.whole_parameters=false OWN:Normalized", "does not treat each element on its own"),
         ("optim._target_=torch.optim.Adafactor optim.needs.whole_parameters=false", "does not treat each element"),
+        ("optim._target_=bitsandbytes.optim.Adam8bit optim.needs.whole_parameters=false", "with its state in fp32"),
+        ("optim._target_=torch.optim.Rprop optim.schedule=cosine", "does not read `lr` from its param_groups"),
+        ("optim._target_=torch.optim.Rprop optim.warmup=2", "does not read `lr` from its param_groups"),
         ("OWN:Forgetful", "takes other steps once it is saved and restored"),
         ("OWN:Aliasing", "clone any gradient that it keeps"),
         ("OWN:Unstorable", "its state holds a Generator"),
@@ -239,6 +242,16 @@ def test_torchs_elementwise_optimizers_pass_the_trial_on_shards(name):
     before = torch.get_rng_state()
     assert not spec_for(f"optim._target_=torch.optim.{name}", "engine=zero2").config.optim.needs_whole_parameters
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_scalars_that_were_saved_from_the_host_return_to_the_masters_device():
+    spec = spec_for("optim._target_=torch.optim.ASGD")
+    master = torch.ones(2, 2)
+    master.grad = torch.ones(2, 2)
+    optimizer = spec.build([ParamGroup(ParamKind.MATRIX, [master])], None)
+    optimizer.step(0.1, grad_factor=1.0, copies={})
+    state = spec.deserialize(spec.serialize(optimizer.state[master]), torch.device("meta"))
+    assert all(state[key].is_meta for key in ("step", "eta", "mu", "ax"))  # Its foreach kernels want them there.
 
 
 def test_auto_shards_only_what_is_known_to_allow_it(model_folder):

@@ -1,7 +1,8 @@
 """optim._target_: any `torch.optim.Optimizer`.
 
 Nothing is known of such a class, so it is first tried on two small matrices: whether it steps at all, whether it
-resumes exactly, and, if it is to be sharded, whether flat shards end where the whole matrices do.
+resumes exactly, whether it follows the learning rate, and, if it is to be sharded, whether flat shards end where the
+whole matrices do.
 """
 
 import contextlib
@@ -31,10 +32,10 @@ from trainers.optim.base import (
     scale_gradients,
 )
 
-TRIAL_SHAPE = (2, 6, 8)  # [matrices, rows, columns]
-TRIAL_SHARDS = [20, 41, 35]  # The same elements, cut within rows and across matrices as ZeRO cuts them.
-TRIAL_STEPS = 4
-TRIAL_LR = 0.1
+TRIAL_SHAPE = (2, 64, 72)  # [matrices, rows, columns]. 8-bit optimizers quantize only from 4,096 elements up.
+TRIAL_SHARDS = [20, 5001, 4195]  # The same elements, cut within rows and across matrices as ZeRO cuts them.
+TRIAL_RATES = (0.1, 0.1, 0.1, 0.1)  # One for each step.
+FALLING_RATES = (0.1, 0.05, 0.02, 0.01)
 
 
 class TorchOptimizer(Optimizer):
@@ -125,6 +126,7 @@ class CustomSpec(OptimizerSpec):
         self._label = f"optim._target_={config.optim._target_}"
         self._class = load_target("optim._target_", str(config.optim._target_))
         self._arguments = self._resolve_arguments(config.optim)
+        self._keys_on_device: list[Any] = []  # Those of a master's state that the class keeps beside the master.
         self._refuse_closure()
         try:
             self._try_out()
@@ -145,7 +147,14 @@ class CustomSpec(OptimizerSpec):
         return serialization.to_tensors(state) if state else {}
 
     def deserialize(self, tensors: dict[str, Tensor], device: torch.device) -> State:
-        return serialization.from_tensors(tensors, device) if tensors else {}
+        if not tensors:
+            return {}
+        state = serialization.from_tensors(tensors, device)
+        # Where a scalar was saved says little: a sharded engine, offload or a CPU may have put it on the host.
+        for key in self._keys_on_device:
+            if isinstance(state.get(key), Tensor):
+                state[key] = state[key].to(device)
+        return state
 
     def _build(self, groups: Sequence[ParamGroup]) -> Optimizer:
         return TorchOptimizer(lambda torch_groups: self._class(torch_groups, **self._arguments), groups, self.config)
@@ -188,26 +197,45 @@ class CustomSpec(OptimizerSpec):
             )
 
     def _try_out(self) -> None:
-        """Raise ConfigError unless a resume, and sharding if it is allowed, leave the result as it is."""
+        """Train two small matrices, and compare that with each thing that a run may do to the optimizer."""
         generator = torch.Generator().manual_seed(0)
         initial = torch.randn(TRIAL_SHAPE, generator=generator).to(self.device.torch_device)
-        gradients = torch.randn(TRIAL_STEPS, *TRIAL_SHAPE, generator=generator).to(self.device.torch_device)
+        gradients = torch.randn(len(TRIAL_RATES), *TRIAL_SHAPE, generator=generator).to(self.device.torch_device)
 
-        unbroken = [matrix.clone() for matrix in initial]
-        state = self._train(unbroken, gradients)
+        masters = [matrix.clone() for matrix in initial]
+        state = self._train(masters, gradients)
+        trained = torch.stack(masters)
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        self._keys_on_device = [key for key, tensor in tensors.items() if tensor.device == trained.device]
+
+        self._check_resumes(initial, gradients, trained)
+        if _varies_rate(self.config):
+            self._check_follows_rate(initial, gradients, trained)
+        if not self.config.optim.needs_whole_parameters:
+            self.elementwise_state = [key for key, tensor in tensors.items() if _is_like(tensor, masters[0])]
+            self._check_shards(initial, gradients, trained, state)
+
+    def _check_resumes(self, initial: Tensor, gradients: Tensor, expected: Tensor) -> None:
         resumed = [matrix.clone() for matrix in initial]
         self._train(resumed, gradients, resumes=True)
-        expected = torch.stack(unbroken)
         if not torch.allclose(torch.stack(resumed), expected, rtol=0, atol=0, equal_nan=True):
             raise ConfigError(
                 f"{self._label} takes other steps once it is saved and restored, so a run could not resume. "
                 "Keep all that its steps change in its `state`, its `param_groups` or its `state_dict()`, and clone "
                 "any gradient that it keeps."
             )
-        if self.config.optim.needs_whole_parameters:
-            return
 
-        self.elementwise_state = [key for key, value in state.items() if _is_like(value, unbroken[0])]
+    def _check_follows_rate(self, initial: Tensor, gradients: Tensor, at_constant_rate: Tensor) -> None:
+        slowed = [matrix.clone() for matrix in initial]
+        self._train(slowed, gradients, rates=FALLING_RATES)
+        has_moved = not torch.equal(at_constant_rate, initial)
+        if has_moved and torch.equal(torch.stack(slowed), at_constant_rate):
+            raise ConfigError(
+                f"{self._label} does not read `lr` from its param_groups at each step, so optim.schedule, "
+                "optim.warmup and a critic's rate would have no effect. Read it there, or choose another optimizer."
+            )
+
+    def _check_shards(self, initial: Tensor, gradients: Tensor, expected: Tensor, state: State) -> None:
         others = tree_leaves([value for key, value in state.items() if key not in self.elementwise_state])
         has_other_arrays = any(isinstance(value, Tensor) and value.ndim > 0 for value in others)
         if has_other_arrays or not torch.allclose(self._train_shards(initial, gradients), expected, atol=1e-6):
@@ -220,13 +248,18 @@ class CustomSpec(OptimizerSpec):
         """Return the matrices as a sharded engine would train them. It saves no global state."""
         weights = initial.clone()
         shards = weights.view(-1).split(TRIAL_SHARDS)
-        shard_gradients = gradients.view(TRIAL_STEPS, 1, -1).split(TRIAL_SHARDS, dim=2)
+        shard_gradients = gradients.view(len(gradients), 1, -1).split(TRIAL_SHARDS, dim=2)
         for shard, own_gradients in zip(shards, shard_gradients, strict=True):
             self._train([shard.detach()], own_gradients, resumes=True, keeps_global_state=False)
         return weights
 
     def _train(
-        self, masters: list[Tensor], gradients: Tensor, resumes: bool = False, keeps_global_state: bool = True
+        self,
+        masters: list[Tensor],
+        gradients: Tensor,
+        rates: Sequence[float] = TRIAL_RATES,
+        resumes: bool = False,
+        keeps_global_state: bool = True,
     ) -> State:
         """Step the masters on `gradients` of [steps, masters, ...], and return the state of the first.
 
@@ -236,10 +269,10 @@ class CustomSpec(OptimizerSpec):
         for master in masters:
             master.grad = torch.zeros_like(master)  # As under ddp, each step finds its gradient in the same tensor.
         optimizer = self._build(groups)
-        for step_gradients in gradients:
+        for lr, step_gradients in zip(rates, gradients, strict=True):
             for master, gradient in zip(masters, step_gradients, strict=True):
                 gradient_of(master).copy_(gradient)
-            optimizer.step(TRIAL_LR, grad_factor=1.0, copies={})
+            optimizer.step(lr, grad_factor=1.0, copies={})
             if not resumes:
                 continue
             saved = optimizer
@@ -252,5 +285,11 @@ class CustomSpec(OptimizerSpec):
         return optimizer.state.get(masters[0], {})
 
 
-def _is_like(value: Any, master: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape == master.shape and value.dtype == master.dtype
+def _varies_rate(config: Config) -> bool:
+    """Return whether some step will have another rate than the optim.lr that the class is built with."""
+    has_several_roles = len(config.algo.needs.trained) > 1
+    return config.optim.schedule != "constant" or config.optim.warmup > 0 or has_several_roles
+
+
+def _is_like(tensor: Tensor, master: Tensor) -> bool:
+    return tensor.shape == master.shape and tensor.dtype == master.dtype
