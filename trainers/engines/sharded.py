@@ -4,6 +4,7 @@ A checkpoint has whole tensors by parameter name, so they are gathered and slice
 """
 
 import contextlib
+import copy
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -46,11 +47,11 @@ class ShardedModel(ParallelModel):
 
     def copy_for_sharding(self) -> Model:
         """Return a copy of the model whose weights are to be sharded. `self.model` keeps only the structure."""
-        copy = with_new_parameters(self.model, lambda parameter: parameter.data)
+        sharded = with_new_parameters(self.model, lambda parameter: parameter.data)
         self.model = with_new_parameters(self.model, lambda parameter: parameter.new_empty(0))
-        copy.compute_in(self.dtype)
+        sharded.compute_in(self.dtype)
         self.model.compute_in(self.dtype)
-        return copy
+        return sharded
 
     def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         """Take this rank's part of each whole weight."""
@@ -145,8 +146,10 @@ class ShardedModel(ParallelModel):
         if not self.optimizer_spec.state_is_reshardable:
             yield from self._state_by_rank()
             return
+        templates = self._state_templates()
         for name in self.shards.shapes:
-            for kind, tensor in self.optimizer_spec.serialize(self._gather_state(name)).items():
+            state = self._gather_state(name, templates.get(self.kinds[name], {}))
+            for kind, tensor in self.optimizer_spec.serialize(state).items():
                 yield kind, name, tensor
 
     def load_state(self, read: ReadState) -> None:
@@ -163,18 +166,30 @@ class ShardedModel(ParallelModel):
     def _state_of(self, master: Tensor) -> State:
         return self.optimizer_of[master].state.setdefault(master, {})
 
-    def _gather_state(self, name: str) -> State:
-        """Return the state that the optimizer would have for the whole parameter. It is empty before any step."""
+    def _state_templates(self) -> dict[ParamKind, State]:
+        """Return for each kind of parameter its state, with None for each elementwise tensor. It is empty at first.
+
+        The keys, and values such as the count of steps, are the same for all parameters of a kind. A rank that has no
+        shard of one learns them here.
+        """
         elementwise = self.optimizer_spec.elementwise_state
-        # The keys, and values such as the count of steps, are the same on all ranks that have a shard.
-        outline = {}
-        if name in self.shards.local:
-            for key, value in self._state_of(self.shards.local[name].master).items():
-                outline[key] = None if key in elementwise else _on_host(value)
-        self.peers.barrier()  # The first rank may still be writing the state before this one.
-        state = max(self.peers.world.all_gather_object(outline), key=len)
+        one_master_of = {self.kinds[name]: shard.master for name, shard in self.shards.local.items()}
+        own: dict[ParamKind, State] = {}
+        for kind, master in one_master_of.items():
+            state = self._state_of(master)
+            own[kind] = {key: None if key in elementwise else _on_host(value) for key, value in state.items()}
+
+        self.peers.barrier()  # The first rank may still be writing the last weight.
+        templates: dict[ParamKind, State] = {}
+        for of_rank in self.peers.world.all_gather_object(own):
+            templates |= {kind: template for kind, template in of_rank.items() if template}
+        return templates
+
+    def _gather_state(self, name: str, template: State) -> State:
+        """Return the state that the optimizer would have for the whole parameter."""
+        state = copy.deepcopy(template)  # safetensors refuses a tensor that two parameters share.
         for key in state:
-            if key in elementwise:
+            if key in self.optimizer_spec.elementwise_state:
                 state[key] = self.shards.gather(name, functools.partial(self._state_tensor, key))
         return state
 
