@@ -29,9 +29,6 @@ train:
 hydra:
   # The launcher makes the run's folder, once the config is known to be valid.
   output_subdir: null
-  callbacks:
-    dry_run:
-      _target_: launchers.sweep.study.StudyGuard
   run:
     dir: .
   sweep:

@@ -16,6 +16,9 @@ from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments, compose, printout, user_files
 from trainers.reporting.report import write_sweep
 
+# It is set here so that it also holds under a user's copy of conf/config.yaml, from whichever release.
+_STUDY_GUARD = "++hydra.callbacks.dry_run._target_=launchers.sweep.study.StudyGuard"
+
 
 def run(argv: list[str]) -> None:
     """Run a command line. A mistake or a failure raises RunError."""
@@ -29,7 +32,7 @@ def _run_hydra(typed: arguments.Arguments) -> None:
     if "hydra/sweeper=optuna" in typed.overrides:
         # It would minimize, and most objectives here are rewards.
         typed.overrides.insert(0, "hydra.sweeper.direction=${sweep_goal:}")
-    sys.argv[1:] = [*variables.values(), *typed.overrides, *typed.flags]
+    sys.argv[1:] = [_STUDY_GUARD, *variables.values(), *typed.overrides, *typed.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit.
     compose.register()
     for plugin in (TrainersLauncher, user_files.UserFiles, user_files.UserFilesFirst):

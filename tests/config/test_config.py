@@ -226,6 +226,16 @@ def test_a_users_file_takes_the_place_of_the_built_in_one_of_its_name(tmp_path, 
     assert shown()["seed"] == 42
 
 
+def test_a_copy_of_the_first_releases_config_still_runs(tmp_path, monkeypatch, capsys):
+    copy = yaml.safe_load((CONF_DIR / "config.yaml").read_text())
+    copy["hydra"]["callbacks"] = {"dry_run": {"_target_": "launchers.sweep.SpareTheStudy"}}
+    copy["seed"] = 42
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(copy))
+    words = [f"--config-dir={tmp_path}", "hw=cpu", inline.PRETEND, f"output_dir={tmp_path}/run"]
+    inline.command(monkeypatch, capsys, *words)
+    assert runs.metrics(tmp_path / "run")[0]["eval/loss"] == 42
+
+
 def test_hw_auto_says_that_it_leaves_a_users_profile_unused(tmp_path, monkeypatch, capsys):
     (tmp_path / "hw").mkdir()
     (tmp_path / "hw" / "cuda1.yaml").write_text((CONF_DIR / "hw" / "cuda1.yaml").read_text())
