@@ -19,6 +19,9 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
+algo:
+  kind: ${kind_of:${algo.needs}}
+
 # `unset` marks a default. A value from any other file, or from the command line, replaces the mark, and engine=auto
 # then leaves that key alone.
 model:

@@ -92,6 +92,11 @@ def test_needs_that_cannot_be_met_are_refused(words, message, job):
         job(*words.split())
 
 
+@pytest.mark.parametrize(("algorithm", "kind"), [("grpo", "group"), ("sft", "sft"), ("inherited", "ppo")])
+def test_another_key_may_refer_to_the_kind(algorithm, kind, job):
+    assert job(f"algo={algorithm}", "wandb.group=${algo.kind}").config.wandb.group == kind
+
+
 def test_each_frozen_role_is_planned_for(job):
     def planned(algorithm, *more):
         made = job(f"algo={algorithm}", "model=qwen3_8b", "engine=ddp", *more)

@@ -12,7 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from trainers.config import objective
 from trainers.config.errors import ConfigError
 from trainers.config.loading import site
-from trainers.config.schema import Config
+from trainers.config.schema import AlgoNeeds, Config
+from trainers.config.schema.needs import kind_of
 from trainers.config.stored import flatten
 
 
@@ -24,6 +25,7 @@ def register() -> None:
     resolvers: dict[str, Any] = {
         "floor_div": lambda a, b: int(a) // int(b),
         "if_equal": lambda a, b, then, otherwise: then if a == b else otherwise,
+        "kind_of": lambda needs: kind_of(AlgoNeeds(**{name: needs[name] for name in vars(AlgoNeeds())})),
         "unset": lambda default: default,
         "sweep_goal": lambda _root_: objective.goal(_root_),
         "sweep_folder": lambda given: str(Path(given).expanduser()) if given else new_sweep_folder,
