@@ -27,6 +27,7 @@ from trainers.planning.optimizer import check_can_shard
 
 MAX_ROUNDING = 0.1  # As a fraction of the spread of a weight's values. An ordinary weight loses 0.002 of it in bf16.
 FAILED = "<failed>"  # A key among the totals of `backward`: the number of ranks on which the loss has raised an error.
+SHARDED = ...  # In a template of an optimizer's state, it stands for a tensor that must be gathered.
 
 
 class ShardedModel(ParallelModel):
@@ -149,8 +150,8 @@ class ShardedModel(ParallelModel):
         templates = self._state_templates()
         for name in self.shards.shapes:
             state = self._gather_state(name, templates.get(self.kinds[name], {}))
-            for kind, tensor in self.optimizer_spec.serialize(state).items():
-                yield kind, name, tensor
+            for key, tensor in self.optimizer_spec.serialize(state).items():
+                yield key, name, tensor
 
     def load_state(self, read: ReadState) -> None:
         is_reshardable = self.optimizer_spec.state_is_reshardable
@@ -167,17 +168,19 @@ class ShardedModel(ParallelModel):
         return self.optimizer_of[master].state.setdefault(master, {})
 
     def _state_templates(self) -> dict[ParamKind, State]:
-        """Return for each kind of parameter its state, with None for each elementwise tensor. It is empty at first.
+        """Return for each kind of parameter its state, with SHARDED for each elementwise tensor. It is empty at first.
 
         The keys, and values such as the count of steps, are the same for all parameters of a kind. A rank that has no
         shard of one learns them here.
         """
-        elementwise = self.optimizer_spec.elementwise_state
+        is_elementwise = self.optimizer_spec.is_elementwise
         one_master_of = {self.kinds[name]: shard.master for name, shard in self.shards.local.items()}
         own: dict[ParamKind, State] = {}
         for kind, master in one_master_of.items():
             state = self._state_of(master)
-            own[kind] = {key: None if key in elementwise else _on_host(value) for key, value in state.items()}
+            own[kind] = {
+                key: SHARDED if is_elementwise(key, value) else _on_host(value) for key, value in state.items()
+            }
 
         self.peers.barrier()  # The first rank may still be writing the last weight.
         templates: dict[ParamKind, State] = {}
@@ -188,8 +191,8 @@ class ShardedModel(ParallelModel):
     def _gather_state(self, name: str, template: State) -> State:
         """Return the state that the optimizer would have for the whole parameter."""
         state = copy.deepcopy(template)  # safetensors refuses a tensor that two parameters share.
-        for key in state:
-            if key in self.optimizer_spec.elementwise_state:
+        for key, value in template.items():
+            if value is SHARDED:
                 state[key] = self.shards.gather(name, functools.partial(self._state_tensor, key))
         return state
 
@@ -199,7 +202,7 @@ class ShardedModel(ParallelModel):
     def _load_shard_state(self, shard: ParamShard, tensors: dict[str, Tensor]) -> None:
         state = self._state_of(shard.master)
         for key, value in self.optimizer_spec.deserialize(tensors, shard.master.device).items():
-            if key not in self.optimizer_spec.elementwise_state:
+            if not self.optimizer_spec.is_elementwise(key, value):
                 state[key] = value
                 continue
             if key not in state:

@@ -101,6 +101,13 @@ class OptimizerSpec(ABC):
                 kinds[name] = ParamKind.MATRIX
         return kinds
 
+    def is_elementwise(self, key: Any, value: Any) -> bool:
+        """Return whether this entry of a master's state is sharded as the master is.
+
+        Any array is, since a user's class may add one late in a run. The key decides for a master that is a scalar.
+        """
+        return isinstance(value, Tensor) and (value.ndim > 0 or key in self.elementwise_state)
+
     def max_master_elements(self, device_type: str) -> float:
         """Return the size of the largest master that it can step on such a device."""
         return math.inf
