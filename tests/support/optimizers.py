@@ -24,7 +24,8 @@ class Lion(torch.optim.Optimizer):
                 average.lerp_(parameter.grad, 1 - group["beta"])
                 parameter -= group["lr"] / state["count"] * (100 * average).tanh()
                 if group["lr"] < 0.05:  # A run's rate is, and the trial's is not. So it has not seen this state.
-                    parameter -= state.setdefault("unseen", torch.zeros_like(parameter)).add_(parameter.grad)
+                    total = state.setdefault("total", torch.zeros_like(parameter)).add_(parameter.grad)
+                    parameter -= group["lr"] * total
 
 
 class Normalized(torch.optim.Optimizer):

@@ -18,14 +18,14 @@ def ineffective_keys(config: Config, given: Collection[str]) -> dict[str, str]:
 
     `given` are the keys and groups on the command line.
     """
-    idle = _unread_by_algorithm(config, given) | _mere_labels(config, given)
+    messages = _unread_by_algorithm(config, given) | _mere_labels(config, given)
     for name, message in _without_their_conditions(config, given).items():
-        idle.setdefault(name, message)
-    return idle
+        messages.setdefault(name, message)
+    return messages
 
 
 def refuse_ineffective(jobs: Sequence[Mapping[str, str]]) -> None:
-    """Raise ConfigError for a key that is among the idle keys of every job. In a sweep, one reader is enough."""
+    """Raise ConfigError for a key that is ineffective in every job. In a sweep, one reader is enough."""
     for name, message in jobs[0].items():
         if all(name in other for other in jobs):
             raise ConfigError(message)
@@ -42,20 +42,20 @@ def harmless_keys(config: Config, given: Collection[str]) -> str:
 
 
 def _unread_by_algorithm(config: Config, given: Collection[str]) -> dict[str, str]:
-    idle = {}
+    messages = {}
     for name in sorted(set(given) - set(_READ_BY_ALL)):
         declared = find_key(name.replace("/", "."))
         if not declared or all(map(config.algo.needs.includes, declared.needs or ())):
             continue
         is_group = "." not in name
         if is_group or not _is_default(config, name):
-            idle[name] = f"{name} has no effect under algo={config.algo.name}. Leave it out, or change algo."
-    return idle
+            messages[name] = f"{name} has no effect under algo={config.algo.name}. Leave it out, or change algo."
+    return messages
 
 
 def _mere_labels(config: Config, given: Collection[str]) -> dict[str, str]:
     """Find a `name` that was typed as if it chose an option."""
-    idle = {}
+    messages = {}
     for group in _LABELLED:
         block = getattr(config, group)
         if f"{group}.name" not in given or has_own_class(block):
@@ -64,20 +64,20 @@ def _mere_labels(config: Config, given: Collection[str]) -> dict[str, str]:
         if group == "algo" and not is_option:
             continue  # A run may be given a name.
         choice = block.name if is_option else "OPTION"
-        idle[f"{group}.name"] = f"{group}.name is only a label. Leave it out; to choose, write {group}={choice}."
-    return idle
+        messages[f"{group}.name"] = f"{group}.name is only a label. Leave it out; to choose, write {group}={choice}."
+    return messages
 
 
 def _without_their_conditions(config: Config, given: Collection[str]) -> dict[str, str]:
-    idle = {}
+    messages = {}
     for name, declared in KEYS.items():
         if declared.is_block or declared.value_in(config) == declared.default:
             continue
         for condition in declared.requires:
             if _is_enforced(condition, declared, given) and not condition.is_met(config):
-                idle[name] = f"{name} has no effect without {condition.text}. Add that, or leave it out."
+                messages[name] = f"{name} has no effect without {condition.text}. Add that, or leave it out."
                 break
-    return idle
+    return messages
 
 
 def _is_enforced(condition: Condition, declared: Key, given: Collection[str]) -> bool:

@@ -86,7 +86,7 @@ class MeshModel(ShardedModel):
         self.load_weights(model.initial_weights(self._parameters))
         masters = {name: shard.master for name, shard in self.shards.local.items()}
         if masters:
-            self._optimizer = self.add_optimizer(make_groups(masters, self.kinds), list(self.shards.shapes))
+            self._optimizer = self.add_optimizer(make_groups(masters, self.param_kinds), list(self.shards.shapes))
         elif self.shards.shapes:
             raise ConfigError("A stage of the pipeline has nothing to train. Lower engine.pp, or adapt more layers.")
 
@@ -214,7 +214,7 @@ class MeshModel(ShardedModel):
             unit.reshard()
 
     def set_weight(self, name: str, whole: Tensor) -> None:
-        is_own_master = name in self.shards.local
+        is_own_master = name in self.shards.local  # A trained weight is, and is set with its master.
         if name in self._parameters and not is_own_master:
             self._local_weight(name).copy_(self._slice_whole(name, whole))
 

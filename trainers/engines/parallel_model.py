@@ -31,7 +31,7 @@ class ParallelModel(ABC):
         self.device = engine.device.torch_device
         self.model = model
         self.optimizer_spec = optimizer_spec
-        self.kinds = optimizer_spec.classify(model)  # Of the trained parameters, by name.
+        self.param_kinds = optimizer_spec.classify(model)  # Of the trained parameters, by name.
         self.loss_scale = LossScale.for_dtype(engine.dtype)
         self.micro_tokens = engine.config.train.micro_tokens
 

@@ -44,7 +44,7 @@ class ReplicatedModel(ParallelModel):
         self._gradients = [gradient_of(master) for master in self._masters.values()]
         self._reducer = GradientReducer(self._gradients, self.peers)
         if self._masters:
-            self._optimizer = optimizer_spec.build(make_groups(self._masters, self.kinds), self._transform_hidden)
+            self._optimizer = optimizer_spec.build(make_groups(self._masters, self.param_kinds), self._transform_hidden)
         if engine.device.is_cpu and isinstance(model, PackedLM):
             _use_sparse_embedding_gradients(model)
 
@@ -106,7 +106,7 @@ class ReplicatedModel(ParallelModel):
 
     def _transform_hidden(self, function: Callable[[Tensor], Tensor]) -> None:
         for name, gradient in zip(self._masters, self._gradients, strict=True):
-            if self.kinds[name] is ParamKind.HIDDEN:
+            if self.param_kinds[name] is ParamKind.HIDDEN:
                 gradient.copy_(function(gradient))
 
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:

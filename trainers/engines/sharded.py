@@ -63,7 +63,7 @@ class ShardedModel(ParallelModel):
 
     def add_optimizer(self, groups: Sequence[ParamGroup], names: Sequence[str]) -> Optimizer:
         """Build an optimizer over these masters. It steps the parameters in `names`, with those of the other ranks."""
-        hidden = [name for name in names if self.kinds[name] is ParamKind.HIDDEN]
+        hidden = [name for name in names if self.param_kinds[name] is ParamKind.HIDDEN]
         optimizer = self.optimizer_spec.build(groups, functools.partial(self.shards.transform_gradients, hidden))
         for group in groups:
             for master in group.masters:
@@ -149,7 +149,7 @@ class ShardedModel(ParallelModel):
             return
         templates = self._state_templates()
         for name in self.shards.shapes:
-            state = self._gather_state(name, templates.get(self.kinds[name], {}))
+            state = self._gather_state(name, templates.get(self.param_kinds[name], {}))
             for key, tensor in self.optimizer_spec.serialize(state).items():
                 yield key, name, tensor
 
@@ -174,7 +174,7 @@ class ShardedModel(ParallelModel):
         shard of one learns them here.
         """
         is_elementwise = self.optimizer_spec.is_elementwise
-        one_master_of = {self.kinds[name]: shard.master for name, shard in self.shards.local.items()}
+        one_master_of = {self.param_kinds[name]: shard.master for name, shard in self.shards.local.items()}
         own: dict[ParamKind, State] = {}
         for kind, master in one_master_of.items():
             state = self._state_of(master)

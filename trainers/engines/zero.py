@@ -72,7 +72,7 @@ class ZeroModel(ShardedModel):
 
     def _names_by_kind(self) -> list[list[str]]:
         """Return the names of the trained parameters, in a group for each kind that there is."""
-        groups = [[name for name in self.shards.shapes if self.kinds[name] is kind] for kind in ParamKind]
+        groups = [[name for name in self.shards.shapes if self.param_kinds[name] is kind] for kind in ParamKind]
         return [names for names in groups if names]
 
     def _initialize_deepspeed(self, model: Model, groups: Sequence[Sequence[str]]) -> None:
@@ -100,7 +100,7 @@ class ZeroModel(ShardedModel):
                 "devices, optim=adamw, or a lower sub_group_size if engine.deepspeed_json sets one."
             )
         for master, names in partitions.items():
-            self.add_optimizer([ParamGroup(self.kinds[names[0]], [master])], names)
+            self.add_optimizer([ParamGroup(self.param_kinds[names[0]], [master])], names)
 
     @contextlib.contextmanager
     def _reporting_bad_settings(self) -> Iterator[None]:

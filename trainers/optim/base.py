@@ -2,6 +2,9 @@
 
 An optimizer steps masters: fp32 tensors, each of which is a whole parameter, a shard of one, or a flat partition of
 many. The engine makes them, and puts the summed gradient in their `grad`.
+
+An optimizer is two classes. The `OptimizerSpec` is the config's choice: it sorts parameters into groups, and says how
+their state is stored. It builds an `Optimizer` to take the steps, one for each role, or under ZeRO for each partition.
 """
 
 import enum

@@ -106,7 +106,7 @@ class OptimConfig:
     )
 
     def __post_init__(self) -> None:
-        if self._target_ and self.name == "adamw":  # It replaces the default.
+        if self._target_ and self.name == "adamw":  # A class replaces the default, with no need for optim=custom.
             self.name = "custom"
         if self.name == "adamw_8bit" and self.needs == OptimNeeds():
             self.needs = replace(_NEEDS_OF_8BIT)
