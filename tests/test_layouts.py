@@ -45,7 +45,8 @@ LAYOUTS = {
     "2 ranks, portable kernels": (2, ["hw.kernels=portable"]),
     "3 ranks, small budgets": (3, ["train.micro_tokens=20", "rollout.kv_tokens=96"]),
 }
-# Three ranks with small budgets take every case. Each other layout takes those that it puts to a test of its own.
+# Three ranks with small budgets take every case. Each other layout takes those that it puts to a test of its own,
+# and the rest under `-m slow`.
 ONLY = {
     "1 rank, small packs": ["dapo", "gspo", "sft"],
     "1 rank, least budgets": [
@@ -101,13 +102,19 @@ def applicable(budgets, overrides):
     return [budget for budget in budgets if "algo=sft" not in overrides or not budget.startswith("rollout.")]
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [pytest.param(name, marks=[pytest.mark.launch] if ranks > 1 else []) for name, (ranks, _) in LAYOUTS.items()],
-)
-def test_samples_metrics_and_weights_are_the_same(layout, cases, expected, tmp_path, subtests):
+def selections():
+    for layout, (ranks, _) in LAYOUTS.items():
+        marks = [pytest.mark.launch] if ranks > 1 else []
+        yield pytest.param(layout, ONLY.get(layout, list(CASES)), marks=marks, id=layout)
+        if layout in ONLY:
+            rest = [case for case in CASES if case not in ONLY[layout]]
+            yield pytest.param(layout, rest, marks=[*marks, pytest.mark.slow], id=f"{layout}, the other cases")
+
+
+@pytest.mark.parametrize(("layout", "chosen"), list(selections()))
+def test_samples_metrics_and_weights_are_the_same(layout, chosen, cases, expected, tmp_path, subtests):
     ranks, budgets = LAYOUTS[layout]
-    folders = {case: tmp_path / case for case in ONLY.get(layout, CASES)}
+    folders = {case: tmp_path / case for case in chosen}
     planned = {folder: [*cases[case], *applicable(budgets, cases[case])] for case, folder in folders.items()}
     if ranks > 1:
         runs.on_ranks(ranks, planned)

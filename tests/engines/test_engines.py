@@ -301,3 +301,11 @@ def test_no_partition_is_too_large_for_8_bit_moments(on_two):
 def test_a_recipe_trains_once_it_is_scaled_down(name, engine, on_four):
     assert (runs.config(on_four / name)["engine"]["name"], runs.summary(on_four / name)["steps"]) == (engine, 2)
     assert all(row["grad_norm"] > 0 for row in runs.metrics(on_four / name)[1:])
+
+
+@pytest.mark.slow
+def test_zero1_on_the_cases_that_it_shares_with_zero2(cases, expected, tmp_path):
+    rest = [case for case in CASES if case not in ZERO1_CASES]
+    runs.on_ranks(2, {tmp_path / case: [*cases[case], *ENGINES["zero1"]] for case in rest})
+    for case in rest:
+        runs.assert_same(tmp_path / case, expected[case])
