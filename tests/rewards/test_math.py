@@ -1,6 +1,14 @@
+import json
+import os
+from pathlib import Path
+
 import pytest
 
 from trainers.rewards.math import is_correct
+
+# The file of that name in openai/grade-school-math has four models' solutions to each test question, with labels.
+REAL_DATA = Path(os.environ.get("REAL_DATA", "/absent"))
+MODEL_SOLUTIONS = REAL_DATA / "gsm8k/example_model_solutions.jsonl"
 
 RIGHT = [
     ("24 + 27 = 51.", "51"),
@@ -149,3 +157,17 @@ def test_the_latest_turn_that_gives_an_answer_counts():
     assert is_correct([r"\boxed{4}", "Then it is 5.", "Thank you."], "5")
     assert not is_correct([r"\boxed{4}", "Then it is 5."], "4")
     assert not is_correct(["Paris", "London"], "Paris")
+
+
+@pytest.mark.skipif(not MODEL_SOLUTIONS.exists(), reason="REAL_DATA has no gsm8k/example_model_solutions.jsonl")
+def test_real_solutions_are_graded_as_they_are_labelled():
+    rows = [json.loads(line) for line in MODEL_SOLUTIONS.read_text().splitlines()]
+    models = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
+    disagreements = []
+    for row in rows:
+        answer = row["ground_truth"].rpartition("A:")[2].strip()
+        for model in models:
+            if is_correct([row[model]["solution"]], answer) != row[model]["is_correct"]:
+                disagreements.append((answer, row[model]))
+    assert disagreements == []
+    assert len(rows) * len(models) == 5276
