@@ -1,6 +1,7 @@
 """Ordinary sync judges overlap, and functions that share state get the scores that they would get in turn."""
 
 import contextlib
+import decimal
 import itertools
 import json
 import random
@@ -10,6 +11,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 
 from tests.support.grading import outcomes, reward_input
 from trainers.config import python_objects
@@ -20,6 +22,7 @@ from trainers.rewards.process import RewardProcess
 from trainers.rewards.scorers import describe
 from trainers.user_code import caller
 from trainers.user_code.overlap.shared_state import SharedState
+from trainers.user_code.overlap.traffic import Traffic
 
 CALLS = 6
 NUMBERS = list(range(1, CALLS + 1))
@@ -31,12 +34,19 @@ class Server(ThreadingHTTPServer):
 
 @pytest.fixture
 def server(monkeypatch):
-    """It answers `{"score": NUMBER}` to a body of NUMBER, with the status that `behave` returns, or else 200."""
+    """It answers `{"score": NUMBER}` to a body of NUMBER, with the status that `behave` returns, or else 200.
+
+    It is also a sandbox with one session: /set stores a number and /get returns it. /execute does either, 0 to get.
+    """
 
     class Judge(BaseHTTPRequestHandler):
         def do_POST(self):
             number = int(self.rfile.read(int(self.headers["Content-Length"])))
             server.seen.append(number)
+            if self.path == "/set" or (self.path == "/execute" and number):
+                server.stored = number
+            elif self.path in ("/get", "/execute"):
+                number = server.stored
             self.send_response(server.behave(number) or 200)
             self.end_headers()
             self.wfile.write(json.dumps({"score": number}).encode())
@@ -47,6 +57,7 @@ def server(monkeypatch):
     monkeypatch.setattr(caller, "FIRST_PAUSE", 0.001)
     with Server(("127.0.0.1", 0), Judge) as server:
         server.seen = []
+        server.behave = lambda _: time.sleep(0.02)
         monkeypatch.setenv("URL", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -152,6 +163,81 @@ def test_a_refusal_that_the_overlap_has_caused_never_becomes_a_score(retries, se
     assert server.seen[CALLS:] == NUMBERS[1:]
 
 
+@pytest.mark.parametrize("handling", ["return 0", "raise", "f.has_failed = True; return 0"])
+def test_a_limit_that_the_overlap_has_used_up_is_waited_out(handling, server, tmp_path):
+    wait_for_all = answers_only_to(CALLS)
+    arrivals = itertools.count()
+
+    def behave(number):
+        arrival = next(arrivals)
+        if arrival < CALLS:
+            wait_for_all(number)
+        return 429 if 0 < arrival < CALLS + 6 else 200
+
+    server.behave = behave
+    assert scores(write(tmp_path, FORGIVING.replace("return 0", handling)), retries=1) == NUMBERS
+
+
+def test_a_score_that_is_made_of_an_error_on_purpose_stands_after_one_repeat(server, tmp_path):
+    server.behave = lambda number: 500 if number == 2 else time.sleep(0.05)
+    assert scores(write(tmp_path, FORGIVING)) == [1, 0, *NUMBERS[2:]]
+    assert sorted(server.seen) == sorted([*NUMBERS, 2])
+
+
+def test_a_server_that_stays_busy_for_a_single_call_ends_the_overlap(server, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(caller, "RECOVERY_SECONDS", 0.1)
+    server.behave = lambda number: 504 if number == 2 else time.sleep(0.05)
+    with caplog.at_level("INFO"):
+        assert scores(write(tmp_path, FORGIVING)) == [1, 0, *NUMBERS[2:]]
+    assert "busy even for a single call" in caplog.text
+
+
+@pytest.mark.parametrize(("first", "second"), [("/set", "/get"), ("/execute", "/execute")])
+def test_the_steps_of_a_session_are_not_broken_into(first, second, server, tmp_path):
+    source = f"""
+        def post(path, text):
+            return json.load(urllib.request.urlopen(os.environ["URL"] + path, text.encode()))["score"]
+
+        def f(solution_str):
+            post("{first}", solution_str)
+            return post("{second}", "0")
+    """
+    assert scores(write(tmp_path, source)) == NUMBERS
+    assert server.seen.count(0) == len(server.seen) / 2  # No session was left half done.
+
+
+def test_only_http_is_taken_to_be_free_of_sessions():
+    traffic = Traffic(response_count=2)
+    for request in (b"CONNECT judge:443", b"GET /score?text=1", b"GET /score?text=2", b"POST /v1/completions"):
+        traffic.on_send(request + b" HTTP/1.1\r\n\r\n")
+        traffic.on_receive(b"HTTP/1.1 200 OK")
+    assert traffic.obstacle is None
+    traffic.on_send(b"SET answer 1\r\n")
+    assert "protocol" in traffic.obstacle
+
+
+def test_a_pool_that_blocks_does_not_hang(server, tmp_path, caplog):
+    source = """
+        import requests
+        session = requests.Session()
+        session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1, pool_block=True))
+
+        def f(solution_str):
+            return session.post(os.environ["URL"], data=solution_str).json()["score"]
+    """
+    server.behave = lambda _: time.sleep(0.1)
+    with caplog.at_level("INFO"):
+        assert scores(write(tmp_path, source), timeout_seconds=20) == NUMBERS
+    assert "hung" not in caplog.text
+
+
+def test_a_call_that_waits_in_code_that_is_not_watched_takes_turns(tmp_path):
+    helper = "import time\ndef echo(n):\n  global now; now = n; time.sleep(0.1 / n); return now"
+    (tmp_path / "helper.py").write_text(helper)
+    source = "def f(solution_str): return __import__('helper').echo(int(solution_str))"
+    assert scores(write(tmp_path, source)) == NUMBERS
+
+
 def test_a_function_from_a_notebook_overlaps_and_is_watched(server, monkeypatch):
     notebook = {"__name__": "__main__"}
     cell = "import json, os, time, urllib.request\n" + textwrap.dedent(FORGIVING)
@@ -181,9 +267,10 @@ def seeded_draws():
         ("open(SCRATCH, 'a').write(str(n))", "return int(open(SCRATCH).read()[-1])", NUMBERS, "appends to"),
         ("os.system(f'echo {n} > ' + SCRATCH)", "return int(open(SCRATCH).read())", NUMBERS, "starts a process"),
         ("signal.alarm(100 * n)", "return round(signal.alarm(0) / 100)", NUMBERS, "waits while an alarm"),
+        ("__builtins__['input'] = lambda: n", "return input()", NUMBERS, "changes a setting"),
         ("pass", "return random.random()", seeded_draws(), "uses a global random generator"),
     ],
-    ids=["global", "counter", "late", "file", "log", "process", "alarm", "random"],
+    ids=["global", "counter", "late", "file", "log", "process", "alarm", "builtin", "random"],
 )
 def test_a_function_that_shares_state_scores_as_in_turn(before, after, expected, obstacle, tmp_path, caplog):
     """Later calls wait for less, so overlapping calls would end in the reverse order."""
@@ -243,7 +330,8 @@ def test_a_function_that_is_declared_unsafe_never_overlaps(keyword, server, tmp_
 
 
 STATEFUL = """
-import collections, dataclasses, enum, itertools, numpy, requests
+import abc, collections, dataclasses, decimal, enum, itertools, numpy, requests, tenacity, torch
+import folder_without_init.state
 
 class Verdict(enum.Enum):
     GOOD = 1
@@ -275,12 +363,23 @@ def counter():
 @functools.cache
 def load(): return Verdict(1)
 
+@functools.lru_cache
+def once(make): return make()
+
+@functools.cache
+def notes(): return []
+
+class Judge(abc.ABC):
+    def __getstate__(self): return {{}}
+    def note(self, text): self.text = text
+
+judge, retried = Judge(), tenacity.retry(Judge().note)
 calls, seen, step, limiter, client, lock = 0, [], counter(), Limiter(), requests.Session(), threading.Lock()
 rng, numbers, local, table = random.Random(0), collections.deque(), threading.local(), numpy.zeros(3)
 bound, lazy = functools.partial(remember, texts=[]), None
 
 def f():
-    global calls, lazy
+    global calls, client, lazy
     {line}
 """
 
@@ -291,6 +390,17 @@ def f():
         ("mine = list(seen); mine.append((limiter.due, calls, load(), rng, table.sum(), step, bound))", False),
         ("lazy = lazy or requests.Session(); local.session = requests.Session()", False),
         ("lock.acquire(); lock.release(); client.cookies.set('a', 'b'); random.random()", False),
+        ("once(requests.Session); once(str); folder_without_init.state.now", False),
+        ("once(dict)", True),
+        ("notes()", True),
+        ("judge.note('text')", True),
+        ("retried('text')", True),
+        ("folder_without_init.state.now = 1", True),
+        ("client = requests.Session()", True),
+        ("client.params['text'] = 'text'", True),
+        ("decimal.getcontext().prec += 1", True),
+        ("torch.set_grad_enabled(False)", True),
+        ("tenacity.setting = 'text'", True),
         ("calls += 1", True),
         ("step()", True),
         ("f.calls = 1", True),
@@ -309,12 +419,16 @@ def f():
         ("numpy.random.rand()", True),
     ],
 )
-def test_what_counts_as_a_change_of_shared_state(line, is_change, tmp_path):
+def test_what_counts_as_a_change_of_shared_state(line, is_change, tmp_path, monkeypatch):
+    monkeypatch.setattr("tenacity.setting", None, raising=False)
+    (tmp_path / "folder_without_init").mkdir()
+    (tmp_path / "folder_without_init/state.py").write_text("now = 0")
     function = load_target("reward.function", write(tmp_path, STATEFUL.format(line=line)))
-    state = SharedState(function)
-    assert state.obstacle() is None
-    function()
-    assert bool(state.obstacle()) == is_change
+    with decimal.localcontext(), torch.enable_grad():
+        state = SharedState(function)
+        assert state.obstacle() is None
+        function()
+        assert bool(state.obstacle()) == is_change
 
 
 @pytest.mark.parametrize(

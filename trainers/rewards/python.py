@@ -31,7 +31,10 @@ class PythonReward(Handler):
     def __init__(self, config: Config, rows: Rows) -> None:
         self._target = str(config.reward.function)
         self._answer_key = config.data.answer_key
-        if config.reward.thread_safe is None and config.reward.concurrency > 1:
+        thread_safe = config.reward.thread_safe
+        if config.reward.concurrency == 1 and thread_safe is None:
+            thread_safe = False
+        if thread_safe is None:
             interleaver.prepare()
         self.function = load_target("reward.function", self._target)
 
@@ -51,7 +54,7 @@ class PythonReward(Handler):
             self._refuse_two_answers(rows)
             self._columns = trl.column_arguments(rows, self._answer_key)
         self._check_parameters(rows)
-        overlap = _choose_overlap(self.function, config.reward.thread_safe)
+        overlap = _choose_overlap(self.function, thread_safe)
         self.traits = Traits(overlap, takes_one_response=self._form is Form.VERL)
 
     def __call__(self, inputs: RewardInput) -> list[Grade] | Awaitable[list[Grade]]:
@@ -62,6 +65,9 @@ class PythonReward(Handler):
         if inspect.isawaitable(returned):
             return _read_later(returned, read)
         return read(returned)
+
+    def count_responses(self, inputs: RewardInput) -> int:
+        return len(inputs.texts)
 
     def _prepare_call(self, inputs: RewardInput) -> tuple[dict[str, Any], Reader]:
         """Return all the arguments of the function's form, and what reads its result."""

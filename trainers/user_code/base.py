@@ -44,6 +44,10 @@ class Handler:
         """Return the answer, or an awaitable of it."""
         raise NotImplementedError
 
+    def count_responses(self, request: Any) -> int:
+        """Return how many of the model's responses the request is about."""
+        return 1
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,6 +57,9 @@ class Outcome:
     failure: str | None = None  # It completes a sentence such as "The reward ...".
     is_transient: bool = False  # A server refused the call, or the connection was lost.
     retry_after: float = 0.0  # The seconds that the server asked for.
+    # These two are known of interleaved calls, whose function may have made a score of what only the overlap caused.
+    met_error: bool = False
+    met_busy_server: bool = False
 
     @classmethod
     def of_error(cls, error: Exception) -> "Outcome":

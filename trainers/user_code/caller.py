@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.25  # The seconds before a retry. Each pause is twice the one before.
 LONGEST_PAUSE = 60.0
+RECOVERY_SECONDS = 60.0  # For this long, a server may be busy from calls that overlapped, as under a limit per minute.
 POLL_SECONDS = 0.01
 # Waiting out a whole batch could take days. After this many prompts in a row have timed out, all calls fail at once.
 MAX_TIMEOUTS = 10
@@ -49,6 +50,7 @@ class _Call:
     subject: Hashable
     future: Future[Outcome] = field(default_factory=Future)
     outcome: Outcome = field(default_factory=Outcome)
+    started_at: float = 0.0
     ended_at: float = 0.0
     has_timed_out: bool = False
     may_be_disturbed: bool = False  # Other calls may be to blame, so it is repeated without counting as a retry.
@@ -79,6 +81,7 @@ class Caller:
         self._start_lock = threading.Lock()
         self._closed = threading.Event()
 
+        self._recovered_at = 0.0  # Until then, the overlap may be why a server is busy.
         self._has_answered = False
         self._timed_out: set[Hashable] = set()  # The subjects since the last answer.
         self._refusals = 0  # The calls in a row that have used up their retries.
@@ -154,7 +157,7 @@ class Caller:
                 call_id, outcome = message
                 last_activity = time.monotonic()
                 self._on_answer(in_flight.pop(call_id), outcome, had_company=len(calls) > 1)
-                if outcome.is_transient:
+                if outcome.is_transient or outcome.met_busy_server:
                     adds_waiting = False  # The server is given no more until the retries are over.
 
     def _next_waiting(self) -> _Call | None:
@@ -167,13 +170,21 @@ class Caller:
 
     def _send(self, process: Process, call: _Call) -> int:
         call_id = next(self._call_ids)
+        call.started_at = time.monotonic()
         process.send((call_id, call.request))
         return call_id
 
     def _on_answer(self, call: _Call, outcome: Outcome, had_company: bool) -> None:
-        if outcome.is_transient:
-            # A value that the function made of a refusal must not stand, even if no retries are allowed.
-            call.end_attempt(outcome, may_be_disturbed=had_company and outcome.failure is None)
+        if had_company:
+            self._recovered_at = time.monotonic() + RECOVERY_SECONDS
+        # What a function makes of an error stands only if the overlap cannot have caused that error.
+        may_be_disturbed = outcome.met_error and had_company
+        if outcome.met_busy_server and call.started_at < self._recovered_at:
+            may_be_disturbed = True
+        elif outcome.met_busy_server and call.may_be_disturbed and self._max_in_flight > 1:
+            self._set_overlap("finds its server busy even for a single call")  # Or every batch would wait so long.
+        if outcome.is_transient or may_be_disturbed:
+            call.end_attempt(outcome, may_be_disturbed=may_be_disturbed)
             return
         self._has_answered = True
         self._refusals = 0
@@ -195,6 +206,8 @@ class Caller:
         process.kill()
         self._process = None
         were_several = len(calls) > 1
+        if were_several:
+            self._recovered_at = time.monotonic() + RECOVERY_SECONDS
         outcome = Outcome(failure="ended its process")
         if has_timed_out:
             failure = f"did not return within {self._limits.timeout_key}={self._limits.timeout:g}"
@@ -206,7 +219,12 @@ class Caller:
 
     def _retry(self, call: _Call) -> None:
         """Make a call again, alone, until it is answered or has used up its retries."""
-        if call.may_be_disturbed:
+        pause = FIRST_PAUSE
+        while call.may_be_disturbed and not call.future.done():
+            if call.outcome.met_busy_server:
+                due = call.ended_at + max(pause, call.outcome.retry_after)
+                self._closed.wait(min(due, self._recovered_at) - time.monotonic())
+                pause *= 2
             self._attempt([call])
         retries = self._limits.retries
         if self._refusals >= MAX_REFUSALS:

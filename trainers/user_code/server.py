@@ -39,8 +39,8 @@ def serve(rank: Connection) -> None:
     elif overlap is Overlap.THREADS:
         threads = ThreadPoolExecutor(concurrency)
         _relay(rank, functools.partial(threads.submit, call))
-    elif overlap is Overlap.INTERLEAVED and concurrency > 1:
-        Interleaver(rank, call, handler.function, concurrency).serve()
+    elif overlap is Overlap.INTERLEAVED:
+        Interleaver(rank, call, handler, concurrency).serve()
     else:
         while True:
             call_id, request = rank.recv()

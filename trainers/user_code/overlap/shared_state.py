@@ -4,8 +4,13 @@ A snapshot is a pickle of all that the user's function can reach: the globals th
 defaults, and so on through the user's other functions, classes and modules. It is only compared, and never loaded.
 """
 
+import builtins
+import decimal
+import enum
 import functools
+import gc
 import io
+import itertools
 import pickle
 import random
 import re
@@ -13,9 +18,10 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 MAX_SNAPSHOT_BYTES = 2**20  # A snapshot is taken at every wait.
@@ -24,8 +30,14 @@ MAX_SNAPSHOT_BYTES = 2**20  # A snapshot is taken at every wait.
 CLIENT_PACKAGES = {"anthropic", "httpx", "httpx2", "openai", "requests", "urllib", "urllib3"}
 CLIENT_CLASS = re.compile("Anthropic|Client|OpenAI|Opener|Pool|Session")
 SHAREABLE_PACKAGES = {"botocore", "jinja2", "logging", "loguru", "tenacity"}
+CLIENT_SETTINGS = ("addheaders", "api_key", "auth", "base_url", "headers", "params", "timeout")
+# A call may wait within these. Any other package could hold a lock, a connection or a session that is not watched.
+REENTRANT_PACKAGES = {"backoff", "httpcore", "httpcore2", "trainers", *CLIENT_PACKAGES, *SHAREABLE_PACKAGES}
+MAX_CACHED_RESULTS = 100  # Of each `functools.lru_cache`, this many are looked at.
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_LRU_CACHE = type(functools.cache(len))
+_IMMUTABLE = (str, bytes, int, float, type(None), type, enum.Enum, re.Pattern)
 _LIBRARY_PATHS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
@@ -59,39 +71,76 @@ class SharedState:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._unwatchable: str | None = None
-        self._clients: list[Any] = []
-        self._original = self._snapshot(self._clients)
-        self._original_headers = self._headers()
+        self._clients: dict[int, tuple[Any, list[Any]]] = {}  # By its id, each with its settings when first seen.
+        self._original, pickler = self._snapshot()
+        self._safe_files = pickler.files  # A call may wait within these.
+        self._have_clients_changed(pickler.clients)
         self._original_generators = _generator_states()
         self._original_streams = (sys.stdin, sys.stdout, sys.stderr)
+        self._original_settings = _process_settings()
 
     def obstacle(self) -> str | None:
         """Return why the function's calls must take turns, if they must. That completes the sentence "It ..."."""
         if self._unwatchable:
             return self._unwatchable
-        if self._snapshot([]) != self._original or self._headers() != self._original_headers:
+        snapshot, pickler = self._snapshot()
+        if snapshot != self._original or self._have_clients_changed(pickler.clients):
             return "changes a variable that outlives the call"
         if _generator_states() != self._original_generators:
             return "uses a global random generator"
         if (sys.stdin, sys.stdout, sys.stderr) != self._original_streams:
             return "redirects a standard stream"
+        if _process_settings() != self._original_settings:
+            return "changes a setting of the whole process"
         return None
 
-    def _snapshot(self, clients: list[Any]) -> bytes | None:
-        """Return the pickle, if there can be one, and append the clients that it leaves out to `clients`."""
+    def unwatched_code(self, frames: Iterable[FrameType]) -> str | None:
+        """Return why calls must take turns if one of them waits within these frames, as `obstacle` does."""
+        for frame in frames:
+            file = frame.f_code.co_filename
+            if file in self._safe_files:
+                continue
+            package = _package(frame.f_globals.get("__name__"))
+            is_standard = package in sys.stdlib_module_names or package == "__main__"  # Here, that is the server.
+            if package not in REENTRANT_PACKAGES and not (is_standard and file.startswith(_LIBRARY_PATHS)):
+                return f"waits within {package}, whose state is not watched"
+            self._safe_files.add(file)
+        return None
+
+    def _snapshot(self) -> tuple[bytes | None, "_SnapshotPickler"]:
+        """Return the pickle, if there can be one, and the pickler, which knows what it has come across."""
         file = _BoundedFile()
-        pickler = _SnapshotPickler(file, _package(getattr(self._function, "__module__", None)), clients)
+        pickler = _SnapshotPickler(file, _package(getattr(self._function, "__module__", None)))
         try:
             pickler.dump(self._function)
         except _TooLarge:
             self._unwatchable = "uses more data than can be watched for changes"
         except Exception:  # An object's own way to be pickled can raise anything.
             self._unwatchable = f"uses a {pickler.last_type.__name__}, which cannot be watched for changes"
-        return None if self._unwatchable else file.getvalue()
+        snapshot = None if self._unwatchable else file.getvalue()
+        return snapshot, pickler
 
-    def _headers(self) -> list[dict[Any, Any]]:
-        headers = [vars(client).get("headers") or vars(client).get("_headers") for client in self._clients]
-        return [dict(one) for one in headers if isinstance(one, Mapping)]
+    def _have_clients_changed(self, clients: list[Any]) -> bool:
+        """Return whether a client has been replaced or set up differently. New ones are noted."""
+        present = {id(client): (client, _client_settings(client)) for client in clients}
+        has_changed = any(present.get(key) != known for key, known in self._clients.items())
+        self._clients = present | self._clients
+        return has_changed
+
+
+def _client_settings(client: Any) -> list[Any]:
+    settings = [getattr(client, name, None) for name in CLIENT_SETTINGS]
+    return [dict(one) if isinstance(one, Mapping) else repr(one) for one in settings]
+
+
+def _process_settings() -> list[Any]:
+    """Return the settings that code commonly changes for the length of a block."""
+    context = decimal.getcontext()
+    settings = [context.prec, context.rounding, id(warnings.filters), sys.getrecursionlimit(), dict(vars(builtins))]
+    if "torch" in sys.modules:
+        torch = sys.modules["torch"]
+        settings += [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+    return settings
 
 
 def _generator_states() -> list[Any]:
@@ -119,12 +168,13 @@ class _BoundedFile(io.BytesIO):
 class _SnapshotPickler(pickle.Pickler):
     """Pickles the user's code by what it holds, and a library's code by its identity."""
 
-    def __init__(self, file: io.BytesIO, own_package: str, clients: list[Any]) -> None:
+    def __init__(self, file: io.BytesIO, own_package: str) -> None:
         """`own_package` has the function, and counts as the user's even if it is installed."""
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.last_type: type = object
+        self.clients: list[Any] = []  # They are left out of the pickle.
+        self.files: set[str] = set()  # Those of the user's functions.
         self._own_package = own_package
-        self._clients = clients
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle asks this about everything but plain numbers, strings and containers."""
@@ -154,13 +204,34 @@ class _SnapshotPickler(pickle.Pickler):
             return dict(value)
         if isinstance(value, _LOCKS):
             return repr(value)  # It tells whether the lock is held.
+        if _is_client(value):
+            self.clients.append(value)
+            return id(value)
         if _is_shareable(value):
             return id(value)
         if isinstance(value, threading.local) or self._is_plain_instance(value):
             return [type(value), self._variables(vars(value))]
-        if callable(value) and hasattr(value, "__wrapped__"):  # Such as functools.cache.
-            return value.__wrapped__
+        if isinstance(value, _LRU_CACHE):
+            return [value.__wrapped__, self._mutable_results(value)]
         return NotImplemented
+
+    def _mutable_results(self, cached: Any) -> list[Any]:
+        """Return those results of an `lru_cache` through which calls could meet, such as a connection."""
+        held = [one for one in gc.get_referents(cached) if one is not vars(cached)]
+        table = next(one for one in reversed(held) if isinstance(one, dict))
+        results: Iterable[Any] = table.values()
+        if cached.cache_parameters()["maxsize"] is not None:
+            # A bounded cache holds its keys and results in a list, which the collector sees before the table.
+            keys = {id(key) for key in table}
+            entries = itertools.takewhile(lambda one: one is not table, held)
+            results = (one for one in entries if id(one) not in keys)
+        mutable = []
+        for result in itertools.islice(results, MAX_CACHED_RESULTS):
+            if _is_client(result):
+                self.clients.append(result)
+            elif not _is_immutable(result):
+                mutable.append(result)
+        return mutable
 
     def _function_state(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -172,16 +243,20 @@ class _SnapshotPickler(pickle.Pickler):
                 continue
         if not self._is_own(function.__globals__.get("__name__"), code.co_filename):
             # A library's decorator holds a function of the user's.
-            held = [getattr(function, "__wrapped__", None), *closure.values()]
-            return [id(code), [value for value in held if isinstance(value, FunctionType)]]
+            held = [value for value in closure.values() if isinstance(value, FunctionType)]
+            return [id(code), getattr(function, "__wrapped__", None), held]
 
+        self.files.add(code.co_filename)
         names = _names_in(code)
         used_globals = function.__globals__
-        if "globals" not in names:
+        if {"eval", "exec", "globals"}.isdisjoint(names):
             used_globals = {name: used_globals.get(name) for name in names}
-        imported = [sys.modules[name] for name in names if name in sys.modules]
+        relative_names = [f"{function.__globals__.get('__package__')}.{name}" for name in names]
+        imported = [sys.modules[name] for name in names + relative_names if name in sys.modules]
+        modules = [value for value in [*used_globals.values(), *imported] if isinstance(value, ModuleType)]
         return [
             id(code),
+            [_named_settings(module, names) for module in modules],
             self._variables(used_globals),
             self._variables(closure),
             self._variables(vars(function)),
@@ -196,14 +271,14 @@ class _SnapshotPickler(pickle.Pickler):
         for name, value in namespace.items():
             is_internal = name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
             if _is_client(value):
-                self._clients.append(value)
+                self.clients.append(value)
             elif value is not None and (isinstance(value, FunctionType) or not is_internal):
                 variables[name] = value
         return variables
 
     def _is_plain_instance(self, value: Any) -> bool:
         """Return whether the value is of the user's own classes alone, and keeps its state in its `__dict__`."""
-        classes = type(value).__mro__[:-1]
+        classes = [one for one in type(value).__mro__[:-1] if one.__module__ not in ("abc", "typing")]
         return bool(classes) and all(self._is_own_class(one) and "__slots__" not in vars(one) for one in classes)
 
     def _is_own_class(self, cls: type) -> bool:
@@ -214,7 +289,8 @@ class _SnapshotPickler(pickle.Pickler):
 
     def _is_own_module(self, module: ModuleType) -> bool:
         namespace = getattr(module, "__dict__", {})
-        file = namespace.get("__file__")
+        folders = namespace.get("__path__") or ()  # A package without an `__init__.py` has only these.
+        file = namespace.get("__file__") or next(iter(folders), None)
         if file is None or namespace["__name__"] == "__main__":  # Here, that is the server.
             return False
         return self._is_own(namespace["__name__"], file)
@@ -226,9 +302,21 @@ class _SnapshotPickler(pickle.Pickler):
         return not file.startswith(_LIBRARY_PATHS)
 
 
+def _named_settings(module: ModuleType, names: list[str]) -> dict[str, Any]:
+    """Return the module's plain values among `names`, such as `openai.base_url`. They count even in a library."""
+    namespace = vars(module)
+    return {name: namespace[name] for name in names if isinstance(namespace.get(name), str | int | float)}
+
+
 def _is_client(value: Any) -> bool:
     cls = type(value)
     return _package(cls.__module__) in CLIENT_PACKAGES and bool(CLIENT_CLASS.search(cls.__name__))
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_immutable, value))
+    return isinstance(value, _IMMUTABLE)
 
 
 def _is_shareable(value: Any) -> bool:
@@ -236,7 +324,7 @@ def _is_shareable(value: Any) -> bool:
         return True
     # The global generator is compared apart from the snapshot.
     is_global = value is sys.stdout or value is sys.stderr or value is random._inst
-    return is_global or _is_client(value) or _package(type(value).__module__) in SHAREABLE_PACKAGES
+    return is_global or _package(type(value).__module__) in SHAREABLE_PACKAGES
 
 
 def _package(module_name: str | None) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _OBSTACLES = {
+    "makes a folder or a link": ("os.mkdir", "os.link", "os.symlink"),
     "changes files": ("os.remove", "os.rename", "os.rmdir", "os.truncate", "fcntl.flock", "fcntl.lockf"),
     "opens a database": ("sqlite3.connect",),
     "changes its working directory": ("os.chdir",),
@@ -31,6 +32,8 @@ class SideEffects:
 
     def obstacle(self, event: str, arguments: tuple[Any, ...]) -> str | None:
         """Return why this event makes calls take turns, if it does. That completes the sentence "It ..."."""
+        if event == "os.mkdir" and Path(os.fsdecode(arguments[0])).is_dir():
+            return None
         if event != "open":
             return _OBSTACLE_OF_EVENT[event]
         file, _, flags = arguments

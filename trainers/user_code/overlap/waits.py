@@ -1,7 +1,6 @@
 """Hooks on the operations in which a sync client waits: sockets, sleep, and a full pool of connections."""
 
 import functools
-import re
 import socket
 import ssl
 import threading
@@ -12,68 +11,21 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from trainers.user_code.base import is_transient_status
-
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})")
+from trainers.user_code.overlap.traffic import Traffic
 
 Operation = Callable[[], Any]
-
-
-class Traffic:
-    """Follows a call's requests, to tell whether a server has refused one that the call has not made good."""
-
-    def __init__(self) -> None:
-        self._was_refused = False
-        self._is_unconnected = False  # A host's next address may yet answer.
-        self._awaits_reply = False
-        self._request = b""  # The last bytes that were sent, which are a request's body if it has one.
-        self._refused_request: bytes | None = None  # It counts unless the call pauses, and then sends it again.
-        self._has_paused = False
-
-    @property
-    def was_refused(self) -> bool:
-        return self._was_refused or self._is_unconnected or self._refused_request is not None
-
-    def on_error(self) -> None:
-        self._was_refused = True
-
-    def on_lookup(self) -> None:
-        self._was_refused |= self._is_unconnected
-
-    def on_connect(self, has_connected: bool) -> None:
-        self._is_unconnected = not has_connected
-
-    def on_sleep(self) -> None:
-        self._has_paused = True
-
-    def on_send(self, data: bytes) -> None:
-        self._request = data
-        self._awaits_reply = True
-
-    def on_receive(self, start: bytes) -> None:
-        """`start` has the first bytes that were read, and none if the server has hung up."""
-        if not self._awaits_reply:
-            return
-        self._awaits_reply = False
-        is_retry = self._has_paused and self._request == self._refused_request
-        if self._refused_request is not None and not is_retry:
-            self._was_refused = True
-        status = _STATUS_LINE.match(start)
-        is_refusal = is_transient_status(int(status[1])) if status else not start
-        self._refused_request = self._request if is_refusal else None
-        self._has_paused = False
 
 
 class Call(greenlet):
     """One call of the user's function."""
 
-    parent: greenlet
-    waited: Future[Any]  # Its latest blocking operation.
+    waited: Future[Any] | None = None  # Its latest blocking operation.
 
-    def __init__(self, run: Operation, wait: Callable[["Call", Operation], Any]) -> None:
+    def __init__(self, run: Operation, wait: Callable[["Call", Operation], Any], traffic: Traffic) -> None:
         """`wait` performs a blocking operation for a call."""
         super().__init__(run)
-        self.traffic = Traffic()
+        self.traffic = traffic
+        self.obstacle: str | None = None  # Why calls must take turns, if a wait has shown that.
         self._wait = wait
 
     def wait(self, operation: Operation) -> Any:
@@ -96,6 +48,7 @@ def install_hooks() -> None:
     """Route the waits of a `Call` through it."""
     _hook(time, "sleep", _sleep)
     _hook(threading.Event, "wait", _wait_for_event)
+    _hook(threading.Condition, "wait", _wait_for_condition)
     _hook(socket, "getaddrinfo", _look_up)
     _hook(socket.socket, "connect", _connect)
     _hook(socket.socket, "send", _send)
@@ -133,6 +86,12 @@ def _wait_for_event(call: Call, operation: Operation, *_: Any) -> bool:
     if not is_set:
         call.traffic.on_error()
     return is_set
+
+
+def _wait_for_condition(call: Call, operation: Operation, *_: Any) -> bool:
+    """This is how urllib3 waits for a connection, with `pool_block`. It needs its own thread, so it cannot give way."""
+    call.obstacle = "waits for a queue or a semaphore"
+    return call.wait(operation)
 
 
 def _look_up(call: Call, operation: Operation, *_: Any) -> Any:
