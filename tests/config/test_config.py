@@ -21,6 +21,7 @@ CUSTOM = ["algo=custom", "model.module._target_=my.py:Module", "data.dataset._ta
 NEEDS = {
     "data=file": ["data.train=rows.jsonl"],
     "data=megatron": ["algo=pretrain", "data.train=corpus"],
+    "optim=custom": ["optim._target_=torch.optim.SGD"],
     "reward=python": ["reward.function=my.py:f"],
     **{f"experiment={name}": ["hw.devices=8"] for name in ("dapo_qwen25_32b", "ppo_qwen25_32b_ascend")},
     "reward=http": ["reward.url=http://127.0.0.1:5000/get_reward"],
