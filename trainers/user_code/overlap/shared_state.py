@@ -139,7 +139,7 @@ def _process_settings() -> list[Any]:
     settings = [context.prec, context.rounding, id(warnings.filters), sys.getrecursionlimit(), dict(vars(builtins))]
     if "torch" in sys.modules:
         torch = sys.modules["torch"]
-        settings += [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+        settings += [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()]
     return settings
 
 
