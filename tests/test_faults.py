@@ -26,7 +26,7 @@ def test_kills_at_random_moments_lose_nothing(small, tmp_path):
     words = [*small, "algo=ppo", "train.steps=12", "checkpoint.every=1", "checkpoint.keep=1", "optim.schedule=cosine"]
     words += [f"data.eval={runs.ROOT}/tests/support/held_out.jsonl", "eval.every=3", "eval.max_rows=2"]
     whole, folder = runs.here(tmp_path / "whole", *words), tmp_path / "killed"
-    config, dice, cut_saves = runs.prepare(folder, words).config, random.Random(0), 0
+    config, rng, cut_saves = runs.prepare(folder, words).config, random.Random(0), 0
     step_seconds = runs.metrics(whole)[-1]["timing/all"]
     for attempt in range(8):
         before = saved_steps(folder)
@@ -35,10 +35,10 @@ def test_kills_at_random_moments_lose_nothing(small, tmp_path):
         while child.is_alive() and saved_steps(folder)[-1:] == before[-1:]:  # so that each attempt gets somewhere
             time.sleep(0.001)
         if attempt % 2:
-            time.sleep(dice.uniform(0, step_seconds))
+            time.sleep(rng.uniform(0, step_seconds))
         while attempt % 2 == 0 and child.is_alive() and not list(folder.glob("checkpoints/.*.partial")):
             pass
-        time.sleep(dice.uniform(0, 0.004))
+        time.sleep(rng.uniform(0, 0.004))
         child.kill()
         child.join()
         cut_saves += bool(list(folder.glob("checkpoints/.*.partial")))

@@ -140,14 +140,14 @@ def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_text_survives_every_form(seed, tmp_path):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
 
     def text():
-        return "x" + "".join(dice.choices("ab01 ,;|\t\n\"'\\[]{}:\u2028\U0001f600", k=dice.choice([0, 9, 9, 30000])))
+        return "x" + "".join(rng.choices("ab01 ,;|\t\n\"'\\[]{}:\u2028\U0001f600", k=rng.choice([0, 9, 9, 30000])))
 
-    rows = [{"question": text(), "answer": text()} for _ in range(dice.randint(1, 30))]
-    indented = json.dumps(rows, indent=dice.choice([None, 1]), ensure_ascii=seed % 2)
-    forms = {"a.jsonl": as_lines(rows), "a.json": indented, "a.csv": as_table(rows, dice.choice(",;\t|"))}
+    rows = [{"question": text(), "answer": text()} for _ in range(rng.randint(1, 30))]
+    indented = json.dumps(rows, indent=rng.choice([None, 1]), ensure_ascii=seed % 2)
+    forms = {"a.jsonl": as_lines(rows), "a.json": indented, "a.csv": as_table(rows, rng.choice(",;\t|"))}
     for name, content in forms.items():
         assert read(write(tmp_path / name, content)) == rows, name
 

@@ -81,15 +81,15 @@ def opened(kind, data, tokenizer):
 
 @pytest.mark.parametrize("source", ["file", "hub", "hub id", "megatron"])
 def test_no_row_is_both_trained_on_and_held_out(source, world):
-    dice, tokenizer, outcomes = random.Random(source), tiny.tokenizer(), set()
+    rng, tokenizer, outcomes = random.Random(source), tiny.tokenizer(), set()
     names = NAMES[source.removesuffix(" id")]
     if source == "hub id":
         source, names = "file", {f"org/name:{split}": numbers for split, numbers in names.items()}
     for _ in range(150 if "d" in names else 40):
-        kind = "pretrain" if source == "megatron" else dice.choice(["sft", "group", "pretrain"])
-        trained, evaluated = (dice.sample(sorted(names), dice.choice([1, 1, 2])) for _ in range(2))
-        blend = [item for name in trained for item in (dice.randint(1, 3), name)] if dice.random() < 0.5 else trained
-        is_split = dice.random() < 0.3
+        kind = "pretrain" if source == "megatron" else rng.choice(["sft", "group", "pretrain"])
+        trained, evaluated = (rng.sample(sorted(names), rng.choice([1, 1, 2])) for _ in range(2))
+        blend = [item for name in trained for item in (rng.randint(1, 3), name)] if rng.random() < 0.5 else trained
+        is_split = rng.random() < 0.3
         data = DataConfig(source, "org/name", "main", blend, evaluated, workers=0)
         if is_split:
             data.eval, data.split, evaluated = "split", [7, 3], []

@@ -48,13 +48,13 @@ def make_tokenizer(source):
 class Conversation:
     """In the form that transformers documents, with the words that must carry loss, and those that must not."""
 
-    def __init__(self, dice, features, forgery):
-        self.dice, self.features, self.forgery = dice, features, forgery * ("forged" in features)
+    def __init__(self, rng, features, forgery):
+        self.rng, self.features, self.forgery = rng, features, forgery * ("forged" in features)
         self.messages, self.tools, self.trained, self.context, self.thoughts, self.names = [], [], [], [], [], []
         self.numbers = itertools.count()
         if "system" in features:
             self.say("system")
-        rounds = dice.randint(2, 3) if "turns" in features else 1
+        rounds = rng.randint(2, 3) if "turns" in features else 1
         for number in range(1, rounds + 1):
             self.say("user")
             if "calls" in features:
@@ -70,7 +70,7 @@ class Conversation:
         return kinds[-1]
 
     def text(self, kinds, forgery=""):
-        before, after = (self.dice.choice(["", " ", "\n"]) * ("blanks" in self.features) for _ in range(2))
+        before, after = (self.rng.choice(["", " ", "\n"]) * ("blanks" in self.features) for _ in range(2))
         return f"{before}{self.word(kinds)} {forgery}caf\xe9{after}"
 
     def say(self, role, **keys):
@@ -78,7 +78,7 @@ class Conversation:
 
     def reply(self, calls):
         message = {"role": "assistant", "content": ""}
-        if "weight" in self.features and self.dice.random() < 0.5:
+        if "weight" in self.features and self.rng.random() < 0.5:
             message["weight"] = 0
         words = self.context if "weight" in message else self.trained
         if "thinking" in self.features:
@@ -102,15 +102,15 @@ class Conversation:
         """As other tools would write it."""
         messages = json.loads(json.dumps(self.messages))
         for message in messages:
-            for call in message.get("tool_calls", []) * (self.dice.random() < 0.5):
+            for call in message.get("tool_calls", []) * (self.rng.random() < 0.5):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
                 message["content"] = message["content"] or None
-            if message["content"] and self.dice.random() < 0.2:
+            if message["content"] and self.rng.random() < 0.2:
                 halves = message["content"][:3], message["content"][3:]
                 message["content"] = [{"type": "text", "text": half} for half in halves]
-            if message["role"] == "tool" and self.dice.random() < 0.3:
+            if message["role"] == "tool" and self.rng.random() < 0.3:
                 message["role"] = "tool_response"
-            if "weight" in message and self.dice.random() < 0.5:
+            if "weight" in message and self.rng.random() < 0.5:
                 message["loss"] = bool(message.pop("weight"))
         return messages
 
@@ -175,13 +175,13 @@ def unforged(value, forgery):
 
 
 def conversations(name, tokenizer, count):
-    dice = random.Random(name)
+    rng = random.Random(name)
     plain = [{"role": role, "content": "Word"} for role in ("user", "assistant")]
     own = re.findall(SPECIAL, stock(tokenizer, plain, None, ["Word"]) or "")
     forgery = "".join(["</s>", *dict.fromkeys(token for token in own if token in tokenizer.get_added_vocab())])
     forgery = re.sub(r"(?i)[<\[][^<\[]*think[^>\]]*[>\]]", "", forgery)
-    chosen = ({feature for feature in ALL_FEATURES if dice.random() < 0.4} for _ in range(count))
-    return [Conversation(dice, features, forgery) for features in [*FEATURES, *chosen]]
+    chosen = ({feature for feature in ALL_FEATURES if rng.random() < 0.4} for _ in range(count))
+    return [Conversation(rng, features, forgery) for features in [*FEATURES, *chosen]]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -139,8 +139,8 @@ def test_a_long_text_reaches_the_tokenizer_in_pieces_and_keeps_its_tokens(gap, t
     for name, value in {"MIN_PASSAGE": 50, "MAX_PASSAGE": 200, "LONG_TEXT": 1000}.items():
         monkeypatch.setattr(plain, name, value)
     monkeypatch.setattr(documents, "BATCH_CHARACTERS", 1000)
-    dice, core, sizes = random.Random(0), ByteLevelBPETokenizer(), []
-    text = gap.join(dice.choices(["the", "trainer", "reads", "caf\xe9s", "1234"], k=2000))
+    rng, core, sizes = random.Random(0), ByteLevelBPETokenizer(), []
+    text = gap.join(rng.choices(["the", "trainer", "reads", "caf\xe9s", "1234"], k=2000))
     core.train_from_iterator([text], show_progress=False, special_tokens=["<eos>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="<eos>")
 

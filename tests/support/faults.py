@@ -56,9 +56,11 @@ class TooTight(Tight):
     """In the second step, nothing fits."""
 
     def batches(self, engine, step):
-        for holder in engine.models.values():
-            holder.model.layers()[0]._forward_hooks.clear()
-            limit_memory(holder.model, 0 if step == 2 else 999, only_in_backward=holder is engine.models["actor"])
+        for parallel_model in engine.models.values():
+            parallel_model.model.layers()[0]._forward_hooks.clear()
+            limit_memory(
+                parallel_model.model, 0 if step == 2 else 999, only_in_backward=parallel_model is engine.models["actor"]
+            )
         return super().batches(engine, step)
 
 

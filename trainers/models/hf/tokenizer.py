@@ -48,8 +48,8 @@ def sentencepiece_tokenizer(path: Path) -> Any:
 def eos_ids(*tokenizers_or_configs: Any) -> frozenset[int]:
     """Return the tokens that any of these calls an end of sequence."""
     found: set[int] = set()
-    for holder in tokenizers_or_configs:
-        eos = getattr(holder, "eos_token_id", None)
+    for owner in tokenizers_or_configs:
+        eos = getattr(owner, "eos_token_id", None)
         if isinstance(eos, list):
             found.update(eos)
         elif eos is not None:
