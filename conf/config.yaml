@@ -8,7 +8,7 @@ defaults:
   - model: smollm2_135m
   - rollout: builtin
   - optim: adamw
-  - reward: math
+  - reward: auto
   - data: arithmetic
   - algo: dapo
   - optional preset: ${data}_${algo}

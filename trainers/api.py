@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainers import launch
 from trainers.callbacks import check_callback, restore_attributes
@@ -33,7 +33,9 @@ def train(
     data: Rows | None = None,
     eval_data: Rows | None = None,
     reward: Function | Sequence[Function] | None = None,
-    environment: Function | None = None,
+    tools: Sequence[Function] = (),
+    environment: Function | Mapping[str, Function] | None = None,
+    agent: Function | None = None,
     advantage: Function | None = None,
     policy_loss: Function | None = None,
     callbacks: Sequence[Any] = (),
@@ -48,7 +50,10 @@ def train(
         data: The training rows, as a list of dicts or a `datasets.Dataset`.
         eval_data: The held-out rows, likewise.
         reward: A reward function, or a list of them whose scores are added.
-        environment: A function that answers the model's turns.
+        tools: Typed functions with docstrings, which the model may call.
+        environment: A class whose public methods are tools, a dict of such classes, or a function that answers the
+            model's turns.
+        agent: Your own loop, `async def f(client, **row)`.
         advantage: A function from a group's rewards to its advantages.
         policy_loss: A function of `(log_probs, old_log_probs, advantages)` that returns each token's loss.
         callbacks: Objects or classes with any of `on_start`, `on_step`, `on_evaluate`, `on_save` and `on_end`.
@@ -66,7 +71,9 @@ def train(
     with launch.explaining_errors(typed):
         settings = _Settings(typed)
         settings.add_rewards(reward)
-        settings.add_function("environment", "rollout.environment", environment)
+        settings.add_tools(_as_list(tools))
+        settings.add_environment(environment)
+        settings.add_function("agent", "rollout.agent", agent)
         settings.add_function("advantage", "algo.advantage", advantage)
         settings.add_function("policy_loss", "algo.policy_loss", policy_loss)
         settings.add_callbacks(callbacks)
@@ -114,6 +121,20 @@ class _Settings:
         if function is not None:
             _check_function(argument, key, function)
             self.add(argument, key, self._name(function))
+
+    def add_tools(self, tools: Sequence[Function]) -> None:
+        for tool in tools:
+            _check_function("tools", "rollout.tools", tool)
+        if tools:
+            self.add("tools", "rollout.tools", f"[{','.join(map(self._name, tools))}]")
+
+    def add_environment(self, environment: Function | Mapping[str, Function] | None) -> None:
+        if not (isinstance(environment, Mapping) and environment):
+            self.add_function("environment", "rollout.environment", cast(Function | None, environment))
+            return
+        for factory in environment.values():
+            _check_function("environment", "rollout.environment", factory)
+        self.add("environment", "rollout.environment", self._name(dict(environment)))
 
     def add_rewards(self, reward: Function | Sequence[Function] | None) -> None:
         if reward is None:

@@ -130,7 +130,8 @@ def _procedure(config: Config, metric: str) -> Terms:
         key = "rollout.temperature"
         temperature = config.rollout.temperature
     sampling = _values(config, ["rollout.top_p", "rollout.top_k"]) if temperature else {}
-    return {key: temperature, "rollout.environment": config.rollout.environment, **sampling}
+    episodes = _values(config, ["rollout.tools", "rollout.environment", "rollout.agent"])
+    return {key: temperature, **episodes, **sampling}
 
 
 def _evaluation_temperature(config: Config) -> float:

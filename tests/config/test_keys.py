@@ -108,6 +108,8 @@ ELSEWHERE = {
     "rewards/test_failures": "reward.max_failed",
     "rewards/test_other_tools": "reward.url reward.concurrency reward.retries",
     "rollout/agents/test_environment": "rollout.tool_timeout_seconds",
+    "rollout/agents/test_tools": "rollout.tools rollout.agent",
+    "algorithms/rl/test_partial_rollouts": "rollout.step_tokens algo.correction",
     "rollout/test_vllm": "rollout.options",
     "test_evaluating": "preview_rows eval.checkpoint",
     "kernels/test_dispatch": "hw.kernels",
@@ -117,7 +119,7 @@ ELSEWHERE = {
 CHOICES = """
     command algo.kind algo.needs.rows algo.needs.trained algo.needs.frozen algo.needs.sampler algo.needs.reward
     algo.needs.group_baseline launcher.name engine.name engine._target_ data.source reward.name reward.weight
-    rollout.name rollout._target_ logger.wandb
+    reward.is_fallback rollout.name rollout._target_ logger.wandb
     optim.needs.embedding_state_bytes optim.needs.head_state_bytes optim.needs.bitsandbytes
 """
 MINE = """

@@ -54,7 +54,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Return what a resume needs beside the engine's state, as JSON that is the same on every rank."""
+        """Return what a resume needs beside the engine's state, which is the same on every rank.
+
+        Each value is JSON, or else a numpy array.
+        """
 
     @abstractmethod
     def load_state(self, state: dict[str, Any]) -> None:

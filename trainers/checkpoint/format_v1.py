@@ -3,6 +3,7 @@
     step-N/
       state.json                 the step, the algorithm's state, the run's identity, and each file's checksum
       ROLE/KIND-K.safetensors    whole tensors, keyed by parameter name
+      algorithm.safetensors      the arrays in the algorithm's state, if it has any, such as unfinished responses
 
 A role is one of the algorithm's models, such as `actor`. A kind is `weight`, `buffer`, or a part of the optimizer's
 state, such as `exp_avg`. Launchers read state.json too, so trainers/run/checkpoint_record.py does that without torch.
@@ -13,17 +14,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from safetensors import numpy as numpy_files
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from trainers.checkpoint import atomic
+from trainers.config.secrets import permissions
 from trainers.engines.base import StateItem
 from trainers.run import checkpoint_record
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
+from trainers.run.run_files import logs_dir
 
 SHARD_BYTES = 2**29  # About this much is held on the host while writing.
+ARRAYS_FILE = "algorithm.safetensors"
 
 Checksums = dict[str, int]  # They are keyed by the file's path within the checkpoint.
 
@@ -34,8 +41,23 @@ def write(checkpoint: Path, record: Record, state_of: Callable[[str], Iterable[S
     with atomic.creating(checkpoint) as folder:
         for role in record["roles"]:
             checksums |= _write_role(folder / role, state_of(role))
-        checkpoint_record.write(folder, record | {"files": checksums})
+        state, arrays = split_arrays(record["algorithm"])
+        if arrays:
+            numpy_files.save_file(arrays, folder / ARRAYS_FILE)
+            permissions.restrict(folder / ARRAYS_FILE, [logs_dir(checkpoint.parent.parent)])  # Both quote rows.
+            checksums[ARRAYS_FILE] = _crc32(folder / ARRAYS_FILE)
+        checkpoint_record.write(folder, record | {"algorithm": state, "files": checksums})
     return checksums
+
+
+def split_arrays(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return the part of an algorithm's state that is JSON, and its arrays."""
+    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+    return {name: value for name, value in state.items() if name not in arrays}, arrays
+
+
+def read_arrays(checkpoint: Path) -> dict[str, np.ndarray]:
+    return numpy_files.load_file(checkpoint / ARRAYS_FILE)
 
 
 def verify(checkpoint: Path, checksums: Mapping[str, int]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -93,6 +94,13 @@ class CheckpointManager:
             state.measure_changes = [*state.measure_changes, state.reported_step or 0]
         return state
 
+    def resumed_arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays of the algorithm's state, which can be too large to travel with the record."""
+        if self.step is None or format_v1.ARRAYS_FILE not in self.record["files"]:
+            return {}
+        arrays = format_v1.read_arrays(self.path(self.step)) if self._peers.is_main_process else {}
+        return self._peers.all_gather_object(arrays)[0]
+
     def restore(self, engine: Engine) -> None:
         """Load the newest checkpoint into the engine, if there is one."""
         if self.step is None:
@@ -142,7 +150,9 @@ class CheckpointManager:
         if not (self._peers.is_main_process and self.record):
             return
         if self.changed_keys or self.record["unreported"] is not None:
-            checkpoint_record.write(self.path(state.step), self.record | asdict(state) | self.identity)
+            algorithm, _ = format_v1.split_arrays(state.algorithm)  # Their file stays as it is.
+            record = self.record | asdict(state) | self.identity | {"algorithm": algorithm}
+            checkpoint_record.write(self.path(state.step), record)
 
     def prune(self) -> None:
         """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that the newest has passed."""

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 # A start that takes no step may still change these.
 _ALWAYS_CHANGEABLE = (*changes.LENGTH, "checkpoint.keep", "model.lora.merge")
 # While the last evaluation or the export is still to come, it may have failed for one of these.
-_CHANGEABLE_UNTIL_COMPLETE = ("checkpoint", "eval", "reward", "data.eval", "data.eval_dataset", "rollout.environment")
+_CHANGEABLE_UNTIL_COMPLETE = (
+    *("checkpoint", "eval", "reward", "data.eval", "data.eval_dataset"),
+    *("rollout.tools", "rollout.environment", "rollout.agent"),
+)
 
 
 def refuse_idle_changes(

@@ -48,7 +48,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         checkpoints.check_sources(algorithm.sources())
         peers.init_process_group(config.hw.backend, device)
         if state.step:
-            algorithm.load_state(state.algorithm)
+            algorithm.load_state(state.algorithm | checkpoints.resumed_arrays())
         total_steps = algorithm.last_step(state.step)
         if state.step >= total_steps:
             is_complete = state.unreported is None and final.is_current()

@@ -8,7 +8,7 @@ from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.reward_mix import parts_of
-from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig
+from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig, RolloutConfig
 from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.config.stored import flatten
 
@@ -27,6 +27,7 @@ def check(config: Config) -> None:
         raise ConfigError("optim=custom needs a class, as in optim._target_=torch.optim.SGD.")
     _check_best(config)
     _check_algorithm(config)
+    _check_agent(config.rollout)
     if config.algo.needs.includes("own_module"):
         _check_own_module(config)
         return
@@ -105,6 +106,16 @@ def _check_algorithm(config: Config) -> None:
     if config.rollout.samples == 1 and (algo.needs.group_baseline or algo.dynamic_sampling):
         raise ConfigError(
             "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
+        )
+
+
+def _check_agent(rollout: RolloutConfig) -> None:
+    if rollout.agent and (rollout.tools or rollout.environment):
+        raise ConfigError("rollout.agent calls its tools itself. Leave out rollout.tools and rollout.environment.")
+    if rollout.agent and rollout.step_tokens:
+        raise ConfigError(
+            "rollout.step_tokens needs episodes that a checkpoint can hold, and rollout.agent is a running function. "
+            "Leave it out, or use rollout.tools."
         )
 
 

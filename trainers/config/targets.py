@@ -13,8 +13,8 @@ from trainers.config import python_objects
 from trainers.config.errors import ConfigError, brief
 
 
-def load_target(key: str, target: str) -> Any:
-    """Return the class or function that `target` names. `key` is for messages."""
+def load_target(key: str, target: str, may_be_dict: bool = False) -> Any:
+    """Return the class or function that `target` names, or if allowed a dict of those. `key` is for messages."""
     if python_objects.is_target(target):
         return python_objects.load(key, target)
     location, _, name = target.rpartition(":" if ":" in target else ".")
@@ -27,7 +27,8 @@ def load_target(key: str, target: str) -> Any:
     except Exception as error:  # The user's code can raise anything.
         raise ConfigError(f"{key}={target}: importing {location or target} fails ({brief(error)}).") from error
     found = getattr(module, name, None)
-    if not callable(found):
+    is_dict = may_be_dict and isinstance(found, dict) and found and all(map(callable, found.values()))
+    if not (callable(found) or is_dict):
         defined = [other for other, value in vars(module).items() if inspect.getmodule(value) is module]
         raise ConfigError(f"{key}={target}: {location} has no class or function `{name}`. It has {defined}.")
     return found

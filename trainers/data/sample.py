@@ -1,6 +1,6 @@
 """A sample, which is the unit of training, and how a batch of them is divided among ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,7 @@ class Sample:
     loss_mask: np.ndarray  # [response tokens], true at the targets
     # What a loss needs, by name, such as weights, advantages and old log-probs. Each is [response tokens].
     values: dict[str, np.ndarray] = field(default_factory=dict)
+    episode: Hashable = None  # Samples that share one count as a single sequence in the weights of a loss.
 
     @property
     def inputs(self) -> np.ndarray:
@@ -39,7 +40,7 @@ def split_for_rank(samples: Sequence[Sample], rank: int, world_size: int) -> lis
     """Return a rank's part of a batch. The parts are contiguous, and have about the same number of tokens."""
     token_counts = np.array([len(sample.response_ids) for sample in samples])
     for index, sample in enumerate(samples):
-        shares_previous_prompt = index > 0 and sample.prompt_ids is samples[index - 1].prompt_ids
+        shares_previous_prompt = index > 0 and np.array_equal(sample.prompt_ids, samples[index - 1].prompt_ids)
         if not shares_previous_prompt:  # A group's prompt is computed once.
             token_counts[index] += len(sample.prompt_ids)
 

@@ -1,9 +1,20 @@
 """The events of a run, as each console, file and logger gets them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trainers.data.chat.tool_calls import function_of
 
 Metrics = dict[str, float]
+
+
+class Speech(NamedTuple):
+    """One part of a conversation."""
+
+    role: str  # A message's, or "call".
+    speaker: str  # The role, or the tool's name.
+    text: str
 
 
 @dataclass(frozen=True)
@@ -13,6 +24,27 @@ class Example:
     prompt: str
     response: str
     score: float
+    conversation: Sequence[Speech] = ()  # The response's parts, if it has several turns.
+
+    @classmethod
+    def of_messages(cls, prompt: str, messages: Sequence[Mapping[str, Any]], score: float) -> "Example":
+        parts = []
+        for message in messages:
+            role = message["role"]
+            thinking = message.get("reasoning_content") or message.get("thinking")
+            if thinking:
+                parts.append(Speech(role, "thinking", str(thinking)))
+            if message["content"] or not message.get("tool_calls"):
+                parts.append(Speech(role, message.get("name") or role, message["content"]))
+            parts += [Speech("call", "call", _as_code(function_of(call))) for call in message.get("tool_calls", ())]
+        return cls(prompt, "\n".join(f"{part.speaker}: {part.text}" for part in parts), score, parts)
+
+
+def _as_code(function: Mapping[str, Any]) -> str:
+    arguments = function.get("arguments")
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{function['name']}({arguments})"
 
 
 class Sink:

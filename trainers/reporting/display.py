@@ -18,6 +18,8 @@ STEP_METRICS = {
     "reward/std": ("spread", ".3f"),
     "reward/zero_std_fraction": ("tied", ".0%"),
     "response_length/mean": ("length", ".1f"),
+    "tools/use": ("tool use", ".0%"),
+    "rollout/unfinished": ("unfinished", ".0f"),
     "loss": ("loss", "z.4f"),
     "grad_norm": ("grad", ".3g"),
     "e2e_tps": ("tok/s", ",.0f"),
@@ -28,6 +30,7 @@ EVAL_METRICS = {
     "eval/perplexity": ("perplexity", ",.1f"),
     "eval/accuracy": ("accuracy", ".1%"),
     "eval/reward": ("reward", ".3f"),
+    "eval/tool_use": ("tool use", ".0%"),
 }
 QUIET_SECONDS = 60  # after which a log, which has no bar, is told what a step is doing
 RECENT_STEPS = 20  # from whose times the time left is estimated
@@ -89,7 +92,7 @@ class Display(Sink):
         if example and self._last_example is None:
             self._shown_example = example
             show_example("Before training" if step == 0 else f"At step {step}", example)
-        self._last_example = example
+        self._last_example = example or self._last_example
 
     def close(self, status: str) -> None:
         self._bar.update(self._step_task, visible=False)
@@ -157,7 +160,7 @@ def _format_reward_details(metrics: Metrics, prefix: str) -> str:
     if metrics.get(f"{prefix}/failures"):
         formats[f"{prefix}/failures"] = ("unscored", ".0f")
     if prefix == "reward" and metrics.get("tools/failures"):
-        formats["tools/failures"] = ("dropped", ".0f")
+        formats["tools/failures"] = ("failed calls", ".0f")
     return f"  {_format_metrics(metrics, formats)}" if formats else ""
 
 

@@ -31,6 +31,11 @@ CHARTED_METRICS = (
     "grad_norm",
     "lr",
     "response_length/mean",
+    "eval/tool_use",
+    "tools/use",
+    "tools/failures",
+    "rollout/turns",
+    "rollout/staleness",
     "actor/entropy",
     "actor/kl_loss",
     "critic/vf_loss",
@@ -40,7 +45,7 @@ CHARTED_METRICS = (
     "memory/peak_gib",
 )
 SCORE_PREFIXES = ("eval/", "reward/", "sampling/score")  # of the metrics that a resume can give another meaning
-OVERLAPPING_PREFIXES = ("timing/all", "timing/idle", "timing/reward/")  # of the times that overlap the others
+OVERLAPPING_PREFIXES = ("timing/all", "timing/idle", "timing/reward/", "timing/tools")  # of times within others
 MIN_PHASE_FRACTION = 0.005  # of a step. A shorter phase is not listed.
 
 

@@ -12,6 +12,15 @@ Rows = Sequence[tuple[str, dict[str, Any]]]  # Each row's origin and columns.
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """An episode of several turns. An environment or an agent may have given it a prompt of its own."""
+
+    prompt: str | list[dict[str, Any]]
+    rendered: str  # The prompt as the model has read it.
+    messages: list[dict[str, Any]]  # Those after the prompt, in TRL's form.
+
+
+@dataclass(frozen=True)
 class RewardInput:
     """A prompt and its responses, in each of the forms that some reward reads."""
 
@@ -23,6 +32,18 @@ class RewardInput:
     raw_texts: list[str]  # The responses with every token.
     turns: list[list[str]]  # The model's own words in each response, which is all that built-in rewards read.
     steps: tuple[int, int] = (0, 0)  # The steps taken so far, and those of the whole run.
+    conversations: list[Conversation] = field(default_factory=list)  # One for each response, if they have turns.
+    has_tools: bool = False  # Then TRL's `completions` are the conversations' messages.
+    environments: list[Any] = field(default_factory=list)  # Each response's instance, or on the rank its name.
+
+    @property
+    def prompts(self) -> list[str | list[dict[str, Any]]]:
+        """Each response's prompt."""
+        return [conversation.prompt for conversation in self.conversations] or [self.prompt] * len(self.texts)
+
+    @property
+    def rendered_prompts(self) -> list[str]:
+        return [conversation.rendered for conversation in self.conversations] or [self.rendered] * len(self.texts)
 
     def only(self, index: int) -> "RewardInput":
         """Return the input for one of the responses."""
@@ -32,6 +53,8 @@ class RewardInput:
             ids=[self.ids[index]],
             raw_texts=[self.raw_texts[index]],
             turns=[self.turns[index]],
+            conversations=self.conversations[index : index + 1],
+            environments=self.environments[index : index + 1],
         )
 
 

@@ -81,18 +81,19 @@ class RewardModel:
     def _score_all(self, inputs: RewardInput) -> list[Grade]:
         # Texts go one at a time: with padding, a classifier looks for a sequence's end by comparing with its pad id.
         start = time.monotonic()
-        texts = ["\n\n".join(turns) for turns in inputs.turns]
-        grades = {}
-        for text in dict.fromkeys(texts):
-            if time.monotonic() < start + self._timeout:
-                grades[text] = self._score(inputs, text)
-            else:
-                grades[text] = Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}")
+        known: dict[tuple[str, str], Grade] = {}  # Equal responses are scored once.
+        grades = []
+        for prompt, turns in zip(inputs.prompts, inputs.turns, strict=True):
+            text = "\n\n".join(turns)
+            key = (str(prompt), text)
+            if key not in known and time.monotonic() < start + self._timeout:
+                known[key] = self._score(prompt, text, inputs.columns)
+            grades.append(known.get(key) or Grade(failure=f"ran out of reward.timeout_seconds={self._timeout:g}"))
         self.seconds += time.monotonic() - start
-        return [grades[text] for text in texts]
+        return grades
 
-    def _score(self, inputs: RewardInput, text: str) -> Grade:
-        encoded = self._encode(inputs.prompt, text, Row(inputs.columns, "a response"))
+    def _score(self, prompt: str | list[dict[str, Any]], text: str, columns: dict[str, Any]) -> Grade:
+        encoded = self._encode(prompt, text, Row(columns, "a response"))
         length = encoded["input_ids"].shape[1]
         if length > self._max_length:
             return Grade(failure=f"got {length} tokens for a model that reads {self._max_length}")

@@ -26,8 +26,8 @@ def arguments(inputs: RewardInput, answer_key: str) -> dict[str, list[Any]]:
     """Return the arguments of a function. A query is the rendered prompt with every token of a response."""
     count = len(inputs.texts)
     return {
-        "queries": [inputs.rendered + text for text in inputs.raw_texts],
-        "prompts": [inputs.rendered] * count,
+        "queries": [prompt + text for prompt, text in zip(inputs.rendered_prompts, inputs.raw_texts, strict=True)],
+        "prompts": inputs.rendered_prompts,
         "labels": [inputs.columns.get(answer_key)] * count,
     }
 

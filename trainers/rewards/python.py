@@ -28,7 +28,7 @@ class Form(enum.Enum):
 class PythonReward(Handler):
     """Checks that the function fits the rows, and gives it the arguments that it names."""
 
-    def __init__(self, config: Config, rows: Rows) -> None:
+    def __init__(self, config: Config, rows: Rows, has_environments: bool = False) -> None:
         self._target = str(config.reward.function)
         self._answer_key = config.data.answer_key
         thread_safe = config.reward.thread_safe
@@ -53,7 +53,8 @@ class PythonReward(Handler):
         if self._form is Form.TRL:
             self._refuse_two_answers(rows)
             self._columns = trl.column_arguments(rows, self._answer_key)
-        self._check_parameters(rows)
+        further = {"episodes": config.rollout.has_turns, "environments": has_environments}
+        self._check_parameters(rows, [name for name, is_given in further.items() if is_given])
         overlap = _choose_overlap(self.function, thread_safe)
         self.traits = Traits(overlap, takes_one_response=self._form is Form.VERL)
 
@@ -79,9 +80,9 @@ class PythonReward(Handler):
         invocation = trl.Invocation(inputs)
         return invocation.arguments(self._columns), invocation.grades
 
-    def _check_parameters(self, rows: Rows) -> None:
-        """Refuse a function that needs what the rows cannot give it."""
-        available = {*self._columns, *self._form.value}
+    def _check_parameters(self, rows: Rows, further: list[str]) -> None:
+        """Refuse a function that needs what neither the rows nor these further arguments of TRL's form give it."""
+        available = {*self._columns, *self._form.value, *(further if self._form is Form.TRL else ())}
         for name, parameter in self._parameters.items():
             if parameter.default is parameter.empty and name not in available:
                 _, columns = rows[0]

@@ -14,8 +14,12 @@ from trainers.data.tokenized.prompts import Prompt
 from trainers.devices import Device
 from trainers.models.hf.files import ModelFiles
 from trainers.rewards.base import Grade, Pending, RewardInput, Scorer
+from trainers.rewards.hosted import HostedReward
 from trainers.rewards.model import RewardModel
 from trainers.rewards.process import RewardProcess
+from trainers.user_code.host import Host
+
+Part = HostedReward | RewardModel | RewardProcess
 
 
 def open_scorer(
@@ -24,17 +28,21 @@ def open_scorer(
     device: Device,
     open_files: Callable[[str, str], ModelFiles],
     day: date | None = None,
+    host: Host | None = None,
 ) -> Scorer:
     """Start the configured reward. This raises ConfigError for any prompt whose responses could not be scored.
 
     `day` is the date that a reward model's chat template writes, so that a resume gives the same scores.
+    `host` is the process that holds the instances of an environment, if there are any.
     """
 
-    def open_one(key: str, reward: RewardConfig) -> RewardModel | RewardProcess:
+    def open_one(key: str, reward: RewardConfig) -> Part:
         own_config = dataclasses.replace(config, reward=reward)
         if reward.name == "model":
             return RewardModel(own_config, key, prompts, device, open_files, day)
         rows = [(prompt.row.origin, prompt.row.columns) for prompt in prompts]
+        if host and reward.name == "python":
+            return HostedReward(own_config, rows, key, host)
         return RewardProcess(own_config, rows, key)
 
     if config.reward.name != "mix":
@@ -64,7 +72,7 @@ class Mix:
 
     gives_verdicts = False
 
-    def __init__(self, parts: dict[str, tuple[float, RewardModel | RewardProcess]]) -> None:
+    def __init__(self, parts: dict[str, tuple[float, Part]]) -> None:
         """`parts` has each part's weight and scorer, by its name."""
         self.scorers = {name: scorer for name, (_, scorer) in parts.items()}
         self._weights = {name: weight for name, (weight, _) in parts.items()}

@@ -37,12 +37,18 @@ class Invocation:
         """`columns` is what `column_arguments` has returned."""
         inputs = self._inputs
         completions: list[Any] = list(inputs.texts)
-        if not isinstance(inputs.prompt, str):
+        episodes = [conversation.messages for conversation in inputs.conversations]
+        if inputs.has_tools:
+            completions = episodes
+        elif not isinstance(inputs.prompt, str):
             completions = [[{"role": "assistant", "content": text}] for text in inputs.texts]
         step, max_steps = inputs.steps
         repeated = {name: [inputs.columns.get(column)] * self._count for name, column in columns.items()}
-        return repeated | {
-            "prompts": [inputs.prompt] * self._count,
+        further = {"episodes": episodes, "environments": inputs.environments}
+        given: dict[str, Any] = {name: value for name, value in further.items() if value}
+        given |= repeated  # A column of such a name comes first.
+        return given | {
+            "prompts": inputs.prompts,
             "completions": completions,
             "completion_ids": inputs.ids,
             "trainer_state": SimpleNamespace(global_step=step, max_steps=max_steps),

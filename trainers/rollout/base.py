@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-Turns = Sequence[list[int]]  # The ids of the model's own turns, each with the token that ends it.
+EpisodeId = tuple[int, int]  # The index of its request, and that of its sample.
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,7 @@ class Request:
 
     prompt_ids: np.ndarray
     key: tuple[int, ...]  # With a sample's index, this is the only source of its randomness.
-    # An environment, which returns the ids to add after the turns so far. With no ids, the response is over.
-    reply: Callable[[Turns], list[int]] | None = None
+    reply: None = None  # A sampler has no environment to ask, since each turn of an episode is a request.
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,17 @@ class Response:
     log_probs: np.ndarray  # At the temperature, before top-k and top-p.
     truncated: bool
     is_own: np.ndarray | None = None  # Which ids the model has drawn, if an environment has added any.
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One stretch of an episode for the model to draw, up to a stop token or to its own limit."""
+
+    episode: EpisodeId
+    context: np.ndarray  # All the ids before it.
+    max_tokens: int
+    key: tuple[int, ...]  # It seeds a stream of random numbers, which has a place for each token of the response.
+    offset: int = 0  # The turn's first place in that stream.
 
 
 class WorkQueue:
@@ -74,6 +84,36 @@ class Generate(Protocol):
         self, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue | None = None, /
     ) -> Iterator[tuple[int, list[Response]]]:
         """Yield the index and responses of each request that it takes from the queue, or of all, as they finish."""
+
+
+class Decoder(Protocol):
+    """Continuous batching of turns, which may be added between any two steps."""
+
+    ranks: int  # It does the work of this many. On a rank that only follows another's steps, that is 0.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no unfinished turn."""
+
+    def has_room(self) -> bool:
+        """Return whether to take a further request. One that then had to wait could have run on another rank."""
+
+    def add(self, turn: Turn) -> None: ...
+
+    def step(self) -> list[tuple[Turn, Response]]:
+        """Report progress, draw some tokens if there is work, and return the turns that have ended."""
+
+    def release(self, episode: EpisodeId) -> None:
+        """Free the cache that was kept for the episode's next turn."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a `Decoder` will be asked, so that it can size its cache."""
+
+    prompt_lengths: Sequence[int]  # One for each prompt that may be in hand at once, the longest first.
+    requests: int  # The most that are in hand at once.
+    longest: int  # The most tokens in any sequence.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,7 +14,9 @@ import numpy as np
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
-from trainers.rollout.base import Generate, Request, Response, Sampling, WeightStream, WorkQueue
+from trainers.distributed.peers import Stop
+from trainers.rollout.base import Demand, EpisodeId, Generate, Response, Sampling, Turn, WeightStream
+from trainers.rollout.decoders import TurnSampler
 
 
 class VllmSampler:
@@ -49,7 +50,7 @@ class VllmSampler:
             self._load_weights(model)
         try:
             self._llm.reset_prefix_cache()
-            yield functools.partial(self._generate, on_progress)
+            yield TurnSampler(functools.partial(self._open_decoder, on_progress))
         finally:
             # Also after a stop, since the optimizer's state returns to the device to be saved.
             if self._can_sleep:
@@ -90,130 +91,103 @@ class VllmSampler:
     def _load_weights(self, model: WeightStream) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": model.weights()})
 
-    def _generate(
-        self,
-        on_progress: Callable[[], None],
-        requests: Sequence[Request],
-        sampling: Sampling,
-        queue: WorkQueue | None = None,
-    ) -> Iterator[tuple[int, list[Response]]]:
-        queue = queue or WorkQueue(len(requests))
-        queue.share *= self._config.rollout.tp
-        generation = _Generation(self._llm.llm_engine, self._request_ids, requests, sampling)
-        yield from generation.run(queue, self._config.rollout.max_sequences, on_progress)
+    @contextlib.contextmanager
+    def _open_decoder(self, on_progress: Callable[[], None], sampling: Sampling, _: Demand) -> Iterator["_Decoder"]:
+        engine = self._llm.llm_engine
+        decoder = _Decoder(engine, self._request_ids, sampling, self._config.rollout.max_sequences, on_progress)
+        with decoder.as_one_group():
+            yield decoder
 
 
-@dataclass
-class _PartialResponse:
-    """A response that has not ended. To vLLM, each of its turns is a request of its own, on the cached prefix."""
+class _Decoder:
+    """A `Decoder` to which each turn is a request of its own. vLLM's prefix cache has the episode's earlier turns.
 
-    request_index: int
-    sample_index: int
-    ids: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    is_own: list[bool] = field(default_factory=list)
-    turns: list[list[int]] = field(default_factory=list)
-
-    def add_turn(self, completion: Any) -> None:
-        """Append one of vLLM's `CompletionOutput`s."""
-        ids = list(completion.token_ids)
-        self.turns.append(ids)
-        self.ids += ids
-        self.log_probs += [by_token[token].logprob for token, by_token in zip(ids, completion.logprobs, strict=True)]
-        self.is_own += [True] * len(ids)
-
-    def add_reply(self, ids: list[int]) -> None:
-        self.ids += ids
-        self.log_probs += [0.0] * len(ids)
-        self.is_own += [False] * len(ids)
-
-    def to_response(self, truncated: bool) -> Response:
-        is_own = None if all(self.is_own) else np.array(self.is_own)
-        return Response(np.array(self.ids, np.int32), np.array(self.log_probs, np.float32), truncated, is_own)
-
-
-class _Generation:
-    """One call of `generate`. The ranks of a tensor-parallel group take every step together, and the first decides."""
+    The ranks of a tensor-parallel group take every step together. Only the first has episodes, and the others follow.
+    """
 
     def __init__(
-        self, engine: Any, request_ids: Iterator[int], requests: Sequence[Request], sampling: Sampling
+        self,
+        engine: Any,
+        request_ids: Iterator[int],
+        sampling: Sampling,
+        max_sequences: int,
+        on_progress: Callable[[], None],
     ) -> None:
         from vllm.distributed import get_tp_group
 
         self._engine = engine
         self._tp_group = get_tp_group()
         self._request_ids = request_ids
-        self._requests = requests
         self._sampling = sampling
-        self._running: dict[str, _PartialResponse] = {}  # By the id of vLLM's request.
-        self._responses: dict[int, dict[int, Response]] = {}  # By unfinished request, and then by sample.
+        self._max_sequences = max_sequences
+        self._on_progress = on_progress
+        self._added: list[Turn] = []  # The group has not heard of these yet.
+        self._running: dict[str, Turn] = {}  # By the id of vLLM's request.
+        self.ranks = self._tp_group.world_size if self._tp_group.is_first_rank else 0
 
-    def run(
-        self, queue: WorkQueue, max_sequences: int, on_progress: Callable[[], None]
-    ) -> Iterator[tuple[int, list[Response]]]:
-        """On the group's first rank, yield each request's index and responses."""
-        samples = self._sampling.samples
-        while True:
-            for index in self._take_requests(queue, max_sequences, on_progress):
-                self._responses[index] = {}
-                for sample in range(samples):
-                    self._submit(_PartialResponse(index, sample))
-            if not self._running:
-                return
-
-            for output in self._engine.step():
-                if not output.finished:
-                    continue
-                partial = self._running.pop(output.request_id)
-                partial.add_turn(output.outputs[0])
-                response = self._end_turn(partial)
-                if response is None:
-                    self._submit(partial)
-                    continue
-                responses = self._responses[partial.request_index]
-                responses[partial.sample_index] = response
-                if len(responses) == samples:
-                    del self._responses[partial.request_index]
-                    if self._tp_group.is_first_rank:
-                        yield partial.request_index, [responses[sample] for sample in range(samples)]
-
-    def _take_requests(self, queue: WorkQueue, max_sequences: int, on_progress: Callable[[], None]) -> list[int]:
-        """Return as many further requests as there is room for, or raise the first rank's error, alike on all."""
-        indices: list[int] = []
-        message: list[int] | Exception = indices
+    @contextlib.contextmanager
+    def as_one_group(self) -> Iterator[None]:
+        """The first rank steps within the block. The others follow it until it leaves, and find the block empty."""
+        if not self.ranks:
+            self._follow()
+            self._abort()
+            yield
+            return
         try:
-            on_progress()
-            while self._tp_group.is_first_rank and self._has_room(len(indices), max_sequences):
-                index = queue.take(len(self._responses) + len(indices))
-                if index is None:
-                    break
-                indices.append(index)
-        except Exception as error:  # A request to stop, on which the group must act as one.
-            message = error
-        message = self._tp_group.broadcast_object(message)
-        if isinstance(message, Exception):
+            yield
+        finally:  # Also after a request to stop, which all ranks then agree on.
+            self._tp_group.broadcast_object(None)
+            self._abort()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._added or self._running)
+
+    def has_room(self) -> bool:
+        return self.is_idle or len(self._added) + len(self._running) + self._sampling.samples <= self._max_sequences
+
+    def add(self, turn: Turn) -> None:
+        self._added.append(turn)
+
+    def step(self) -> list[tuple[Turn, Response]]:
+        self._on_progress()
+        added, self._added = self._added, []
+        self._tp_group.broadcast_object(added)
+        return self._step(added)
+
+    def release(self, episode: EpisodeId) -> None:
+        """vLLM evicts from its prefix cache as it needs room."""
+
+    def _follow(self) -> None:
+        for added in iter(self._tp_group.broadcast_object, None):
+            with contextlib.suppress(Stop):  # The first rank decides when the group stops.
+                self._on_progress()
+            self._step(added)
+
+    def _abort(self) -> None:
+        if self._running:
             self._engine.abort_request(list(self._running))
-            raise message
-        return message
+            self._running = {}
 
-    def _has_room(self, new_requests: int, max_sequences: int) -> bool:
-        """Return whether one more request fits beside the new ones. An idle engine always takes one."""
-        sequences = len(self._running) + new_requests * self._sampling.samples
-        return sequences == 0 or sequences + self._sampling.samples <= max_sequences
+    def _step(self, added: list[Turn]) -> list[tuple[Turn, Response]]:
+        for turn in added:
+            self._submit(turn)
+        if not self._running:
+            return []
+        outputs = [output for output in self._engine.step() if output.finished]
+        return [(self._running.pop(output.request_id), self._response(output.outputs[0])) for output in outputs]
 
-    def _submit(self, partial: _PartialResponse) -> None:
-        """Have vLLM sample the response's next turn."""
+    def _submit(self, turn: Turn) -> None:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        request = self._requests[partial.request_index]
         sampling = self._sampling
-        seeds = np.random.SeedSequence([*request.key, partial.sample_index, len(partial.turns)])
+        seeds = np.random.SeedSequence([*turn.key, turn.offset])
         params = SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k or 0,
-            max_tokens=sampling.max_new_tokens - len(partial.ids),
+            max_tokens=turn.max_tokens,
             stop_token_ids=sorted(sampling.stop_ids),
             seed=int(seeds.generate_state(1)[0]),
             logprobs=0,
@@ -221,26 +195,12 @@ class _Generation:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         request_id = str(next(self._request_ids))
-        prompt = {"prompt_token_ids": request.prompt_ids.tolist() + partial.ids}
-        self._engine.add_request(request_id, prompt, params)
-        self._running[request_id] = partial
+        self._engine.add_request(request_id, {"prompt_token_ids": turn.context.tolist()}, params)
+        self._running[request_id] = turn
 
-    def _end_turn(self, partial: _PartialResponse) -> Response | None:
-        """Return the response whose turn has ended, unless an environment has a reply that fits."""
-        if partial.ids[-1] not in self._sampling.stop_ids:
-            return partial.to_response(truncated=True)
-        reply = self._reply(partial)
-        if not reply:
-            return partial.to_response(truncated=False)
-        if len(partial.ids) + len(reply) >= self._sampling.max_new_tokens:
-            return partial.to_response(truncated=True)
-        partial.add_reply(reply)
-        return None
-
-    def _reply(self, partial: _PartialResponse) -> list[int]:
-        """Ask any environment on the first rank alone: it may not answer alike twice, and all need the same ids."""
-        request = self._requests[partial.request_index]
-        if request.reply is None:
-            return []
-        reply = request.reply(partial.turns) if self._tp_group.is_first_rank else None
-        return self._tp_group.broadcast_object(reply)
+    def _response(self, completion: Any) -> Response:
+        """Read one of vLLM's `CompletionOutput`s."""
+        ids = list(completion.token_ids)
+        log_probs = [by_token[token].logprob for token, by_token in zip(ids, completion.logprobs, strict=True)]
+        truncated = ids[-1] not in self._sampling.stop_ids
+        return Response(np.array(ids, np.int32), np.array(log_probs, np.float32), truncated)

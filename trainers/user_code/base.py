@@ -1,6 +1,8 @@
 """The messages between a rank and the process that runs a user's code."""
 
+import contextlib
 import enum
+import math
 import re
 import sysconfig
 import traceback
@@ -24,6 +26,7 @@ class Overlap(enum.Enum):
     TASKS = enum.auto()  # In an event loop.
     THREADS = enum.auto()
     INTERLEAVED = enum.auto()  # One call runs while the others wait, for as long as that is seen to be safe.
+    HOSTED = enum.auto()  # The handler has async methods, which a `Host` calls by `Order`s.
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,12 @@ class Outcome:
     # These two are known of interleaved calls, whose function may have made a score of what only the overlap caused.
     met_error: bool = False
     met_busy_server: bool = False
+    # These two are known of hosted calls.
+    has_timed_out: bool = False
+    has_ended_process: bool = False
 
     @classmethod
-    def of_error(cls, error: Exception) -> "Outcome":
+    def of_error(cls, error: BaseException) -> "Outcome":
         """Describe an error of the user's code, and tell whether another try could succeed."""
         response = getattr(error, "response", None)
         if response is None:
@@ -82,6 +88,27 @@ class OverlapNotice:
     needs_restart: bool = False  # The calls in flight may have disturbed each other, and must be made again.
 
 
+@dataclass(frozen=True)
+class Order:
+    """A call of one of a hosted handler's methods."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+    timeout: float = 0.0  # With 0, it may take any time.
+    timeout_key: str = ""  # The key that sets it, for messages.
+    seed: tuple[int, ...] = ()  # For the global random generators, as this call sees them.
+
+    def describe_timeout(self) -> str:
+        return f"did not return within {self.timeout_key}={self.timeout:g}"
+
+
+@dataclass(frozen=True)
+class Running:
+    """Which hosted call has the main thread from now on, and so is to blame if the process ends."""
+
+    call_id: int | None
+
+
 def is_transient_status(status: int) -> bool:
     """Return whether a request that got this HTTP status is worth making again."""
     return status in (408, 429) or status >= 500
@@ -92,7 +119,17 @@ def quoted(value: Any) -> str:
     return scrub(repr(value)[:1000])[:60]
 
 
-def _is_transient(error: Exception, response: Any) -> bool:
+def score_of(value: Any) -> float | None:
+    """Return the reward that an environment or an agent has given, and raise for what is no finite number."""
+    if value is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A tensor of several raises the last.
+        if math.isfinite(value):
+            return float(value)
+    raise TypeError(f"it returned {quoted(value)}, and not a number or None")
+
+
+def _is_transient(error: BaseException, response: Any) -> bool:
     for name in ("status_code", "status"):
         status = getattr(response, name, None)
         if isinstance(status, int):
@@ -110,7 +147,7 @@ def _retry_after(response: Any) -> float:
     return float(seconds) if seconds.isdecimal() else 0.0
 
 
-def _location(error: Exception) -> str:
+def _location(error: BaseException) -> str:
     """Return where in the user's code the error was raised, if it was there."""
     other_folders = (f"{Path(__file__).parents[1]}/", sysconfig.get_path("stdlib"))
     for frame in traceback.extract_tb(error.__traceback__):

@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.user_code.base import Handler, Outcome, OverlapNotice, Traits
+from trainers.user_code.base import Handler, Traits
 
 
 class Process:
@@ -45,9 +45,12 @@ class Process:
         """Send in the background, since a process that hangs reads nothing."""
         self._sender.submit(self._connection.send, message)
 
-    def receive(self, timeout: float) -> tuple[int, Outcome] | OverlapNotice | None:
+    def receive(self, timeout: float) -> Any:
         """Return the next message, such as a call's id and outcome, or None if none arrives in time."""
         return self._connection.recv() if self._connection.poll(timeout) else None
+
+    def send_signal(self, number: int) -> None:
+        self._popen.send_signal(number)
 
     def kill(self) -> None:
         if self._popen.returncode is None:

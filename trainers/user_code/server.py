@@ -39,6 +39,10 @@ def serve(rank: Connection) -> None:
     elif overlap is Overlap.THREADS:
         threads = ThreadPoolExecutor(concurrency)
         _relay(rank, functools.partial(threads.submit, call))
+    elif overlap is Overlap.HOSTED:
+        from trainers.user_code.overlap.tasks import TaskServer  # It imports numpy, which a reward may do without.
+
+        TaskServer(rank, handler).serve()
     elif overlap is Overlap.INTERLEAVED:
         Interleaver(rank, call, handler, concurrency).serve()
     else:
@@ -110,5 +114,6 @@ if __name__ == "__main__":
     die_with_parent()
     sys.stderr = cast(TextIO, ScrubbedStream(sys.stderr))  # Tracebacks quote URLs and headers.
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the rank has yet to save.
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # A host's reminder may come before the server listens for it.
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

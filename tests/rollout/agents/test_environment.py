@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
-from trainers.config.errors import CannotLearn, ConfigError
+from trainers.config.errors import CannotLearn
 from trainers.devices.cpu import Cpu
-from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.runner import ModelRunner
 
 ENVIRONMENT = """
@@ -75,12 +74,12 @@ def test_the_cache_is_kept_across_turns_and_budgets_change_nothing(words, tmp_pa
     real, prefilled = ModelRunner._prefill, []
 
     def prefill(self, batch):
-        prefilled.extend(len(row.tokens) for row in batch.sequences)
+        prefilled.extend(row.num_cached for row in batch.sequences)
         return real(self, batch)
 
     monkeypatch.setattr(ModelRunner, "_prefill", prefill)
     runs.assert_same(small, runs.here(tmp_path / "run", *words))
-    assert prefilled == [0, 0, 0]
+    assert prefilled.count(0) == 3 < len(prefilled)
 
 
 def test_replies_are_the_same_when_many_tokens_are_decoded_between_looks(words, tmp_path, monkeypatch):
@@ -102,10 +101,11 @@ def test_an_environment_keeps_its_state_between_turns(words, tmp_path):
     assert row["tools/failures"] == 0 and any(sample["response"].count("ab") >= 2 for sample in samples)
 
 
-def test_a_model_on_the_plain_path_is_refused_before_it_samples(words, tmp_path, monkeypatch):
-    monkeypatch.delattr(BuiltinSampler, "serve")
-    with pytest.raises(ConfigError, match="needs a model on the fast path"):
-        runs.here(tmp_path / "run", *words, f"model.path={tiny.save(tmp_path / 'mamba', 'mamba')}")
+def test_a_model_on_the_plain_path_gets_its_replies_in_rounds(words, tmp_path):
+    words += [f"rollout.environment={tmp_path}/mine.py:remembering", f"model.path={tiny.save(tmp_path / 'm', 'mamba')}"]
+    folder = runs.here(tmp_path / "run", *words)
+    (row,) = runs.metrics(folder)
+    assert row["rollout/turns"] > 1 and row["rollout/logprob_gap"] < 1e-4 < row["grad_norm"]
 
 
 def test_the_default_reward_reads_the_models_own_turns_alone(words, tmp_path):

@@ -63,6 +63,7 @@ def test_graphs_serve_a_new_cache_and_new_values_until_the_weights_move(monkeypa
     as_an_accelerator(recorder, monkeypatch)
     spoiled = []  # They are kept, so that the next cache lies elsewhere.
 
+    @torch.inference_mode()
     def release(cache):
         spoiled.extend(store.fill_(torch.nan) for layer in cache.layers for store in (layer.keys, layer.values))
 

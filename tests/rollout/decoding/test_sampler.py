@@ -1,5 +1,6 @@
 import collections
 import copy
+import dataclasses
 import itertools
 
 import numpy as np
@@ -13,7 +14,7 @@ from trainers.config.schema import Config, RolloutConfig, TrainConfig
 from trainers.devices.cpu import Cpu
 from trainers.kernels import BLOCK
 from trainers.models.fast_path import wrap_causal_lm
-from trainers.rollout.base import Request, Sampling, WorkQueue
+from trainers.rollout.base import Demand, Request, Sampling, Turn, WorkQueue
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK, blocks_for
 from trainers.rollout.decoding.sampling import SampleRng, sample_tokens
@@ -83,40 +84,82 @@ def test_decoding_many_tokens_between_looks_draws_the_same_and_stays_within_the_
     assert tokens(groups) == tokens(expected) and any(response.truncated for response in groups[2])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_scheduler_gives_each_row_its_own_past_and_frees_every_block(seed):
-    """The cache holds tokens in place of keys, so a row must find its own sequence in its blocks."""
+    """The cache holds tokens in place of keys, so a row must find its own sequence in its blocks.
+
+    Episodes go on after a random wait, with a reply or with a part of their history rewritten.
+    """
     random = np.random.default_rng(seed)
-    asked = requests(random.integers(1, 100, size=5))
-    sampling = Sampling(int(random.integers(1, 7)), int(random.integers(1, 90)), STOPS)
-    capacity = blocks_for(100 + sampling.max_new_tokens) + int(random.integers(20))
-    order = iter(range(len(asked)))
+    asked, samples, limit = requests(random.integers(1, 100, size=5)), random.integers(1, 7), random.integers(1, 90)
+    capacity = blocks_for(100 + 3 * limit + 2 * 40) + int(random.integers(40))
     sequences, lookahead = int(random.integers(1, 20)), int(random.choice([1, 5]))
-    scheduler = Scheduler(asked, sampling, lambda: next(order, None), capacity, sequences, lookahead)
-    cache, finished = np.full((capacity + 1, BLOCK), -1), []
-    while batch := scheduler.schedule():
+    scheduler = Scheduler(STOPS, capacity, sequences, lookahead)
+    later = [
+        Turn((group, sample), request.prompt_ids, limit, (group, sample))
+        for group, request in enumerate(asked)
+        for sample in range(samples)
+    ]
+    cache, turns = np.full((capacity + 1, BLOCK), -1), collections.Counter()
+    while True:
+        for _ in range(min(len(later), random.integers(1, 9))):
+            scheduler.add(later.pop(0))
+        batch = scheduler.schedule()
+        if batch is None:
+            break
         owners = batch.sample_rows()
         drawn = random.choice(3, size=(batch.steps, len(owners)), p=[0.02, 0.9, 0.08])
-        for source, place in batch.block_copies:
-            cache[place] = cache[source]
+        sources, places = np.array(batch.block_copies, dtype=int).reshape(-1, 2).T
+        cache[places] = cache[sources]
         written = []
         for index, row in enumerate(batch.sequences):
-            sequence = np.array([*row.prompt_ids, *row.tokens, *drawn[:-1, owners.tolist().index(index)]])
+            sequence = np.array([*row.ids, *drawn[:-1, owners.tolist().index(index)]])
             slots = (np.array(row.block_table)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(sequence)]
-            new = slice(0 if batch.is_prefill else row.length - 1, None)
+            new = slice(row.num_cached if batch.is_prefill else row.length - 1, None)
             cache.flat[slots[new]] = sequence[new]
             written.append((slots, sequence))
         assert all((cache.flat[slots] == sequence).all() for slots, sequence in written)
         assert len(owners) <= sequences and (cache[SCRATCH_BLOCK] == -1).all()
-        finished += scheduler.postprocess(batch, drawn, np.zeros(drawn.shape))
-    assert sorted(group.request_index for group in finished) == list(range(len(asked)))
+        for turn, response in scheduler.postprocess(batch, drawn, np.zeros(drawn.shape)):
+            turns[turn.episode] += 1
+            if turns[turn.episode] == 3:
+                scheduler.paused.release(turn.episode)
+                continue
+            history = np.append(turn.context, response.ids)
+            kept = random.integers(len(history)) if random.random() < 0.2 else len(history)
+            context = np.append(history[:kept], random.integers(1, 3, size=random.integers(1, 40)))
+            later.append(dataclasses.replace(turn, context=context))
+    assert list(turns.values()) == [3] * len(asked) * samples
     assert scheduler._blocks.num_free == capacity
+
+
+@pytest.mark.parametrize("micro_tokens", [4096, 7])
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks", "llama4_chunks"])
+def test_a_reply_is_computed_in_one_pass_over_the_cache_as_the_stock_model_would(case, micro_tokens, form):
+    stock, model, counted = tiny.model(case), wrap_causal_lm(tiny.model(case), 1.0, 256), []
+    model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
+    config = Config(train=TrainConfig(micro_tokens=micro_tokens))
+    (request,), reply = requests([50]), np.arange(40) % tiny.VOCABULARY
+    with (
+        BuiltinSampler(config, runs.CPU).serve(model, lambda: None) as generate,
+        generate.open_decoder(Sampling(1, 64, frozenset()), Demand([50], 1, 114)) as decoder,
+    ):
+        context = request.prompt_ids
+        for offset in (0, 43):
+            counted.clear()
+            decoder.add(Turn((0, 0), context, 3, (0,), offset))
+            ((_, response),) = decoder.step() + decoder.step() + decoder.step()
+            expected = tiny.stock_log_probs(stock, context, response.ids)
+            assert response.log_probs == pytest.approx(expected.tolist(), abs=2e-5)
+            context = np.concatenate([context, response.ids, reply]).astype(np.int32)
+    assert counted == ([41, 1, 1] if micro_tokens > 41 else [7, 7, 7, 7, 7, 6, 1, 1])
 
 
 def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():
     generator = np.random.default_rng([4, 2, 7])
     one_by_one = np.stack([generator.random(2, dtype=np.float32) for _ in range(200)])
-    rng = SampleRng(Request(np.zeros(1), (4, 2)), 7)
+    rng = SampleRng((4, 2, 7))
+    assert (SampleRng((4, 2, 7), offset=33).uniforms(2, 5) == one_by_one[35:40]).all()
     for start, count in [(0, 1), (1, 16), (3, 16), (150, 50)]:
         assert (rng.uniforms(start, count) == one_by_one[start : start + count]).all()
 
@@ -172,7 +215,7 @@ def test_draws_follow_the_truncated_distribution(settings, weights, form):
     places, count = [700, 3, 255, 256], 8000  # in three buckets, the last of them short
     logits = torch.full((1, 701), -torch.inf)
     logits[0, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    uniforms = np.concatenate([SampleRng(Request(np.zeros(1), (0,)), index).uniforms(0, 1) for index in range(count)])
+    uniforms = np.concatenate([SampleRng((0, index)).uniforms(0, 1) for index in range(count)])
     rows = torch.zeros(count, dtype=torch.int64)
     drawn, _ = sample_tokens(logits, rows, torch.from_numpy(uniforms), Sampling(count, 1, STOPS, **settings))
     due = {place: weight / sum(weights) for place, weight in zip(places, weights, strict=True)}

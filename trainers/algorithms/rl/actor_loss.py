@@ -1,5 +1,6 @@
 """The actor's loss on one pack: the policy loss, corrected for the sampler, less the entropy bonus."""
 
+import torch
 from torch import Tensor
 
 from trainers.algorithms.losses.aggregation import sequence_mean
@@ -7,6 +8,8 @@ from trainers.algorithms.rl.functions import PolicyLoss
 from trainers.config.schema import Config
 from trainers.data.pack import Pack
 from trainers.models.causal_lm import PolicyOutput
+
+DEFAULT_IMPORTANCE_CAP = 2.0
 
 
 class ActorLoss:
@@ -16,7 +19,11 @@ class ActorLoss:
         self.policy_loss = PolicyLoss.from_config(config.algo)
         self._ratio = config.algo.ratio
         self._entropy_coef = config.algo.entropy_coef
-        self._importance_cap = config.rollout.importance_cap
+        rollout = config.rollout
+        self.correction = config.algo.correction or (
+            "token" if rollout.step_tokens or rollout.importance_cap else "none"
+        )
+        self.importance_cap = rollout.importance_cap or DEFAULT_IMPORTANCE_CAP
 
     @property
     def needs_advantage(self) -> bool:
@@ -39,8 +46,8 @@ class ActorLoss:
             pack.values("advantage"),
         )
         sampler_gap = old_log_probs - sampled_log_probs
-        if self._importance_cap:  # The sampler's arithmetic makes it a slightly different policy.
-            token_losses = token_losses * sampler_gap.exp().clamp(max=self._importance_cap)
+        if self.correction != "none":
+            token_losses = token_losses * self._importance_weights(sampler_gap, pack)
         policy_loss = (loss_weights * token_losses).sum()
 
         loss = policy_loss
@@ -53,6 +60,16 @@ class ActorLoss:
         per_token["rollout/logprob_gap"] = sampler_gap.abs()
         means = {name: (metric_weights * values).sum() for name, values in per_token.items()}
         return loss, {"actor/pg_loss": policy_loss, **means}
+
+    def _importance_weights(self, gap: Tensor, pack: Pack) -> Tensor:
+        """Return the probability under the policy at the start of the step, over that under the one that drew it.
+
+        That one had older weights under partial rollouts, and has other arithmetic under vLLM. The clip stays around
+        the policy at the start, as in AReaL's decoupled loss.
+        """
+        if self.correction == "sequence":
+            gap = torch.cat([tokens.sum().expand_as(tokens) for tokens in gap.split(pack.target_counts)])
+        return gap.exp().clamp(max=self.importance_cap)
 
     def _per_ratio(self, log_probs: Tensor, pack: Pack) -> Tensor:
         """Under GSPO each token stands for its sequence, whose ratio is that of the mean log-probs."""

@@ -3,24 +3,24 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
 
-from trainers.algorithms.rl import statistics
-from trainers.algorithms.rl.failures import History, check_failures
+from trainers.algorithms.rl import statistics, unfinished
+from trainers.algorithms.rl.failures import History, check_calls, check_failures
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
 from trainers.algorithms.rl.rollouts import TRAIN_STREAM, Rollouts, require_finite
-from trainers.algorithms.rl.selection import Selection, select_informative
+from trainers.algorithms.rl.selection import Selection, select_all, select_informative
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.algorithms.rl.truncation import TruncationCheck
 from trainers.config.errors import CannotLearn
 from trainers.config.schema import Config
 from trainers.engines.base import Engine
-from trainers.rewards.scorers import describe
 from trainers.rollout.base import Sampling
+from trainers.rollout.episode import Episode
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Progress:
     empty_steps: int = 0  # Steps in a row that kept no group.
     kept_fraction: float = 1.0  # The share of its groups that the last step kept.
     cut_steps: int = 0  # Steps in a row that were wasted because every response was cut off.
+    failed_calls: int = 0  # The calls of tools in the latest steps, if every one of them has failed.
     failures: History = dataclasses.field(default_factory=list)
 
 
@@ -47,86 +48,133 @@ class BatchCollector:
         self._truncation = TruncationCheck(config, has_stop_token=bool(sampling.stop_ids))
         self.progress = Progress()
         self.score_range = ScoreRange()  # It covers the training steps so far.
+        self._unfinished: unfinished.Unfinished = {}
 
-    def collect(
-        self, engine: Engine, step: int, within_run: Callable[[range], range]
-    ) -> tuple[Selection, dict[str, float]]:
+    @property
+    def rows_finished(self) -> int:
+        return self.progress.cursor - len(self._unfinished)
+
+    def collect(self, engine: Engine, step: int, end: int | None) -> tuple[Selection, dict[str, float]]:
         """Sample the step's batch, move past it, and return it with its metrics.
 
-        Under dynamic sampling the batch can be short or empty. `within_run` ends positions with the last epoch.
+        The last epoch ends at the position `end`. Under dynamic sampling the batch can be short or empty. Under partial
+        rollouts a step begins a batch of groups, and returns all that have finished in it.
         """
+        algo = self._config.algo
         cursor = self.progress.cursor
-        positions = within_run(range(cursor, cursor + self._config.train.batch_size))
-        batch_size = len(positions)
-        seconds_before = self._rollouts.grader.part_seconds()
+        stream = range(cursor, sys.maxsize if end is None else end)
+        batch_size = len(stream[: self._config.train.batch_size])
+        seconds_before = self._seconds()
 
         with self._rollouts.open(engine, self._sampling, TRAIN_STREAM) as collect:
 
             def groups_at(wanted: range) -> list[Group]:
-                return collect({position: self._prompts.stream[position] for position in wanted})
+                # Groups that have begun go with the first round, and first of all, since they have the most to prefill.
+                begun = self._unfinished if wanted.start == cursor else {}
+                prompts = {position: self._prompts.stream[position] for position in [*begun, *wanted]}
+                return collect(prompts, begun, self._config.rollout.step_tokens)
 
-            if self._config.algo.dynamic_sampling:
-                candidates = within_run(range(cursor, cursor + self._config.algo.max_sampling_rounds * batch_size))
+            if algo.dynamic_sampling:
+                candidates = stream[: algo.max_sampling_rounds * batch_size]
                 selection = select_informative(groups_at, candidates, batch_size, self.progress.kept_fraction)
             else:
-                groups = groups_at(positions)
-                selection = Selection(kept=groups, seen=groups)
+                selection = select_all(groups_at(stream[:batch_size]))
 
-        self._advance(selection)
-        if len(selection.kept) < batch_size:
+            new_count = len(selection.seen) + len(selection.unfinished) - len(self._unfinished)
+            if selection.unfinished and new_count == len(stream):  # No step is left in which they could go on.
+                rest = {group.position: group for group in selection.unfinished}
+                prompts = {position: group.prompt for position, group in rest.items()}
+                groups = collect(prompts, {position: group.episodes for position, group in rest.items()})
+                selection = selection.with_finished(groups, only_informative=algo.dynamic_sampling)
+
+        self._advance(selection, new_count)
+        if selection.is_short and selection.seen:
             outcome = "trains on a short batch" if selection.kept else "is skipped"
             counts = f"{len(selection.kept)} of {len(selection.seen)}"
             log.warning(f"Step {step} {outcome}: {counts} groups had scores that differ.")
-        self._truncation.warn_once(selection.seen)
-        return selection, self._metrics(selection, batch_size, seconds_before)
+        return selection, self._metrics(selection, math.ceil(new_count / batch_size), seconds_before)
 
     def state(self) -> dict[str, Any]:
         # The range is stored under the reward's name, since a resume may choose another reward.
-        score_ranges = {describe(self._config.reward): dataclasses.asdict(self.score_range)}
-        return dataclasses.asdict(self.progress) | {"score_ranges": score_ranges}
+        score_ranges = {self._rollouts.grader.describe(): dataclasses.asdict(self.score_range)}
+        state = dataclasses.asdict(self.progress) | {"score_ranges": score_ranges}
+        return state | unfinished.to_arrays(self._unfinished)
 
     def load_state(self, state: dict[str, Any]) -> None:
         progress = dict(state)
         score_ranges = progress.pop("score_ranges", {})
-        self.score_range = ScoreRange(**score_ranges.get(describe(self._config.reward), {}))
+        self.score_range = ScoreRange(**score_ranges.get(self._rollouts.grader.describe(), {}))
+        self._unfinished = unfinished.pop_from(progress)
         self.progress = Progress(**progress)
+        if not self._config.rollout.step_tokens:  # The loss would no longer correct for their tokens.
+            for position, episodes in self._unfinished.items():
+                self._unfinished[position] = [Episode.new(self._prompts.stream[position].ids) for _ in episodes]
 
-    def _advance(self, selection: Selection) -> None:
-        """Move past the groups that were seen, unless they show that the run cannot go on."""
+    def _advance(self, selection: Selection, new_count: int) -> None:
+        """Move past the groups that were begun, unless those that have finished show that the run cannot go on."""
+        require_finite(selection.seen + selection.unfinished)
+        progress = self._judge(selection) if selection.seen else self.progress
+        self.progress = dataclasses.replace(progress, cursor=progress.cursor + new_count)
+        self._unfinished = {
+            group.position: list(map(unfinished.aged, group.episodes)) for group in selection.unfinished
+        }
+
+    def _judge(self, selection: Selection) -> Progress:
         seen = selection.seen
-        require_finite(seen)
         failures = check_failures(seen, self._config.reward.max_failed, self.progress.failures)
+        failed_calls = check_calls(seen, self.progress.failed_calls, self._config.rollout.max_reply_tokens)
         self.score_range = self.score_range.including(seen)
 
         empty_steps = 0 if selection.kept else self.progress.empty_steps + 1
         cut_steps = self.progress.cut_steps + 1 if self._truncation.wastes_step(seen) else 0
+        if not (selection.kept or selection.is_short):  # Too few have finished to tell, and enough are on their way.
+            empty_steps = self.progress.empty_steps
         self._truncation.stop_if_hopeless(cut_steps, empty_steps)
         if empty_steps >= self._config.algo.max_empty_steps:
-            mean_score = np.mean([self.score_range.counted(group) for group in seen])
+            mean_score = np.mean(np.concatenate([self.score_range.counted(group) for group in seen]))
             raise CannotLearn(
                 f"For {empty_steps} steps in a row, all responses to a prompt had the same score (mean "
                 f"{mean_score:.3g}): the task is too hard or too easy for this model. Check the reward, "
                 "change the data, or raise rollout.samples or rollout.max_new_tokens."
             )
-        self.progress = Progress(
-            cursor=self.progress.cursor + len(seen),
+        self._truncation.warn_once(seen)
+        return Progress(
+            cursor=self.progress.cursor,
             empty_steps=empty_steps,
-            kept_fraction=len(selection.kept) / len(seen),
+            kept_fraction=self._expected_fraction(selection),
             cut_steps=cut_steps,
+            failed_calls=failed_calls,
             failures=failures,
         )
 
-    def _metrics(self, selection: Selection, batch_size: int, seconds_before: dict[str, float]) -> dict[str, float]:
+    def _expected_fraction(self, selection: Selection) -> float:
+        """Return the share of groups that were kept. If fewer than a batch have finished, it moves only so far."""
+        missing = max(self._config.train.batch_size - len(selection.seen), 0) if selection.unfinished else 0
+        return (len(selection.kept) + missing * self.progress.kept_fraction) / (len(selection.seen) + missing)
+
+    def _seconds(self) -> dict[str, float]:
+        """Return for how long each part of a mix, and the tools, have been at work on this rank so far."""
+        seconds = {f"timing/reward/{name}": value for name, value in self._rollouts.grader.part_seconds().items()}
+        if self._config.rollout.has_turns:
+            seconds["timing/tools"] = self._rollouts.player.waiting.seconds
+        return seconds
+
+    def _metrics(self, selection: Selection, rounds: int, seconds_before: dict[str, float]) -> dict[str, float]:
+        rollout = self._config.rollout
         metrics = statistics.length_metrics(selection.kept) | {
             "global_batch_size": len(selection.kept),
             "epoch": self.progress.cursor / len(self._prompts.train),
             "n_samples_per_prompt": self._sampling.samples,
-            "sampling/rounds": math.ceil(len(selection.seen) / batch_size),
-            "sampling/kept_fraction": self.progress.kept_fraction,
+            "sampling/rounds": rounds,
         }
-        metrics |= statistics.score_metrics(selection.seen, self.score_range, mix_parts=list(seconds_before))
-        if self._config.rollout.environment:
+        if selection.seen:
+            mix_parts = list(self._rollouts.grader.part_seconds())
+            metrics["sampling/kept_fraction"] = len(selection.kept) / len(selection.seen)
+            metrics |= statistics.score_metrics(selection.seen, self.score_range, mix_parts)
+        if selection.seen and rollout.has_turns:
             metrics |= statistics.tool_metrics(selection.seen)
-        for name, seconds in self._rollouts.grader.part_seconds().items():
-            metrics[f"timing/reward/{name}"] = seconds - seconds_before[name]
-        return metrics
+        if rollout.step_tokens:
+            metrics["rollout/unfinished"] = len(selection.unfinished)
+        if selection.kept and rollout.step_tokens:
+            metrics["rollout/staleness"] = statistics.staleness(selection.kept)
+        return metrics | {name: seconds - seconds_before[name] for name, seconds in self._seconds().items()}

@@ -1,4 +1,4 @@
-"""rollout.dump: every response of a step, as a line of JSON."""
+"""rollout.dump: every response of a step, as a line of JSON. An episode with several sequences has a line for each."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.rl.group import Group
+from trainers.data.chat.messages import as_messages
 from trainers.reporting.records import write_rollouts
+from trainers.rollout.episode import Trajectory
 from trainers.rollout.transcript import Transcript
 
 
@@ -23,18 +25,23 @@ def dump_groups(
 
     def records() -> Iterator[dict[str, Any]]:
         for group, values in zip(groups, values_by_group, strict=True):
-            for index in range(len(group.responses)):
-                yield _record(group, index, values, transcript)
+            for index, episode in enumerate(group.episodes):
+                for trajectory in episode.trajectories:
+                    yield _record(group, index, trajectory, values, transcript)
 
     write_rollouts(folder, step, records())
 
 
-def _record(group: Group, index: int, values: Mapping[str, np.ndarray], transcript: Transcript) -> dict[str, Any]:
-    response = group.responses[index]
+def _record(
+    group: Group, index: int, trajectory: Trajectory, values: Mapping[str, np.ndarray], transcript: Transcript
+) -> dict[str, Any]:
+    episode = group.episodes[index]
+    response = trajectory.response
     grade = group.grades[index]
     record = {
         "group": group.position,
-        "prompt": group.prompt.content,
+        "sample": index,
+        "prompt": episode.prompt or group.prompt.content,
         "response": transcript.text(response),
         "truncated": bool(response.truncated),
         "score": grade.score,
@@ -43,9 +50,13 @@ def _record(group: Group, index: int, values: Mapping[str, np.ndarray], transcri
         "extras": grade.extras,
         "failure": grade.failure,
         "row": group.prompt.row.columns,
-        "prompt_ids": group.prompt.ids.tolist(),
+        "prompt_ids": trajectory.prompt_ids.tolist(),
         "response_ids": response.ids.tolist(),
     }
-    if response.is_own is not None:
-        record["loss_mask"] = response.is_own.astype(int).tolist()
+    if episode.messages or response.is_own is not None:
+        record["loss_mask"] = trajectory.is_own.astype(int).tolist()
+    if episode.messages:
+        record["messages"] = as_messages(episode.prompt or group.prompt.content, "user") + episode.messages
+    if episode.stale_token_steps:
+        record["sampled_log_probs"] = response.log_probs.tolist()
     return json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no NaN, at any depth.

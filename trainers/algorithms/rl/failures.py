@@ -1,4 +1,4 @@
-"""reward.max_failed: how many responses may go without a score before the run stops.
+"""How many responses may go without a score, and how many calls may fail, before the run stops.
 
 Every rank has all groups, so all come to the same decision.
 """
@@ -13,6 +13,7 @@ from trainers.config.errors import CannotLearn
 log = logging.getLogger(__name__)
 
 WINDOW = 100  # A share of fewer prompts says little, so those of earlier steps count too.
+MIN_FAILED_CALLS = 8  # That fewer have all failed says little.
 
 # The fields of `_Counts` for each recent prompt, as checkpoints store them.
 History = list[list[int]]
@@ -50,6 +51,32 @@ def check_failures(groups: Sequence[Group], limit: float, earlier: History) -> H
     return window[-WINDOW:]
 
 
+def check_calls(groups: Sequence[Group], earlier: int, max_reply_tokens: int) -> int:
+    """Raise CannotLearn if every call of a tool fails. Return how many have, in the steps that had no other.
+
+    A call that fails among others that work is part of the task, and the model learns from its message.
+    """
+    episodes = [(group, episode) for group in groups for episode in group.episodes]
+    if any(episode.cut_results for _, episode in episodes):
+        log.warning(
+            f"Some tools' results are cut at rollout.max_reply_tokens={max_reply_tokens}. Raise it to show more."
+        )
+    errors = [(group, error) for group, episode in episodes for error in episode.call_errors]
+    if not errors or len(errors) < sum(episode.calls for _, episode in episodes):
+        return 0
+
+    group, error = errors[0]
+    cause = f"On {group.prompt.row.origin}, {error}."
+    failed = earlier + len(errors)
+    if failed >= max(MIN_FAILED_CALLS, len(episodes) // 2):
+        raise CannotLearn(
+            f"All of the last {failed} calls of tools have failed. {cause} Mend the tool, or teach the model to call "
+            "it by SFT first."
+        )
+    log.warning(f"Every call of a tool in a step has failed. {cause}")
+    return failed
+
+
 def _count(group: Group) -> _Counts:
     return _Counts(
         responses=len(group.grades),
@@ -67,7 +94,7 @@ def _culprit(groups: Sequence[Group]) -> str:
     dropped = [grade for grade in failed if grade.is_dropped]
     if not dropped:
         return "reward"
-    return "environment" if len(dropped) == len(failed) else "reward or the environment"
+    return "environment or agent" if len(dropped) == len(failed) else "reward, environment or agent"
 
 
 def _cause(groups: Sequence[Group]) -> str:

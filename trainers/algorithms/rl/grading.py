@@ -1,45 +1,76 @@
-"""Hands responses to the reward, as the text and ids that it reads."""
+"""Hands episodes to the reward, as the text, ids and messages that it reads."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 from trainers.algorithms.context import Context
+from trainers.config.errors import ConfigError
 from trainers.data.tokenized.prompts import Prompt
-from trainers.rewards.base import Grade, RewardInput
-from trainers.rewards.scorers import Mix, open_scorer
-from trainers.rollout.agents.environment import Episodes
-from trainers.rollout.base import Response
+from trainers.rewards.base import Conversation, Grade, RewardInput, Scorer
+from trainers.rewards.scorers import Mix, describe, open_scorer
+from trainers.rollout.agents.loading import EpisodeCode
+from trainers.rollout.episode import Episode
 from trainers.rollout.transcript import Transcript
 
 
 class Grader:
-    """The run's reward on this rank."""
+    """The run's reward on this rank, together with what its environment or agent gives.
 
-    def __init__(self, context: Context, prompts: Sequence[Prompt], transcript: Transcript) -> None:
+    An environment's reward is added to that of `reward=`. An agent's takes its place. So does either where `reward=`
+    has not been given.
+    """
+
+    def __init__(
+        self, context: Context, prompts: Sequence[Prompt], transcript: Transcript, code: EpisodeCode | None
+    ) -> None:
         """`prompts` stand for all when the reward checks its rows."""
+        reward = context.config.reward
         self._context = context
         self._transcript = transcript
-        self._scorer = open_scorer(context.config, prompts, context.device, context.model.open, context.day)
+        self._code = code
+        self._own_names = code.reward_names if code else []
+        self._is_fallback = bool(code and self._own_names and (reward.is_fallback or code.is_agent))
+        self._scorer: Scorer | None = None
+        self._why_no_scorer: str | None = None
+        if code and reward.is_fallback and code.always_gives_rewards:
+            return
+        host = code.host if code and code.description.environments else None
+        try:
+            self._scorer = open_scorer(context.config, prompts, context.device, context.model.open, context.day, host)
+        except ConfigError as error:
+            if not (reward.is_fallback and self._own_names):
+                raise
+            self._why_no_scorer = f"has no episode's own to go by, and {error}".rstrip(".")
 
     @property
     def gives_verdicts(self) -> bool:
         """Whether scores of only 0 and 1 mean wrong and right."""
-        return self._scorer.gives_verdicts
+        if self._own_names and not self._is_fallback:
+            return False
+        return self._scorer.gives_verdicts if self._scorer else True
+
+    def describe(self) -> str:
+        """Return what the plan calls the reward."""
+        names = [" or ".join(self._own_names)] if self._own_names else []
+        if self._scorer:
+            names.append(describe(self._context.config.reward))
+        return (", or else " if self._is_fallback else " + ").join(names)
 
     def submit(
-        self, prompt: Prompt, responses: list[Response], episodes: Episodes | None, on_progress: Callable[[], None]
+        self, prompt: Prompt, episodes: list[Episode], on_progress: Callable[[], None]
     ) -> Callable[[], list[Grade]]:
         """Start to grade a group while others are still sampled, and return a function that waits for the grades.
 
-        A response whose environment has failed is not shown to the reward.
+        An episode that has been dropped is not shown to the reward.
         """
-        failures = [episodes.failure(response) if episodes else None for response in responses]
-        complete = [response for response, failure in zip(responses, failures, strict=True) if not failure]
-        pending = self._scorer.submit(self._reward_input(prompt, complete)) if complete else None
+        shown = [episode for episode in episodes if self._is_shown(episode)]
+        pending = self._scorer.submit(self._reward_input(prompt, shown)) if self._scorer and shown else None
 
         def wait() -> list[Grade]:
             on_progress()
-            grades = iter(pending(on_progress) if pending else ())
-            return [Grade(failure=failure, is_dropped=True) if failure else next(grades) for failure in failures]
+            grades = iter(pending(on_progress) if pending else [Grade(failure=self._why_no_scorer)] * len(shown))
+            return [self._total(episode, next(grades) if self._is_shown(episode) else Grade()) for episode in episodes]
 
         return wait
 
@@ -50,20 +81,24 @@ class Grader:
         return {name: part.seconds for name, part in self._scorer.scorers.items()}
 
     def preview(self, prompt: Prompt) -> str:
-        """Return a sentence on how the row's own answer is scored, unless scoring takes a model's weights."""
-        if self._scorer.uses_device:
+        """Return a sentence on how the row's own answer is scored, unless that takes weights or an episode."""
+        if not self._scorer or self._scorer.uses_device or (self._code and self._code.makes_prompts):
             return ""
         answer = prompt.row.columns.get(self._context.config.data.answer_key)
         text = "" if answer is None else str(answer)
         tokenizer = self._context.model.tokenizer
+        rendered = tokenizer.decode(prompt.ids.tolist())
+        conversation = Conversation(prompt.content, rendered, [{"role": "assistant", "content": text}])
         inputs = RewardInput(
             prompt=prompt.content,
             texts=[text],
             ids=[tokenizer.encode(text, add_special_tokens=False)],
             columns=prompt.row.columns,
-            rendered=tokenizer.decode(prompt.ids.tolist()),
+            rendered=rendered,
             raw_texts=[text],
             turns=[[text]],
+            conversations=[conversation] if self._code else [],
+            has_tools=bool(self._code and self._code.has_calls),
         )
         pending = self._scorer.submit(inputs)
         (grade,) = pending(self._context.peers.heartbeat)
@@ -74,18 +109,47 @@ class Grader:
         return f"On {subject} the reward {grade.failure or 'returned None'}."
 
     def close(self) -> None:
-        self._scorer.close()
+        if self._scorer:
+            self._scorer.close()
 
-    def _reward_input(self, prompt: Prompt, responses: list[Response]) -> RewardInput:
+    def _is_shown(self, episode: Episode) -> bool:
+        if episode.failure or (self._is_fallback and episode.rewards):
+            return False
+        return episode.length > 0 or not self._code  # An agent may never have asked the model.
+
+    def _total(self, episode: Episode, grade: Grade) -> Grade:
+        """Combine the episode's own reward with the grade that `reward=` has given it, if any."""
+        if episode.failure:
+            return Grade(failure=episode.failure, is_dropped=True)
+        if not episode.rewards:
+            return grade
+        own_score = math.fsum(episode.rewards.values())
+        if self._is_fallback:
+            return Grade(own_score)
+        grade = dataclasses.replace(grade, parts=grade.parts | episode.rewards)
+        if grade.failure:
+            return grade
+        return dataclasses.replace(grade, score=own_score + (grade.score if grade.has_score else 0.0))
+
+    def _reward_input(self, prompt: Prompt, episodes: list[Episode]) -> RewardInput:
         decode = self._context.model.tokenizer.decode
+        responses = [episode.last.response for episode in episodes]
         response_ids = [response.ids.tolist() for response in responses]
+        rendered = decode(prompt.ids.tolist())
+        conversations = []
+        for episode in episodes if self._code else ():
+            own_rendered = decode(episode.last.prompt_ids.tolist()) if episode.prompt else rendered
+            conversations.append(Conversation(episode.prompt or prompt.content, own_rendered, episode.messages))
         return RewardInput(
             prompt=prompt.content,
             texts=[self._transcript.text(response) for response in responses],
             ids=response_ids,
             columns=prompt.row.columns,
-            rendered=decode(prompt.ids.tolist()),
+            rendered=rendered,
             raw_texts=[decode(ids) for ids in response_ids],
             turns=[self._transcript.own_words(response) for response in responses],
             steps=self._context.steps,
+            conversations=conversations,
+            has_tools=bool(self._code and self._code.has_calls),
+            environments=[episode.instance for episode in episodes if episode.instance],
         )

@@ -7,17 +7,26 @@ import numpy as np
 from trainers.data.tokenized.prompts import Prompt
 from trainers.rewards.base import Grade
 from trainers.rollout.base import Response
+from trainers.rollout.episode import Episode
 
 
 @dataclass(frozen=True)
 class Group:
-    """The responses to one prompt, with their grades. Every rank has every group."""
+    """The episodes of one prompt, with their grades. Every rank has every group."""
 
     position: int  # Its prompt's place in the stream.
     prompt: Prompt
-    responses: list[Response]
-    grades: list[Grade]
-    tool_calls: int = 0
+    episodes: list[Episode]
+    grades: list[Grade]  # There are none until its last episode has ended.
+
+    @property
+    def is_finished(self) -> bool:
+        return all(episode.is_finished for episode in self.episodes)
+
+    @property
+    def responses(self) -> list[Response]:
+        """The response with which each episode ends."""
+        return [episode.last.response for episode in self.episodes]
 
     @property
     def scores(self) -> np.ndarray:

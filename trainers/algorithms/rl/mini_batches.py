@@ -1,6 +1,8 @@
 """From scored groups to the mini-batches that each rank trains on."""
 
+import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +14,6 @@ from trainers.data.sample import Sample, split_for_rank
 from trainers.engines.base import ACTOR, DoesNotFit, Engine
 from trainers.models.causal_lm import PolicyOutput
 from trainers.planning.fit import remedies
-from trainers.rollout.base import Response
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +24,19 @@ class LocalBatch(list[Sample]):
     is_too_large = False  # One of its sequences does not fit the rank's memory.
 
 
-def loss_mask(response: Response, is_excluded: bool) -> np.ndarray:
-    """Return which of the response's tokens are trained."""
-    if is_excluded:
-        return np.zeros(len(response.ids), dtype=bool)
-    if response.is_own is None:
-        return np.ones(len(response.ids), dtype=bool)
-    return response.is_own.astype(bool)  # An environment's tokens carry no loss.
-
-
 def make_samples(group: Group, values: Mapping[str, np.ndarray], mask_truncated: bool) -> list[Sample]:
-    """Return a sample for each response. `values`, such as the advantage, have one number for each response."""
+    """Return a sample for each trajectory. `values`, such as the advantage, have one number for each episode."""
     samples = []
-    for index, (response, grade) in enumerate(zip(group.responses, group.grades, strict=True)):
-        is_excluded = not grade.has_score or (mask_truncated and response.truncated)
-        sample = Sample(group.prompt.ids, response.ids, loss_mask(response, is_excluded))
-        sample.values["sampled_log_prob"] = response.log_probs
-        for name, numbers in values.items():
-            sample.fill(name, numbers[index])
-        samples.append(sample)
+    for index, (episode, grade) in enumerate(zip(group.episodes, group.grades, strict=True)):
+        is_excluded = not grade.has_score or (mask_truncated and episode.last.response.truncated)
+        for trajectory in episode.trajectories:
+            # What a tool or an environment has added carries no loss.
+            loss_mask = trajectory.is_own & (not is_excluded)
+            sample = Sample(trajectory.prompt_ids, trajectory.response.ids, loss_mask, episode=(group.position, index))
+            sample.values["sampled_log_prob"] = trajectory.response.log_probs
+            for name, numbers in values.items():
+                sample.fill(name, numbers[index])
+            samples.append(sample)
     return samples
 
 
@@ -56,9 +51,15 @@ def make_mini_batches(
     """
     config = context.config
     size = config.train.mini_batch_size or config.train.batch_size
+    count = len(samples_by_group)
+    starts = list(range(0, count, size))
+    if config.rollout.step_tokens:  # The number of groups varies, and a few left over would make a noisy update.
+        updates = math.ceil(config.train.batch_size / size)
+        starts = [count * update // updates for update in range(updates)]
+
     batches = []
-    for start in range(0, len(samples_by_group), size):
-        groups = samples_by_group[start : start + size]
+    for start, stop in itertools.pairwise([*starts, count]):
+        groups = samples_by_group[start:stop]
         samples = [sample for group in groups for sample in group if sample.loss_mask.any()]
         if not samples:
             continue

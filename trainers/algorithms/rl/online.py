@@ -5,7 +5,9 @@ A subclass writes `batches` from these steps:
     next_groups -> rewards -> its own advantages -> samples -> make_mini_batches -> store_*_log_probs -> Update
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -31,9 +33,9 @@ from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.data.sources.source import source_name
 from trainers.engines.base import ACTOR, Engine, Role
-from trainers.models.causal_lm import CausalLM, PolicyOutput
+from trainers.models.causal_lm import PolicyOutput
 from trainers.reporting.preview import Preview
-from trainers.rewards.scorers import describe
+from trainers.rollout.agents.loading import EpisodeCode
 from trainers.rollout.base import Sampling
 
 REFERENCE = "reference"
@@ -49,9 +51,16 @@ class OnlineAlgorithm(Algorithm):
         config = context.config
         refuse_unread_options(config.algo)
         self.actor_loss = ActorLoss(config)
-        self.prompts = PromptData(context)
-        self.rows = len(self.prompts.train)
-        self.longest = self.prompts.max_length + config.rollout.max_new_tokens
+        with contextlib.ExitStack() as stack:
+            code = None
+            if config.rollout.has_turns:
+                code = stack.enter_context(contextlib.closing(EpisodeCode(config)))
+            self.prompts = PromptData(context, code)
+            self.rows = len(self.prompts.train)
+            self.longest = self.prompts.max_length + config.rollout.max_new_tokens
+            self.rollouts = stack.enter_context(contextlib.closing(Rollouts(context, self.prompts, code, self.longest)))
+            self._resources = stack.pop_all()
+        self._code = code
         top_k = config.rollout.top_k
         self.sampling = Sampling(
             samples=config.rollout.samples,
@@ -61,7 +70,6 @@ class OnlineAlgorithm(Algorithm):
             top_p=config.rollout.top_p,
             top_k=top_k if top_k and top_k > 0 else None,  # Other trainers write 0 or -1 for no limit.
         )
-        self.rollouts = Rollouts(context, self.prompts, self.longest)
         self.collector = BatchCollector(config, self.prompts, self.rollouts, self.sampling)
 
     def roles(self) -> dict[str, Role]:
@@ -72,26 +80,21 @@ class OnlineAlgorithm(Algorithm):
 
     def role(self, trainable: bool) -> Role:
         """Return the configured model, which scores tokens at the temperature that they were drawn at."""
-
-        def build() -> CausalLM:
-            model = self.context.model.policy(self.sampling.temperature, self.longest, trainable)
-            self.rollouts.check_policy(model)
-            return model
-
+        build = functools.partial(self.context.model.policy, self.sampling.temperature, self.longest, trainable)
         return Role(build, trainable)
 
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
-        selection, self.step_metrics = self.collector.collect(engine, step, self.within_run)
+        selection, self.step_metrics = self.collector.collect(engine, step, self.rows_in_run())
         self.examples = [self.rollouts.example(group) for group in selection.seen[:EXAMPLES]]
-        if not self.prompts.held_out:
+        if self.examples and not self.prompts.held_out:
             self.example = self.examples[0]
         return selection.kept
 
     def rewards(self, group: Group) -> np.ndarray:
         """Return each response's score with the length penalty, or NaN where it has no score."""
         config = self.context.config
-        lengths = np.array([len(response.ids) for response in group.responses])
+        lengths = np.array([episode.length for episode in group.episodes])
         return group.scores + overlong_penalty(lengths, config.rollout.max_new_tokens, config.algo.overlong_buffer)
 
     def samples(self, step: int, groups: Sequence[Group], **values: Sequence[np.ndarray]) -> list[list[Sample]]:
@@ -130,7 +133,10 @@ class OnlineAlgorithm(Algorithm):
         check_failures(groups, config.reward.max_failed, earlier=[])
         self.example = self.rollouts.example(groups[0])
         score_range = self.collector.score_range.including(groups)
-        return statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
+        metrics = statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
+        if self._code:
+            metrics["eval/tool_use"] = statistics.tool_use(groups)
+        return metrics
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         defaults = {f"timing/{phase}": 0.0 for phase in PHASES}
@@ -154,24 +160,36 @@ class OnlineAlgorithm(Algorithm):
         lines = {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {self.rows:,} prompts, {evaluated}",
-            "reward": describe(config.reward),
+            "reward": self.rollouts.grader.describe(),
             "batch": f"{batch}, {_several(updates, 'update')} a step",
             "lengths": f"prompts up to {self.prompts.max_length} tokens, {responses}",
         }
+        if self._code:
+            lines["episodes"] = self._code.describe()
+        if config.rollout.step_tokens:
+            lines["lengths"] += f", growing by up to {config.rollout.step_tokens} a step"
+        if self.actor_loss.correction != "none":
+            lines["correction"] = f"by {self.actor_loss.correction}, capped at {self.actor_loss.importance_cap:g}"
         if config.algo.policy_loss != "clip":
             lines["policy loss"] = describe_function(config.algo.policy_loss, self.actor_loss.policy_loss.function)
         return lines
 
     def preview(self, count: int) -> Preview:
         prompts = list(itertools.islice(self.prompts.train, count))
-        rows = [(prompt.row.origin, prompt.ids, np.zeros(len(prompt.ids), bool)) for prompt in prompts]
-        lengths = {"prompt tokens": self.prompts.train.column("length")}
-        return Preview(rows, lengths, [self.rollouts.grader.preview(prompt) for prompt in prompts])
+        rows = []
+        remarks = []
+        for prompt in prompts:
+            ids, remark = self.rollouts.player.preview(prompt)
+            rows.append((prompt.row.origin, ids, np.zeros(len(ids), bool)))
+            remarks.append(remark or self.rollouts.grader.preview(prompt))
+        return Preview(rows, {"prompt tokens": self.prompts.train.column("length")}, remarks)
 
     def rows_taken(self) -> int:
         return self.collector.progress.cursor
 
     def why_no_gradient(self) -> str:
+        if self.collector.rows_finished == 0:
+            return "No group has finished within rollout.step_tokens a step. Raise that, or train.steps."
         cause = "All responses to each prompt had the same reward"
         if self.context.config.algo.mask_truncated:
             cause += ", or were cut off and left out by algo.mask_truncated"
@@ -184,7 +202,7 @@ class OnlineAlgorithm(Algorithm):
         self.collector.load_state(state)
 
     def close(self) -> None:
-        self.rollouts.close()
+        self._resources.close()
 
     def _eval_sampling(self) -> Sampling:
         settings = self.context.config.eval

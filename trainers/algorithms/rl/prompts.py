@@ -1,5 +1,8 @@
 """The prompts of an RL run."""
 
+import dataclasses
+import math
+
 import numpy as np
 
 from trainers.algorithms.context import Context
@@ -8,31 +11,41 @@ from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.prompts import Prompt, PromptEncoder, check_prompts
+from trainers.rollout.agents.loading import EpisodeCode
 
 # This many of the longest prompts are checked against a reward model, whose own tokens may order them otherwise.
 LONG_PROMPTS = 256
+MADE_PROMPT_TOKENS = 4096  # By default, a prompt that an environment or an agent makes may add this many to a row's.
 
 
 class PromptData:
     """The training and held-out prompts, tokenized and checked. Opening it also sets the model's stop tokens."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, code: EpisodeCode | None = None) -> None:
         config = context.config
+        self._code = code
         self.chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
+        if code:
+            code.check_template(self.chat, context.model)
         self.train = self._read(context, "train")
         self.held_out = list(self._read(context, "eval")) if config.data.eval else []
         self.stream = self.train.stream(config.seed, config.data.shuffle)
 
         held_out_lengths = [len(prompt.ids) for prompt in self.held_out]
         self.max_length = max([int(self.train.column("length").max()), *held_out_lengths])
+        if code and code.makes_prompts:
+            room = (context.model.context_length or math.inf) - config.rollout.max_new_tokens
+            self.max_length = int(min(room, config.data.max_length or self.max_length + MADE_PROMPT_TOKENS))
 
-        has_messages = bool(self.train.column("has_messages").any())
+        has_messages = bool(self.train.column("has_messages").any() or (code and code.makes_prompts))
         self.chat.set_tokenizer_template(has_messages)
         if has_messages or self.chat.template:
             # A base model's files may not call the token that closes a turn an EOS.
             closing_token = TurnFinder(self.chat, context.model.stop_ids).closing_token
             if closing_token:
                 context.model.end_with(closing_token)
+        if code:
+            code.stop_at_calls(self.chat, context.model)
 
     def representatives(self) -> list[Prompt]:
         """Return the prompts that stand for all when the reward checks its rows: each form, and the longest."""
@@ -45,6 +58,9 @@ class PromptData:
         config = context.config
         rewards = [config.reward, *parts_of(config.reward).values()]
         has_user_code = bool(config.rollout.environment) or any(reward.function for reward in rewards)
-        prompts = context.table(split, PromptEncoder(config.data.prompt_key, self.chat, has_user_code))
+        encoder = PromptEncoder(config.data.prompt_key, self.chat, has_user_code)
+        if self._code:
+            encoder = dataclasses.replace(encoder, toolbox=self._code.toolbox, for_agent=self._code.is_agent)
+        prompts = context.table(split, encoder)
         check_prompts(prompts, config.rollout.max_new_tokens, context.model.context_length, config.data.max_length)
         return prompts

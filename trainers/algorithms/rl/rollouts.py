@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,35 +11,44 @@ from trainers.algorithms.context import Context
 from trainers.algorithms.rl.grading import Grader
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
-from trainers.config.errors import ConfigError, Diverged
+from trainers.algorithms.rl.unfinished import Unfinished
+from trainers.config.errors import Diverged
 from trainers.config.targets import load_target
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine
-from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.hf.saving import as_in_files
 from trainers.reporting.base import Example
 from trainers.rewards.base import Grade
-from trainers.rollout.agents.environment import Environment
-from trainers.rollout.base import Generate, Request, Response, Sampler, Sampling, WeightStream, WorkQueue
-from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.agents.loading import EpisodeCode
+from trainers.rollout.agents.player import Player
+from trainers.rollout.agents.runner import EpisodeRunner, Task
+from trainers.rollout.base import Generate, Sampler, Sampling, WeightStream, WorkQueue
+from trainers.rollout.episode import Episode
 from trainers.rollout.transcript import Transcript
 
 # One of these is part of every sample's seed, so that evaluating never changes what training draws.
 TRAIN_STREAM = 0
 EVAL_STREAM = 1
 
-# It takes prompts by their positions in the stream, and returns all of their groups on every rank.
-Collect = Callable[[Mapping[int, Prompt]], list[Group]]
+# A group as it travels between ranks, which all have its prompt.
+_Graded = tuple[list[Episode], list[Grade]]
 
-# A group as it travels between ranks, which all have its prompt: the responses, the grades, and the calls of tools.
-_Graded = tuple[list[Response], list[Grade], int]
+
+class Collect(Protocol):
+    def __call__(
+        self, prompts: Mapping[int, Prompt], begun: Unfinished = ..., step_tokens: int | None = ...
+    ) -> list[Group]:
+        """Return, on every rank, the group of each prompt. Prompts are keyed by their positions in the stream.
+
+        Those in `begun` go on from their episodes. With `step_tokens`, groups may come back unfinished.
+        """
 
 
 class Rollouts:
-    """The sampler, the environment and the reward of a run."""
+    """The sampler, the episodes and the reward of a run."""
 
-    def __init__(self, context: Context, prompts: PromptData, max_length: int) -> None:
+    def __init__(self, context: Context, prompts: PromptData, code: EpisodeCode | None, max_length: int) -> None:
         config = context.config
         self._context = context
         self._max_length = max_length
@@ -48,21 +57,13 @@ class Rollouts:
 
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self.transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
-        self._environment: Environment | None = None
-        with contextlib.ExitStack() as stack:
-            self.grader = Grader(context, prompts.representatives(), self.transcript)
-            stack.callback(self.grader.close)
-            if config.rollout.environment:
-                self._environment = Environment(config, prompts.chat, self.transcript, self._on_progress)
-                stack.callback(self._environment.close)
-            self._resources = stack.pop_all()
-
-    def check_policy(self, model: CausalLM) -> None:
-        """Refuse a model that the sampler cannot give an environment's replies to. It needs no weights yet."""
-        if self._environment and isinstance(self._sampler, BuiltinSampler) and not isinstance(model, PackedLM):
-            raise ConfigError(
-                "rollout.environment needs a model on the fast path. Choose another model, or use rollout=vllm."
-            )
+        representatives = prompts.representatives()
+        self.player = Player(config.rollout)
+        if code:
+            code.check_rows(representatives)
+            self.player = code.player(prompts.chat, self.transcript, context.model, prompts.max_length)
+        self.grader = Grader(context, representatives, self.transcript, code)
+        self._runner = EpisodeRunner(self.player, max_length, self._on_progress)
 
     @contextlib.contextmanager
     def open(self, engine: Engine, sampling: Sampling, stream: int) -> Iterator[Collect]:
@@ -78,11 +79,17 @@ class Rollouts:
                 stack.close()
 
     def example(self, group: Group) -> Example:
-        """Return the group's first response, to be shown."""
-        return Example(group.prompt.question, self.transcript.text(group.responses[0]), group.grades[0].score)
+        """Return the group's first episode, to be shown."""
+        episode = group.episodes[0]
+        question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
+        score = group.grades[0].score
+        if episode.messages:
+            return Example.of_messages(question, episode.messages, score)
+        return Example(question, self.transcript.text(episode.last.response), score)
 
     def close(self) -> None:
-        self._resources.close()
+        self.grader.close()
+        self._runner.close()
 
     @contextlib.contextmanager
     def _actor(self, engine: Engine) -> Iterator[Any]:
@@ -104,12 +111,23 @@ class Rollouts:
             )
 
     def _collect(
-        self, generate: Generate, sampling: Sampling, stream: int, prompts: Mapping[int, Prompt]
+        self,
+        generate: Generate,
+        sampling: Sampling,
+        stream: int,
+        prompts: Mapping[int, Prompt],
+        begun: Unfinished | None = None,
+        step_tokens: int | None = None,
     ) -> list[Group]:
         peers = self._context.peers
+        seed = self._context.config.seed
+        tasks = {
+            position: Task(prompt, (seed, stream, position), (begun or {}).get(position))
+            for position, prompt in prompts.items()
+        }
         local_results: dict[int, _Graded] = {}
         with contextlib.suppress(Stop):  # Only this rank may have heard of it. All agree on the next line.
-            local_results = self._sample_and_grade(generate, sampling, stream, prompts)
+            local_results = self._sample_and_grade(generate, sampling, tasks, step_tokens)
         peers.stop_if_asked()
 
         results: dict[int, _Graded] = {}
@@ -118,35 +136,30 @@ class Rollouts:
         return [Group(position, prompt, *results[position]) for position, prompt in prompts.items()]
 
     def _sample_and_grade(
-        self, generate: Generate, sampling: Sampling, stream: int, prompts: Mapping[int, Prompt]
+        self, generate: Generate, sampling: Sampling, tasks: Mapping[int, Task], step_tokens: int | None
     ) -> dict[int, _Graded]:
         """Return the groups that this rank took from the shared queue, by their positions."""
         context = self._context
-        positions = list(prompts)
-        episodes = {}
-        requests = []
-        for position, prompt in prompts.items():
-            if self._environment:
-                episodes[position] = self._environment.episodes(prompt.row)
-            reply = episodes[position].reply if self._environment else None
-            requests.append(Request(prompt.ids, key=(context.config.seed, stream, position), reply=reply))
-        queue = WorkQueue(len(requests), context.peers.size, context.peers.coordinator.new_shared_counter())
+        positions = list(tasks)
+        queue = WorkQueue(len(tasks), context.peers.size, context.peers.coordinator.new_shared_counter())
         self._finished_prompts = 0
         self._expected_prompts = queue.share
 
-        pending = []
+        pending: list[tuple[int, list[Episode], Callable[[], list[Grade]]]] = []
         with context.timer("rollout"):
-            for index, responses in generate(requests, sampling, queue):
+            for index, episodes in self._runner.run(generate, list(tasks.values()), sampling, queue, step_tokens):
                 position = positions[index]
-                wait = self.grader.submit(prompts[position], responses, episodes.get(position), self._on_progress)
-                pending.append((position, responses, wait))
+                wait: Callable[[], list[Grade]] = list  # An unfinished group has no grades.
+                if all(episode.is_finished for episode in episodes):
+                    wait = self.grader.submit(tasks[position].prompt, episodes, self._on_progress)
+                pending.append((position, episodes, wait))
                 self._finished_prompts += 1
 
         results = {}
         with context.timer("reward"):
-            for position, responses, wait in pending:
-                tool_calls = sum(map(episodes[position].calls, responses)) if self._environment else 0
-                results[position] = (responses, wait(), tool_calls)
+            for position, episodes, wait in pending:
+                results[position] = (episodes, wait())
+                self.player.discard(episodes)
         return results
 
     def _on_progress(self) -> None:

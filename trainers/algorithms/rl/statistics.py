@@ -15,6 +15,7 @@ import numpy as np
 from trainers.algorithms.rl.advantages import is_informative
 from trainers.algorithms.rl.group import Group
 from trainers.rewards.base import Grade
+from trainers.rollout.episode import Episode
 
 VERDICT_PARTS = ("acc", "accuracy")  # In these parts a reward says what is right, as verl's rewards do.
 
@@ -62,23 +63,41 @@ def score_metrics(groups: Sequence[Group], score_range: ScoreRange, mix_parts: S
 
 
 def tool_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Return the counts of all the groups that have finished in a step. A dropped episode counts as a failure too."""
+    episodes = _episodes(groups)
     return {
-        "tools/calls": sum(group.tool_calls for group in groups),
-        "tools/failures": sum(grade.is_dropped for grade in _grades(groups)),
+        "tools/calls": sum(episode.calls for episode in episodes),
+        "tools/failures": sum(len(episode.call_errors) or bool(episode.failure) for episode in episodes),
+        "tools/use": tool_use(groups),
+        "rollout/turns": float(np.mean([episode.turns for episode in episodes])),
     }
+
+
+def tool_use(groups: Sequence[Group]) -> float:
+    """Return the share of episodes in which a call has worked."""
+    episodes = _episodes(groups)
+    return float(np.mean([episode.calls > len(episode.call_errors) and not episode.failure for episode in episodes]))
+
+
+def staleness(groups: Sequence[Group]) -> float:
+    """Return how many steps ago the model's tokens were drawn, on average."""
+    episodes = _episodes(groups)
+    tokens = sum(episode.own_tokens for episode in episodes)
+    return sum(episode.stale_token_steps for episode in episodes) / max(tokens, 1)
 
 
 def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
     if not groups:
         return {"tokens": 0}
-    responses = [response for group in groups for response in group.responses]
-    prompt_lengths = np.array([len(group.prompt.ids) for group in groups for _ in group.responses])
-    response_lengths = np.array([len(response.ids) for response in responses])
+    episodes = _episodes(groups)
+    trajectories = [trajectory for episode in episodes for trajectory in episode.trajectories]
+    prompt_lengths = np.array([len(trajectory.prompt_ids) for trajectory in trajectories])
+    response_lengths = np.array([len(trajectory.response.ids) for trajectory in trajectories])
     return {
         "tokens": int(prompt_lengths.sum() + response_lengths.sum()),
         **mean_min_max("prompt_length", prompt_lengths),
         **mean_min_max("response_length", response_lengths),
-        "rollout/truncated_fraction": float(np.mean([response.truncated for response in responses])),
+        "rollout/truncated_fraction": float(np.mean([episode.last.response.truncated for episode in episodes])),
     }
 
 
@@ -120,6 +139,10 @@ def mean_min_max(name: str, values: np.ndarray) -> dict[str, float]:
         f"{name}/min": values.min().item(),
         f"{name}/max": values.max().item(),
     }
+
+
+def _episodes(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
 
 
 def _grades(groups: Sequence[Group]) -> list[Grade]:

@@ -104,6 +104,13 @@ class AlgoConfig:
         needs="sampler",
         notice=_ONE_UPDATE,
     )
+    correction: str | None = key(
+        None,
+        "Importance weights for tokens that another policy drew: one for each token, or one for a whole response. "
+        "By default it is `token` under rollout.step_tokens or rollout.importance_cap, and else `none`.",
+        valid=one_of("none", "token", "sequence"),
+        needs="sampler",
+    )
     kl_coef: float = key(
         0.0,
         "The weight of the KL penalty. At 0 no reference model is loaded.",

@@ -102,7 +102,8 @@ class DataConfig:
     )
     chat_template: str | None = key(
         None,
-        "Jinja text, or a file of it, replaces the tokenizer's template. `none` sends text as it is.",
+        "Jinja text, or a file of it, replaces the tokenizer's template. `none` sends text as it is, and "
+        "`chatml_tools` is a small template that has tools.",
         needs="chat",
         effect=Effect.FORMATTING,
         names=Names.PATH,

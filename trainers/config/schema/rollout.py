@@ -3,9 +3,26 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainers.config.keys import MISSING, POSITIVE, Condition, Effect, Names, Rule, has_own_class, key
+from trainers.config.keys import (
+    MISSING,
+    POSITIVE,
+    Condition,
+    Effect,
+    Names,
+    Rule,
+    Syntax,
+    has_own_class,
+    has_target_form,
+    key,
+)
 
-_ENVIRONMENT = Condition("rollout.environment", lambda config: config.rollout.environment)
+_TURNS = Condition("rollout.tools, rollout.environment or rollout.agent", lambda config: config.rollout.has_turns)
+_REPLIES = Condition(
+    "rollout.tools or rollout.environment", lambda config: config.rollout.tools or config.rollout.environment
+)
+_CORRECTION = Condition(
+    "an algo.correction other than none", lambda config: config.algo.correction != "none", only_if_typed=True
+)
 _VLLM = Condition("rollout=vllm", lambda config: config.rollout.name == "vllm")
 _NOT_VLLM = Condition("rollout=builtin", lambda config: config.rollout.name != "vllm")
 _TAKES_OPTIONS = Condition(
@@ -23,7 +40,7 @@ class RolloutConfig:
     samples: int = key(8, "Each prompt gets this many responses.", valid=POSITIVE, is_common=True)
     max_new_tokens: int = key(
         512,
-        "A response has at most this many tokens. An environment's replies count among them.",
+        "A response has at most this many tokens. Tools' results and an environment's replies count among them.",
         valid=POSITIVE,
         effect=Effect.MEASURE,
         is_common=True,
@@ -48,28 +65,53 @@ class RolloutConfig:
     )
 
     # Episodes of several turns.
+    tools: list[str] = key(
+        [],
+        "The model may call these typed functions, which have docstrings and are sync or async.",
+        valid=Rule("a list of FILE.py:NAME or module:NAME", lambda targets: all(map(has_target_form, targets))),
+        effect=Effect.MEASURE,
+        syntax=Syntax.TEXT_LIST,
+        names=Names.CODE,
+    )
     environment: str | None = key(
         None,
-        "This function, as FILE.py:NAME or module:NAME, answers the model's turns.",
+        "A class whose public methods are tools, a dict of such classes, or a function that answers the model's turns.",
+        effect=Effect.MEASURE,
+        names=Names.CODE,
+    )
+    agent: str | None = key(
+        None,
+        "Your own loop, `async def f(client, **row)`, which reaches the model through an OpenAI client.",
+        valid=Rule("FILE.py:NAME or module:NAME", has_target_form),
         effect=Effect.MEASURE,
         names=Names.CODE,
     )
     max_turns: int = key(
         4,
-        "The model takes at most this many turns in one response.",
+        "The model takes at most this many turns in one episode.",
         valid=Rule("2 or more", lambda turns: turns > 1),
-        requires=_ENVIRONMENT,
+        requires=_TURNS,
         effect=Effect.MEASURE,
     )
     max_reply_tokens: int = key(
         256,
-        "Each of the environment's replies is cut to this many tokens.",
+        "Each result of a tool, or reply of an environment, is cut to this many tokens.",
         valid=POSITIVE,
-        requires=_ENVIRONMENT,
+        requires=_REPLIES,
         effect=Effect.MEASURE,
     )
     tool_timeout_seconds: float = key(
-        60.0, "One call of the environment may take this long.", valid=POSITIVE, requires=_ENVIRONMENT
+        60.0,
+        "One call of a tool or an environment may take this long, and so may an agent between two requests.",
+        valid=POSITIVE,
+        requires=_TURNS,
+    )
+
+    # Partial rollouts.
+    step_tokens: int | None = key(
+        None,
+        "A response grows by at most this many tokens in one step, and goes on in the next. Null is off.",
+        valid=POSITIVE,
     )
 
     # The sampler.
@@ -88,7 +130,10 @@ class RolloutConfig:
         effect=Effect.PLACEMENT,
     )
     importance_cap: float | None = key(
-        None, "Weigh each token by the trainer's probability of it over the sampler's, up to this cap.", valid=POSITIVE
+        None,
+        "The weights of algo.correction are capped at this, or by default at 2. To set it turns the correction on.",
+        valid=POSITIVE,
+        requires=_CORRECTION,
     )
     tp: int = key(
         1, "This many ranks share one copy of vLLM's model.", valid=POSITIVE, requires=_VLLM, effect=Effect.PLACEMENT
@@ -103,3 +148,8 @@ class RolloutConfig:
     options: dict[str, Any] = key(
         {}, "These are further arguments of vllm.LLM, or the settings of your own sampler.", requires=_TAKES_OPTIONS
     )
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether a user's code takes part in episodes."""
+        return bool(self.tools or self.environment or self.agent)

@@ -169,6 +169,8 @@ def _choose_template(setting: str | None, tokenizer: Any) -> str | None:
         return tokenizer.get_chat_template().removeprefix(BYTE_ORDER_MARK) if tokenizer.chat_template else None
     if setting.lower() in ("none", "false"):
         return None
+    if setting == "chatml_tools":
+        return Path(__file__).with_name("chatml_tools.jinja").read_text()
     if "{{" in setting or "{%" in setting:
         return setting.removeprefix(BYTE_ORDER_MARK)
     try:

@@ -137,7 +137,7 @@ def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         if STEM in value:
             raise ValueError(f"holds the number {STEM}, which the trainer uses as a mark")
-        return tokens.sub(_insert_break, value)
+        return tokens.sub(insert_break, value)
     if isinstance(value, dict):
         return {escape_tokens(key, tokens): escape_tokens(item, tokens) for key, item in value.items()}
     if isinstance(value, list):
@@ -145,7 +145,7 @@ def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
     return value
 
 
-def _insert_break(match: re.Match[str]) -> str:
+def insert_break(match: re.Match[str]) -> str:
     """Break a token after its opening punctuation, where most tokenizers would split the text anyway."""
     token = match[0]
     punctuation = re.match(r"\W+(?=\w)", token)

@@ -14,6 +14,7 @@ from trainers.data.chat.columns import PROMPT_COLUMNS, check_columns, check_medi
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages
 from trainers.data.chat.rendering import render_prompt, verbatim_prompt
+from trainers.data.chat.toolbox import Toolbox
 from trainers.data.row import Row
 from trainers.data.tokenized.mixture import Mixture
 
@@ -51,6 +52,8 @@ class PromptEncoder:
     prompt_key: str | None
     chat: ChatFormatter
     has_reader: bool = False  # whether the user's reward or environment reads each row's columns
+    toolbox: Toolbox | None = None
+    for_agent: bool = False  # An agent makes its prompts from the row. Ours is only shown.
 
     @property
     def fields(self) -> dict[str, pa.DataType]:
@@ -62,18 +65,23 @@ class PromptEncoder:
         }
 
     def key(self) -> Any:
-        return ["prompts", self.prompt_key, self.chat.data.answer_key, self.has_reader, self.chat.key()]
+        key = ["prompts", self.prompt_key, self.chat.data.answer_key, self.has_reader, self.chat.key()]
+        if self.toolbox or self.for_agent:
+            key.append(repr(self.toolbox))
+        return key
 
     def render(self, row: Row) -> RenderedPrompt:
         check_media(row)
         prompt_column = row.find(PROMPT_COLUMNS)
         if not self.prompt_key and prompt_column is None:
             row = self._split_conversation(row)
-        content = read_prompt(row, self.prompt_key)
-        check_columns(self.chat, content, row, prompt_column, self.has_reader)
-        text = verbatim_prompt(self.chat, content, row) if isinstance(content, str) else None
+        content = self._read_content(row)
+        if content and not self.for_agent:
+            check_columns(self.chat, content, row, prompt_column, self.has_reader)
+        shown = self.toolbox.shown_in(row) if self.toolbox else row
+        text = verbatim_prompt(self.chat, content, shown) if isinstance(content, str) and content else None
         if text is None:
-            text = render_prompt(self.chat, as_messages(content, "user"), row)
+            text = render_prompt(self.chat, as_messages(content, "user"), shown)
         return RenderedPrompt(row, content, text)
 
     def encode(self, row: Row, rendered: RenderedPrompt | None = None) -> dict[str, Any]:
@@ -93,7 +101,14 @@ class PromptEncoder:
 
     def decode(self, record: dict[str, Any]) -> Prompt:
         row = Row(json.loads(record["columns"]), record["origin"])
-        return Prompt(read_prompt(row, self.prompt_key), record["ids"], row)
+        return Prompt(self._read_content(row), record["ids"], row)
+
+    def _read_content(self, row: Row) -> str | Messages:
+        """Return the row's prompt. It may be empty where an environment or an agent makes one."""
+        may_be_made = self.for_agent or bool(self.toolbox and self.toolbox.environments)
+        if may_be_made and not self.prompt_key and not row.columns.get(row.find(PROMPT_COLUMNS) or ""):
+            return ""
+        return read_prompt(row, self.prompt_key)
 
     def _split_conversation(self, row: Row) -> Row:
         """Return the row with its `messages` as a `prompt`, and the assistant's last turn as its `answer`."""

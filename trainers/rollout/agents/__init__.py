@@ -1,1 +1,1 @@
-"""Episodes in which an environment answers the model's turns."""
+"""Episodes of several turns: with tools and environments, with a function that replies, or under a user's own loop."""

@@ -1,7 +1,6 @@
 """The decode step. All that it reads and writes is on the device, so steps follow each other without the host."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,8 +18,6 @@ from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.sampling import sample_tokens
 from trainers.rollout.decoding.sequence import Batch
-
-NOT_FORCED = -1
 
 
 class DecodeShape(NamedTuple):
@@ -45,14 +42,13 @@ class DecodeState:
         self._shape = shape
         rows, samples, steps, blocks = shape
         # One buffer holds all integer inputs, so that they are uploaded in one copy.
-        sizes = [1, rows, rows, samples, steps * rows, rows * blocks]
+        sizes = [1, rows, rows, samples, rows * blocks]
         self._integers = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
-        step, tokens, positions, sample_rows, forced_tokens, block_tables = self._integers.split(sizes)
+        step, tokens, positions, sample_rows, block_tables = self._integers.split(sizes)
         self._step = step  # [1]
         self._tokens = tokens  # [rows]
         self._positions = positions  # [rows]
         self._sample_rows = sample_rows  # [samples]
-        self._forced_tokens = forced_tokens.view(steps, rows)
         self._block_tables = kernels.BlockTables(block_tables.view(rows, blocks), positions)
         self._uniforms = torch.zeros(steps, samples, 2, device=device)
         # Each step's tokens and the bits of their log-probs, so that they are downloaded in one copy.
@@ -63,22 +59,18 @@ class DecodeState:
         rows, samples, steps, blocks = self._shape
         tokens = np.zeros(rows, dtype=np.int64)
         positions = np.zeros(rows, dtype=np.int64)
-        forced_tokens = np.full((steps, rows), NOT_FORCED)
         block_tables = np.full((rows, blocks), SCRATCH_BLOCK)
         for row, sequence in enumerate(batch.sequences):
             tokens[row] = sequence.tokens[-1]
             positions[row] = sequence.length - 1
             block_tables[row, : len(sequence.block_table)] = sequence.block_table
-            if sequence.forced_tokens:
-                forced = list(itertools.islice(sequence.forced_tokens, steps))
-                forced_tokens[: len(forced), row] = forced
 
         sample_rows = batch.sample_rows()
         spare_samples = samples - len(sample_rows)
         sample_rows = np.pad(sample_rows, (0, spare_samples))
         uniforms = np.pad(batch.uniforms(), [(0, steps - batch.steps), (0, spare_samples), (0, 0)])
         step = np.zeros(1, dtype=np.int64)
-        integers = np.concatenate([step, tokens, positions, sample_rows, forced_tokens.ravel(), block_tables.ravel()])
+        integers = np.concatenate([step, tokens, positions, sample_rows, block_tables.ravel()])
         self._integers.copy_(torch.from_numpy(integers))
         self._uniforms.copy_(torch.from_numpy(uniforms))
 
@@ -101,8 +93,7 @@ class DecodeState:
         self._outputs.index_copy_(0, self._step, output[None])
 
         if self._shape.steps > 1:  # Then each row is one sample.
-            forced = self._forced_tokens.index_select(0, self._step)[0]  # [rows]
-            self._tokens.copy_(torch.where(forced == NOT_FORCED, tokens, forced))
+            self._tokens.copy_(tokens)
             self._positions += 1
             self._step += 1
         return hidden

@@ -33,7 +33,7 @@ def _sample(
     model: CausalLM, request: Request, sampling: Sampling, on_progress: Callable[[], None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return tokens and log-probs as [samples, steps], up to the step at which the last sample has stopped."""
-    rngs = [SampleRng(request, sample) for sample in range(sampling.samples)]
+    rngs = [SampleRng((*request.key, sample)) for sample in range(sampling.samples)]
     rows = torch.arange(sampling.samples, device=model.device)
     all_tokens: list[Tensor] = []
     all_log_probs: list[Tensor] = []

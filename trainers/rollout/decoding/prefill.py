@@ -1,4 +1,8 @@
-"""Filling the KV cache for sequences that enter a batch, with the attention of a training pass."""
+"""Filling the KV cache for sequences that enter a batch.
+
+A new sequence is computed whole, with the attention of a training pass. One whose beginning is cached, as after a
+tool's result, has only its new tokens computed, with the attention of decoding.
+"""
 
 from collections.abc import Sequence
 
@@ -10,6 +14,7 @@ from trainers import kernels
 from trainers.data.tree import Tree, build_trees
 from trainers.kernels import BLOCK, AttentionSpec
 from trainers.models.causal_lm import PackedLM
+from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.sequence import SequenceState
 
@@ -17,17 +22,57 @@ from trainers.rollout.decoding.sequence import SequenceState
 def prefill(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState], max_tokens: int) -> Tensor:
     """Return the hidden state at each sequence's last token, as [sequences, hidden].
 
-    A pass takes up to `max_tokens` tokens, as a tree in which common prefixes appear once.
+    A pass takes up to `max_tokens` tokens. Whole sequences go as trees, in which common prefixes appear once.
     """
-    token_ids = [np.append(sequence.prompt_ids, np.array(sequence.tokens, dtype=np.int32)) for sequence in sequences]
+    whole = [index for index, sequence in enumerate(sequences) if not sequence.num_cached]
+    extended = [index for index, sequence in enumerate(sequences) if sequence.num_cached]
     order: list[int] = []
     last_hidden = []
-    for members, tree in build_trees(token_ids, max_tokens):
-        hidden = _run_tree(model, cache, tree, [sequences[index] for index in members])
+    for members, tree in build_trees([sequences[index].ids for index in whole], max_tokens):
+        indices = [whole[member] for member in members]
+        hidden = _run_tree(model, cache, tree, [sequences[index] for index in indices])
         last_nodes = [int(path[-1]) for path in tree.paths]
         last_hidden.append(hidden[last_nodes])
-        order += members
+        order += indices
+    if extended:
+        last_hidden.append(_extend(model, cache, [sequences[index] for index in extended], max_tokens))
+        order += extended
     return torch.cat(last_hidden)[np.argsort(order).tolist()]
+
+
+def _extend(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState], max_tokens: int) -> Tensor:
+    """Run the tokens that follow each sequence's cached ones, and return the last hidden states."""
+    tables = np.full((len(sequences), max(len(sequence.block_table) for sequence in sequences)), SCRATCH_BLOCK)
+    for row, sequence in enumerate(sequences):
+        tables[row, : len(sequence.block_table)] = sequence.block_table
+    counts = [sequence.length - sequence.num_cached for sequence in sequences]
+    # All of these have shape [tokens].
+    owners = np.repeat(np.arange(len(sequences)), counts)
+    tokens = np.concatenate([sequence.ids[sequence.num_cached :] for sequence in sequences]).astype(np.int64)
+    positions = np.concatenate([np.arange(sequence.num_cached, sequence.length) for sequence in sequences])
+    is_last = np.append(owners[1:] != owners[:-1], True)
+
+    last_hidden = []
+    for start in range(0, len(tokens), max_tokens):
+        rows = slice(start, start + max_tokens)
+        hidden = _run_rows(model, cache, tokens[rows], positions[rows], tables[owners[rows]])
+        last_hidden.append(hidden[np.flatnonzero(is_last[rows]).tolist()])
+    return torch.cat(last_hidden)
+
+
+def _run_rows(model: PackedLM, cache: KVCache, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> Tensor:
+    """Run each token as a row of a decode step, with its sequence's block table. Return [tokens, hidden]."""
+    slots = np.stack([tables[np.arange(len(tokens)), positions // BLOCK], positions % BLOCK, positions])
+    blocks, offsets, device_positions = torch.from_numpy(slots).to(model.device)
+    block_tables = kernels.BlockTables(torch.from_numpy(tables).to(model.device), device_positions)
+    layer_caches = iter(cache.layers)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
+        layer_cache = next(layer_caches)
+        layer_cache.write(blocks, offsets, key, value)  # A row reads those before it, which run beside it.
+        return kernels.decode_attention(query, key, value, layer, layer_cache, block_tables)
+
+    return model.run_body(tokens, positions, attend)
 
 
 def _run_tree(model: PackedLM, cache: KVCache, tree: Tree, sequences: Sequence[SequenceState]) -> Tensor:

@@ -27,6 +27,7 @@ class ModelRunner:
 
     def run(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples' next tokens and their log-probs, both as [steps, samples]."""
+        self._cache.copy_blocks(batch.block_copies)
         if batch.is_prefill:
             return self._prefill(batch)
         return self._decode(batch)
@@ -41,7 +42,6 @@ class ModelRunner:
         return tokens.cpu().numpy()[None], log_probs.cpu().numpy()[None]
 
     def _decode(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        self._cache.copy_blocks(batch.block_copies)
         state, step = self._graphs.prepare(self._model, self._cache, batch, self._sampling)
         state.upload(batch)
         for _ in range(batch.steps):

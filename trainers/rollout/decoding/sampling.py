@@ -5,15 +5,16 @@ from torch import Tensor
 
 from trainers import kernels
 from trainers.config.errors import Diverged
-from trainers.rollout.base import Request, Sampling
+from trainers.rollout.base import Sampling
 
 
 class SampleRng:
     """The random numbers of one sample: two for each token of its response."""
 
-    def __init__(self, request: Request, sample_index: int) -> None:
-        self.sample_index = sample_index
-        self._generator = np.random.default_rng([*request.key, sample_index])
+    def __init__(self, key: tuple[int, ...], offset: int = 0) -> None:
+        """The first `offset` tokens of the response exist already."""
+        self._generator = np.random.default_rng(key)
+        self._generator.random((offset, 2), dtype=np.float32)
         self._drawn = np.empty((0, 2), dtype=np.float32)
 
     def uniforms(self, start: int, count: int) -> np.ndarray:

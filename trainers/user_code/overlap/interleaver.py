@@ -5,18 +5,15 @@ wait, calls could still meet through whatever outlives them. That is checked at 
 the calls take turns, and if others were in flight by then, the rank restarts the process and makes them again.
 """
 
-import asyncio
 import contextvars
 import dataclasses
 import functools
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing import Pipe, connection
-from types import FrameType
 from typing import Any
 
 from greenlet import getcurrent
@@ -25,9 +22,10 @@ from trainers.user_code.base import Handler, Outcome, OverlapNotice
 from trainers.user_code.overlap.shared_state import SharedState, track_seeding
 from trainers.user_code.overlap.side_effects import SideEffects
 from trainers.user_code.overlap.traffic import Traffic
-from trainers.user_code.overlap.waits import Call, current_call, install_hooks
+from trainers.user_code.overlap.waits import Call, current_call, install_hooks, is_importing, process_obstacle, stack
 
 
+@functools.cache
 def prepare() -> None:
     """Install what observes the calls. This must precede the user's imports, which may bind `time.sleep`."""
     install_hooks()
@@ -119,9 +117,9 @@ class Interleaver:
 
     def _wait(self, call: Call, operation: Callable[[], Any]) -> Any:
         """Return what a blocking operation of `call` returns. If it is safe, other calls run meanwhile."""
-        frames = _stack()
-        if any(frame.f_code.co_name == "<module>" for frame in frames):
-            return operation()  # Another call would find the module half imported.
+        frames = stack()
+        if is_importing(frames):
+            return operation()
         self._check_state(call)
         self._take_turns(self._state.unwatched_code(frames))
         self._notify(OverlapNotice(self._obstacle))
@@ -134,13 +132,7 @@ class Interleaver:
     def _check_state(self, call: Call) -> None:
         if self._obstacle:
             return
-        seconds_to_alarm, _ = signal.getitimer(signal.ITIMER_REAL)
-        if seconds_to_alarm:
-            self._take_turns("waits while an alarm is set")
-        elif asyncio._get_running_loop():
-            self._take_turns("runs an event loop of its own")
-        else:
-            self._take_turns(self._state.obstacle() or call.obstacle)
+        self._take_turns(process_obstacle() or self._state.obstacle() or call.obstacle)
         if len(self._calls) > 1 or self._session_obstacle:
             self._session_obstacle = self._session_obstacle or call.traffic.obstacle
         else:
@@ -166,13 +158,3 @@ class Interleaver:
         if notice != self._last_notice:
             self._last_notice = notice
             self._rank.send(notice)
-
-
-def _stack() -> list[FrameType]:
-    """Return the frames of the current call. `traceback.walk_stack` would work out their line numbers too."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames

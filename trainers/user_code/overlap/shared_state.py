@@ -68,8 +68,9 @@ def track_seeding() -> None:
 class SharedState:
     """Compares what a function can reach with how that was before its first call."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], watches_generators: bool = True) -> None:
         self._function = function
+        self._watches_generators = watches_generators
         self._unwatchable: str | None = None
         self._clients: dict[int, tuple[Any, list[Any]]] = {}  # By its id, each with its settings when first seen.
         self._original, pickler = self._snapshot()
@@ -86,7 +87,7 @@ class SharedState:
         snapshot, pickler = self._snapshot()
         if snapshot != self._original or self._have_clients_changed(pickler.clients):
             return "changes a variable that outlives the call"
-        if _generator_states() != self._original_generators:
+        if self._watches_generators and _generator_states() != self._original_generators:
             return "uses a global random generator"
         if (sys.stdin, sys.stdout, sys.stderr) != self._original_streams:
             return "redirects a standard stream"

@@ -1,12 +1,16 @@
 """Hooks on the operations in which a sync client waits: sockets, sleep, and a full pool of connections."""
 
+import asyncio
 import functools
+import signal
 import socket
 import ssl
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from types import FrameType
 from typing import Any
 
 from greenlet import getcurrent, greenlet
@@ -42,6 +46,31 @@ class Call(greenlet):
 def current_call() -> Call | None:
     current = getcurrent()
     return current if isinstance(current, Call) else None
+
+
+def stack() -> list[FrameType]:
+    """Return the frames of the current call. `traceback.walk_stack` would work out their line numbers too."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def is_importing(frames: Iterable[FrameType]) -> bool:
+    """Return whether a call waits within an import, where another would find the module half made."""
+    return any(frame.f_code.co_name == "<module>" for frame in frames)
+
+
+def process_obstacle() -> str | None:
+    """Return why the current call cannot give way, if it holds what a process has only one of."""
+    seconds_to_alarm, _ = signal.getitimer(signal.ITIMER_REAL)
+    if seconds_to_alarm:
+        return "waits while an alarm is set"
+    if asyncio._get_running_loop():
+        return "runs an event loop of its own"
+    return None
 
 
 def install_hooks() -> None:

@@ -1,0 +1,101 @@
+"""A sampler draws either turns, as a `Decoder`, or whole groups, as a `Generate`. Here each is made from the other."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from trainers.rollout.base import Decoder, Demand, EpisodeId, Generate, Request, Response, Sampling, Turn, WorkQueue
+
+OpenDecoder = Callable[[Sampling, Demand], AbstractContextManager[Decoder]]
+
+
+class TurnSampler:
+    """The `Generate` of a sampler that has a `Decoder`. Each response is a single turn."""
+
+    def __init__(self, open_decoder: OpenDecoder) -> None:
+        self.open_decoder = open_decoder
+
+    def __call__(
+        self, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue | None = None, /
+    ) -> Iterator[tuple[int, list[Response]]]:
+        if not requests:
+            return
+        queue = queue or WorkQueue(len(requests))
+        lengths = sorted((len(request.prompt_ids) for request in requests), reverse=True)
+        demand = Demand(lengths[: queue.share], queue.share, longest=lengths[0] + sampling.max_new_tokens)
+        with self.open_decoder(sampling, demand) as decoder:
+            queue.share *= decoder.ranks
+            yield from _draw_groups(decoder, requests, sampling, queue)
+
+
+def _draw_groups(
+    decoder: Decoder, requests: Sequence[Request], sampling: Sampling, queue: WorkQueue
+) -> Iterator[tuple[int, list[Response]]]:
+    samples = range(sampling.samples)
+    groups: dict[int, dict[int, Response]] = {}  # By unfinished request, and then by sample.
+    while True:
+        while decoder.has_room():
+            index = queue.take(len(groups))
+            if index is None:
+                break
+            groups[index] = {}
+            request = requests[index]
+            for sample in samples:
+                decoder.add(Turn((index, sample), request.prompt_ids, sampling.max_new_tokens, (*request.key, sample)))
+        if decoder.is_idle:
+            return
+
+        for turn, response in decoder.step():
+            decoder.release(turn.episode)
+            index, sample = turn.episode
+            groups[index][sample] = response
+            if len(groups[index]) == len(samples):
+                responses = groups.pop(index)
+                yield index, [responses[sample] for sample in samples]
+
+
+def open_decoder(
+    generate: Generate, sampling: Sampling, demand: Demand, on_progress: Callable[[], None]
+) -> AbstractContextManager[Decoder]:
+    """Give the sampler's own decoder, or else one that works in rounds."""
+    if isinstance(generate, TurnSampler):
+        return generate.open_decoder(sampling, demand)
+    return contextlib.nullcontext(_Rounds(generate, sampling, on_progress))
+
+
+class _Rounds:
+    """A `Decoder` whose step draws all waiting turns to their ends, each as a request with its context for a prompt."""
+
+    ranks = 1
+
+    def __init__(self, generate: Generate, sampling: Sampling, on_progress: Callable[[], None]) -> None:
+        self._generate = generate
+        self._sampling = sampling
+        self._on_progress = on_progress
+        self._waiting: dict[int, list[Turn]] = defaultdict(list)  # By their limits, of which a call takes one.
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    def has_room(self) -> bool:
+        return True
+
+    def add(self, turn: Turn) -> None:
+        self._waiting[turn.max_tokens].append(turn)
+
+    def step(self) -> list[tuple[Turn, Response]]:
+        self._on_progress()
+        finished = []
+        while self._waiting:
+            max_tokens, turns = self._waiting.popitem()
+            requests = [Request(turn.context, (*turn.key, turn.offset)) for turn in turns]
+            sampling = dataclasses.replace(self._sampling, samples=1, max_new_tokens=max_tokens)
+            for index, (response,) in self._generate(requests, sampling, WorkQueue(len(requests))):
+                finished.append((turns[index], response))
+        return finished
+
+    def release(self, episode: EpisodeId) -> None:
+        """No cache is kept."""
