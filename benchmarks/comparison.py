@@ -51,7 +51,7 @@ class Comparison:
 
 def beside_trl(work: Workload, data: Path) -> Iterator[Comparison]:
     """Compare a workload with TRL at the fastest of its settings."""
-    speeds = _try_trl_settings(work, data)
+    speeds = try_trl_settings(work, data)
     best = max(speeds, key=speeds.__getitem__)
     before = run_ours(work, data)
     peer = run_trl(work, data, best)
@@ -117,7 +117,7 @@ def beside_samplers(data: Path, vllm_python: str | None) -> Iterator[Comparison]
         yield Comparison("new tokens/s", f"{our_speed:.0f}", "vLLM failed" if vllm_python else "vLLM is not installed")
 
 
-def _try_trl_settings(work: Workload, data: Path) -> dict[TrlSetting, float]:
+def try_trl_settings(work: Workload, data: Path) -> dict[TrlSetting, float]:
     """Return TRL's speeds in short runs: of each precision at one size, and then of each size at the best of those."""
     if DEVICE.is_cpu:
         pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1)

@@ -17,3 +17,8 @@ def correct(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
         numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
         rewards.append(float(numbers[-1:] == [expected]))
     return rewards
+
+
+def constant_but_first(completions: list[Any], **_: Any) -> list[float]:
+    """Score all but one response alike, for a run in which only the rollout is timed."""
+    return [float(index == 0) for index in range(len(completions))]

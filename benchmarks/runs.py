@@ -17,8 +17,8 @@ import psutil
 import torch
 import yaml
 
-from benchmarks import rewards
-from benchmarks.workloads import MODEL, SAMPLES, Workload
+from benchmarks import library, rewards
+from benchmarks.workloads import SAMPLES, Workload
 from trainers.config.groups import CONF_DIR
 from trainers.devices import get_device
 
@@ -74,7 +74,7 @@ def train(label: str, *overrides: str) -> Run:
 def run_ours(work: Workload, data: Path) -> Run:
     """Run a workload with the hardware's profile as it is shipped. Nothing is tuned to it."""
     overrides = [
-        f"model.path={MODEL}",
+        f"model.path={work.model}",
         "data=file",
         f"data.train={data / work.file}",
         "data.shuffle=false",
@@ -95,6 +95,8 @@ def run_ours(work: Workload, data: Path) -> Run:
         ]
     else:
         overrides += ["algo=sft", f"model.lora.rank={work.lora_rank}"]
+    if work.tool:
+        overrides.append(f"rollout.tools=[{library.__file__}:{work.tool}]")
     return train("ours", *HARDWARE, *overrides)
 
 

@@ -15,7 +15,7 @@ import torch
 import transformers
 import trl
 
-from benchmarks import rewards
+from benchmarks import library, rewards
 from benchmarks.workloads import MODEL, SAMPLES, Workload
 
 HAS_GPU = torch.cuda.is_available()
@@ -24,8 +24,10 @@ HAS_GPU = torch.cuda.is_available()
 class Recorder(transformers.TrainerCallback):
     """Times each step, and appends its metrics to a file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, episodes: int) -> None:
+        """A step has that many `episodes`."""
         self._path = path
+        self._episodes = episodes
         self._tokens_so_far = 0
         self._start = 0.0
         self._seconds = 0.0
@@ -45,6 +47,7 @@ class Recorder(transformers.TrainerCallback):
             "timing/all": self._seconds,
             "tokens": logs["num_tokens"] - self._tokens_so_far,
             "reward/mean": logs.get("reward"),
+            "tools/calls": logs.get("tools/call_frequency", 0) * self._episodes,
             "memory/peak_gib": torch.cuda.max_memory_allocated() / 2**30 if HAS_GPU else None,
         }
         self._tokens_so_far = logs["num_tokens"]
@@ -62,9 +65,11 @@ def grpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
         loss_type="dapo",
         beta=0.0,
         epsilon_high=0.28,
+        max_tool_calling_iterations=library.CALLS,
         **common,
     )
-    return trl.GRPOTrainer(MODEL, getattr(rewards, work.reward), settings, rows)
+    tools = [getattr(library, work.tool)] if work.tool else None
+    return trl.GRPOTrainer(work.model, getattr(rewards, work.reward), settings, rows, tools=tools)
 
 
 def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:
@@ -104,7 +109,7 @@ def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -
         save_strategy="no",
         report_to="none",
     )
-    trainer.add_callback(Recorder(folder / "metrics.jsonl"))
+    trainer.add_callback(Recorder(folder / "metrics.jsonl", work.rows * SAMPLES))
     if work.steps == 1 and "MALLOC_TRIM_THRESHOLD_" in os.environ:
         # In place of a step of warm-up: the heap keeps these pages, so the step need not fault them in.
         gibibytes = min(6, psutil.virtual_memory().available // 2**31)

@@ -21,6 +21,8 @@ class Workload:
     lr: float = 1e-6
     must_learn: bool = False  # then every step is timed, and the peer keeps fp32 weights
     compare_memory: bool = False  # with the peer on fp32 weights, even if that takes another run
+    model: str = MODEL
+    tool: str = ""  # a function in library.py
 
 
 WORKLOADS = {
