@@ -29,6 +29,8 @@ OPTIONAL = {
     "deepspeed": "ZeRO",
     "datasets": "data from the hub",
     "bitsandbytes": "adamw_8bit and nf4",
+    "openai": "rollout.agent",
+    "aiohttp": "rollout.agent",
     "tensorboard": "logger=[tensorboard]",
     "wandb": "logger=[wandb]",
 }
