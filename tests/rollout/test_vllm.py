@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import runs, tiny
+from tests.support import callers, runs, tiny
+from tests.support.callers import TOOLS
 from trainers.distributed.peers import Stop
 from trainers.rollout import vllm
 from trainers.rollout.base import WeightStream
@@ -112,6 +113,26 @@ def test_vllm_follows_the_trainer_as_its_weights_move(more, small, tmp_path):
     rows = runs.metrics(tmp_path / "run")
     assert all(row["rollout/logprob_gap"] < 1e-3 for row in rows) and rows[-1]["actor/kl_loss"] > 0.01
     assert any("loss_mask" in sample for sample in runs.rollouts(tmp_path / "run")[0])
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["hw.devices=1", f"rollout.tools=[{TOOLS}:add,{TOOLS}:other]", "rollout.step_tokens=90", "optim.lr=0"],
+        ["hw.devices=2", "rollout.tp=2", f"rollout.agent={TOOLS}:agent", "optim.lr=1e-4"],
+    ],
+    ids=["tools, partial", "agent, tp 2"],
+)
+def test_episodes_run_beside_vllm(more, small, tmp_path):
+    model = callers.save(tmp_path / "model", callers.wide_llama)
+    words = [*small, f"model.path={model}", "rollout=vllm", *LIGHT, "rollout.max_new_tokens=400", "algo=dr_grpo"]
+    words += [f"reward.function={TOOLS}:results", "output_dir=run"]
+    result = runs.command(*words, *more, cwd=tmp_path, under=OWN_SHM)
+    assert result.returncode == 0, result.stderr
+    last = runs.metrics(tmp_path / "run")[-1]
+    assert last["tools/calls"] > last["tools/failures"] and last["rollout/turns"] > 1.5
+    assert last["rollout/logprob_gap"] < 1e-3 < last["grad_norm"]
 
 
 @pytest.mark.vllm

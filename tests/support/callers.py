@@ -49,18 +49,30 @@ def tokenizer():
     )
 
 
+def _log_weights():
+    return torch.tensor([np.log(WORDS.get(word, 1e-5)) for word in VOCABULARY])
+
+
 @torch.no_grad()
-def model(**overrides):
-    stock = tiny.model("phi_head_bias", **{"vocab_size": len(VOCABULARY), "eos_token_id": END} | overrides)
+def model():
+    stock = tiny.model("phi_head_bias", vocab_size=len(VOCABULARY), eos_token_id=END)
     stock.lm_head.weight *= 0.3
-    stock.lm_head.bias.fill_(-12.0)
-    for word, weight in WORDS.items():
-        stock.lm_head.bias[VOCABULARY[word]] = np.log(weight)
+    stock.lm_head.bias.copy_(_log_weights())
     return stock
 
 
-def save(folder, **overrides):
-    model(**overrides).save_pretrained(folder)
+@torch.no_grad()
+def wide_llama():
+    """One that vLLM runs. A large channel of the embeddings stands in for the head's bias."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05, "tie_word_embeddings": False}
+    stock = tiny.model(vocab_size=len(VOCABULARY), eos_token_id=END, **sizes)
+    stock.model.embed_tokens.weight[:, 0] = 30
+    stock.lm_head.weight[:, 0] = _log_weights() / 16
+    return stock
+
+
+def save(folder, make=model):
+    make().save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -27,13 +27,13 @@ class ModelRunner:
 
     def run(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples' next tokens and their log-probs, both as [steps, samples]."""
-        self._cache.copy_blocks(batch.block_copies)
         if batch.is_prefill:
             return self._prefill(batch)
         return self._decode(batch)
 
     def _prefill(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         model = self._model
+        self._cache.copy_blocks(batch.block_copies)
         hidden = prefill(model, self._cache, batch.sequences, self._prefill_tokens)
         logits = model.logits(hidden)  # [sequences, vocabulary]
         rows = torch.from_numpy(batch.sample_rows()).to(model.device)
@@ -42,6 +42,7 @@ class ModelRunner:
         return tokens.cpu().numpy()[None], log_probs.cpu().numpy()[None]
 
     def _decode(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        self._cache.copy_blocks(batch.block_copies)
         state, step = self._graphs.prepare(self._model, self._cache, batch, self._sampling)
         state.upload(batch)
         for _ in range(batch.steps):
