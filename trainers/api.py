@@ -71,13 +71,16 @@ def train(
     with launch.explaining_errors(typed):
         settings = _Settings(typed)
         settings.add_rewards(reward)
+        rewards = set(settings.objects)
         settings.add_tools(_as_list(tools))
         settings.add_environment(environment)
+        # These run in one process. The rewards join them only beside an environment.
+        hosted = [target for target in settings.objects if environment or target not in rewards]
         settings.add_function("agent", "rollout.agent", agent)
         settings.add_function("advantage", "algo.advantage", advantage)
         settings.add_function("policy_loss", "algo.policy_loss", policy_loss)
         settings.add_callbacks(callbacks)
-        objects = python_objects.pack(settings.objects)
+        objects = python_objects.pack(settings.objects, together=hosted)
         settings.add_rows(data, eval_data)
         if output_dir is not None:
             settings.add("output_dir", "output_dir", arguments.quoted(os.fspath(output_dir)))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import socket
 import time
 
 
@@ -74,6 +75,28 @@ class Fragile(Tally):
         if self.target < 15:
             os._exit(1)
         return "fine"
+
+
+class Forgetful(Tally):
+    """Its score is the number of episodes that its instance has seen."""
+
+    def __init__(self):
+        self.episodes = 0
+
+    def get_reward(self):
+        self.episodes += 1
+        return self.episodes + self.total / 1000
+
+
+class Serving(Forgetful):
+    def __init__(self):
+        super().__init__()
+        self.server = socket.create_server(("127.0.0.1", 0))
+
+
+async def judge(completions, **_):
+    await asyncio.sleep(0.3)
+    return [100.0] * len(completions)
 
 
 BOTH = {"tally": Tally, "quiet": Quiet}

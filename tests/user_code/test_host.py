@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 
+import psutil
 import pytest
 
 from trainers.config.schema import RolloutConfig
@@ -23,12 +24,20 @@ BODIES = {
     "queries": "time.sleep(0.01); return database.execute('select ?', [x]).fetchone()[0]",
     "loops": "return asyncio.run(asyncio.sleep(0.01, x))",
     "draws": "first = random.random(); time.sleep(0.01); return [first, random.random()]",
+    "pools": "return asyncio.to_thread(barrier.wait, 20)",
+    "gathers": "return draw_twice()",
+    "spawns": "subprocess.run(f'sleep 600 & echo $! > {x}; wait', shell=True)",
     "runs": "return eval(CODE[x])",
 }
 HANGS = ["time.sleep(600)", "9**9**9", "sum(1 for _ in itertools.count())", "asyncio.sleep(600)", "re.match(*SLOW)"]
 CODE = [*HANGS, "exit()", "os._exit(1)", "sum(itertools.count())", "7"]
 HEADER = f"""
-import asyncio, contextlib, io, itertools, os, random, re, signal, sqlite3, time
+import asyncio, contextlib, io, itertools, os, random, re, signal, sqlite3, subprocess, threading, time
+barrier = threading.Barrier(64)
+async def draw():
+    return random.random()
+async def draw_twice():
+    return await asyncio.gather(draw(), draw())
 count = 0
 database = sqlite3.connect(":memory:")
 SLOW = "(a+)+b", "a" * 99
@@ -44,7 +53,7 @@ def host(tmp_path_factory):
     path.write_text(HEADER + "\n".join(functions))
     config = RolloutConfig(tools=[f"{path}:{name}" for name in BODIES])
     with contextlib.closing(Host("rollout.tools", functools.partial(load_handler, config), 60)) as opened:
-        opened.submit(Order("describe"), subject="first").result()
+        opened.submit(Order("describe")).result()
         yield opened
 
 
@@ -69,8 +78,20 @@ def test_calls_that_share_state_or_need_the_main_thread_give_what_they_would_one
 
 
 def test_a_calls_random_numbers_are_its_own(host):
-    together = call_all(host, "draws", range(5))
-    assert together == [call_all(host, "draws", [x])[0] for x in range(5)] and len(set(together)) == 5
+    for tool in ("draws", "gathers"):
+        together = call_all(host, tool, range(5))
+        assert together == [call_all(host, tool, [x])[0] for x in range(5)] and len(set(together)) == 5
+
+
+def test_no_call_waits_for_a_thread(host):
+    assert sorted(map(int, call_all(host, "pools", range(64)))) == list(range(64))
+
+
+def test_a_call_that_times_out_leaves_no_process(host, tmp_path):
+    order = Order("call", (None, "spawns", {"x": str(tmp_path / "pid")}, 99), 0.5)
+    assert host.submit(order).result().has_timed_out
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_hang_is_interrupted_and_its_time_counts_against_no_other_call(host):

@@ -18,7 +18,7 @@ import pkgutil
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -66,11 +66,14 @@ def target_for(value: Any, name: str) -> str:
     return f"<python-{digest}>:{name}"
 
 
-def pack(objects: Mapping[str, Any]) -> PythonObjects:
-    """Pickle the objects, which are keyed by their targets. Each is apart, so a process loads only what it needs."""
+def pack(objects: Mapping[str, Any], together: Collection[str] = ()) -> PythonObjects:
+    """Pickle the objects, which are keyed by their targets. Each is apart, so a process loads only what it needs.
+
+    Those that are to be `together` get one pickle, and so keep sharing what they share here, as two tools may a store.
+    """
     if not objects:
         return PythonObjects()
-    pickles = {}
+    pickles: dict[str, str | None] = {}
     for target, value in objects.items():
         try:
             pickles[target] = _encode(value, _PayloadPickler)
@@ -79,7 +82,10 @@ def pack(objects: Mapping[str, Any]) -> PythonObjects:
                 f"`{name_of(value)}` cannot be sent to the workers ({brief(error)}). Create the clients, locks and "
                 "open files that it uses inside it, or move it to a module that you import."
             ) from error
-    return PythonObjects(json.dumps({"python": _PYTHON_VERSION, "import_path": _import_path(), "pickles": pickles}))
+    shared = _encode({target: objects[target] for target in together}, _PayloadPickler)
+    pickles |= dict.fromkeys(together)
+    payload = {"python": _PYTHON_VERSION, "import_path": _import_path(), "pickles": pickles, "shared": shared}
+    return PythonObjects(json.dumps(payload))
 
 
 @contextlib.contextmanager
@@ -113,7 +119,8 @@ def load(key: str, target: str) -> Any:
         )
     _adopt_import_path(**payload["import_path"])
     try:
-        return decode(payload["pickles"][target])
+        own = payload["pickles"][target]
+        return decode(own) if own else _decode_once(payload["shared"])[target]
     except Exception as error:  # Unpickling imports the user's modules.
         raise ConfigError(
             f"The workers cannot load {key}={target} ({brief(error)}). Each node needs the modules that it uses."
@@ -133,6 +140,9 @@ def encode_for_caller(value: Any) -> str:
 def decode(text: str) -> Any:
     """Return the value that a text of the payload or the reply stands for."""
     return cloudpickle.loads(base64.b64decode(text))
+
+
+_decode_once = functools.cache(decode)
 
 
 class _PayloadPickler(cloudpickle.Pickler):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from trainers.rollout.base import Decoder, Demand, EpisodeId, Generate, Request, Response, Sampling, Turn, WorkQueue
+from trainers.rollout.episode import Trajectory
 
 OpenDecoder = Callable[[Sampling, Demand], AbstractContextManager[Decoder]]
 
@@ -66,7 +67,11 @@ def open_decoder(
 
 
 class _Rounds:
-    """A `Decoder` whose step draws all waiting turns to their ends, each as a request with its context for a prompt."""
+    """A `Decoder` whose step draws all waiting turns, each as a request with its context for a prompt.
+
+    One call of `generate` has one limit of tokens, and later turns all have their own. So each asks for the largest
+    power of two within its limit, and goes on in the next round if that was not enough.
+    """
 
     ranks = 1
 
@@ -74,28 +79,42 @@ class _Rounds:
         self._generate = generate
         self._sampling = sampling
         self._on_progress = on_progress
-        self._waiting: dict[int, list[Turn]] = defaultdict(list)  # By their limits, of which a call takes one.
+        self._drawn: dict[Turn, Trajectory] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting
+        return not self._drawn
 
     def has_room(self) -> bool:
         return True
 
     def add(self, turn: Turn) -> None:
-        self._waiting[turn.max_tokens].append(turn)
+        self._drawn[turn] = Trajectory(turn.context)
 
     def step(self) -> list[tuple[Turn, Response]]:
         self._on_progress()
-        finished = []
-        while self._waiting:
-            max_tokens, turns = self._waiting.popitem()
-            requests = [Request(turn.context, (*turn.key, turn.offset)) for turn in turns]
-            sampling = dataclasses.replace(self._sampling, samples=1, max_new_tokens=max_tokens)
-            for index, (response,) in self._generate(requests, sampling, WorkQueue(len(requests))):
-                finished.append((turns[index], response))
+        turns_by_limit = defaultdict(list)
+        for turn, drawn in self._drawn.items():
+            left = turn.max_tokens - len(drawn.response.ids)
+            limit = left if left == self._sampling.max_new_tokens else 2 ** (left.bit_length() - 1)
+            turns_by_limit[limit].append(turn)
+        for limit, turns in turns_by_limit.items():
+            self._draw(turns, limit)
+
+        responses = [(turn, drawn.response) for turn, drawn in self._drawn.items()]
+        finished = [(turn, one) for turn, one in responses if not one.truncated or len(one.ids) >= turn.max_tokens]
+        for turn, _ in finished:
+            del self._drawn[turn]
         return finished
 
     def release(self, episode: EpisodeId) -> None:
         """No cache is kept."""
+
+    def _draw(self, turns: Sequence[Turn], limit: int) -> None:
+        requests = []
+        for turn in turns:
+            drawn = self._drawn[turn]
+            requests.append(Request(drawn.ids, (*turn.key, turn.offset + len(drawn.response.ids))))
+        sampling = dataclasses.replace(self._sampling, samples=1, max_new_tokens=limit)
+        for index, (response,) in self._generate(requests, sampling, WorkQueue(len(requests))):
+            self._drawn[turns[index]] = self._drawn[turns[index]].with_drawn(response)

@@ -97,16 +97,10 @@ class Order:
     timeout: float = 0.0  # With 0, it may take any time.
     timeout_key: str = ""  # The key that sets it, for messages.
     seed: tuple[int, ...] = ()  # For the global random generators, as this call sees them.
+    is_repeatable: bool = True  # It is sent again if another call ends the process. Otherwise it fails as transient.
 
     def describe_timeout(self) -> str:
         return f"did not return within {self.timeout_key}={self.timeout:g}"
-
-
-@dataclass(frozen=True)
-class Running:
-    """Which hosted call has the main thread from now on, and so is to blame if the process ends."""
-
-    call_id: int | None
 
 
 def is_transient_status(status: int) -> bool:

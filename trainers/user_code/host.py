@@ -1,7 +1,8 @@
 """A rank's calls of a user's tools, environments and agents, which all live in one process.
 
-Unlike a reward's calls, these have side effects and share that process with other episodes' state. So none is repeated,
-and one that hangs is interrupted where it stands. Only if that fails is the process killed.
+These have side effects, and share that process with other episodes' state. So a call that fails is never retried, and
+one that hangs is interrupted where it stands. Only if that fails is the process killed. The calls that were in flight
+beside the one to blame are then made again.
 """
 
 import itertools
@@ -9,15 +10,15 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainers.config.errors import ConfigError, brief
-from trainers.user_code.base import Handler, Order, Outcome, OverlapNotice, Running
-from trainers.user_code.caller import MAX_TIMEOUTS_AT_START
+from trainers.config.errors import ConfigError, RunError, brief
+from trainers.user_code.base import Handler, Order, Outcome, OverlapNotice
 from trainers.user_code.process import Process
+from trainers.user_code.running import RunningCall
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,6 @@ GRACE_SECONDS = 5.0  # A process that is silent for this long after a call's tim
 @dataclass(eq=False)
 class _Call:
     order: Order
-    subject: Hashable
     future: Future[Outcome] = field(default_factory=Future)
     sent_at: float = field(default_factory=time.monotonic)
 
@@ -47,25 +47,19 @@ class Host:
         self._calls: dict[int, _Call] = {}
         self._process: Process | None = None
         self._is_closed = False
+        self._error: RunError | None = None  # Once it is set, all calls raise it.
 
-        self._running: int | None = None  # The call that has the process's main thread.
-        self._last_heard = time.monotonic()
+        self._running = RunningCall()
+        self._last_heard = 0.0
         self._last_reminded = 0.0
-        self._has_answered = False
-        self._timed_out: set[Hashable] = set()  # The subjects, until the first answer.
-        self._permanent_failure: str | None = None
+        threading.Thread(target=self._watch, args=(self._start_process(),), daemon=True).start()
 
-        process = self._start_process()
-        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
-
-    def submit(self, order: Order, subject: Hashable = None) -> Future[Outcome]:
-        """Start a call. Those about one prompt have the same `subject`."""
-        call = _Call(order, subject)
+    def submit(self, order: Order) -> Future[Outcome]:
+        call = _Call(order)
         call.future.set_running_or_notify_cancel()  # It cannot be taken back.
         with self._lock:
-            if self._permanent_failure:
-                call.future.set_result(Outcome(failure=self._permanent_failure))
-                return call.future
+            if self._error:
+                raise self._error
             call_id = next(self._call_ids)
             self._calls[call_id] = call
             if self._process:
@@ -88,42 +82,42 @@ class Host:
             self._is_closed = True
             if self._process:
                 self._process.kill()
+                self._process = None
 
     def _start_process(self) -> Process:
         """Start the process, and send it what it has missed."""
+        self._running.set(None)
         process = Process()
         process.set_up(self._key, self._build, 0, self._start_timeout)
         with self._lock:
             if self._is_closed:
                 process.kill()
-            else:
-                missed = [(next(self._call_ids), order) for order in self._set_up_orders]
-                missed += [(call_id, call.order) for call_id, call in self._calls.items()]
-                for message in missed:
-                    process.send(message)
+                return process
+            process.send(self._running.path)
+            for order in self._set_up_orders:
+                process.send((next(self._call_ids), order))
+            for call_id, call in self._calls.items():
+                process.send((call_id, call.order))
             self._process = process
-        self._running = None
         self._last_heard = time.monotonic()
         return process
 
     def _watch(self, process: Process) -> None:
         """Read from the process for as long as the run lasts, and replace it when it ends or hangs."""
-        while True:
-            outcome = self._read_until_lost(process)
-            with self._lock:
-                process.kill()
-                self._process = None
-                # Only the call that had the thread is to blame. The others are sent to the next process.
-                blamed = [self._running] if self._running in self._calls else list(self._calls)
-            if self._is_closed:
-                return
-            for call_id in blamed:
-                self._complete(call_id, outcome)
-            try:
+        try:
+            while True:
+                outcome = self._read_until_lost(process)
+                if self._is_closed:
+                    return
+                self._abandon(process, outcome)
                 process = self._start_process()
-            except Exception as error:  # The rank must not be left waiting.
-                self._give_up(f"could not be started again ({brief(error)})")
-                return
+        except Exception as error:  # The rank must not be left waiting.
+            with self._lock:
+                self._error = RunError(f"The process of {self._key} could not be started again ({brief(error)}).")
+                for call in self._calls.values():
+                    call.future.set_exception(self._error)
+        finally:
+            self._running.close()
 
     def _read_until_lost(self, process: Process) -> Outcome:
         """Handle messages until the process is of no more use, and return the outcome of the call that is to blame."""
@@ -132,20 +126,15 @@ class Host:
                 message = process.receive(POLL_SECONDS)
             except (EOFError, OSError):
                 return Outcome(failure="ended its process", has_ended_process=True)
-            if message is not None:
+            if message is not None:  # An empty one only shows that the process listens.
                 self._last_heard = time.monotonic()
-                self._on_message(message)
+            if isinstance(message, OverlapNotice):
+                log.info(f"{message.obstacle} If they can safely overlap, write it as `async def`.")
+            elif message:
+                self._complete(*message)
             hung = self._remind(process)
             if hung:
                 return Outcome(failure=hung.describe_timeout(), has_timed_out=True, has_ended_process=True)
-
-    def _on_message(self, message: tuple[int, Outcome] | OverlapNotice | Running) -> None:
-        if isinstance(message, Running):
-            self._running = message.call_id
-        elif isinstance(message, OverlapNotice):
-            log.info(f"{message.obstacle} If that is safe, write it as `async def`, or call it by asyncio.to_thread.")
-        else:
-            self._complete(*message)
 
     def _remind(self, process: Process) -> Order | None:
         """Have the process look at its clocks if a call may be overdue. Return an order if it no longer listens."""
@@ -153,36 +142,35 @@ class Host:
         if now < self._last_reminded + POLL_SECONDS:
             return None
         self._last_reminded = now
+        running_id, since = self._running.get()
+        if running_id is not None:
+            self._last_heard = max(self._last_heard, since)
         with self._lock:
-            timed = [call for call in self._calls.values() if call.order.timeout]
-        if not any(now > call.sent_at + call.order.timeout for call in timed):
+            timed = {call_id: call for call_id, call in self._calls.items() if call.order.timeout}
+        if not any(now > call.sent_at + call.order.timeout for call in timed.values()):
             return None
-        running = self._calls.get(self._running) if self._running is not None else None
-        longest = running or max(timed, key=lambda call: call.order.timeout)
+
+        longest = timed[running_id] if running_id in timed else max(timed.values(), key=lambda call: call.order.timeout)
         if now > max(self._last_heard, longest.sent_at) + longest.order.timeout + GRACE_SECONDS:
             return longest.order
         process.send_signal(signal.SIGUSR1)  # No thread there could, while a computation holds the interpreter.
         return None
 
-    def _complete(self, call_id: int | None, outcome: Outcome) -> None:
+    def _abandon(self, process: Process, outcome: Outcome) -> None:
+        """Kill the process. The call that had its thread gets the outcome, or all do if none had it."""
         with self._lock:
-            call = self._calls.pop(call_id, None) if call_id is not None else None
-        if call is None:
-            return
-        call.future.set_result(outcome)
-        if call.subject is None or self._has_answered:
-            return
-        if not outcome.has_timed_out:
-            self._has_answered = True
-            return
-        # Calls that hang one after another could take days, before a step shows that they all do.
-        self._timed_out.add(call.subject)
-        if len(self._timed_out) >= MAX_TIMEOUTS_AT_START:
-            self._give_up(f"{outcome.failure} on {len(self._timed_out)} prompts in a row, and is given up on")
+            process.kill()
+            self._process = None
+            calls = dict(self._calls)
+        running_id, _ = self._running.get()
+        for call_id, call in calls.items():
+            if call_id == running_id or running_id not in calls:
+                self._complete(call_id, outcome)
+            elif not call.order.is_repeatable:
+                self._complete(call_id, Outcome(failure="lost its process", is_transient=True, has_ended_process=True))
 
-    def _give_up(self, failure: str) -> None:
+    def _complete(self, call_id: int, outcome: Outcome) -> None:
         with self._lock:
-            self._permanent_failure = failure
-            calls, self._calls = self._calls, {}
-        for call in calls.values():
-            call.future.set_result(Outcome(failure=failure))
+            call = self._calls.pop(call_id, None)
+        if call:
+            call.future.set_result(outcome)

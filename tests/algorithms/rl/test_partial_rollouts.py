@@ -1,7 +1,5 @@
 """rollout.step_tokens: responses that go on under the next step's weights."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -74,12 +72,13 @@ def test_a_checkpoint_holds_the_unfinished_responses(more, words, tmp_path):
     assert runs.metrics(tmp_path / "whole")[2]["rollout/staleness"] > 0
 
 
-def test_a_resume_without_it_draws_the_unfinished_groups_again(words, tmp_path):
-    runs.here(tmp_path / "run", *words, "train.steps=1", "rollout.step_tokens=13", "train.batch_size=8")
-    shutil.rmtree(tmp_path / "run/final")
-    folder = runs.here(tmp_path / "run", *words, "train.steps=2", "rollout.step_tokens=null", "train.batch_size=8")
+@pytest.mark.parametrize("change", ["rollout.step_tokens=null", "rollout.samples=3", "rollout.max_new_tokens=9"])
+def test_a_resume_that_they_do_not_fit_draws_the_unfinished_groups_again(change, words, tmp_path):
+    words = [*words, "rollout.step_tokens=13", "train.batch_size=8"]
+    runs.here(tmp_path, *words, "train.steps=1")
+    folder = runs.here(tmp_path, *words, "train.steps=2", "rollout.step_tokens=20", change)
     assert {group for group, _ in by_sample(folder)} == set(range(16))
-    assert len(runs.rollouts(folder)[1]) > 8 * 4 and runs.metrics(folder)[1]["rollout/logprob_gap"] < 1e-5
+    assert runs.metrics(folder)[1]["global_batch_size"] > 8 and runs.metrics(folder)[1]["rollout/logprob_gap"] < 1e-5
 
 
 def test_a_run_in_which_nothing_finishes_says_why(words, tmp_path):

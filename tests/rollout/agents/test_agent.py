@@ -10,7 +10,7 @@ from tests.support import callers, runs, tiny
 from tests.support.callers import TOOLS
 
 AGENTS = """
-import asyncio, json, openai
+import asyncio, json, os, time, openai
 
 ASK = [{"role": "user", "content": "Hi"}]
 
@@ -53,11 +53,17 @@ async def agent(client, case, **row):
     if case == "hang":
         await create()
         await asyncio.sleep(600)
+    if case == "block":
+        time.sleep(0.6)
+        await create()
+    if case == "crash":
+        await create()
+        os._exit(1)
     if case == "raise":
         raise KeyError("no such task")
     return 0.5
 """
-CASES = ["retry", "resample", "stream", "branch", "stop", "protocol", "endless", "hang", "raise"]
+CASES = ["retry", "resample", "stream", "branch", "stop", "protocol", "block", "endless", "hang", "raise"]
 
 
 def by_episode(samples):
@@ -97,7 +103,7 @@ def test_sequences_share_their_episodes_advantage_and_the_gradient_is_the_stock_
 
 
 def test_the_client_finds_all_that_it_expects(cases):
-    for case in CASES[:6]:
+    for case in CASES[:7]:
         assert {(episode[0]["score"], episode[0]["failure"]) for episode in cases[case]} == {(0.5, None)}, case
 
 
@@ -129,3 +135,12 @@ def test_an_agent_that_fails_costs_its_own_episodes_alone(cases):
     assert {(len(episode), episode[0]["score"]) for episode in cases["endless"]} == {(4, None)}
     assert all("rollout.tool_timeout_seconds=2" in episode[0]["failure"] for episode in cases["hang"])
     assert all(episode[0]["failure"].startswith("raised KeyError") for episode in cases["raise"])
+
+
+def test_an_agent_that_ends_the_process_is_the_only_one_to_fail(calling, tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"case": "resample"}, {"case": "crash"}])
+    words = [f"rollout.agent={tmp_path}/agents.py:agent", f"data.train={rows}", "train.batch_size=2"]
+    folder = runs.here(tmp_path / "run", *calling, *words, "rollout.samples=2", "algo.entropy_coef=0.1")
+    found = [(len(episode), episode[0]["failure"]) for episode in by_episode(runs.rollouts(folder)[0])]
+    assert found == [(2, None)] * 2 + [(1, "ended its process")] * 2

@@ -85,6 +85,7 @@ def parse(text):
         (f"<think>{callers.call('a')}</think>{callers.call('b')}", f"<think>{callers.call('a')}</think>", [("b", {})]),
         (f"<tool_call>[1]</tool_call>{callers.call('b')}", "<tool_call>[1]</tool_call>", [None, ("b", {})]),
         ('<tool_call>{"name": "a"}', '<tool_call>{"name": "a"}', [None]),
+        ('<tool_call>{"name": "a", "arguments": {"x": "\\ud83d"}}</tool_call>', None, [None]),
         ('<tool_call>{"name": "a", "arguments": [1]}</tool_call>', None, [None]),
         (f'<tool_call>{{"name": "a", "arguments": {{"x": {"[" * 500 + "]" * 500}}}}}</tool_call>', None, [None]),
         (
@@ -94,7 +95,7 @@ def parse(text):
             [("weather", ARGUMENTS)],
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_the_common_form(text, content, calls):
     message, found = parse(text)

@@ -97,6 +97,18 @@ def test_a_reward_gets_the_instances_and_is_added_to_theirs(calling, tmp_path):
     assert len({sample["score"] for sample in shown}) > 1
 
 
+@pytest.mark.parametrize(("name", "most"), [("Forgetful", 1), ("Serving", 2)])
+def test_only_instances_that_hold_something_are_reused(name, most, calling, tmp_path):
+    steps = runs.rollouts(runs.here(tmp_path, *calling, f"rollout.environment={TOOLS}:{name}", "train.steps=2"))
+    assert [{int(sample["score"]) for sample in samples} for samples in steps] == [{1}, {most}]
+
+
+def test_a_named_reward_counts_and_does_not_time_out_while_it_waits_for_its_place(calling, tmp_path):
+    words = ["reward.name=python", f"reward.function={TOOLS}:judge", "reward.concurrency=1", "reward.timeout_seconds=1"]
+    (samples,) = runs.rollouts(runs.here(tmp_path, *calling, *WITH_TALLY, *words, "train.batch_size=6"))
+    assert all(sample["score"] >= 100 for sample in samples)
+
+
 def test_a_row_picks_its_environment_and_may_leave_the_prompt_to_it(calling, tmp_path, capsys):
     rows = [{"environment": "tally", "prompt": "Go.", "n": 0}, {"environment": "quiet", "n": 0}]
     words = [f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", f"rollout.environment={TOOLS}:BOTH"]
@@ -108,12 +120,13 @@ def test_a_row_picks_its_environment_and_may_leave_the_prompt_to_it(calling, tmp
 
 def test_a_call_that_ends_the_process_costs_no_other_episode_its_state(calling, tmp_path):
     words = [f"rollout.environment={TOOLS}:Fragile", "reward.max_failed=1", "train.batch_size=4"]
+    words += ["reward=python", f"reward.function={TOOLS}:results"]
     (samples,) = runs.rollouts(runs.here(tmp_path, *calling, *words))
     failures = [sample["failure"] for sample in samples if sample["failure"]]
     assert set(failures) == {"ended its process in `other`, and its state is lost"} and len(failures) < 4
     for sample in samples:
         totals = [int(one["content"][6:]) for one in of_role(sample, "tool") if one["name"] == "add"]
-        assert sample["failure"] or sample["truncated"] or sample["score"] == (totals or [0])[-1] / 100
+        assert sample["failure"] or sample["truncated"] or sample["parts"]["Fragile"] == (totals or [0])[-1] / 100
 
 
 def test_the_run_stops_if_every_call_fails(calling, tmp_path):
@@ -128,6 +141,10 @@ def test_the_run_stops_if_every_call_fails(calling, tmp_path):
         ([f"rollout.tools=[{TOOLS}:add]", *WITH_TALLY], "Two tools have the name `add`"),
         ([f"rollout.tools=[{TOOLS}:add]", "data.chat_template='{{ messages }}'"], "data.chat_template=chatml_tools"),
         ([f"rollout.environment={TOOLS}:BOTH"], r"line 1 has None in its column `environment`"),
+        (
+            [f"rollout.environment={TOOLS}:Quiet", "data=arithmetic", "data.train=test", "data.eval=null"],
+            "its own, and",
+        ),
         ([*WITH_TALLY, "rollout.step_tokens=9"], "lives in one process"),
         ([f"rollout.agent={TOOLS}:agent", "rollout.step_tokens=9"], "is a running function"),
         ([f"rollout.agent={TOOLS}:add"], "async def f"),

@@ -106,9 +106,18 @@ class BatchCollector:
         self.score_range = ScoreRange(**score_ranges.get(self._rollouts.grader.describe(), {}))
         self._unfinished = unfinished.pop_from(progress)
         self.progress = Progress(**progress)
-        if not self._config.rollout.step_tokens:  # The loss would no longer correct for their tokens.
-            for position, episodes in self._unfinished.items():
-                self._unfinished[position] = [Episode.new(self._prompts.stream[position].ids) for _ in episodes]
+        for position, episodes in self._unfinished.items():
+            prompt_ids = self._prompts.stream[position].ids
+            if not self._can_go_on(episodes, prompt_ids):
+                self._unfinished[position] = [Episode.new(prompt_ids) for _ in range(self._sampling.samples)]
+
+    def _can_go_on(self, episodes: list[Episode], prompt_ids: np.ndarray) -> bool:
+        """Return whether a checkpoint's group fits the keys of this start. Otherwise it is drawn anew."""
+        if not self._config.rollout.step_tokens:  # The loss would no longer correct for its tokens.
+            return False
+        if len(episodes) != self._sampling.samples or not np.array_equal(episodes[0].last.prompt_ids, prompt_ids):
+            return False
+        return all(episode.length <= self._sampling.max_new_tokens for episode in episodes)
 
     def _advance(self, selection: Selection, new_count: int) -> None:
         """Move past the groups that were begun, unless those that have finished show that the run cannot go on."""

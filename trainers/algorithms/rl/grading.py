@@ -30,16 +30,16 @@ class Grader:
         self._transcript = transcript
         self._code = code
         self._own_names = code.reward_names if code else []
-        self._is_fallback = bool(code and self._own_names and (reward.is_fallback or code.is_agent))
+        self._is_fallback = bool(code and self._own_names and (reward.is_default or code.is_agent))
         self._scorer: Scorer | None = None
         self._why_no_scorer: str | None = None
-        if code and reward.is_fallback and code.always_gives_rewards:
+        if code and reward.is_default and code.always_gives_rewards:
             return
         host = code.host if code and code.description.environments else None
         try:
             self._scorer = open_scorer(context.config, prompts, context.device, context.model.open, context.day, host)
         except ConfigError as error:
-            if not (reward.is_fallback and self._own_names):
+            if not (reward.is_default and self._own_names):
                 raise
             self._why_no_scorer = f"has no episode's own to go by, and {error}".rstrip(".")
 

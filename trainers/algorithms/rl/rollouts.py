@@ -12,7 +12,7 @@ from trainers.algorithms.rl.grading import Grader
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
 from trainers.algorithms.rl.unfinished import Unfinished
-from trainers.config.errors import Diverged
+from trainers.config.errors import ConfigError, Diverged
 from trainers.config.targets import load_target
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
@@ -62,6 +62,7 @@ class Rollouts:
         if code:
             code.check_rows(representatives)
             self.player = code.player(prompts.chat, self.transcript, context.model, prompts.max_length)
+            self._refuse_embedded_rows(prompts.train[0])
         self.grader = Grader(context, representatives, self.transcript, code)
         self._runner = EpisodeRunner(self.player, max_length, self._on_progress)
 
@@ -90,6 +91,17 @@ class Rollouts:
     def close(self) -> None:
         self.grader.close()
         self._runner.close()
+
+    def _refuse_embedded_rows(self, prompt: Prompt) -> None:
+        """TRL needs no data where an environment sets the task. Here it would be added to the default one."""
+        if self._context.config.data.source != "arithmetic":
+            return
+        ids, _ = self.player.preview(prompt)
+        if not np.array_equal(ids, prompt.ids):
+            raise ConfigError(
+                "rollout.environment sets a task of its own, and the data is the embedded arithmetic. Give rows with "
+                'data=file data.train=FILE. They need no prompt: {"id": 1}, {"id": 2} and so on will do.'
+            )
 
     @contextlib.contextmanager
     def _actor(self, engine: Engine) -> Iterator[Any]:

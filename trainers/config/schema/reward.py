@@ -97,3 +97,8 @@ class RewardConfig:
     weight: float = key(
         1.0, "The weight of a part in its mix.", requires=Condition("a place in reward.parts", lambda _: False)
     )
+
+    @property
+    def is_default(self) -> bool:
+        """Whether nobody has chosen a reward, by `reward=` or by `reward.name`."""
+        return self.is_fallback and self.name == "math"

@@ -15,11 +15,11 @@ from trainers.data.chat.tool_calls import function_of, with_function
 from trainers.data.row import parse_if_json
 from trainers.data.tokenized.prompts import Prompt
 from trainers.rollout.agents.completions import OUT_OF_TOKENS, OUT_OF_TURNS, Completions, Service
-from trainers.rollout.agents.conversation import Exchange, trajectories_of
+from trainers.rollout.agents.conversation import Exchange, first_and_last, trajectories_of
 from trainers.rollout.agents.endpoint import Body, Endpoint
 from trainers.rollout.agents.framing import Framing
 from trainers.rollout.agents.hosted import AGENT_REWARD
-from trainers.rollout.agents.player import Play, Player
+from trainers.rollout.agents.player import MAX_ATTEMPTS, Play, Player
 from trainers.rollout.agents.prompting import PromptMaker
 from trainers.rollout.episode import Episode
 from trainers.rollout.transcript import Transcript
@@ -35,6 +35,7 @@ class _Activity:
     """Tells for how long an agent has been about its own business, with no request in flight."""
 
     def __init__(self, player: Player) -> None:
+        self.key = ""  # That of its episode.
         self._player = player
         self._requests = 0
         self._since = 0.0
@@ -57,6 +58,7 @@ class _Activity:
             self._requests -= 1
             if not self._requests:
                 self._begin_own_time()
+                self._player.tell("note_answer", self.key)
 
     def close(self) -> None:
         self._own_time.close()
@@ -84,19 +86,17 @@ class AgentPlayer(Player):
         await self._endpoint.close()
 
     async def play(self, play: Play, step_tokens: int | None) -> Episode:
-        completions = Completions(self._service, play)
-        with contextlib.closing(_Activity(self)) as activity:
-            key = self._endpoint.open_session(functools.partial(activity.serve, completions))
-            try:
-                outcome = await self._run(play, key, activity)
-            finally:
-                self._endpoint.close_session(key)
+        for _ in range(MAX_ATTEMPTS):
+            completions = Completions(self._service, play)
+            outcome = await self._run(play, completions)
+            if not (outcome.is_transient and outcome.has_ended_process):
+                break
 
         episode = play.episode
         episode.is_finished = True
         exchanges = [exchange for exchange in completions.exchanges if exchange.is_delivered]
         if exchanges:
-            _record(episode, sorted(exchanges, key=lambda exchange: exchange.number))
+            _record(episode, exchanges)
 
         refusal = completions.last_refusal
         if refusal and refusal.code == OUT_OF_TOKENS:
@@ -112,26 +112,41 @@ class AgentPlayer(Player):
     def preview(self, prompt: Prompt) -> tuple[np.ndarray, str]:
         return prompt.ids, "The agent gets this row, and writes the model's prompts itself."
 
-    async def _run(self, play: Play, key: str, activity: _Activity) -> Outcome:
+    async def _run(self, play: Play, completions: Completions) -> Outcome:
         """Return what the agent returns. It may take any time, but not between two requests."""
-        assert self.host
-        order = Order("play", (self._endpoint.url, key, play.prompt.row.columns), seed=(*play.policy.key, 1))
-        running = asyncio.wrap_future(self.host.submit(order))
         timeout = self.config.tool_timeout_seconds
-        while not running.done():
-            if activity.idle_seconds > timeout:
-                self.host.submit(self.order("cancel", key))
-                return Outcome(failure=f"made no request for longer than rollout.tool_timeout_seconds={timeout:g}")
-            await asyncio.wait([running], timeout=max(timeout - activity.idle_seconds, POLL_SECONDS))
-        return running.result()
+        activity = _Activity(self)
+        activity.key = self._endpoint.open_session(functools.partial(activity.serve, completions))
+        arguments = (self._endpoint.url, activity.key, play.prompt.row.columns)
+        try:
+            running = self.send(Order("play", arguments, seed=(*play.policy.key, 1), is_repeatable=False))
+            while not running.done():
+                if await self._has_hung(activity) and not running.done():
+                    self.tell("cancel", activity.key)
+                    return Outcome(failure=f"made no request for longer than rollout.tool_timeout_seconds={timeout:g}")
+                await asyncio.wait([running], timeout=max(timeout - activity.idle_seconds, POLL_SECONDS))
+            return running.result()
+        finally:
+            self._endpoint.close_session(activity.key)
+            activity.close()
+
+    async def _has_hung(self, activity: _Activity) -> bool:
+        """Our own clock only suggests it. Other agents may have had the thread, or a request may still be unread."""
+        timeout = self.config.tool_timeout_seconds
+        if activity.idle_seconds <= timeout:
+            return False
+        own_seconds = await self.send(self.order("seconds_since_answer", activity.key))
+        await asyncio.sleep(POLL_SECONDS)
+        return min(own_seconds.value or 0.0, activity.idle_seconds) > timeout
 
 
 def _record(episode: Episode, exchanges: list[Exchange]) -> None:
     """Fill in the episode. Its prompt is the first request, and its messages are what the last adds to that."""
-    episode.trajectories = trajectories_of(exchanges)
+    first, latest = first_and_last(exchanges)
+    episode.trajectories = trajectories_of(exchanges, latest)
     episode.turns = len(exchanges)
-    opening = exchanges[0].messages[:-1]
-    last = exchanges[-1].messages
+    opening = first.messages[:-1]
+    last = latest.messages
     shared = _count_shared(opening, last[:-1])
     episode.prompt = opening
     episode.messages = [_as_trl_has_it(message) for message in last[shared:]]

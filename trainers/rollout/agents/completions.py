@@ -3,7 +3,6 @@
 import asyncio
 import bisect
 import collections
-import itertools
 import logging
 import zlib
 from collections.abc import Callable
@@ -61,7 +60,7 @@ class Completions:
     def __init__(self, service: Service, play: Play) -> None:
         self._service = service
         self._play = play
-        self._numbers = itertools.count()
+        self._requests = 0
         self._repeats: collections.Counter[int] = collections.Counter()  # By the checksums of the contexts.
         self.exchanges: list[Exchange] = []
         self.last_refusal: Refusal | None = None
@@ -97,8 +96,9 @@ class Completions:
         room = config.max_new_tokens - len(before.response.ids)
         if room <= 0:
             raise Refusal(f"The episode has used up rollout.max_new_tokens={config.max_new_tokens}.", OUT_OF_TOKENS)
-        number = next(self._numbers)
-        if number >= config.max_turns:
+        self._requests += 1
+        number = self._requests
+        if number > config.max_turns:
             raise Refusal(f"The episode has used up rollout.max_turns={config.max_turns}.", OUT_OF_TURNS)
 
         drawn, has_met_stop = await self._draw(before, min(room, wanted_tokens or room), stops, parser)
@@ -108,6 +108,7 @@ class Completions:
             message, calls = _without_stop(ParsedTurn(message, calls), stops)
         exchange = Exchange(
             number=number,
+            answered_after=self._requests,
             parent=parent,
             messages=[*messages, message],
             tools=tools,

@@ -21,6 +21,7 @@ class Exchange:
     """A request and the model's answer to it."""
 
     number: int  # Requests are numbered as they arrive.
+    answered_after: int  # The number of the latest request that had arrived when it was answered.
     parent: "Exchange | None"
     messages: Messages  # The request's, and then the answer.
     tools: list[Any]
@@ -51,12 +52,20 @@ def find_parent(exchanges: list[Exchange], messages: Messages, tools: list[Any])
     return max(matches, key=lambda exchange: exchange.number, default=None)
 
 
-def trajectories_of(exchanges: list[Exchange]) -> list[Trajectory]:
+def first_and_last(exchanges: list[Exchange]) -> tuple[Exchange, Exchange]:
+    """Return the episode's ends. Requests that were in flight together arrive in any order, so their ids decide."""
+    first_answer = min(exchange.answered_after for exchange in exchanges)
+    last_request = max(exchange.number for exchange in exchanges)
+    first = [exchange for exchange in exchanges if exchange.number <= first_answer]
+    last = [exchange for exchange in exchanges if exchange.answered_after >= last_request]
+    return min(first, key=_ids), max(last, key=_ids)
+
+
+def trajectories_of(exchanges: list[Exchange], latest: Exchange) -> list[Trajectory]:
     """Return a sequence for each leaf, with the latest last. Each answer carries loss in just one of them."""
-    latest = max(exchanges, key=lambda exchange: exchange.number)
     parents = {exchange.parent for exchange in exchanges}
     others = [exchange for exchange in exchanges if exchange not in parents and exchange is not latest]
-    others.sort(key=lambda exchange: exchange.trajectory.ids.tolist())  # Requests side by side arrive in any order.
+    others.sort(key=_ids)
 
     trained = set(latest.lineage())
     trajectories = []
@@ -69,6 +78,10 @@ def trajectories_of(exchanges: list[Exchange]) -> list[Trajectory]:
         masked = Response(response.ids, response.log_probs, response.truncated, is_own)
         trajectories.append(Trajectory(leaf.trajectory.prompt_ids, masked))
     return [*trajectories, latest.trajectory]
+
+
+def _ids(exchange: Exchange) -> list[int]:
+    return exchange.trajectory.ids.tolist()
 
 
 def _gist(message: Message) -> tuple[str, str, str]:

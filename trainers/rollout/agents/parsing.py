@@ -17,6 +17,7 @@ from trainers.rollout.transcript import Transcript
 
 _OPEN = "<tool_call>"
 _CLOSE = "</tool_call>"
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, and no tokenizer or client takes it.
 _HOW = 'Write it as {"name": ..., "arguments": {...}}.'
 # Within the same tags, Qwen3-Coder and its successors write a function's name and parameters as tags too.
 _FUNCTION_TAG = re.compile(r"\s*<function=([^\n<>]+)>")
@@ -63,7 +64,7 @@ class TurnParser:
             try:
                 return self._parse_by_template(context, turn, tools)
             except Exception as error:  # Each of its parsers has errors of its own.
-                return ParsedTurn(_message(text), [Call.malformed(brief(error))] if tools else [])
+                return ParsedTurn(_message(text), [Call.malformed(ascii(brief(error)))] if tools else [])
         if not tools:
             return ParsedTurn(_message(text), [])
 
@@ -128,6 +129,8 @@ def _read_call(call: Any) -> Call:
         return Call.malformed(f"its arguments are not an object. {_HOW}")
     if _is_too_deep(arguments):
         return Call.malformed("its arguments are nested too deeply.")
+    if _HALF_CHARACTER.search(json.dumps([call["name"], arguments], ensure_ascii=False, default=str)):
+        return Call.malformed("it has an escape for half a character.")
     return Call(call["name"], arguments or {})
 
 

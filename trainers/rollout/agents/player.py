@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from trainers.rollout.driver import Policy
 from trainers.rollout.episode import Episode
 from trainers.user_code.base import Order, Outcome
 from trainers.user_code.host import Host
+
+log = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 20  # An episode starts again if another's call has ended the process that held its state.
 
 
 class Stopwatch:
@@ -104,10 +109,21 @@ class Player:
     def order(self, method: str, *arguments: Any, seed: tuple[int, ...] = ()) -> Order:
         return Order(method, arguments, self.config.tool_timeout_seconds, "rollout.tool_timeout_seconds", seed)
 
+    def send(self, order: Order) -> asyncio.Future[Outcome]:
+        assert self.host
+        return asyncio.wrap_future(self.host.submit(order))
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Make a call in the user's process whose outcome is of no interest."""
+        assert self.host
+        self.host.submit(self.order(method, *arguments))
+
     async def ask(self, play: Play, method: str, *arguments: Any, number: int = 0) -> Outcome:
         """Call the user's code. `number` tells a turn's calls apart, so that each has its own random numbers."""
-        assert self.host
-        # A sample's own stream of random numbers has its key alone.
+        # The sample's own stream of random numbers has its key alone.
         order = self.order(method, *arguments, seed=(*play.policy.key, play.episode.turns + 1, number + 1))
         with self.waiting.running():
-            return await asyncio.wrap_future(self.host.submit(order, subject=play.prompt.row.origin))
+            outcome = await self.send(order)
+        if outcome.has_timed_out:  # The step's own report could be hours away, if every call hangs in turn.
+            log.warning(f"A call of a tool or an environment {outcome.failure}.")
+        return outcome

@@ -18,7 +18,7 @@ from trainers.rollout.agents.framing import Framing
 from trainers.rollout.agents.hosted import Description
 from trainers.rollout.agents.hosted.tools import Lost
 from trainers.rollout.agents.parsing import Call, ParsedTurn
-from trainers.rollout.agents.player import Play, Player
+from trainers.rollout.agents.player import MAX_ATTEMPTS, Play, Player
 from trainers.rollout.agents.prompting import PromptMaker
 from trainers.rollout.episode import Episode, Trajectory
 from trainers.rollout.transcript import Transcript
@@ -26,7 +26,6 @@ from trainers.user_code.base import Outcome
 from trainers.user_code.host import Host
 
 CHARACTERS_PER_TOKEN = 64  # Few tokens are longer. Of a result, only so many for each token leave the tool's process.
-MAX_ATTEMPTS = 20  # An episode starts again if another's call has ended the process that held its environment.
 
 
 class _InstanceLost(Exception):
@@ -98,14 +97,15 @@ class ToolPlayer(Player):
             return prompt.ids, ""
         assert self.host
         outcome = self.host.submit(self.order("reset", "preview", prompt.row.columns, seed=(0,))).result()
+        self.tell("discard", ["preview"])
         episode = Episode([Trajectory(prompt.ids)])
         self._begin(episode, prompt, outcome)
         return episode.last.prompt_ids, f"The environment {episode.failure}." if episode.failure else ""
 
     def discard(self, episodes: Sequence[Episode]) -> None:
         names = [episode.instance for episode in episodes if episode.instance]
-        if names and self.host:
-            self.host.submit(self.order("discard", names))
+        if names:
+            self.tell("discard", names)
 
     async def _play_in_environment(self, play: Play) -> None:
         episode = play.episode

@@ -21,10 +21,9 @@ from trainers.user_code.overlap.side_effects import SideEffects
 from trainers.user_code.overlap.traffic import Traffic
 from trainers.user_code.overlap.waits import Call, Operation, current_call, is_importing, process_obstacle, stack
 
-MAX_WAITS = 4096  # Each has a thread, and one that never ends keeps it.
 NOTICE_SECONDS = 1.0  # Calls that take turns are worth a word once they have taken this long.
 
-_threads = ThreadPoolExecutor(MAX_WAITS)
+_threads = ThreadPoolExecutor(tasks.MAX_THREADS)
 
 
 class _WatchedCall(Call):
@@ -54,7 +53,8 @@ class Cooperative:
         try:
             operation_or_result = self._switch(call.switch)
             while not call.dead:
-                call.waited = _threads.submit(operation_or_result)
+                # In an empty context, since a thread that this starts is none of the user's.
+                call.waited = contextvars.Context().run(_threads.submit, operation_or_result)
                 with contextlib.suppress(Exception):  # It is raised within the call.
                     await asyncio.wrap_future(call.waited)
                 operation_or_result = self._switch(call.switch)
@@ -106,7 +106,7 @@ class Cooperative:
 
     def _count_turn(self, seconds: float) -> None:
         if self._seconds_in_turns <= NOTICE_SECONDS < self._seconds_in_turns + seconds:
-            tasks.notify(f"The calls of `{self._name}` take turns, since it {self._obstacle}.")
+            tasks.current_job.get().notify(f"The calls of `{self._name}` take turns, since it {self._obstacle}.")
         self._seconds_in_turns += seconds
 
 

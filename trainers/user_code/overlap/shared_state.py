@@ -68,7 +68,8 @@ def track_seeding() -> None:
 class SharedState:
     """Compares what a function can reach with how that was before its first call."""
 
-    def __init__(self, function: Callable[..., Any], watches_generators: bool = True) -> None:
+    def __init__(self, function: Any, watches_generators: bool = True) -> None:
+        """In place of a function, it takes a class, or a list of both."""
         self._function = function
         self._watches_generators = watches_generators
         self._unwatchable: str | None = None

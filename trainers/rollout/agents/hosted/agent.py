@@ -1,6 +1,5 @@
 """The function in rollout.agent, which gets an OpenAI client for its episode."""
 
-import asyncio
 import inspect
 import traceback
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 from trainers.config.errors import ConfigError
 from trainers.rollout.agents.hosted import Columns, Description, Kind, Rows, columns_for, require_columns
 from trainers.user_code.base import Handler, Overlap, Traits, score_of
+from trainers.user_code.overlap import tasks
 
 
 class AgentHandler(Handler):
@@ -26,7 +26,7 @@ class AgentHandler(Handler):
         self.function = function
         self._target = target
         self._openai = openai
-        self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # By their episodes' keys.
+        self._jobs: dict[str, tasks.Job] = {}  # By their episodes' keys.
 
     async def describe(self) -> Description:
         return Description(Kind.AGENT)
@@ -41,7 +41,7 @@ class AgentHandler(Handler):
 
     async def play(self, url: str, key: str, columns: Columns) -> float | None:
         """Run one episode, and return its reward."""
-        self._tasks[key] = asyncio.current_task()
+        self._jobs[key] = tasks.current_job.get()
         # The endpoint is plain HTTP on loopback. No proxy may see it, and loading certificates would take 30 ms.
         connection = self._openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
         try:
@@ -54,9 +54,18 @@ class AgentHandler(Handler):
                 traceback.print_exc()
             raise
         finally:
-            del self._tasks[key]
+            del self._jobs[key]
+
+    async def note_answer(self, key: str) -> None:
+        if key in self._jobs:
+            self._jobs[key].restart_clock()
+
+    async def seconds_since_answer(self, key: str) -> float:
+        """Return for how long the agent has been at work, without the time in which others had the thread."""
+        return self._jobs[key].seconds if key in self._jobs else 0.0
 
     async def cancel(self, key: str) -> None:
-        task = self._tasks.get(key)
-        if task:
-            task.cancel()
+        job = self._jobs.get(key)
+        if job and job.task:
+            job.time_out()
+            job.task.cancel()

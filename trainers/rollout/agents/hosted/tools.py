@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from trainers.config.errors import ConfigError, brief
 from trainers.config.python_objects import name_of
 from trainers.config.secrets.scrubbing import scrub
-from trainers.rollout.agents.hosted import Columns, Description, Kind, Rows, Schema, columns_for, require_columns
+from trainers.rollout.agents.hosted import Columns, Description, Kind, Rows, Schema, require_columns
+from trainers.rollout.agents.hosted.environments import Environment, LostInstance
 from trainers.user_code.base import Handler, Outcome, Overlap, Traits, quoted, score_of
 from trainers.user_code.overlap import tasks
 from trainers.user_code.overlap.cooperative import Cooperative
 
 Function = Callable[..., Any]
-
-_NOT_TOOLS = ("reset", "get_reward")
 
 
 class Lost(enum.Enum):
@@ -33,26 +32,6 @@ class ToolResult(NamedTuple):
     failure: str | None = None  # It completes the sentence "The tool ...".
 
 
-class _Environment:
-    """A factory, and what its first instance has shown of all that it makes."""
-
-    def __init__(self, factory: Function) -> None:
-        self.factory = factory
-        try:
-            self.example = factory()
-        except Exception as error:  # The user's code can raise anything.
-            raise ConfigError(
-                f"rollout.environment: `{name_of(factory)}()` fails ({brief(error)}). It must be a class that takes no "
-                "arguments, or a function f(turns, **columns)."
-            ) from error
-        cls = type(self.example)
-        if not callable(getattr(self.example, "reset", None)):
-            raise ConfigError(f"rollout.environment: `{cls.__name__}` has no method `reset(self, **row)`. Add one.")
-        methods = inspect.getmembers(cls, inspect.isfunction)
-        self.tools = {name: getattr(self.example, name) for name, _ in methods if _is_tool(name)}
-        self.calls = Cooperative(cls.__name__, cls if factory is cls else functools.partial(factory, cls))
-
-
 class ToolHandler(Handler):
     """Holds an instance for each open episode, and the rewards that may read those."""
 
@@ -61,10 +40,10 @@ class ToolHandler(Handler):
     def __init__(self, tools: Sequence[Function], factories: Mapping[str | None, Function]) -> None:
         schemas = [_schema_of(tool, "rollout.tools") for tool in tools]
         self._tools = {_name(schema): tool for schema, tool in zip(schemas, tools, strict=True)}
-        self._environments = {name: _Environment(factory) for name, factory in factories.items()}
+        self._environments = {name: Environment(factory) for name, factory in factories.items()}
         self._description = self._describe(schemas)
         self._tool_calls = {name: Cooperative(name, tool) for name, tool in self._tools.items()}
-        self._instances: dict[str, tuple[Any, _Environment]] = {}
+        self._instances: dict[str, tuple[Any, Environment]] = {}
         self._rewards: dict[str, tuple[Handler, Cooperative | None, asyncio.Semaphore]] = {}
 
     async def describe(self) -> Description:
@@ -83,9 +62,9 @@ class ToolHandler(Handler):
     async def reset(self, name: str, columns: Columns) -> str | None:
         """Make an episode's instance, and return the text that it adds to the prompt."""
         environment, columns = self._environment_for(columns)
-        instance = await environment.calls.run(environment.factory)
+        instance = await environment.take()
         self._instances[name] = (instance, environment)
-        text = await environment.calls.run(functools.partial(instance.reset, **columns_for(instance.reset, columns)))
+        text = await environment.reset(instance, columns)
         if not isinstance(text, str | None):
             raise TypeError(f"`reset` returned {quoted(text)}, and not text or None")
         return text and _plain(text)
@@ -114,7 +93,9 @@ class ToolHandler(Handler):
 
     async def discard(self, names: Sequence[str]) -> None:
         for name in names:
-            self._instances.pop(name, None)
+            if name in self._instances:
+                instance, environment = self._instances.pop(name)
+                environment.give_back(instance)
 
     async def add_reward(
         self, key: str, build: Callable[[], Handler], concurrency: int, thread_safe: bool | None
@@ -131,18 +112,18 @@ class ToolHandler(Handler):
     async def score(self, key: str, inputs: Any) -> Any:
         """Return the grades of a `RewardInput`, which has the names of its instances in their place."""
         handler, calls, places = self._rewards[key]
-        if not all(name in self._instances for name in inputs.environments):
-            raise LookupError("another call has ended the process that held its environments")
-        instances = [self._instances[name][0] for name in inputs.environments]
+        instances = [self._instances.get(name, (LostInstance(),))[0] for name in inputs.environments]
         call = functools.partial(handler, dataclasses.replace(inputs, environments=instances))
+        job = tasks.current_job.get()
+        job.stop_clock()
         async with places:
-            tasks.restart_clock()
+            job.restart_clock()
             if calls:
                 return await calls.run(call, requests=len(instances))
             grades = await asyncio.to_thread(call)
             return await grades if inspect.isawaitable(grades) else grades
 
-    def _environment_for(self, columns: Columns) -> tuple[_Environment, Columns]:
+    def _environment_for(self, columns: Columns) -> tuple[Environment, Columns]:
         """Return the row's environment, and the columns that it gets."""
         if None in self._environments:
             return self._environments[None], columns
@@ -166,10 +147,6 @@ class ToolHandler(Handler):
         sync_tools = {name for name, function in functions if not inspect.iscoroutinefunction(function)}
         async_tools = frozenset(name for name, _ in functions if name not in sync_tools)
         return Description(Kind.TOOLS, schemas, by_environment, rewards, async_tools)
-
-
-def _is_tool(method: str) -> bool:
-    return not method.startswith("_") and method not in _NOT_TOOLS
 
 
 def _schema_of(tool: Function, key: str) -> Schema:
