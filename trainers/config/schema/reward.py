@@ -32,11 +32,6 @@ class RewardConfig:
         valid=one_of("math", "python", "http", "model", "mix"),
         effect=Effect.MEASURE,
     )
-    is_fallback: bool = key(
-        False,
-        "Score only the episodes to which no environment or agent gives a reward. So it is unless `reward=` is given.",
-        effect=Effect.PLACEMENT,  # Earlier releases lack it, and their runs must resume without a notice.
-    )
     function: str | None = key(
         None,
         "Your reward function, as FILE.py:NAME or module:NAME.",
@@ -96,6 +91,11 @@ class RewardConfig:
     )
     weight: float = key(
         1.0, "The weight of a part in its mix.", requires=Condition("a place in reward.parts", lambda _: False)
+    )
+    is_fallback: bool = key(
+        False,
+        "Score only the episodes to which no environment or agent gives a reward. So it is unless `reward=` is given.",
+        effect=Effect.PLACEMENT,  # Earlier releases lack it, and their runs must resume without a notice.
     )
 
     @property
