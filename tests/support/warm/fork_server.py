@@ -99,6 +99,9 @@ def take_the_place_of(request, streams):
     os.environ.clear()
     os.environ.update(request["env"])
     os.sched_setaffinity(0, request["cores"])
+    # Where ranks share a core, gloo's thread wakes in place of the one that has its lock, and spins for its whole turn.
+    # Under this policy a thread that wakes waits for the one that runs.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for kind, limits in request["limits"]:
         resource.setrlimit(kind, limits)
     sys.argv[:] = request["argv"]
