@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import runs, tiny, warm
+from tests.support import parsers, runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
@@ -30,6 +30,7 @@ LONGEST_FILES = {
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
+    parsers.remember_results()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
     for name in VARIABLES:
         os.environ.pop(name, None)
