@@ -1,4 +1,7 @@
-"""A worker that trains several prepared folders in turn, since starting workers takes longer than training."""
+"""A worker that trains several prepared folders in turn, since starting workers takes longer than training.
+
+It is a package's `__main__`, since the forked rewards would each import any other main module again.
+"""
 
 import contextlib
 import gc
@@ -9,7 +12,7 @@ from pathlib import Path
 
 from torch.distributed import PrefixStore
 
-from tests.support import hccl
+from tests.support import forked_reward, hccl, parsers
 from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.devices import init_device
@@ -19,6 +22,7 @@ from trainers.run.handoff import Mailbox
 
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
+    parsers.remember_results()
     configs = [Mailbox(Path(name)).read_job()[0] for name in sys.argv[1:]]
     joined = StoreCoordinator.connect(configs[0].hw.timeout_minutes * 60)
     built = Path(os.environ["TRAINERS_CACHE"], "kernels")
@@ -32,9 +36,9 @@ if __name__ == "__main__":
         print(folder := Path(config.output_dir), flush=True)
         logging.getLogger("trainers").handlers = [logging.FileHandler(folder / f"log-{peers.rank}.txt")]
         try:
-            train.run(config, init_device("cpu", peers.rank, peers.size), peers, {})
+            with forked_reward.where_plain(config):
+                train.run(config, init_device("cpu", peers.rank, peers.size), peers, {})
         except (RunError, PeerFailed) as error:
             (folder / f"error-{peers.rank}.txt").write_text(str(error))
-        if config is configs[0]:
-            gc.freeze()  # The first run has imported the rest, and DeepSpeed asks for many full collections.
+        gc.freeze()  # DeepSpeed asks for many full collections, which need not visit what earlier runs have left.
     peers.destroy_process_group()
