@@ -164,7 +164,14 @@ def test_a_detached_job_its_folder_and_a_copy_of_that(cluster, small, tmp_path):
 @on_cluster
 def test_a_script_submitted_by_hand_spares_a_live_run_and_asks_for_its_secrets(cluster, small, tmp_path):
     def by_hand():
-        subprocess.run([*cluster.enter("login", run), "sbatch", "--wait", "job.sbatch"], capture_output=True)
+        # `sbatch --wait` would look after 2, 10 and 42 seconds.
+        job_id = subprocess.check_output(
+            [*cluster.enter("login", run), "sbatch", "--parsable", "job.sbatch"], text=True
+        )
+        deadline = time.monotonic() + 120
+        while job_id.strip() in cluster.call("squeue", "--noheader", "--format=%i").split():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
         return (run / "logs/slurm.log").read_text().splitlines()[-1]
 
     def prepare(*more):
