@@ -108,6 +108,7 @@ def test_a_crash_gets_one_message_that_points_to_its_traceback(small, tmp_path):
 )
 def test_no_process_outlives_the_command(sign, status, moment, small, tmp_path):
     words = [*small, "hw=cpu2", "algo=grpo", "train.steps=100000", "output_dir=run"]
+    words.append("optim.lr=1e-9")  # A model that learns soon gives equal answers, and its run then stops by itself.
     with runs.start(*words, cwd=tmp_path, env=warm.COLD if sign == signal.SIGKILL else {}) as process:
         try:
             assert any(line.startswith(moment) for line in process.stdout)
