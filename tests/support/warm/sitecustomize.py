@@ -1,5 +1,6 @@
 """Python runs this as it starts. If it was started as torchrun or as a worker, a server's fork takes its place."""
 
+import gc
 import os
 import sys
 
@@ -56,6 +57,7 @@ def hand_over(argv):
     os._exit(status)
 
 
+gc.set_threshold(20_000)  # Most of these processes do little but import, and would collect after every 700 objects.
 argv = module_argv()
 if os.environ.get("WARM_SOCKETS") and argv and argv[0] in MODULES:
     hand_over(argv)
