@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,6 +66,10 @@ def pytest_collection_modifyitems(items):
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers compile the C kernels once among them.
+        built = tmp_path_factory.getbasetemp().parent / "kernels"
+        built.mkdir(exist_ok=True)
+        Path(os.environ["TRAINERS_CACHE"], "kernels").symlink_to(built)
 
 
 @pytest.fixture(autouse=True)
