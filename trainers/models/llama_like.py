@@ -30,6 +30,8 @@ def is_llama_norm(module: Any) -> bool:
         return False
     if not isinstance(module.weight, Tensor) or module.weight.ndim != 1:
         return False
+    if type(module) is LlamaRMSNorm:
+        return True
     width = len(module.weight)
     for dtype in DTYPES:
         twin = copy.copy(module)
