@@ -3,11 +3,12 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import runs, tiny, warm
+from tests.support import parsers, runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
@@ -30,6 +31,7 @@ LONGEST_FILES = {
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
+    parsers.remember_results()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
     for name in VARIABLES:
         os.environ.pop(name, None)
@@ -64,6 +66,10 @@ def pytest_collection_modifyitems(items):
 def caches(tmp_path_factory):
     for name in ("TRAINERS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers compile the C kernels once among them.
+        built = tmp_path_factory.getbasetemp().parent / "kernels"
+        built.mkdir(exist_ok=True)
+        Path(os.environ["TRAINERS_CACHE"], "kernels").symlink_to(built)
 
 
 @pytest.fixture(autouse=True)
