@@ -16,11 +16,13 @@ from benchmarks.comparison import try_trl_settings
 from benchmarks.workloads import MODEL, Workload
 
 STEP_TOKENS = 64
+# Prompts in a step, ranks, and sequences at once on each. The last is the layout in which idle time is measured.
+LAYOUTS = [(16, 1, 256), (16, 2, 256), (64, 2, 256), (64, 2, 16)]
 
 
 def waits(folder: Path) -> Iterator[str]:
     """Yield a table of a rollout's time with instant tools and with slow ones. The weights and samples are the same."""
-    work = dataclasses.replace(_tool_workload(folder), rows=8, steps=4, lr=0.0, reward="constant_but_first")
+    work = dataclasses.replace(_tool_workload(folder), rows=8, steps=3, lr=0.0, reward="one_group_in_eight")
     results: dict[str, list[runs.Run]] = {"read": [], "read_slowly": []}
     for tool in ("read", "read_slowly", "read_slowly", "read"):
         results[tool].append(runs.run_ours(dataclasses.replace(work, tool=tool), folder))
@@ -50,21 +52,21 @@ def trl(folder: Path) -> Iterator[str]:
 def partial(folder: Path) -> Iterator[str]:
     """Yield a table of the tokens that are trained in a second, where response lengths have a heavy tail."""
     model, prompts = long_tail.make(folder / "long-tail", width=256)
-    overrides = [f"model.path={model}", "data=file", f"data.train={prompts}", "algo=dr_grpo", "optim.lr=0"]
+    overrides = [f"model.path={model}", "data=file", f"data.train={prompts}", "algo=dr_grpo", "optim.lr=0", "hw=cpu"]
     overrides += ["reward=python", f"reward.function={rewards.__file__}:distinct", "logger=[]", "checkpoint.every=0"]
-    overrides += ["rollout.samples=4", "rollout.max_new_tokens=512", "train.batch_size=64", "train.steps=24"]
+    overrides += ["rollout.samples=4", "rollout.max_new_tokens=512", "train.steps=28"]
     steady = slice(512 // STEP_TOKENS, None)  # By then as many long responses end in a step as begin.
-    yield markdown.header("Ranks", "rollout.step_tokens", "Tokens a step", "Seconds a step", "Tokens/s", "Staleness")
-    for ranks in (1, 2):
-        for step_tokens in ("null", STEP_TOKENS):
-            settings = ["hw=cpu", f"hw.devices={ranks}", f"rollout.step_tokens={step_tokens}"]
-            run = runs.train(settings[-1], *overrides, *settings)
-            tokens, seconds, staleness = (
-                fmean(step.get(metric, 0) for step in run.steps[steady])
-                for metric in ("tokens", "timing/all", "rollout/staleness")
-            )
-            cells = [f"{tokens:,.0f}", f"{seconds:.2f}", f"{tokens / seconds:,.0f}", f"{staleness:.2f}"]
-            yield markdown.row(ranks, step_tokens, *cells)
+    yield markdown.header("Prompts", "Ranks", "Sequences at once", "Tokens/s: whole", "partial", "Ratio", "Staleness")
+    for batch_size, ranks, sequences in LAYOUTS:
+        layout = [f"train.batch_size={batch_size}", f"hw.devices={ranks}", f"rollout.max_sequences={sequences}"]
+        whole, cut = (
+            runs.train(setting, *overrides, *layout, setting)
+            for setting in ("rollout.step_tokens=null", f"rollout.step_tokens={STEP_TOKENS}")
+        )
+        before, after = (runs.tokens_per_second([run], steady) for run in (whole, cut))
+        staleness = fmean(step["rollout/staleness"] for step in cut.steps[steady])
+        cells = [f"{before:,.0f}", f"{after:,.0f}", f"{after / before:.2f}x", f"{staleness:.1f}"]
+        yield markdown.row(batch_size, ranks, sequences, *cells)
 
 
 def _tool_workload(folder: Path) -> Workload:

@@ -52,7 +52,7 @@ def write_rows(folder: Path, schema: dict[str, Any]) -> None:
     rng = random.Random(0)
     questions = [f"Read any three pages of book {book}, and say what the last is about." for book in range(1, 513)]
     demonstrations = [{"messages": _demonstration(question, rng), "tools": [schema]} for question in questions]
-    prompts = [{"question": question, "answer": ""} for question in questions]
+    prompts = [{"question": question, "book": book} for book, question in enumerate(questions, 1)]
     for name, rows in (("sft", demonstrations), ("prompts", prompts)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -19,6 +19,6 @@ def correct(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     return rewards
 
 
-def constant_but_first(completions: list[Any], **_: Any) -> list[float]:
-    """Score all but one response alike, for a run in which only the rollout is timed."""
-    return [float(index == 0) for index in range(len(completions))]
+def one_group_in_eight(completions: list[Any], book: list[int], **_: Any) -> list[float]:
+    """Tell responses apart in few groups, so that the update is short where only the rollout is timed."""
+    return distinct(completions) if book[0] % 8 == 0 else [0.0] * len(completions)

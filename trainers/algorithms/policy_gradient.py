@@ -42,7 +42,7 @@ class PolicyGradient(OnlineAlgorithm):
         self.has_signal = has_advantage or not self._needs_advantage
         if groups and not has_advantage:
             log.warning(
-                "In a step, all responses to a prompt had the same reward, so there is nothing to learn from it."
+                "In a step, no prompt had responses whose rewards differ, so there is nothing to learn from it."
             )
 
         samples = self.samples(step, groups, reward=rewards, advantage=advantages)

@@ -22,7 +22,7 @@ from trainers.reporting.chart import COLOURS, Chart, Line
 from trainers.reporting.history import comparable, format_value, read_history
 from trainers.run import run_files, run_folder
 
-HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss")
+HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "eval/tool_use")
 CHARTED_METRICS = (
     *HEADLINE_METRICS,
     "sampling/score",
@@ -31,7 +31,6 @@ CHARTED_METRICS = (
     "grad_norm",
     "lr",
     "response_length/mean",
-    "eval/tool_use",
     "tools/use",
     "tools/failures",
     "rollout/turns",

@@ -114,6 +114,8 @@ class Demand:
     prompt_lengths: Sequence[int]  # One for each prompt that may be in hand at once, the longest first.
     requests: int  # The most that are in hand at once.
     longest: int  # The most tokens in any sequence.
+    step_tokens: int | None = None  # No response grows by more.
+    begun_tokens: int = 0  # Those of all responses that go on from an earlier step.
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,9 @@ class _Decoder:
         prompt_blocks = sum(blocks_for(length) for length in demand.prompt_lengths[:num_sequences])
         # A sequence's first block also has the end of its prompt.
         response_blocks = num_sequences * (blocks_for(self.sampling.max_new_tokens) + 1)
+        if demand.step_tokens:
+            growth = num_sequences * (blocks_for(demand.step_tokens) + 1)
+            response_blocks = min(response_blocks, blocks_for(demand.begun_tokens) + growth)
 
         head = self.model.hf_model.get_output_embeddings().weight
         vocabulary, hidden_size = head.shape

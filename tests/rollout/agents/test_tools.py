@@ -145,6 +145,7 @@ def test_the_run_stops_if_every_call_fails(calling, tmp_path):
             [f"rollout.environment={TOOLS}:Quiet", "data=arithmetic", "data.train=test", "data.eval=null"],
             "its own, and",
         ),
+        ([f"rollout.tools=[{TOOLS}:Tally]"], "give it as rollout.environment"),
         ([*WITH_TALLY, "rollout.step_tokens=9"], "lives in one process"),
         ([f"rollout.agent={TOOLS}:agent", "rollout.step_tokens=9"], "is a running function"),
         ([f"rollout.agent={TOOLS}:add"], "async def f"),

@@ -82,7 +82,9 @@ class Grader:
 
     def preview(self, prompt: Prompt) -> str:
         """Return a sentence on how the row's own answer is scored, unless that takes weights or an episode."""
-        if not self._scorer or self._scorer.uses_device or (self._code and self._code.makes_prompts):
+        if self._code and self._code.makes_prompts:
+            return "The reward is not tried, since it needs an episode."
+        if not self._scorer or self._scorer.uses_device:
             return ""
         answer = prompt.row.columns.get(self._context.config.data.answer_key)
         text = "" if answer is None else str(answer)

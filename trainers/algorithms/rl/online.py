@@ -86,7 +86,7 @@ class OnlineAlgorithm(Algorithm):
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
         selection, self.step_metrics = self.collector.collect(engine, step, self.rows_in_run())
-        self.examples = [self.rollouts.example(group) for group in selection.seen[:EXAMPLES]]
+        self.examples = [example for group in selection.seen[:EXAMPLES] for example in self._examples(group)]
         if self.examples and not self.prompts.held_out:
             self.example = self.examples[0]
         return selection.kept
@@ -157,12 +157,13 @@ class OnlineAlgorithm(Algorithm):
         evaluated = self.context.describe_eval(len(self.prompts.held_out))
         batch = f"{_several(train.batch_size, 'prompt')} x {self.sampling.samples} responses"
         responses = f"responses up to {self.sampling.max_new_tokens}"
+        allowance = " (see data.max_length)" if self._code and self._code.makes_prompts else ""
         lines = {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {self.rows:,} prompts, {evaluated}",
             "reward": self.rollouts.grader.describe(),
             "batch": f"{batch}, {_several(updates, 'update')} a step",
-            "lengths": f"prompts up to {self.prompts.max_length} tokens, {responses}",
+            "lengths": f"prompts up to {self.prompts.max_length} tokens{allowance}, {responses}",
         }
         if self._code:
             lines["episodes"] = self._code.describe()
@@ -203,6 +204,11 @@ class OnlineAlgorithm(Algorithm):
 
     def close(self) -> None:
         self._resources.close()
+
+    def _examples(self, group: Group) -> list[Example]:
+        """Return the group's first episode, and the first that calls a tool if that one does not."""
+        calling = [index for index, episode in enumerate(group.episodes) if episode.calls]
+        return [self.rollouts.example(group, index) for index in dict.fromkeys([0, *calling[:1]])]
 
     def _eval_sampling(self) -> Sampling:
         settings = self.context.config.eval

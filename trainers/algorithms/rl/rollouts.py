@@ -79,11 +79,11 @@ class Rollouts:
             with timer("resharding_to_train"):
                 stack.close()
 
-    def example(self, group: Group) -> Example:
-        """Return the group's first episode, to be shown."""
-        episode = group.episodes[0]
+    def example(self, group: Group, index: int = 0) -> Example:
+        """Return one of the group's episodes, to be shown."""
+        episode = group.episodes[index]
         question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
-        score = group.grades[0].score
+        score = group.grades[index].score
         if episode.messages:
             return Example.of_messages(question, episode.messages, score)
         return Example(question, self.transcript.text(episode.last.response), score)

@@ -102,7 +102,7 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
     except ValueError as error:
         raise ConfigError(f"{row.origin} {error}. Correct the row.") from None
     if tools and not template.shows_tools:
-        raise _not_shown_error(row, "the row's `tools`", "Remove the rows that have tools")
+        raise _not_shown_error(row, "the row's `tools`", "Use data.chat_template=chatml_tools, remove such rows")
 
     try:
         return _render_and_check(template, messages, tools, row, options)

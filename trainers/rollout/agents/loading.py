@@ -77,11 +77,12 @@ class EpisodeCode:
         config = self._config
         turns = f"up to {config.max_turns} turns"
         if self.is_agent:
-            return f"{turns} of {str(config.agent).rpartition(':')[2]}"
+            return f"{turns}, led by your `{str(config.agent).rpartition(':')[2]}`"
         schemas = itertools.chain(self.description.tools, *self.description.environments.values())
         names = ", ".join(dict.fromkeys(function_of(schema)["name"] for schema in schemas))
         source = names or str(config.environment).rpartition(":")[2]
-        return f"{turns}, with up to {config.max_reply_tokens} tokens each from {source}"
+        is_cut = config.max_reply_tokens < config.max_new_tokens
+        return f"{turns}, with {source}" + (f"; results up to {config.max_reply_tokens} tokens" if is_cut else "")
 
     def check_template(self, chat: ChatFormatter, model: ModelSource) -> None:
         """Refuse a chat template that does not show the tools, or whose calls could not be read."""

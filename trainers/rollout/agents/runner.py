@@ -61,7 +61,8 @@ class EpisodeRunner:
         jobs = [self._job(task, episodes, step_tokens) for task, episodes in zip(tasks, groups, strict=True)]
 
         lengths = sorted((max(len(task.prompt.ids), self._longest_made_prompt) for task in tasks), reverse=True)
-        demand = Demand(lengths[: queue.share], queue.share, self._longest)
+        begun_tokens = sum(episode.length for episodes in groups for episode in episodes if not episode.is_finished)
+        demand = Demand(lengths[: queue.share], queue.share, self._longest, step_tokens, begun_tokens)
         with open_decoder(generate, sampling, demand, self._on_progress) as decoder:
             driver = Driver(self._loop, decoder, self._player.config.max_sequences, has_io=bool(self._player.host))
             for index, played in driver.run(jobs, queue):

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainers.config.errors import ConfigError
 
-AGENT_REWARD = "agent"  # What the plan calls the reward that an agent returns.
+AGENT_REWARD = "the agent's"  # What the plan calls the reward that an agent returns.
 
 Columns = dict[str, Any]
 Rows = Sequence[tuple[str, Columns]]  # Each row's origin and columns.

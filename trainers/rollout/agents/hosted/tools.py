@@ -151,6 +151,8 @@ class ToolHandler(Handler):
 
 def _schema_of(tool: Function, key: str) -> Schema:
     """Return what `apply_chat_template(tools=...)` makes of a function."""
+    if inspect.isclass(tool):
+        raise ConfigError(f"{key}: `{name_of(tool)}` is a class. To offer its methods, give it as rollout.environment.")
     from transformers.utils import chat_template_utils
 
     # It would import torch, which takes seconds, only to look for tensors among the types.
