@@ -34,6 +34,7 @@ from trainers.data.sample import Sample
 from trainers.data.sources.source import source_name
 from trainers.engines.base import ACTOR, Engine, Role
 from trainers.models.causal_lm import PolicyOutput
+from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
 from trainers.rollout.agents.loading import EpisodeCode
 from trainers.rollout.base import Sampling
