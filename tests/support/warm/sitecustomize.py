@@ -39,16 +39,21 @@ def hand_over(argv):
         "cores": sorted(os.sched_getaffinity(0)),
         "limits": [(kind, resource.getrlimit(kind)) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE)],
     }
+    # The fork may be at work, and be sent a signal, before this process is ready to pass that on.
+    passed_on = (signal.SIGINT, signal.SIGTERM, ABORT)
+    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)
     socket.send_fds(server, [b"\n"], [0, 1, 2])
     server.sendall(json.dumps(request).encode() + b"\n")
     if "RANK" in os.environ:
         die_with_parent()
     answers = server.makefile()
-    if answers.readline() != "started\n":
+    has_started = answers.readline() == "started\n"
+    for number in passed_on if has_started else ():
+        signal.signal(number, lambda received, _: server.sendall(b"%d\n" % received))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
+    if not has_started:
         return
 
-    for number in (signal.SIGINT, signal.SIGTERM, ABORT):
-        signal.signal(number, lambda received, _: server.sendall(b"%d\n" % received))
     status = int(answers.readline())
     if status < 0:
         if -status != signal.SIGKILL:
