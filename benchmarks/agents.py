@@ -36,17 +36,23 @@ def waits(folder: Path) -> Iterator[str]:
 
 
 def trl(folder: Path) -> Iterator[str]:
-    """Yield a table of a whole step's time here and under TRL, with instant tools."""
+    """Yield a table of a whole step's time here and under TRL, at the fastest of its settings."""
     work = _tool_workload(folder)
     speeds = try_trl_settings(work, folder)
     best = max(speeds, key=speeds.__getitem__)
+    yield markdown.header("Tool", "Trainer", "Seconds a step", "Calls a step", "Peak GiB")
+    for tool in ("read", "read_slowly"):
+        yield from _beside_trl(dataclasses.replace(work, tool=tool), folder, best)
+
+
+def _beside_trl(work: Workload, folder: Path, setting: runs.TrlSetting) -> Iterator[str]:
     before = runs.run_ours(work, folder)
-    peer = runs.run_trl(work, folder, best)
-    yield markdown.header("Trainer", "Seconds a step", "Calls a step", "Peak GiB")
-    for name, its_runs in (("ours", [before, runs.run_ours(work, folder)]), (f"TRL: {best}", [peer])):
+    peer = runs.run_trl(work, folder, setting)
+    for name, its_runs in (("ours", [before, runs.run_ours(work, folder)]), (f"TRL: {setting}", [peer])):
         steps = [step for run in its_runs for step in run.steps[runs.AFTER_WARM_UP]]
         seconds, calls = (fmean(step[metric] for step in steps) for metric in ("timing/all", "tools/calls"))
-        yield markdown.row(name, f"{seconds:.1f}", f"{calls:.0f}", f"{max(run.peak_gib for run in its_runs):.2f}")
+        peak_gib = max(run.peak_gib for run in its_runs)
+        yield markdown.row(work.tool, name, f"{seconds:.1f}", f"{calls:.0f}", f"{peak_gib:.2f}")
 
 
 def partial(folder: Path) -> Iterator[str]:
