@@ -22,7 +22,7 @@ LAYOUTS = [(16, 1, 256), (16, 2, 256), (64, 2, 256), (64, 2, 16)]
 
 def waits(folder: Path) -> Iterator[str]:
     """Yield a table of a rollout's time with instant tools and with slow ones. The weights and samples are the same."""
-    work = dataclasses.replace(_tool_workload(folder), rows=8, steps=3, lr=0.0, reward="one_group_in_eight")
+    work = dataclasses.replace(_tool_workload(folder), steps=3, lr=0.0, reward="one_group_in_eight")
     results: dict[str, list[runs.Run]] = {"read": [], "read_slowly": []}
     for tool in ("read", "read_slowly", "read_slowly", "read"):
         results[tool].append(runs.run_ours(dataclasses.replace(work, tool=tool), folder))
@@ -36,23 +36,17 @@ def waits(folder: Path) -> Iterator[str]:
 
 
 def trl(folder: Path) -> Iterator[str]:
-    """Yield a table of a whole step's time here and under TRL, at the fastest of its settings."""
+    """Yield a table of a whole step's time here and under TRL, with instant tools."""
     work = _tool_workload(folder)
     speeds = try_trl_settings(work, folder)
     best = max(speeds, key=speeds.__getitem__)
-    yield markdown.header("Tool", "Trainer", "Seconds a step", "Calls a step", "Peak GiB")
-    for tool in ("read", "read_slowly"):
-        yield from _beside_trl(dataclasses.replace(work, tool=tool), folder, best)
-
-
-def _beside_trl(work: Workload, folder: Path, setting: runs.TrlSetting) -> Iterator[str]:
     before = runs.run_ours(work, folder)
-    peer = runs.run_trl(work, folder, setting)
-    for name, its_runs in (("ours", [before, runs.run_ours(work, folder)]), (f"TRL: {setting}", [peer])):
+    peer = runs.run_trl(work, folder, best)
+    yield markdown.header("Trainer", "Seconds a step", "Calls a step", "Peak GiB")
+    for name, its_runs in (("ours", [before, runs.run_ours(work, folder)]), (f"TRL: {best}", [peer])):
         steps = [step for run in its_runs for step in run.steps[runs.AFTER_WARM_UP]]
         seconds, calls = (fmean(step[metric] for step in steps) for metric in ("timing/all", "tools/calls"))
-        peak_gib = max(run.peak_gib for run in its_runs)
-        yield markdown.row(work.tool, name, f"{seconds:.1f}", f"{calls:.0f}", f"{peak_gib:.2f}")
+        yield markdown.row(name, f"{seconds:.1f}", f"{calls:.0f}", f"{max(run.peak_gib for run in its_runs):.2f}")
 
 
 def partial(folder: Path) -> Iterator[str]:
@@ -79,7 +73,7 @@ def _tool_workload(folder: Path) -> Workload:
     model = folder / "sft" / "final"
     if not model.exists():
         _teach_calls(folder)
-    return Workload("prompts.jsonl", 4, (8, 4, 16), 2, 192, steps=2, model=str(model), tool="read")
+    return Workload("prompts.jsonl", 8, (8, 4, 16), 2, 192, steps=2, model=str(model), tool="read")
 
 
 def _teach_calls(folder: Path) -> None:

@@ -31,7 +31,7 @@ class Progress:
 
     cursor: int = 0  # The next position in the stream of prompts.
     empty_steps: int = 0  # Steps in a row that kept no group.
-    kept_fraction: float = 1.0  # The share of its groups that the last step kept.
+    kept_fraction: float = 1.0  # The share of groups that the last step kept, or under partial rollouts the last few.
     cut_steps: int = 0  # Steps in a row that were wasted because every response was cut off.
     failed_calls: int = 0  # The calls of tools in the latest steps, if every one of them has failed.
     failures: History = dataclasses.field(default_factory=list)
@@ -157,9 +157,12 @@ class BatchCollector:
         )
 
     def _expected_fraction(self, selection: Selection) -> float:
-        """Return the share of groups that were kept. If fewer than a batch have finished, it moves only so far."""
-        missing = max(self._config.train.batch_size - len(selection.seen), 0) if selection.unfinished else 0
-        return (len(selection.kept) + missing * self.progress.kept_fraction) / (len(selection.seen) + missing)
+        """Return the share of groups that were kept. Under partial rollouts it is a running mean.
+
+        It then decides how many groups a step begins, and one step that has kept none would flood the next.
+        """
+        weight = self._config.train.batch_size if selection.unfinished else 0
+        return (len(selection.kept) + weight * self.progress.kept_fraction) / (len(selection.seen) + weight)
 
     def _seconds(self) -> dict[str, float]:
         """Return for how long each part of a mix, and the tools, have been at work on this rank so far."""

@@ -33,7 +33,7 @@ def select_informative(
 ) -> Selection:
     """Return the first `batch_size` informative groups of `candidates`, in stream order.
 
-    `kept_fraction` is the share of groups that the last step kept. It sizes the rounds, which has no effect on the
+    `kept_fraction` is the share of groups that were kept of late. It sizes the rounds, which has no effect on the
     result. Under partial rollouts a new group that is still unfinished also counts as that share of an informative
     one. The groups of earlier steps, with which `collect` begins its first round, were counted when they were new.
     """
