@@ -45,6 +45,10 @@ class RewardInput:
     def rendered_prompts(self) -> list[str]:
         return [conversation.rendered for conversation in self.conversations] or [self.rendered] * len(self.texts)
 
+    def split(self, takes_one_response: bool) -> list["RewardInput"]:
+        """Return the input of each call that a reward needs for these responses."""
+        return [self.only(index) for index in range(len(self.texts))] if takes_one_response else [self]
+
     def only(self, index: int) -> "RewardInput":
         """Return the input for one of the responses."""
         return replace(

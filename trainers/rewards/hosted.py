@@ -8,7 +8,7 @@ from trainers.config.schema import Config
 from trainers.rewards.base import Grade, Pending, RewardInput, Rows
 from trainers.rewards.python import PythonReward
 from trainers.user_code.base import Order
-from trainers.user_code.caller import FIRST_PAUSE, LONGEST_PAUSE, POLL_SECONDS, wait_for
+from trainers.user_code.caller import POLL_SECONDS, retry_pause, wait_for
 from trainers.user_code.host import Host
 
 
@@ -28,9 +28,7 @@ class HostedReward:
         self._traits = host.set_up("add_reward", key, build, config.reward.concurrency, config.reward.thread_safe)
 
     def submit(self, inputs: RewardInput) -> Pending:
-        requests = [inputs]
-        if self._traits.takes_one_response:
-            requests = [inputs.only(index) for index in range(len(inputs.texts))]
+        requests = inputs.split(self._traits.takes_one_response)
         timeout_key = f"{self._key}.timeout_seconds"
         orders = [Order("score", (self._key, one), self._config.timeout_seconds, timeout_key) for one in requests]
         futures = [self._host.submit(order) for order in orders]
@@ -42,7 +40,7 @@ class HostedReward:
                 outcome = wait_for(future, on_wait)
                 for retry in range(self._config.retries):
                     if outcome.is_transient:
-                        _pause(min(max(FIRST_PAUSE * 2**retry, outcome.retry_after), LONGEST_PAUSE), on_wait)
+                        _pause(retry_pause(retry, outcome), on_wait)
                         outcome = wait_for(self._host.submit(order), on_wait)
                 grades += outcome.value or [Grade(failure=outcome.failure)] * len(request.texts)
             self.seconds += time.monotonic() - start

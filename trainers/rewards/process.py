@@ -46,9 +46,7 @@ class RewardProcess:
         return self._caller.seconds
 
     def submit(self, inputs: RewardInput) -> Pending:
-        requests = [inputs]
-        if self._caller.traits.takes_one_response:
-            requests = [inputs.only(index) for index in range(len(inputs.texts))]
+        requests = inputs.split(self._caller.traits.takes_one_response)
         subject = next(self._subjects)
         futures = [self._caller.submit(request, subject) for request in requests]
 

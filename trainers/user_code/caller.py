@@ -232,8 +232,7 @@ class Caller:
         for retry in range(retries):
             if call.future.done() or not call.outcome.is_transient:
                 break
-            pause = max(FIRST_PAUSE * 2**retry, call.outcome.retry_after)
-            due = call.ended_at + min(pause, LONGEST_PAUSE)  # Other calls' retries count towards the pause.
+            due = call.ended_at + retry_pause(retry, call.outcome)  # Other calls' retries count towards the pause.
             self._closed.wait(due - time.monotonic())
             self._attempt([call])
         if not call.future.done():
@@ -267,6 +266,11 @@ class Caller:
         overlaps_at_once = self.traits.overlap in (Overlap.TASKS, Overlap.THREADS)
         self._max_in_flight = self._concurrency if overlaps_at_once else 1
         return process
+
+
+def retry_pause(retry: int, outcome: Outcome) -> float:
+    """Return the seconds before a retry. The first has the number 0."""
+    return min(max(FIRST_PAUSE * 2**retry, outcome.retry_after), LONGEST_PAUSE)
 
 
 def wait_for(future: Future[Outcome], on_wait: Callable[[], None]) -> Outcome:
