@@ -47,8 +47,8 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         if lora.train_embeddings:
             trained += shape.both_tables_parameters
     state_bytes = math.ceil(config.optim.needs.state_bytes)
-    frozen_roles = config.algo.frozen_roles
-    if lora.is_on:
-        frozen_roles = [role for role in frozen_roles if role != "reference"]  # It is the actor's base.
+    frozen_roles = [role for role in config.algo.frozen_roles if role != "teacher"]
+    if lora.is_on or config.algo.needs.has_preferences:
+        frozen_roles = [role for role in frozen_roles if role != "reference"]  # A resume builds it again.
     trained_bytes = len(config.algo.needs.trained) * trained * (WEIGHT_BYTES + state_bytes)
     return trained_bytes + len(frozen_roles) * shape.parameters * WEIGHT_BYTES

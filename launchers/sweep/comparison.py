@@ -19,9 +19,13 @@ from trainers.config.schema.needs import KINDS
 
 Terms = dict[str, Any]  # The settings that give a metric its meaning, by their keys.
 
-_QUALITY_METRICS = re.compile(r"eval/.+|reward/(mean|min|max|parts/.+)|sampling/score|loss|perplexity")
+_QUALITY_METRICS = re.compile(
+    r"(eval|preference|distill)/.+|reward/(mean|min|max|parts/.+)|sampling/score|loss|perplexity"
+)
 _JUDGE_KEYS = ("name", "function", "url", "path", "label")  # These say who gives a reward's score.
 _SFT_TARGET_KEYS = ("data.max_length", "data.chat_template", "data.chat_template_kwargs", "data.drop_thinking")
+_PREFERENCE_MODEL_KEYS = ("algo._target_", "algo.preference_loss", "algo.reference_path")
+_PREFERENCE_SCALE_KEYS = ("beta", "simpo_gamma", "desirable_weight", "undesirable_weight", "center_coef")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -78,6 +82,10 @@ def meaning(config: Config, metric: str) -> Terms:
         keys.append("algo.loss_aggregation")
     if re.fullmatch(r"reward/(mean|min|max)", metric):
         keys.append("algo.overlong_buffer")
+    if metric in ("eval/kl", "distill/kl"):
+        keys.append("algo.teacher")
+    if config.algo.needs.has_preferences and not metric.endswith("/accuracy"):
+        keys += [*_PREFERENCE_MODEL_KEYS, *(f"algo.{name}" for name in _PREFERENCE_SCALE_KEYS)]
     terms |= _values(config, keys)
     if config.algo.needs.reward:
         return terms | _reward_terms(config.reward, metric)
@@ -121,9 +129,11 @@ def _procedure(config: Config, metric: str) -> Terms:
         return _values(config, ["data.max_length"])
     if needs.includes("own_module"):
         return {"model.module._target_": config.model.module.get("_target_")}  # It defines the loss.
+    if needs.has_preferences:
+        return _values(config, [*_SFT_TARGET_KEYS, *_PREFERENCE_MODEL_KEYS])
     if not needs.sampler:
         return _values(config, _SFT_TARGET_KEYS)
-    if metric.startswith("eval/"):
+    if metric.startswith("eval/") and metric != "eval/kl":
         key = "the temperature of evaluation"
         temperature = _evaluation_temperature(config)
     else:
@@ -171,7 +181,7 @@ def _differing(terms: Sequence[Terms]) -> list[str]:
 
 def _depends_on_tokenizer(config: Config, metric: str) -> bool:
     """Return whether the metric is a loss for each of the tokenizer's tokens. A Megatron corpus brings its own."""
-    is_loss = metric.removeprefix("eval/") in ("loss", "perplexity")
+    is_loss = metric.removeprefix("eval/") in ("loss", "perplexity", "kl", "distill/kl")
     needs = config.algo.needs
     return is_loss and needs.includes("language_model") and not needs.reward and config.data.source != "megatron"
 

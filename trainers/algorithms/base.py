@@ -28,6 +28,7 @@ class Algorithm(ABC):
     longest: int  # The most tokens that a sample can have.
     example: Example | None = None  # The latest response worth showing.
     examples: Sequence[Example] = ()  # A few responses of the step just taken.
+    evaluated_with: Sequence[str] = ()  # The roles that `evaluate` reads beside the actor.
     has_signal = True  # It is False after a step whose gradient, if it had one, is known to have taught nothing.
 
     def __init__(self, context: Context) -> None:
@@ -143,6 +144,10 @@ class Algorithm(ABC):
         """Return the model's shape and the longest sequence, for the estimate of memory, if they are known."""
         shape = self.context.model.shape
         return (shape, self.longest) if shape else None
+
+    def other_shapes(self) -> dict[str, Shape]:
+        """Return the shapes of the frozen roles that come from files of their own, by their names."""
+        return {}
 
     def preview(self, count: int) -> Preview:
         """Return the first rows as the model will see them."""

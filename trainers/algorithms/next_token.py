@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
+from trainers.algorithms.inference import infer_batch
 from trainers.algorithms.losses.aggregation import assign_token_weights
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample, split_for_rank
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import CausalLM, PolicyOutput
-
-EVAL_ROWS_PER_RANK = 16  # At least this many go between two chances to stop.
 
 
 class NextToken(Algorithm):
@@ -40,13 +39,7 @@ class NextToken(Algorithm):
 
     def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
         """Return the mean cross-entropy over the samples' trained tokens. All ranks share the work."""
-        peers = self.context.peers
-        chunk_size = max(self.context.config.train.batch_size, EVAL_ROWS_PER_RANK * peers.size)
-        local_sum = 0.0
-        for start in range(0, len(samples), chunk_size):
-            peers.stop_if_asked()
-            local_samples = split_for_rank(samples[start : start + chunk_size], peers.rank, peers.size)
-            local_sum -= sum(output.log_probs.sum().item() for _, output in engine.infer(ACTOR, local_samples))
-        peers.barrier()
+        outputs = infer_batch(self.context, engine, ACTOR, samples)
+        local_sum = -sum(output.log_probs.sum().item() for _, output in outputs)
         token_count = int(sum(sample.loss_mask.sum() for sample in samples))
-        return sum(peers.all_gather_object(local_sum)) / token_count
+        return sum(self.context.peers.all_gather_object(local_sum)) / token_count

@@ -35,7 +35,9 @@ class PPO(OnlineAlgorithm):
         steps = context.config.train.steps
         if steps and algo.critic_warmup >= steps:
             log.warning("algo.critic_warmup covers all of train.steps, so the policy will not change.")
-        self._critic_files = context.model.open_critic(algo.critic_path, self.longest) if algo.critic_path else None
+        self._critic_files = None
+        if algo.critic_path:
+            self._critic_files = context.model.open_relative("algo.critic_path", algo.critic_path, self.longest)
 
     def fetch(self) -> None:
         super().fetch()

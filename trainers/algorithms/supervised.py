@@ -16,6 +16,7 @@ from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.sft import SftEncoder, SftExample
 from trainers.engines.base import Engine, Update
+from trainers.models.source import ModelSource
 from trainers.reporting.preview import Preview
 
 log = logging.getLogger(__name__)
@@ -39,14 +40,7 @@ class Supervised(NextToken):
         self.rows = len(self._train)
         held_out_lengths = [len(example.ids) for example in self._held_out]
         self.longest = max([int(self._train.column("length").max()), *held_out_lengths])
-
-        # The exported model must format and end its turns as it was trained to.
-        has_messages = bool(self._train.column("is_chat").any())
-        chat.set_tokenizer_template(has_messages)
-        if has_messages and turns.closing_token:
-            context.model.end_with(turns.closing_token)
-        if self._train.column("has_calls").any() and turns.call_closing_token:
-            context.model.end_with(turns.call_closing_token, ends_reply=False)
+        prepare_export(context.model, turns, self._train)
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
         positions = self.next_positions()
@@ -54,7 +48,7 @@ class Supervised(NextToken):
         self._cursor += len(examples)
         samples = _samples(examples)
         self.step_metrics = {
-            "tokens": sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples),
+            "tokens": sum(sample.length for sample in samples),
             "global_batch_size": len(examples),
             "epoch": self._cursor / len(self._train),
             "data/target_tokens": int(sum(sample.loss_mask.sum() for sample in samples)),
@@ -97,27 +91,43 @@ class Supervised(NextToken):
         self._cursor = state["cursor"]
 
     def _read(self, split: str) -> Mixture[SftExample]:
-        """Return the split's examples. Rows are cut only if the user has set a length, and never in silence."""
         table = self.context.table(split, self._encoder)
-        key = f"data.{split}"
-        limit = f"data.max_length={self._encoder.max_length}"
-        is_cut = table.column("is_cut")
+        max_length = self._encoder.max_length
+        check_cuts(self.context, table, split, max_length)
         has_no_target = table.column("targets") == 0
-        if is_cut.any() and not self.context.config.data.max_length:
-            raise ConfigError(
-                f"{is_cut.sum():,} of {len(table):,} rows of {key} exceed the model's context of "
-                f"{self._encoder.max_length} tokens. The first is {table.origin(is_cut.argmax())}. "
-                f"Shorten them, or set {limit} to cut them: a row that is cut does not teach the model to stop."
-            )
         if has_no_target.all():
-            fix = f"Raise {limit}." if is_cut.any() else "Each needs an assistant's turn, or some text."
-            raise ConfigError(f"No row of {key} has a token to train on. {fix}")
-        _warn_of_rows(table, is_cut, f"of {key} are cut at {limit}")
-        _warn_of_rows(table, has_no_target, f"of {key} have no token to train on")
+            fix = "Each needs an assistant's turn, or some text."
+            if table.column("is_cut").any():
+                fix = f"Raise data.max_length={max_length}."
+            raise ConfigError(f"No row of data.{split} has a token to train on. {fix}")
+        _warn_of_rows(table, has_no_target, f"of data.{split} have no token to train on")
         return table
 
 
-def _warn_of_rows(table: Mixture[SftExample], is_affected: np.ndarray, problem: str) -> None:
+def prepare_export(model: ModelSource, turns: TurnFinder, rows: Mixture[Any]) -> None:
+    """Make the exported model format and end its turns as it is trained to."""
+    has_messages = bool(rows.column("is_chat").any())
+    turns.chat.set_tokenizer_template(has_messages)
+    if has_messages and turns.closing_token:
+        model.end_with(turns.closing_token)
+    if rows.column("has_calls").any() and turns.call_closing_token:
+        model.end_with(turns.call_closing_token, ends_reply=False)
+
+
+def check_cuts(context: Context, table: Mixture[Any], split: str, max_length: int | None) -> None:
+    """Rows are cut only if the user has set a length, and never in silence."""
+    limit = f"data.max_length={max_length}"
+    is_cut = table.column("is_cut")
+    if is_cut.any() and not context.config.data.max_length:
+        raise ConfigError(
+            f"{is_cut.sum():,} of {len(table):,} rows of data.{split} exceed the model's context of "
+            f"{max_length} tokens. The first is {table.origin(is_cut.argmax())}. "
+            f"Shorten them, or set {limit} to cut them: a row that is cut does not teach the model to stop."
+        )
+    _warn_of_rows(table, is_cut, f"of data.{split} are cut at {limit}")
+
+
+def _warn_of_rows(table: Mixture[Any], is_affected: np.ndarray, problem: str) -> None:
     if is_affected.any():
         first = table.origin(int(is_affected.argmax()))
         log.warning(f"{is_affected.sum():,} of {len(table):,} rows {problem}. The first is {first}.")

@@ -114,7 +114,7 @@ class CheckpointManager:
             )
         self._peers.barrier()
         is_shared = all(self._peers.all_gather_object(self._can_see(path)))
-        for role in engine.roles:
+        for role in _saved_roles(engine):
             if role in self.record["roles"]:
                 read = format_v1.TensorReader(path / role) if is_shared else self._broadcaster(path / role, engine)
                 engine.load_state(role, read)
@@ -179,7 +179,7 @@ class CheckpointManager:
             with self._peers.busy():
                 checksums = self._write(path, state, engine)
         else:
-            for role in engine.roles:
+            for role in _saved_roles(engine):
                 deque(engine.state(role), maxlen=0)  # Every rank takes part in gathering the state.
         self._peers.barrier()
         return checksums
@@ -191,7 +191,7 @@ class CheckpointManager:
         record = {
             **asdict(state),
             **self.identity,
-            "roles": list(engine.roles),
+            "roles": _saved_roles(engine),
             "layout": engine.layout,
             "sources": self._sources,
             "model": self.model,
@@ -253,3 +253,7 @@ class CheckpointManager:
     def _find_changed_keys(self) -> list[str]:
         """Return the keys that have changed since the newest checkpoint was saved."""
         return identity.changed_keys(self.record, self.identity) if self.record else []
+
+
+def _saved_roles(engine: Engine) -> list[str]:
+    return [name for name, role in engine.roles.items() if role.is_saved]

@@ -44,10 +44,11 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     context = Context(config, device, data_parallel, resumed_model=training.model_record)
     with open_algorithm(context) as algorithm:
         peers.init_process_group(config.hw.backend, device)
-        build_actor = algorithm.roles()[ACTOR].build
-        actor = Role(lambda: _freeze(build_actor(), training.weights), trainable=False)
+        roles = algorithm.roles()
+        actor = Role(lambda: _freeze(roles[ACTOR].build(), training.weights), trainable=False, is_saved=False)
+        others = {name: role for name, role in roles.items() if name in algorithm.evaluated_with}
         with peers.busy():
-            engine = build_engine(context, {ACTOR: actor})
+            engine = build_engine(context, {ACTOR: actor, **others})
         if peers.is_main_process:
             run_folder.set_aside_results(config.folder)
             restrict_rows(config)

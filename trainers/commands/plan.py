@@ -30,7 +30,8 @@ def choose_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
     capacity = min(world.all_gather_object(device_bytes))
     host_capacity = min(world.all_gather_object(device.host_bytes()))
     precision = device.resolve_precision(config.train.precision)
-    setup = memory.RunSetup(config, shape, longest, world.size, precision, capacity, host_capacity)
+    other_shapes = algorithm.other_shapes()
+    setup = memory.RunSetup(config, shape, longest, world.size, precision, capacity, host_capacity, other_shapes)
     lines, warning = fit.choose_engine(setup)
     if warning:
         log.warning(f"{warning} It needs {lines['memory']}.")

@@ -103,6 +103,12 @@ def _check_algorithm(config: Config) -> None:
         raise ConfigError(
             "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
         )
+    if algo.needs.includes("teacher") and not algo.teacher:
+        raise ConfigError(f"algo={algo.name} needs algo.teacher, a hub id or a folder.")
+    if algo.needs.includes("labels") and config.train.batch_size == 1:
+        raise ConfigError("train.batch_size=1 is not valid: it must be 2 or more, since KTO compares a batch's rows.")
+    if algo.needs.score_head and config.model.lora.merge:
+        raise ConfigError("model.lora.merge has no effect: a reward model's final/ is always merged. Leave it out.")
     if config.rollout.samples == 1 and (algo.needs.group_baseline or algo.dynamic_sampling):
         raise ConfigError(
             "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
@@ -160,6 +166,11 @@ def _check_data(config: Config) -> None:
         )
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
+    if data.source == "arithmetic" and config.algo.needs.has_preferences:
+        raise ConfigError(
+            f"algo={config.algo.name} needs rows of preferences, and the embedded task has none. Write data=file "
+            "data.train=FILE. examples/help_desk writes some to try."
+        )
     if data.source == "arithmetic":
         for key, value in (("data.train", data.train), ("data.eval", data.eval)):
             if value not in (None, "train", "test", FROM_SPLIT):

@@ -12,11 +12,11 @@ from trainers.config.schema.needs import expand_kind
 # Our metrics that have a better direction. Others, such as grad_norm or the entropy, have none.
 _MAXIMIZED = re.compile(
     r"eval/(reward|accuracy|(avg|pass)@\d+)|sampling/(score|kept_fraction)|reward/(mean|min|max)"
-    r"|critic/explained_variance|(e2e|update|rollout|vllm)_tps|mfu"
+    r"|(eval|preference)/margin|preference/accuracy|critic/explained_variance|(e2e|update|rollout|vllm)_tps|mfu"
 )
 _MINIMIZED = re.compile(
     r"(eval/)?(loss|perplexity)|actor/(pg|kl)_loss|critic/vf_loss|(timing|memory)/.+|skipped_updates"
-    r"|(eval|reward|tools)/failures(/.+)?|reward/not_applicable|rollout/(truncated_fraction|logprob_gap)"
+    r"|(eval|distill)/kl|(eval|reward|tools)/failures(/.+)?|reward/not_applicable|rollout/(truncated_fraction|logprob_gap)"
 )
 _PART = re.compile(r"(eval|reward)/parts/(?P<name>[^/]+)")
 
@@ -29,6 +29,10 @@ def metric(config: Any) -> str:
     needs = expand_kind(config.algo.kind, config.algo.needs)  # Hydra's form of a config has not been through this.
     if needs.reward:
         return "eval/reward" if has_held_out else "sampling/score"
+    if "teacher" in needs.frozen:
+        return "eval/kl" if has_held_out else "distill/kl"
+    if needs.rows in ("pairs", "labels"):  # Their losses depend on algo.beta, which is what a sweep will vary.
+        return "eval/accuracy" if has_held_out else "preference/accuracy"
     return "eval/loss" if has_held_out else "loss"
 
 

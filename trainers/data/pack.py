@@ -1,13 +1,14 @@
 """The samples of one forward pass, without padding."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from trainers.data.sample import Sample
-from trainers.data.tree import Tree, build_trees
+from trainers.data.sample import Sample, Unit, samples_of
+from trainers.data.tree import Tree, build_bundled_trees
 from trainers.devices import get_device
 
 
@@ -19,9 +20,14 @@ class Pack:
     target, and `values` lines the samples' own values up with those.
     """
 
-    samples: list[Sample]
+    units: Sequence[Unit]
     tree: Tree
     device: torch.device
+
+    @functools.cached_property
+    def samples(self) -> list[Sample]:
+        """The samples in the order of their targets. Of a pair, the chosen one comes first."""
+        return [sample for unit in self.units for sample in samples_of(unit)]
 
     @property
     def host_targets(self) -> np.ndarray:
@@ -60,6 +66,14 @@ class Pack:
         per_sample = [sample.values[name].astype(np.float32) for sample in self.samples]
         return self._to_device(self._gather_targets(per_sample))
 
+    def sample_values(self, name: str) -> torch.Tensor:
+        """Return the values that `Sample.fill` has given that name, as float32 [samples] on the device."""
+        return self._to_device(np.array([sample.values[name][0] for sample in self.samples], dtype=np.float32))
+
+    def sample_sums(self, per_target: torch.Tensor) -> torch.Tensor:
+        """Add up a tensor of [targets] within each sample, to one of [samples]."""
+        return torch.stack([part.sum() for part in per_target.split(self.target_counts)])
+
     def set_values(self, name: str, values: torch.Tensor) -> None:
         """Store a model's output [targets] in the samples, where any later pack of them finds it."""
         per_sample = values.detach().cpu().split(self.target_counts)
@@ -75,8 +89,8 @@ class Pack:
         return torch.from_numpy(array).to(self.device)
 
 
-def make_packs(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> Iterator[Pack]:
-    """Divide samples into packs of at most `max_tokens`, keeping together those that begin alike."""
-    sequences = [sample.inputs for sample in samples]
-    for indices, tree in build_trees(sequences, max_tokens, get_device(device).saturating_tokens):
-        yield Pack([samples[index] for index in indices], tree, device)
+def make_packs(units: Sequence[Unit], max_tokens: int, device: torch.device) -> Iterator[Pack]:
+    """Divide samples or pairs into packs of at most `max_tokens`, keeping together those that begin alike."""
+    bundles = [[sample.inputs for sample in samples_of(unit)] for unit in units]
+    for indices, tree in build_bundled_trees(bundles, max_tokens, get_device(device).saturating_tokens):
+        yield Pack([units[index] for index in indices], tree, device)

@@ -1,9 +1,13 @@
 """A sample, which is the unit of training, and how a batch of them is divided among ranks."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+
+from trainers.data.tree import common_prefix_length
 
 
 @dataclass(eq=False)
@@ -17,10 +21,21 @@ class Sample:
     values: dict[str, np.ndarray] = field(default_factory=dict)
     episode: Hashable = None  # Samples that share one count as a single sequence in the weights of a loss.
 
+    @classmethod
+    def of(cls, ids: np.ndarray, is_target: np.ndarray) -> "Sample":
+        """Return the sample whose response runs from the first of these targets to the last."""
+        targets = np.flatnonzero(is_target)
+        response = slice(targets[0], targets[-1] + 1)
+        return cls(ids[: response.start], ids[response], is_target[response])
+
     @property
     def inputs(self) -> np.ndarray:
         """The tokens that the model reads, which are all but the last. That one is only ever predicted."""
         return np.concatenate([self.prompt_ids, self.response_ids[:-1]])
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
 
     def fill(self, name: str, value: float) -> None:
         """Give every response token the same value."""
@@ -36,13 +51,34 @@ class Sample:
         self.values[name][self.loss_mask] = values
 
 
-def split_for_rank(samples: Sequence[Sample], rank: int, world_size: int) -> list[Sample]:
+class Pair(NamedTuple):
+    """Two samples with one loss. They stay on one rank and in one pack, where their prompt is computed once."""
+
+    chosen: Sample
+    rejected: Sample
+
+    @property
+    def length(self) -> int:
+        """The tokens of both, with those that they share counted once."""
+        shared = common_prefix_length(self.chosen.inputs, self.rejected.inputs)
+        return self.chosen.length + self.rejected.length - shared
+
+
+Unit = Sample | Pair  # A batch is divided between these, and never within one.
+UnitT = TypeVar("UnitT", bound=Unit)
+
+
+def samples_of(unit: Unit) -> Sequence[Sample]:
+    return unit if isinstance(unit, Pair) else [unit]
+
+
+def split_for_rank(samples: Sequence[UnitT], rank: int, world_size: int) -> list[UnitT]:
     """Return a rank's part of a batch. The parts are contiguous, and have about the same number of tokens."""
-    token_counts = np.array([len(sample.response_ids) for sample in samples])
-    for index, sample in enumerate(samples):
-        shares_previous_prompt = index > 0 and np.array_equal(sample.prompt_ids, samples[index - 1].prompt_ids)
-        if not shares_previous_prompt:  # A group's prompt is computed once.
-            token_counts[index] += len(sample.prompt_ids)
+    token_counts = np.array([sample.length for sample in samples])
+    for index, (previous, sample) in enumerate(itertools.pairwise(samples), start=1):
+        if isinstance(previous, Sample) and isinstance(sample, Sample):
+            shares_prompt = np.array_equal(sample.prompt_ids, previous.prompt_ids)
+            token_counts[index] -= len(sample.prompt_ids) if shares_prompt else 0  # A group's is computed once.
 
     # Cut the batch's tokens into equal ranges, and give each sample to the rank whose range has its midpoint.
     midpoints = np.cumsum(token_counts) - token_counts / 2

@@ -10,6 +10,7 @@ That covers a group's prompt, the system prompt that all groups have, and respon
     paths      [0, 1, 2] and [0, 1, 3, 4]
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -56,27 +57,39 @@ class Tree:
 def build_trees(
     sequences: Sequence[np.ndarray], max_tokens: int, saturating_tokens: float = math.inf
 ) -> Iterator[tuple[list[int], Tree]]:
-    """Yield trees of at most `max_tokens`, each after the indices of its sequences. A longer sequence goes alone.
+    """Yield trees of at most `max_tokens`, each after the indices of its sequences. A longer sequence goes alone."""
+    return build_bundled_trees([[sequence] for sequence in sequences], max_tokens, saturating_tokens)
+
+
+def build_bundled_trees(
+    bundles: Sequence[Sequence[np.ndarray]], max_tokens: int, saturating_tokens: float = math.inf
+) -> Iterator[tuple[list[int], Tree]]:
+    """Do as `build_trees` does, with bundles of sequences that each stay in one tree, and in their order.
 
     Beyond `saturating_tokens` a larger tree is no faster. So a tree ends early once it exceeds that size by twice the
     prefix that the next tree would have to compute again.
     """
+
+    def tree_of(members: list[int]) -> Tree:
+        return Tree.of([sequence for member in members for sequence in bundles[member]])
+
     members: list[int] = []
     size = 0
-    for index in _lexicographic_order(sequences):
-        sequence = sequences[index]
-        shared = common_prefix_length(sequences[members[-1]], sequence) if members else 0
-        is_full = size + len(sequence) - shared > max_tokens
+    for index in _lexicographic_order([bundle[0] for bundle in bundles]):
+        bundle = bundles[index]
+        length = sum(map(len, bundle)) - sum(itertools.starmap(common_prefix_length, itertools.pairwise(bundle)))
+        shared = common_prefix_length(bundles[members[-1]][-1], bundle[0]) if members else 0
+        is_full = size + length - shared > max_tokens
         is_saturated = size >= saturating_tokens + 2 * shared
         if members and (is_full or is_saturated):
-            yield members, Tree.of([sequences[member] for member in members])
+            yield members, tree_of(members)
             members = []
             size = 0
             shared = 0
         members.append(index)
-        size += len(sequence) - shared
+        size += length - shared
     if members:
-        yield members, Tree.of([sequences[member] for member in members])
+        yield members, tree_of(members)
 
 
 def common_prefix_length(a: np.ndarray, b: np.ndarray) -> int:

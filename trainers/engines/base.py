@@ -19,6 +19,7 @@ from trainers.models.base import Model
 log = logging.getLogger(__name__)
 
 ACTOR = "actor"
+REFERENCE = "reference"
 
 # Takes a model's output and the pack that it came from, and returns that pack's part of the loss and of each metric.
 # The parts are summed over packs and ranks, so every token's weight must be fixed before the batch is split.
@@ -45,6 +46,8 @@ class Role:
     build: Callable[[], Model]  # The parameters that require a gradient are trained.
     trainable: bool
     lr_scale: float = 1.0  # Its learning rate, as a multiple of optim.lr.
+    is_saved: bool = True  # Otherwise checkpoints leave it out, and a resume builds it again.
+    is_actors_base: bool = False  # It is the actor with its adapter off, so an engine may run that in its place.
 
 
 @dataclass(frozen=True)

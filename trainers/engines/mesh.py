@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainers.config.errors import ConfigError
+from trainers.config.schema import Config
+from trainers.devices import Device
+from trainers.distributed.peers import Peers
 from trainers.engines import lockstep
-from trainers.engines.base import Engine
+from trainers.engines.base import Engine, Role
 from trainers.engines.clipping import GradientClipper, squared_norm
 from trainers.engines.lockstep import LockstepLoss
 from trainers.engines.parallel.pipeline import Pipeline
@@ -32,6 +35,15 @@ from trainers.planning.parallel_layout import DIMENSIONS, ParallelLayout
 
 class MeshEngine(ParallelEngine):
     """The ranks form the grid of a `ParallelLayout`."""
+
+    def __init__(self, config: Config, device: Device, peers: Peers, roles: Mapping[str, Role]) -> None:
+        for name, role in roles.items():
+            if config.engine.tp * config.engine.pp > 1 and role.is_saved and not role.trainable:
+                raise ConfigError(f"Under engine.tp and engine.pp, a frozen {name} cannot be saved. Leave them at 1.")
+        super().__init__(config, device, peers, roles)
+
+    def shards_weights(self) -> bool:
+        return True
 
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
         settings = self.config.engine
@@ -65,8 +77,8 @@ class MeshModel(ShardedModel):
         super().__init__(engine, model, optimizer_spec)
         self._layout = layout
         self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
-        self._sharded: Any = self.copy_for_sharding()
-        locations = _locate_parameters(self._sharded)
+        self.copy_for_sharding()
+        locations = _locate_parameters(self.sharded)
         self._apply_parallelism()
 
         # From here on, only what this stage of the pipeline has kept. A tied weight has one name, and two locations.
@@ -92,7 +104,7 @@ class MeshModel(ShardedModel):
 
     def _apply_parallelism(self) -> None:
         """Keep this stage's layers, split them among the tensor ranks, and shard what is left over the data ranks."""
-        model = self._sharded
+        model = self.sharded
         layers = model.layers()
         self._pipeline: Pipeline | None = None
         if self._layout.pp > 1:
@@ -164,7 +176,7 @@ class MeshModel(ShardedModel):
         self.peers.heartbeat()
         if self._tensor_parallel:
             pack = self._tensor_parallel.pad(pack)
-        return self._sharded(pack)
+        return self.sharded(pack)
 
     def step(self, lr: float, clipper: GradientClipper) -> None:
         shards = self.shards.local
@@ -194,7 +206,7 @@ class MeshModel(ShardedModel):
             output = self._pipeline.infer(pack, self._forward) if self._pipeline else self._forward(pack)
             if not is_filler:
                 yield pack, output
-        self._sharded.reshard()  # The root stays gathered for a backward pass, and would miss the next update.
+        self.sharded.reshard()  # The root stays gathered for a backward pass, and would miss the next update.
 
     def whole_model(self) -> contextlib.AbstractContextManager[Any]:
         return self.structure_with(self.gather_weights(self._parameters))

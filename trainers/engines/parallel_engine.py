@@ -18,7 +18,9 @@ from trainers.engines.base import ACTOR, Engine, FetchWeights, ReadState, Role, 
 from trainers.engines.clipping import GradientClipper
 from trainers.engines.offload import HostBuffers
 from trainers.engines.parallel_model import DOES_NOT_FIT, ParallelModel
+from trainers.engines.sharded import ShardedModel
 from trainers.models.base import Model
+from trainers.models.lora.layers import adapter_off
 from trainers.optim.choice import choose_optimizer
 from trainers.planning.fit import remedies
 
@@ -48,6 +50,8 @@ class ParallelEngine(Engine):
             self.layout = self.describe_layout()
         self._host_buffers = HostBuffers(device)
 
+        if self.shards_weights() and ACTOR in roles:
+            roles = {name: role for name, role in roles.items() if role.is_saved or not role.is_actors_base}
         # All are built before any is cast, since they may share weights.
         built = {name: role.build() for name, role in roles.items()}
         for name, role in roles.items():
@@ -58,6 +62,10 @@ class ParallelEngine(Engine):
             peers.barrier()  # Ranks read their files at their own pace, and the next role may start with a collective.
             self.models[name] = self.parallelize(built.pop(name), role.trainable)
         peers.barrier()
+
+    def shards_weights(self) -> bool:
+        """Return whether each role would hold shards of its own, even of the frozen weights that they share."""
+        return False
 
     @abstractmethod
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
@@ -135,7 +143,13 @@ class ParallelEngine(Engine):
 
     @torch.no_grad()
     def infer(self, role: str, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-        yield from self.models[role].infer(samples)
+        if role in self.models:
+            yield from self.models[role].infer(samples)
+            return
+        actor = self.models[ACTOR]
+        assert self.roles[role].is_actors_base and isinstance(actor, ShardedModel)
+        with adapter_off(actor.sharded):
+            yield from actor.infer(samples)
 
     def whole_model(self, role: str) -> contextlib.AbstractContextManager[Any]:
         return self.models[role].whole_model()

@@ -52,6 +52,7 @@ class ShardedModel(ParallelModel):
         self.model = with_new_parameters(self.model, lambda parameter: parameter.new_empty(0))
         sharded.compute_in(self.dtype)
         self.model.compute_in(self.dtype)
+        self.sharded: Any = sharded
         return sharded
 
     def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:

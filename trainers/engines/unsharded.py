@@ -61,7 +61,7 @@ def infer(parallel_model: ParallelModel, samples: Sequence[Any]) -> Iterator[tup
             if not halve_micro_tokens(parallel_model, pack):
                 advice = remedies(parallel_model.config)
                 raise DoesNotFit(f"One sequence does not fit a device's memory. Try {advice}.") from None
-            pending.extendleft(model.split(pack.samples, parallel_model.micro_tokens))
+            pending.extendleft(model.split(pack.units, parallel_model.micro_tokens))
             continue
         yield pack, output
         parallel_model.peers.heartbeat()
@@ -69,7 +69,7 @@ def infer(parallel_model: ParallelModel, samples: Sequence[Any]) -> Iterator[tup
 
 def halve_micro_tokens(parallel_model: ParallelModel, failed_pack: Any) -> bool:
     """Use smaller packs for the rest of the run, after one has run out of memory. Return False if that cannot help."""
-    if not isinstance(failed_pack, Pack) or len(failed_pack.samples) == 1 or parallel_model.micro_tokens == 1:
+    if not isinstance(failed_pack, Pack) or len(failed_pack.units) == 1 or parallel_model.micro_tokens == 1:
         return False
     too_many = min(parallel_model.micro_tokens, len(failed_pack.tree.tokens))
     micro_tokens = max(1, too_many // 2)

@@ -41,8 +41,11 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 class ZeroEngine(ParallelEngine):
     """Data parallelism that shards the optimizer's state, from stage 2 the gradients, and at stage 3 the weights."""
 
+    def shards_weights(self) -> bool:
+        return self.config.engine.name == "zero3"
+
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
-        if self.config.engine.name == "zero3":
+        if self.shards_weights():
             return Zero3Model(self, model, self.optimizer_spec)
         if is_trained:
             return Zero12Model(self, model, self.optimizer_spec)

@@ -36,6 +36,11 @@ class ModelBuilder:
         """Whether the whole embedding and head train beside LoRA."""
         return self._settings.lora.train_embeddings or bool(self._adapter and self._adapter.embeddings)
 
+    def is_reference_the_base(self, trained_tokens: list[int]) -> bool:
+        """Return whether the reference is the actor with its adapter off."""
+        is_new_adapter = self._settings.lora.is_on and self._adapter is None
+        return is_new_adapter and not (self.trains_embeddings or trained_tokens)
+
     def policy(self, temperature: float, longest: int, trainable: bool, trained_tokens: list[int]) -> CausalLM:
         """Return an actor, or if it is not `trainable` a reference. Under LoRA, the rows of `trained_tokens` train."""
         if not self._settings.lora.is_on:
@@ -68,6 +73,18 @@ class ModelBuilder:
             layers.attach(hf_model, adapter, trainable=True, seed=self._seed)
         body = self._wrap(hf_model, loader, temperature=1.0, longest=longest)
         return Critic(body, head_weight=_score_head(files))
+
+    def scorer(self, longest: int, trained_tokens: list[int]) -> Critic:
+        """Return the actor under a score head, which is that of its files if they are a reward model's."""
+        self._loader.optional = HEAD_WEIGHTS
+        body = self.policy(1.0, longest, trainable=True, trained_tokens=trained_tokens)
+        files = self._loader.files
+        return Critic(body, head_weight=_score_head(files) if files else None, has_bias=False)
+
+    def frozen(self, files: ModelFiles, temperature: float, longest: int) -> CausalLM:
+        """Return another language model as its files have it, with no adapter, to be only read."""
+        loader = ModelLoader(files, files.config({}), self._loader.device)
+        return self._wrap(loader.build().requires_grad_(False), loader, temperature, longest)
 
     def release(self) -> None:
         self._shared_base = None

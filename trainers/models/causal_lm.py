@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -18,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from trainers import kernels
 from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
-from trainers.data.sample import Sample
+from trainers.data.sample import Sample, Unit, samples_of
 from trainers.data.tree import Tree
 from trainers.kernels import AttentionSpec
 from trainers.models.attention import Attend
@@ -47,7 +48,7 @@ class AttentionCall(NamedTuple):
 
 
 class CausalLM(Model):
-    """Runs the stock forward on one sequence at a time."""
+    """Runs the stock forward on one sequence at a time, or on the two of a pair as a padded batch."""
 
     def __init__(self, hf_model: Any, temperature: float = 1.0) -> None:
         super().__init__()
@@ -58,13 +59,14 @@ class CausalLM(Model):
         self.read_weights: WeightReader | None = None
         self.eval()  # Dropout would make the result depend on how samples are packed.
 
-    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
-        for sample in samples:
-            yield Pack([sample], Tree.of([sample.inputs]), self.device)
+    def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
+        for unit in samples:
+            yield Pack([unit], Tree.of([sample.inputs for sample in samples_of(unit)]), self.device)
 
     def forward(self, pack: Pack) -> PolicyOutput:
         output = self.hf_model(input_ids=self._input_ids(pack), use_cache=False)
-        logits = output.logits[0, pack.sources].float() / self.temperature  # [targets, vocabulary]
+        logits = output.logits.flatten(0, 1)[self._places_in_batch(pack)[pack.sources]]  # [targets, vocabulary]
+        logits = logits.float() / self.temperature
         all_log_probs = logits.log_softmax(-1)
         entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=kernels.MIN_LOG_PROB)).sum(-1)
         log_probs = all_log_probs.gather(1, pack.targets[:, None])[:, 0]
@@ -73,7 +75,7 @@ class CausalLM(Model):
     def hidden_states(self, pack: Pack) -> Tensor:
         """Return the last hidden state of each token of the pack's tree, as [tokens, width]."""
         output = self.body()(input_ids=self._input_ids(pack), use_cache=False)
-        return output[0].squeeze(0)
+        return output[0].flatten(0, 1)[self._places_in_batch(pack)]
 
     def body(self) -> Any:
         """Return the model without its head."""
@@ -133,7 +135,18 @@ class CausalLM(Model):
         nf4.set_compute_dtype(self.hf_model, dtype)
 
     def _input_ids(self, pack: Pack) -> Tensor:
-        return torch.from_numpy(pack.tree.tokens).to(self.device)[None]
+        """Return the sequences as [samples, longest]. The padding is on the right, where no token sees it."""
+        sequences = [torch.from_numpy(pack.tree.tokens[path]) for path in pack.tree.paths]
+        return pad_sequence(sequences, batch_first=True).to(self.device)
+
+    def _places_in_batch(self, pack: Pack) -> Tensor:
+        """Return for each token of the tree an index into the flattened `_input_ids`, as [tokens]."""
+        tree = pack.tree
+        longest = max(map(len, tree.paths))
+        places = np.empty(len(tree.tokens), dtype=np.int64)
+        for row, path in enumerate(tree.paths):
+            places[path] = row * longest + np.arange(len(path))
+        return torch.from_numpy(places).to(self.device)
 
 
 class PackedLM(CausalLM):
@@ -145,7 +158,7 @@ class PackedLM(CausalLM):
         hf_model.get_output_embeddings().__class__ = Head
         self.kernel_requests: frozenset[kernels.KernelRequest] = frozenset()  # what a forward pass will call
 
-    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
+    def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
 
     def forward(self, pack: Pack) -> PolicyOutput:

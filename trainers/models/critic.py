@@ -1,12 +1,13 @@
 """A language model's body under a value head: a pack goes in, and the value before each target comes out."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
+from trainers.data.sample import Sample, Unit
 from trainers.models.base import Model
 from trainers.models.causal_lm import CausalLM
 
@@ -16,22 +17,26 @@ VALUE_HEAD = "value_head"  # its name in checkpoints
 class Critic(Model):
     """Takes over `body`, whose own head it removes.
 
-    Without `head_weight`, all values start at 0, so that the first advantages are not noise.
+    Without `head_weight`, all values start at 0, so that the first advantages are not noise. A reward model is a critic
+    without a bias, since the stock classifiers have none.
     """
 
-    def __init__(self, body: CausalLM, head_weight: Tensor | None = None) -> None:
+    def __init__(self, body: CausalLM, head_weight: Tensor | None = None, has_bias: bool = True) -> None:
         super().__init__()
         self.body = body
         _, width = body.hf_model.get_output_embeddings().weight.shape
         body.hf_model.set_output_embeddings(torch.nn.Identity())
-        self.head = _ValueHead(width, 1, device=body.device)
-        torch.nn.init.zeros_(self.head.bias)
-        if head_weight is None:
-            torch.nn.init.zeros_(self.head.weight)
-        else:
+        self.head = _ValueHead(width, 1, bias=has_bias, device=body.device)
+        for parameter in self.head.parameters():
+            torch.nn.init.zeros_(parameter)
+        if head_weight is not None:
             self.head.weight.detach().copy_(head_weight)
 
-    def split(self, samples: Sequence[Sample], micro_tokens: int) -> Iterator[Pack]:
+    @property
+    def hf_model(self) -> Any:
+        return self.body.hf_model
+
+    def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
         return self.body.split(samples, micro_tokens)
 
     def forward(self, pack: Pack) -> Tensor:
@@ -68,4 +73,5 @@ class _ValueHead(torch.nn.Linear):
     """A linear layer that computes in fp32, whatever an engine has cast its weights to."""
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.float() @ self.weight.float().T + self.bias.float()
+        values = hidden.float() @ self.weight.float().T
+        return values if self.bias is None else values + self.bias.float()

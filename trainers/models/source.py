@@ -106,10 +106,23 @@ class ModelSource:
         An engine then gives it its weights and precision.
         """
         model = self._builder.policy(temperature, longest, trainable, self.trained_tokens)
-        if self._adapter and not self._is_base_accepted:  # This comes last, since the checks of shapes say more.
-            self._check_base(self._adapter)
-            self._is_base_accepted = True
+        self._check_base()  # This comes last, since the checks of shapes say more.
         return model
+
+    def scorer(self, longest: int) -> Critic:
+        """Return the model as a reward model, with a score head in place of its own."""
+        model = self._builder.scorer(longest, self.trained_tokens)
+        self._check_base()
+        return model
+
+    def frozen(self, files: ModelFiles, temperature: float, longest: int) -> CausalLM:
+        """Return the language model in `files`, such as a teacher."""
+        return self._builder.frozen(files, temperature, longest)
+
+    @property
+    def is_reference_the_base(self) -> bool:
+        """Whether the model as training finds it is the actor with its adapter off."""
+        return self._builder.is_reference_the_base(self.trained_tokens)
 
     def critic(self, longest: int, files: ModelFiles | None) -> Critic:
         """Return a critic on the weights of `files`, or without them on the policy's."""
@@ -117,15 +130,29 @@ class ModelSource:
             return Critic(self.policy(temperature=1.0, longest=longest))
         return self._builder.critic(files, longest)
 
-    def open_critic(self, path: str, longest: int) -> ModelFiles:
-        """Open a critic's files. It reads the policy's token ids, so they must mean the same to it."""
-        files = self.open("algo.critic_path", path)
+    def open_relative(self, key: str, path: str, longest: int) -> ModelFiles:
+        """Open the files of a model that reads the policy's token ids, which must mean the same to it."""
+        files = self.open(key, path)
         length = context_length(files.config({}))
         if length and length < longest:
             raise ConfigError(f"{files.label} has a context of {length} tokens, and samples need {longest}.")
-        critic_vocabulary = files.tokenizer("Save it with the model.").get_vocab()
-        if self.tokenizer.get_vocab().items() - critic_vocabulary.items():
+        other_vocabulary = files.tokenizer("Save it with the model.").get_vocab()
+        if self.tokenizer.get_vocab().items() - other_vocabulary.items():
             raise ConfigError(f"{files.label} has another vocabulary than the policy. Give a model of its family.")
+        return files
+
+    def open_language_model(self, key: str, path: str, longest: int) -> ModelFiles:
+        """Open a relative that gives log-probs of the policy's tokens, such as a teacher."""
+        files = self.open_relative(key, path, longest)
+        config = files.config({})
+        if any(name.endswith("Classification") for name in config.architectures or ()):
+            raise ConfigError(f"{files.label} is a {config.architectures[0]}. Give a causal LM.")
+        rows = config.get_text_config().vocab_size
+        if rows < self.vocabulary:
+            raise ConfigError(
+                f"{files.label} has a vocabulary of {rows:,} embeddings, and the policy can draw {self.vocabulary:,} "
+                "tokens. Give a model that has as many."
+            )
         return files
 
     def release(self) -> None:
@@ -252,10 +279,14 @@ class ModelSource:
             revision = adapter_base.revision
         return self.open("model.path", path, revision=revision)
 
-    def _check_base(self, adapter: Adapter) -> None:
+    def _check_base(self) -> None:
         """The first rank judges for all, since that may take a download, and nodes differ in what they can reach."""
+        adapter = self._adapter
+        if not adapter or self._is_base_accepted:
+            return
         open_alone = functools.partial(ModelFiles, hub=Hub(self._cache), trust_remote_code=False)
         self._run_on_main_process(lambda: adapter.check_base(self.settings.path, self.fingerprint(), open_alone))
+        self._is_base_accepted = True
 
     def _wanted_vocabulary(self, adapter_base: BaseRecord) -> int:
         """Return how many tokens the embedding must have at least."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainers.config.errors import ConfigError
 from trainers.config.groups import option_values
 from trainers.config.keys import has_own_class
-from trainers.config.schema import Config, EngineConfig
+from trainers.config.schema import Config, EngineConfig, ModelConfig
 from trainers.planning import host_memory
 from trainers.planning.deepspeed_json import offloaded
 from trainers.planning.layout import check_mesh, describe
@@ -67,8 +67,15 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
         return {"memory": "not estimated, since the model's config.json cannot be had"}
     check_mesh(config.engine, known_devices, shape)
 
+    other_shapes = {}
+    for role, path in config.algo.frozen_paths.items():
+        other_shape = find_shape(ModelConfig(path=path), may_ask_hub=True)
+        if not other_shape:
+            return {"memory": f"not estimated, since the {role}'s config.json cannot be had"}
+        other_shapes[role] = other_shape
+
     devices = known_devices or hw.devices or 1
-    setup = _assumed_setup(config, shape, devices)
+    setup = dataclasses.replace(_assumed_setup(config, shape, devices), other_shapes=other_shapes)
     lines, warning = choose_engine(setup)
     lines["memory"] += f", for sequences of {setup.longest} tokens"
     if warning:
@@ -108,6 +115,8 @@ def _assumed_setup(config: Config, shape: Shape, devices: int) -> RunSetup:
         longest = (config.data.max_length or _ASSUMED_PROMPT) + config.rollout.max_new_tokens
     else:
         longest = config.data.max_length or min(shape.context_length or _ASSUMED_ROW, _ASSUMED_ROW)
+    if config.algo.needs.includes("pairs"):
+        longest *= 2  # A pack holds both sides, which may share little.
     precision = config.train.precision
     if precision == "auto":
         precision = "fp32" if hw.device == "cpu" else "bf16"

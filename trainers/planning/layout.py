@@ -15,7 +15,8 @@ def check_pairings(config: Config) -> None:
     model = config.model
     if engine.name == "mesh" and engine.tp * engine.pp > 1 and not _can_split_layers(config.algo.needs):
         raise ConfigError(
-            f"engine.tp and engine.pp serve SFT and pretraining only. For algo={config.algo.name}, leave them at 1."
+            f"engine.tp and engine.pp serve only SFT, pretraining, DPO and KTO. For algo={config.algo.name}, leave "
+            "them at 1."
         )
     if engine.tp > 1 and model.lora.is_on:
         raise ConfigError("engine.tp cannot split adapted layers. Leave it at 1, or train without LoRA.")
@@ -61,7 +62,9 @@ def describe(engine: EngineConfig) -> str:
 
 
 def _can_split_layers(needs: AlgoNeeds) -> bool:
-    """Return whether tensor and pipeline parallelism serve the algorithm: one language model, and no sampling."""
+    """Return whether tensor and pipeline parallelism serve the algorithm: one trained LM, and no sampling."""
+    if needs.has_preferences:  # Checkpoints leave their reference out.
+        return not needs.score_head
     return needs.includes("language_model") and not needs.sampler and needs.trained + needs.frozen == ["actor"]
 
 

@@ -1,7 +1,8 @@
 """An estimate of the memory that a run needs on each device. All sizes are in bytes."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from trainers.config.schema import Config, EngineConfig
 from trainers.planning.deepspeed_json import bucket_size, offloaded, overlaps_reduction
@@ -26,11 +27,12 @@ class RunSetup:
 
     config: Config
     shape: Shape
-    longest: int  # tokens in a sample
+    longest: int  # tokens in a sample, or in a pair
     devices: int  # of all nodes
     precision: str
     capacity: float  # of each device
     host_capacity: float = math.inf  # for each device
+    other_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the frozen roles with files of their own
 
     @property
     def value_bytes(self) -> int:
@@ -103,7 +105,7 @@ def estimate(setup: RunSetup, engine: EngineConfig) -> Estimate:
 
 
 class _RankMemory:
-    """The terms of the estimate, for one rank. Every role is taken to have the actor's shape."""
+    """The terms of the estimate, for one rank. A role has the actor's shape, unless it is in `other_shapes`."""
 
     def __init__(self, setup: RunSetup, engine: EngineConfig) -> None:
         self.setup = setup
@@ -118,9 +120,13 @@ class _RankMemory:
         self.has_lora = lora.is_on
         self.trains_tables = lora.train_embeddings or not lora.is_on
         self.trained_roles = len(self.config.algo.needs.trained)
-        # Under LoRA these have adapters on the actor's base. Any other frozen role, such as a teacher, is whole.
-        self.related_roles = self.trained_roles + self.config.algo.frozen_roles.count("reference")
-        self.all_roles = self.trained_roles + len(self.config.algo.frozen_roles)
+        frozen = [role for role in self.config.algo.frozen_roles if role not in setup.other_shapes]
+        is_reference_the_base = lora.is_on and not (lora.init or lora.train_embeddings)
+        if self.shards_weights and is_reference_the_base:  # The actor runs in its place.
+            frozen = [role for role in frozen if role != "reference"]
+        # Under LoRA these have adapters on the actor's base. Any other frozen role is whole.
+        self.related_roles = self.trained_roles + frozen.count("reference")
+        self.all_roles = self.trained_roles + len(frozen)
 
         # These count parameters of one role on this rank, before they are sharded over the data dimension.
         shape = self.shape
@@ -135,11 +141,12 @@ class _RankMemory:
         """Return the size of all roles' weights, as they compute."""
         adapters = self.related_roles * self.trained * self.value_bytes if self.has_lora else 0
         if self.shards_weights:
-            return (self.all_roles * self.parameters * self.value_bytes + adapters) / self.dp
-        return self._whole_models() * self.setup.model_bytes + adapters
+            return (self.all_roles * self.parameters * self.value_bytes + adapters) / self.dp + self._other_models()
+        return self._whole_models() * self.setup.model_bytes + adapters + self._other_models()
 
     def actors_part_of(self, weights: float) -> float:
         """Return how much of the weights must stay on the device while the actor samples."""
+        weights = max(weights - self._other_models(), 0)
         return weights / (self.all_roles if self.shards_weights else self._whole_models())
 
     def training_state(self) -> float:
@@ -184,10 +191,11 @@ class _RankMemory:
                 # A second bucket fills while the first is reduced. A gradient too large for one waits its turn.
                 size += (bucket + trained_table) * self.value_bytes
             return size
+        largest = max([shape, *self.setup.other_shapes.values()], key=lambda one: one.layer_parameters)
         if self.engine.name == "zero3":
-            gathered = 2 * (shape.layer_parameters + shape.table_parameters) * self.value_bytes
+            gathered = 2 * (largest.layer_parameters + largest.table_parameters) * self.value_bytes
             return table_gradients + buckets + gathered + trained_table * FP32
-        gathered_layers = 3 * shape.layer_parameters / self.engine.tp * self.value_bytes
+        gathered_layers = 3 * largest.layer_parameters / self.engine.tp * self.value_bytes
         per_table_parameter = self.value_bytes + (FP32 if self.trains_tables else 0)
         return table_gradients + gathered_layers + shape.both_tables_parameters * per_table_parameter
 
@@ -224,6 +232,11 @@ class _RankMemory:
         logits = FP32 * min(tokens * shape.vocab_size, KEPT_LOGITS)
         return shape.num_layers * kept_per_layer + 2 * layer + between_stages + logits
 
+    def _other_models(self) -> float:
+        """Return the size of the models that have shapes of their own."""
+        size = sum(shape.parameters for shape in self.setup.other_shapes.values()) * self.value_bytes
+        return size / self.setup.devices if self.shards_weights else size
+
     def _whole_models(self) -> int:
         """Return how many models an engine holds that does not shard weights."""
         return self.all_roles - self.related_roles + 1 if self.has_lora else self.all_roles
@@ -239,6 +252,8 @@ class _RankMemory:
         samples = self.config.train.batch_size
         if self.config.algo.needs.sampler:
             samples *= self.config.rollout.samples
+        if self.config.algo.needs.includes("labels"):
+            samples *= 2  # A row may be a pair, which gives two.
         samples_on_rank = math.ceil(samples * self.engine.tp * self.engine.pp / self.setup.devices)
         budget = max(self.config.train.micro_tokens, self.setup.longest)
         return min(budget, samples_on_rank * self.setup.longest)

@@ -23,11 +23,11 @@ class Example:
 
     prompt: str
     response: str
-    score: float
+    score: float | None  # None in a run that has no reward.
     conversation: Sequence[Speech] = ()  # The response's parts, if it has several turns.
 
     @classmethod
-    def of_messages(cls, prompt: str, messages: Sequence[Mapping[str, Any]], score: float) -> "Example":
+    def of_messages(cls, prompt: str, messages: Sequence[Mapping[str, Any]], score: float | None) -> "Example":
         parts = []
         for message in messages:
             role = message["role"]

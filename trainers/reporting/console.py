@@ -51,7 +51,8 @@ def show_plan(plan: Mapping[str, str]) -> None:
 
 
 def show_example(title: str, example: Example) -> None:
-    console.print(f"\n{title} (score {example.score:g})", style="bold")
+    score = "" if example.score is None else f" (score {example.score:g})"
+    console.print(f"\n{title}{score}", style="bold")
     for name, text in (("prompt", example.prompt), ("response", example.response)):
         label = f"  {name:<8}  "
         indented = printable(_shorten(text)).replace("\n", "\n" + " " * len(label))

@@ -20,6 +20,9 @@ STEP_METRICS = {
     "response_length/mean": ("length", ".1f"),
     "tools/use": ("tool use", ".0%"),
     "rollout/unfinished": ("unfinished", ".0f"),
+    "distill/kl": ("KL", "z.4f"),
+    "preference/accuracy": ("accuracy", ".0%"),
+    "preference/margin": ("margin", "z.3f"),
     "loss": ("loss", "z.4f"),
     "grad_norm": ("grad", ".3g"),
     "e2e_tps": ("tok/s", ",.0f"),
@@ -29,6 +32,8 @@ EVAL_METRICS = {
     "eval/loss": ("loss", ".4f"),
     "eval/perplexity": ("perplexity", ",.1f"),
     "eval/accuracy": ("accuracy", ".1%"),
+    "eval/margin": ("margin", "z.3f"),
+    "eval/kl": ("KL", "z.4f"),
     "eval/reward": ("reward", ".3f"),
     "eval/tool_use": ("tool use", ".0%"),
 }

@@ -26,7 +26,7 @@ class Preview:
     def show(self, tokenizer: Any) -> None:
         for index, (origin, ids, loss_mask) in enumerate(self.rows):
             heading = f"{printable(origin)}: {len(ids)} tokens"
-            if not self.remarks:
+            if not self.remarks or loss_mask.any():
                 heading += f", {loss_mask.sum()} trained"
             console.print(heading, style="bold")
             text = _decode_with_brackets(tokenizer, ids, loss_mask)

@@ -22,11 +22,17 @@ from trainers.reporting.chart import COLOURS, Chart, Line
 from trainers.reporting.history import comparable, format_value, read_history
 from trainers.run import run_files, run_folder
 
-HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "eval/tool_use")
+HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "eval/margin", "eval/kl", "eval/tool_use")
 CHARTED_METRICS = (
     *HEADLINE_METRICS,
     "sampling/score",
     "reward/mean",
+    "distill/kl",
+    "preference/accuracy",
+    "preference/margin",
+    "preference/chosen_reward",
+    "preference/rejected_reward",
+    "preference/reference_point",
     "loss",
     "grad_norm",
     "lr",

@@ -30,12 +30,12 @@ class ActorLoss:
         """Whether the loss is known to be zero wherever the advantage is."""
         return self.policy_loss.is_builtin and not self._entropy_coef
 
-    def __call__(self, output: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the pack's part of the mini-batch's loss, and of each metric."""
-        if not pack.has_values("old_log_prob"):  # No update has changed the weights since they sampled.
-            pack.set_values("old_log_prob", output.log_probs)
+    def __call__(
+        self, output: PolicyOutput, pack: Pack, advantages: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the pack's part of the mini-batch's loss, and of each metric. By default its advantages are read."""
         # All of these have shape [tokens].
-        old_log_probs = pack.values("old_log_prob")
+        old_log_probs = self.old_log_probs(output, pack)
         sampled_log_probs = pack.values("sampled_log_prob")
         loss_weights = pack.values("weight")
         metric_weights = pack.values("mean_weight")
@@ -43,7 +43,7 @@ class ActorLoss:
         token_losses, token_metrics = self.policy_loss(
             self._per_ratio(output.log_probs, pack),
             self._per_ratio(old_log_probs, pack),
-            pack.values("advantage"),
+            pack.values("advantage") if advantages is None else advantages,
         )
         sampler_gap = old_log_probs - sampled_log_probs
         if self.correction != "none":
@@ -60,6 +60,12 @@ class ActorLoss:
         per_token["rollout/logprob_gap"] = sampler_gap.abs()
         means = {name: (metric_weights * values).sum() for name, values in per_token.items()}
         return loss, {"actor/pg_loss": policy_loss, **means}
+
+    def old_log_probs(self, output: PolicyOutput, pack: Pack) -> Tensor:
+        """Return the log-probs under the policy at the start of the step."""
+        if not pack.has_values("old_log_prob"):  # No update has changed the weights since they sampled.
+            pack.set_values("old_log_prob", output.log_probs)
+        return pack.values("old_log_prob")
 
     def _importance_weights(self, gap: Tensor, pack: Pack) -> Tensor:
         """Return the probability under the policy at the start of the step, over that under the one that drew it.

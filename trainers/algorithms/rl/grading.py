@@ -32,7 +32,11 @@ class Grader:
         self._own_names = code.reward_names if code else []
         self._is_fallback = bool(code and self._own_names and (reward.is_default or code.is_agent))
         self._scorer: Scorer | None = None
-        self._why_no_scorer: str | None = None
+        self._grade_without_scorer = Grade()
+        needs = context.config.algo.needs
+        if not needs.reward or (reward.is_default and needs.includes("teacher")):  # The teacher is signal enough.
+            self._grade_without_scorer = Grade(0.0)
+            return
         if code and reward.is_default and code.always_gives_rewards:
             return
         host = code.host if code and code.description.environments else None
@@ -41,7 +45,12 @@ class Grader:
         except ConfigError as error:
             if not (reward.is_default and self._own_names):
                 raise
-            self._why_no_scorer = f"has no episode's own to go by, and {error}".rstrip(".")
+            self._grade_without_scorer = Grade(failure=f"has no episode's own to go by, and {error}".rstrip("."))
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether anything scores the episodes. Otherwise all get 0."""
+        return bool(self._scorer or self._own_names)
 
     @property
     def gives_verdicts(self) -> bool:
@@ -69,7 +78,7 @@ class Grader:
 
         def wait() -> list[Grade]:
             on_progress()
-            grades = iter(pending(on_progress) if pending else [Grade(failure=self._why_no_scorer)] * len(shown))
+            grades = iter(pending(on_progress) if pending else [self._grade_without_scorer] * len(shown))
             return [self._total(episode, next(grades) if self._is_shown(episode) else Grade()) for episode in episodes]
 
         return wait
@@ -82,7 +91,7 @@ class Grader:
 
     def preview(self, prompt: Prompt) -> str:
         """Return a sentence on how the row's own answer is scored, unless that takes weights or an episode."""
-        if self._code and self._code.makes_prompts:
+        if self._code and self._code.makes_prompts and self.has_scores:
             return "The reward is not tried, since it needs an episode."
         if not self._scorer or self._scorer.uses_device:
             return ""

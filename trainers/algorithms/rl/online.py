@@ -32,16 +32,16 @@ from trainers.algorithms.rl.rollouts import EVAL_STREAM, Rollouts, require_finit
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.data.sources.source import source_name
-from trainers.engines.base import ACTOR, Engine, Role
+from trainers.engines.base import ACTOR, REFERENCE, Engine, Role
 from trainers.models.causal_lm import PolicyOutput
 from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
 from trainers.rollout.agents.loading import EpisodeCode
 from trainers.rollout.base import Sampling
 
-REFERENCE = "reference"
 EXAMPLES = 8  # This many of a step's responses are offered to the loggers.
 PHASES = ("rollout", "reward", "old_log_p", "reference_model")
+SCORE_METRICS = ("reward/", "sampling/score")
 
 
 class OnlineAlgorithm(Algorithm):
@@ -82,7 +82,8 @@ class OnlineAlgorithm(Algorithm):
     def role(self, trainable: bool) -> Role:
         """Return the configured model, which scores tokens at the temperature that they were drawn at."""
         build = functools.partial(self.context.model.policy, self.sampling.temperature, self.longest, trainable)
-        return Role(build, trainable)
+        is_base = not trainable and self.context.model.is_reference_the_base
+        return Role(build, trainable, is_saved=not is_base, is_actors_base=is_base)
 
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
@@ -147,6 +148,8 @@ class OnlineAlgorithm(Algorithm):
             if self.actor_loss.policy_loss.is_builtin:
                 defaults["actor/pg_clipfrac"] = 0.0
         metrics = super().metrics(defaults | measured)
+        if not self.rollouts.grader.has_scores:
+            metrics = {name: value for name, value in metrics.items() if not name.startswith(SCORE_METRICS)}
         rollout_rate = self.rate(metrics, "rollout")
         return metrics | {"rollout_tps": rollout_rate, "vllm_tps": rollout_rate}
 
@@ -166,6 +169,8 @@ class OnlineAlgorithm(Algorithm):
             "batch": f"{batch}, {_several(updates, 'update')} a step",
             "lengths": f"prompts up to {self.prompts.max_length} tokens{allowance}, {responses}",
         }
+        if not self.rollouts.grader.has_scores:
+            del lines["reward"]
         if self._code:
             lines["episodes"] = self._code.describe()
         if config.rollout.step_tokens:

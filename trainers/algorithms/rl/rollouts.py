@@ -83,7 +83,7 @@ class Rollouts:
         """Return one of the group's episodes, to be shown."""
         episode = group.episodes[index]
         question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
-        score = group.grades[index].score
+        score = group.grades[index].score if self.grader.has_scores else None
         if episode.messages:
             return Example.of_messages(question, episode.messages, score)
         return Example(question, self.transcript.text(episode.last.response), score)

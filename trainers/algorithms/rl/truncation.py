@@ -34,6 +34,8 @@ class TruncationCheck:
             return False
         if self._config.algo.mask_truncated:
             return True
+        if self._config.algo.needs.includes("teacher"):  # It scores every token.
+            return False
         if judges_final_answer(self._config.reward):
             return True  # A response that never came to its answer is right only by chance.
         return not is_informative(np.concatenate([group.scores for group in groups]))
@@ -57,7 +59,7 @@ class TruncationCheck:
     def warn_once(self, groups: Sequence[Group]) -> None:
         """Warn the first time that most of a step's responses are cut off."""
         fraction = _truncated_fraction(groups)
-        if fraction <= 0.5 or self._is_expected or self._has_warned:
+        if fraction <= 0.5 or self._is_expected or self._has_warned or not self._config.algo.needs.reward:
             return
         self._has_warned = True
         log.warning(

@@ -25,6 +25,7 @@ def register() -> None:
     resolvers: dict[str, Any] = {
         "floor_div": lambda a, b: int(a) // int(b),
         "if_equal": lambda a, b, then, otherwise: then if a == b else otherwise,
+        "may_be_rewarded": _may_be_rewarded,
         "kind_of": lambda needs: kind_of(AlgoNeeds(**{name: needs[name] for name in vars(AlgoNeeds())})),
         "unset": lambda default: default,
         "sweep_goal": lambda _root_: objective.goal(_root_),
@@ -32,6 +33,13 @@ def register() -> None:
     }
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
+
+
+def _may_be_rewarded(_root_: Any) -> bool:
+    """Return whether a reward has been chosen, or an environment or an agent may give one."""
+    reward = _root_.reward
+    is_chosen = not reward.is_fallback or reward.name != "math"
+    return bool(is_chosen or _root_.rollout.environment or _root_.rollout.agent)
 
 
 @functools.cache

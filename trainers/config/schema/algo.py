@@ -50,6 +50,8 @@ _TWO_SIDED_CLIP = Condition(
 _BUILT_IN_ADVANTAGE = Condition(
     "the built-in advantages (algo.advantage=null)", lambda config: not config.algo.advantage, only_if_typed=True
 )
+_SIMPO = Condition("algo.preference_loss=simpo", lambda config: config.algo.preference_loss == "simpo")
+_NOT_SIMPO = Condition("an algo.preference_loss other than simpo", lambda config: not _SIMPO.is_met(config))
 
 
 @dataclass
@@ -128,7 +130,7 @@ class AlgoConfig:
         "token-mean",
         "How tokens are weighted, over the whole mini-batch.",
         valid=one_of("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"),
-        needs="language_model",
+        needs="token_loss",
     )
 
     # Advantages within a group.
@@ -225,6 +227,68 @@ class AlgoConfig:
     )
     critic_warmup: int = key(0, "In this many first steps only the critic learns.", valid=NOT_NEGATIVE, needs="critic")
 
+    # Preferences.
+    beta: float = key(
+        0.1,
+        "A response's reward is this times its log-prob, less the reference's. A higher one keeps closer to that.",
+        valid=POSITIVE,
+        needs="implicit_reward",
+        effect=Effect.MEASURE,
+    )
+    preference_loss: str = key(
+        "sigmoid",
+        "The loss of a pair. `simpo` needs no reference model.",
+        valid=one_of("sigmoid", "ipo", "simpo"),
+        needs=("pairs", "implicit_reward"),
+        effect=Effect.MEASURE,
+    )
+    simpo_gamma: float = key(
+        0.5,
+        "The margin that SimPO asks for.",
+        valid=NOT_NEGATIVE,
+        needs=("pairs", "implicit_reward"),
+        requires=_SIMPO,
+        effect=Effect.MEASURE,
+    )
+    reference_path: str | None = key(
+        None,
+        "The hub id or folder of the reference model. By default it is the model that training starts from.",
+        needs="implicit_reward",
+        requires=_NOT_SIMPO,
+        effect=Effect.IDENTITY,
+        syntax=Syntax.TEXT,
+        names=Names.PATH,
+    )
+    desirable_weight: float = key(
+        1.0, "The weight of a good row.", valid=POSITIVE, needs="labels", effect=Effect.MEASURE
+    )
+    undesirable_weight: float = key(
+        1.0, "The weight of a bad row.", valid=POSITIVE, needs="labels", effect=Effect.MEASURE
+    )
+    center_coef: float = key(
+        0.0,
+        "The weight of the squared sum of a pair's scores, which keeps them near zero.",
+        valid=NOT_NEGATIVE,
+        needs="score_head",
+        effect=Effect.MEASURE,
+    )
+
+    # Distillation.
+    teacher: str | None = key(
+        None,
+        "The hub id or folder of the teacher, which must have the student's vocabulary.",
+        needs="teacher",
+        effect=Effect.IDENTITY,
+        syntax=Syntax.TEXT,
+        names=Names.PATH,
+    )
+    reward_coef: float = key(
+        1.0,
+        "The weight of the reward's advantage, beside the teacher's. At 0 the reward is only reported.",
+        valid=NOT_NEGATIVE,
+        needs=("teacher", "reward"),
+    )
+
     def __post_init__(self) -> None:
         refuse_kind_with_own_needs(self.kind, self.needs)
         self.needs = expand_kind(self.kind, self.needs)
@@ -233,6 +297,11 @@ class AlgoConfig:
     @property
     def frozen_roles(self) -> list[str]:
         """The frozen roles that this run loads."""
-        if self.needs.sampler and not self.kl_coef:
-            return [role for role in self.needs.frozen if role != "reference"]
-        return self.needs.frozen
+        is_unread = not self.kl_coef if self.needs.sampler else self.preference_loss == "simpo"
+        return [role for role in self.needs.frozen if not (role == "reference" and is_unread)]
+
+    @property
+    def frozen_paths(self) -> dict[str, str]:
+        """Of those, the ones that come from files of their own, with their hub ids or folders."""
+        paths = {"reference": self.reference_path, "teacher": self.teacher}
+        return {role: path for role, path in paths.items() if path and role in self.frozen_roles}

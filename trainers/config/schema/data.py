@@ -71,7 +71,8 @@ class DataConfig:
     shuffle: bool = key(True, "Shuffle the rows anew in each epoch, by the seed.", needs=(), effect=Effect.IDENTITY)
     max_length: int | None = key(
         None,
-        "SFT cuts rows to this many tokens, RL refuses longer prompts, and pretraining reads windows of this length.",
+        "Rows with responses are cut to this many tokens, RL refuses longer prompts, and pretraining reads windows of "
+        "this length.",
         valid=POSITIVE,
         effect=Effect.MEASURE,
     )
@@ -91,7 +92,7 @@ class DataConfig:
         is_common=True,
     )
     answer_key: str = key(
-        "answer", "The column with the right answer.", needs="chat", effect=Effect.MEASURE, is_common=True
+        "answer", "The column with the right answer.", needs="one_answer", effect=Effect.MEASURE, is_common=True
     )
     system_prompt: str | None = key(
         None,

@@ -13,7 +13,7 @@ class AlgoNeeds:
     rows: str | None = key(
         None,
         "What a row of the data holds. `custom` rows come from your own dataset, and go to your own module.",
-        valid=one_of("prompts", "demonstrations", "pairs", "documents", "custom"),
+        valid=one_of("prompts", "demonstrations", "pairs", "labels", "documents", "custom"),
     )
     trained: list[str] = key(
         ["actor"],
@@ -26,20 +26,33 @@ class AlgoNeeds:
     sampler: bool = key(False, "The algorithm samples responses from the actor.")
     reward: bool = key(False, "The algorithm has responses scored.")
     group_baseline: bool = key(False, "The algorithm compares the responses to a prompt with one another.")
+    score_head: bool = key(False, "The actor gives a score in place of log-probs.")
+
+    @property
+    def has_preferences(self) -> bool:
+        """Whether its rows say which responses are good, in pairs or by labels."""
+        return self.rows in ("pairs", "labels")
 
     def includes(self, need: Need) -> bool:
         """Return whether the algorithm has what a key's `needs` names."""
         answers: dict[Need, bool] = {
             "language_model": self.rows != "custom",
             "own_module": self.rows == "custom",
-            "chat": self.rows in ("prompts", "demonstrations", "pairs"),
-            "given_responses": self.rows in ("demonstrations", "pairs"),
+            "chat": self.rows in ("prompts", "demonstrations") or self.has_preferences,
+            "given_responses": self.rows == "demonstrations" or self.has_preferences,
+            "one_answer": self.rows in ("prompts", "demonstrations", "labels"),
+            "token_loss": self.rows != "custom" and not self.has_preferences,
+            "pairs": self.rows == "pairs",
+            "labels": self.rows == "labels",
+            "implicit_reward": self.has_preferences and not self.score_head,
+            "score_head": self.score_head,
             "documents": self.rows == "documents",
             "sampler": self.sampler,
             "reward": self.reward,
             "group_baseline": self.group_baseline,
             "critic": "critic" in self.trained,
             "reference": "reference" in self.frozen,
+            "teacher": "teacher" in self.frozen,
         }
         return answers[need]
 

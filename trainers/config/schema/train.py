@@ -67,7 +67,7 @@ class EvalConfig:
         None,
         "The temperature of those responses. By default it is 0 for one sample, and otherwise rollout.temperature.",
         valid=NOT_NEGATIVE,
-        needs="sampler",
+        needs=("sampler", "reward"),
         effect=Effect.MEASURE,
     )
     max_rows: int | None = key(

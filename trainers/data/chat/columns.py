@@ -87,7 +87,7 @@ def check_answer(answer: str | Messages, answer_column: str, row: Row) -> None:
         if label == "false" or (zero_means_bad and label in ("0", "0.0")):
             raise ConfigError(
                 f"{row.origin} has `{name}`: {label}, which marks its answer as bad, and SFT would imitate it. Remove "
-                "such rows, or rename the column if it means something else."
+                "such rows, use algo=kto, or rename the column if it means something else."
             )
     if answer_column == "rejected":
         raise preference_error(row)
@@ -97,8 +97,8 @@ def check_answer(answer: str | Messages, answer_column: str, row: Row) -> None:
 
 def preference_error(row: Row) -> ConfigError:
     return ConfigError(
-        f"{row.origin} has `chosen` and `rejected`, and SFT imitates one answer. Set data.answer_key=chosen, or keep "
-        "only the chosen answer, in `messages`."
+        f"{row.origin} has `chosen` and `rejected`, and SFT imitates one answer. Set data.answer_key=chosen, or train "
+        "on both with algo=dpo."
     )
 
 
@@ -110,6 +110,8 @@ def quote_columns(names: Iterable[str]) -> str:
 def _columns_to_show(prompt: str | Messages, prompt_column: str | None, has_reader: bool) -> tuple[str, ...]:
     if prompt_column == "question":
         return _BESIDE_QUESTION
+    if prompt_column == "chosen":  # A pair's sides have the prompt, and a column of its own may repeat it.
+        return (*_BESIDE_MESSAGES, "prompt")
     if has_reader:
         return _BESIDE_ANY
     return _BESIDE_TEXT if isinstance(prompt, str) else _BESIDE_MESSAGES

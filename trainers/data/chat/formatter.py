@@ -72,6 +72,16 @@ class ChatFormatter:
         elif not tokenizer.chat_template or self.template != tokenizer.get_chat_template():
             tokenizer.chat_template = self.template
 
+    def concatenating_template(self) -> str:
+        """Return a template that writes messages as plain text is trained: end to end, between the BOS and the EOS."""
+        prefix, suffix = self.tokens.affixes
+        eos_id = self.tokenizer.eos_token_id
+        if eos_id is not None and suffix[-1:] != [eos_id]:
+            suffix = [*suffix, eos_id]
+        opening, ending = (json.dumps(self.tokenizer.decode(ids), ensure_ascii=False) for ids in (prefix, suffix))
+        contents = "{% for message in messages %}{{ message.content }}{% endfor %}"
+        return f"{{{{ {opening} }}}}{contents}{{{{ {ending} if not add_generation_prompt }}}}"
+
     def render(self, messages: Messages, row: Row, **options: bool) -> str:
         """Return what the template makes of messages, unchecked. Rows to train on go through rendering.py."""
         tools = read_tools(row)

@@ -5,6 +5,7 @@ In that form each has a `role` and text as its `content`. An assistant's may als
 """
 
 import json
+from decimal import Decimal
 from typing import Any
 
 from trainers.config.errors import ConfigError
@@ -54,6 +55,15 @@ def carries_loss(message: Message) -> bool:
 def as_messages(content: str | Messages, role: str) -> Messages:
     """Return text as one message of that role, and messages as they are."""
     return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def as_answer(cell: Any, origin: str) -> str | Messages | None:
+    """Return the text or the messages that a cell holds, or None if it has neither."""
+    if isinstance(cell, str):
+        return cell
+    if type(cell) in (int, float):  # This leaves out bool.
+        return f"{Decimal(str(cell)):f}"  # 1e-07 is written out.
+    return read_messages(cell, origin) if is_chat(cell) else None
 
 
 def without_loss(message: Message) -> Message:

@@ -15,7 +15,7 @@ from trainers.data.row import is_missing
 KNOWN_COLUMNS = (
     "prompt", "question", "problem", "instruction", "input", "context", "history", "messages", "conversations",
     "text", "system", "answer", "completion", "output", "response", "tools", "data_source", "reward_model",
-    "extra_info", "system_prompt", "chat_template_kwargs",
+    "extra_info", "system_prompt", "chat_template_kwargs", "chosen", "rejected",
 )  # fmt: skip
 _MESSAGE_COLUMNS = ("messages", "conversations", "prompt", "question", "completion", "tools")
 _START_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
@@ -39,7 +39,7 @@ class ColumnNormalizer:
 
         turns = columns.get("conversations")
         if isinstance(turns, list) and not columns.get("messages"):
-            _set_default(columns, "messages", [_from_sharegpt(turn, origin) for turn in turns])
+            _set_default(columns, "messages", [from_sharegpt(turn, origin) for turn in turns])
         if columns.get("messages"):
             _set_default(columns, "tools", columns.get("functions"))  # OpenAI's older name
 
@@ -68,7 +68,7 @@ class ColumnNormalizer:
             if is_missing(value) and name in KNOWN_COLUMNS and name != self._data.answer_key:
                 value = None
             if name in _MESSAGE_COLUMNS or name in self._configured_columns:
-                value = _parse_if_messages(value, origin)
+                value = parse_if_messages(value, origin)
             columns[name] = value
         return columns
 
@@ -116,7 +116,7 @@ def _get_dotted(columns: dict[str, Any], key: str) -> Any:
     return value
 
 
-def _parse_if_messages(cell: Any, origin: str) -> Any:
+def parse_if_messages(cell: Any, origin: str) -> Any:
     """Return the messages that a cell holds as JSON, or as pandas writes them, and any other cell as it is."""
     if not isinstance(cell, str) or not _START_OF_MESSAGES.match(cell):
         return cell
@@ -151,7 +151,7 @@ def _join_prompt(parts: list[str], history: Any) -> Any:
     return messages
 
 
-def _from_sharegpt(turn: Any, origin: str) -> Any:
+def from_sharegpt(turn: Any, origin: str) -> Any:
     """Return a turn of `from` and `value` as a message, and anything else as it is."""
     if not isinstance(turn, dict) or not isinstance(turn.get("from"), str):
         return turn

@@ -1,7 +1,6 @@
 """Rows as examples for SFT: chats, prompts with completions, questions with answers, and plain text."""
 
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from trainers.data.chat.columns import (
 from trainers.data.chat.messages import (
     Message,
     Messages,
+    as_answer,
     as_messages,
     carries_loss,
     is_chat,
@@ -46,13 +46,8 @@ class SftExample:
     has_calls: bool  # whether a tool call carries loss
 
     def sample(self) -> Sample | None:
-        """Return a sample whose response runs from the first target to the last, or None if there is no target."""
-        targets = np.flatnonzero(self.is_target)
-        if len(targets) == 0:
-            return None
-        start = targets[0]
-        stop = targets[-1] + 1
-        return Sample(self.ids[:start], self.ids[start:stop], self.is_target[start:stop])
+        """Return the row as a sample, or None if it has no target."""
+        return Sample.of(self.ids, self.is_target) if self.is_target.any() else None
 
 
 class RenderedExample(NamedTuple):
@@ -72,6 +67,7 @@ class SftEncoder:
     data: DataConfig
     turns: TurnFinder
     max_length: int | None
+    closes_last_turn: bool = True  # Where the template does not, the text gets an EOS.
 
     @property
     def fields(self) -> dict[str, pa.DataType]:
@@ -124,13 +120,13 @@ class SftEncoder:
 
         prompt_column = self.data.prompt_key or row.find(PROMPT_COLUMNS)
         if prompt_column is None:
-            return self._render_plain(prompt="", completion=_read_text(row))
+            return self.render_plain(prompt="", completion=_read_text(row))
 
         prompt = read_prompt(row, self.data.prompt_key)
         answer = self._read_answer(row, answer_column)
         check_answer(answer, str(answer_column), row)
         check_columns(self.turns.chat, prompt, row, prompt_column)
-        return self._render_pair(prompt, answer, row, is_completion=answer_column == "completion")
+        return self.render_pair(prompt, answer, row, is_completion=answer_column == "completion")
 
     @property
     def _answer_columns(self) -> list[str]:
@@ -143,13 +139,9 @@ class SftEncoder:
         return None
 
     def _read_answer(self, row: Row, column: str | None) -> str | Messages:
-        answer: Any = row.columns[column] if column else None
-        if isinstance(answer, str):
+        answer = as_answer(row.columns[column], row.origin) if column else None
+        if answer is not None:
             return answer
-        if type(answer) in (int, float):  # This leaves out bool.
-            return f"{Decimal(str(answer)):f}"  # 1e-07 is written out.
-        if is_chat(answer):
-            return read_messages(answer, row.origin)
         raise ConfigError(
             f"{row.origin} has no text or messages in {quote_columns(self._answer_columns)}; its columns "
             f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
@@ -170,7 +162,7 @@ class SftEncoder:
         check_columns(self.turns.chat, messages, row, prompt_column=None if answer_column else "messages")
         return messages
 
-    def _render_pair(
+    def render_pair(
         self, prompt: str | Messages, answer: str | Messages, row: Row, is_completion: bool
     ) -> RenderedExample:
         chat = self.turns.chat
@@ -190,7 +182,7 @@ class SftEncoder:
         reply = self._clean_reply({"role": "assistant", "content": answer})["content"]
         if chat.template is None:
             # A completion continues its prompt, and an answer starts a line of its own.
-            return self._render_plain(prompt, reply if is_completion else f"\n{reply}")
+            return self.render_plain(prompt, reply if is_completion else f"\n{reply}")
         closing_token = self.turns.closing_token or chat.tokenizer.eos_token or ""
         text = prompt + reply + closing_token
         return RenderedExample(text, loss_spans=[(len(prompt), len(text))], is_chat=True)
@@ -199,11 +191,13 @@ class SftEncoder:
         messages = [self._clean_reply(message) if message["role"] == "assistant" else message for message in messages]
         rendered = render_dialogue(self.turns.chat, messages, row)
         text, loss_spans = self.turns.assistant_spans(rendered, row.origin)
+        if not self.closes_last_turn:
+            text = rendered.text
         shared_prefix = min(_preamble_length(rendered), loss_spans[0][0]) if loss_spans else 0
         has_calls = any("tool_calls" in message and carries_loss(message) for message in messages)
         return RenderedExample(text, loss_spans, is_chat=True, shared_prefix=shared_prefix, has_calls=has_calls)
 
-    def _render_plain(self, prompt: str, completion: str) -> RenderedExample:
+    def render_plain(self, prompt: str, completion: str) -> RenderedExample:
         if completion.rstrip().endswith(self.turns.stop_tokens):
             completion = completion.rstrip()
         text = prompt + completion

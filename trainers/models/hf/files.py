@@ -15,6 +15,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 from trainers.config.errors import ConfigError, brief
 from trainers.models.hf import overrides
 from trainers.models.hf.hub import Hub
+from trainers.planning.shape import Shape
 
 PICKLED_WEIGHTS = "pytorch_model.bin"
 
@@ -82,6 +83,9 @@ class ModelFiles:
         if getattr(config, "transformers_weights", None):
             self._weights_file = config.transformers_weights.removesuffix(".index.json")
         return config
+
+    def shape(self) -> Shape | None:
+        return Shape.of(self.config({}).to_dict())
 
     def tokenizer(self, fix: str = "Set model.tokenizer.") -> Any:
         """Return the tokenizer. `fix` ends the message if there is none."""

@@ -42,8 +42,7 @@ def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, fo
     They stay in fp32, since rounding to bf16 would undo much of what a low learning rate has done.
     """
     if not source.settings.lora.is_on:
-        everything = itertools.chain(_with_frozen_weights(source, hf_model, weights), _persistent_buffers(hf_model))
-        _save_whole(source, hf_model, everything, folder)
+        _save_whole(source, hf_model, complete_weights(source, hf_model, weights), folder)
         return
 
     _save_preprocessing(source, folder)
@@ -76,6 +75,27 @@ def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> I
     yield from revert_weight_conversion(hf_model, dict(_persistent_buffers(hf_model))).items()
 
 
+def complete_weights(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
+    """Return all that the files of a model without an adapter hold."""
+    return itertools.chain(_with_frozen_weights(source, hf_model, trained), _persistent_buffers(hf_model))
+
+
+def write_weights(folder: Path, hf_model: Any, weights: Weights) -> None:
+    shards = _write_shards(folder, hf_model, weights)
+    if len(shards) > 1:
+        _write_index(folder, shards)
+
+
+def write_config(folder: Path, hf_model: Any) -> None:
+    """Write the config of a model whose weights are in fp32, and any code of its own."""
+    config = copy.deepcopy(hf_model.config)
+    config.dtype = torch.float32
+    config.architectures = [type(hf_model).__name__]
+    if hf_model._auto_class:
+        custom_object_save(hf_model, folder, config=config)
+    _save_config(config, folder)
+
+
 def _persistent_buffers(hf_model: Any) -> Weights:
     parameters = dict(hf_model.named_parameters(remove_duplicate=False))
     return [(name, tensor) for name, tensor in hf_model.state_dict().items() if name not in parameters]
@@ -96,15 +116,9 @@ def _with_frozen_weights(source: ModelSource, hf_model: Any, trained: Weights) -
 def _save_whole(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
     """Write a folder that `from_pretrained` loads by itself."""
     _save_preprocessing(source, folder)
-    shards = _write_shards(folder, hf_model, weights)
-    if len(shards) > 1:
-        _write_index(folder, shards)
-    config = copy.deepcopy(hf_model.config)
-    config.dtype = torch.float32
-    config.architectures = [type(hf_model).__name__]
-    if hf_model._auto_class:  # It has code of its own.
-        custom_object_save(hf_model, folder, config=config)
-    _save_configs(source, config, folder)
+    write_weights(folder, hf_model, weights)
+    write_config(folder, hf_model)
+    _save_generation_config(source, folder)
 
 
 def _save_base(source: ModelSource, folder: Path) -> None:
@@ -128,7 +142,8 @@ def _save_base(source: ModelSource, folder: Path) -> None:
     _write_index(folder, shards)
     if getattr(config, "auto_map", None):
         _copy_files(source.files.folder, ["*.py"], folder)
-    _save_configs(source, config, folder)
+    _save_config(config, folder)
+    _save_generation_config(source, folder)
 
 
 def _link(original: Path, folder: Path) -> Path:
@@ -160,13 +175,16 @@ def _copy_files(from_folder: Path, patterns: list[str], to_folder: Path) -> None
             shutil.copyfile(path, to_folder / path.name)
 
 
-def _save_configs(source: ModelSource, config: Any, folder: Path) -> None:
-    """Write the generation config and `config`, which must be a copy."""
+def _save_generation_config(source: ModelSource, folder: Path) -> None:
     generation_config = copy.deepcopy(source.generation_config)
     if source.stop_ids != eos_ids(generation_config):  # The model has learned to end with any of them.
         generation_config.eos_token_id = sorted(source.stop_ids)
     # Published models carry settings that `save_pretrained` would refuse.
     generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _save_config(config: Any, folder: Path) -> None:
+    """Write a config, which must be a copy."""
     vars(config).pop("transformers_weights", None)  # It names a file of the source.
     config.save_pretrained(folder)
 

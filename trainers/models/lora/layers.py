@@ -1,8 +1,9 @@
 """PEFT's LoRA layers on a stock model."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trainers.models.lora import nf4
 from trainers.models.lora.adapter import Adapter, adaptable_layers
 from trainers.models.patching import replace_forward
 
-ADAPTER_NAME = "default"  # Each role has modules of its own with one adapter, so none is ever switched.
+ADAPTER_NAME = "default"  # Each role has modules of its own, with one adapter.
 
 
 def copy_sharing_weights(hf_model: Any) -> Any:
@@ -63,6 +64,19 @@ def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
 def adapted_layers(hf_model: Any) -> dict[str, Any]:
     """Return PEFT's layers in the model, by name."""
     return {name: module for name, module in hf_model.named_modules() if hasattr(module, "lora_A")}
+
+
+@contextlib.contextmanager
+def adapter_off(model: torch.nn.Module) -> Iterator[None]:
+    """Within it the model computes as its base. The adapter still runs, so that a sharded model's collectives stay."""
+    scales = {layer: layer.scaling[ADAPTER_NAME] for layer in adapted_layers(model).values()}
+    for layer in scales:
+        layer.scaling[ADAPTER_NAME] = 0.0
+    try:
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scaling[ADAPTER_NAME] = scale
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:

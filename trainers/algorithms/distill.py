@@ -1,0 +1,108 @@
+"""algo=distill: the student samples, and a frozen teacher scores the same ids.
+
+A token's advantage is the teacher's log-prob less the student's, so the policy gradient lowers the reverse KL.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from trainers.algorithms.context import Context
+from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.rl.functions import advantage_function
+from trainers.algorithms.rl.mini_batches import drop_too_large, make_mini_batches, store_outputs
+from trainers.algorithms.rl.online import OnlineAlgorithm
+from trainers.algorithms.rl.rollouts import EVAL_STREAM, require_finite
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample
+from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.models.causal_lm import PolicyOutput
+from trainers.planning.shape import Shape
+
+TEACHER = "teacher"
+
+
+class Distillation(OnlineAlgorithm):
+    """With a reward, each response's advantage within its group is added to those of its tokens."""
+
+    evaluated_with = (TEACHER,)
+
+    def __init__(self, context: Context) -> None:
+        config = context.config
+        self._advantage = advantage_function(config.algo, config.rollout.samples)
+        super().__init__(context)
+        try:
+            self._teacher = context.model.open_language_model("algo.teacher", str(config.algo.teacher), self.longest)
+        except BaseException:
+            self.close()  # The reward's process is running by now.
+            raise
+
+    def roles(self) -> dict[str, Role]:
+        # Both score at one temperature, so the loss is least where the student equals the teacher.
+        build = functools.partial(self.context.model.frozen, self._teacher, self.sampling.temperature, self.longest)
+        return super().roles() | {TEACHER: Role(build, trainable=False, is_saved=False)}
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        algo = self.context.config.algo
+        groups = self.next_groups(engine, step)
+        rewards = [self.rewards(group) for group in groups]
+        advantages = [algo.reward_coef * self._advantage(group_rewards) for group_rewards in rewards]
+        batches = make_mini_batches(self.context, self.samples(step, groups, reward=rewards, advantage=advantages))
+
+        store_outputs(self.context, engine, batches, role=TEACHER, name="teacher_log_prob", phase="teacher")
+        self.store_old_log_probs(engine, batches[1:])
+        batches = drop_too_large(self.context, engine, batches)
+        for _ in range(algo.epochs_per_rollout):
+            for batch in batches:
+                yield Update(batch, self.loss)
+
+    def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        kl = self.actor_loss.old_log_probs(scores, pack) - pack.values("teacher_log_prob")  # [targets]
+        loss, metrics = self.actor_loss(scores, pack, advantages=pack.values("advantage") - kl)
+        return loss, metrics | {"distill/kl": (pack.values("mean_weight") * kl).sum()}
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if not self.prompts.held_out:
+            return {}
+        # Only tokens that are drawn from the student's whole distribution give an estimate of the KL.
+        sampling = dataclasses.replace(self.sampling, samples=self.context.config.eval.samples, top_p=1.0, top_k=None)
+        with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
+            groups = collect(dict(enumerate(self.prompts.held_out)))
+        require_finite(groups)
+        self.example = self.rollouts.example(groups[0])
+        trajectories = [one for group in groups for episode in group.episodes for one in episode.trajectories]
+        samples = [Sample(one.prompt_ids, one.response.ids, one.is_own) for one in trajectories if one.is_own.any()]
+
+        local_sum = 0.0
+        for role, sign in ((ACTOR, 1), (TEACHER, -1)):
+            for _, output in infer_batch(self.context, engine, role, samples):
+                local_sum += sign * output.log_probs.sum().item()
+        tokens = int(sum(sample.loss_mask.sum() for sample in samples))
+        metrics = {"eval/kl": sum(self.context.peers.all_gather_object(local_sum)) / max(tokens, 1)}
+        return metrics | (super().evaluate(engine) if self.rollouts.grader.has_scores else {})
+
+    def plan(self) -> dict[str, str]:
+        algo = self.context.config.algo
+        lines = super().plan()
+        if "reward" in lines:
+            lines["reward"] += f", its advantage times {algo.reward_coef:g}" if algo.reward_coef else ", only reported"
+        return {"model": lines["model"], "teacher": str(algo.teacher)} | lines
+
+    def fetch(self) -> None:
+        super().fetch()
+        self._teacher.fetch_weights()
+
+    def sources(self) -> dict[str, Any]:
+        return super().sources() | {"teacher_fingerprint": self._teacher.fingerprint()}
+
+    def other_shapes(self) -> dict[str, Shape]:
+        shape = self._teacher.shape()
+        return {TEACHER: shape} if shape else {}
+
+    def why_no_gradient(self) -> str:
+        if self.collector.rows_finished == 0:
+            return super().why_no_gradient()
+        return "The teacher gave every token the student's own probability. Give another model as algo.teacher."

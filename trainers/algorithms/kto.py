@@ -1,0 +1,110 @@
+"""algo=kto: a language model learns from single responses that are labelled good or bad. A pair gives one of each."""
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from trainers.algorithms.context import Context
+from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.losses import preference
+from trainers.algorithms.preferences import Objective, Preferences
+from trainers.data.pack import Pack
+from trainers.data.sample import Sample
+from trainers.data.tokenized.preferences import PreferenceExample
+from trainers.engines.base import ACTOR, Engine
+from trainers.models.causal_lm import PolicyOutput
+
+log = logging.getLogger(__name__)
+
+MAX_IMBALANCE = 2.0  # Beyond this ratio between the total weights of the two labels, the run warns.
+
+
+class KTO(Preferences):
+    """A response's reward is beta times its log-ratio to the reference, and is compared with a point of reference."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._algo = context.config.algo
+        self._warn_of_imbalance()
+
+    def longest_sample(self) -> int:
+        mismatched = self.data.most("longest_prompt") + self.data.most("longest_response")
+        return min(mismatched, self.data.max_length or mismatched)
+
+    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
+        rows = [[Sample.of(side.ids, side.is_target) for side in example.sides] for example in examples]
+        samples = [sample for row in rows for sample in row]
+        labels = [side.is_good for example in examples for side in example.sides]
+        counts = Counter(labels)
+        for sample, is_good in zip(samples, labels, strict=True):
+            sample.fill("sign", 1 if is_good else -1)
+            sample.fill("weight", self._algo.desirable_weight if is_good else self._algo.undesirable_weight)
+        self.store_reference_log_probs(engine, samples)
+        return samples, functools.partial(self.loss, counts, self._estimate_kl(engine, rows))
+
+    def loss(
+        self, counts: Counter[bool], kl: float, output: PolicyOutput, pack: Pack
+    ) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """Return the pack's part of the loss of a batch with these counts of labels, and of its metrics."""
+        # All of these have shape [samples].
+        rewards = self._algo.beta * pack.sample_sums(output.log_probs - pack.values("reference_log_prob"))
+        signs = pack.sample_values("sign")
+        margins = signs * (rewards - self._algo.beta * kl)
+        losses = pack.sample_values("weight") * preference.kto(margins)
+
+        total = counts.total()
+        metrics = {
+            "preference/accuracy": preference.accuracy(margins).sum() / total,
+            "preference/reference_point": signs.abs().sum() * kl / total,
+        }
+        good_mean = (rewards * (signs > 0)).sum() / max(counts[True], 1)
+        bad_mean = (rewards * (signs < 0)).sum() / max(counts[False], 1)
+        if counts[True]:
+            metrics["preference/chosen_reward"] = good_mean
+        if counts[False]:
+            metrics["preference/rejected_reward"] = bad_mean
+        if counts[True] and counts[False]:
+            metrics["preference/margin"] = good_mean - bad_mean
+        return losses.sum() / total, metrics
+
+    def describe_loss(self) -> str:
+        algo = self._algo
+        good, bad = self.data.label_counts()
+        return (
+            f"beta {algo.beta:g}; {good:,} good x {algo.desirable_weight:g}, {bad:,} bad x {algo.undesirable_weight:g}"
+        )
+
+    def _estimate_kl(self, engine: Engine, rows: Sequence[list[Sample]]) -> float:
+        """Return the mean log-ratio of each prompt with a response of the row before it, or 0 if that is higher.
+
+        Both the pairing and the mean are those of the whole batch, so no layout changes them.
+        """
+        if len(rows) == 1:  # The end of an epoch can leave one.
+            return 0.0
+        mismatched = []
+        for index, row in enumerate(rows):
+            for side, sample in enumerate(row):
+                other = rows[index - 1][side % len(rows[index - 1])]
+                kept = slice(self.longest - len(sample.prompt_ids))
+                mismatched.append(Sample(sample.prompt_ids, other.response_ids[kept], other.loss_mask[kept]))
+
+        self.store_reference_log_probs(engine, mismatched)
+        local_sum = 0.0
+        with self.context.timer("kl"):
+            for pack, output in infer_batch(self.context, engine, ACTOR, mismatched):
+                local_sum += (output.log_probs - pack.values("reference_log_prob")).sum().item()
+        return max(sum(self.context.peers.all_gather_object(local_sum)) / len(mismatched), 0.0)
+
+    def _warn_of_imbalance(self) -> None:
+        good, bad = self.data.label_counts()
+        weights = sorted([good * self._algo.desirable_weight, bad * self._algo.undesirable_weight])
+        if weights[1] <= MAX_IMBALANCE * weights[0]:
+            return
+        advice = "KTO needs some of each."
+        if good and bad:
+            key = "undesirable_weight" if good > bad else "desirable_weight"
+            advice = f"With algo.{key}={max(good, bad) / min(good, bad):.3g}, and the other at 1, they weigh the same."
+        log.warning(f"data.train has {good:,} good responses and {bad:,} bad ones. {advice}")

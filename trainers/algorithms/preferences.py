@@ -1,0 +1,148 @@
+"""What DPO, KTO and reward models share: rows of good and bad responses, and a loss that is a mean over them."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trainers.algorithms.base import Algorithm
+from trainers.algorithms.context import Context
+from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.losses import preference
+from trainers.algorithms.preference_rows import PreferenceRows
+from trainers.config.errors import ConfigError
+from trainers.data.sample import Unit, split_for_rank
+from trainers.data.tokenized.preferences import Flaw, PreferenceExample
+from trainers.engines.base import ACTOR, REFERENCE, Engine, Loss, Role, Update
+from trainers.engines.parallel_model import LossSums
+from trainers.planning.shape import Shape
+from trainers.reporting.preview import Preview
+
+Objective = tuple[Sequence[Unit], Loss]  # A whole batch, and its loss on one pack.
+
+
+class Preferences(Algorithm):
+    """A subclass writes `objective`, which serves training and evaluation alike."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.data = PreferenceRows(context)
+        self.rows = len(self.data.train)
+        self.longest = self.longest_sample()
+        self._cursor = 0
+
+        algo = context.config.algo
+        self.evaluated_with = algo.frozen_roles
+        self._reference_files = None
+        if algo.reference_path:
+            model = context.model
+            self._reference_files = model.open_language_model("algo.reference_path", algo.reference_path, self.longest)
+        self._refuse_to_evaluate_the_reference()
+
+    @abstractmethod
+    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
+        """Return the samples or pairs of these rows, with all that the loss reads in place, and that loss."""
+
+    def longest_sample(self) -> int:
+        return self.data.most("longest_side")
+
+    def roles(self) -> dict[str, Role]:
+        model = self.context.model
+        roles = {ACTOR: Role(functools.partial(model.policy, 1.0, self.longest), trainable=True)}
+        if self._reference_files:
+            build = functools.partial(model.frozen, self._reference_files, 1.0, self.longest)
+            roles[REFERENCE] = Role(build, trainable=False, is_saved=False)
+        elif REFERENCE in self.evaluated_with:
+            build = functools.partial(model.policy, 1.0, self.longest, trainable=False)
+            roles[REFERENCE] = Role(build, trainable=False, is_saved=False, is_actors_base=model.is_reference_the_base)
+        return roles
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        examples = [self.data.stream[position] for position in self.next_positions()]
+        sound = [example for example in examples if example.flaw is Flaw.NONE]
+        self._cursor += len(examples)
+        self.step_metrics = {
+            "tokens": sum(len(side.ids) for example in sound for side in example.sides),
+            "global_batch_size": len(sound),
+            "epoch": self._cursor / len(self.data.train),
+            "data/cut_rows": sum(example.is_cut for example in examples),
+            "data/rows_without_target": len(examples) - len(sound),
+        }
+        if sound:
+            units, loss = self.objective(engine, sound)
+            yield Update(split_for_rank(units, self.context.peers.rank, self.context.peers.size), loss)
+
+    def evaluate(self, engine: Engine) -> dict[str, float]:
+        if not self.data.held_out:
+            return {}
+        units, loss = self.objective(engine, self.data.held_out)
+        sums = LossSums()
+        for pack, output in infer_batch(self.context, engine, ACTOR, units):
+            sums.add(*loss(output, pack))
+        totals = self.context.peers.all_reduce_dict(sums.to_floats())
+        return {f"eval/{name.removeprefix('preference/')}": total for name, total in totals.items()}
+
+    def store_reference_log_probs(self, engine: Engine, units: Sequence[Unit]) -> None:
+        """Give this rank's part of the batch its `reference_log_prob`, in the packs that the actor will have."""
+        with self.context.timer("reference_model"):
+            for pack, output in infer_batch(self.context, engine, REFERENCE, units):
+                pack.set_values("reference_log_prob", output.log_probs)
+
+    def describe_loss(self) -> str:
+        """Return the plan's words for the loss and its settings."""
+        return self.context.config.algo.name
+
+    def plan(self) -> dict[str, str]:
+        lines = {"model": self.context.model.describe(), **self.data.plan(), "loss": self.describe_loss()}
+        if REFERENCE in self.evaluated_with:
+            lines["reference"] = self.context.config.algo.reference_path or "the model that training starts from"
+        return lines
+
+    def preview(self, count: int) -> Preview:
+        return self.data.preview(count)
+
+    def fetch(self) -> None:
+        super().fetch()
+        if self._reference_files:
+            self._reference_files.fetch_weights()
+
+    def other_shapes(self) -> dict[str, Shape]:
+        shape = self._reference_files.shape() if self._reference_files else None
+        return {REFERENCE: shape} if shape else {}
+
+    def demand(self) -> tuple[Shape, int] | None:
+        shape = self.context.model.shape
+        is_paired = self.context.config.algo.needs.includes("pairs")
+        return (shape, self.data.most("packed") if is_paired else self.longest) if shape else None
+
+    def rows_taken(self) -> int:
+        return self._cursor
+
+    def state(self) -> dict[str, Any]:
+        return {"cursor": self._cursor}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._cursor = state["cursor"]
+
+    def _refuse_to_evaluate_the_reference(self) -> None:
+        config = self.context.config
+        is_own_reference = REFERENCE in self.evaluated_with and not (self._reference_files or config.eval.checkpoint)
+        if config.command == "evaluate" and is_own_reference:
+            raise ConfigError(
+                f"algo={config.algo.name} compares a model with its reference, and here the two are the same. Give the "
+                "model that training started from as algo.reference_path, or a checkpoint as eval.checkpoint."
+            )
+
+
+def pair_means(losses: Tensor, rewards: Tensor, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:
+    """Return a pack's part of the means over a batch of `count` pairs. `rewards` is [pairs, 2]."""
+    chosen, rejected = rewards.unbind(1)
+    per_pair = {
+        "preference/accuracy": preference.accuracy(chosen - rejected),
+        "preference/margin": chosen - rejected,
+        "preference/chosen_reward": chosen,
+        "preference/rejected_reward": rejected,
+    }
+    return losses.sum() / count, {name: values.sum() / count for name, values in per_pair.items()}

@@ -1,0 +1,62 @@
+"""algo=reward_model: a score head on the last token learns to rank the sides of each pair."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from trainers.algorithms.context import Context
+from trainers.algorithms.losses import preference
+from trainers.algorithms.preferences import Objective, Preferences, pair_means
+from trainers.data.pack import Pack
+from trainers.data.sample import Pair, Sample
+from trainers.data.tokenized.preferences import PreferenceExample
+from trainers.engines.base import ACTOR, Engine, Role
+from trainers.models.hf.classifier import ClassifierExport
+
+
+class RewardModelling(Preferences):
+    """It trains the Bradley-Terry model, and exports a stock sequence classifier."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if not self.data.most("is_chat"):  # Whoever applies the template must get the text that was trained on.
+            context.model.tokenizer.chat_template = self.data.chat.concatenating_template()
+        self._export = ClassifierExport(context.model, rows_end_with_pad=bool(self.data.most("ends_with_pad")))
+
+    def roles(self) -> dict[str, Role]:
+        return {ACTOR: Role(functools.partial(self.context.model.scorer, self.longest), trainable=True)}
+
+    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
+        pairs = [Pair(*(_scored(side.ids, example.margin) for side in example.sides)) for example in examples]
+        return pairs, functools.partial(self.loss, len(pairs))
+
+    def loss(self, count: int, scores: Tensor, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """Return the pack's part of the loss of `count` pairs, and of its metrics. `scores` is [samples]."""
+        rewards = scores.view(-1, 2)
+        chosen, rejected = rewards.unbind(1)
+        losses = preference.bradley_terry(chosen - rejected, wanted=pack.sample_values("margin")[::2])
+        losses = losses + self.context.config.algo.center_coef * (chosen + rejected).square()
+        return pair_means(losses, rewards, count)
+
+    def describe_loss(self) -> str:
+        center_coef = self.context.config.algo.center_coef
+        margins = ", with the rows' margins" if self.data.train.column("margin").any() else ""
+        return f"Bradley-Terry{margins}" + (f", centred by {center_coef:g}" if center_coef else "")
+
+    @contextlib.contextmanager
+    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
+        weights = engine.weights(ACTOR)
+        yield functools.partial(self._export.save, engine.structure(ACTOR).hf_model, weights)
+        deque(weights, maxlen=0)  # The other ranks take their part in gathering the weights here.
+
+
+def _scored(ids: np.ndarray, margin: float) -> Sample:
+    """Return a sample with one stand-in target, before which stands the value of the whole text."""
+    sample = Sample(prompt_ids=ids, response_ids=np.zeros(1, np.int32), loss_mask=np.ones(1, bool))
+    sample.fill("margin", margin)
+    return sample
