@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks import pairs
 from benchmarks.limit import Flops, shared_prefix_length
 from benchmarks.runs import (
     AFTER_WARM_UP,
@@ -76,7 +77,7 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Comparison]:
         peer=f"{peer_value:.0f} (TRL: {best})",
         ratio=f"{speedup:.2f}x",
         peak_gib=f"{our_peak:.2f}, {peer.peak_gib:.2f}",
-        flops_per_second=_necessary_flops(work, ours, steps) / our_seconds,
+        flops_per_second=_necessary_flops(work, data, ours, steps) / our_seconds,
     )
 
     if work.must_learn:
@@ -122,7 +123,7 @@ def try_trl_settings(work: Workload, data: Path) -> dict[TrlSetting, float]:
     if DEVICE.is_cpu:
         pilot = dataclasses.replace(work, rows=work.pilot_rows, steps=1)
     else:  # A trial is cheap here, and the whole batch may be best in one pass.
-        whole_batch = work.rows * SAMPLES if work.new_tokens else 4096
+        whole_batch = work.rows * SAMPLES if work.new_tokens else work.rows if work.is_dpo else 4096
         pilot = dataclasses.replace(work, sizes=(whole_batch, whole_batch // 2, *work.sizes), steps=2)
     precisions = ["fp32"]
     if DEVICE.has_bf16():
@@ -143,10 +144,14 @@ def try_trl_settings(work: Workload, data: Path) -> dict[TrlSetting, float]:
     return speeds
 
 
-def _necessary_flops(work: Workload, runs: Sequence[Run], steps: slice) -> float:
+def _necessary_flops(work: Workload, data: Path, runs: Sequence[Run], steps: slice) -> float:
     flops = Flops.of(MODEL)
     if work.new_tokens:
         return sum(flops.rl_step(samples) for run in runs for samples in run.rollouts[steps])
+    if work.is_dpo:
+        samples = pairs.as_samples(pairs.read(data / work.file), MODEL)
+        batches = [samples[2 * work.rows * step : 2 * work.rows * (step + 1)] for step in range(work.steps)]
+        return len(runs) * 4 * sum(map(flops.forward, batches[steps]))  # The reference takes one pass, and the actor 3.
     shared = shared_prefix_length(MODEL)
     is_lora = work.lora_rank > 0
     return sum(flops.sft_step(metrics, shared, is_lora) for run in runs for metrics in run.steps[steps])

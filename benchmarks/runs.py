@@ -17,7 +17,7 @@ import psutil
 import torch
 import yaml
 
-from benchmarks import library, rewards
+from benchmarks import library, pairs, rewards
 from benchmarks.workloads import SAMPLES, Workload
 from trainers.config.groups import CONF_DIR
 from trainers.devices import get_device
@@ -93,6 +93,11 @@ def run_ours(work: Workload, data: Path) -> Run:
             f"rollout.samples={SAMPLES}",
             f"rollout.max_new_tokens={work.new_tokens}",
         ]
+    elif work.is_dpo:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(pairs.read(data / work.file), file)
+            file.flush()
+            return train("ours", *HARDWARE, *overrides, "algo=dpo", f"data.train={file.name}")
     else:
         overrides += ["algo=sft", f"model.lora.rank={work.lora_rank}"]
     if work.tool:

@@ -1,9 +1,10 @@
-"""One run of TRL's GRPOTrainer or SFTTrainer. It writes metrics.jsonl with our names, so one reader serves both."""
+"""One run of TRL's trainer for GRPO, SFT or DPO. It writes metrics.jsonl with our names, so one reader serves both."""
 
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import transformers
 import trl
 
-from benchmarks import library, rewards
+from benchmarks import library, pairs, rewards
 from benchmarks.workloads import MODEL, SAMPLES, Workload
 
 HAS_GPU = torch.cuda.is_available()
@@ -90,12 +91,29 @@ def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:
     return trl.SFTTrainer(MODEL, settings, train_dataset=rows, peft_config=adapter if rank else None)
 
 
+def dpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
+    """Return a trainer that takes the pairs in our order, and cuts none."""
+    settings = trl.DPOConfig(
+        max_length=None,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=work.rows // micro_batch,
+        train_sampling_strategy="sequential",
+        **common,
+    )
+    return trl.DPOTrainer(work.model, args=settings, train_dataset=rows)
+
+
 def train(work: Workload, data: Path, folder: Path, precision: str, size: int) -> None:
-    rows = datasets.Dataset.from_json(str(data / work.file), cache_dir=str(folder))
-    make_trainer = grpo if work.new_tokens else sft
+    if work.is_dpo:
+        rows = datasets.Dataset.from_list(pairs.read(data / work.file))
+        make_trainer: Callable[..., Any] = dpo
+    else:
+        rows = datasets.Dataset.from_json(str(data / work.file), cache_dir=str(folder))
+        rows = rows.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]})
+        make_trainer = grpo if work.new_tokens else sft
     trainer = make_trainer(
         work,
-        rows.map(lambda row: {"prompt": [{"role": "user", "content": row["question"]}]}),
+        rows,
         size,
         output_dir=str(folder),
         max_steps=work.steps,

@@ -14,7 +14,7 @@ class Workload:
     rows: int  # in a step
     sizes: tuple[int, ...]  # that the peer may use, the likeliest first: of a micro-batch, or in SFT of a pack
     pilot_rows: int  # of the short runs that choose among them
-    new_tokens: int = 0  # with none, it is SFT
+    new_tokens: int = 0  # with none, it is SFT or DPO
     reward: str = "distinct"  # a function in rewards.py
     lora_rank: int = 0
     steps: int = 3  # the first is warm-up
@@ -23,6 +23,7 @@ class Workload:
     compare_memory: bool = False  # with the peer on fp32 weights, even if that takes another run
     model: str = MODEL
     tool: str = ""  # a function in library.py
+    is_dpo: bool = False  # on pairs that pairs.py makes of the file
 
 
 WORKLOADS = {
@@ -31,4 +32,5 @@ WORKLOADS = {
     "learn": Workload("arithmetic.jsonl", 8, (16, 8, 32), 4, 32, "correct", steps=20, lr=2e-5, must_learn=True),
     "sft": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11),
     "sft-lora": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11, lora_rank=16),
+    "dpo": Workload("gsm8k/train.jsonl", 4, (1, 2), 2, is_dpo=True),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import parsers, runs, tiny, warm
+from tests.support import parsers, preferences, runs, tiny, warm
 from trainers import kernels
 from trainers.config.loading.arguments import VARIABLES
 
@@ -126,3 +126,16 @@ def adapter(sft, tmp_path_factory):
 @pytest.fixture(scope="session")
 def reward_model(tmp_path_factory):
     return tiny.save_classifier(tmp_path_factory.mktemp("reward_model"))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """A teacher or a reference: another family and size, with the same vocabulary."""
+    return tiny.save(tmp_path_factory.mktemp("other_model"), "qwen3", seed=1, num_hidden_layers=3)
+
+
+@pytest.fixture(scope="session")
+def on_preferences(common, tmp_path_factory):
+    """By algorithm, the overrides of a run whose every step takes the same five rows, and is evaluated on them."""
+    rows = preferences.write(tmp_path_factory.mktemp("preferences"))
+    return {algo: [*common, *words, "train.batch_size=5", "data.shuffle=false"] for algo, words in rows.items()}

@@ -88,6 +88,9 @@ ELSEWHERE = {
     "checkpoint/test_best": "checkpoint.best checkpoint.best_goal",
     "test_api": "algo.advantage",
     "test_callbacks": "callbacks",
+    "algorithms/test_preferences": "algo.beta algo.preference_loss algo.simpo_gamma algo.reference_path "
+    "algo.desirable_weight algo.undesirable_weight algo.center_coef",
+    "algorithms/test_distill": "algo.teacher algo.reward_coef",
     "algorithms/test_custom": "model.weights model.blocks",
     "algorithms/test_policy_gradient": "algo.max_empty_steps",
     "algorithms/rl/test_cut_responses": "algo.max_cut_steps",
@@ -119,7 +122,7 @@ ELSEWHERE = {
 CHOICES = """
     command algo.kind algo.needs.rows algo.needs.trained algo.needs.frozen algo.needs.sampler algo.needs.reward
     algo.needs.group_baseline launcher.name engine.name engine._target_ data.source reward.name reward.weight
-    reward.is_fallback rollout.name rollout._target_ logger.wandb
+    algo.needs.score_head reward.is_fallback rollout.name rollout._target_ logger.wandb
     optim.needs.embedding_state_bytes optim.needs.head_state_bytes optim.needs.bitsandbytes
 """
 MINE = """

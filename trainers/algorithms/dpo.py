@@ -27,11 +27,10 @@ class DPO(Preferences):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._algo = context.config.algo
-        if self._algo.preference_loss == "simpo" and self._algo.beta < self._algo.simpo_gamma:
-            log.warning(
-                f"SimPO can hardly reach its margin at algo.beta={self._algo.beta:g}. Its authors use 2 or more."
-            )
+        algo = context.config.algo
+        self._algo = algo
+        if algo.preference_loss == "simpo" and algo.beta < algo.simpo_gamma:
+            log.warning(f"SimPO can hardly reach its margin at algo.beta={algo.beta:g}. Its authors use 2 or more.")
 
     def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
         pairs = [Pair(*(Sample.of(side.ids, side.is_target) for side in example.sides)) for example in examples]

@@ -73,9 +73,8 @@ class KTO(Preferences):
     def describe_loss(self) -> str:
         algo = self._algo
         good, bad = self.data.label_counts()
-        return (
-            f"beta {algo.beta:g}; {good:,} good x {algo.desirable_weight:g}, {bad:,} bad x {algo.undesirable_weight:g}"
-        )
+        weights = f"{good:,} good x {algo.desirable_weight:g}, {bad:,} bad x {algo.undesirable_weight:g}"
+        return f"beta {algo.beta:g}; {weights}"
 
     def _estimate_kl(self, engine: Engine, rows: Sequence[list[Sample]]) -> float:
         """Return the mean log-ratio of each prompt with a response of the row before it, or 0 if that is higher.

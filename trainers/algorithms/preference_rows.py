@@ -88,11 +88,8 @@ class PreferenceRows:
             if not example.sides:
                 rows.append((origin, np.zeros(0, np.int32), np.zeros(0, bool)))
                 remarks.append(remark)
-        lengths = {
-            "prompt tokens": self.train.column("longest_prompt"),
-            "tokens in a pack": self.train.column("packed"),
-        }
-        return Preview(rows, lengths, remarks)
+        columns = {"prompt tokens": "longest_prompt", "computed tokens": "packed"}
+        return Preview(rows, {label: self.train.column(name) for label, name in columns.items()}, remarks)
 
     def _read(self, split: str, encoder: PreferenceEncoder) -> Mixture[PreferenceExample]:
         table = self._context.table(split, encoder)

@@ -110,7 +110,10 @@ class Display(Sink):
         seconds = metrics["timing/all"]
         self._recent_seconds.append(seconds)
         seconds_left = (self._steps - step) * fmean(self._recent_seconds)
-        line = f"{_format_duration(seconds_left)} left  {_format_metrics(metrics, STEP_METRICS)}"
+        formats = dict(STEP_METRICS)
+        if metrics.get("n_samples_per_prompt") == 1:  # A response is not tied with itself.
+            del formats["reward/zero_std_fraction"]
+        line = f"{_format_duration(seconds_left)} left  {_format_metrics(metrics, formats)}"
         line += _format_reward_details(metrics, "reward")
         if "loss" not in metrics:
             line += "  no update"
@@ -160,7 +163,8 @@ def _format_reward_details(metrics: Metrics, prefix: str) -> str:
     formats = {}
     for name in metrics:
         part = name.removeprefix(f"{prefix}/parts/")
-        if part != name and "/" not in part:
+        is_shown_already = f"{prefix}/{part}" == "eval/accuracy" and metrics[name] == metrics.get("eval/accuracy")
+        if part != name and "/" not in part and not is_shown_already:
             formats[name] = (printable(part), ".3f")
     if metrics.get(f"{prefix}/failures"):
         formats[f"{prefix}/failures"] = ("unscored", ".0f")
