@@ -11,7 +11,7 @@ import torch
 from tests.support import modules, runs, tiny
 from trainers.algorithms import supervised
 from trainers.algorithms.next_token import NextToken
-from trainers.checkpoint.format_v1 import TensorReader
+from trainers.checkpoint.tensor_files import TensorReader
 from trainers.config.errors import CannotLearn, ConfigError, Diverged
 from trainers.run.run_files import saved_steps
 

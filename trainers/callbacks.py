@@ -50,6 +50,9 @@ class Callbacks:
         self._has_caller = any(map(python_objects.is_target, targets))
         self._first_attributes = self._attributes() if self._has_caller else []
 
+    def listens_for(self, event: str) -> bool:
+        return any(hasattr(callback, event) for callback in self._callbacks)
+
     def notify(self, event: str, *arguments: Any) -> None:
         """Call each callback that has a method for the event."""
         for callback in self._callbacks:

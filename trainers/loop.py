@@ -52,7 +52,11 @@ class Loop:
                 self._save_and_raise(reason)
         except Diverged as reason:
             self._report(evaluation={})
+            self._finish_save_after_error()
             raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
+        except Exception:
+            self._finish_save_after_error()
+            raise
         if self.state.step:
             self.final.write(self.algorithm.writer(self.engine))
         if self.best:
@@ -71,8 +75,9 @@ class Loop:
             with self._saving_if_cut_short():
                 self._take_step()
                 self._evaluate_and_report()
+            self.checkpoints.finish_save(waits=False)
             if state.step < self.total_steps and self.checkpoints.is_due(state.step):
-                self._save()
+                self._save(in_background=True)
 
         self._finish(steps_taken=state.step - first_step)
 
@@ -151,12 +156,17 @@ class Loop:
             self._is_stopped_by_callback = True
             self.total_steps = self.state.step
 
-    def _save(self) -> None:
+    def _save(self, in_background: bool = False) -> None:
         if self._is_saved():
+            self.checkpoints.finish_save()
             return
         self._runner.gradients.require_sound_weights()
-        self.checkpoints.save(self.state, self.engine)
-        self.checkpoints.prune()
+        if in_background:
+            self.checkpoints.start_save(self.state, self.engine)
+        else:
+            self.checkpoints.save(self.state, self.engine)
+        if self.callbacks.listens_for("on_save"):  # It is to find the checkpoint whole, and the run at its step.
+            self.checkpoints.finish_save()
         self._notify("on_save", self.checkpoints.path(self.state.step))
 
     def _is_saved(self) -> bool:
@@ -199,10 +209,16 @@ class Loop:
             if updates_ahead:
                 self._save_unfinished_step()
             else:
-                self.checkpoints.save(self.state, self.engine)
+                self.checkpoints.save(self.state, self.engine, prunes=False)
                 log.info(f"The run has failed, and is saved at step {step}.")
         except Exception as second_error:  # The first error is the one to show.
             log.warning(f"Step {step} could not be saved ({brief(second_error)}).")
+
+    def _finish_save_after_error(self) -> None:
+        try:
+            self.checkpoints.finish_save()
+        except Exception as second_error:  # The first error is the one to show.
+            log.warning(f"A checkpoint could not be finished ({brief(second_error)}).")
 
     def _save_unfinished_step(self) -> None:
         """The rest of the step cannot be taken later, so to go on from it is the user's choice."""

@@ -10,7 +10,7 @@ from trainers.run import run_files
 
 MIN_SECONDS = 120
 STEP_SECONDS = 60  # To finish a step's updates in, before the save begins.
-BYTES_PER_SECOND = 100e6  # One rank writes all of it, perhaps over gigabit Ethernet.
+BYTES_PER_SECOND = 100e6  # Without a shared folder one rank writes all of it, perhaps over gigabit Ethernet.
 WEIGHT_BYTES = 4  # Weights are saved in fp32.
 
 
@@ -47,8 +47,8 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         if lora.train_embeddings:
             trained += shape.both_tables_parameters
     state_bytes = math.ceil(config.optim.needs.state_bytes)
-    frozen_roles = [role for role in config.algo.frozen_roles if role != "teacher"]
-    if lora.is_on or config.algo.needs.has_preferences:
-        frozen_roles = [role for role in frozen_roles if role != "reference"]  # A resume builds it again.
+    frozen_roles = [
+        role for role in config.algo.frozen_roles if role not in ("reference", "teacher")
+    ]  # Those load again.
     trained_bytes = len(config.algo.needs.trained) * trained * (WEIGHT_BYTES + state_bytes)
     return trained_bytes + len(frozen_roles) * shape.parameters * WEIGHT_BYTES

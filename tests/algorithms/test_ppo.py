@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.support import runs, tiny
-from trainers.checkpoint.format_v1 import TensorReader
+from trainers.checkpoint.tensor_files import TensorReader
 from trainers.config.errors import ConfigError
 
 PPO = ["algo=ppo", "algo.critic_lr=2e-2"]

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launchers.dispatch import open_launcher
 from tests.support import runs, tiny
-from trainers.checkpoint import format_v1
+from trainers.checkpoint import tensor_files
 from trainers.config.errors import ConfigError, RunError
 from trainers.run import checkpoint_record
 from trainers.run.run_files import saved_steps
@@ -39,15 +39,15 @@ def test_sft_resumes_exactly(overrides, sft, tmp_path):
 
 
 def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkeypatch):
-    overrides, save_file = [*small, "checkpoint.every=1", "checkpoint.keep=1"], format_v1.save_file
+    overrides, save_file = [*small, "checkpoint.every=1", "checkpoint.keep=1"], tensor_files.save_file
 
-    def fill_the_disk(tensors, path):
+    def fill_the_disk(tensors, path, metadata):
         if "step-2" in str(path) and "exp_avg" in path.name:
             raise OSError("No space left on device")
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*step 1 is whole"):
-        patch.setattr(format_v1, "save_file", fill_the_disk)
+        patch.setattr(tensor_files, "save_file", fill_the_disk)
         runs.here(tmp_path / "a", *overrides)
     assert [path.name for path in (tmp_path / "a" / "checkpoints").iterdir()] == ["step-1"]
     assert runs.summary(tmp_path / "a")["status"] == "failed"
@@ -58,8 +58,8 @@ def test_a_failed_save_leaves_the_only_checkpoint_usable(small, tmp_path, monkey
 def test_a_checkpoint_is_json_and_safetensors_by_parameter_name(small, tmp_path):
     folder = runs.here(tmp_path, *small) / "checkpoints" / "step-3"
     assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors"}
-    assert json.loads((folder / "state.json").read_text())["format_version"] == 1
-    read = format_v1.TensorReader(folder / "actor")
+    assert json.loads((folder / "state.json").read_text())["format_version"] == 2
+    read = tensor_files.TensorReader(folder / "actor")
     for name, _ in tiny.model().named_parameters():
         assert read(name).keys() == {"weight", "exp_avg", "exp_avg_sq", "step"}
 
@@ -117,7 +117,7 @@ def test_final_loads_in_stock_transformers_with_the_master_weights(case, small, 
     runs.here(tmp_path, *small, f"model.path={source}", "train.precision=bf16")
     model, read = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "final"),
-        format_v1.TensorReader(tmp_path / "checkpoints/step-3/actor"),
+        tensor_files.TensorReader(tmp_path / "checkpoints/step-3/actor"),
     )
     assert model.dtype == torch.float32 and model.generation_config.eos_token_id == [tiny.EOS, tiny.STOP]
     assert all(torch.equal(parameter, read(name)["weight"]) for name, parameter in model.named_parameters())
@@ -165,13 +165,13 @@ def test_files_count_by_their_content_and_not_by_their_place(sft, model_folder, 
         runs.here(tmp_path / "run", *moved, "train.steps=5")
 
 
-def test_the_reference_is_saved_and_read_back(small, tmp_path):
+def test_the_reference_is_not_saved_and_one_that_format_1_holds_is_read_back(small, tmp_path):
     words = [*small, "algo=grpo", "train.steps=1"]
     path = runs.here(tmp_path, *words) / "checkpoints/step-1"
-    read = format_v1.TensorReader(path / "reference")
-    assert all(torch.equal(read(name)["weight"], value) for name, value in tiny.model().named_parameters())
+    assert not (path / "reference").exists()
+    (path / "reference").mkdir()
     shutil.copy(path / "actor/weight-0.safetensors", path / "reference")
-    record = checkpoint_record.read(path)
+    record = checkpoint_record.read(path) | {"roles": ["actor", "reference"], "format_version": 1}
     record["files"]["reference/weight-0.safetensors"] = record["files"]["actor/weight-0.safetensors"]
     checkpoint_record.write(path, record)
     assert runs.metrics(runs.here(tmp_path, *words, "train.steps=2"))[-1]["actor/kl_loss"] == 0

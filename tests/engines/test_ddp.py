@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.support import runs, tiny
-from trainers.checkpoint.format_v1 import TensorReader
+from trainers.checkpoint.tensor_files import TensorReader
 from trainers.config.errors import RunError
 from trainers.config.schema import OptimConfig
 from trainers.data.sample import Sample

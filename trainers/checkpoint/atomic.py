@@ -10,10 +10,15 @@ from pathlib import Path
 from trainers.run import run_folder
 
 
+def partial_of(folder: Path) -> Path:
+    """Return the hidden name under which a folder is filled."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
 @contextlib.contextmanager
 def scratch_for(folder: Path) -> Iterator[Path]:
     """Give an empty folder beside this one. What a kill leaves of it is removed by the next call."""
-    scratch = folder.with_name(f".{folder.name}.partial")
+    scratch = partial_of(folder)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
@@ -28,22 +33,32 @@ def creating(folder: Path) -> Iterator[Path]:
     with scratch_for(folder) as partial:
         yield partial
         make_durable(partial)
-        if folder.is_symlink() and not any(folder.glob("*")):
-            folder.unlink()
-        partial.rename(folder)
-        _flush(folder.parent)
+        publish(partial, folder)
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Give a folder whose files are on the disk its name."""
+    for path in (*filter(Path.is_dir, partial.iterdir()), partial):
+        _flush(path)
+    if folder.is_symlink() and not any(folder.glob("*")):
+        folder.unlink()
+    partial.rename(folder)
+    _flush(folder.parent)
 
 
 def make_durable(folder: Path) -> None:
-    """Flush a new folder, and give its tensors the mode of any new file. safetensors makes them private."""
-    file_mode = folder.stat().st_mode & 0o666
-    for path in folder.rglob("*.safetensors"):
-        if path.is_symlink() or path.stat().st_nlink > 1:
-            continue  # It is the user's own base model.
-        with contextlib.suppress(OSError):  # Some file systems have no modes.
-            path.chmod(file_mode)
+    """Flush a new folder with all that is in it."""
     for path in (*folder.rglob("*"), folder):
-        _flush(path)
+        make_file_durable(path)
+
+
+def make_file_durable(path: Path) -> None:
+    """Flush a new file, and give tensors the mode of any other. safetensors makes them private."""
+    is_own = not (path.is_symlink() or path.stat().st_nlink > 1)  # Otherwise it is the user's base model.
+    if path.suffix == ".safetensors" and is_own:
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            path.chmod(path.parent.stat().st_mode & 0o666)
+    _flush(path)
 
 
 def files_in(folder: Path) -> list[str]:

@@ -1,23 +1,23 @@
 """When a run saves, which checkpoints it keeps, and from which one it resumes."""
 
+import contextlib
+import functools
+import itertools
 import logging
-import shutil
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from torch import Tensor
 
-from trainers.checkpoint import format_v1
-from trainers.config.errors import ConfigError, RunError, brief
+from trainers.checkpoint import reading, space, tensor_files, writing
+from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
 from trainers.engines.base import Engine
+from trainers.planning import host_memory
 from trainers.run import changes, checkpoint_record, identity, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 from trainers.run.run_files import checkpoint_dir, saved_steps
@@ -25,6 +25,7 @@ from trainers.run.run_files import checkpoint_dir, saved_steps
 log = logging.getLogger(__name__)
 
 UNFINISHED = "unfinished-step-"
+COPY_SHARE = 0.5  # of the host's free memory. A rank whose part is larger writes it before training goes on.
 
 
 @dataclass
@@ -46,7 +47,7 @@ class RunState:
 
 
 class CheckpointManager:
-    """A run's checkpoints. The first rank keeps them, and the others need not see its disk.
+    """A run's checkpoints. They are in the first rank's folder, and the others need not see it.
 
     The constructor checks the newest one against the config, before any weights are loaded.
     """
@@ -60,13 +61,18 @@ class CheckpointManager:
         self.identity: Record = {}  # It describes this start, and only the first rank has it.
         self.model: dict[str, Any] = {}  # With this, the language model can be built the same again.
 
+        self._pending: writing.Save | None = None
+        self._save_numbers = itertools.count()
+
         with peers.busy():
-            self.record: Record = peers.run_on_main_process(self._find_newest)  # It is empty for a new run.
+            peers.run_on_main_process(self._describe_start)
+            self.record = self._find_newest()  # It is empty for a new run.
         self.changed_keys: list[str] = peers.run_on_main_process(self._find_changed_keys)
 
-        # These three describe the newest checkpoint, and change with each save.
-        self.step: int | None = self.record.get("step")
-        self.checksums: format_v1.Checksums = self.record.get("files", {})  # Only the first rank uses them.
+        # These describe the newest checkpoint, and change with each save.
+        self.step: int | None = self.record.get("step")  # It may still be on its way to the disk.
+        self._whole_step = self.step
+        self.checksums: tensor_files.Checksums = self.record.get("files", {})  # Only the first rank uses them.
         self._saved_at = time.monotonic()
 
     def check_sources(self, sources: dict[str, Any]) -> None:
@@ -96,28 +102,16 @@ class CheckpointManager:
 
     def resumed_arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays of the algorithm's state, which can be too large to travel with the record."""
-        if self.step is None or format_v1.ARRAYS_FILE not in self.record["files"]:
+        if self.step is None or tensor_files.ARRAYS_FILE not in self.record["files"]:
             return {}
-        arrays = format_v1.read_arrays(self.path(self.step)) if self._peers.is_main_process else {}
+        arrays = tensor_files.read_arrays(self.path(self.step)) if self._peers.is_main_process else {}
         return self._peers.all_gather_object(arrays)[0]
 
     def restore(self, engine: Engine) -> None:
         """Load the newest checkpoint into the engine, if there is one."""
         if self.step is None:
             return
-        path = self.path(self.step)
-        layout = self.record["layout"]
-        if layout and layout != engine.layout:
-            raise ConfigError(
-                f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
-                "Resume with the engine and ranks that it had."
-            )
-        self._peers.barrier()
-        is_shared = all(self._peers.all_gather_object(self._can_see(path)))
-        for role in _saved_roles(engine):
-            if role in self.record["roles"]:
-                read = format_v1.TensorReader(path / role) if is_shared else self._broadcaster(path / role, engine)
-                engine.load_state(role, read)
+        reading.load(self.path(self.step), self.record, engine, self._peers)
         for damaged in self._damaged:  # Under its own name it would count as the newest, and outlive the good ones.
             damaged.rename(run_folder.unused(damaged.with_name(f"damaged-{damaged.name}")))
         self._saved_at = time.monotonic()
@@ -130,19 +124,48 @@ class CheckpointManager:
         if not settings.every_minutes:
             return False
         is_overdue = time.monotonic() - self._saved_at > 60 * settings.every_minutes
-        return self._peers.all_gather_object(is_overdue)[0]
+        return bool(
+            self._peers.all_reduce_dict({"is_due": float(is_overdue and self._peers.is_main_process)})["is_due"]
+        )
 
-    def save(self, state: RunState, engine: Engine) -> None:
-        self.checksums = self._save_to(self.path(state.step), state, engine)
-        self.step = state.step
-        self._saved_at = time.monotonic()
+    def plan(self, engine: Engine, total_steps: int) -> dict[str, str]:
+        """Refuse a disk that is too small, and return the plan's line. Every rank makes the call."""
+        size = engine.state_size()
+        if size:
+            self._peers.run_on_main_process(lambda: space.check_room(self._config, size, self.step or 0, total_steps))
+        facts = [f"about {space.describe_bytes(size.checkpoint)} each"] if size else []
+        facts.append(f"the newest {self._config.checkpoint.keep} kept")
+        if not self._is_folder_shared:
+            facts.append("written by the first rank alone, since not every node sees the folder")
+        return {"checkpoints": ", ".join(facts)}
+
+    def start_save(self, state: RunState, engine: Engine) -> None:
+        """Copy the state, and write it in the background. Once it is whole, the oldest checkpoints go."""
+        share = host_memory.available_bytes() / engine.device.local_world_size
+        self._start(state, engine, copy_bytes=COPY_SHARE * share, prunes=True)
+
+    def save(self, state: RunState, engine: Engine, prunes: bool = True) -> None:
+        """Write the state without a copy, and wait until it is whole."""
+        self._start(state, engine, copy_bytes=0, prunes=prunes)
+        self.finish_save()
+
+    def finish_save(self, waits: bool = True) -> None:
+        """Raise the error of a save in the background, if it has had one. This is no collective."""
+        if not self._pending or not (waits or self._pending.is_done()):
+            return
+        pending, self._pending = self._pending, None
+        with self._explaining_failure(self.path(self.step or 0)):
+            self.checksums = pending.result()
+        self._whole_step = self.step
 
     def save_unfinished(self, state: RunState, engine: Engine) -> Path:
         """Save a step that has had only some of its updates, under a name that no resume takes. Return its folder."""
         path = self._unfinished_path(state.step)
+        self.finish_save()
         if self._peers.is_main_process and path.exists():  # The same step has failed before.
-            format_v1.remove(path, self._run)
-        self._save_to(path, state, engine)
+            tensor_files.remove(path, self._run)
+        with self._explaining_failure(path):
+            self._new_save(path, state, engine, copy_bytes=0, on_commit=lambda: None).result()
         return path
 
     def amend(self, state: RunState) -> None:
@@ -150,21 +173,9 @@ class CheckpointManager:
         if not (self._peers.is_main_process and self.record):
             return
         if self.changed_keys or self.record["unreported"] is not None:
-            algorithm, _ = format_v1.split_arrays(state.algorithm)  # Their file stays as it is.
+            algorithm, _ = tensor_files.split_arrays(state.algorithm)  # Their file stays as it is.
             record = self.record | asdict(state) | self.identity | {"algorithm": algorithm}
             checkpoint_record.write(self.path(state.step), record)
-
-    def prune(self) -> None:
-        """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that the newest has passed."""
-        if self._peers.is_main_process:
-            with self._peers.busy():
-                for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
-                    format_v1.remove(self.path(step), self._run)
-                for path in self.path(0).parent.glob(f"{UNFINISHED}*"):
-                    number = path.name.removeprefix(UNFINISHED)
-                    if number.isdecimal() and int(number) <= (self.step or 0):
-                        format_v1.remove(path, self._run)
-        self._peers.barrier()
 
     def path(self, step: int) -> Path:
         return checkpoint_dir(self._run, step)
@@ -172,64 +183,70 @@ class CheckpointManager:
     def _unfinished_path(self, step: int) -> Path:
         return self.path(step).with_name(f"{UNFINISHED}{step}")
 
-    def _save_to(self, path: Path, state: RunState, engine: Engine) -> format_v1.Checksums:
-        """Return the files' checksums on the first rank, which writes them."""
-        checksums = {}
-        if self._peers.is_main_process:
-            with self._peers.busy():
-                checksums = self._write(path, state, engine)
-        else:
-            for role in _saved_roles(engine):
-                deque(engine.state(role), maxlen=0)  # Every rank takes part in gathering the state.
-        self._peers.barrier()
-        return checksums
+    @functools.cached_property
+    def _is_folder_shared(self) -> bool:
+        self._peers.run_on_main_process(lambda: self._run.mkdir(parents=True, exist_ok=True))
+        return writing.is_shared(self._run, self._peers)
 
-    def _write(self, path: Path, state: RunState, engine: Engine) -> format_v1.Checksums:
-        for pattern in (".*step-*.partial", ".*step-*.old"):  # A kill can leave these.
-            for stale in path.parent.glob(pattern):
-                shutil.rmtree(stale, ignore_errors=True)
+    def _start(self, state: RunState, engine: Engine, copy_bytes: float, prunes: bool) -> None:
+        self.finish_save()
+        path = self.path(state.step)
+        on_commit = functools.partial(self._prune, state.step) if prunes else lambda: None
+        with self._explaining_failure(path):
+            self._pending = self._new_save(path, state, engine, copy_bytes, on_commit)
+        self.step = state.step
+        self._saved_at = time.monotonic()
+
+    def _new_save(
+        self, path: Path, state: RunState, engine: Engine, copy_bytes: float, on_commit: Callable[[], None]
+    ) -> writing.Save:
+        roles = [name for name, role in engine.roles.items() if role.is_saved]
         record = {
             **asdict(state),
             **self.identity,
-            "roles": _saved_roles(engine),
+            "roles": roles,
             "layout": engine.layout,
             "sources": self._sources,
             "model": self.model,
         }
+        parts_of = engine.state_parts if self._is_folder_shared else engine.state_on_main_process
+        save = writing.Save(path, next(self._save_numbers), record, self._peers, on_commit)
+        save.start(((role, part) for role in roles for part in parts_of(role)), copy_bytes)
+        return save
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, path: Path) -> Iterator[None]:
         try:
-            return format_v1.write(path, record, engine.state)
-        except (OSError, SafetensorError) as error:
+            yield
+        except writing.WriteFailed as error:
+            self.step = self._whole_step
             kept = "It has no other yet." if self.step is None else f"That of step {self.step} is whole."
             raise RunError(
-                f"Cannot write the checkpoint {path} ({brief(error)}). {kept} Make room, and run the command again."
+                f"Cannot write the checkpoint {path} ({error}). {kept} Make room, and run the command again."
             ) from error
 
-    def _broadcaster(self, folder: Path, engine: Engine) -> Callable[[str], dict[str, Tensor]]:
-        """Return a reader for ranks that do not all see the folder. The first reads, and sends to the others."""
-        reader = format_v1.TensorReader(folder) if self._peers.is_main_process else None
+    def _prune(self, newest: int) -> None:
+        """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that the newest has passed."""
+        for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
+            tensor_files.remove(self.path(step), self._run)
+        for path in self.path(0).parent.glob(f"{UNFINISHED}*"):
+            number = path.name.removeprefix(UNFINISHED)
+            if number.isdecimal() and int(number) <= newest:
+                tensor_files.remove(path, self._run)
 
-        def read(name: str) -> dict[str, Tensor]:
-            tensors = reader(name) if reader else {}
-            return self._peers.broadcast_tensor_dict(0, tensors, engine.device.torch_device)
-
-        return read
-
-    def _can_see(self, path: Path) -> bool:
-        try:
-            return checkpoint_record.read(path)["files"] == self.record["files"]
-        except DamagedCheckpoint:
-            return False
+    def _describe_start(self) -> None:
+        self.identity = identity.of(self._config)
 
     def _find_newest(self) -> Record:
         """Return the record of the newest checkpoint that is whole. With none at all, it is empty."""
-        self.identity = identity.of(self._config)
         notices: list[str] = []
-        for step in reversed(saved_steps(self._run)):
+        for step in reversed(self._peers.run_on_main_process(lambda: saved_steps(self._run))):
             try:
-                record = self._read_checked(step)
+                record = reading.read_verified(self.path(step), self._peers, functools.partial(self._check, step))
             except DamagedCheckpoint as damage:
                 notices.append(f"{self.path(step)} is damaged ({damage})")
-                self._damaged.append(self.path(step))
+                if self._peers.is_main_process:
+                    self._damaged.append(self.path(step))
                 continue
             for notice in notices:
                 log.warning(f"{notice}, so the run goes on from step-{step}.")
@@ -240,20 +257,13 @@ class CheckpointManager:
             )
         return {}
 
-    def _read_checked(self, step: int) -> Record:
-        record = checkpoint_record.read(self.path(step))
+    def _check(self, step: int, record: Record) -> None:
         if record["step"] != step:
             raise DamagedCheckpoint(f"state.json is of step {record['step']}")
         differences = list(identity.differences(record, self.identity))
         if differences:
             raise identity.different_run(self._run, differences)
-        format_v1.verify(self.path(step), record["files"])
-        return record
 
     def _find_changed_keys(self) -> list[str]:
         """Return the keys that have changed since the newest checkpoint was saved."""
         return identity.changed_keys(self.record, self.identity) if self.record else []
-
-
-def _saved_roles(engine: Engine) -> list[str]:
-    return [name for name, role in engine.roles.items() if role.is_saved]

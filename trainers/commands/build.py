@@ -43,6 +43,8 @@ def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:
     config = context.config
     device = context.device
     device.allow_tf32(False)  # It is too coarse for the probe that runs as a model loads.
+    if config.model.quantize and config.engine.shards_weights:
+        context.model.leave_nf4_to_engine()
     with explaining_out_of_memory(config):
         kernels.start(config.hw.kernels, device.torch_device)
         engine = load_target("engine._target_", config.engine._target_)(config, device, context.peers, roles)

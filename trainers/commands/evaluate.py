@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.checkpoint import format_v1, training_note
+from trainers.checkpoint import tensor_files, training_note
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
 from trainers.config.files import digest_of
@@ -31,7 +31,7 @@ class _Training:
 
     settings: changes.Settings
     # These two come only with a checkpoint.
-    weights: format_v1.TensorReader | None = None
+    weights: tensor_files.TensorReader | None = None
     model_record: dict[str, Any] | None = None
 
 
@@ -75,7 +75,7 @@ def _find_training(config: Config, peers: Peers) -> _Training:
         record = peers.run_on_main_process(lambda: _read_checked(path, config))
     if not (path / ACTOR).is_dir():
         raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
-    return _Training(record["settings"], format_v1.TensorReader(path / ACTOR), record["model"])
+    return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"])
 
 
 def _read_checked(path: Path, config: Config) -> Record:
@@ -97,7 +97,7 @@ def _read_checked(path: Path, config: Config) -> Record:
                 f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
             )
         actor_files = {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")}
-        format_v1.verify(path, actor_files)
+        tensor_files.verify(path, actor_files)
     except DamagedCheckpoint as damage:
         raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
     return record
@@ -132,7 +132,7 @@ def _set_data_key(config: Config, key: str, value: Any) -> None:
     node[name] = value
 
 
-def _freeze(model: Any, checkpoint: format_v1.TensorReader | None) -> Model:
+def _freeze(model: Any, checkpoint: tensor_files.TensorReader | None) -> Model:
     """Return the model frozen, and set to load a checkpoint's weights in place of those that were trained."""
     if checkpoint:
         trained = {name for name, parameter in model.named_weights() if parameter.requires_grad}

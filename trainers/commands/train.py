@@ -59,10 +59,14 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             engine = build_engine(context, algorithm.roles())
             checkpoints.restore(engine)
 
+        peers.barrier()
+        disk_lines = checkpoints.plan(engine, total_steps)
         peers.barrier()  # No rank has found a mistake, so the folder may change.
         if peers.is_main_process:
             prepare_folder(config, checkpoints, total_steps)
-            show_plan({**plan_lines(context, algorithm, engine, best, state.step), **memory_lines, **notes})
+            show_plan(
+                {**plan_lines(context, algorithm, engine, best, state.step), **memory_lines, **disk_lines, **notes}
+            )
         with (
             contextlib.suppress(Stop),
             _saving_on_signals(peers.coordinator),

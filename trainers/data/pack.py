@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,6 +58,27 @@ class Pack:
     def target_counts(self) -> list[int]:
         """The number of targets in each sample."""
         return [int(sample.loss_mask.sum()) for sample in self.samples]
+
+    @property
+    def computed_tokens(self) -> slice:
+        """The tokens of the tree that this rank computes. Under context parallelism, other ranks have the rest."""
+        return slice(0, len(self.tree.tokens))
+
+    def over_whole_tree(self, attend: Any) -> Any:
+        """Return an attention function for the computed tokens, given one for the whole tree."""
+        return attend
+
+    def padded(self, multiple: int) -> "Pack":
+        """Return the pack with one more sequence that nothing reads, so that its tokens divide by `multiple`."""
+        tree = self.tree
+        length = len(tree.tokens)
+        padding = -length % multiple
+        if padding == 0:
+            return self
+        tokens = np.append(tree.tokens, np.zeros(padding, int))
+        positions = np.append(tree.positions, np.arange(padding))
+        ends = np.append(tree.ends, np.full(padding, length + padding))
+        return replace(self, tree=Tree(tokens, positions, ends, tree.paths))
 
     def has_values(self, name: str) -> bool:
         return all(name in sample.values for sample in self.samples)

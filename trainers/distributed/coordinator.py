@@ -145,17 +145,22 @@ class StoreCoordinator:
             raise ConfigError(message)
         return result
 
+    def first_of(self, message: str | None) -> str | None:
+        """Wait for all ranks, and return on each of them the first message that any has passed."""
+        if self.size == 1:
+            return message
+        key = f"message/{self._barrier_count}"
+        if message:
+            self.store.compare_set(key, "", message)
+        self.barrier()
+        return self.store.get(key).decode() if self.store.check([key]) else None
+
     def raise_if_any(self, message: str | None) -> None:
         """Wait for all ranks. If any of them passes a message, all raise the first one as a ConfigError."""
-        if self.size > 1:
-            if message:
-                self.store.compare_set("config_error", "", message)
-            self.barrier()
-            if self.store.check(["config_error"]):
-                message = self.store.get("config_error").decode()
-                with contextlib.suppress(dist.DistError):  # The store ends with rank 0.
-                    self.barrier()
+        message = self.first_of(message)
         if message:
+            with contextlib.suppress(dist.DistError):  # The store ends with rank 0.
+                self.barrier()
             raise ConfigError(message)
 
     def new_shared_counter(self) -> Callable[[], int]:

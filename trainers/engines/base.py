@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from trainers.config.errors import Diverged, RunError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
+from trainers.engines.state import ReadState, StateItem, StatePart
 from trainers.models.base import Model
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,6 @@ REFERENCE = "reference"
 # Takes a model's output and the pack that it came from, and returns that pack's part of the loss and of each metric.
 # The parts are summed over packs and ranks, so every token's weight must be fixed before the batch is split.
 Loss = Callable[[Any, Any], tuple[Tensor, Mapping[str, Tensor]]]
-
-# One entry of a checkpoint: its kind ("weight", "exp_avg"...), the name of its parameter, and the whole tensor.
-StateItem = tuple[str, str, Tensor]
-
-# Takes a parameter's name, and returns its tensors in a checkpoint by their kinds.
-ReadState = Callable[[str], dict[str, Tensor]]
 
 # Takes names of parameters, and yields each with its whole weight, in the precision that the model computes in.
 FetchWeights = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
@@ -59,6 +54,13 @@ class Update:
     role: str = ACTOR
     # For token weights that only the forward pass knows: a metric whose total divides the gradient and the other sums.
     divisor: str | None = None
+
+
+class StateSize(NamedTuple):
+    """Estimates, in bytes."""
+
+    checkpoint: float
+    export: float  # the actor's trained weights
 
 
 class Engine(ABC):
@@ -105,6 +107,18 @@ class Engine(ABC):
     @abstractmethod
     def load_state(self, role: str, read: ReadState) -> None:
         """Restore what the `state` of any engine has yielded."""
+
+    def state_parts(self, role: str) -> Iterator[StatePart]:
+        """Yield what this rank writes of `state`, where all ranks can write to the checkpoint's folder."""
+        return self.state_on_main_process(role)
+
+    def state_on_main_process(self, role: str) -> Iterator[StatePart]:
+        """Yield all of `state` on the first rank. The others take their part in gathering it, and yield nothing."""
+        return (StatePart(*item) for item in self.state(role) if self.peers.is_main_process)
+
+    def state_size(self) -> StateSize | None:
+        """Return what a checkpoint and the export will take, if that is known."""
+        return None
 
     def trial(self, update: Update) -> dict[str, float] | None:
         """Return the `loss` and `grad_norm` that an update would have, and change nothing. None if it cannot tell."""

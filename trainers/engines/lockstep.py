@@ -27,11 +27,10 @@ class MicroBatch(NamedTuple):
     is_filler: bool  # It is there only to match the passes of another rank.
 
 
-def split_evenly(
-    model: Model, samples: Sequence[Any], micro_tokens: int, peers: Peers, at_least: int
+def with_filler(
+    model: Model, micro_batches: list[MicroBatch], samples: Sequence[Any], peers: Peers, at_least: int
 ) -> list[MicroBatch]:
-    """Return this rank's packs, and then as much filler as gives all ranks the same number."""
-    micro_batches = [MicroBatch(pack, is_filler=False) for pack in model.split(samples, micro_tokens)]
+    """Return the passes of this rank's `samples`, and then as much filler as gives all ranks the same number."""
     peers.barrier()
     counts = peers.all_gather_object(len(micro_batches))
     wanted = max(*counts, at_least)
@@ -42,7 +41,7 @@ def split_evenly(
     if sample is None:
         busiest = counts.index(wanted)
         sample = peers.all_gather_object(samples[0] if peers.rank == busiest else None)[busiest]
-    filler = MicroBatch(next(model.split([sample], micro_tokens)), is_filler=True)
+    filler = MicroBatch(next(model.split([sample], micro_tokens=1)), is_filler=True)
     return micro_batches + [filler] * (wanted - len(micro_batches))
 
 

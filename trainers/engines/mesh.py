@@ -1,4 +1,4 @@
-"""engine=mesh: FSDP2 over the data dimension, with tensor, sequence and pipeline parallelism under it."""
+"""engine=mesh: FSDP2 over the data dimension, with tensor, pipeline, context and expert parallelism under it."""
 
 import contextlib
 import functools
@@ -20,15 +20,20 @@ from trainers.distributed.peers import Peers
 from trainers.engines import lockstep
 from trainers.engines.base import Engine, Role
 from trainers.engines.clipping import GradientClipper, squared_norm
-from trainers.engines.lockstep import LockstepLoss
+from trainers.engines.lockstep import LockstepLoss, MicroBatch
+from trainers.engines.parallel.context_parallel import ContextParallel
+from trainers.engines.parallel.expert_parallel import ExpertParallel, find_experts
 from trainers.engines.parallel.pipeline import Pipeline
 from trainers.engines.parallel.tensor_parallel import TensorParallel
+from trainers.engines.parallel.vocabulary_parallel import split_vocabulary
 from trainers.engines.parallel_engine import ParallelEngine
 from trainers.engines.parallel_model import ParallelModel
 from trainers.engines.sharded import ShardedModel
+from trainers.engines.sharded_nf4 import ShardedNf4
 from trainers.engines.shards import ParamShard
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
+from trainers.models.critic import Critic
 from trainers.optim.base import OptimizerSpec, gradient_of, make_groups
 from trainers.planning.parallel_layout import DIMENSIONS, ParallelLayout
 
@@ -42,19 +47,21 @@ class MeshEngine(ParallelEngine):
                 raise ConfigError(f"Under engine.tp and engine.pp, a frozen {name} cannot be saved. Leave them at 1.")
         super().__init__(config, device, peers, roles)
 
-    def shards_weights(self) -> bool:
-        return True
-
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
         settings = self.config.engine
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
-        layout = ParallelLayout.of(self.peers.world.size, tp=settings.tp, pp=settings.pp)
-        return MeshModel(self, model, self.optimizer_spec, layout)
+        if settings.cp > 1 and not isinstance(model.body if isinstance(model, Critic) else model, PackedLM):
+            raise ConfigError("engine.cp needs a model on the fast path. Leave it at 1.")
+        layout = ParallelLayout.of(
+            self.peers.world.size, tp=settings.tp, pp=settings.pp, cp=settings.cp, ep=settings.ep
+        )
+        return MeshModel(self, model, self.optimizer_spec, layout, is_trained)
 
     def describe_layout(self) -> str:
         settings = self.config.engine
-        return f"engine=mesh with tp {settings.tp} and pp {settings.pp} on {self.peers.world.size} ranks"
+        experts = f", ep {settings.ep}" if settings.ep > 1 else ""
+        return f"engine=mesh with tp {settings.tp}{experts} and pp {settings.pp} on {self.peers.world.size} ranks"
 
 
 class _Location(NamedTuple):
@@ -73,13 +80,15 @@ class _Location(NamedTuple):
 class MeshModel(ShardedModel):
     """Each trained parameter is a DTensor in fp32, whose local part is its master. FSDP2 casts what it gathers."""
 
-    def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec, layout: ParallelLayout) -> None:
+    def __init__(
+        self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec, layout: ParallelLayout, is_trained: bool
+    ) -> None:
         super().__init__(engine, model, optimizer_spec)
         self._layout = layout
         self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
         self.copy_for_sharding()
         locations = _locate_parameters(self.sharded)
-        self._apply_parallelism()
+        self._apply_parallelism(is_trained)
 
         # From here on, only what this stage of the pipeline has kept. A tied weight has one name, and two locations.
         self._locations: dict[str, _Location] = {}
@@ -96,32 +105,52 @@ class MeshModel(ShardedModel):
             if name in self._parameters:
                 self._register_shard(name)
         self.load_weights(model.initial_weights(self._parameters))
+        self.load_quantized(model)
         masters = {name: shard.master for name, shard in self.shards.local.items()}
         if masters:
             self._optimizer = self.add_optimizer(make_groups(masters, self.param_kinds), list(self.shards.shapes))
         elif self.shards.shapes:
             raise ConfigError("A stage of the pipeline has nothing to train. Lower engine.pp, or adapt more layers.")
 
-    def _apply_parallelism(self) -> None:
+    def _apply_parallelism(self, is_trained: bool) -> None:
         """Keep this stage's layers, split them among the tensor ranks, and shard what is left over the data ranks."""
         model = self.sharded
+        layout = self._layout
         layers = model.layers()
+        self._context_parallel: ContextParallel | None = None
+        if layout.cp > 1:
+            self._context_parallel = ContextParallel(
+                _split_data_ranks(self.device.type, layout, "cp")["cp"], self.device
+            )
+        self._expert_parallel: ExpertParallel | None = None
+        if layout.ep > 1:  # A frozen model, such as a teacher, may be dense beside an actor that is not.
+            mesh = _split_data_ranks(self.device.type, layout, "ep")
+            if is_trained or find_experts(model):
+                self._expert_parallel = ExpertParallel(model, mesh)
         self._pipeline: Pipeline | None = None
-        if self._layout.pp > 1:
-            self._pipeline = Pipeline(model, self._mesh["pp"], self.param_dtype)
+        if layout.pp > 1:
+            self._pipeline = Pipeline(model, self._mesh["pp"], self.param_dtype, self._count_computed_tokens)
             layers = self._pipeline.layers
+        self.quantized = ShardedNf4(model, self._mesh["dp"].get_group(), self.device)
         self._tensor_parallel: TensorParallel | None = None
-        if self._layout.tp > 1:
+        if layout.tp > 1:
             self._tensor_parallel = TensorParallel(model, layers, self._mesh["tp"], self.config.engine.sp)
         for module in model.branching():
             lockstep.give_all_parameters_gradients(module)
 
-        self._fsdp_units = [*layers, model]  # The last has all that is outside the layers.
-        for unit in self._fsdp_units:
-            self._cast_frozen_weights(unit)
-            if self._tensor_parallel and unit is not model:
-                self._tensor_parallel.split(unit)
-            self._apply_fsdp(unit)
+        self._fsdp_units: list[Any] = []
+        for layer in layers:
+            self._cast_frozen_weights(layer)
+            if self._tensor_parallel:
+                self._tensor_parallel.split(layer)
+            if self._expert_parallel:
+                for experts in self._expert_parallel.split(layer):
+                    self._apply_fsdp(experts, self._expert_parallel.replica_mesh)
+            self._apply_fsdp(layer, self._mesh["dp"])
+        self._cast_frozen_weights(model)
+        if self._tensor_parallel:
+            split_vocabulary(model.hf_model, self._mesh["tp"])
+        self._apply_fsdp(model, self._mesh["dp"])  # This unit has all that is outside the layers.
 
     def _cast_frozen_weights(self, unit: torch.nn.Module) -> None:
         """Frozen weights need no master, so they are kept in the precision that they compute in."""
@@ -129,12 +158,13 @@ class MeshModel(ShardedModel):
             if not (parameter.requires_grad or isinstance(parameter, DTensor)):
                 parameter.data = parameter.data.to(self.param_dtype)
 
-    def _apply_fsdp(self, unit: torch.nn.Module) -> None:
+    def _apply_fsdp(self, unit: torch.nn.Module, mesh: DeviceMesh) -> None:
         policy = MixedPrecisionPolicy(self.param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        fsdp_unit: Any = fully_shard(unit, mesh=self._mesh["dp"], mp_policy=policy)
+        fsdp_unit: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
         # Gradients are summed, and not averaged.
         fsdp_unit.set_gradient_divide_factor(1.0)
         fsdp_unit.set_force_sum_reduction_for_comms(True)
+        self._fsdp_units.append(fsdp_unit)
 
     def _register_shard(self, name: str) -> None:
         repeats_first_stage = name in self._tied_across_stages and self._mesh["pp"].get_local_rank() > 0
@@ -157,10 +187,25 @@ class MeshModel(ShardedModel):
 
     def _slice_whole(self, name: str, whole: Tensor) -> Tensor:
         """Return this rank's part as DTensor cuts it: first among the tensor ranks, then by rows among the others."""
+        experts = self._splitter_of_experts(name)
+        if experts:
+            return _own_chunk(_own_chunk(whole, 0, experts.mesh), 0, experts.replica_mesh)
         tp_dimension = self._tp_dimension(name)
         if tp_dimension is not None:
             whole = _own_chunk(whole, tp_dimension, self._mesh["tp"])
         return _own_chunk(whole, 0, self._mesh["dp"])
+
+    def _splitter_of_experts(self, name: str) -> ExpertParallel | None:
+        """Return the expert parallelism, if it has split that parameter."""
+        experts = self._expert_parallel
+        return experts if experts and self._locations[name].module in experts.modules else None
+
+    def micro_batches(self, samples: Sequence[Any]) -> list[MicroBatch]:
+        if not self._context_parallel:
+            return super().micro_batches(samples)
+        packs = list(self.model.split(samples, self.micro_tokens * self._layout.cp))
+        self.peers.barrier()
+        return self._context_parallel.exchange(packs)
 
     def run_passes(self, samples: Sequence[Any], loss: LockstepLoss) -> dict[str, float]:
         micro_batches = self.split_evenly(samples, at_least=self._layout.pp)
@@ -174,16 +219,29 @@ class MeshModel(ShardedModel):
 
     def _forward(self, pack: Any) -> Any:
         self.peers.heartbeat()
-        if self._tensor_parallel:
-            pack = self._tensor_parallel.pad(pack)
-        return self.sharded(pack)
+        if self._token_multiple > 1:
+            pack = pack.padded(self._token_multiple)
+        if not self._context_parallel:
+            return self.sharded(pack)
+        part = self._context_parallel.part_of(pack)
+        output = self.sharded(part)
+        has_output = not self._pipeline or self._pipeline.is_last  # The other stages give hidden states.
+        return self._context_parallel.combine(output, part) if has_output else output
+
+    @property
+    def _token_multiple(self) -> int:
+        """The number of ranks among which a pack's tokens are divided."""
+        return self._layout.cp * (self._layout.tp if self.config.engine.sp else 1)
+
+    def _count_computed_tokens(self, pack: Any) -> int:
+        return math.ceil(len(pack.tree.tokens) / self._token_multiple) * self._token_multiple // self._layout.cp
 
     def step(self, lr: float, clipper: GradientClipper) -> None:
         shards = self.shards.local
         for name, shard in shards.items():
             shard.master.grad = self._complete_gradient(name)
         own_square = squared_norm(gradient_of(shard.master) for shard in shards.values() if shard.is_primary)
-        norm = math.sqrt(sum(self.peers.world.all_gather_object(own_square)))
+        norm = math.sqrt(self.peers.world.all_reduce_dict({"square": own_square})["square"])
         grad_factor = clipper.grad_factor(norm)
         if grad_factor is not None:
             self._optimizer.step(lr, grad_factor, copies={})
@@ -222,7 +280,9 @@ class MeshModel(ShardedModel):
             self.peers.barrier()
             unit.unshard()
             for name in names_in_unit:
-                yield name, pending.pop(name).get().detach().clone()
+                own = pending.pop(name).get().detach()
+                experts = self._splitter_of_experts(name)
+                yield name, experts.gather(own) if experts else own.clone()
             unit.reshard()
 
     def set_weight(self, name: str, whole: Tensor) -> None:
@@ -234,7 +294,7 @@ class MeshModel(ShardedModel):
         return [shard.master for shard in self.shards.local.values()]
 
     def resident_weights(self) -> Iterable[Tensor]:
-        return [self._local_weight(name) for name in self._parameters]
+        return [self._local_weight(name) for name in self._parameters] + self.quantized.resident()
 
     def resident_state(self) -> Iterable[Tensor]:
         return self.optimizer_tensors()
@@ -266,3 +326,11 @@ def _process_groups(device_type: str, layout: ParallelLayout) -> tuple[DeviceMes
         return mesh, None
     pipeline_ends, _ = dist.new_subgroups_by_enumeration(layout.pipeline_ends())
     return mesh, pipeline_ends
+
+
+@functools.cache
+def _split_data_ranks(device_type: str, layout: ParallelLayout, dimension: str) -> DeviceMesh:
+    """Return the mesh with its data dimension cut in two: `replica`, and within it `cp` or `ep`."""
+    degree = getattr(layout, dimension)
+    shape = (layout.pp, layout.dp // degree, degree, layout.tp)
+    return init_device_mesh(device_type, shape, mesh_dim_names=("pp", "replica", dimension, "tp"))

@@ -14,15 +14,17 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
-from trainers.engines.base import ACTOR, Engine, FetchWeights, ReadState, Role, StateItem, Update
+from trainers.engines.base import ACTOR, Engine, FetchWeights, Role, StateSize, Update
 from trainers.engines.clipping import GradientClipper
 from trainers.engines.offload import HostBuffers
 from trainers.engines.parallel_model import DOES_NOT_FIT, ParallelModel
 from trainers.engines.sharded import ShardedModel
+from trainers.engines.state import ReadState, StateItem, StatePart, own_share
 from trainers.models.base import Model
 from trainers.models.lora.layers import adapter_off
 from trainers.optim.choice import choose_optimizer
 from trainers.planning.fit import remedies
+from trainers.planning.memory import FP32
 
 LOSS_SCALE = "<loss>"  # A checkpoint has the loss scale under this name, as if it were a parameter's.
 
@@ -50,7 +52,7 @@ class ParallelEngine(Engine):
             self.layout = self.describe_layout()
         self._host_buffers = HostBuffers(device)
 
-        if self.shards_weights() and ACTOR in roles:
+        if config.engine.shards_weights and ACTOR in roles:  # Otherwise each would have its own shards of the base.
             roles = {name: role for name, role in roles.items() if role.is_saved or not role.is_actors_base}
         # All are built before any is cast, since they may share weights.
         built = {name: role.build() for name, role in roles.items()}
@@ -62,10 +64,6 @@ class ParallelEngine(Engine):
             peers.barrier()  # Ranks read their files at their own pace, and the next role may start with a collective.
             self.models[name] = self.parallelize(built.pop(name), role.trainable)
         peers.barrier()
-
-    def shards_weights(self) -> bool:
-        """Return whether each role would hold shards of its own, even of the frozen weights that they share."""
-        return False
 
     @abstractmethod
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
@@ -186,15 +184,31 @@ class ParallelEngine(Engine):
             for name, weight in model.gather_weights(self._names_trained_in_actor(role)):
                 yield "weight", name, weight
             return
-        for name, weight in model.master_weights():
-            yield "weight", name, weight
-        yield from model.optimizer_state()
-        for name, buffer in model.model.named_state():
-            yield "buffer", name, buffer
-        for kind, tensor in model.loss_scale.state().items():
-            yield kind, LOSS_SCALE, tensor
+        yield from model.trained_state()
+        yield from _unsharded_state(model)
+
+    def state_parts(self, role: str) -> Iterator[StatePart]:
+        world = self.peers.world
+        if not self.roles[role].trainable:
+            yield from own_share(self.state(role), world.rank, world.size)
+            return
+        yield from self.models[role].trained_parts()
+        yield from own_share(_unsharded_state(self.models[role]), world.rank, world.size)
+
+    def state_size(self) -> StateSize:
+        actor_bytes = FP32 * sum(self.models[ACTOR].trained_elements.values())
+        size = 0.0
+        for name, role in self.roles.items():
+            if role.is_saved and role.trainable:
+                elements = sum(self.models[name].trained_elements.values())
+                size += elements * (FP32 + self.config.optim.needs.state_bytes)
+            elif role.is_saved:
+                size += actor_bytes * self.dtype.itemsize / FP32
+        return StateSize(size, actor_bytes)
 
     def load_state(self, role: str, read: ReadState) -> None:
+        if role not in self.models:  # The actor's base stands in for it.
+            return
         model = self.models[role]
         if not self.roles[role].trainable:
             for name in self._names_trained_in_actor(role):
@@ -209,3 +223,11 @@ class ParallelEngine(Engine):
         """Return the names of the role's weights that the actor trains. A checkpoint needs no others of a reference."""
         trained = {name for name, parameter in self.models[ACTOR].model.named_weights() if parameter.requires_grad}
         return [name for name, _ in self.models[role].model.named_weights() if name in trained]
+
+
+def _unsharded_state(model: ParallelModel) -> Iterator[StateItem]:
+    """Yield what every rank has of a trained model beside its parameters."""
+    for name, buffer in model.model.named_state():
+        yield "buffer", name, buffer
+    for kind, tensor in model.loss_scale.state().items():
+        yield kind, LOSS_SCALE, tensor

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from trainers.engines.base import Engine, Loss, ReadState, StateItem
+from trainers.engines.base import Engine, Loss
 from trainers.engines.clipping import GradientClipper
+from trainers.engines.state import ReadState, StateItem, StatePart, own_share
 from trainers.models.base import Model
 from trainers.optim.base import OptimizerSpec
 from trainers.optim.loss_scale import LossScale
@@ -32,6 +33,8 @@ class ParallelModel(ABC):
         self.model = model
         self.optimizer_spec = optimizer_spec
         self.param_kinds = optimizer_spec.classify(model)  # Of the trained parameters, by name.
+        weights = dict(model.named_weights())
+        self.trained_elements = {name: weights[name].numel() for name in self.param_kinds}
         self.loss_scale = LossScale.for_dtype(engine.dtype)
         self.micro_tokens = engine.config.train.micro_tokens
 
@@ -67,6 +70,17 @@ class ParallelModel(ABC):
     @abstractmethod
     def optimizer_state(self) -> Iterator[StateItem]:
         """Yield the optimizer's state as a checkpoint stores it."""
+
+    def trained_state(self) -> Iterator[StateItem]:
+        """Yield the masters and the optimizer's state, whole."""
+        for name, weight in self.master_weights():
+            yield "weight", name, weight
+        yield from self.optimizer_state()
+
+    def trained_parts(self) -> Iterator[StatePart]:
+        """Yield what this rank writes of `trained_state`."""
+        world = self.peers.world
+        return own_share(self.trained_state(), world.rank, world.size)
 
     @abstractmethod
     def load_state(self, read: ReadState) -> None:

@@ -11,10 +11,11 @@ from torch import Tensor
 from trainers.data.pack import Pack
 from trainers.devices import is_out_of_memory
 from trainers.engines import unsharded
-from trainers.engines.base import Engine, Loss, ReadState, StateItem
+from trainers.engines.base import Engine, Loss
 from trainers.engines.clipping import GradientClipper, squared_norm
 from trainers.engines.parallel_model import DOES_NOT_FIT, LossSums, ParallelModel
 from trainers.engines.reducer import GradientReducer
+from trainers.engines.state import ReadState, StateItem
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
 from trainers.optim.base import Optimizer, OptimizerSpec, ParamKind, gradient_of, make_groups, refresh_copies

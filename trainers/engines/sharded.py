@@ -6,6 +6,7 @@ A checkpoint has whole tensors by parameter name, so they are gathered and slice
 import contextlib
 import copy
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,11 +17,13 @@ from torch import Tensor
 from trainers.config.errors import ConfigError, brief
 from trainers.distributed.coordinator import PeerFailed
 from trainers.engines import lockstep
-from trainers.engines.base import Engine, Loss, ReadState, StateItem
+from trainers.engines.base import Engine, Loss
 from trainers.engines.clipping import GradientClipper
 from trainers.engines.lockstep import LockstepLoss, MicroBatch
 from trainers.engines.parallel_model import ParallelModel
+from trainers.engines.sharded_nf4 import ShardedNf4
 from trainers.engines.shards import ParamShard, ShardMap
+from trainers.engines.state import Needed, Placement, ReadState, StateItem, StatePart
 from trainers.models.base import Model, with_new_parameters
 from trainers.optim.base import Optimizer, OptimizerSpec, ParamGroup, ParamKind, State
 from trainers.planning.optimizer import check_can_shard
@@ -32,6 +35,8 @@ SHARDED = ...  # In a template of an optimizer's state, it stands for a tensor t
 
 class ShardedModel(ParallelModel):
     """A subclass registers its shards in `shards.local`, loads the weights, and then calls `add_optimizer`."""
+
+    quantized: ShardedNf4  # Only a subclass that shards the weights has it.
 
     def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
         super().__init__(engine, model, optimizer_spec)
@@ -60,6 +65,10 @@ class ShardedModel(ParallelModel):
         for name, whole in weights:
             self.check_rounding(name, whole)
             self._set_weight_and_master(name, whole)
+            self.peers.heartbeat()
+
+    def load_quantized(self, source: Model) -> None:
+        for _ in self.quantized.load(source):
             self.peers.heartbeat()
 
     def add_optimizer(self, groups: Sequence[ParamGroup], names: Sequence[str]) -> Optimizer:
@@ -120,14 +129,18 @@ class ShardedModel(ParallelModel):
         raise PeerFailed(next(message for message in messages if message is not None))
 
     def split_evenly(self, samples: Sequence[Any], at_least: int = 0) -> list[MicroBatch]:
-        return lockstep.split_evenly(self.model, samples, self.micro_tokens, self.peers, at_least)
+        """Return this rank's passes, of which all ranks have as many."""
+        return lockstep.with_filler(self.model, self.micro_batches(samples), samples, self.peers, at_least)
+
+    def micro_batches(self, samples: Sequence[Any]) -> list[MicroBatch]:
+        return [MicroBatch(pack, is_filler=False) for pack in self.model.split(samples, self.micro_tokens)]
 
     @contextlib.contextmanager
     def structure_with(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[Model]:
         """Give the structure that `copy_for_sharding` has left, with these weights for the time being."""
         parameters = dict(self.model.named_weights())
         try:
-            for name, whole in weights:
+            for name, whole in itertools.chain(weights, self.quantized.gather_weights(self.dtype)):
                 parameters[name].data = whole
             yield self.model
         finally:
@@ -154,10 +167,42 @@ class ShardedModel(ParallelModel):
             for key, tensor in self.optimizer_spec.serialize(state).items():
                 yield key, name, tensor
 
+    def trained_parts(self) -> Iterator[StatePart]:
+        """No rank waits for another. Where several have the same shard, the primary one writes it."""
+        is_reshardable = self.optimizer_spec.state_is_reshardable
+        for name, shard in self.shards.local.items():
+            placement = self.shards.placement(name)
+            if shard.is_primary and not placement.is_empty:
+                yield StatePart("weight", name, shard.master.detach()[shard.span], placement)
+                if is_reshardable:
+                    yield from self._state_parts(name, shard, placement)
+        if not is_reshardable:
+            for index, master in enumerate(self.masters()):
+                for kind, tensor in self.optimizer_spec.serialize(self._state_of(master)).items():
+                    yield StatePart(kind, _name_by_rank(self.peers.world.rank, index), tensor)
+
+    def _state_parts(self, name: str, shard: ParamShard, placement: Placement) -> Iterator[StatePart]:
+        """Yield the shard's part of the optimizer's state. What is not elementwise goes with the first shard."""
+        spec = self.optimizer_spec
+        state = self._state_of(shard.master)
+        own = {key: value[shard.span] for key, value in state.items() if spec.is_elementwise(key, value)}
+        # An optimizer may store a tensor under any key, so stand-ins show where the shards go.
+        stand_ins = spec.serialize(state | {key: value.to("meta") for key, value in own.items()})
+        for kind, tensor in spec.serialize(state | own).items():
+            if stand_ins[kind].is_meta:
+                yield StatePart(kind, name, tensor, placement)
+            elif placement.offset == 0:
+                yield StatePart(kind, name, tensor.clone())  # safetensors refuses one that two parameters share.
+
+    def needed(self, name: str) -> Needed:
+        """Return what this rank uses of a parameter's tensors in a checkpoint."""
+        placement = self.shards.placement(name)
+        return lambda kind: placement
+
     def load_state(self, read: ReadState) -> None:
         is_reshardable = self.optimizer_spec.state_is_reshardable
         for name in self.shards.shapes:
-            tensors = read(name)
+            tensors = read(name, self.needed(name))
             self._set_weight_and_master(name, tensors.pop("weight"))
             if is_reshardable and name in self.shards.local:
                 self._load_shard_state(self.shards.local[name], tensors)
@@ -229,11 +274,15 @@ class ShardedModel(ParallelModel):
         masters = self.masters()
         for rank, count in enumerate(world.all_gather_object(len(masters))):
             for index in range(count):
-                yield rank, f"<rank {rank}, shard {index}>", masters[index] if rank == world.rank else None
+                yield rank, _name_by_rank(rank, index), masters[index] if rank == world.rank else None
 
     @abstractmethod
     def masters(self) -> list[Tensor]:
         """Return this rank's masters. Checkpoints of state that cannot be resharded number them in this order."""
+
+
+def _name_by_rank(rank: int, index: int) -> str:
+    return f"<rank {rank}, shard {index}>"
 
 
 def _on_host(value: Any) -> Any:

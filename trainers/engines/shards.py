@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainers.distributed.peers import Peers
+from trainers.engines.state import Placement
 from trainers.optim.base import gradient_of
 
 
@@ -42,6 +43,11 @@ class ShardMap:
         self.local: dict[str, ParamShard] = {}
         self._world = world
         self._device = device
+
+    def placement(self, name: str) -> Placement:
+        """Return where this rank's shard lies in the whole. It is empty if the rank has none."""
+        shard = self.local.get(name)
+        return Placement.of(self.shapes[name], shard.slice_whole if shard else lambda whole: whole.flatten()[:0])
 
     def gather(self, name: str, select: SelectLocal) -> Tensor:
         """Return the whole tensor on every rank."""

@@ -26,7 +26,9 @@ from trainers.engines.parallel_engine import ParallelEngine
 from trainers.engines.parallel_model import ParallelModel
 from trainers.engines.replicated import ReplicatedModel
 from trainers.engines.sharded import ShardedModel
+from trainers.engines.sharded_nf4 import ShardedNf4
 from trainers.engines.shards import ParamShard
+from trainers.engines.state import Needed
 from trainers.models.base import Model, with_new_parameters
 from trainers.optim.base import OptimizerSpec, ParamGroup, ParamKind
 from trainers.planning import deepspeed_json
@@ -41,11 +43,8 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 class ZeroEngine(ParallelEngine):
     """Data parallelism that shards the optimizer's state, from stage 2 the gradients, and at stage 3 the weights."""
 
-    def shards_weights(self) -> bool:
-        return self.config.engine.name == "zero3"
-
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
-        if self.shards_weights():
+        if self.config.engine.name == "zero3":
             return Zero3Model(self, model, self.optimizer_spec)
         if is_trained:
             return Zero12Model(self, model, self.optimizer_spec)
@@ -201,6 +200,10 @@ class Zero12Model(ZeroModel):
     def set_weight(self, name: str, whole: Tensor) -> None:
         self._parameters[name].data.copy_(whole)
 
+    def needed(self, name: str) -> Needed:
+        placement = self.shards.placement(name)
+        return lambda kind: None if kind == "weight" else placement
+
     def infer(self, samples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         return unsharded.infer(self, samples)
 
@@ -214,6 +217,7 @@ class Zero3Model(ZeroModel):
     def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
         super().__init__(engine, model, optimizer_spec)
         sharded = self.copy_for_sharding()
+        self.quantized = ShardedNf4(sharded, None, self.device)
         for module in sharded.branching():  # It is gathered as a whole, since ranks would ask for different parts.
             self._deepspeed.utils.set_z3_leaf_module(module, True)
         with self._reporting_bad_settings():
@@ -226,6 +230,7 @@ class Zero3Model(ZeroModel):
             self._register_shard(name)
             names_in[self.shards.local[name].master].append(name)
         self.load_weights(model.initial_weights(self._parameters))
+        self.load_quantized(model)
         if names_in:
             masters = self._engine.optimizer.fp32_partitioned_groups_flat
             self._build_optimizers({master: names_in[master] for master in masters})
@@ -307,7 +312,7 @@ class Zero3Model(ZeroModel):
         return buckets
 
     def resident_weights(self) -> Iterable[Tensor]:
-        return [parameter.ds_tensor for parameter in self._parameters.values()]
+        return [parameter.ds_tensor for parameter in self._parameters.values()] + self.quantized.resident()
 
 
 def _flat_slice(start: int, count: int, whole: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From hidden states to log-probs and entropy, a slice of the vocabulary at a time.
+"""From hidden states to log-probs, entropy and the log-partition, a slice of the vocabulary at a time.
 
 The matrix products are torch's, and the backend makes the passes over their results. The first slices of logits are
 kept for the backward pass, up to a fixed size. It computes the others again.
@@ -36,6 +36,8 @@ class Targets:
     """
 
     def __init__(self, sources: np.ndarray, tokens: np.ndarray, device: torch.device) -> None:
+        self.host_sources = sources
+        self.host_tokens = tokens
         state_of_row, row_of_target = np.unique(sources, return_inverse=True)
         row_count = max(len(state_of_row), 1)
         pair_keys, pair_of_target = np.unique(tokens.astype(np.int64) * row_count + row_of_target, return_inverse=True)
@@ -75,23 +77,23 @@ def log_probs(
     transform: LogitTransform,
     targets: Targets,
     trained_rows: TrainedRows | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Return each target's log-prob, and the entropy of the distribution that it is drawn from.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each target's log-prob, and the entropy and the log-partition of the distribution that it is drawn from.
 
-    `hidden` is [tokens, width], and `weight` is [vocabulary, width]. Both results are [targets] in fp32.
+    `hidden` is [tokens, width], and `weight` is [vocabulary, width]. All results are [targets] in fp32.
     """
     states = hidden.index_select(0, targets.state_of_row)
     trained_weight = trained_rows.weight if trained_rows else None  # Autograd does not look inside a tuple.
     keep_logits = torch.is_grad_enabled()
-    pair_log_probs, row_entropy = _LogProbs.apply(
+    pair_log_probs, row_entropy, row_logsumexp = _LogProbs.apply(
         states, weight, bias, trained_weight, trained_rows, transform, targets, keep_logits
     )
     row_of_target = targets.row_of_pair[targets.pair_of_target]
-    return pair_log_probs[targets.pair_of_target], row_entropy[row_of_target]
+    return pair_log_probs[targets.pair_of_target], row_entropy[row_of_target], row_logsumexp[row_of_target]
 
 
 class _LogProbs(torch.autograd.Function):
-    """Gives a log-prob for each pair, and an entropy for each row. *Raw* logits are those before the transform."""
+    """Gives a log-prob for each pair, and the others for each row. *Raw* logits are those before the transform."""
 
     @staticmethod
     def forward(
@@ -104,7 +106,7 @@ class _LogProbs(torch.autograd.Function):
         transform: LogitTransform,
         targets: Targets,
         keep_logits: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         backend = select_backend(probes.softmax, hidden, len(weight), transform.softcap)
         pair_raw = hidden.new_empty(len(targets.row_of_pair))
         statistics = []
@@ -129,10 +131,12 @@ class _LogProbs(torch.autograd.Function):
         ctx.transform = transform
         ctx.targets = targets
         ctx.trained_rows = trained_rows
-        return transform(pair_raw) - logsumexp[targets.row_of_pair], entropy
+        return transform(pair_raw) - logsumexp[targets.row_of_pair], entropy, logsumexp
 
     @staticmethod
-    def backward(ctx: Any, log_prob_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, log_prob_grad: Tensor, entropy_grad: Tensor, logsumexp_grad: Tensor
+    ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, pair_raw, logsumexp, entropy = ctx.saved_tensors
         transform: LogitTransform = ctx.transform
         targets: Targets = ctx.targets
@@ -140,7 +144,7 @@ class _LogProbs(torch.autograd.Function):
 
         # A logit with log-prob l gets exp(l) * (constant + slope * l). A pair's also gets that pair's own gradient.
         row_grad = torch.zeros_like(logsumexp).index_add_(0, targets.row_of_pair, log_prob_grad)
-        constant = -row_grad - entropy_grad * entropy
+        constant = logsumexp_grad - row_grad - entropy_grad * entropy
         slope = -entropy_grad
         terms = torch.stack([logsumexp, constant, slope])
 

@@ -61,6 +61,10 @@ class Model(torch.nn.Module):
         """
         return []
 
+    def layers_to_quantize(self) -> dict[str, torch.nn.Module]:
+        """Return the frozen layers that a sharding engine is to keep in nf4, by the names of their weights."""
+        return {}
+
     def needs_fp32(self, name: str) -> bool:
         """Return whether this parameter must stay in fp32 when the others are cast to 16 bits."""
         return False

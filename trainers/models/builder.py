@@ -30,6 +30,12 @@ class ModelBuilder:
         self._seed = seed
         self._trains_towers = trains_towers
         self._shared_base: Any = None
+        self._leaves_nf4_to_engine = False
+
+    def leave_nf4_to_engine(self) -> None:
+        """Build models unquantized, for an engine that quantizes each weight as it shards it."""
+        self._leaves_nf4_to_engine = self._loader.to_nf4
+        self._loader.to_nf4 = False
 
     @property
     def trains_embeddings(self) -> bool:
@@ -63,7 +69,7 @@ class ModelBuilder:
     def critic(self, files: ModelFiles, longest: int) -> Critic:
         """Return a critic on the weights of `files`. It keeps their score head, if they have one of a single class."""
         loader = ModelLoader(
-            files, files.config({}), self._loader.device, to_nf4=bool(self._settings.quantize), optional=HEAD_WEIGHTS
+            files, files.config({}), self._loader.device, to_nf4=self._loader.to_nf4, optional=HEAD_WEIGHTS
         )
         hf_model = loader.build()
         if self._settings.lora.is_on:
@@ -84,7 +90,9 @@ class ModelBuilder:
     def frozen(self, files: ModelFiles, temperature: float, longest: int) -> CausalLM:
         """Return another language model as its files have it, with no adapter, to be only read."""
         loader = ModelLoader(files, files.config({}), self._loader.device)
-        return self._wrap(loader.build().requires_grad_(False), loader, temperature, longest)
+        model = self._wrap(loader.build().requires_grad_(False), loader, temperature, longest)
+        model.leaves_nf4_to_engine = False
+        return model
 
     def release(self) -> None:
         self._shared_base = None
@@ -124,6 +132,7 @@ class ModelBuilder:
                     yield name, value
 
         model = wrap_causal_lm(hf_model, temperature, longest)
+        model.leaves_nf4_to_engine = self._leaves_nf4_to_engine
         if not loader.is_quantized:
             model.read_weights = read_weights
         if self._settings.gradient_checkpointing:

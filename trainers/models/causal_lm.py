@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from trainers import kernels
 from trainers.config.errors import ConfigError
@@ -32,10 +33,11 @@ WeightReader = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
 
 
 class PolicyOutput(NamedTuple):
-    """Both tensors are [targets] in fp32, at the model's temperature, and both have a gradient."""
+    """All tensors are [targets] in fp32, at the model's temperature, and all have a gradient."""
 
     log_probs: Tensor
     entropy: Tensor  # of the distribution that each target is drawn from
+    log_partition: Tensor  # the logsumexp of that distribution's logits
 
 
 class AttentionCall(NamedTuple):
@@ -57,6 +59,7 @@ class CausalLM(Model):
         self.device = hf_model.device
         # While the parameters are placeholders, this reads their values, by their names in a model with no adapter.
         self.read_weights: WeightReader | None = None
+        self.leaves_nf4_to_engine = False
         self.eval()  # Dropout would make the result depend on how samples are packed.
 
     def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
@@ -70,7 +73,7 @@ class CausalLM(Model):
         all_log_probs = logits.log_softmax(-1)
         entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=kernels.MIN_LOG_PROB)).sum(-1)
         log_probs = all_log_probs.gather(1, pack.targets[:, None])[:, 0]
-        return PolicyOutput(log_probs, entropy)
+        return PolicyOutput(log_probs, entropy, logits.logsumexp(-1))
 
     def hidden_states(self, pack: Pack) -> Tensor:
         """Return the last hidden state of each token of the pack's tree, as [tokens, width]."""
@@ -127,6 +130,19 @@ class CausalLM(Model):
         containers = (torch.nn.ModuleList, torch.nn.ModuleDict)
         return [module for module in self.modules() if isinstance(getattr(module, "experts", None), containers)]
 
+    def layers_to_quantize(self) -> dict[str, torch.nn.Module]:
+        """Return the layers that transformers would quantize: all linear ones but the head and an adapter's."""
+        if not self.leaves_nf4_to_engine:
+            return {}
+        head = self.hf_model.get_output_embeddings()
+        kept_in_fp32 = self.hf_model._keep_in_fp32_modules or ()
+        layers = {}
+        for name, module in self.hf_model.named_modules():
+            is_linear = type(module) in (torch.nn.Linear, Conv1D) and "weight" in module._parameters
+            if is_linear and module is not head and not any(part in name for part in (".lora_", *kept_in_fp32)):
+                layers[f"{name}.weight"] = module
+        return layers
+
     def needs_fp32(self, name: str) -> bool:
         kept_in_fp32 = getattr(self.hf_model, "_keep_in_fp32_modules_strict", None) or ()
         return any(part in name for part in kept_in_fp32)
@@ -165,13 +181,12 @@ class PackedLM(CausalLM):
         transform = dataclasses.replace(self._logit_transform, temperature=self.temperature)
         targets = kernels.Targets(pack.host_sources, pack.host_targets, self.device)
         head = self.hf_model.get_output_embeddings()
-        log_probs, entropy = head(self.hidden_states(pack), (transform, targets))
-        return PolicyOutput(log_probs, entropy)
+        return PolicyOutput(*head(self.hidden_states(pack), (transform, targets)))
 
     def hidden_states(self, pack: Pack) -> Tensor:
         mask = kernels.TreeMask(pack.tree, self.device)
-        attend = functools.partial(kernels.pack_attention, mask=mask)
-        return self.run_body(pack.tree.tokens, pack.tree.positions, attend)
+        attend = pack.over_whole_tree(functools.partial(kernels.pack_attention, mask=mask))
+        return self.run_body(pack.tree.tokens[pack.computed_tokens], pack.tree.positions[pack.computed_tokens], attend)
 
     def run_body(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """Return the last hidden state of each token, as [tokens, width]. Only `attend` decides what each one sees."""

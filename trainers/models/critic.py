@@ -62,6 +62,9 @@ class Critic(Model):
     def branching(self) -> list[torch.nn.Module]:
         return self.body.branching()
 
+    def layers_to_quantize(self) -> dict[str, torch.nn.Module]:
+        return self.body.layers_to_quantize()
+
     def needs_fp32(self, name: str) -> bool:
         return name.startswith(VALUE_HEAD) or self.body.needs_fp32(name)
 

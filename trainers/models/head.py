@@ -14,7 +14,7 @@ class Head(torch.nn.Linear):
     """A linear layer that scores within its own forward, since under ZeRO-3 its weight exists nowhere else."""
 
     def forward(self, hidden: Tensor, scoring: Scoring | None = None) -> Any:
-        """Return the raw logits, or with `scoring` each target's log-prob and entropy."""
+        """Return the raw logits, or with `scoring` what `kernels.log_probs` gives."""
         if scoring is None:
             return super().forward(hidden)
         transform, targets = scoring

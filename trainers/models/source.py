@@ -155,6 +155,10 @@ class ModelSource:
             )
         return files
 
+    def leave_nf4_to_engine(self) -> None:
+        """Call this before any model is built, if the engine shards weights."""
+        self._builder.leave_nf4_to_engine()
+
     def release(self) -> None:
         """Let go of the base that LoRA's roles share, once all are built. An engine may have made its own copies."""
         self._builder.release()

@@ -86,7 +86,7 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
 def remedies(config: Config, was_auto: bool = False) -> str:
     """Return what would save this run memory, as a list in words."""
     engine = config.engine
-    can_shard_more = not (was_auto or engine.name in ("zero3", "mesh") or config.optim.needs_whole_parameters)
+    can_shard_more = not (was_auto or engine.shards_weights or config.optim.needs_whole_parameters)
     would_help = {
         "a lower train.micro_tokens": True,
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
@@ -151,10 +151,8 @@ def _possible_engines(setup: RunSetup) -> tuple[list[EngineConfig], list[EngineC
     if setup.config.optim.needs_whole_parameters:
         return [_named_engine("ddp")], []
     names = list(AUTO_ENGINES)
-    if setup.config.model.quantize:
-        names.remove("zero3")  # It cannot shard quantized weights.
     offloading = []
-    if "zero3" in names and setup.config.hw.device != "cpu":
+    if setup.config.hw.device != "cpu":
         offloading.append(_named_engine("zero3", offload=True))
     if setup.devices == 1:
         names = ["ddp"]

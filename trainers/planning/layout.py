@@ -18,10 +18,10 @@ def check_pairings(config: Config) -> None:
             f"engine.tp and engine.pp serve only SFT, pretraining, DPO and KTO. For algo={config.algo.name}, leave "
             "them at 1."
         )
-    if engine.tp > 1 and model.lora.is_on:
-        raise ConfigError("engine.tp cannot split adapted layers. Leave it at 1, or train without LoRA.")
-    if model.quantize and engine.name in ("zero3", "mesh"):
-        raise ConfigError(f"engine={engine.name} cannot shard quantized weights. Use ddp, or leave out model.quantize.")
+    if engine.cp * engine.ep > 1 and not config.algo.needs.includes("language_model"):
+        raise ConfigError("engine.cp and engine.ep serve language models only. Leave them at 1.")
+    if engine.tp > 1 and model.quantize:
+        raise ConfigError("engine.tp cannot split quantized layers. Leave it at 1, or leave out model.quantize.")
     if engine.name in ("zero1", "zero2", "zero3", "mesh"):
         check_can_shard(config)
     if config.rollout.name == "vllm" and (model.quantize or not model.path):
@@ -33,27 +33,36 @@ def check_pairings(config: Config) -> None:
 
 
 def check_mesh(engine: EngineConfig, devices: int | None, shape: Shape | None) -> None:
-    """Raise ConfigError unless engine.tp and engine.pp divide the devices and the model, as far as those are known."""
+    """Raise ConfigError unless the mesh's degrees divide the devices and the model, as far as those are known."""
     if devices and devices % (engine.tp * engine.pp):
         noun = "device" if devices == 1 else "devices"
         raise ConfigError(
             f"engine.tp={engine.tp} x engine.pp={engine.pp} does not divide the {devices} {noun}. "
             "Change one of them, or hw.devices."
         )
+    for key, degree in (("engine.cp", engine.cp), ("engine.ep", engine.ep)):
+        if devices and devices // (engine.tp * engine.pp) % degree:
+            raise ConfigError(
+                f"{key}={degree} does not divide the {devices // (engine.tp * engine.pp)} data-parallel ranks that "
+                "engine.tp and engine.pp leave. Change one of them, or hw.devices."
+            )
     if shape:
         _check_divides("engine.tp", engine.tp, shape.num_heads, "attention heads")
         _check_divides("engine.tp", engine.tp, shape.num_kv_heads, "key-value heads")
         _check_divides("engine.tp", engine.tp, shape.total_ffn_size, "feed-forward units")
         _check_divides("engine.pp", engine.pp, shape.num_layers, "layers")
+        heads = "attention heads" if engine.tp == 1 else "attention heads on each tensor rank"
+        _check_divides("engine.cp", engine.cp, shape.num_heads // engine.tp, heads)
+        if shape.num_experts:
+            _check_divides("engine.ep", engine.ep, shape.num_experts, "experts")
+        elif engine.ep > 1:
+            raise ConfigError("engine.ep needs a mixture of experts, and this model has none. Leave it at 1.")
 
 
 def describe(engine: EngineConfig) -> str:
     """Return the engine as the plan shows it, such as `mesh (tp 2, sp)`."""
-    details = []
-    if engine.tp > 1:
-        details.append(f"tp {engine.tp}")
-    if engine.pp > 1:
-        details.append(f"pp {engine.pp}")
+    degrees = {"tp": engine.tp, "pp": engine.pp, "cp": engine.cp, "ep": engine.ep}
+    details = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
     if engine.sp:
         details.append("sp")
     if engine.offload:

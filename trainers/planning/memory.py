@@ -114,7 +114,7 @@ class _RankMemory:
         self.engine = engine
         self.value_bytes = setup.value_bytes
         self.dp = ParallelLayout.of(setup.devices, tp=engine.tp, pp=engine.pp).dp
-        self.shards_weights = engine.name in ("zero3", "mesh")
+        self.shards_weights = engine.shards_weights
 
         lora = self.config.model.lora
         self.has_lora = lora.is_on

@@ -17,16 +17,20 @@ class ParallelLayout:
             gradients. ZeRO and FSDP shard over this dimension, and it is the only one that an algorithm sees.
         tp: Tensor parallelism. These ranks have the same samples and a slice of each projection. They communicate
             within every layer, so they are neighbours. Sequence parallelism uses the same ranks.
+        cp: Context parallelism. Runs of this many data-parallel ranks share the tokens of each other's packs.
+        ep: Expert parallelism. Runs of this many data-parallel ranks share each layer's experts.
     """
 
     pp: int
     dp: int
     tp: int
+    cp: int = 1
+    ep: int = 1
 
     @classmethod
-    def of(cls, world_size: int, *, tp: int, pp: int) -> "ParallelLayout":
+    def of(cls, world_size: int, *, tp: int, pp: int, cp: int = 1, ep: int = 1) -> "ParallelLayout":
         """Return the layout in which data parallelism takes all the ranks that `tp` and `pp` leave."""
-        return cls(pp=pp, dp=world_size // (tp * pp), tp=tp)
+        return cls(pp=pp, dp=world_size // (tp * pp), tp=tp, cp=cp, ep=ep)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -53,6 +53,7 @@ class Shape:
     vocab_size: int
     is_tied: bool  # The head is the embedding.
     context_length: int | None
+    num_experts: int = 0  # in a layer
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape | None":
@@ -91,6 +92,7 @@ class Shape:
             vocab_size=vocab_size,
             is_tied=bool(values.get("tie_word_embeddings")),
             context_length=size("max_position_embeddings", "n_positions") or None,
+            num_experts=num_experts,
         )
 
     @property

@@ -10,7 +10,7 @@ from trainers.config.schema.needs import with_needs
 from trainers.run import changes, run_folder
 from trainers.run.run_files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Record = dict[str, Any]
 

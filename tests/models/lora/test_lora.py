@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from tests.support import runs, tiny
 from tests.support.adapters import PROMPT, RESPONSE, context, edit_config, foreign_adapter
 from trainers.algorithms.ppo import PPO
-from trainers.checkpoint.format_v1 import TensorReader
+from trainers.checkpoint.tensor_files import TensorReader
 from trainers.config.errors import ConfigError
 from trainers.data.sample import Sample
 from trainers.distributed.peers import Peers

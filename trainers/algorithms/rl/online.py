@@ -76,14 +76,14 @@ class OnlineAlgorithm(Algorithm):
     def roles(self) -> dict[str, Role]:
         roles = {ACTOR: self.role(trainable=True)}
         if self.context.config.algo.kl_coef:
-            roles[REFERENCE] = self.role(trainable=False)
+            is_base = self.context.model.is_reference_the_base
+            roles[REFERENCE] = dataclasses.replace(self.role(trainable=False), is_saved=False, is_actors_base=is_base)
         return roles
 
     def role(self, trainable: bool) -> Role:
         """Return the configured model, which scores tokens at the temperature that they were drawn at."""
         build = functools.partial(self.context.model.policy, self.sampling.temperature, self.longest, trainable)
-        is_base = not trainable and self.context.model.is_reference_the_base
-        return Role(build, trainable, is_saved=not is_base, is_actors_base=is_base)
+        return Role(build, trainable)
 
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""

@@ -26,8 +26,19 @@ class EngineConfig:
     deepspeed_json: str | None = key(None, "A DeepSpeed config file.", requires=_ZERO, syntax=Syntax.TEXT)
     tp: int = key(1, "This many ranks share each layer, by tensor parallelism.", valid=POSITIVE, requires=_MESH)
     pp: int = key(1, "The pipeline has this many stages.", valid=POSITIVE, requires=_MESH)
+    cp: int = key(
+        1, "This many of the data-parallel ranks share the tokens of each pack.", valid=POSITIVE, requires=_MESH
+    )
+    ep: int = key(
+        1, "This many of the data-parallel ranks share the experts of each layer.", valid=POSITIVE, requires=_MESH
+    )
     sp: bool = key(
         False,
         "Between a layer's blocks, each of the ranks that share it holds only a part of the tokens.",
         requires=Condition("an engine.tp above 1", lambda config: config.engine.tp > 1),
     )
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether no rank has the whole model."""
+        return self.name in ("zero3", "mesh")

@@ -22,19 +22,19 @@ from trainers.models.patching import replace_forward
 from trainers.planning.memory import PASSES_PER_STAGE
 
 Forward = Callable[[Pack], Any]
-SPARE_TOKENS = 64  # Room in a message beyond a pack's own tokens, for those that sequence parallelism adds.
 
 
 class Pipeline:
     """One stage of a pipeline. Stages send each other hidden states of [1, message length, width]."""
 
-    def __init__(self, model: PackedLM, mesh: DeviceMesh, dtype: torch.dtype) -> None:
-        """Cut the model down to this stage, in place."""
+    def __init__(self, model: PackedLM, mesh: DeviceMesh, dtype: torch.dtype, tokens_of: Callable[[Pack], int]) -> None:
+        """Cut the model down to this stage, in place. `tokens_of` counts those of a pack that this rank computes."""
+        self._tokens_of = tokens_of
         self._group = mesh.get_group()
         self._stage = mesh.get_local_rank()
         self._num_stages = mesh.size()
         self._is_first = self._stage == 0
-        self._is_last = self._stage == self._num_stages - 1
+        self.is_last = self._stage == self._num_stages - 1
         self._device = model.device
         self._dtype = dtype
         self._received: Tensor | None = None  # The message from the stage before, during a forward pass.
@@ -52,10 +52,13 @@ class Pipeline:
         if not self._is_first:
             _empty_out(embedding, self._placeholder_embeddings)
             self.layers[0].register_forward_pre_hook(self._insert_received)
-        if not self._is_last:
+        if not self.is_last:
             _empty_out(body.norm, lambda hidden: hidden)
             # The model's output then has the hidden states in place of the log-probs.
-            _empty_out(model.hf_model.get_output_embeddings(), lambda hidden, _: (hidden, hidden.new_empty(0)))
+            _empty_out(
+                model.hf_model.get_output_embeddings(),
+                lambda hidden, _: (hidden, hidden.new_empty(0), hidden.new_empty(0)),
+            )
 
     def train(self, micro_batches: Sequence[MicroBatch], forward: Forward, loss: LockstepLoss) -> None:
         """Run all micro-batches forward and backward. It goes in rounds, since a schedule keeps buffers for each."""
@@ -66,24 +69,24 @@ class Pipeline:
     def _train_round(self, micro_batches: Sequence[MicroBatch], forward: Forward, loss: LockstepLoss) -> None:
         """The schedule deals in tensors of one shape. So it gets the index of each pack, and messages are padded."""
         count = len(micro_batches)
-        message_length = max(len(micro_batch.pack.tree.tokens) for micro_batch in micro_batches) + SPARE_TOKENS
+        message_length = max(self._tokens_of(micro_batch.pack) for micro_batch in micro_batches)
 
         def run(message: Tensor, index: Tensor) -> Tensor:
             micro_batch = micro_batches[int(index)]
             output = self._run_stage(message, micro_batch.pack, forward, message_length)
-            return loss(output, micro_batch)[None] if self._is_last else output
+            return loss(output, micro_batch)[None] if self.is_last else output
 
         stage = self._build_stage(run, message_length)
         # The last stage's output is its loss already.
         schedule = Schedule1F1B(stage, count, loss_fn=lambda output, target: output[0], scale_grads=False)
         unused = torch.zeros(count, device=self._device)  # The schedule wants an input and a target.
         inputs = [unused] if self._is_first else []
-        schedule.step(*inputs, index=torch.arange(count), target=unused if self._is_last else None)
+        schedule.step(*inputs, index=torch.arange(count), target=unused if self.is_last else None)
 
     def _build_stage(self, run: Callable[[Tensor, Tensor], Tensor], message_length: int) -> PipelineStage:
         message = torch.empty(1, message_length, self._width, dtype=self._dtype, device="meta", requires_grad=True)
         example_input = torch.zeros(1, device=self._device) if self._is_first else message
-        example_output = torch.empty(1, device="meta", requires_grad=True) if self._is_last else message
+        example_output = torch.empty(1, device="meta", requires_grad=True) if self.is_last else message
         stage = PipelineStage(
             _FunctionModule(run),
             stage_index=self._stage,
@@ -99,16 +102,16 @@ class Pipeline:
 
     def infer(self, pack: Pack, forward: Forward) -> PolicyOutput:
         """Return the whole model's output, on every stage."""
-        message_length = len(pack.tree.tokens) + SPARE_TOKENS
+        message_length = self._tokens_of(pack)
         message = torch.empty(1, message_length, self._width, dtype=self._dtype, device=self._device)
         if not self._is_first:
             dist.recv(message, group=self._group, group_src=self._stage - 1)
         output = self._run_stage(message, pack, forward, message_length)
-        if self._is_last:
-            stacked = torch.stack(output)  # [log-probs and entropy, targets]
+        if self.is_last:
+            stacked = torch.stack(output)  # [fields, targets]
         else:
             dist.send(output, group=self._group, group_dst=self._stage + 1)
-            stacked = torch.empty(2, sum(pack.target_counts), device=self._device)
+            stacked = torch.empty(len(PolicyOutput._fields), sum(pack.target_counts), device=self._device)
         dist.broadcast(stacked, group=self._group, group_src=self._num_stages - 1)
         return PolicyOutput(*stacked)
 
@@ -117,7 +120,7 @@ class Pipeline:
         self._received = message
         output = forward(pack)
         self._received = None
-        if self._is_last:
+        if self.is_last:
             return output
         hidden = output[0]  # [tokens, width]
         return F.pad(hidden, (0, 0, 0, message_length - len(hidden)))[None]

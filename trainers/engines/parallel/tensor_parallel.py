@@ -1,16 +1,14 @@
 """Tensor and sequence parallelism over a stock model's layers, by the plan in its own config.
 
-A layer consists of blocks, such as attention and the MLP, and the plan says how to split each block's children. The
-embedding and the head stay whole on each tensor rank. So does whatever the plan does not name.
+A layer consists of blocks, such as attention and the MLP, and the plan says how to split each block's children.
+Whatever the plan does not name stays whole on each tensor rank.
 """
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,8 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from trainers.config.errors import ConfigError
-from trainers.data.pack import Pack
 from trainers.models.causal_lm import PackedLM
+from trainers.models.lora.layers import ADAPTER_NAME
 
 BY_TOKENS = Shard(1)  # Hidden states are [1, tokens, width].
 
@@ -42,6 +40,7 @@ class TensorParallel:
         self._placement_between_blocks = BY_TOKENS if is_sequence_parallel else Replicate()
         # Modules whose parameters are whole on each rank, and get only a part of their gradient there.
         self._partial_modules: set[torch.nn.Module] = set()
+        self._complete_modules: set[torch.nn.Module] = set()  # These see all tokens, under sequence parallelism too.
         if is_sequence_parallel:
             _transform_input(layers[0], self._scatter_tokens)
             layers[-1].register_forward_hook(lambda layer, args, hidden: self._replicate(hidden).to_local())
@@ -55,7 +54,7 @@ class TensorParallel:
             if block is not None and any(child in block._modules for child in styles):
                 self._split_block(block, styles)
         if self._is_sequence_parallel:  # Whatever is not split sees only this rank's tokens.
-            for module in layer.modules():
+            for module in set(layer.modules()) - self._complete_modules:
                 if not any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
                     self._partial_modules.add(module)
 
@@ -67,35 +66,34 @@ class TensorParallel:
         for child_name, child in block.named_children():
             style = styles.get(child_name)
             if style == COLUMNS:
-                parallelize_module(child, self._mesh, ColwiseParallel(), src_data_rank=None)
+                self._split_by_columns(child)
             elif style == ROWS:
-                by_rows = RowwiseParallel(output_layouts=self._placement_between_blocks)
-                parallelize_module(child, self._mesh, by_rows, src_data_rank=None)
+                self._split_by_rows(child)
             elif style == PER_HEAD:
                 self._partial_modules.update(child.modules())
         # All of the block's projections take one DTensor, so that their gradients are reduced once.
         _transform_input(block, self._replicate)
+
+    def _split_by_columns(self, layer: Any) -> None:
+        """Of an adapter, the matrix on the side of the split is split too, and the other stays whole."""
+        linears = [layer]
+        if hasattr(layer, "lora_A"):
+            linears = [layer.base_layer, layer.lora_B[ADAPTER_NAME]]
+            _transform_input(layer.lora_A[ADAPTER_NAME], lambda hidden: hidden.to_local())
+            self._complete_modules.add(layer.lora_A[ADAPTER_NAME])
+        for linear in linears:
+            parallelize_module(linear, self._mesh, ColwiseParallel(), src_data_rank=None)
+
+    def _split_by_rows(self, layer: Any) -> None:
+        for linear in [layer.base_layer, layer.lora_A[ADAPTER_NAME]] if hasattr(layer, "lora_A") else [layer]:
+            by_rows = RowwiseParallel(output_layouts=self._placement_between_blocks)
+            parallelize_module(linear, self._mesh, by_rows, src_data_rank=None)
 
     def reduce_replicated_gradient(self, module: torch.nn.Module, gradient: Tensor) -> None:
         """Complete, in place, the gradient of one of the module's parameters that is whole on each rank."""
         dist.all_reduce(gradient, group=self._mesh.get_group())
         if module not in self._partial_modules:  # These differ only by rounding. With their mean, no rank drifts.
             gradient /= self._mesh.size()
-
-    def pad(self, pack: Pack) -> Pack:
-        """Return the pack with one more sequence, if its tokens are to be divided among the ranks and do not."""
-        tree = pack.tree
-        length = len(tree.tokens)
-        padding = -length % self._mesh.size()
-        if not self._is_sequence_parallel or padding == 0:
-            return pack
-        padded_tree = dataclasses.replace(
-            tree,
-            tokens=np.append(tree.tokens, np.zeros(padding, int)),
-            positions=np.append(tree.positions, np.arange(padding)),
-            ends=np.append(tree.ends, np.full(padding, length + padding)),
-        )
-        return dataclasses.replace(pack, tree=padded_tree)
 
     def _scatter_tokens(self, hidden: Tensor) -> Tensor:
         replicated = DTensor.from_local(hidden, self._mesh, [Replicate()], run_check=False)
@@ -123,7 +121,7 @@ def _read_plan(config: Any) -> dict[str, dict[str, str]]:
     return plan
 
 
-def _transform_input(module: torch.nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
+def _transform_input(module: torch.nn.Module, transform: Callable[[Any], Tensor]) -> None:
     """Make the module take `transform` of its hidden states, whether they come by position or by keyword."""
     module.register_forward_pre_hook(functools.partial(_with_transformed_hidden, transform), with_kwargs=True)
 

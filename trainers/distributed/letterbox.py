@@ -1,0 +1,77 @@
+"""Every rank sends the first one a letter, and gets its answer. It goes through the store, and so from any thread."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from trainers.config.errors import Crash
+from trainers.distributed.coordinator import StoreCoordinator
+
+FIRST_PAUSE_SECONDS = 0.001
+LONGEST_PAUSE_SECONDS = 0.25
+
+
+class Letterbox:
+    """One exchange. All ranks make theirs with the same `topic`, which no other of this start has. Letters are JSON."""
+
+    def __init__(self, coordinator: StoreCoordinator, topic: str) -> None:
+        self._coordinator = coordinator
+        self._store = coordinator.store  # The coordinator takes another after an error.
+        self._topic = f"letters/{topic}"
+        self._own_letter: Any = None
+        self._own_answer: Any = None
+        self.is_waiting = False  # for other ranks
+
+    def send(self, letter: Any) -> None:
+        self._own_letter = letter
+        if self._coordinator.rank > 0:
+            self._store.set(f"{self._topic}/{self._coordinator.rank}", json.dumps(letter))
+            self._store.add(f"{self._topic}/count", 1)
+
+    def collect(self) -> list[Any]:
+        """On the first rank, wait for all letters, and return them in rank order."""
+        keys = [f"{self._topic}/{rank}" for rank in range(1, self._coordinator.size)]
+        if not keys:
+            return [self._own_letter]
+        self._wait_until(lambda: self._store.add(f"{self._topic}/count", 0) == len(keys))
+        letters = [json.loads(letter) for letter in self._store.multi_get(keys)]
+        for key in keys:
+            self._store.delete_key(key)
+        return [self._own_letter, *letters]
+
+    def answer(self, answer: Any) -> None:
+        """On the first rank, give all ranks the answer."""
+        self._own_answer = answer
+        if self._coordinator.size > 1:
+            self._store.set(f"{self._topic}/answer", json.dumps(answer))
+
+    def wait_for_answer(self) -> Any:
+        if self._coordinator.rank == 0:
+            return self._own_answer
+        self._wait_until(lambda: self._store.check([f"{self._topic}/answer"]))
+        return json.loads(self._store.get(f"{self._topic}/answer"))
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for as long as any rank sends heartbeats."""
+        self.is_waiting = True
+        pause = FIRST_PAUSE_SECONDS
+        heartbeats = None
+        deadline = 0.0
+        while not condition():
+            if time.monotonic() > deadline:
+                latest = self._coordinator.heartbeat_count()
+                if latest == heartbeats:
+                    raise Crash(f"A rank has made no progress for {self._coordinator.timeout:.0f} s with a checkpoint.")
+                heartbeats = latest
+                deadline = time.monotonic() + self._coordinator.peer_timeout
+            time.sleep(pause)
+            pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
+        self.is_waiting = False
+
+
+def while_others_work(coordinator: StoreCoordinator, letterbox: Letterbox, is_done: Callable[[float], bool]) -> None:
+    """Wait for a thread that uses the letterbox. While that only waits for other ranks, this one has not hung."""
+    while not is_done(LONGEST_PAUSE_SECONDS):
+        if letterbox.is_waiting:
+            coordinator.mark_progress()
