@@ -21,6 +21,7 @@ class GradientWatch:
         self._engine = engine
         self._is_learned = is_learned
         self._good_updates: dict[str, tuple[Update, float]] = {}  # Each role's latest with a gradient, and its loss.
+        self._unproven: set[str] = set()  # The roles that have had no gradient since `start_watch`.
 
     @property
     def has_seen_gradient(self) -> bool:
@@ -30,6 +31,16 @@ class GradientWatch:
         """Remember an update that has been applied, if it had a gradient."""
         if result.get("grad_norm"):
             self._good_updates[update.role] = (update, result["loss"])
+            self._unproven.discard(update.role)
+
+    def start_watch(self) -> None:
+        """Let the updates that follow show whether the weights are sound as they are now."""
+        self._unproven = set(self._good_updates)
+
+    def end_watch(self) -> None:
+        """Raise Diverged if they are ruined. They are tried only if no gradient has shown them sound meanwhile."""
+        if self._unproven:
+            self.require_sound_weights()
 
     def require_sound_weights(self) -> None:
         """Raise Diverged if the weights of any role are ruined. It changes nothing."""

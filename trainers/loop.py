@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -52,10 +52,10 @@ class Loop:
                 self._save_and_raise(reason)
         except Diverged as reason:
             self._report(evaluation={})
-            self._finish_save_after_error()
+            self._end_save_after_error(self.checkpoints.drop_save)
             raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
         except Exception:
-            self._finish_save_after_error()
+            self._end_save_after_error(self.checkpoints.finish_save)
             raise
         if self.state.step:
             self.final.write(self.algorithm.writer(self.engine))
@@ -71,13 +71,17 @@ class Loop:
         with self._saving_if_cut_short():
             self._evaluate_and_report()
 
+        # A callback is to find the checkpoint whole, and the run still at its step.
+        has_listener = self.context.peers.run_on_main_process(lambda: self.callbacks.listens_for("on_save"))
+        save = self._save if has_listener else self._save_in_background
         while state.step < self.total_steps:
             with self._saving_if_cut_short():
                 self._take_step()
+                self._judge_background_save()
                 self._evaluate_and_report()
             self.checkpoints.finish_save(waits=False)
             if state.step < self.total_steps and self.checkpoints.is_due(state.step):
-                self._save(in_background=True)
+                save()
 
         self._finish(steps_taken=state.step - first_step)
 
@@ -156,18 +160,29 @@ class Loop:
             self._is_stopped_by_callback = True
             self.total_steps = self.state.step
 
-    def _save(self, in_background: bool = False) -> None:
+    def _save(self) -> None:
+        """Save this step, and wait until the checkpoint is whole."""
+        self._judge_background_save()
         if self._is_saved():
             self.checkpoints.finish_save()
             return
         self._runner.gradients.require_sound_weights()
-        if in_background:
-            self.checkpoints.start_save(self.state, self.engine)
-        else:
-            self.checkpoints.save(self.state, self.engine)
-        if self.callbacks.listens_for("on_save"):  # It is to find the checkpoint whole, and the run at its step.
-            self.checkpoints.finish_save()
+        self.checkpoints.save(self.state, self.engine, is_sound=True)
         self._notify("on_save", self.checkpoints.path(self.state.step))
+
+    def _save_in_background(self) -> None:
+        """Training waits only for a copy. The next step's gradient tells whether the weights were sound."""
+        self._runner.gradients.start_watch()
+        self.checkpoints.start_save(self.state, self.engine)
+        if (
+            self.context.config.algo.needs.sampler
+        ):  # That gradient is a whole rollout away, and a trial is cheap beside it.
+            self._judge_background_save()
+
+    def _judge_background_save(self) -> None:
+        if self.checkpoints.awaits_verdict:
+            self._runner.gradients.end_watch()
+            self.checkpoints.confirm_save()
 
     def _is_saved(self) -> bool:
         """Return whether the newest checkpoint is of this step. The start of a run needs none."""
@@ -209,14 +224,14 @@ class Loop:
             if updates_ahead:
                 self._save_unfinished_step()
             else:
-                self.checkpoints.save(self.state, self.engine, prunes=False)
+                self.checkpoints.save(self.state, self.engine, is_sound=False)
                 log.info(f"The run has failed, and is saved at step {step}.")
         except Exception as second_error:  # The first error is the one to show.
             log.warning(f"Step {step} could not be saved ({brief(second_error)}).")
 
-    def _finish_save_after_error(self) -> None:
+    def _end_save_after_error(self, end: Callable[[], None]) -> None:
         try:
-            self.checkpoints.finish_save()
+            end()
         except Exception as second_error:  # The first error is the one to show.
             log.warning(f"A checkpoint could not be finished ({brief(second_error)}).")
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trainers.checkpoint import reading, space, tensor_files, writing
+from trainers.checkpoint.writing import Verdict
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
@@ -62,6 +63,7 @@ class CheckpointManager:
         self.model: dict[str, Any] = {}  # With this, the language model can be built the same again.
 
         self._pending: writing.Save | None = None
+        self.awaits_verdict = False  # of the save in the background, the same on every rank
         self._save_numbers = itertools.count()
 
         with peers.busy():
@@ -140,20 +142,40 @@ class CheckpointManager:
         return {"checkpoints": ", ".join(facts)}
 
     def start_save(self, state: RunState, engine: Engine) -> None:
-        """Copy the state, and write it in the background. Once it is whole, the oldest checkpoints go."""
+        """Copy the state, and write it in the background. It becomes a checkpoint once it has been judged."""
         share = host_memory.available_bytes() / engine.device.local_world_size
-        self._start(state, engine, copy_bytes=COPY_SHARE * share, prunes=True)
+        self._start(state, engine, copy_bytes=COPY_SHARE * share)
 
-    def save(self, state: RunState, engine: Engine, prunes: bool = True) -> None:
+    def confirm_save(self) -> None:
+        """Say that the weights of the save in the background are sound, so that the oldest checkpoints may go."""
+        if self._pending:
+            self._pending.judge(Verdict.SOUND)
+        self.awaits_verdict = False
+
+    def drop_save(self) -> None:
+        """Give up a save in the background whose weights have not been found sound, and else finish it."""
+        if self._pending and self.awaits_verdict:
+            self._pending.judge(Verdict.RUINED)
+            with contextlib.suppress(RunError):
+                self.finish_save()
+        self.finish_save()
+
+    def save(self, state: RunState, engine: Engine, is_sound: bool) -> None:
         """Write the state without a copy, and wait until it is whole."""
-        self._start(state, engine, copy_bytes=0, prunes=prunes)
+        self._start(state, engine, copy_bytes=0)
+        if is_sound:
+            self.confirm_save()
         self.finish_save()
 
     def finish_save(self, waits: bool = True) -> None:
         """Raise the error of a save in the background, if it has had one. This is no collective."""
-        if not self._pending or not (waits or self._pending.is_done()):
+        pending = self._pending
+        if not pending or not (waits or pending.is_done()):
             return
-        pending, self._pending = self._pending, None
+        if self.awaits_verdict:
+            pending.judge(Verdict.UNTRIED)
+        self._pending = None
+        self.awaits_verdict = False
         with self._explaining_failure(self.path(self.step or 0)):
             self.checksums = pending.result()
         self._whole_step = self.step
@@ -165,7 +187,9 @@ class CheckpointManager:
         if self._peers.is_main_process and path.exists():  # The same step has failed before.
             tensor_files.remove(path, self._run)
         with self._explaining_failure(path):
-            self._new_save(path, state, engine, copy_bytes=0, on_commit=lambda: None).result()
+            save = self._new_save(path, state, engine, copy_bytes=0)
+            save.judge(Verdict.UNTRIED)
+            save.result()
         return path
 
     def amend(self, state: RunState) -> None:
@@ -188,18 +212,16 @@ class CheckpointManager:
         self._peers.run_on_main_process(lambda: self._run.mkdir(parents=True, exist_ok=True))
         return writing.is_shared(self._run, self._peers)
 
-    def _start(self, state: RunState, engine: Engine, copy_bytes: float, prunes: bool) -> None:
+    def _start(self, state: RunState, engine: Engine, copy_bytes: float) -> None:
         self.finish_save()
         path = self.path(state.step)
-        on_commit = functools.partial(self._prune, state.step) if prunes else lambda: None
         with self._explaining_failure(path):
-            self._pending = self._new_save(path, state, engine, copy_bytes, on_commit)
+            self._pending = self._new_save(path, state, engine, copy_bytes)
+        self.awaits_verdict = True
         self.step = state.step
         self._saved_at = time.monotonic()
 
-    def _new_save(
-        self, path: Path, state: RunState, engine: Engine, copy_bytes: float, on_commit: Callable[[], None]
-    ) -> writing.Save:
+    def _new_save(self, path: Path, state: RunState, engine: Engine, copy_bytes: float) -> writing.Save:
         roles = [name for name, role in engine.roles.items() if role.is_saved]
         record = {
             **asdict(state),
@@ -210,7 +232,9 @@ class CheckpointManager:
             "model": self.model,
         }
         parts_of = engine.state_parts if self._is_folder_shared else engine.state_on_main_process
-        save = writing.Save(path, next(self._save_numbers), record, self._peers, on_commit)
+        save = writing.Save(
+            path, next(self._save_numbers), record, self._peers, functools.partial(self._prune, state.step)
+        )
         save.start(((role, part) for role in roles for part in parts_of(role)), copy_bytes)
         return save
 

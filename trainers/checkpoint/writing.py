@@ -1,9 +1,11 @@
 """One save. Each rank copies its part to the host, and writes it while training goes on.
 
 The files go into a hidden folder. Once every rank has reported its own, the first adds state.json and renames the
-folder, so a checkpoint appears whole or not at all.
+folder, so a checkpoint appears whole or not at all. It also waits for the verdict on the weights, which the next step's
+gradient can give at no cost.
 """
 
+import enum
 import itertools
 import operator
 import secrets
@@ -18,7 +20,7 @@ from safetensors import SafetensorError
 from trainers.checkpoint import atomic, tensor_files
 from trainers.checkpoint.tensor_files import Checksums
 from trainers.config.errors import RunError, brief
-from trainers.distributed.letterbox import Letterbox, while_others_work
+from trainers.distributed.letterbox import Letterbox
 from trainers.distributed.peers import Peers
 from trainers.engines.state import StatePart
 from trainers.run import checkpoint_record
@@ -27,19 +29,27 @@ from trainers.run.checkpoint_record import Record
 RolePart = tuple[str, StatePart]
 
 
+class Verdict(enum.StrEnum):
+    """What is known of the weights that are being saved."""
+
+    SOUND = enum.auto()  # Older checkpoints may go.
+    UNTRIED = enum.auto()  # The checkpoint is kept, and so are the older ones.
+    RUINED = enum.auto()  # It is dropped.
+
+
 class WriteFailed(RunError):
     """The disk has refused a file, on this rank or on another."""
 
 
 class Save:
-    """Every rank makes one, with the same `number`. `record` and `on_commit` are used only on the first."""
+    """Every rank makes one, with the same `number`. Only the first uses `record`, and calls `prune`."""
 
-    def __init__(self, path: Path, number: int, record: Record, peers: Peers, on_commit: Callable[[], None]) -> None:
+    def __init__(self, path: Path, number: int, record: Record, peers: Peers, prune: Callable[[], None]) -> None:
         self._path = path
         self._partial = atomic.partial_of(path)
         self._record = record
         self._peers = peers
-        self._on_commit = on_commit
+        self._prune = prune
         self._letterbox = Letterbox(peers.coordinator, f"save/{number}")
         self._result: Future[Checksums] = Future()
 
@@ -55,14 +65,18 @@ class Save:
             checksums = self._write(itertools.chain(_releasing(copies), remaining))
         self._in_thread(lambda: self._commit(checksums))
 
+    def judge(self, verdict: Verdict) -> None:
+        """Let the save come to its end. One rank's word is enough, and its first one counts."""
+        self._letterbox.decide(verdict)
+
     def is_done(self) -> bool:
         return self._result.done()
 
     def result(self) -> Checksums:
-        """Wait until the checkpoint is in place, and return its files' checksums on the first rank."""
-        while_others_work(
-            self._peers.coordinator, self._letterbox, lambda seconds: bool(wait([self._result], seconds).done)
-        )
+        """Wait until a judged save has ended, and return its files' checksums on the first rank."""
+        while not wait([self._result], timeout=0.25).done:
+            if self._letterbox.is_waiting:  # Then it is not this rank that hangs.
+                self._peers.coordinator.mark_progress()
         return self._result.result()
 
     def _in_thread(self, work: Callable[[], Checksums]) -> None:
@@ -112,6 +126,9 @@ class Save:
             if "error" in letter:
                 raise self._abandon(letter["error"])
             checksums |= letter["files"]
+        verdict = self._letterbox.wait_for_decision()
+        if verdict == Verdict.RUINED:
+            raise self._abandon("its weights are ruined")
         try:
             state, arrays = tensor_files.split_arrays(self._record["algorithm"])
             checksums |= tensor_files.write_arrays(self._partial, arrays, run=self._path.parent.parent)
@@ -121,16 +138,17 @@ class Save:
         except (OSError, SafetensorError) as error:
             raise self._abandon(brief(error)) from error
         try:
-            with self._peers.busy():
-                self._on_commit()
+            if verdict == Verdict.SOUND:
+                with self._peers.busy():
+                    self._prune()
         finally:
             self._letterbox.answer(None)
         return checksums
 
     def _abandon(self, cause: str) -> WriteFailed:
         if self._peers.is_main_process:
-            self._letterbox.answer(cause)
             shutil.rmtree(self._partial, ignore_errors=True)
+            self._letterbox.answer(cause)
         return WriteFailed(cause)
 
 

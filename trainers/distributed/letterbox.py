@@ -21,6 +21,7 @@ class Letterbox:
         self._topic = f"letters/{topic}"
         self._own_letter: Any = None
         self._own_answer: Any = None
+        self._decision: str | None = None
         self.is_waiting = False  # for other ranks
 
     def send(self, letter: Any) -> None:
@@ -40,6 +41,17 @@ class Letterbox:
             self._store.delete_key(key)
         return [self._own_letter, *letters]
 
+    def decide(self, decision: str) -> None:
+        """Tell the first rank something that any rank may settle. Only one decision counts."""
+        self._decision = self._decision or decision
+        if self._coordinator.rank > 0:
+            self._store.compare_set(f"{self._topic}/decision", "", decision)
+
+    def wait_for_decision(self) -> str:
+        key = f"{self._topic}/decision"
+        self._wait_until(lambda: self._decision or (self._coordinator.size > 1 and self._store.check([key])))
+        return self._decision or self._store.get(key).decode()
+
     def answer(self, answer: Any) -> None:
         """On the first rank, give all ranks the answer."""
         self._own_answer = answer
@@ -52,7 +64,7 @@ class Letterbox:
         self._wait_until(lambda: self._store.check([f"{self._topic}/answer"]))
         return json.loads(self._store.get(f"{self._topic}/answer"))
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def _wait_until(self, condition: Callable[[], object]) -> None:
         """Wait for as long as any rank sends heartbeats."""
         self.is_waiting = True
         pause = FIRST_PAUSE_SECONDS
@@ -68,10 +80,3 @@ class Letterbox:
             time.sleep(pause)
             pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
         self.is_waiting = False
-
-
-def while_others_work(coordinator: StoreCoordinator, letterbox: Letterbox, is_done: Callable[[float], bool]) -> None:
-    """Wait for a thread that uses the letterbox. While that only waits for other ranks, this one has not hung."""
-    while not is_done(LONGEST_PAUSE_SECONDS):
-        if letterbox.is_waiting:
-            coordinator.mark_progress()

@@ -1,0 +1,114 @@
+"""What a save stalls, and what context parallelism saves: python -m benchmarks.large_runs. See docs/scaling.md."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks import markdown, runs
+from benchmarks.workloads import MODEL
+
+RANKS = 4
+SAVE_EVERY = 2
+SAVES = 2  # that are timed; the one after the last step is waited for
+LONG = 4096
+SHORT = 64
+
+
+class Watch:
+    """A callback that notes when each step has ended, and at the end how many bytes each rank has written."""
+
+    def __init__(self) -> None:
+        self._ends: list[float] = []
+
+    def on_step(self, run: Any, metrics: Mapping[str, float]) -> None:
+        self._ends.append(time.monotonic())
+
+    def on_end(self, run: Any) -> None:
+        written: Counter[int] = Counter()
+        for path in Path(run.config.output_dir).glob(f"checkpoints/step-{run.step}/actor/*.safetensors"):
+            written[int(path.stem.rpartition("-")[2]) % RANKS] += path.stat().st_size
+        print("WATCH", json.dumps({"ends": self._ends, "written": [written[rank] for rank in range(RANKS)]}))
+
+
+def saving(folder: Path, baseline: Path | None) -> Iterator[str]:
+    """Yield a table of the time between two steps that a save takes, and of how much it slows the steps after it."""
+    overrides = [*_pretraining(folder, SHORT), "engine=mesh", f"hw.devices={RANKS}", f"train.batch_size={RANKS}"]
+    overrides += [
+        f"train.steps={SAVE_EVERY * SAVES + 2}",
+        f"checkpoint.every={SAVE_EVERY}",
+        f"callbacks=[{__file__}:Watch]",
+    ]
+    yield markdown.header(
+        "Checkout", "Seconds of stall", "Seconds of a step: before any save, after one", "Share of each rank"
+    )
+    for label, checkout in {"this": Path(__file__).parent.parent, "baseline": baseline}.items():
+        if checkout is None:
+            continue
+        command = [
+            "env",
+            "-C",
+            str(checkout),
+            sys.executable,
+            "-m",
+            "trainers",
+            *overrides,
+            f"output_dir={runs.FOLDER}",
+        ]
+        run = runs.measure(label, command, {"PYTHONPATH": str(checkout)})
+        watched = json.loads(run.output.partition("WATCH")[2].splitlines()[0])
+        seconds = [step["timing/all"] for step in run.steps]
+        after_saves = range(SAVE_EVERY, len(seconds), SAVE_EVERY)
+        stall = fmean(watched["ends"][index] - watched["ends"][index - 1] - seconds[index] for index in after_saves)
+        steps = f"{seconds[1]:.1f}, {fmean(seconds[index] for index in after_saves):.1f}"
+        # Format 1 numbers its files in turn, and one rank writes them all.
+        shares = (
+            ", ".join(f"{size / sum(watched['written']):.1%}" for size in watched["written"]) if label == "this" else ""
+        )
+        yield markdown.row(label, f"{stall:.2f}", steps, shares)
+
+
+def context(folder: Path, baseline: Path | None) -> Iterator[str]:
+    """Yield a table of what one long sequence adds to a rank's peak memory, over a short one."""
+    yield markdown.header("engine.cp", f"Peak GiB: {SHORT} tokens", f"{LONG:,} tokens", "Activations", "Seconds a step")
+    for cp in (1, 2):
+        layout = ["engine=mesh", "hw.devices=2", f"engine.cp={cp}", "train.batch_size=1", "train.steps=2"]
+        layout += ["checkpoint.every=0", "model.config.num_hidden_layers=10"]
+        short, long = (
+            runs.train(f"cp={cp}", *_pretraining(folder, length), *layout).steps[-1] for length in (SHORT, LONG)
+        )
+        peaks = [step["memory/peak_gib"] for step in (short, long)]
+        cells = [f"{peak:.2f}" for peak in (*peaks, peaks[1] - peaks[0])]
+        yield markdown.row(cp, *cells, f"{long['timing/all']:.1f}")
+
+
+def _pretraining(folder: Path, length: int) -> list[str]:
+    text = folder / "text.txt"
+    text.write_text("".join(f"{n} and {n + 1} make {2 * n + 1}.\n" for n in range(2000)))
+    overrides = ["algo=pretrain", f"model.path={MODEL}", "data=file", f"data.train={text}", f"data.max_length={length}"]
+    return [*overrides, "hw=cpu", "train.precision=fp32", "logger=[]"]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (saving, context)}
+    parser = argparse.ArgumentParser("python -m benchmarks.large_runs", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument(
+        "--baseline", type=lambda name: Path(name).absolute(), help="another checkout, to time its saves"
+    )
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.only:
+            print(f"\n{name}\n")
+            for line in parts[name](Path(folder), arguments.baseline):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
