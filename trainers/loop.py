@@ -172,12 +172,14 @@ class Loop:
 
     def _save_in_background(self) -> None:
         """Training waits only for a copy. The next step's gradient tells whether the weights were sound."""
+        # In RL that gradient is a whole rollout away, and a trial is cheap beside it.
+        tries_first = self.context.config.algo.needs.sampler
+        if tries_first:
+            self._runner.gradients.require_sound_weights()
         self._runner.gradients.start_watch()
         self.checkpoints.start_save(self.state, self.engine)
-        if (
-            self.context.config.algo.needs.sampler
-        ):  # That gradient is a whole rollout away, and a trial is cheap beside it.
-            self._judge_background_save()
+        if tries_first:
+            self.checkpoints.confirm_save()
 
     def _judge_background_save(self) -> None:
         if self.checkpoints.awaits_verdict:

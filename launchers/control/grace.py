@@ -47,8 +47,6 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         if lora.train_embeddings:
             trained += shape.both_tables_parameters
     state_bytes = math.ceil(config.optim.needs.state_bytes)
-    frozen_roles = [
-        role for role in config.algo.frozen_roles if role not in ("reference", "teacher")
-    ]  # Those load again.
+    frozen_roles = set(config.algo.frozen_roles) - {"reference", "teacher"}  # A resume loads those two again.
     trained_bytes = len(config.algo.needs.trained) * trained * (WEIGHT_BYTES + state_bytes)
     return trained_bytes + len(frozen_roles) * shape.parameters * WEIGHT_BYTES

@@ -241,6 +241,23 @@ def test_evaluate_gives_the_run_s_last_figures(algo, on_preferences, model_folde
             runs.call(evaluate, tmp_path / "own", *words, f"model.path={run}/final")
 
 
+def test_evaluate_scores_a_checkpoint_with_its_run_s_reference_and_loss(on_preferences, other_model, tmp_path):
+    own = [f"algo.reference_path={other_model}", "algo.beta=0.5", "algo.preference_loss=ipo"]
+    run = runs.here(tmp_path / "run", *on_preferences["dpo"], *own)
+    scored = runs.call(evaluate, tmp_path / "eval", *on_preferences["dpo"], f"eval.checkpoint={run}/checkpoints/step-3")
+    assert runs.metrics(scored)[0]["eval/loss"] == pytest.approx(runs.metrics(run)[-1]["eval/loss"], rel=1e-4)
+
+
+def test_a_reference_that_the_mesh_does_not_divide_or_that_is_an_adapter_is_refused(
+    on_preferences, other_model, adapter, tmp_path
+):
+    with pytest.raises(ConfigError, match=r"engine\.pp=2 does not divide the reference's 3 layers"):
+        words = [f"algo.reference_path={other_model}", "engine=mesh", "engine.pp=2", "hw.devices=2"]
+        runs.call(preview, tmp_path, *on_preferences["dpo"], *words)
+    with pytest.raises(ConfigError, match=r"is an adapter\. Give its final/merged/"):
+        runs.here(tmp_path, *on_preferences["dpo"], f"algo.reference_path={adapter}")
+
+
 def test_flawed_rows_are_reported_by_line_and_count_in_no_mean(on_preferences, tmp_path, caplog):
     flawed = [
         {"prompt": "a", "chosen": "b", "rejected": "b"},

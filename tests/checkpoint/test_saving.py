@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -122,6 +123,31 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_changes_nothing_in_i
     monkeypatch.setattr(ParallelEngine, "trial", lambda *arguments: trials.append(1) or trial(*arguments))
     runs.here(tmp_path, *sft, "checkpoint.every=2")
     torch.testing.assert_close(state_of(tmp_path, 2), state_of(alone, 2), atol=0, rtol=0)
+
+
+def test_a_checkpoint_is_in_place_before_the_next_step_ends_and_the_older_one_until_then(sft, tmp_path, monkeypatch):
+    batches = Supervised.batches
+
+    def killed_in_step_3(self, engine, step):
+        deadline = time.monotonic() + 60
+        while step == 3 and 2 not in saved_steps(tmp_path) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if step == 3:
+            raise KeyboardInterrupt
+        return batches(self, engine, step)
+
+    monkeypatch.setattr(Supervised, "batches", killed_in_step_3)
+    with pytest.raises(KeyboardInterrupt):
+        runs.here(tmp_path, *sft, "checkpoint.every=1", "checkpoint.keep=1")
+    assert saved_steps(tmp_path) == [1, 2]
+
+
+def test_what_a_kill_has_left_does_not_count_against_the_disk(sft, tmp_path, monkeypatch):
+    runs.here(tmp_path, *sft)
+    leftover = tmp_path / "checkpoints/.step-4.partial"
+    leftover.mkdir()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0 if leftover.exists() else 10**9))
+    assert runs.summary(runs.here(tmp_path, *sft, "train.steps=5"))["steps"] == 5
 
 
 def test_a_host_without_room_for_the_copy_writes_before_it_goes_on(sft, alone, tmp_path, monkeypatch):

@@ -70,6 +70,15 @@ PAIRS = {
         },
         PAIR,
     ),
+    "a column for SFT": ({"messages": ASKED + GOOD, "chosen": "2", "rejected": "ab"}, PAIR),
+    "a long prompt that both texts repeat": (
+        {"prompt": "1+1?" * 10, "chosen": "1+1?" * 10 + "2", "rejected": "1+1?" * 10 + "ab"},
+        [side.replace("1+1?", "1+1?" * 10) for side in PAIR],
+    ),
+    "a short one that both responses begin with": (
+        {"prompt": "a", "chosen": "ab", "rejected": "ac"},
+        ["+<user>a<eos><assistant>[ab<eos>]", "-<user>a<eos><assistant>[ac<eos>]"],
+    ),
     "Alpaca": ({"instruction": "1+1?", "input": "", "chosen": "2", "rejected": "ab"}, PAIR),
     "HH": ({"chosen": "1+1? 2", "rejected": "1+1? ab"}, ["+1+1? [2<eos>]", "-1+1? [ab<eos>]"]),
     "through the template already": (
@@ -109,6 +118,7 @@ def test_without_a_template_a_response_continues_its_prompt(read):
         ({"prompt": "1+1?", "completion": "2", "label": True}, PAIR[0]),
         ({"prompt": ASKED, "completion": BAD, "label": 0}, PAIR[1]),
         ({"messages": HISTORY + BAD, "label": False}, AFTER_HISTORY[1]),
+        ({"prompt": "1+1?", "completion": "ab", "label": False, "chosen": None, "rejected": None}, PAIR[1]),
         ({"instruction": "1+1?", "output": "2", "kto_tag": "true"}, PAIR[0]),
     ],
 )
@@ -122,6 +132,7 @@ def test_each_form_of_a_labelled_row(row, side, read):
         ({"chosen": ASKED + GOOD, "rejected": ASKED + GOOD}, Flaw.EQUAL),
         ({"chosen": "abc", "rejected": "abc"}, Flaw.EQUAL),
         ({"prompt": "a", "chosen": "b", "rejected": "b<eos>"}, Flaw.EQUAL),
+        ({"chosen": "1+1? ", "rejected": "1+1? 2"}, Flaw.EMPTY),
         ({"prompt": "a", "chosen": None, "rejected": "b"}, Flaw.EMPTY),
         ({"chosen": ASKED + GOOD, "rejected": ASKED + said("assistant", "")}, Flaw.EMPTY),
         ({"chosen": ASKED + GOOD, "rejected": ASKED}, Flaw.EMPTY),
@@ -141,7 +152,9 @@ def test_flaws(row, flaw, read):
         ({"prompt": "a", "chosen": "b"}, False, "needs `chosen` and `rejected`"),
         ({"prompt": "a", "completion": "b", "label": True}, False, "use algo=kto"),
         ({"prompt": "a", "chosen": "b", "rejected": True}, False, "`rejected` must be some text"),
-        ({"query": "a", "chosen": "b", "rejected": "c"}, False, "Name its column with data.prompt_key"),
+        ({"chosen": "b", "rejected": "c"}, False, "Name its column with data.prompt_key"),
+        ({"system": "a", "input": "d", "chosen": "ab", "rejected": "ac"}, False, "may have one in `input`"),
+        ({"prompt": ASKED + said("assistant", "c"), "chosen": "2", "rejected": "b"}, False, "ends with a turn of"),
         ({"chosen": GOOD, "rejected": BAD}, False, "has no `prompt`"),
         ({"chosen": ASKED + GOOD, "rejected": said("user", "b") + BAD}, False, "answer different prompts"),
         ({"prompt": "c", "chosen": ASKED + GOOD, "rejected": ASKED + BAD}, False, "data.prompt_key=chosen"),
@@ -162,6 +175,9 @@ def test_a_row_that_cannot_be_read_is_refused_by_its_line(row, kto, message, rea
 
 def test_the_user_may_choose_the_prompt_inside_the_sides(read):
     assert marked(read({"prompt": "c", "chosen": ASKED + GOOD, "rejected": ASKED + BAD}, prompt_key="chosen")) == PAIR
+    for key, message in (("ctx", "another prompt than `ctx`"), ("nope", "has no `nope`")):
+        with pytest.raises(ConfigError, match=message):
+            read({"ctx": "c", "chosen": ASKED + GOOD, "rejected": ASKED + BAD}, prompt_key=key)
 
 
 def test_a_reward_model_takes_texts_that_share_nothing_and_only_margins_that_are_numbers(read):
@@ -169,3 +185,5 @@ def test_a_reward_model_takes_texts_that_share_nothing_and_only_margins_that_are
     assert [tiny.tokenizer().decode(np.asarray(side.ids)) for side in example.sides] == ["ab<eos>", "c<eos>"]
     with pytest.raises(ConfigError, match="`margin` must be a number"):
         read({"chosen": "ab", "rejected": "c", "margin": "much"}, scores_whole=True)
+    with pytest.raises(ConfigError, match="may have one in `query`"):
+        read({"query": "1+1?", "chosen": "2", "rejected": "3"}, scores_whole=True)

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from trainers.checkpoint import reading, space, tensor_files, writing
-from trainers.checkpoint.writing import Verdict
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
@@ -133,8 +132,14 @@ class CheckpointManager:
     def plan(self, engine: Engine, total_steps: int) -> dict[str, str]:
         """Refuse a disk that is too small, and return the plan's line. Every rank makes the call."""
         size = engine.state_size()
-        if size:
-            self._peers.run_on_main_process(lambda: space.check_room(self._config, size, self.step or 0, total_steps))
+
+        def check_room() -> None:
+            with self._peers.busy():
+                writing.remove_leftovers(self.path(0).parent)
+            if size:
+                space.check_room(self._config, size, self.step or 0, total_steps)
+
+        self._peers.run_on_main_process(check_room)
         facts = [f"about {space.describe_bytes(size.checkpoint)} each"] if size else []
         facts.append(f"the newest {self._config.checkpoint.keep} kept")
         if not self._is_folder_shared:
@@ -142,23 +147,26 @@ class CheckpointManager:
         return {"checkpoints": ", ".join(facts)}
 
     def start_save(self, state: RunState, engine: Engine) -> None:
-        """Copy the state, and write it in the background. It becomes a checkpoint once it has been judged."""
+        """Copy the state, and write it in the background. Older checkpoints stay until `confirm_save`."""
         share = host_memory.available_bytes() / engine.device.local_world_size
         self._start(state, engine, copy_bytes=COPY_SHARE * share)
 
     def confirm_save(self) -> None:
         """Say that the weights of the save in the background are sound, so that the oldest checkpoints may go."""
-        if self._pending:
-            self._pending.judge(Verdict.SOUND)
+        if self._pending and self.awaits_verdict:
+            self._pending.judge(is_sound=True)
         self.awaits_verdict = False
 
     def drop_save(self) -> None:
-        """Give up a save in the background whose weights have not been found sound, and else finish it."""
-        if self._pending and self.awaits_verdict:
-            self._pending.judge(Verdict.RUINED)
-            with contextlib.suppress(RunError):
-                self.finish_save()
+        """Finish the save in the background, and remove its checkpoint unless its weights have been found sound."""
+        is_suspect = self.awaits_verdict
+        earlier_step = self._whole_step
         self.finish_save()
+        if is_suspect and self.step:
+            if self._peers.is_main_process:
+                tensor_files.remove(self.path(self.step), self._run)
+            self.step = earlier_step
+            self._whole_step = earlier_step
 
     def save(self, state: RunState, engine: Engine, is_sound: bool) -> None:
         """Write the state without a copy, and wait until it is whole."""
@@ -173,7 +181,7 @@ class CheckpointManager:
         if not pending or not (waits or pending.is_done()):
             return
         if self.awaits_verdict:
-            pending.judge(Verdict.UNTRIED)
+            pending.judge(is_sound=False)
         self._pending = None
         self.awaits_verdict = False
         with self._explaining_failure(self.path(self.step or 0)):
@@ -188,7 +196,7 @@ class CheckpointManager:
             tensor_files.remove(path, self._run)
         with self._explaining_failure(path):
             save = self._new_save(path, state, engine, copy_bytes=0)
-            save.judge(Verdict.UNTRIED)
+            save.judge(is_sound=False)
             save.result()
         return path
 

@@ -16,7 +16,8 @@ def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: i
     if steps_taken >= total_steps:
         return
     settings = config.checkpoint
-    folder = next(folder for folder in (config.folder, *config.folder.absolute().parents) if folder.exists())
+    checkpoints = checkpoint_dir(config.folder, 0).parent  # It may be a link to another disk.
+    folder = next(folder for folder in (checkpoints, *checkpoints.absolute().parents) if folder.exists())
     free = shutil.disk_usage(folder).free
     advice = "Make room, or choose another output_dir."
     existing = len(saved_steps(config.folder))
@@ -25,7 +26,7 @@ def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: i
     if free < least:
         raise ConfigError(
             f"A checkpoint takes {describe_bytes(size.checkpoint)} and final/ {describe_bytes(size.export)}, and the "
-            f"disk of {checkpoint_dir(config.folder, 0).parent} has {describe_bytes(free)} free. {advice}"
+            f"disk of {checkpoints} has {describe_bytes(free)} free. {advice}"
         )
 
     saves = 1 + ((total_steps - 1) // settings.every - steps_taken // settings.every if settings.every else 0)

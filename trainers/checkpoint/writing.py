@@ -1,11 +1,9 @@
 """One save. Each rank copies its part to the host, and writes it while training goes on.
 
 The files go into a hidden folder. Once every rank has reported its own, the first adds state.json and renames the
-folder, so a checkpoint appears whole or not at all. It also waits for the verdict on the weights, which the next step's
-gradient can give at no cost.
+folder, so a checkpoint appears whole or not at all.
 """
 
-import enum
 import itertools
 import operator
 import secrets
@@ -29,14 +27,6 @@ from trainers.run.checkpoint_record import Record
 RolePart = tuple[str, StatePart]
 
 
-class Verdict(enum.StrEnum):
-    """What is known of the weights that are being saved."""
-
-    SOUND = enum.auto()  # Older checkpoints may go.
-    UNTRIED = enum.auto()  # The checkpoint is kept, and so are the older ones.
-    RUINED = enum.auto()  # It is dropped.
-
-
 class WriteFailed(RunError):
     """The disk has refused a file, on this rank or on another."""
 
@@ -51,6 +41,7 @@ class Save:
         self._peers = peers
         self._prune = prune
         self._letterbox = Letterbox(peers.coordinator, f"save/{number}")
+        self._may_prune: Future[bool] = Future()
         self._result: Future[Checksums] = Future()
 
     def start(self, parts: Iterable[RolePart], copy_bytes: float) -> None:
@@ -65,9 +56,9 @@ class Save:
             checksums = self._write(itertools.chain(_releasing(copies), remaining))
         self._in_thread(lambda: self._commit(checksums))
 
-    def judge(self, verdict: Verdict) -> None:
-        """Let the save come to its end. One rank's word is enough, and its first one counts."""
-        self._letterbox.decide(verdict)
+    def judge(self, is_sound: bool) -> None:
+        """Say once whether the weights are known to be sound. Only then do older checkpoints go."""
+        self._may_prune.set_result(is_sound)
 
     def is_done(self) -> bool:
         return self._result.done()
@@ -90,11 +81,9 @@ class Save:
         threading.Thread(target=run, daemon=True).start()
 
     def _make_folders(self) -> None:
-        with self._peers.busy():
-            for pattern in (".*step-*.partial", ".*step-*.old"):  # A kill can leave these.
-                for stale in self._path.parent.glob(pattern):
-                    shutil.rmtree(stale, ignore_errors=True)
         try:
+            with self._peers.busy():
+                remove_leftovers(self._path.parent)
             for role in self._record["roles"]:
                 (self._partial / role).mkdir(parents=True)
         except OSError as error:
@@ -126,9 +115,6 @@ class Save:
             if "error" in letter:
                 raise self._abandon(letter["error"])
             checksums |= letter["files"]
-        verdict = self._letterbox.wait_for_decision()
-        if verdict == Verdict.RUINED:
-            raise self._abandon("its weights are ruined")
         try:
             state, arrays = tensor_files.split_arrays(self._record["algorithm"])
             checksums |= tensor_files.write_arrays(self._partial, arrays, run=self._path.parent.parent)
@@ -137,12 +123,10 @@ class Save:
             atomic.publish(self._partial, self._path)
         except (OSError, SafetensorError) as error:
             raise self._abandon(brief(error)) from error
-        try:
-            if verdict == Verdict.SOUND:
-                with self._peers.busy():
-                    self._prune()
-        finally:
-            self._letterbox.answer(None)
+        self._letterbox.answer(None)
+        if self._may_prune.result():
+            with self._peers.busy():
+                self._prune()
         return checksums
 
     def _abandon(self, cause: str) -> WriteFailed:
@@ -150,6 +134,13 @@ class Save:
             shutil.rmtree(self._partial, ignore_errors=True)
             self._letterbox.answer(cause)
         return WriteFailed(cause)
+
+
+def remove_leftovers(checkpoints: Path) -> None:
+    """Delete what a kill has left of checkpoints that were being written or removed."""
+    for pattern in (".*step-*.partial", ".*step-*.old"):
+        for stale in checkpoints.glob(pattern):
+            shutil.rmtree(stale, ignore_errors=True)
 
 
 def is_shared(folder: Path, peers: Peers) -> bool:

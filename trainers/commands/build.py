@@ -14,7 +14,7 @@ from trainers.data.sources.held_out import check_held_out
 from trainers.devices import is_out_of_memory
 from trainers.engines.base import Engine, Role
 from trainers.planning import fit
-from trainers.planning.layout import check_mesh
+from trainers.planning.layout import check_mesh, check_other_shapes
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Alg
             if demand:
                 shape, _ = demand
                 check_mesh(config.engine, None, shape)
+            check_other_shapes(config.engine, algorithm.other_shapes())
             if needs_weights:
                 algorithm.fetch()
         yield algorithm

@@ -13,7 +13,7 @@ from trainers.checkpoint import tensor_files, training_note
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
 from trainers.config.files import digest_of
-from trainers.config.schema import Config
+from trainers.config.schema import KEYS, Config
 from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
@@ -23,6 +23,11 @@ from trainers.reporting.console import show_example, show_plan
 from trainers.reporting.records import Records, restrict_rows, write_config
 from trainers.run import changes, checkpoint_record, identity, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
+
+# With these, the figures of a checkpoint that was trained on preferences mean what they did in its run.
+PREFERENCE_KEYS = [
+    name for name, key in KEYS.items() if {"implicit_reward", "labels", "score_head"} & {*(key.needs or ())}
+]
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ def _read_checked(path: Path, config: Config) -> Record:
 
 
 def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
-    """Give the training run's values to the unset keys that format rows, and return those that changed."""
+    """Give the training run's values to the unset keys of formatting and of the loss. Return those that changed."""
     current = changes.settings(config)
     defaults = changes.settings(Config())
     inheritable = list(changes.FORMATTING)
@@ -112,21 +117,24 @@ def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[
     if trained_with.get("algo.needs.rows") == needs.rows and not needs.sampler:
         inheritable.append("data.max_length")  # The loss depends on where rows and windows are cut.
 
+    if needs.has_preferences and trained_with.get("algo._target_") == config.algo._target_:
+        inheritable += PREFERENCE_KEYS
+
     inherited = []
     for key, value in trained_with.items():
         is_unset = current.get(key) == defaults.get(key)
         if changes.is_among(key, inheritable) and is_unset and value != defaults.get(key):
             if is_marked(value):
                 raise unknown_secret(key)
-            _set_data_key(config, key, value)
+            _set_key(config, key, value)
             inherited.append(key)
     return inherited
 
 
-def _set_data_key(config: Config, key: str, value: Any) -> None:
-    """Set a key of the `data` block, which may lie within one of its maps."""
-    _, *maps, name = key.split(".")
-    node = vars(config.data)
+def _set_key(config: Config, key: str, value: Any) -> None:
+    """Set a key, which may lie within one of its block's maps."""
+    block, *maps, name = key.split(".")
+    node = vars(getattr(config, block))
     for map_name in maps:
         node = node.setdefault(map_name, {})
     node[name] = value

@@ -20,8 +20,6 @@ class Letterbox:
         self._store = coordinator.store  # The coordinator takes another after an error.
         self._topic = f"letters/{topic}"
         self._own_letter: Any = None
-        self._own_answer: Any = None
-        self._decision: str | None = None
         self.is_waiting = False  # for other ranks
 
     def send(self, letter: Any) -> None:
@@ -41,30 +39,16 @@ class Letterbox:
             self._store.delete_key(key)
         return [self._own_letter, *letters]
 
-    def decide(self, decision: str) -> None:
-        """Tell the first rank something that any rank may settle. Only one decision counts."""
-        self._decision = self._decision or decision
-        if self._coordinator.rank > 0:
-            self._store.compare_set(f"{self._topic}/decision", "", decision)
-
-    def wait_for_decision(self) -> str:
-        key = f"{self._topic}/decision"
-        self._wait_until(lambda: self._decision or (self._coordinator.size > 1 and self._store.check([key])))
-        return self._decision or self._store.get(key).decode()
-
     def answer(self, answer: Any) -> None:
         """On the first rank, give all ranks the answer."""
-        self._own_answer = answer
         if self._coordinator.size > 1:
             self._store.set(f"{self._topic}/answer", json.dumps(answer))
 
     def wait_for_answer(self) -> Any:
-        if self._coordinator.rank == 0:
-            return self._own_answer
         self._wait_until(lambda: self._store.check([f"{self._topic}/answer"]))
         return json.loads(self._store.get(f"{self._topic}/answer"))
 
-    def _wait_until(self, condition: Callable[[], object]) -> None:
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait for as long as any rank sends heartbeats."""
         self.is_waiting = True
         pause = FIRST_PAUSE_SECONDS

@@ -52,7 +52,9 @@ class MeshEngine(ParallelEngine):
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
         if settings.cp > 1 and not isinstance(model.body if isinstance(model, Critic) else model, PackedLM):
-            raise ConfigError("engine.cp needs a model on the fast path. Leave it at 1.")
+            raise ConfigError(
+                "engine.cp needs every model on the fast path, and one takes the plain path. Leave it at 1."
+            )
         layout = ParallelLayout.of(
             self.peers.world.size, tp=settings.tp, pp=settings.pp, cp=settings.cp, ep=settings.ep
         )

@@ -27,6 +27,11 @@ class ShardedNf4:
 
     def __init__(self, model: Model, group: Any, device: torch.device) -> None:
         """Take their weights out of the model, in place."""
+        if not all(parameter.is_floating_point() for parameter in model.parameters()):
+            raise ConfigError(
+                "A model's files are quantized, and such weights cannot be sharded. Give the original model, which "
+                "model.quantize=nf4 can shard, or use engine=ddp or zero2."
+            )
         layers = model.layers_to_quantize()
         if layers and model.branching():
             raise ConfigError("The experts of this model cannot be quantized and sharded. Use engine=ddp or zero2.")

@@ -1,5 +1,8 @@
 """Which engines go with what, and whether a mesh divides what it must."""
 
+import dataclasses
+from collections.abc import Mapping
+
 from trainers.config.errors import ConfigError
 from trainers.config.schema import AlgoNeeds, Config, EngineConfig
 from trainers.planning import deepspeed_json
@@ -57,6 +60,15 @@ def check_mesh(engine: EngineConfig, devices: int | None, shape: Shape | None) -
             _check_divides("engine.ep", engine.ep, shape.num_experts, "experts")
         elif engine.ep > 1:
             raise ConfigError("engine.ep needs a mixture of experts, and this model has none. Leave it at 1.")
+
+
+def check_other_shapes(engine: EngineConfig, shapes: Mapping[str, Shape]) -> None:
+    """Do as `check_mesh` does for the models of other roles, which may be dense beside an actor that is not."""
+    for role, shape in shapes.items():
+        try:
+            check_mesh(engine if shape.num_experts else dataclasses.replace(engine, ep=1), None, shape)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("the model's", f"the {role}'s")) from None
 
 
 def describe(engine: EngineConfig) -> str:

@@ -68,7 +68,7 @@ def check_columns(
             continue
         if name == "question" and value is row.columns.get("problem"):  # Prompts are often rewritten from it.
             continue
-        if _occurs_in(value, chat.with_system_prompt(as_messages(prompt, "user"), row)):
+        if occurs_in(value, chat.with_system_prompt(as_messages(prompt, "user"), row)):
             continue
         fix = f"set data.prompt_key={prompt_column} to train without it" if prompt_column else "rename the column"
         raise ConfigError(
@@ -117,7 +117,7 @@ def _columns_to_show(prompt: str | Messages, prompt_column: str | None, has_read
     return _BESIDE_TEXT if isinstance(prompt, str) else _BESIDE_MESSAGES
 
 
-def _occurs_in(value: Any, messages: Messages) -> bool:
+def occurs_in(value: Any, messages: Messages) -> bool:
     """Return whether the messages hold a cell's text, whole or item by item."""
     conversation = without_whitespace("".join(_texts(messages)))
     if without_whitespace(str(value)) in conversation:

@@ -11,7 +11,14 @@ from trainers.config.errors import ConfigError
 from trainers.data.chat.columns import check_columns, check_media
 from trainers.data.chat.formatter import read_tools
 from trainers.data.chat.messages import as_messages
-from trainers.data.chat.preferences import Content, Preference, is_empty, is_pair, read_labelled, read_pair
+from trainers.data.chat.preferences import (
+    Content,
+    Preference,
+    has_empty_response,
+    is_labelled,
+    read_labelled,
+    read_pair,
+)
 from trainers.data.row import Row
 from trainers.data.tokenized.sft import RenderedExample, SftEncoder, SftExample
 from trainers.data.tree import common_prefix_length
@@ -84,11 +91,11 @@ class PreferenceEncoder:
 
     def render(self, row: Row) -> RenderedPreference:
         check_media(row)
-        read = read_labelled if self.takes_labels and not is_pair(row) else read_pair
+        read = read_labelled if self.takes_labels and is_labelled(row) else read_pair
         preference = read(row, self.sft.data)
         if self.scores_whole and not np.isfinite(preference.margin):
             raise ConfigError(f"{row.origin}: `margin` must be a number. Correct it, or rename the column.")
-        if any(map(is_empty, preference.responses)):
+        if has_empty_response(preference):
             return RenderedPreference(preference, [])
         first, *_ = preference.responses
         check_columns(self.sft.turns.chat, preference.prompt or first, row, preference.prompt_column)

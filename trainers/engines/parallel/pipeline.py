@@ -44,6 +44,8 @@ class Pipeline:
         embedding = body.get_input_embeddings()
         self._width = embedding.embedding_dim
         all_layers = model.layers()
+        if len(all_layers) % self._num_stages:
+            raise ConfigError(f"engine.pp={self._num_stages} does not divide a model's {len(all_layers)} layers.")
         per_stage = len(all_layers) // self._num_stages
         self.layers = all_layers[self._stage * per_stage : (self._stage + 1) * per_stage]
 

@@ -29,6 +29,11 @@ class ClassifierExport:
     """It is made before training, so that a family without such a class is refused at the start."""
 
     def __init__(self, source: ModelSource, rows_end_with_pad: bool) -> None:
+        if source.loader.has_quantized_files:
+            raise ConfigError(
+                f"The files of model.path={source.settings.path} are quantized, so no whole reward model could be "
+                "exported. Give the original model, with model.quantize=nf4 to train it in four bits."
+            )
         self._source = source
         self._tokenizer = copy.deepcopy(source.tokenizer)
         self._tokenizer.padding_side = "right"  # Padding on the left would move a text's positions.

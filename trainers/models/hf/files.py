@@ -159,6 +159,10 @@ class ModelFiles:
             return
         # An adapter of ours may have a config too, and then has its base's weights in a subfolder.
         if not self.has("config.json") or any("/" in file for file in self._files_in_index(self._weights_file)):
+            if self._key in ("algo.teacher", "algo.reference_path"):
+                raise ConfigError(
+                    f"{self.label} is an adapter. Give its final/merged/, which model.lora.merge=true adds to its run."
+                )
             base = json.loads((self.folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
             raise ConfigError(f"{self.label} is an adapter. Write model.path={base} model.lora.init={self._name}.")
 
