@@ -11,7 +11,7 @@ from trainers.config.schema import HardwareConfig
 from trainers.config.targets import load_target
 from trainers.planning.layout import check_mesh
 from trainers.planning.shape import find_shape
-from trainers.run import identity
+from trainers.run import identity, stage_record
 
 # These run where they are typed, whichever launcher will run the training.
 LOCAL_COMMANDS = ("prepare", "tokenize", "preview")
@@ -28,6 +28,7 @@ def open_launcher(job: Job) -> Launcher:
         check_mesh(job.config.engine, launcher.devices, find_shape(job.config.model, may_ask_hub=False))
         if launcher.has_queue or job.config.dry_run:
             identity.check_early(job.config)
+            stage_record.check_early(job.config)
     return launcher
 
 

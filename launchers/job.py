@@ -145,15 +145,14 @@ def in_sweep(job: Job, number: int) -> Job:
 
 
 def _choose_length(train: TrainConfig, given: set[str]) -> None:
-    """Leave one of steps and epochs: the one on the command line, or else epochs, which no preset sets."""
-    if train.steps is None or train.epochs is None:
-        return
-    if {"train.steps", "train.epochs"} <= given:
-        raise ConfigError("train.steps and train.epochs both set the run's length. Give one of them.")
-    if "train.steps" in given:
-        train.epochs = None
-    else:
-        train.steps = None
+    """Leave one of the run's lengths: the one on the command line, or else the last here, since presets set steps."""
+    lengths = [name for name in ("steps", "epochs", "tokens") if getattr(train, name) is not None]
+    typed = [name for name in lengths if f"train.{name}" in given]
+    if len(typed) > 1:
+        raise ConfigError(f"train.{typed[0]} and train.{typed[1]} both set the run's length. Give one of them.")
+    for name in lengths:
+        if name != (typed or lengths)[-1]:
+            setattr(train, name, None)
 
 
 def _job_folder(config: Config, chosen: Path | None) -> Path:

@@ -12,7 +12,6 @@ from tests.support import runs, tiny
 from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
 from trainers.data.corpus.indexed import IndexedDataset
-from trainers.data.corpus.windows import BlendedWindows, TokenWindows
 from trainers.distributed.peers import Peers
 from trainers.models.hf.tokenizer import sentencepiece_tokenizer
 
@@ -83,12 +82,6 @@ def test_a_blend_resumes_exactly(pretrain, corpus, tmp_path):
     runs.assert_resumes(
         tmp_path, *pretrain, "data=megatron", f"data.train=[0.7,{corpus},0.3,{other}]", "data.split=3,1"
     )
-
-
-def test_a_blend_takes_from_the_source_furthest_behind():
-    sources = [TokenWindows(np.full(99, index), 4, weight) for index, weight in enumerate([5, 3, 2])]
-    blend = BlendedWindows(sources, seed=0, shuffle=True)
-    assert [int(blend.next()[0]) for _ in range(10)] == [0, 1, 2, 0, 1, 0, 2, 0, 1, 0]
 
 
 def test_tokenize_writes_what_pretraining_on_the_text_reads(pretrain, tmp_path):

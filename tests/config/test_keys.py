@@ -51,7 +51,8 @@ RESULT = {
     "decaying": "optim.min_lr=5e-3",
     "template": "data.chat_template_kwargs.end=abc",
     "lora": "model.lora.alpha=1 model.lora.targets=q_proj model.quantize=nf4",
-    "from scratch": "model.shape.num_hidden_layers=2",
+    "from scratch": "model.shape.num_hidden_layers=2 data.mask_documents=true algo.z_loss=0.1",
+    "wsd": "optim.decay=2",
     "hub": "data.repo=OTHER_REPOSITORY data.subset=other",
     "custom": "model.module.dropout=0 data.dataset.size=5 data.eval_dataset.shift=1 data.collator.scale=2 "
     "train.micro_rows=3",
@@ -95,6 +96,8 @@ ELSEWHERE = {
     "algorithms/test_policy_gradient": "algo.max_empty_steps",
     "algorithms/rl/test_cut_responses": "algo.max_cut_steps",
     "algorithms/test_pretrain": "hw.peak_tflops",
+    "algorithms/test_pretrain_documents": "train.tokens",
+    "checkpoint/test_stage": "train.stage_from",
     "algorithms/test_supervised": "model.trust_remote_code",
     "config/test_keys": "hw.backend hw.masks hw.ports train.tf32 sweep.metric sweep.goal sweep.max_jobs",
     "data/test_reading": "data.drop_thinking",
@@ -200,6 +203,7 @@ def bases(small, sft, model_folder):
         "sft": sft,
         "no length or rate": [word for word in sft if not word.startswith(("train.steps", "optim.lr"))],
         "decaying": [*sft, "optim.schedule=linear"],
+        "wsd": [*sft, "optim.schedule=wsd"],
         "template": [
             *sft,
             f"data.chat_template={tiny.TEMPLATE.replace('{{ m.content }}', '{{ m.content }}{{ end }}')}",

@@ -1,9 +1,12 @@
 """What `tokenize` writes, and what training then makes of it."""
 
 import gzip
+import itertools
 import json
+import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from trainers.commands import tokenize
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.corpus import documents
+from trainers.data.corpus import documents, partial
 from trainers.data.corpus.indexed import IndexedDataset
 from trainers.data.corpus.windows import open_corpus
 from trainers.data.readers import plain
@@ -93,7 +96,7 @@ def test_no_file_is_written_over(name, make, tmp_path, monkeypatch):
     path = tmp_path / "c" / name
     path.parent.mkdir(parents=True)
     path.write_text("mine")
-    monkeypatch.setattr(documents.Documents, "sequences", None)  # The refusal comes before the work.
+    monkeypatch.setattr(documents.Documents, "batches", None)  # The refusal comes before the work.
     with pytest.raises(ConfigError, match=f"c/{name.partition('/')[0]} exists already"):
         make("data.split=9,1")
     assert contents(tmp_path / "c") == {path: b"mine"}
@@ -104,6 +107,103 @@ def test_the_tokenizer_may_be_in_the_folder_already(make, model_folder, tmp_path
     before = contents(folder)
     make(f"model.tokenizer={folder}")
     assert contents(folder) == before and IndexedDataset.open(tmp_path / "c/train").tokens.tolist() == tokens_of(TEXTS)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The texts that reach the tokenizer, in batches of 16 that are each committed."""
+    texts, encode = [], documents._encode
+    monkeypatch.setattr(documents, "BATCH_PASSAGES", 16)
+    monkeypatch.setattr(partial, "COMMIT_SECONDS", 0)
+
+    def watched(tokenizer, batch):
+        texts.extend(passage.text for passage in batch[0])
+        return encode(tokenizer, batch)
+
+    monkeypatch.setattr(documents, "_encode", watched)
+    return texts
+
+
+def killed_at(moment, run, *words):
+    """Stop before that one of the calls which flush, move or delete a file. Return whether there are so many."""
+    calls = itertools.count()
+
+    def dying(function):
+        def call(*arguments, **options):
+            if next(calls) == moment:
+                raise Killed
+            return function(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", dying(lambda file: None))
+        for name in ("rename", "replace", "unlink"):
+            patch.setattr(Path, name, dying(getattr(Path, name)))
+        try:
+            run(*words)
+        except Killed:
+            return True
+    return False
+
+
+def written(folder):
+    return {path.relative_to(folder): content for path, content in contents(folder).items()}
+
+
+@pytest.mark.parametrize("words", [[], ["data.split=9,1"]])
+def test_stopped_at_any_moment_it_goes_on_to_the_same_bytes(words, make, encoded, tmp_path):
+    (tmp_path / "texts.jsonl").chmod(0o600)
+    make(*words, "output_dir=whole")
+    for moment in itertools.count():
+        encoded.clear()
+        if not killed_at(moment, make, *words):
+            break
+        assert (tmp_path / "c" / tokenize.STAGING).stat().st_mode & 0o077 == 0
+        make(*words)
+        assert written(tmp_path / "c") == written(tmp_path / "whole")
+        assert (tmp_path / "c/train.bin").stat().st_mode & 0o077 == 0
+        assert len(encoded) <= len(TEXTS) + 16
+        shutil.rmtree(tmp_path / "c")
+    assert moment > 25
+
+
+@pytest.mark.parametrize("change", ["text", "tokenizer", "damage"])
+def test_a_change_since_the_stop_is_noticed(change, make, encoded, tmp_path, caplog):
+    assert killed_at(12, make)
+    words = []
+    if change == "text":
+        tiny.write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in reversed(TEXTS)])
+    elif change == "tokenizer":
+        words = [f"model.tokenizer={with_swapped_ids(tmp_path / 'other', 'b', 'c')}"]
+    else:
+        os.truncate(tmp_path / "c" / tokenize.STAGING / "train.bin", 10)
+    make(*words)
+    assert "begins anew" in caplog.text
+    make(*words, "output_dir=whole")
+    assert written(tmp_path / "c") == written(tmp_path / "whole")
+
+
+def test_after_a_bad_row_is_mended_the_files_before_it_are_not_tokenized_again(make, encoded, tmp_path):
+    rows = [{"text": text} for text in TEXTS]
+    tiny.write_rows(tmp_path / "u.jsonl", [*rows, {"text": 7}])
+    with pytest.raises(ConfigError, match="line 41 has no text"):
+        make("data.train=*.jsonl")
+    tiny.write_rows(tmp_path / "u.jsonl", rows[::-1])
+    encoded.clear()
+    make("data.train=*.jsonl")
+    assert IndexedDataset.open(tmp_path / "c/train").tokens.tolist() == tokens_of(TEXTS + TEXTS[::-1])
+    assert encoded == TEXTS[32:] + TEXTS[::-1]
+
+
+def test_workers_write_the_same_bytes(make, encoded, tmp_path):
+    make("data.workers=2")
+    assert not encoded  # They are other processes.
+    assert IndexedDataset.open(tmp_path / "c/train").tokens.tolist() == tokens_of(TEXTS)
 
 
 def test_a_new_model_takes_the_tokenizer_of_its_corpus(make, tmp_path):

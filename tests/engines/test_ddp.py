@@ -66,6 +66,8 @@ def test_weight_decay_spares_norms():
         ({"warmup": 4}, [0.25, 0.5, 0.75, 1, 1, 1]),
         ({"warmup": 0.3, "schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"warmup": 2, "schedule": "cosine", "min_lr": 0.2}, [0.5, 1, 1, 0.882843, 0.6, 0.317157]),
+        ({"warmup": 2, "schedule": "wsd", "decay": 2, "min_lr": 0.2}, [0.5, 1, 1, 1, 1, 0.6]),
+        ({"schedule": "wsd", "decay": 0.6}, [1, 1, 1, 0.75, 0.5, 0.25]),
     ],
 )
 def test_schedules(settings, expected):

@@ -64,16 +64,24 @@ class Algorithm(ABC):
     def load_state(self, state: dict[str, Any]) -> None:
         """Go on from what `state` returned."""
 
+    def begin_stage(self, state: dict[str, Any]) -> None:
+        """Begin after the run whose `state` this is, perhaps on other data. A resume calls `load_state` instead."""
+        raise ConfigError(f"algo={self.context.config.algo.name} has no stages. Leave out train.stage_from.")
+
     # These count the run's length.
 
     def rows_taken(self) -> int | None:
         """Return the place in the stream of rows. With None, every step is known to take a whole batch."""
         return None
 
+    def rows_for_budget(self) -> int:
+        """Return how many rows of the stream it takes to reach train.tokens."""
+        raise ConfigError(f"algo={self.context.config.algo.name} does not count train.tokens. Set train.steps.")
+
     def rows_in_run(self) -> int | None:
-        """Return the length of the run's epochs in rows, or None if the run is counted in steps."""
+        """Return the length of the run's epochs in rows, or None if the run is counted in steps or tokens."""
         train = self.context.config.train
-        if train.steps:
+        if train.steps or train.tokens:
             return None
         if self.rows is None:
             raise ConfigError("The dataset has no length, so it has no epochs to count. Set train.steps.")
@@ -95,6 +103,8 @@ class Algorithm(ABC):
     def last_step(self, done: int) -> int:
         """Return the run's length after `done` steps. It shrinks if a step takes more rows than a batch."""
         train = self.context.config.train
+        if train.tokens:  # The last batch is whole too, so that a longer run has the same steps.
+            return done + math.ceil((self.rows_for_budget() - (self.rows_taken() or 0)) / train.batch_size)
         end = self.rows_in_run()
         if end is None:
             return train.steps or 0

@@ -14,7 +14,7 @@ from trainers.models.causal_lm import CausalLM, PolicyOutput
 
 
 class NextToken(Algorithm):
-    """A subclass makes each step's samples, and hands them to `update_on`."""
+    """A subclass makes each step's samples, and may hand them to `update_on`."""
 
     def roles(self) -> dict[str, Role]:
         def build() -> CausalLM:
@@ -42,4 +42,4 @@ class NextToken(Algorithm):
         outputs = infer_batch(self.context, engine, ACTOR, samples)
         local_sum = -sum(output.log_probs.sum().item() for _, output in outputs)
         token_count = int(sum(sample.loss_mask.sum() for sample in samples))
-        return sum(self.context.peers.all_gather_object(local_sum)) / token_count
+        return self.context.peers.all_reduce_dict({"loss": local_sum})["loss"] / token_count

@@ -8,7 +8,7 @@ from trainers.algorithms.context import Context
 from trainers.checkpoint.best import BestModel
 from trainers.config.schema import OptimConfig
 from trainers.engines.base import Engine
-from trainers.optim.schedule import learning_rate
+from trainers.optim.schedule import learning_rate, steps_before_decay
 from trainers.planning import fit, layout, memory
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ def plan_lines(
         "learning rate": _describe_rate(config.optim, steps_taken, total_steps),
         "steps": steps,
     }
+    if config.train.stage_from:
+        lines["stage from"] = config.train.stage_from
     if config.callbacks:
         lines["callbacks"] = ", ".join(target.rpartition(":")[2] for target in config.callbacks)
     if best:
@@ -67,7 +69,10 @@ def plan_lines(
 
 def _describe_rate(optim: OptimConfig, steps_taken: int, total_steps: int) -> str:
     warmup = f", warm-up {optim.warmup:g}" if optim.warmup else ""
-    schedule = f"{optim.lr:g}, {optim.schedule}{warmup}, {optim._target_ or optim.name}"
+    decay = ""
+    if optim.schedule == "wsd":
+        decay = f", decay after step {steps_before_decay(optim, total_steps)}" if optim.decay else ", no decay"
+    schedule = f"{optim.lr:g}, {optim.schedule}{warmup}{decay}, {optim._target_ or optim.name}"
     if not 0 < steps_taken < total_steps:
         return schedule
     next_rate = learning_rate(optim, steps_taken + 1, total_steps)

@@ -1,13 +1,16 @@
-"""`tokenize`: write text in Megatron's indexed format, for pretraining."""
+"""`tokenize`: write text in Megatron's indexed format, for pretraining.
+
+All is written in a hidden folder that only its owner can enter, and moved out once it is whole. The same command goes
+on from what a kill has left there.
+"""
 
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from trainers.config.blend import FROM_SPLIT
 from trainers.config.corpus_files import TOKENIZER_FOLDER, vocabulary_file
@@ -17,6 +20,7 @@ from trainers.config.secrets.permissions import restrict
 from trainers.data.cache import Cache
 from trainers.data.corpus.documents import Documents
 from trainers.data.corpus.indexed import IndexedDataset, write_indexed
+from trainers.data.corpus.partial import PartialCorpus
 from trainers.data.corpus.windows import split_range
 from trainers.data.proportions import EVAL_PART, TRAIN_PART
 from trainers.data.sources.held_out import check_held_out
@@ -24,6 +28,10 @@ from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource
 from trainers.reporting.console import show_plan
+from trainers.run.run_files import write_atomically
+
+STAGING = ".tokenize-partial"
+_READY = "ready.json"  # It says what the staged files were made from, once all of them are whole.
 
 
 class _CorpusFiles(NamedTuple):
@@ -48,8 +56,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     if isinstance(data.train, list) or isinstance(data.eval, list):
         raise ConfigError("tokenize takes one file, folder or glob. Tokenize each part of a blend by itself.")
     splits = ["train", "eval"] if _has_eval(data) else ["train"]
-    for split in splits:
-        _refuse_existing(_CorpusFiles.at(folder / split))
+    if not (folder / STAGING / _READY).exists():  # Otherwise they may be our own, half moved out.
+        _refuse_existing_corpora(folder, splits)
 
     cache = Cache()
     check_held_out(config, cache)
@@ -76,46 +84,70 @@ def _has_eval(data: DataConfig) -> bool:
 
 
 def _write_all(folder: Path, data: DataConfig, documents: Mapping[str, Documents], tokenizer: Any) -> None:
-    """Write all into a temporary folder and then move it out, so that nothing is found half done."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".tokenize-", dir=folder) as temporary:
-        staging = Path(temporary)
-        staged = []
+    """Take whichever of the steps an earlier start has not."""
+    staging = folder / STAGING
+    ready = staging / _READY
+    origin = json.dumps([data.split, {split: text.prefix_keys(tokenizer)[-1] for split, text in documents.items()}])
+    if not (ready.exists() and ready.read_text() == origin):
+        _refuse_existing_corpora(folder, documents)
+        has_tokenizer = _has_tokenizer(folder, tokenizer)
+        folder.mkdir(parents=True, exist_ok=True)
+        staging.mkdir(mode=0o700, exist_ok=True)
+        ready.unlink(missing_ok=True)
+        shutil.rmtree(staging / TOKENIZER_FOLDER, ignore_errors=True)
+        if not has_tokenizer:
+            tokenizer.save_pretrained(staging / TOKENIZER_FOLDER)
+        _write_corpora(staging, data, documents, tokenizer)
+        write_atomically(ready, origin)
+    _move_out(staging, documents)
 
-        tokenizer.save_pretrained(staging / TOKENIZER_FOLDER)
-        if not _is_same_tokenizer(staging / TOKENIZER_FOLDER, folder / TOKENIZER_FOLDER):
-            _refuse_existing([folder / TOKENIZER_FOLDER])
-            staged.append(staging / TOKENIZER_FOLDER)
 
+def _write_corpora(staging: Path, data: DataConfig, documents: Mapping[str, Documents], tokenizer: Any) -> None:
+    if data.split:
+        PartialCorpus(staging / "whole", documents["train"], tokenizer).complete()
+    for split in documents:
         if data.split:
-            write_indexed(staging / "whole", documents["train"].sequences(tokenizer), len(tokenizer))
-        for split in documents:
-            if data.split:
-                whole = IndexedDataset.open(staging / "whole")
-                start, stop = split_range(whole, data.split, TRAIN_PART if split == "train" else EVAL_PART)
-                sequences = whole.sequences(start, stop)
-            else:
-                sequences = documents[split].sequences(tokenizer)
-            files = _write_corpus(staging / split, sequences, tokenizer, sources=documents[split].files)
-            staged += [files.vocabulary, files.bin, files.idx]  # A corpus opens only once its index is there.
-
-        _refuse_existing(folder / path.name for path in staged)  # Hours may have passed.
-        for path in staged:
-            path.rename(folder / path.name)
+            _copy_share(staging, data.split, split, len(tokenizer))
+        else:
+            PartialCorpus(staging / split, documents[split], tokenizer).complete()
+        files = _CorpusFiles.at(staging / split)
+        files.vocabulary.write_text(json.dumps(tokenizer.get_vocab(), sort_keys=True))
+        for path in files:
+            with path.open("rb") as file:
+                os.fsync(file)
 
 
-def _write_corpus(
-    prefix: Path, sequences: Iterator[tuple[np.ndarray, bool]], tokenizer: Any, sources: list[Path]
-) -> _CorpusFiles:
-    """Write one split, readable only by those who can read its sources."""
-    write_indexed(prefix, sequences, len(tokenizer))
-    files = _CorpusFiles.at(prefix)
-    files.vocabulary.write_text(json.dumps(tokenizer.get_vocab(), sort_keys=True))
-    for path in (files.bin, files.idx):
-        restrict(path, sources)
-        with path.open("rb") as file:
-            os.fsync(file)
-    return files
+def _copy_share(staging: Path, shares: list[float], split: str, vocabulary: int) -> None:
+    """Write a split's share of the whole corpus."""
+    for stale in staging.glob(f"{split}.*"):  # A start without data.split must not go on from these.
+        stale.unlink()
+    whole = IndexedDataset.open(staging / "whole")
+    try:
+        start, stop = split_range(whole, shares, TRAIN_PART if split == "train" else EVAL_PART)
+    except ConfigError:  # So little text is not worth going on from.
+        shutil.rmtree(staging)
+        raise
+    write_indexed(staging / split, whole.sequences(start, stop), vocabulary)
+
+
+def _move_out(staging: Path, documents: Mapping[str, Documents]) -> None:
+    """Give the staged files their names, readable only by those who can read their sources, and remove the rest."""
+    folder = staging.parent
+    results = [staging / TOKENIZER_FOLDER]
+    for split, text in documents.items():
+        files = _CorpusFiles.at(staging / split)
+        results += [files.vocabulary, files.bin, files.idx]  # A corpus opens only once its index is there.
+        for path in filter(Path.exists, (files.bin, files.idx)):
+            restrict(path, text.files)
+    left = [path for path in results if path.exists()]
+    _refuse_existing(folder / path.name for path in left)  # Hours may have passed.
+    for path in left:
+        path.rename(folder / path.name)
+
+    for path in staging.iterdir():
+        if path.name != _READY:  # It goes last, so that a start after a kill still comes here.
+            path.unlink()
+    shutil.rmtree(staging)
 
 
 def _describe_result(folder: Path, data: DataConfig, splits: list[str]) -> dict[str, str]:
@@ -135,6 +167,23 @@ def _refuse_existing(paths: Iterable[Path]) -> None:
     for path in paths:
         if os.path.lexists(path):
             raise ConfigError(f"{path} exists already. Move it away, or choose another output_dir.")
+
+
+def _refuse_existing_corpora(folder: Path, splits: Iterable[str]) -> None:
+    for split in splits:
+        _refuse_existing(_CorpusFiles.at(folder / split))
+
+
+def _has_tokenizer(folder: Path, tokenizer: Any) -> bool:
+    """Return whether the folder has this tokenizer already. Anything else under that name is refused."""
+    place = folder / TOKENIZER_FOLDER
+    if not os.path.lexists(place):
+        return False
+    with tempfile.TemporaryDirectory() as saved:
+        tokenizer.save_pretrained(saved)
+        if not _is_same_tokenizer(Path(saved), place):
+            _refuse_existing([place])
+    return True
 
 
 def _is_same_tokenizer(saved: Path, other: Path) -> bool:

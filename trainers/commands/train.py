@@ -11,6 +11,7 @@ from trainers.callbacks import Callbacks
 from trainers.checkpoint.best import BestModel
 from trainers.checkpoint.export import FinalModel
 from trainers.checkpoint.manager import CheckpointManager
+from trainers.checkpoint.stage import EarlierStage
 from trainers.commands.build import build_engine, explaining_out_of_memory, open_algorithm
 from trainers.commands.plan import choose_engine, plan_lines
 from trainers.commands.resume import prepare_folder, refuse_idle_changes
@@ -20,6 +21,7 @@ from trainers.distributed.coordinator import StoreCoordinator
 from trainers.distributed.peers import Peers, Stop
 from trainers.loop import Loop
 from trainers.optim.choice import choose_optimizer
+from trainers.optim.schedule import check_schedule
 from trainers.planning.layout import check_mesh
 from trainers.reporting.console import show_plan
 from trainers.reporting.sinks import open_sinks, require_loggers
@@ -40,12 +42,18 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     state = checkpoints.resumed_state()
     final = FinalModel(config, checkpoints, peers)
     best = BestModel(config, peers, checkpoints.identity) if config.checkpoint.best else None
+    earlier = EarlierStage(config, peers) if config.train.stage_from and not state.step else None
+    record = earlier.record if earlier else checkpoints.record
 
     data_parallel = peers.data_parallel(config.engine.tp, config.engine.pp)
-    context = Context(config, device, data_parallel, resumed_model=checkpoints.record.get("model"))
+    context = Context(config, device, data_parallel, resumed_model=record.get("model"))
     with open_algorithm(context) as algorithm:
         checkpoints.model = context.model_record()
-        checkpoints.check_sources(algorithm.sources())
+        sources = algorithm.sources()
+        checkpoints.check_sources(sources)
+        if earlier:
+            earlier.check_model(context.model, sources)
+            algorithm.begin_stage(record["algorithm"])
         peers.init_process_group(config.hw.backend, device)
         if state.step:
             algorithm.load_state(state.algorithm | checkpoints.resumed_arrays())
@@ -53,20 +61,23 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
         if state.step >= total_steps:
             is_complete = state.unreported is None and final.is_current()
             refuse_idle_changes(config, algorithm, checkpoints, total_steps, is_complete)
+        check_schedule(config.optim, total_steps)
+        context.steps = (state.step, total_steps)
 
         memory_lines = choose_engine(context, algorithm)
         with peers.busy():
             engine = build_engine(context, algorithm.roles())
-            checkpoints.restore(engine)
+            (earlier or checkpoints).restore(engine)
 
         peers.barrier()
         disk_lines = checkpoints.plan(engine, total_steps)
         peers.barrier()  # No rank has found a mistake, so the folder may change.
         if peers.is_main_process:
             prepare_folder(config, checkpoints, total_steps)
-            show_plan(
-                {**plan_lines(context, algorithm, engine, best, state.step), **memory_lines, **disk_lines, **notes}
-            )
+            lines = plan_lines(context, algorithm, engine, best, state.step)
+            if earlier:
+                lines["stage from"] = str(earlier.path)
+            show_plan({**lines, **memory_lines, **disk_lines, **notes})
         with (
             contextlib.suppress(Stop),
             _saving_on_signals(peers.coordinator),

@@ -15,7 +15,8 @@ _MAXIMIZED = re.compile(
     r"|(eval|preference)/margin|preference/accuracy|critic/explained_variance|(e2e|update|rollout|vllm)_tps|mfu"
 )
 _MINIMIZED = re.compile(
-    r"(eval/)?(loss|perplexity)|actor/(pg|kl)_loss|critic/vf_loss|(timing|memory)/.+|skipped_updates"
+    r"(eval/)?(loss|perplexity|sources/.+/loss)|cross_entropy"
+    r"|actor/(pg|kl)_loss|critic/vf_loss|(timing|memory)/.+|skipped_updates"
     r"|(eval|distill)/kl|(eval|reward|tools)/failures(/.+)?|reward/not_applicable|rollout/(truncated_fraction|logprob_gap)"
 )
 _PART = re.compile(r"(eval|reward)/parts/(?P<name>[^/]+)")

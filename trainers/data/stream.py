@@ -8,6 +8,14 @@ import numpy as np
 T = TypeVar("T")
 
 
+def epoch_order(size: int, seed: int | None, epoch: int) -> np.ndarray:
+    """Return the indices of so many items, in the order of one epoch. Without a seed they are not shuffled."""
+    if seed is None:
+        return np.arange(size)
+    # NumPy promises a stable stream for RandomState only, and a resume may come after an upgrade.
+    return np.random.RandomState(np.random.MT19937([seed, epoch])).permutation(size)
+
+
 class EpochStream(Generic[T]):
     """The items, epoch after epoch. Any position can be asked for, so a checkpoint stores just one integer."""
 
@@ -21,8 +29,6 @@ class EpochStream(Generic[T]):
     def __getitem__(self, position: int) -> T:
         epoch, index = divmod(position, len(self._items))
         if self._shuffle and epoch != self._shuffled_epoch:
-            # NumPy promises a stable stream for RandomState only, and a resume may come after an upgrade.
-            generator = np.random.RandomState(np.random.MT19937([self._seed, epoch]))
-            self._order = generator.permutation(len(self._items))
+            self._order = epoch_order(len(self._items), self._seed, epoch)
             self._shuffled_epoch = epoch
         return self._items[self._order[index]]

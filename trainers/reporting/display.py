@@ -92,6 +92,7 @@ class Display(Sink):
         if evaluation:
             self._evaluations.append(evaluation)
             scores = _format_metrics(evaluation, EVAL_METRICS) + _format_reward_details(metrics, "eval")
+            scores += _format_sources(metrics)
             console.print(f"{self._eval_label}, at step {step}:  {scores}")
 
         if example and self._last_example is None:
@@ -170,6 +171,15 @@ def _format_reward_details(metrics: Metrics, prefix: str) -> str:
         formats[f"{prefix}/failures"] = ("unscored", ".0f")
     if prefix == "reward" and metrics.get("tools/failures"):
         formats["tools/failures"] = ("failed calls", ".0f")
+    return f"  {_format_metrics(metrics, formats)}" if formats else ""
+
+
+def _format_sources(metrics: Metrics) -> str:
+    """Return the held-out loss of each source of a blend, as the end of a line."""
+    formats = {}
+    for name in metrics:
+        if name.startswith("eval/sources/"):
+            formats[name] = (printable(name.removeprefix("eval/sources/").removesuffix("/loss")), ".4f")
     return f"  {_format_metrics(metrics, formats)}" if formats else ""
 
 

@@ -6,6 +6,7 @@
 import functools
 import itertools
 import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,6 +35,7 @@ CHARTED_METRICS = (
     "preference/rejected_reward",
     "preference/reference_point",
     "loss",
+    "z_loss",
     "grad_norm",
     "lr",
     "response_length/mean",
@@ -161,9 +163,10 @@ def _charts(runs: Sequence[Sequence[Metrics]], measure_changes: Sequence[int] = 
     """Return a chart for each metric that shows something new, with a line for each run."""
     all_rows = list(itertools.chain.from_iterable(runs))
     reward_parts = [name for name in _metric_names(all_rows) if name.startswith("reward/parts/")]
+    source_losses = [name for name in _metric_names(all_rows) if re.fullmatch(r"(eval/)?sources/.+/loss", name)]
     charts = []
     drawn = []
-    for name in (*CHARTED_METRICS, *reward_parts):
+    for name in (*CHARTED_METRICS, *reward_parts, *source_losses):
         lines = [_finite_points(name, rows) for rows in runs]
         if name.startswith(SCORE_PREFIXES) and measure_changes:
             lines = _split_at(lines[0], measure_changes)

@@ -12,13 +12,13 @@ from trainers.config.keys import Effect
 from trainers.config.schema import Config, keys_with
 from trainers.config.secrets.redaction import hide
 from trainers.config.stored import flatten, to_dict
-from trainers.run import changes, checkpoint_record, run_files
+from trainers.run import changes, checkpoint_record, run_files, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 KEYS = keys_with(Effect.IDENTITY)
 
 # A record that lacks one of these keys had this value. Any other key that it lacks is not compared.
-_ADDED_SINCE_0_1 = {"model.resize_embeddings": False, "model.lora.train_embeddings": False}
+_ADDED_SINCE_0_1 = {"model.resize_embeddings": False, "model.lora.train_embeddings": False, "train.stage_from": None}
 
 Digests = list[str]  # of the files that one key names
 
@@ -84,6 +84,8 @@ def changed_keys(record: Record, now: Record) -> list[str]:
 def different_run(folder: Path, found: list[str]) -> ConfigError:
     """Return the error for a folder whose run has these differences from the one that was asked for."""
     advice = "Restore that to resume it, or choose another output_dir."
+    if run_folder.stored_config(folder).get("algo", {}).get("kind") == "pretrain":
+        advice += f" To go on from it with other data or another length, add train.stage_from={folder} there."
     return ConfigError(f"{folder} holds a different run: {'; '.join(found)}. {advice}")
 
 
@@ -95,14 +97,14 @@ def check_early(config: Config) -> None:
     now = of(config)
     try:
         record = checkpoint_record.read(run_files.checkpoint_dir(config.folder, steps[-1]))
-        found = list(differences(_without_unseen_files(record, now), now))
+        found = list(differences(without_unseen_files(record, now), now))
     except DamagedCheckpoint:
         return
     if found:
         raise different_run(config.folder, found)
 
 
-def _without_unseen_files(record: Record, now: Record) -> Record:
+def without_unseen_files(record: Record, now: Record) -> Record:
     """Return the record without the keys that name files which this machine lacks."""
     unseen = [key for key, digests in record["contents"].items() if len(digests) > len(now["contents"].get(key, []))]
     seen = {}

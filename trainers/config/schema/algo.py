@@ -132,6 +132,12 @@ class AlgoConfig:
         valid=one_of("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"),
         needs="token_loss",
     )
+    z_loss: float = key(
+        0.0,
+        "The weight of the squared log-partition, which keeps the logits from drifting. 0 is off.",
+        valid=NOT_NEGATIVE,
+        needs="documents",
+    )
 
     # Advantages within a group.
     advantage: str | None = key(

@@ -76,6 +76,12 @@ class DataConfig:
         valid=POSITIVE,
         effect=Effect.MEASURE,
     )
+    mask_documents: bool = key(
+        False,
+        "Documents do not attend to each other, and a document's first token is not predicted.",
+        needs="documents",
+        effect=Effect.FORMATTING,
+    )
     workers: int | None = key(
         None,
         "This many processes tokenize, by default one for each free core. Your own dataset is loaded by this many for "

@@ -30,8 +30,7 @@ def _are_betas(betas: list[float]) -> bool:
     return len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
 
 
-def _is_warmup(warmup: float) -> bool:
-    return warmup >= 0 and (warmup < 1 or warmup % 1 == 0)
+_STEPS_OR_SHARE = Rule("whole steps, or a fraction below 1", lambda size: size >= 0 and (size < 1 or size % 1 == 0))
 
 
 @dataclass
@@ -90,19 +89,27 @@ class OptimConfig:
     weight_decay: float = key(0.0, "Matrices decay at this rate. Biases and norms do not decay.", valid=NOT_NEGATIVE)
     max_grad_norm: float = key(1.0, "The gradient is clipped to this norm. 0 is off.", valid=NOT_NEGATIVE)
     schedule: str = key(
-        "constant", "How the learning rate changes from step to step.", valid=one_of("constant", "linear", "cosine")
+        "constant",
+        "How the learning rate changes after the warm-up. `wsd` holds it, and lowers it linearly over optim.decay.",
+        valid=one_of("constant", "linear", "cosine", "wsd"),
     )
     warmup: float = key(
         0.0,
         "The learning rate rises over this many steps, or if it is below 1, over this share of the run.",
-        valid=Rule("whole steps, or a fraction below 1", _is_warmup),
+        valid=_STEPS_OR_SHARE,
+    )
+    decay: float = key(
+        0.1,
+        "The learning rate falls over this many last steps, or if it is below 1, over this share of the run.",
+        valid=_STEPS_OR_SHARE,
+        requires=Condition("optim.schedule=wsd", lambda config: config.optim.schedule == "wsd"),
     )
     min_lr: float = key(
         0.0,
         "The schedule ends at this learning rate.",
         valid=NOT_NEGATIVE,
         at_most="optim.lr",
-        requires=Condition("optim.schedule=linear or cosine", lambda config: config.optim.schedule != "constant"),
+        requires=Condition("optim.schedule=linear, cosine or wsd", lambda config: config.optim.schedule != "constant"),
     )
 
     def __post_init__(self) -> None:

@@ -16,9 +16,24 @@ class TrainConfig:
     )
     epochs: float | None = key(
         None,
-        "The run passes over the data this often, whatever a preset's train.steps. With neither key, it does so once.",
+        "The run passes over the data this often, whatever a preset's train.steps. With no length, it does so once.",
         valid=POSITIVE,
         effect=Effect.LENGTH,
+    )
+    tokens: float | None = key(
+        None,
+        "The run ends with the step that reaches this many tokens, such as 2e9, whatever a preset's train.steps.",
+        valid=Rule("a whole number above 0", lambda tokens: tokens > 0 and tokens % 1 == 0),
+        needs="documents",
+        effect=Effect.LENGTH,
+    )
+    stage_from: str | None = key(
+        None,
+        "The run is a later stage of this checkpoints/step-N, or of this run's newest. It keeps the weights, the "
+        "optimizer's state and each source's place.",
+        needs="documents",
+        effect=Effect.IDENTITY,
+        syntax=Syntax.TEXT,
     )
     batch_size: int = key(32, "A step takes this many rows or prompts, over all ranks.", valid=POSITIVE, is_common=True)
     mini_batch_size: int | None = key(
@@ -50,6 +65,13 @@ class TrainConfig:
         "The run stops after this many updates in a row are skipped, for memory or for a gradient that is not finite.",
         valid=POSITIVE,
     )
+
+    @property
+    def length_key(self) -> str:
+        """The key that says when this run ends."""
+        if self.tokens:
+            return "train.tokens"
+        return "train.steps" if self.steps else "train.epochs"
 
 
 @dataclass

@@ -1,7 +1,11 @@
 """Text as token sequences. A row's `text` is a document, and so is a whole .txt or .md file."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +13,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.files import files_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.chat.span_tokenizer import tokenizer_key
 from trainers.data.progress import showing_progress
 from trainers.data.readers import plain
 from trainers.data.readers.compression import suffix_of
@@ -16,45 +21,85 @@ from trainers.data.readers.plain import Passage
 from trainers.data.row import Row
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.source import Source, joint_digest, open_files, open_source
+from trainers.data.tokenized.table import code_key
+from trainers.data.workers import map_in_workers
+from trainers.planning import host_memory
 
-# The most that the tokenizer takes at once, on all cores.
+# The most that the tokenizer takes at once, which is also one task of a worker.
 BATCH_PASSAGES = 512
 BATCH_CHARACTERS = 2**20
+BATCHES_WITHOUT_WORKERS = 4  # These take less time than workers take to start.
+WORKER_BYTES = 2**29  # the free memory that each worker needs
+
+
+class Cursor(NamedTuple):
+    """A place in the text: so many passages into one of its sources."""
+
+    source: int
+    passage: int
+
+
+class TokenBatch(NamedTuple):
+    """Consecutive passages as tokens."""
+
+    ids: np.ndarray  # [tokens]
+    lengths: np.ndarray  # [passages]
+    ends_document: np.ndarray  # [passages]
+    end: Cursor  # where the text goes on
+
+
+_TextBatch = tuple[list[Passage], Cursor]
 
 
 class Documents:
     """The documents that one name in `data.train` or `data.eval` stands for."""
 
     def __init__(self, data: DataConfig, split: str, name: str, cache: Cache) -> None:
-        self._label = f"data.{split}={name}"
+        self.label = f"data.{split}={name}"
+        self._workers = data.workers
         self._text_column = data.prompt_key or "text"
         self._sources = _open_sources(data, split, name, cache)
         self.key = [self._text_column, [source.key for source in self._sources]]
         self.files = [file for source in self._sources for file in source.files]
         self.digest = joint_digest(source.digest for source in self._sources)
 
-    def sequences(self, tokenizer: Any) -> Iterator[tuple[np.ndarray, bool]]:
-        """Yield each passage's ids, and whether it ends a document. If so it gets an EOS; no other token is added."""
-        eos_id = tokenizer.eos_token_id
-        if eos_id is None:
-            raise ConfigError("The tokenizer has no EOS token to end documents with. Set model.tokenizer to another.")
-        with showing_progress(f"Tokenizing {self._label}") as advance:
-            for batch in _batched(self._passages()):
-                texts = [passage.text for passage in batch]
-                batch_ids = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-                for passage, ids in zip(batch, batch_ids, strict=True):
-                    if passage.ends_document:
-                        ids = [*ids, eos_id]
-                    yield np.array(ids), passage.ends_document
-                advance(len(batch))
-
-    def _passages(self) -> Iterator[Passage]:
+    def prefix_keys(self, tokenizer: Any) -> list[str]:
+        """Return for each source a digest of all that decides the tokens up to its end."""
+        keys = [json.dumps([self._text_column, tokenizer_key(tokenizer), code_key()], sort_keys=True)]
         for source in self._sources:
-            if source.files and suffix_of(source.files[0]) in plain.SUFFIXES:
-                yield from plain.read_plain(source.files[0])
-            else:
-                for row in source.rows():
-                    yield from plain.split_document(self._read_text(row))
+            keys.append(joint_digest([keys[-1], json.dumps(source.key)]))
+        return keys[1:]
+
+    def sequences(self, tokenizer: Any) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yield each passage's ids, and whether it ends a document."""
+        for batch in self.batches(tokenizer, Cursor(0, 0)):
+            passages = np.split(batch.ids, np.cumsum(batch.lengths)[:-1])
+            yield from zip(passages, batch.ends_document.tolist(), strict=True)
+
+    def batches(self, tokenizer: Any, start: Cursor) -> Iterator[TokenBatch]:
+        """Yield the tokens from `start` on. Each document ends in an EOS, and no other token is added."""
+        if tokenizer.eos_token_id is None:
+            raise ConfigError("The tokenizer has no EOS token to end documents with. Set model.tokenizer to another.")
+        encode = functools.partial(_encode, tokenizer)
+        with showing_progress(f"Tokenizing {self.label}") as advance:
+            for batch in _map_batches(encode, _batched(self._passages(start)), self._workers):
+                yield batch
+                advance(len(batch.lengths))
+
+    def _passages(self, start: Cursor) -> Iterator[tuple[Passage, Cursor]]:
+        """Yield each passage with the place just after it. The sources before `start` are not read."""
+        for number in range(start.source, len(self._sources)):
+            skipped = start.passage if number == start.source else 0
+            passages = itertools.islice(self._read_passages(self._sources[number]), skipped, None)
+            for count, passage in enumerate(passages, skipped + 1):
+                yield passage, Cursor(number, count)
+
+    def _read_passages(self, source: Source) -> Iterator[Passage]:
+        if source.files and suffix_of(source.files[0]) in plain.SUFFIXES:
+            yield from plain.read_plain(source.files[0])
+        else:
+            for row in source.rows():
+                yield from plain.split_document(self._read_text(row))
 
     def _read_text(self, row: Row) -> str:
         text = row.columns.get(self._text_column)
@@ -82,15 +127,50 @@ def _open_sources(data: DataConfig, split: str, name: str, cache: Cache) -> list
     return [open_files(data, f"data.{split}={file}", [file]) for file in files]
 
 
-def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def _batched(passages: Iterable[tuple[Passage, Cursor]]) -> Iterator[_TextBatch]:
     batch = []
     characters = 0
-    for passage in passages:
+    for passage, end in passages:
         batch.append(passage)
         characters += len(passage.text)
         if len(batch) == BATCH_PASSAGES or characters >= BATCH_CHARACTERS:
-            yield batch
+            yield batch, end
             batch = []
             characters = 0
     if batch:
-        yield batch
+        yield batch, end
+
+
+def _encode(tokenizer: Any, batch: _TextBatch) -> TokenBatch:
+    passages, end = batch
+    texts = [passage.text for passage in passages]
+    sequences = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    for passage, ids in zip(passages, sequences, strict=True):
+        if passage.ends_document:
+            ids.append(tokenizer.eos_token_id)
+    return TokenBatch(
+        ids=np.fromiter(itertools.chain.from_iterable(sequences), np.int32),
+        lengths=np.array([len(ids) for ids in sequences]),
+        ends_document=np.array([passage.ends_document for passage in passages]),
+        end=end,
+    )
+
+
+def _map_batches(
+    encode: Callable[[_TextBatch], TokenBatch], batches: Iterator[_TextBatch], workers: int | None
+) -> Iterator[TokenBatch]:
+    """Encode the batches in order. Where `workers` is None, each core gets one once the text proves large."""
+    if workers is None:
+        yield from map(encode, itertools.islice(batches, BATCHES_WITHOUT_WORKERS))
+        next_batch = next(batches, None)
+        if next_batch is None:
+            return
+        batches = itertools.chain([next_batch], batches)
+        affordable = min(len(os.sched_getaffinity(0)), host_memory.available_bytes() // WORKER_BYTES)
+        workers = affordable if affordable > 1 else 0
+
+    def encode_in_worker(batch: _TextBatch) -> TokenBatch:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Else each worker would start a thread for each core.
+        return encode(batch)
+
+    yield from map_in_workers(encode_in_worker if workers else encode, batches, workers)

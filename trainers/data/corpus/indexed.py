@@ -7,6 +7,8 @@ PREFIX.bin holds the tokens of all sequences, one after another. PREFIX.idx hold
     int64 [documents + 1]  the first sequence of each document, and last the number of sequences
 """
 
+import bisect
+import hashlib
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,8 @@ VERSION = 1
 INT32_CODE = 4
 UINT16_CODE = 8
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", INT32_CODE: "<i4", 5: "<i8", UINT16_CODE: "<u2"}  # 6 and 7 are floats.
+FINGERPRINT_SAMPLES = 64
+FINGERPRINT_SAMPLE_TOKENS = 256
 
 
 class _Header(NamedTuple):
@@ -91,7 +95,7 @@ class IndexedDataset:
 
     def tokens_between(self, start: int, stop: int) -> np.ndarray:
         """Return the tokens of the sequences from `start` up to `stop`."""
-        return self.tokens[self._first_token(start) : self._first_token(stop)]
+        return self.tokens[self.first_token(start) : self.first_token(stop)]
 
     def sequences(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, bool]]:
         """Yield those sequences as `write_indexed` takes them. The last one ends a document."""
@@ -100,32 +104,64 @@ class IndexedDataset:
         for sequence, is_last in enumerate(ends_document, start):
             yield self.tokens_between(sequence, sequence + 1), bool(is_last)
 
-    def _first_token(self, sequence: int) -> int:
+    def first_token(self, sequence: int) -> int:
         if sequence >= len(self.offsets):
             return len(self.tokens)
-        return self.offsets[sequence] // self.tokens.itemsize
+        return int(self.offsets[sequence]) // self.tokens.itemsize
+
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        """Return the places from `start` up to `stop` at which a document begins. Only the index is read."""
+        token_bytes = self.tokens.itemsize
+        # The index is not aligned, so NumPy's search would copy all of it first.
+        first = bisect.bisect_left(self.offsets, start * token_bytes)
+        end = bisect.bisect_left(self.offsets, stop * token_bytes, lo=first)
+        sequences = np.arange(first, end)
+        if len(self.documents):  # In an index that lists none, each sequence is one.
+            first_document = bisect.bisect_left(self.documents, first)
+            sequences = self.documents[first_document : bisect.bisect_left(self.documents, end, lo=first_document)]
+        return (self.offsets[sequences] // token_bytes).tolist()
+
+    def fingerprint(self) -> str:
+        """Return a digest of the number of tokens and of evenly spaced samples, wherever and however they are kept."""
+        count = len(self.tokens)
+        digest = hashlib.sha256(str(count).encode())
+        for sample in range(FINGERPRINT_SAMPLES):
+            start = count * sample // FINGERPRINT_SAMPLES
+            digest.update(self.tokens[start : start + FINGERPRINT_SAMPLE_TOKENS].astype("<i8").tobytes())
+        return digest.hexdigest()[:32]
+
+
+def token_dtype(vocabulary: int) -> np.dtype:
+    """Return the type in which a corpus with so many kinds of token is written."""
+    return np.dtype(DTYPES[_dtype_code(vocabulary)])
 
 
 def write_indexed(prefix: Path, sequences: Iterable[tuple[np.ndarray, bool]], vocabulary: int) -> None:
     """Write a .bin and an .idx. Each sequence's ids come with whether it ends a document."""
-    dtype_code = UINT16_CODE if vocabulary <= 2**16 else INT32_CODE
-    dtype = np.dtype(DTYPES[dtype_code])
-    sequence_lengths = array("i")  # A list would take several times the memory.
-    documents = array("q", [0])
+    dtype = token_dtype(vocabulary)
+    lengths = array("i")  # A list would take several times the memory.
+    ends = array("b")
     with Path(f"{prefix}.bin").open("wb") as file:
         for ids, ends_document in sequences:
             file.write(ids.astype(dtype).tobytes())
-            sequence_lengths.append(len(ids))
-            if ends_document:
-                documents.append(len(sequence_lengths))
+            lengths.append(len(ids))
+            ends.append(ends_document)
+    write_index(prefix, np.array(lengths), np.array(ends), vocabulary)
 
-    lengths = np.array(sequence_lengths, "<i4")
+
+def write_index(prefix: Path, lengths: np.ndarray, ends_document: np.ndarray, vocabulary: int) -> None:
+    """Write the .idx of a .bin. Both arrays are [sequences]."""
     first_tokens = np.cumsum(lengths, dtype="<i8") - lengths
+    documents = np.append(0, np.flatnonzero(ends_document) + 1)
     with Path(f"{prefix}.idx").open("wb") as file:
-        file.write(HEADER.pack(MAGIC, VERSION, dtype_code, len(lengths), len(documents)))
-        file.write(lengths.tobytes())
-        file.write((first_tokens * dtype.itemsize).tobytes())
-        file.write(np.array(documents, "<i8").tobytes())
+        file.write(HEADER.pack(MAGIC, VERSION, _dtype_code(vocabulary), len(lengths), len(documents)))
+        file.write(lengths.astype("<i4").tobytes())
+        file.write((first_tokens * token_dtype(vocabulary).itemsize).tobytes())
+        file.write(documents.astype("<i8").tobytes())
+
+
+def _dtype_code(vocabulary: int) -> int:
+    return UINT16_CODE if vocabulary <= 2**16 else INT32_CODE
 
 
 def _parse_header(content: bytes, path: Path, size: int) -> _Header:

@@ -1,5 +1,7 @@
-"""Token streams for pretraining: split, cut into windows, and blended."""
+"""Token streams for pretraining: opened, split, and cut into windows."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,46 +17,54 @@ from trainers.data.cache import Cache
 from trainers.data.chat.span_tokenizer import tokenizer_key
 from trainers.data.corpus.documents import Documents
 from trainers.data.corpus.indexed import IndexedDataset, write_indexed
+from trainers.data.corpus.stretches import Span
 from trainers.data.corpus.vocabulary import check_id_range, check_tokenizer
-from trainers.data.proportions import EVAL_PART, TRAIN_PART, furthest_behind, part_bounds
-from trainers.data.stream import EpochStream
+from trainers.data.proportions import EVAL_PART, TRAIN_PART, part_bounds
 from trainers.data.tokenized.table import code_key
 
 
 @dataclass(frozen=True)
-class TokenWindows(Sequence[np.ndarray]):
-    """A stream of tokens, cut into windows of `length` + 1.
+class TokenWindows:
+    """A part of a corpus, to be cut into windows of `length` targets.
 
-    Each window begins with the last token of the one before, so that all tokens but the very first are predicted once.
+    Each window also reads the token before its first target, so that all tokens but the very first are predicted once.
     """
 
-    tokens: np.ndarray
+    corpus: IndexedDataset
+    bounds: Span  # of the part, among the corpus's tokens
     length: int
     weight: float  # in a blend
+    name: str
     digest: str = ""  # of the text that the tokens were made from, if that is known
+
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        return self.corpus.tokens[slice(*self.bounds)]
 
     def __len__(self) -> int:
         return math.ceil((len(self.tokens) - 1) / self.length)
 
-    def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]  # This resolves a negative index, and raises IndexError.
-        start = index * self.length
-        return self.tokens[start : start + self.length + 1]
+    def sequences(self, targets: Span, by_document: bool) -> list[np.ndarray]:
+        """Return views of the targets with the token before them, whole or cut where documents begin.
+
+        Nothing then predicts a document's first token, and so a piece that has only one is left out.
+        """
+        offset, _ = self.bounds
+        start = offset + targets[0] - 1
+        stop = offset + targets[1]
+        cuts = self.corpus.document_starts(start, stop) if by_document else []
+        pieces = itertools.pairwise([start, *cuts, stop])
+        return [self.corpus.tokens[first:end] for first, end in pieces if end - first > 1]
 
 
-class BlendedWindows:
-    """The endless order of windows. Each comes from the source that is furthest behind its share."""
-
-    def __init__(self, sources: Sequence[TokenWindows], seed: int, shuffle: bool) -> None:
-        self._streams = [EpochStream(source, seed + index, shuffle) for index, source in enumerate(sources)]
-        self._weights = [source.weight for source in sources]
-        self.counts = [0] * len(sources)  # the windows taken from each source, which is all that a resume needs
-
-    def next(self) -> np.ndarray:
-        source = furthest_behind(self._weights, self.counts)
-        window = self._streams[source][self.counts[source]]
-        self.counts[source] += 1
-        return window
+def short_names(sources: Sequence[TokenWindows]) -> list[str]:
+    """Return the sources' names for metrics: as many of their paths' last parts as tell them apart."""
+    paths = [source.name.strip("/").split("/") for source in sources]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(parts[-depth:]) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{parts[-1]}-{number}" for number, parts in enumerate(paths, 1)]  # One is named twice.
 
 
 def open_corpus(
@@ -76,8 +86,8 @@ def open_corpus(
             check_id_range(dataset, vocabulary, cache)
             if len(dataset.tokens) < 2:
                 raise ConfigError(f"data.{split}={name} has a single token. Give more data.")
-            for use, tokens in _apply_split(dataset, data, split).items():
-                windows[use].append(TokenWindows(tokens, length, weight or len(tokens), digest))
+            for use, (start, stop) in _apply_split(dataset, data, split).items():
+                windows[use].append(TokenWindows(dataset, (start, stop), length, weight or stop - start, name, digest))
     return windows["train"], windows["eval"]
 
 
@@ -93,14 +103,18 @@ def split_range(dataset: IndexedDataset, weights: Sequence[float], part: int) ->
     return start, stop
 
 
-def _apply_split(dataset: IndexedDataset, data: DataConfig, split: str) -> dict[str, np.ndarray]:
-    """Return the tokens that a source of `data.train` or `data.eval` gives to "train" and to "eval"."""
+def _apply_split(dataset: IndexedDataset, data: DataConfig, split: str) -> dict[str, Span]:
+    """Return the bounds of the tokens that a source of `data.train` or `data.eval` gives to "train" and to "eval"."""
     if split != "train" or not data.split:
-        return {split: dataset.tokens}
-    tokens = {"train": dataset.tokens_between(*split_range(dataset, data.split, TRAIN_PART))}
+        return {split: (0, len(dataset.tokens))}
+    parts = {"train": TRAIN_PART}
     if data.eval == FROM_SPLIT and data.split[EVAL_PART]:
-        tokens["eval"] = dataset.tokens_between(*split_range(dataset, data.split, EVAL_PART))
-    return tokens
+        parts["eval"] = EVAL_PART
+    bounds = {}
+    for use, part in parts.items():
+        start, stop = split_range(dataset, data.split, part)
+        bounds[use] = (dataset.first_token(start), dataset.first_token(stop))
+    return bounds
 
 
 def _tokenize(documents: Documents, tokenizer: Any, cache: Cache) -> IndexedDataset:
