@@ -103,6 +103,7 @@ ELSEWHERE = {
     "data/test_reading": "data.drop_thinking",
     "engines/test_ddp": "train.max_skipped",
     "engines/test_engines": "engine.offload engine.deepspeed_json engine.tp engine.pp engine.sp",
+    "engines/test_mesh": "engine.cp engine.ep",
     "launchers/test_local": "dry_run",
     "launchers/test_slurm": "launcher.detach",
     "launchers/sweep/test_sweep": "launcher._target_",
