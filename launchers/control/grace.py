@@ -4,6 +4,7 @@ import contextlib
 import math
 
 from launchers.job import Job
+from trainers.config.keys import has_own_class
 from trainers.planning.memory import ASSUMED_LORA_RANK
 from trainers.planning.shape import find_shape
 from trainers.run import run_files
@@ -47,6 +48,8 @@ def estimated_bytes(job: Job, may_ask_hub: bool = False) -> int:
         if lora.train_embeddings:
             trained += shape.both_tables_parameters
     state_bytes = math.ceil(config.optim.needs.state_bytes)
-    frozen_roles = set(config.algo.frozen_roles) - {"reference", "teacher"}  # A resume loads those two again.
+    frozen_roles = config.algo.frozen_roles if has_own_class(config.algo) else []  # A resume loads the built-in again.
+    if lora.is_on:
+        frozen_roles = [role for role in frozen_roles if role != "reference"]  # It is the actor's base.
     trained_bytes = len(config.algo.needs.trained) * trained * (WEIGHT_BYTES + state_bytes)
     return trained_bytes + len(frozen_roles) * shape.parameters * WEIGHT_BYTES

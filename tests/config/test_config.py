@@ -27,6 +27,8 @@ NEEDS = {
     "reward=http": ["reward.url=http://127.0.0.1:5000/get_reward"],
     "reward=model": ["reward.path=scorer"],
     "reward=mix": ["reward.parts.math.weight=1", "reward.parts.style.path=scorer"],
+    "algo=distill": ["algo.teacher=teacher"],
+    **{f"algo={name}": ["data=file", "data.train=rows.jsonl"] for name in ("dpo", "kto", "reward_model")},
     **dict.fromkeys(["algo=custom", "model=custom", "data=custom"], CUSTOM),
 }
 

@@ -7,6 +7,7 @@ import os
 from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
+from trainers.config.keys import has_own_class
 from trainers.config.reward_mix import parts_of
 from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig, RolloutConfig
 from trainers.config.secrets.redaction import is_marked, unknown_secret
@@ -103,16 +104,29 @@ def _check_algorithm(config: Config) -> None:
         raise ConfigError(
             "algo.critic_lr needs an optim.lr above 0. To train the critic alone, set algo.critic_warmup."
         )
+    if not has_own_class(algo):  # A user's own may get its roles and rows in any way.
+        _check_built_in_algorithm(config)
+    if config.rollout.samples == 1 and ((algo.needs.group_baseline and algo.reward_coef) or algo.dynamic_sampling):
+        other_way = " With algo.reward_coef=0 they are not." if algo.teacher else ""
+        raise ConfigError(
+            "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
+            + other_way
+        )
+
+
+def _check_built_in_algorithm(config: Config) -> None:
+    algo = config.algo
     if algo.needs.includes("teacher") and not algo.teacher:
         raise ConfigError(f"algo={algo.name} needs algo.teacher, a hub id or a folder.")
+    if config.data.source == "arithmetic" and algo.needs.has_preferences:
+        raise ConfigError(
+            f"algo={algo.name} needs rows of preferences, and the embedded task has none. Write data=file "
+            "data.train=FILE. examples/help_desk writes some to try."
+        )
     if algo.needs.includes("labels") and config.train.batch_size == 1:
         raise ConfigError("train.batch_size=1 is not valid: it must be 2 or more, since KTO compares a batch's rows.")
     if algo.needs.score_head and config.model.lora.merge:
         raise ConfigError("model.lora.merge has no effect: a reward model's final/ is always merged. Leave it out.")
-    if config.rollout.samples == 1 and (algo.needs.group_baseline or algo.dynamic_sampling):
-        raise ConfigError(
-            "rollout.samples=1 is not valid: it must be 2 or more, since responses to a prompt are compared."
-        )
 
 
 def _check_agent(rollout: RolloutConfig) -> None:
@@ -166,11 +180,6 @@ def _check_data(config: Config) -> None:
         )
     if data.source == "hub" and not data.repo:
         raise ConfigError("A hub data set needs its id in data.repo.")
-    if data.source == "arithmetic" and config.algo.needs.has_preferences:
-        raise ConfigError(
-            f"algo={config.algo.name} needs rows of preferences, and the embedded task has none. Write data=file "
-            "data.train=FILE. examples/help_desk writes some to try."
-        )
     if data.source == "arithmetic":
         for key, value in (("data.train", data.train), ("data.eval", data.eval)):
             if value not in (None, "train", "test", FROM_SPLIT):

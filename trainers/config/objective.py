@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.keys import has_own_class
 from trainers.config.schema.needs import expand_kind
 
 # Our metrics that have a better direction. Others, such as grad_norm or the entropy, have none.
@@ -28,13 +29,18 @@ def metric(config: Any) -> str:
         return config.sweep.metric
     has_held_out = config.data.eval or config.data.eval_dataset
     needs = expand_kind(config.algo.kind, config.algo.needs)  # Hydra's form of a config has not been through this.
+    if config.algo.teacher and not is_reward_chosen(config):
+        return "eval/kl" if has_held_out else "distill/kl"
     if needs.reward:
         return "eval/reward" if has_held_out else "sampling/score"
-    if "teacher" in needs.frozen:
-        return "eval/kl" if has_held_out else "distill/kl"
-    if needs.rows in ("pairs", "labels"):  # Their losses depend on algo.beta, which is what a sweep will vary.
-        return "eval/accuracy" if has_held_out else "preference/accuracy"
+    if needs.rows in ("pairs", "labels") and not has_own_class(config.algo):
+        return "eval/accuracy" if has_held_out else "preference/accuracy"  # Their losses depend on algo.beta.
     return "eval/loss" if has_held_out else "loss"
+
+
+def is_reward_chosen(config: Any) -> bool:
+    """Return whether `reward=` has been given."""
+    return not config.reward.is_fallback or config.reward.name != "math"
 
 
 def goal(config: Any, name: str | None = None) -> str:

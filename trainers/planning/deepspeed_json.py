@@ -49,7 +49,7 @@ _REPLACED = (
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
 )
-_SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+_SCHEDULERS = {"constant": ["WarmupLR"], "linear": ["WarmupDecayLR"], "cosine": ["WarmupCosineLR"], "wsd": []}
 
 
 class _Counterpart(NamedTuple):
@@ -195,7 +195,7 @@ def _counterparts(config: Config, precision: str) -> dict[str, _Counterpart]:
         "optimizer.params.betas": same_as("optim.betas", list(optim.adam_betas)),
         "optimizer.params.eps": same_as("optim.eps", optim.adam_eps),
         "optimizer.params.weight_decay": same_as("optim.weight_decay", optim.weight_decay),
-        "scheduler.type": _Counterpart(f"optim.schedule={optim.schedule}", [_SCHEDULERS[optim.schedule]]),
+        "scheduler.type": _Counterpart(f"optim.schedule={optim.schedule}", _SCHEDULERS[optim.schedule]),
         "scheduler.params.warmup_min_lr": _Counterpart("a warm-up from 0", [0]),
         "scheduler.params.warmup_max_lr": same_as("optim.lr", optim.lr),
         "scheduler.params.warmup_num_steps": same_as("optim.warmup", optim.warmup),

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import AlgoNeeds, Config, EngineConfig
+from trainers.config.keys import has_own_class
+from trainers.config.schema import AlgoConfig, Config, EngineConfig
 from trainers.planning import deepspeed_json
 from trainers.planning.optimizer import check_can_shard
 from trainers.planning.shape import Shape
@@ -16,7 +17,7 @@ def check_pairings(config: Config) -> None:
     """Raise ConfigError if the engine or the sampler cannot serve the algorithm, the model or the optimizer."""
     engine = config.engine
     model = config.model
-    if engine.name == "mesh" and engine.tp * engine.pp > 1 and not _can_split_layers(config.algo.needs):
+    if engine.name == "mesh" and engine.tp * engine.pp > 1 and not _can_split_layers(config.algo):
         raise ConfigError(
             f"engine.tp and engine.pp serve only SFT, pretraining, DPO and KTO. For algo={config.algo.name}, leave "
             "them at 1."
@@ -82,9 +83,10 @@ def describe(engine: EngineConfig) -> str:
     return f"{engine.name} ({', '.join(details)})" if details else engine.name
 
 
-def _can_split_layers(needs: AlgoNeeds) -> bool:
+def _can_split_layers(algo: AlgoConfig) -> bool:
     """Return whether tensor and pipeline parallelism serve the algorithm: one trained LM, and no sampling."""
-    if needs.has_preferences:  # Checkpoints leave their reference out.
+    needs = algo.needs
+    if needs.has_preferences and not has_own_class(algo):  # Checkpoints leave their reference out.
         return not needs.score_head
     return needs.includes("language_model") and not needs.sampler and needs.trained + needs.frozen == ["actor"]
 

@@ -37,9 +37,7 @@ def register() -> None:
 
 def _may_be_rewarded(_root_: Any) -> bool:
     """Return whether a reward has been chosen, or an environment or an agent may give one."""
-    reward = _root_.reward
-    is_chosen = not reward.is_fallback or reward.name != "math"
-    return bool(is_chosen or _root_.rollout.environment or _root_.rollout.agent)
+    return bool(objective.is_reward_chosen(_root_) or _root_.rollout.environment or _root_.rollout.agent)
 
 
 @functools.cache
