@@ -56,8 +56,9 @@ class StepRunner:
         measured = {"loss": math.nan, "grad_norm": math.nan, "timing/update": 0.0}
         measured |= _means(results)
         measured |= context.timer.pop_seconds()
-        local_usage = (context.device.peak_bytes(), context.peers.coordinator.pop_wait_seconds())
-        peak_bytes, wait_seconds = zip(*context.peers.world.all_gather_object(local_usage), strict=True)
+        world = context.peers.world
+        peak_bytes = world.all_reduce_max({"peak": context.device.peak_bytes()})["peak"]
+        wait_seconds = world.sum(world.coordinator.pop_wait_seconds())
 
         metrics = self._algorithm.metrics(measured)
         if math.isnan(measured["grad_norm"]):
@@ -66,9 +67,9 @@ class StepRunner:
             "lr": lr,
             "updates": sum("grad_norm" in result for result in results),
             "skipped_updates": self._engine.take_skipped(),
-            "world_size": context.peers.world.size,
-            "memory/peak_gib": max(peak_bytes) / 2**30,
-            "timing/idle": fmean(wait_seconds),
+            "world_size": world.size,
+            "memory/peak_gib": peak_bytes / 2**30,
+            "timing/idle": wait_seconds / world.size,
         }
 
 

@@ -8,6 +8,7 @@ from trainers.config.errors import RunError
 from trainers.config.schema import OptimConfig
 from trainers.data.sample import Sample
 from trainers.distributed.peers import Peers
+from trainers.engines import reducer
 from trainers.engines.base import ACTOR, Role, Update
 from trainers.engines.ddp import DDPEngine
 from trainers.models.fast_path import wrap_causal_lm
@@ -37,7 +38,9 @@ def test_bf16_keeps_updates_that_are_too_small_for_it():
         assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
 
 
-def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_are_complete(monkeypatch):
+@pytest.mark.parametrize("bucket_bytes", [1, 20_000])
+def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_are_complete(bucket_bytes, monkeypatch):
+    monkeypatch.setattr(reducer, "BUCKET_BYTES", bucket_bytes)
     engine, events = engine_for("train.precision=fp32", "train.micro_tokens=1"), []
     layer = engine.structure(ACTOR).layers()[0]
     layer.register_full_backward_pre_hook(lambda *_: events.append("first layer"))
@@ -48,8 +51,24 @@ def test_gradients_are_summed_during_the_last_backward_pass_and_only_once_they_a
     engine.update(Update(SAMPLES * 2 + OTHER, lambda scores, _: (-scores.log_probs.sum(), {})), lr=0.1)
     marks = [index for index, event in enumerate(events) if event == "first layer"]
     sums = [event for event in events if event != "first layer"]
-    assert marks[:-1] == list(range(len(marks) - 1)) and marks[-1] == len(marks) - 1 + 10  # the second layer, the norm
-    assert len(sums) == len(weights(engine)) and all(torch.equal(*pair) and pair[0].any() for pair in sums)
+    assert marks[:-1] == list(range(len(marks) - 1)) and all(torch.equal(*pair) and pair[0].any() for pair in sums)
+    early_sums = marks[-1] - len(marks) + 1
+    if bucket_bytes == 1:
+        assert early_sums == 10 and len(sums) == len(weights(engine))  # the second layer, the norm
+    else:
+        assert 0 < early_sums < len(sums) < len(weights(engine)) / 2
+    assert sum(buffer.numel() for buffer, _ in sums) == sum(weight.numel() for weight in weights(engine).values())
+
+
+def test_buckets_hold_gradients_of_any_layout_even_after_an_optimizer_has_replaced_their_memory():
+    masters = [torch.ones(3).double(), torch.ones(2, 3, 2, 2).to(memory_format=torch.channels_last), torch.ones(())]
+    buckets = reducer.GradientBuckets(masters)
+    buckets.gradients[1].data = buckets.gradients[1] + 5
+    buckets.zero()
+    for gradient, master in zip(buckets.gradients, masters, strict=True):
+        assert (gradient.dtype, gradient.stride()) == (master.dtype, master.stride())
+        gradient.add_(master)
+    assert [buffer.sum() for buffer in buckets.buffers] == [25, 3]
 
 
 def test_weight_decay_spares_norms():

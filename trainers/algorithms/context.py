@@ -11,6 +11,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.data.cache import Cache
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary
+from trainers.data.tokenized.shares import Ranks
 from trainers.data.tokenized.table import RowEncoder
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
@@ -68,12 +69,10 @@ class Context:
         return record
 
     def table(self, split: str, encoder: RowEncoder[T]) -> Mixture[T]:
-        """Return the tokenized rows of `data.train` or `data.eval`."""
+        """Return the tokenized rows of `data.train` or `data.eval`. Every rank makes the call."""
         limit = self.config.eval.max_rows if split == "eval" else None
-        load = functools.partial(Mixture.load, self.config.data, split, encoder, self.cache, limit)
-        if self.peers.world.size > 1:  # The first rank fills the cache, since only its progress is shown.
-            self.peers.run_on_main_process(lambda: len(load()))
-        table = load()
+        ranks = Ranks(self.peers.coordinator, self.device.local_world_size) if self.peers.world.size > 1 else None
+        table = Mixture.load(self.config.data, split, encoder, self.cache, limit, ranks)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest

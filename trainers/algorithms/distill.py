@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.inference import chunks_of, infer_parts
+from trainers.algorithms.rl.delivery import deal_samples
 from trainers.algorithms.rl.functions import advantage_function
-from trainers.algorithms.rl.mini_batches import drop_too_large, make_mini_batches, store_outputs
+from trainers.algorithms.rl.mini_batches import drop_too_large, make_mini_batches, plan_episode, store_outputs
 from trainers.algorithms.rl.online import OnlineAlgorithm
 from trainers.algorithms.rl.rollouts import EVAL_STREAM, require_finite
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import PolicyOutput
 from trainers.planning.shape import Shape
@@ -72,16 +72,19 @@ class Distillation(OnlineAlgorithm):
         with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
             groups = collect(dict(enumerate(self.prompts.held_out)))
         require_finite(groups)
-        self.example = self.rollouts.example(groups[0])
-        trajectories = [one for group in groups for episode in group.episodes for one in episode.trajectories]
-        samples = [Sample(one.prompt_ids, one.response.ids, one.is_own) for one in trajectories if one.is_own.any()]
+        self.show_first_response(groups)
+        samples = []
+        for group in groups:
+            for index in range(len(group.episodes)):
+                samples += plan_episode(group, index, values={})
+        parts = deal_samples(self.context.peers, chunks_of(self.context, samples))
 
         local_sum = 0.0
         for role, sign in ((ACTOR, 1), (TEACHER, -1)):
-            for _, output in infer_batch(self.context, engine, role, samples):
+            for _, output in infer_parts(self.context, engine, role, parts):
                 local_sum += sign * output.log_probs.sum().item()
-        tokens = int(sum(sample.loss_mask.sum() for sample in samples))
-        metrics = {"eval/kl": sum(self.context.peers.all_gather_object(local_sum)) / max(tokens, 1)}
+        tokens = sum(sample.size.own_tokens for sample in samples)
+        metrics = {"eval/kl": self.context.peers.sum(local_sum) / max(tokens, 1)}
         return metrics | (super().evaluate(engine) if self.rollouts.grader.has_scores else {})
 
     def plan(self) -> dict[str, str]:

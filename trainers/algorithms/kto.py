@@ -95,7 +95,7 @@ class KTO(Preferences):
         with self.context.timer("kl"):
             for pack, output in infer_batch(self.context, engine, ACTOR, mismatched):
                 local_sum += (output.log_probs - pack.values("reference_log_prob")).sum().item()
-        return max(sum(self.context.peers.all_gather_object(local_sum)) / len(mismatched), 0.0)
+        return max(self.context.peers.sum(local_sum) / len(mismatched), 0.0)
 
     def _warn_of_imbalance(self) -> None:
         good, bad = self.data.label_counts()

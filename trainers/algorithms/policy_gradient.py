@@ -11,11 +11,11 @@ from torch import Tensor
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses.kl import kl_estimate
+from trainers.algorithms.rl.delivery import PlannedSample
 from trainers.algorithms.rl.functions import UserAdvantage, advantage_function, describe_function
 from trainers.algorithms.rl.mini_batches import drop_too_large, make_mini_batches
 from trainers.algorithms.rl.online import OnlineAlgorithm
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
 from trainers.engines.base import Engine, Update
 from trainers.models.causal_lm import PolicyOutput
 
@@ -73,8 +73,8 @@ class PolicyGradient(OnlineAlgorithm):
             lines["advantage"] = describe_function(str(self.context.config.algo.advantage), self.advantage.function)
         return lines
 
-    def _may_have_loss(self, sample: Sample) -> bool:
+    def _may_have_loss(self, sample: PlannedSample) -> bool:
         """Return False for a sample whose loss is sure to be zero, which need not be computed."""
         if self._needs_advantage and not self.context.config.algo.kl_coef:
-            return bool(sample.values["advantage"].any())
+            return bool(sample.values["advantage"])
         return True

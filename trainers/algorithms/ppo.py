@@ -159,5 +159,5 @@ def _global_moments(peers: Peers, arrays: Sequence[np.ndarray]) -> _Moments:
     totals = peers.all_reduce_dict({"count": len(local), "sum": float(local.sum())})
     count = int(totals["count"])
     mean = totals["sum"] / count
-    squares = peers.all_reduce_dict({"squares": float(np.square(local - mean).sum())})["squares"]
+    squares = peers.sum(np.square(local - mean).sum())
     return _Moments(count, mean, squares / max(count - 1, 1))

@@ -17,6 +17,10 @@ from trainers.config.errors import ConfigError
 from trainers.config.secrets.permissions import restrict
 
 
+class CacheNotWritable(ConfigError):
+    """The file system has refused an entry."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Cache:
     """A folder of entries, each named by a hash of its key, that all ranks and runs share."""
@@ -38,15 +42,23 @@ class Cache:
 
         Of the ranks that ask at once, one writes and the rest wait.
         """
-        path = self._path(kind, key)
-        if path.exists() and not os.access(path, os.R_OK):  # It is another user's, and private.
-            path = self._path(kind, [key, os.geteuid()])
+        path = self._readable_path(kind, key)
         if not path.exists():
             with self._lock(path):
                 if not path.exists():
                     self._publish(path, write)
         restrict(path, self.sources)  # The sources may have been made private since.
         return path
+
+    def has(self, kind: str, key: Any) -> bool:
+        """Return whether `file` would find the entry."""
+        return self._readable_path(kind, key).exists()
+
+    def remove(self, kind: str, key: Any) -> None:
+        """Delete a file that no rank will ask for again."""
+        path = self._path(kind, key)
+        path.unlink(missing_ok=True)
+        path.with_suffix(".lock").unlink(missing_ok=True)
 
     def fetch(self, key: Any, download: Callable[[], Path]) -> Path:
         """Return the path that `download` gives, or without calling it the one that `prepare` has pinned."""
@@ -59,6 +71,22 @@ class Cache:
                 self._publish(pin, lambda partial: partial.write_text(str(path)))
         return path
 
+    @contextlib.contextmanager
+    def explaining_write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise CacheNotWritable(
+                f"Cannot write to the cache {self.folder}: {cause}. Set TRAINERS_CACHE to another."
+            ) from None
+
+    def _readable_path(self, kind: str, key: Any) -> Path:
+        path = self._path(kind, key)
+        if path.exists() and not os.access(path, os.R_OK):  # It is another user's, and private.
+            return self._path(kind, [key, os.geteuid()])
+        return path
+
     def _path(self, kind: str, key: Any) -> Path:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         return self.folder / kind / digest[:32]
@@ -66,7 +94,7 @@ class Cache:
     @contextlib.contextmanager
     def _lock(self, path: Path) -> Iterator[None]:
         lock = FileLock(path.with_suffix(".lock"))
-        with self._explaining_write_errors():
+        with self.explaining_write_errors():
             lock.acquire()
         try:
             yield
@@ -76,18 +104,8 @@ class Cache:
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
         """Write an entry in a temporary folder, and move it into place once it is whole."""
         # The folder is this process's own, since some locks are local to a node, and nobody else can look into it.
-        with self._explaining_write_errors(), tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
+        with self.explaining_write_errors(), tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
             partial = Path(private) / path.name
             write(partial)
             restrict(partial, self.sources)
             partial.replace(path)
-
-    @contextlib.contextmanager
-    def _explaining_write_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = error.strerror or error
-            raise ConfigError(
-                f"Cannot write to the cache {self.folder}: {cause}. Set TRAINERS_CACHE to another."
-            ) from None

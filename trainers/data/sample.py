@@ -1,7 +1,7 @@
 """A sample, which is the unit of training, and how a batch of them is divided among ranks."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +19,6 @@ class Sample:
     loss_mask: np.ndarray  # [response tokens], true at the targets
     # What a loss needs, by name, such as weights, advantages and old log-probs. Each is [response tokens].
     values: dict[str, np.ndarray] = field(default_factory=dict)
-    episode: Hashable = None  # Samples that share one count as a single sequence in the weights of a loss.
 
     @classmethod
     def of(cls, ids: np.ndarray, is_target: np.ndarray) -> "Sample":
@@ -80,8 +79,12 @@ def split_for_rank(samples: Sequence[UnitT], rank: int, world_size: int) -> list
             shares_prompt = np.array_equal(sample.prompt_ids, previous.prompt_ids)
             token_counts[index] -= len(sample.prompt_ids) if shares_prompt else 0  # A group's is computed once.
 
-    # Cut the batch's tokens into equal ranges, and give each sample to the rank whose range has its midpoint.
+    owners = balanced_owners(token_counts, world_size)
+    return [sample for sample, owner in zip(samples, owners, strict=True) if owner == rank]
+
+
+def balanced_owners(token_counts: np.ndarray, world_size: int) -> np.ndarray:
+    """Cut a batch's tokens into equal ranges, and return for each sample the rank whose range has its midpoint."""
     midpoints = np.cumsum(token_counts) - token_counts / 2
     total_tokens = max(token_counts.sum(), 1)
-    owners = (midpoints * world_size / total_tokens).astype(int)
-    return [sample for sample, owner in zip(samples, owners, strict=True) if owner == rank]
+    return (midpoints * world_size / total_tokens).astype(int)

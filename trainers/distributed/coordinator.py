@@ -1,7 +1,8 @@
 """Coordinates the ranks through torchrun's store: barriers, heartbeats, requests to stop and errors.
 
-One honest rollout can outlast a collective's timeout. So long waits poll the store instead, and go on for as long as
-any rank sends heartbeats.
+One honest rollout can outlast a collective's timeout. So long waits are for a key of the store instead, and go on for
+as long as any rank sends heartbeats. The store wakes a rank that waits. Meanwhile that rank only reads the heartbeats
+and the requests to stop, as often as one that works.
 """
 
 import contextlib
@@ -18,15 +19,15 @@ import psutil
 import torch.distributed as dist
 
 from trainers.config.errors import ConfigError, Crash, brief
-from trainers.distributed.store import join
+from trainers.distributed.links import HostLinks
+from trainers.distributed.store import LONGEST_WAIT, KeyWait, join
 
 T = TypeVar("T")
 
 STARTUP_SECONDS = 300  # Ranks start at their own pace, so even a short timeout leaves them this long to connect.
 RENDEZVOUS_SECONDS = 15  # For all ranks to hear of an error. One that waits in a collective never does.
 NOTE_SECONDS = 1.5  # For the other ranks to leave their notes.
-MIN_POLL_SECONDS = 0.0002
-MAX_POLL_SECONDS = 0.02
+RENDEZVOUS_POLL_SECONDS = 0.02
 
 
 class PeerFailed(Exception):
@@ -48,6 +49,10 @@ class StoreCoordinator:
         self._barrier_count = 0
         self._answer_count = 0
         self._counter_count = 0
+        self._spent_keys: list[str] = []  # No rank reads these once it has come to the next barrier.
+
+        self._links: HostLinks | None = None
+        self._idle_client: Any = None  # A wait blocks its client of the store, so it has one that no other thread uses.
 
         self._heartbeat_interval = min(0.5, timeout / 10)
         self._local_heartbeats = 0
@@ -62,6 +67,14 @@ class StoreCoordinator:
         # A platform's torchrun keeps its store when it restarts the workers.
         generation = (store.add("workers", 1) - 1) // size
         return cls(rank, size, dist.PrefixStore(f"trainers/{generation}", store), timeout)
+
+    @property
+    def links(self) -> HostLinks:
+        """The direct connections to the other ranks. All ranks must first ask for them at the same point."""
+        if self._links is None:
+            timeout = timedelta(seconds=min(self.peer_timeout, LONGEST_WAIT.total_seconds()))
+            self._links = HostLinks(dist.PrefixStore("links", self.store), self.rank, self.size, timeout)
+        return self._links
 
     def mark_progress(self) -> None:
         """Reset this rank's watchdog, without telling the other ranks."""
@@ -114,9 +127,16 @@ class StoreCoordinator:
         if self.size == 1:
             return
         self._barrier_count += 1
-        self.store.add("arrivals", 1)
+        key = f"released/{self._barrier_count}"
+        spent_keys = self._spent_keys
+        self._spent_keys = [key]
         start = time.monotonic()
-        self._wait_until(lambda: self.store.add("arrivals", 0) >= self._barrier_count * self.size)
+        if self.store.add("arrivals", 1) < self._barrier_count * self.size:
+            self._wait_for(key)
+        else:
+            for spent_key in spent_keys:
+                self.store.delete_key(spent_key)
+            self.store.set(key, "")  # This comes last, since the store may end with rank 0.
         self._wait_seconds += time.monotonic() - start
 
     def pop_wait_seconds(self) -> float:
@@ -139,7 +159,9 @@ class StoreCoordinator:
                 self.store.set(key, json.dumps([function(), None]))
             except ConfigError as error:
                 self.store.set(key, json.dumps([None, str(error)]))
-        self._wait_until(lambda: self.store.check([key]))
+        else:
+            self._wait_for(key)
+        self._spent_keys.append(key)
         result, message = json.loads(self.store.get(key))
         if message:
             raise ConfigError(message)
@@ -153,7 +175,10 @@ class StoreCoordinator:
         if message:
             self.store.compare_set(key, "", message)
         self.barrier()
-        return self.store.get(key).decode() if self.store.check([key]) else None
+        if not self.store.check([key]):
+            return None
+        self._spent_keys.append(key)
+        return self.store.get(key).decode()
 
     def raise_if_any(self, message: str | None) -> None:
         """Wait for all ranks. If any of them passes a message, all raise the first one as a ConfigError."""
@@ -162,6 +187,19 @@ class StoreCoordinator:
             with contextlib.suppress(dist.DistError):  # The store ends with rank 0.
                 self.barrier()
             raise ConfigError(message)
+
+    def count_off(self, team: str) -> tuple[int, int]:
+        """Wait for all ranks. Return this one's index among those that name the same team, and their number."""
+        if self.size == 1:
+            return 0, 1
+        key = f"team/{self._barrier_count}/{team}"
+        index = self.store.add(key, 1) - 1
+        self.barrier()
+        count = self.store.add(key, 0)
+        self.barrier()
+        if index == 0:
+            self.store.delete_key(key)
+        return index, count
 
     def new_shared_counter(self) -> Callable[[], int]:
         """Return a function that counts up from 0, and gives each number to one rank only.
@@ -203,13 +241,15 @@ class StoreCoordinator:
             if stall.seconds() > min(RENDEZVOUS_SECONDS, self.timeout / 2):
                 return False
             self.mark_progress()
-            time.sleep(MAX_POLL_SECONDS)
+            time.sleep(RENDEZVOUS_POLL_SECONDS)
         positions = set(self.store.multi_get(keys))
 
         # The ranks have left their waits at different counts, so all count anew.
         self.store = dist.PrefixStore("after_error", self.store)
         self._barrier_count = 0
         self._answer_count = 0
+        self._spent_keys = []
+        self._idle_client = None
         return len(positions) == 1
 
     def _exchange_stop(self) -> bool:
@@ -221,18 +261,25 @@ class StoreCoordinator:
             self.is_asked_to_stop = True
         return True
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def _wait_for(self, key: str) -> None:
+        client = self._idle_client or self.store.clone()
+        self._idle_client = None  # A wait that is given up keeps its client.
+        wait = KeyWait(client, key)
         stall = _StallTimer(self.heartbeat_count)
-        pause = MIN_POLL_SECONDS
-        while not condition():
+        self._attend_to_others(key)
+        while not wait.is_over(within_seconds=self._heartbeat_interval):
             if stall.seconds() > self.peer_timeout:
                 raise self._hang_error()
-            self.mark_progress()
-            self._exchange_stop()
-            if self.is_asked_to_stop and self.store.check(["failure"]):
-                raise PeerFailed(self.store.get("failure").decode())
-            time.sleep(pause)
-            pause = min(1.5 * pause, MAX_POLL_SECONDS)
+            self._attend_to_others(key)
+        self.mark_progress()
+        self._idle_client = client
+
+    def _attend_to_others(self, awaited_key: str) -> None:
+        """Pass on requests to stop, and raise PeerFailed if a failure is why the key is missing."""
+        self.mark_progress()
+        self._exchange_stop()
+        if self.is_asked_to_stop and self.store.check(["failure"]) and not self.store.check([awaited_key]):
+            raise PeerFailed(self.store.get("failure").decode())
 
     def _hang_error(self) -> Crash:
         """Name the ranks whose own watchdogs have not spoken. All the others give up at about this time."""

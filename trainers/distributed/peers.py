@@ -1,9 +1,15 @@
 """The ranks that share a batch, and their collectives.
 
-It keeps to what HCCL has: sums of float32, `all_gather` and `broadcast`.
+Tensors go over the device's backend, and keep to what HCCL has: sums of float32 and `broadcast`. Numbers and objects go
+from host to host. Only `all_gather_object` costs a rank more as ranks are added, so a step has no other use for it
+than the scores of a rollout.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import io
+import operator
+import pickle
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import TypeVar
 
@@ -11,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from trainers.devices import Device
+from trainers.distributed import scalars
 from trainers.distributed.coordinator import StoreCoordinator
 from trainers.planning.parallel_layout import ParallelLayout
 
@@ -52,6 +59,7 @@ class Peers:
         vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
         store = dist.PrefixStore("group", self.coordinator.store)
         dist.init_process_group(backend, store=store, rank=self.world.rank, world_size=self.world.size, timeout=timeout)
+        self.world.any(False)  # Hosts that cannot reach each other are to fail before a model is loaded.
 
     def destroy_process_group(self) -> None:
         self.barrier()
@@ -68,25 +76,55 @@ class Peers:
     def stop_if_asked(self) -> None:
         """Wait for all ranks, and raise Stop on all of them if any has been asked to stop."""
         self.barrier()
-        if any(self.world.all_gather_object(self.coordinator.is_asked_to_stop)):
+        if self.world.any(self.coordinator.is_asked_to_stop):
             self.coordinator.is_asked_to_stop = True  # This rank's own signal may still be on the way.
             raise Stop
 
+    def all_reduce_dict(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Return the sum of each key over the group, in float64. A rank that had no work may lack keys."""
+        return self._all_reduce_scalars(values, operator.add)
+
+    def all_reduce_max(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Return the largest value of each key, among the ranks that have it."""
+        return self._all_reduce_scalars(values, max)
+
+    def sum(self, value: float) -> float:
+        """Return the sum of one number over the group."""
+        return self.all_reduce_dict({"": value})[""]
+
+    def any(self, flag: bool) -> bool:
+        """Return whether any rank of the group passes True."""
+        return self.sum(flag) > 0
+
     def all_gather_object(self, value: T) -> list[T]:
         """Return the value of each rank of the group, in rank order."""
-        values = [value] * self.world.size
-        if self.world.size > 1:
-            dist.all_gather_object(values, value)
-        self.coordinator.mark_progress()
-        return [values[member] for member in self._members]
+        if self.size == 1:
+            self.coordinator.mark_progress()
+            return [value]
+        pickles = io.BytesIO(self._all_reduce_bytes(pickle.dumps(value), b"".join))
+        return [pickle.load(pickles) for _ in range(self.size)]
 
-    def all_reduce_dict(self, values: Mapping[str, float]) -> dict[str, float]:
-        """Return the sum of each key over the group. A rank that had no work may lack keys."""
-        totals: dict[str, float] = {}
-        for rank_values in self.all_gather_object(values):
-            for key, value in rank_values.items():
-                totals[key] = totals.get(key, 0.0) + value
-        return totals
+    def broadcast_object(self, source: int, value: T) -> T:
+        """Return the value of the rank `source`. What the other ranks pass is ignored."""
+        if self.size == 1:
+            return value
+        message = pickle.dumps(value) if self.rank == source else b"-"
+        return pickle.loads(self._all_reduce_bytes(message, functools.partial(max, key=len)))
+
+    def exchange_objects(self, outgoing: Mapping[int, T], sources: Collection[int]) -> dict[int, T]:
+        """Send each value to its rank alone, and return the one from each of `sources`, which may include this rank.
+
+        A rank must name as its sources exactly those that send to it.
+        """
+        received = {self.rank: outgoing[self.rank]} if self.rank in sources else {}
+        if self.size > 1:
+            members = self._members
+            messages = {members[rank]: pickle.dumps(value) for rank, value in outgoing.items() if rank != self.rank}
+            senders = [members[rank] for rank in sources if rank != self.rank]
+            for sender, message in self.coordinator.links.exchange(messages, senders).items():
+                received[members.index(sender)] = pickle.loads(message)
+        self.coordinator.mark_progress()
+        return received
 
     def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:
         """Sum each tensor over the ranks, in place."""
@@ -119,10 +157,20 @@ class Peers:
     ) -> dict[str, torch.Tensor]:
         """Return the tensors of the rank `source`, on `device`. What the other ranks pass is ignored."""
         own_metadata = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        metadata = self.all_gather_object(own_metadata)[source]
+        metadata = self.broadcast_object(source, own_metadata)
         if self.rank == source:
             result = {name: tensor.to(device) for name, tensor in tensors.items()}
         else:
             result = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in metadata.items()}
         self.broadcast(source, result.values())
         return result
+
+    def _all_reduce_scalars(self, values: Mapping[str, float], combine: scalars.Combine) -> dict[str, float]:
+        merge = functools.partial(scalars.merge, combine)
+        return scalars.decode(self._all_reduce_bytes(scalars.encode(values), merge))
+
+    def _all_reduce_bytes(self, message: bytes, merge: Callable[[list[bytes]], bytes]) -> bytes:
+        if self.size > 1:
+            message = self.coordinator.links.all_reduce(self._members, message, merge)
+        self.coordinator.mark_progress()
+        return message

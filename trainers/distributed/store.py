@@ -8,11 +8,41 @@ import contextlib
 import ipaddress
 import os
 import socket
+import threading
 from datetime import timedelta
 
 import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
+LONGEST_WAIT = timedelta(days=20)  # torch counts a timeout in milliseconds, in 32 bits.
+
+
+class KeyWait:
+    """Waits for a key in a thread of its own, so that the caller can take signals and give up.
+
+    A series of short waits would do that too, but torch logs a warning for each one that runs out.
+    """
+
+    def __init__(self, client: dist.Store, key: str) -> None:
+        """Nothing else can use the client until the key is there."""
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._wait, args=(client, key), daemon=True)
+        self._thread.start()
+
+    def is_over(self, within_seconds: float) -> bool:
+        """Return whether the key has come by then. Raise the store's error if it has had one."""
+        self._thread.join(within_seconds)
+        if self._thread.is_alive():
+            return False
+        if self._error:
+            raise self._error
+        return True
+
+    def _wait(self, client: dist.Store, key: str) -> None:
+        try:
+            client.wait([key], LONGEST_WAIT)
+        except Exception as error:  # The caller's thread raises it.
+            self._error = error
 
 
 def serve(address: str, port: int) -> dist.Store:

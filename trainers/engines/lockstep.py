@@ -32,15 +32,16 @@ def with_filler(
 ) -> list[MicroBatch]:
     """Return the passes of this rank's `samples`, and then as much filler as gives all ranks the same number."""
     peers.barrier()
-    counts = peers.all_gather_object(len(micro_batches))
-    wanted = max(*counts, at_least)
-    if min(counts) == wanted:
+    count = len(micro_batches)
+    extremes = peers.all_reduce_max({"most": count, "negated fewest": -count})
+    wanted = max(int(extremes["most"]), at_least)
+    if -extremes["negated fewest"] == wanted:
         return micro_batches
 
     sample = model.filler()
     if sample is None:
-        busiest = counts.index(wanted)
-        sample = peers.all_gather_object(samples[0] if peers.rank == busiest else None)[busiest]
+        lender = int(peers.all_reduce_max({"rank": peers.rank if samples else 0})["rank"])
+        sample = peers.broadcast_object(lender, samples[0] if peers.rank == lender else None)
     filler = MicroBatch(next(model.split([sample], micro_tokens=1)), is_filler=True)
     return micro_batches + [filler] * (wanted - len(micro_batches))
 

@@ -14,7 +14,7 @@ from trainers.engines import unsharded
 from trainers.engines.base import Engine, Loss
 from trainers.engines.clipping import GradientClipper, squared_norm
 from trainers.engines.parallel_model import DOES_NOT_FIT, LossSums, ParallelModel
-from trainers.engines.reducer import GradientReducer
+from trainers.engines.reducer import GradientBuckets, GradientReducer
 from trainers.engines.state import ReadState, StateItem
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
@@ -36,14 +36,15 @@ class ReplicatedModel(ParallelModel):
         masters = unsharded.load_weights(model, self.dtype)
         self._masters = {name: masters[name] for name in self._parameters if name in masters}
         self._copies: dict[Tensor, Tensor] = {}  # By master: the 16-bit weight that the model computes with.
+        self._buckets = GradientBuckets(list(self._masters.values()))
+        self._gradients = self._buckets.gradients
         for index, (name, master) in enumerate(self._masters.items()):
             parameter = self._parameters[name]
             if master is not parameter:
                 self._copies[master] = parameter.data
-            master.grad = torch.zeros_like(master)  # It is kept, since a rank with no samples must still sum it.
+            master.grad = self._gradients[index]  # It is kept, since a rank with no samples must still sum it.
             parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index, master))
-        self._gradients = [gradient_of(master) for master in self._masters.values()]
-        self._reducer = GradientReducer(self._gradients, self.peers)
+        self._reducer = GradientReducer(self._buckets, self.peers)
         if self._masters:
             self._optimizer = optimizer_spec.build(make_groups(self._masters, self.param_kinds), self._transform_hidden)
         if engine.device.is_cpu and isinstance(model, PackedLM):
@@ -52,7 +53,7 @@ class ReplicatedModel(ParallelModel):
     def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
         # A pass that runs out of memory leaves a part of its gradient, perhaps summed already. So all ranks retry.
         while True:
-            self._reducer = GradientReducer(self._gradients, self.peers)
+            self._reducer = GradientReducer(self._buckets, self.peers)
             sums = self._run_passes(samples, loss)
             self._reducer.finish()
             totals = self.peers.all_reduce_dict(sums)
@@ -61,7 +62,7 @@ class ReplicatedModel(ParallelModel):
 
     def _run_passes(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:
         """Accumulate this rank's gradient from zero, and return its sums."""
-        torch._foreach_zero_(self._gradients)
+        self._buckets.zero()
         sums = LossSums()
         packs = list(self.model.split(samples, self.micro_tokens))
         # A user's module may give a parameter several gradients in one pass, so none is known to be complete.

@@ -6,11 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import callers, runs, tiny
-from trainers.algorithms.rl.group import Group
+from trainers.algorithms.rl.group import EpisodeSummary, Group
 from trainers.algorithms.rl.selection import select_informative
 from trainers.config.errors import CannotLearn
 from trainers.rewards.base import Grade
-from trainers.rollout.episode import Episode
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +92,7 @@ def test_dynamic_sampling_counts_an_unfinished_group_by_its_chance_and_an_earlie
         positions = [*([3, 4] if wanted.start == 10 else []), *wanted]
         scores = {"informative": [0, 1], "tied": [1, 1], "unfinished": []}
         return [
-            Group(position, None, [Episode([], is_finished=bool(values))], [Grade(value) for value in values])
+            Group(position, None, [EpisodeSummary((), is_finished=bool(values))], [Grade(value) for value in values])
             for position in positions
             for values in [scores[kinds.get(position, "informative")]]
         ]

@@ -4,8 +4,7 @@ Each token gets its weight while the mini-batch is still whole. A loss is then a
 same however the batch is split into packs and over ranks.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,14 +15,9 @@ from trainers.data.sample import Sample
 
 def assign_token_weights(samples: Sequence[Sample], aggregation: str, max_length: int) -> None:
     """Give the samples of a whole mini-batch their `weight`."""
-    sequences: dict[Hashable, list[Sample]] = defaultdict(list)
-    for sample in samples:
-        sequences[sample.episode or sample].append(sample)
-    token_counts = [sum(sample.loss_mask.sum() for sample in parts) for parts in sequences.values()]
-    weights = token_weights(token_counts, aggregation, max_length)
-    for parts, weight in zip(sequences.values(), weights, strict=True):
-        for sample in parts:
-            sample.fill("weight", weight)
+    weights = token_weights([sample.loss_mask.sum() for sample in samples], aggregation, max_length)
+    for sample, weight in zip(samples, weights, strict=True):
+        sample.fill("weight", weight)
 
 
 def token_weights(token_counts: Sequence[int], aggregation: str, max_length: int = 1) -> np.ndarray:

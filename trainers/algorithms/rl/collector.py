@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.rl import statistics, unfinished
+from trainers.algorithms.rl.delivery import send_to_first
 from trainers.algorithms.rl.failures import History, check_calls, check_failures
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
@@ -16,8 +17,10 @@ from trainers.algorithms.rl.rollouts import TRAIN_STREAM, Rollouts, require_fini
 from trainers.algorithms.rl.selection import Selection, select_all, select_informative
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.algorithms.rl.truncation import TruncationCheck
+from trainers.algorithms.rl.unfinished import Begun
 from trainers.config.errors import CannotLearn
 from trainers.config.schema import Config
+from trainers.distributed.peers import Peers
 from trainers.engines.base import Engine
 from trainers.rollout.base import Sampling
 from trainers.rollout.episode import Episode
@@ -38,10 +41,13 @@ class Progress:
 
 
 class BatchCollector:
-    """Every rank sees every group, so all keep, skip and stop alike."""
+    """Every rank sees every group's scores, so all keep, skip and stop alike."""
 
-    def __init__(self, config: Config, prompts: PromptData, rollouts: Rollouts, sampling: Sampling) -> None:
+    def __init__(
+        self, config: Config, peers: Peers, prompts: PromptData, rollouts: Rollouts, sampling: Sampling
+    ) -> None:
         self._config = config
+        self._peers = peers
         self._prompts = prompts
         self._rollouts = rollouts
         self._sampling = sampling
@@ -84,7 +90,8 @@ class BatchCollector:
             if selection.unfinished and new_count == len(stream):  # No step is left in which they could go on.
                 rest = {group.position: group for group in selection.unfinished}
                 prompts = {position: group.prompt for position, group in rest.items()}
-                groups = collect(prompts, {position: group.episodes for position, group in rest.items()})
+                begun = {position: Begun(group.holder, group.held or []) for position, group in rest.items()}
+                groups = collect(prompts, begun)
                 selection = selection.with_finished(groups, only_informative=algo.dynamic_sampling)
 
         self._advance(selection, new_count)
@@ -98,6 +105,8 @@ class BatchCollector:
         # The range is stored under the reward's name, since a resume may choose another reward.
         score_ranges = {self._rollouts.grader.describe(): dataclasses.asdict(self.score_range)}
         state = dataclasses.asdict(self.progress) | {"score_ranges": score_ranges}
+        if self._peers.rank > 0:  # Only the first rank's state is saved.
+            return state
         return state | unfinished.to_arrays(self._unfinished)
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -106,10 +115,11 @@ class BatchCollector:
         self.score_range = ScoreRange(**score_ranges.get(self._rollouts.grader.describe(), {}))
         self._unfinished = unfinished.pop_from(progress)
         self.progress = Progress(**progress)
-        for position, episodes in self._unfinished.items():
+        for position, (_, episodes) in self._unfinished.items():
             prompt_ids = self._prompts.stream[position].ids
             if not self._can_go_on(episodes, prompt_ids):
-                self._unfinished[position] = [Episode.new(prompt_ids) for _ in range(self._sampling.samples)]
+                fresh_episodes = [Episode.new(prompt_ids) for _ in range(self._sampling.samples)]
+                self._unfinished[position] = Begun(None, fresh_episodes)
 
     def _can_go_on(self, episodes: list[Episode], prompt_ids: np.ndarray) -> bool:
         """Return whether a checkpoint's group fits the keys of this start. Otherwise it is drawn anew."""
@@ -123,9 +133,17 @@ class BatchCollector:
         """Move past the groups that were begun, unless those that have finished show that the run cannot go on."""
         require_finite(selection.seen + selection.unfinished)
         progress = self._judge(selection) if selection.seen else self.progress
+        self._unfinished = self._carried_over(selection.unfinished)
         self.progress = dataclasses.replace(progress, cursor=progress.cursor + new_count)
-        self._unfinished = {
-            group.position: list(map(unfinished.aged, group.episodes)) for group in selection.unfinished
+
+    def _carried_over(self, groups: list[Group]) -> unfinished.Unfinished:
+        """Return the groups as the next step finds them. The first rank gets all now, since any step may be saved."""
+        episodes_by_group = send_to_first(self._peers, groups, lambda group: group.whole_episodes)
+        if self._peers.rank > 0:
+            episodes_by_group = [group.held or [] for group in groups]
+        return {
+            group.position: Begun(group.holder, list(map(unfinished.aged, episodes)))
+            for group, episodes in zip(groups, episodes_by_group, strict=True)
         }
 
     def _judge(self, selection: Selection) -> Progress:

@@ -25,7 +25,7 @@ def dump_groups(
 
     def records() -> Iterator[dict[str, Any]]:
         for group, values in zip(groups, values_by_group, strict=True):
-            for index, episode in enumerate(group.episodes):
+            for index, episode in enumerate(group.whole_episodes):
                 for trajectory in episode.trajectories:
                     yield _record(group, index, trajectory, values, transcript)
 
@@ -35,7 +35,7 @@ def dump_groups(
 def _record(
     group: Group, index: int, trajectory: Trajectory, values: Mapping[str, np.ndarray], transcript: Transcript
 ) -> dict[str, Any]:
-    episode = group.episodes[index]
+    episode = group.whole_episodes[index]
     response = trajectory.response
     grade = group.grades[index]
     record = {

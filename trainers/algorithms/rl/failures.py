@@ -1,6 +1,6 @@
 """How many responses may go without a score, and how many calls may fail, before the run stops.
 
-Every rank has all groups, so all come to the same decision.
+Every rank has all grades, so all come to the same decision.
 """
 
 import logging
@@ -61,13 +61,13 @@ def check_calls(groups: Sequence[Group], earlier: int, max_reply_tokens: int) ->
         log.warning(
             f"Some tools' results are cut at rollout.max_reply_tokens={max_reply_tokens}. Raise it to show more."
         )
-    errors = [(group, error) for group, episode in episodes for error in episode.call_errors]
-    if not errors or len(errors) < sum(episode.calls for _, episode in episodes):
+    failed_calls = sum(episode.failed_calls for _, episode in episodes)
+    if not failed_calls or failed_calls < sum(episode.calls for _, episode in episodes):
         return 0
 
-    group, error = errors[0]
+    group, error = next((group, episode.first_call_error) for group, episode in episodes if episode.failed_calls)
     cause = f"On {group.prompt.row.origin}, {error}."
-    failed = earlier + len(errors)
+    failed = earlier + failed_calls
     if failed >= max(MIN_FAILED_CALLS, len(episodes) // 2):
         raise CannotLearn(
             f"All of the last {failed} calls of tools have failed. {cause} Mend the tool, or teach the model to call "

@@ -3,14 +3,17 @@
 import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from trainers.algorithms.context import Context
-from trainers.algorithms.losses.aggregation import assign_token_weights
+from trainers.algorithms.losses.aggregation import token_weights
+from trainers.algorithms.rl.delivery import PlannedSample, deal_samples
 from trainers.algorithms.rl.group import Group
-from trainers.data.sample import Sample, split_for_rank
+from trainers.config.schema import Config
+from trainers.data.sample import Sample
 from trainers.engines.base import ACTOR, DoesNotFit, Engine
 from trainers.models.causal_lm import PolicyOutput
 from trainers.planning.fit import remedies
@@ -24,30 +27,29 @@ class LocalBatch(list[Sample]):
     is_too_large = False  # One of its sequences does not fit the rank's memory.
 
 
-def make_samples(group: Group, values: Mapping[str, np.ndarray], mask_truncated: bool) -> list[Sample]:
-    """Return a sample for each trajectory. `values`, such as the advantage, have one number for each episode."""
+def plan_samples(group: Group, values: Mapping[str, np.ndarray], mask_truncated: bool) -> list[PlannedSample]:
+    """Return a sample for each trajectory with loss. `values`, such as the advantage, are by episode."""
     samples = []
     for index, (episode, grade) in enumerate(zip(group.episodes, group.grades, strict=True)):
-        is_excluded = not grade.has_score or (mask_truncated and episode.last.response.truncated)
-        for trajectory in episode.trajectories:
-            # What a tool or an environment has added carries no loss.
-            loss_mask = trajectory.is_own & (not is_excluded)
-            sample = Sample(trajectory.prompt_ids, trajectory.response.ids, loss_mask, episode=(group.position, index))
-            sample.values["sampled_log_prob"] = trajectory.response.log_probs
-            for name, numbers in values.items():
-                sample.fill(name, numbers[index])
-            samples.append(sample)
+        if grade.has_score and not (mask_truncated and episode.is_truncated):
+            samples += plan_episode(group, index, {name: numbers[index] for name, numbers in values.items()})
     return samples
+
+
+def plan_episode(group: Group, index: int, values: Mapping[str, float]) -> list[PlannedSample]:
+    """Return a sample for each of the episode's trajectories in which the model has drawn a token."""
+    sizes = group.episodes[index].sizes
+    return [PlannedSample(group, index, number, dict(values)) for number, size in enumerate(sizes) if size.own_tokens]
 
 
 def make_mini_batches(
     context: Context,
-    samples_by_group: Sequence[list[Sample]],
-    is_needed: Callable[[Sample], bool] = lambda _: True,
+    samples_by_group: Sequence[list[PlannedSample]],
+    is_needed: Callable[[PlannedSample], bool] = lambda _: True,
 ) -> list[LocalBatch]:
     """Return this rank's part of each mini-batch that has any loss, weighted as a part of the whole.
 
-    A sample that is not needed counts in the loss's denominator, and is not computed.
+    A sample that is not needed counts in the loss's denominator, and is neither sent nor computed.
     """
     config = context.config
     size = config.train.mini_batch_size or config.train.batch_size
@@ -59,21 +61,31 @@ def make_mini_batches(
 
     batches = []
     for start, stop in itertools.pairwise([*starts, count]):
-        groups = samples_by_group[start:stop]
-        samples = [sample for group in groups for sample in group if sample.loss_mask.any()]
+        samples = list(itertools.chain.from_iterable(samples_by_group[start:stop]))
         if not samples:
             continue
-        assign_token_weights(samples, config.algo.loss_aggregation, config.rollout.max_new_tokens)
+        _assign_weights(samples, config)
 
         samples = [sample for sample in samples if is_needed(sample)]
-        computed_tokens = sum(sample.loss_mask.sum() for sample in samples)
+        computed_tokens = sum(sample.size.own_tokens for sample in samples)
         for sample in samples:
-            sample.fill("mean_weight", 1 / computed_tokens)  # Metrics are means over the tokens that are computed.
-        batches.append(LocalBatch(split_for_rank(samples, context.peers.rank, context.peers.size)))
+            sample.values["mean_weight"] = 1 / computed_tokens  # Metrics are means over the tokens that are computed.
+        batches.append(samples)
 
     if samples_by_group and not batches:
         log.warning("No response of a step carries loss, so it trains nothing. See algo.mask_truncated.")
-    return batches
+    return [LocalBatch(samples) for samples in deal_samples(context.peers, batches)]
+
+
+def _assign_weights(samples: Sequence[PlannedSample], config: Config) -> None:
+    """Give the samples of a whole mini-batch their `weight`. Those of one episode count as a single sequence."""
+    token_counts: Counter[tuple[int, int]] = Counter()
+    for sample in samples:
+        token_counts[sample.group.position, sample.episode] += sample.size.own_tokens
+    weights = token_weights(list(token_counts.values()), config.algo.loss_aggregation, config.rollout.max_new_tokens)
+    weight_by_episode = dict(zip(token_counts, weights, strict=True))
+    for sample in samples:
+        sample.values["weight"] = weight_by_episode[sample.group.position, sample.episode]
 
 
 def store_outputs(
@@ -94,10 +106,11 @@ def store_outputs(
 def drop_too_large(context: Context, engine: Engine, batches: Sequence[LocalBatch]) -> list[LocalBatch]:
     """Return the batches whose outputs every rank could store. The others count as skipped updates."""
     context.peers.barrier()
-    flags_by_rank = context.peers.all_gather_object([batch.is_too_large for batch in batches])
+    own_too_large = {str(index): 1.0 for index, batch in enumerate(batches) if batch.is_too_large}
+    too_large = context.peers.all_reduce_dict(own_too_large)
     kept = []
-    for batch, flags in zip(batches, zip(*flags_by_rank, strict=True), strict=True):
-        if any(flags):
+    for index, batch in enumerate(batches):
+        if str(index) in too_large:
             engine.skip(ACTOR, "one sequence does not fit a device's memory", f"Try {remedies(context.config)}.")
         else:
             kept.append(batch)

@@ -3,6 +3,9 @@
 A subclass writes `batches` from these steps:
 
     next_groups -> rewards -> its own advantages -> samples -> make_mini_batches -> store_*_log_probs -> Update
+
+Up to `make_mini_batches` every rank has the whole batch, but only its scores and sizes. From there on it has its own
+part, with the tokens.
 """
 
 import contextlib
@@ -22,15 +25,15 @@ from trainers.algorithms.rl import statistics
 from trainers.algorithms.rl.actor_loss import ActorLoss
 from trainers.algorithms.rl.advantages import overlong_penalty
 from trainers.algorithms.rl.collector import BatchCollector
+from trainers.algorithms.rl.delivery import PlannedSample, send_to_first
 from trainers.algorithms.rl.dump import dump_groups
 from trainers.algorithms.rl.failures import check_failures
 from trainers.algorithms.rl.functions import describe_function, refuse_unread_options
 from trainers.algorithms.rl.group import Group
-from trainers.algorithms.rl.mini_batches import LocalBatch, make_samples, store_outputs
+from trainers.algorithms.rl.mini_batches import LocalBatch, plan_samples, store_outputs
 from trainers.algorithms.rl.prompts import PromptData
 from trainers.algorithms.rl.rollouts import EVAL_STREAM, Rollouts, require_finite
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
 from trainers.data.sources.source import source_name
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Role
 from trainers.models.causal_lm import PolicyOutput
@@ -71,7 +74,7 @@ class OnlineAlgorithm(Algorithm):
             top_p=config.rollout.top_p,
             top_k=top_k if top_k and top_k > 0 else None,  # Other trainers write 0 or -1 for no limit.
         )
-        self.collector = BatchCollector(config, self.prompts, self.rollouts, self.sampling)
+        self.collector = BatchCollector(config, context.peers, self.prompts, self.rollouts, self.sampling)
 
     def roles(self) -> dict[str, Role]:
         roles = {ACTOR: self.role(trainable=True)}
@@ -88,7 +91,8 @@ class OnlineAlgorithm(Algorithm):
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
         selection, self.step_metrics = self.collector.collect(engine, step, self.rows_in_run())
-        self.examples = [example for group in selection.seen[:EXAMPLES] for example in self._examples(group)]
+        examples_by_group = send_to_first(self.context.peers, selection.seen[:EXAMPLES], self._examples)
+        self.examples = list(itertools.chain.from_iterable(examples_by_group))
         if self.examples and not self.prompts.held_out:
             self.example = self.examples[0]
         return selection.kept
@@ -99,14 +103,14 @@ class OnlineAlgorithm(Algorithm):
         lengths = np.array([episode.length for episode in group.episodes])
         return group.scores + overlong_penalty(lengths, config.rollout.max_new_tokens, config.algo.overlong_buffer)
 
-    def samples(self, step: int, groups: Sequence[Group], **values: Sequence[np.ndarray]) -> list[list[Sample]]:
+    def samples(self, step: int, groups: Sequence[Group], **values: Sequence[np.ndarray]) -> list[list[PlannedSample]]:
         """Return each group's samples. `values`, with `reward` among them, have an array for each group."""
         config = self.context.config
         values_by_group = [{name: arrays[index] for name, arrays in values.items()} for index in range(len(groups))]
         self.step_metrics |= self._reward_metrics(groups, values["reward"])
         self._dump(step, groups, values_by_group)
         return [
-            make_samples(group, group_values, config.algo.mask_truncated)
+            plan_samples(group, group_values, config.algo.mask_truncated)
             for group, group_values in zip(groups, values_by_group, strict=True)
         ]
 
@@ -133,12 +137,17 @@ class OnlineAlgorithm(Algorithm):
         if config.command == "evaluate":
             self._dump(0, groups, [{"reward": group.scores} for group in groups])
         check_failures(groups, config.reward.max_failed, earlier=[])
-        self.example = self.rollouts.example(groups[0])
+        self.show_first_response(groups)
         score_range = self.collector.score_range.including(groups)
         metrics = statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
         if self._code:
             metrics["eval/tool_use"] = statistics.tool_use(groups)
         return metrics
+
+    def show_first_response(self, groups: Sequence[Group]) -> None:
+        """Make it the `example` of the first rank, which alone shows one."""
+        for example in send_to_first(self.context.peers, groups[:1], self.rollouts.example):
+            self.example = example
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         defaults = {f"timing/{phase}": 0.0 for phase in PHASES}
@@ -224,8 +233,16 @@ class OnlineAlgorithm(Algorithm):
         return dataclasses.replace(self.sampling, samples=settings.samples, temperature=temperature)
 
     def _dump(self, step: int, groups: Sequence[Group], values_by_group: Sequence[dict[str, np.ndarray]]) -> None:
-        if self.context.config.rollout.dump and self.context.peers.is_main_process:
-            dump_groups(self.context.folder, step, groups, values_by_group, self.rollouts.transcript)
+        if not self.context.config.rollout.dump:
+            return
+        peers = self.context.peers
+        graded = send_to_first(peers, groups, lambda group: (group.held, group.grades))
+        if peers.is_main_process:
+            whole_groups = [
+                dataclasses.replace(group, held=held, grades=grades)
+                for group, (held, grades) in zip(groups, graded, strict=True)
+            ]
+            dump_groups(self.context.folder, step, whole_groups, values_by_group, self.rollouts.transcript)
 
     def _reward_metrics(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> dict[str, float]:
         """Return the metrics of the rewards that are trained on. A response without a score counts as the worst."""

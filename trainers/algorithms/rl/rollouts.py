@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.rl.delivery import Graded, share_groups
 from trainers.algorithms.rl.grading import Grader
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
@@ -30,9 +31,6 @@ from trainers.rollout.transcript import Transcript
 # One of these is part of every sample's seed, so that evaluating never changes what training draws.
 TRAIN_STREAM = 0
 EVAL_STREAM = 1
-
-# A group as it travels between ranks, which all have its prompt.
-_Graded = tuple[list[Episode], list[Grade]]
 
 
 class Collect(Protocol):
@@ -80,8 +78,8 @@ class Rollouts:
                 stack.close()
 
     def example(self, group: Group, index: int = 0) -> Example:
-        """Return one of the group's episodes, to be shown."""
-        episode = group.episodes[index]
+        """Return one of the group's episodes, to be shown. Only its holder can."""
+        episode = group.whole_episodes[index]
         question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
         score = group.grades[index].score if self.grader.has_scores else None
         if episode.messages:
@@ -133,27 +131,44 @@ class Rollouts:
     ) -> list[Group]:
         peers = self._context.peers
         seed = self._context.config.seed
+        begun = begun or {}
         tasks = {
-            position: Task(prompt, (seed, stream, position), (begun or {}).get(position))
+            position: Task(prompt, (seed, stream, position), begun[position].episodes if position in begun else None)
             for position, prompt in prompts.items()
         }
-        local_results: dict[int, _Graded] = {}
+        queue = self._queue([begun[position].holder if position in begun else None for position in prompts])
+        own: dict[int, Graded] = {}
         with contextlib.suppress(Stop):  # Only this rank may have heard of it. All agree on the next line.
-            local_results = self._sample_and_grade(generate, sampling, tasks, step_tokens)
+            own = self._sample_and_grade(generate, sampling, tasks, queue, step_tokens)
         peers.stop_if_asked()
+        return share_groups(peers, prompts, own)
 
-        results: dict[int, _Graded] = {}
-        for ranks_results in peers.all_gather_object(local_results):
-            results |= ranks_results
-        return [Group(position, prompt, *results[position]) for position, prompt in prompts.items()]
+    def _queue(self, holders: Sequence[int | None]) -> WorkQueue:
+        """Return a queue that gives this rank the tasks that it holds, and then shares out those that none does."""
+        peers = self._context.peers
+        held = [index for index, holder in enumerate(holders) if holder == peers.rank]
+        free = [index for index, holder in enumerate(holders) if holder is None]
+        next_number = peers.coordinator.new_shared_counter()
+
+        def next_index() -> int:
+            if held:
+                return held.pop(0)
+            number = next_number()
+            return free[number] if number < len(free) else len(holders)
+
+        return WorkQueue(len(holders), peers.size, next_index)
 
     def _sample_and_grade(
-        self, generate: Generate, sampling: Sampling, tasks: Mapping[int, Task], step_tokens: int | None
-    ) -> dict[int, _Graded]:
-        """Return the groups that this rank took from the shared queue, by their positions."""
+        self,
+        generate: Generate,
+        sampling: Sampling,
+        tasks: Mapping[int, Task],
+        queue: WorkQueue,
+        step_tokens: int | None,
+    ) -> dict[int, Graded]:
+        """Return the groups that this rank took from the queue, by their positions."""
         context = self._context
         positions = list(tasks)
-        queue = WorkQueue(len(tasks), context.peers.size, context.peers.coordinator.new_shared_counter())
         self._finished_prompts = 0
         self._expected_prompts = queue.share
 
@@ -185,5 +200,5 @@ class Rollouts:
 def require_finite(groups: list[Group]) -> None:
     """Raise Diverged for log-probs that are NaN. A sampler draws some token even so, and the reward would score it."""
     for group in groups:
-        if any(np.isnan(response.log_probs).any() for response in group.responses):
+        if not all(episode.is_finite for episode in group.episodes):
             raise Diverged("The model's probabilities are not finite.")

@@ -13,9 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainers.algorithms.rl.advantages import is_informative
-from trainers.algorithms.rl.group import Group
+from trainers.algorithms.rl.group import EpisodeSummary, Group
 from trainers.rewards.base import Grade
-from trainers.rollout.episode import Episode
 
 VERDICT_PARTS = ("acc", "accuracy")  # In these parts a reward says what is right, as verl's rewards do.
 
@@ -67,7 +66,7 @@ def tool_metrics(groups: Sequence[Group]) -> dict[str, float]:
     episodes = _episodes(groups)
     return {
         "tools/calls": sum(episode.calls for episode in episodes),
-        "tools/failures": sum(len(episode.call_errors) or bool(episode.failure) for episode in episodes),
+        "tools/failures": sum(episode.failed_calls or episode.is_dropped for episode in episodes),
         "tools/use": tool_use(groups),
         "rollout/turns": float(np.mean([episode.turns for episode in episodes])),
     }
@@ -76,7 +75,7 @@ def tool_metrics(groups: Sequence[Group]) -> dict[str, float]:
 def tool_use(groups: Sequence[Group]) -> float:
     """Return the share of episodes in which a call has worked."""
     episodes = _episodes(groups)
-    return float(np.mean([episode.calls > len(episode.call_errors) and not episode.failure for episode in episodes]))
+    return float(np.mean([episode.calls > episode.failed_calls and not episode.is_dropped for episode in episodes]))
 
 
 def staleness(groups: Sequence[Group]) -> float:
@@ -90,14 +89,14 @@ def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
     if not groups:
         return {"tokens": 0}
     episodes = _episodes(groups)
-    trajectories = [trajectory for episode in episodes for trajectory in episode.trajectories]
-    prompt_lengths = np.array([len(trajectory.prompt_ids) for trajectory in trajectories])
-    response_lengths = np.array([len(trajectory.response.ids) for trajectory in trajectories])
+    sizes = [size for episode in episodes for size in episode.sizes]
+    prompt_lengths = np.array([size.prompt_tokens for size in sizes])
+    response_lengths = np.array([size.response_tokens for size in sizes])
     return {
         "tokens": int(prompt_lengths.sum() + response_lengths.sum()),
         **mean_min_max("prompt_length", prompt_lengths),
         **mean_min_max("response_length", response_lengths),
-        "rollout/truncated_fraction": float(np.mean([episode.last.response.truncated for episode in episodes])),
+        "rollout/truncated_fraction": float(np.mean([episode.is_truncated for episode in episodes])),
     }
 
 
@@ -141,7 +140,7 @@ def mean_min_max(name: str, values: np.ndarray) -> dict[str, float]:
     }
 
 
-def _episodes(groups: Sequence[Group]) -> list[Episode]:
+def _episodes(groups: Sequence[Group]) -> list[EpisodeSummary]:
     return [episode for group in groups for episode in group.episodes]
 
 

@@ -69,4 +69,4 @@ class TruncationCheck:
 
 
 def _truncated_fraction(groups: Sequence[Group]) -> float:
-    return float(np.mean([response.truncated for group in groups for response in group.responses]))
+    return float(np.mean([episode.is_truncated for group in groups for episode in group.episodes]))

@@ -3,16 +3,24 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainers.rollout.base import Response
 from trainers.rollout.episode import Episode, Trajectory
 
-Unfinished = dict[int, list[Episode]]  # By the positions of their prompts, in the order of the stream.
-
 _PREFIX = "unfinished/"
+
+
+class Begun(NamedTuple):
+    """A group that has begun. It goes on where its tokens are."""
+
+    holder: int | None  # After a resume every rank has them, and any may go on.
+    episodes: list[Episode]  # There are none but on the holder, and on the first rank, which saves them.
+
+
+Unfinished = dict[int, Begun]  # By the positions of their prompts, in the order of the stream.
 
 
 def aged(episode: Episode) -> Episode:
@@ -27,7 +35,7 @@ def to_arrays(groups: Unfinished) -> dict[str, np.ndarray]:
     records = []
     trajectories = []
     prompts = []
-    for position, episodes in groups.items():
+    for position, (_, episodes) in groups.items():
         prompts.append(episodes[0].last.prompt_ids)  # Nothing that makes prompts of its own is carried over.
         fields = [_other_fields(episode) for episode in episodes]
         records.append({"position": position, "prompt_length": len(prompts[-1]), "episodes": fields})
@@ -53,12 +61,13 @@ def pop_from(state: dict[str, Any]) -> Unfinished:
     for record in json.loads(arrays["groups"].tobytes()):
         prompt_ids = arrays["prompt_ids"][prompt_start : prompt_start + record["prompt_length"]]
         prompt_start += len(prompt_ids)
-        groups[record["position"]] = []
+        episodes = []
         for fields in record["episodes"]:
             tokens = slice(start, start + fields.pop("length"))
             start = tokens.stop
             response = _response(arrays, tokens, fields.pop("truncated"))
-            groups[record["position"]].append(Episode([Trajectory(prompt_ids, response)], **fields))
+            episodes.append(Episode([Trajectory(prompt_ids, response)], **fields))
+        groups[record["position"]] = Begun(None, episodes)
     return groups
 
 

@@ -19,6 +19,7 @@ from trainers.data.cache import Cache
 from trainers.data.proportions import EVAL_PART
 from trainers.data.readers import plain
 from trainers.data.readers.compression import suffix_of
+from trainers.data.sources.digests import remembered_digest
 from trainers.data.sources.hub import HubSplit
 
 log = logging.getLogger(__name__)
@@ -128,9 +129,14 @@ def _group_duplicates(files: Iterable[Path], counts_copies: Callable[[Path], boo
         if len(same_size) == 1:  # It need not be read.
             continue
         for file in same_size:
-            digest = digest_of(str(file)) if counts_copies(file) else None
+            digest = _content_digest(file) if counts_copies(file) else None
             by_content[digest or file.resolve()].append(file)
     return [group for group in by_content.values() if len(group) > 1]
+
+
+def _content_digest(file: Path) -> str:
+    """Return a digest of the file, which is empty if that cannot be read."""
+    return remembered_digest("copies", [file], lambda: digest_of(str(file)) or "")
 
 
 def _has_many_rows(file: Path) -> bool:

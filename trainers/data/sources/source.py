@@ -17,6 +17,7 @@ from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.record import Record
 from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
+from trainers.data.sources.digests import remembered_digest
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.hub import HubSplit, rows_digest
 from trainers.data.sources.normalizer import ColumnNormalizer
@@ -89,7 +90,7 @@ def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
         label=label,
         location=[str(file) for file in files],
         files=files,
-        digest=joint_digest(_file_digest(file, label) for file in files),
+        digest=remembered_digest("rows", files, lambda: joint_digest(_file_digest(file, label) for file in files)),
         read_records=read_records,
         normalizer=normalizer,
     )

@@ -12,8 +12,9 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.proportions import EVAL_PART, TRAIN_PART, furthest_behind, part_bounds
-from trainers.data.sources.source import joint_digest, open_source
+from trainers.data.sources.source import Source, joint_digest, open_source
 from trainers.data.stream import EpochStream
+from trainers.data.tokenized.shares import Ranks
 from trainers.data.tokenized.table import RowEncoder, TokenTable
 
 T = TypeVar("T")
@@ -48,9 +49,18 @@ class Mixture(Sequence[T], Generic[T]):
 
     @classmethod
     def load(
-        cls, data: DataConfig, split: str, encoder: RowEncoder[T], cache: Cache, limit: int | None
+        cls,
+        data: DataConfig,
+        split: str,
+        encoder: RowEncoder[T],
+        cache: Cache,
+        limit: int | None,
+        ranks: Ranks | None = None,
     ) -> "Mixture[T]":
-        """Return the rows of "train" or "eval". With `limit`, each source gives its first rows, in equal numbers."""
+        """Return the rows of "train" or "eval". With `limit`, each source gives its first rows, in equal numbers.
+
+        With `ranks`, each of them makes the call, and they share the work.
+        """
         source_split = "train" if data.eval == FROM_SPLIT else split
         names = weighted_names(data, source_split)
         source_limit = math.ceil(limit / len(names)) if limit else limit
@@ -59,8 +69,8 @@ class Mixture(Sequence[T], Generic[T]):
 
         components = []
         for weight, name in names:
-            source = open_source(data, source_split, name, cache)
-            table = TokenTable.load(source, encoder, cache.derived_from(source.files), table_limit, data.workers)
+            source = _open_on_first_rank_first(data, source_split, name, cache, ranks)
+            table = TokenTable.load(source, encoder, cache.derived_from(source.files), table_limit, data.workers, ranks)
             rows: Sequence[int] = range(len(table))
             if data.split and source_split == "train":
                 rows = _random_part(len(table), data.split, EVAL_PART if split == "eval" else TRAIN_PART)
@@ -130,6 +140,13 @@ def check_vocabulary(rows: Mixture[Any], embeddings: int) -> None:
             f"The data has token id {max_id}, and the model has {embeddings} embeddings. "
             "Set model.tokenizer to the model's own, or add rows for its new tokens with model.resize_embeddings=true."
         )
+
+
+def _open_on_first_rank_first(data: DataConfig, split: str, name: str, cache: Cache, ranks: Ranks | None) -> Source:
+    """Open a source. The first rank downloads and hashes it for all that have its cache, and shows the progress."""
+    if ranks:
+        ranks.coordinator.run_on_main_process(lambda: open_source(data, split, name, cache).digest)
+    return open_source(data, split, name, cache)
 
 
 def _random_part(size: int, weights: Sequence[float], part: int) -> Any:

@@ -20,6 +20,7 @@ from trainers.data.cache import Cache
 from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
+from trainers.data.tokenized.shares import Ranks, Share, make_together
 from trainers.data.workers import map_in_workers
 from trainers.planning import host_memory
 
@@ -70,22 +71,40 @@ class TokenTable(Sequence[T], Generic[T]):
 
     @classmethod
     def load(
-        cls, source: Source, encoder: RowEncoder[T], cache: Cache, limit: int | None, workers: int | None
+        cls,
+        source: Source,
+        encoder: RowEncoder[T],
+        cache: Cache,
+        limit: int | None,
+        workers: int | None,
+        ranks: Ranks | None = None,
     ) -> "TokenTable[T]":
         """Return the table of the first `limit` rows, and tokenize them unless the cache has it.
 
-        Where `workers` is None, a large source gets all free cores.
+        Where `workers` is None, a large source gets all free cores. With `ranks`, each of them makes the call.
         """
         schema = pa.schema(_COMMON_FIELDS | encoder.fields)
-
-        def write(folder: Path) -> None:
-            chunks = _chunked(itertools.islice(source.rows(), limit))
-            batches = _map_chunks(functools.partial(_encode_chunk, encoder, schema), chunks, workers)
-            with showing_progress(f"Tokenizing {source.label}") as advance:
-                _write_table(folder, schema, batches, advance)
-
         key = [source.key, encoder.key(), schema.names, limit, code_key()]
-        return cls(cache.file("tokens", key, write), encoder)
+        encode = functools.partial(_encode_chunk, encoder, schema)
+
+        def chunks() -> Iterator[list[Row]]:
+            return _chunked(itertools.islice(source.rows(), limit))
+
+        def write_alone(folder: Path) -> None:
+            batches = _map_chunks(encode, chunks(), workers, ranks_at_work=1)
+            _write_table(folder, schema, _with_progress(f"Tokenizing {source.label}", batches))
+
+        def write_share(share: Share) -> None:
+            assert ranks
+            batches = _map_chunks(encode, share.own(chunks()), workers, ranks.on_node)
+            share.write(schema, _with_progress(f"Tokenizing 1/{share.count} of {source.label}", batches))
+
+        def join(share: Share) -> None:
+            cache.file("tokens", key, lambda folder: _write_table(folder, schema, share.joined()))
+
+        if ranks:
+            make_together(ranks.coordinator, cache, not cache.has("tokens", key), write_share, join)
+        return cls(cache.file("tokens", key, write_alone), encoder)
 
     def __len__(self) -> int:
         return int(self._chunk_starts[-1])
@@ -146,7 +165,7 @@ def _encode_chunk(encoder: RowEncoder[Any], schema: pa.Schema, rows: list[Row]) 
 
 
 def _map_chunks(
-    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None
+    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None, ranks_at_work: int
 ) -> Iterator[pa.RecordBatch]:
     """Encode the chunks in order. Where `workers` is None, workers start only once the source proves large."""
     if workers is None:
@@ -155,19 +174,24 @@ def _map_chunks(
         if next_chunk is None:
             return
         chunks = itertools.chain([next_chunk], chunks)
-        workers = _default_workers()
+        workers = _default_workers(ranks_at_work)
     yield from map_in_workers(encode, chunks, workers)
 
 
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0))  # These are all of the node's, since its other ranks only wait for this one.
-    workers = min(cores, host_memory.available_bytes() // WORKER_BYTES)
+def _default_workers(ranks_at_work: int) -> int:
+    cores = len(os.sched_getaffinity(0))  # These are all of the node's.
+    workers = min(cores, host_memory.available_bytes() // WORKER_BYTES) // ranks_at_work
     return workers if workers > 1 else 0
 
 
-def _write_table(
-    folder: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], advance: Callable[[int], None]
-) -> None:
+def _with_progress(description: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    with showing_progress(description) as advance:
+        for batch in batches:
+            yield batch
+            advance(len(batch))
+
+
+def _write_table(folder: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
     folder.mkdir()
     scalar_names = [field.name for field in schema if pa.types.is_primitive(field.type)]
     with contextlib.ExitStack() as stack:
@@ -179,7 +203,6 @@ def _write_table(
             sizes_file.write(np.int32(len(batch)).tobytes())
             for name, column_file in column_files.items():
                 column_file.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
-            advance(len(batch))
 
 
 def _from_arrow(scalar: Any) -> Any:

@@ -20,7 +20,7 @@ class Task:
 
     prompt: Prompt
     key: tuple[int, ...]  # With a sample's index, this is the only source of its randomness.
-    begun: list[Episode] | None = None  # What earlier steps have made of the group.
+    begun: list[Episode] | None = None  # What earlier steps have made of it. It may be empty if another rank goes on.
 
 
 class EpisodeRunner:
@@ -38,8 +38,8 @@ class EpisodeRunner:
         self, generate: Generate, tasks: Sequence[Task], sampling: Sampling, queue: WorkQueue, step_tokens: int | None
     ) -> Iterator[tuple[int, list[Episode]]]:
         """Yield the index and the episodes of each task that this rank takes from the queue, as they finish."""
-        has_progress = any(episode.length for task in tasks for episode in task.begun or ())
-        if self._player.host or step_tokens or has_progress:
+        has_begun = any(task.begun is not None for task in tasks)
+        if self._player.host or step_tokens or has_begun:
             yield from self._run_in_turns(generate, tasks, sampling, queue, step_tokens)
             return
         requests = [Request(task.prompt.ids, task.key) for task in tasks]
