@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import json
+import logging
 import multiprocessing
 import os
 import socket
@@ -22,6 +23,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from safetensors.torch import load_file
 
 from benchmarks import long_tail, markdown, rewards
@@ -188,6 +190,8 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8, 16])
     rank_counts = parser.parse_args().ranks
     torch.set_num_threads(1)  # A fork has none of its parent's threads.
+    transformers.logging.disable_progress_bar()
+    logging.disable(logging.WARNING)  # Most responses are cut off, so that all ranks have about the same work.
     with tempfile.TemporaryDirectory() as folder:
         for line in table(Path(folder), rank_counts):
             print(line, flush=True)

@@ -28,6 +28,9 @@ CASES = {
     "ppo with LoRA and a reward model": [*PPO, "model.lora.rank=2", "reward=model", "reward.path=SCORER"],
     "ppo summed over tokens": [*PPO, "algo.loss_aggregation=seq-mean-token-sum", "algo.kl_coef=0", "train.steps=2"],
     "a reward that fails": [runs.reward("fussy"), "reward.max_failed=0.9", runs.HELD_OUT],
+    "partial rollouts to the end of the data": [
+        *("algo=dr_grpo", "rollout.max_new_tokens=20", "rollout.step_tokens=8", "train.steps=null", "train.epochs=1")
+    ],
     "dr_grpo": ["algo=dr_grpo"],
     "rloo": ["algo=rloo"],
     "gspo": ["algo=gspo", "train.mini_batch_size=2"],

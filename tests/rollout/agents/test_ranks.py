@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.support import runs
 from tests.support.callers import TOOLS
@@ -38,3 +40,8 @@ def test_two_ranks_resume_to_what_one_process_trains(name, folders):
     rows = runs.metrics(folders / name / "two")
     assert [row["world_size"] for row in rows] == [1, 2, 2] and all(row["tools/calls"] for row in rows)
     assert "partial" not in name or rows[1]["rollout/staleness"] > 0
+
+
+def test_a_checkpoint_has_the_unfinished_groups_of_all_ranks(folders):
+    paths = [folders / "tools, partial" / run / "checkpoints/step-2/algorithm.safetensors" for run in ("two", "one")]
+    torch.testing.assert_close(*map(load_file, paths), atol=1e-4, rtol=0)
