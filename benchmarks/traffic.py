@@ -141,7 +141,7 @@ def measure(folder: Path, overrides: list[str], ranks: int) -> list[dict[str, fl
     workers = [fork.Process(target=_work, args=(config, rank, ranks, port)) for rank in range(ranks)]
     for worker in workers:
         worker.start()
-    running = {worker.sentinel: worker for worker in workers}
+    running: dict[Any, Any] = {worker.sentinel: worker for worker in workers}
     try:
         while running:
             worker = running.pop(wait(list(running))[0])

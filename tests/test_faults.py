@@ -110,7 +110,7 @@ def test_a_slow_rollout_outlasts_the_timeout_and_sigterm_saves_in_the_middle_of_
             family = runs.started_by(process)
             sockets = [one for member in family for one in member.net_connections("tcp")]
             listening = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN]
-            assert listening == ["127.0.0.1"] * 3  # the store, and gloo on each rank
+            assert listening == ["127.0.0.1"] * 5  # the store, and on each rank gloo for tensors and for hosts
             for member in [process, *family]:  # as Slurm does
                 member.terminate()
             _, stderr = process.communicate(timeout=60)
