@@ -156,7 +156,7 @@ class Loop:
         run.total_steps = self.total_steps
         self.callbacks.notify(event, *arguments)
         self.context.peers.barrier()
-        if any(self.context.peers.world.all_gather_object(run.is_stopping)) and self.state.step < self.total_steps:
+        if self.context.peers.world.any(run.is_stopping) and self.state.step < self.total_steps:
             self._is_stopped_by_callback = True
             self.total_steps = self.state.step
 

@@ -87,6 +87,23 @@ def test_a_resume_continues_exactly(words, distill, tmp_path):
     runs.assert_resumes(tmp_path, *distill, *words)
 
 
+def test_a_response_without_a_score_learns_from_the_teacher_and_invents_no_figure(distill, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def sparse(completions, **_):\n    return [len(text) if len(text) % 2 else None for text in completions]\n\n\n"
+        "async def agent(client, question, **_):\n"
+        "    await client.chat.completions.create(model='', messages=[{'role': 'user', 'content': question}])\n"
+    )
+    words = [*distill, "rollout.samples=1", runs.HELD_OUT, "train.steps=2"]
+    alone = runs.here(tmp_path / "alone", *words)
+    sparse = ["reward=python", f"reward.function={tmp_path}/mine.py:sparse", "algo.reward_coef=0"]
+    torch.testing.assert_close(runs.weights(runs.here(tmp_path / "sparse", *words, *sparse)), runs.weights(alone))
+
+    agent = [f"rollout.agent={tmp_path}/mine.py:agent", "algo.reward_coef=0"]
+    last = runs.metrics(runs.here(tmp_path / "agent", *words, *agent))[-1]
+    assert last["grad_norm"] > 0 and not {"sampling/score", "eval/reward", "eval/accuracy"} & last.keys()
+    assert objective.metric(runs.job(*words, *agent).config) in last
+
+
 def test_a_resume_notices_another_teacher(distill, other_model, tmp_path):
     teacher = shutil.copytree(other_model, tmp_path / "teacher")
     runs.here(tmp_path / "run", *distill, f"algo.teacher={teacher}", "train.steps=1")

@@ -42,4 +42,4 @@ class NextToken(Algorithm):
         outputs = infer_batch(self.context, engine, ACTOR, samples)
         local_sum = -sum(output.log_probs.sum().item() for _, output in outputs)
         token_count = int(sum(sample.loss_mask.sum() for sample in samples))
-        return self.context.peers.all_reduce_dict({"loss": local_sum})["loss"] / token_count
+        return self.context.peers.sum(local_sum) / token_count

@@ -106,7 +106,7 @@ class CheckpointManager:
         if self.step is None or tensor_files.ARRAYS_FILE not in self.record["files"]:
             return {}
         arrays = tensor_files.read_arrays(self.path(self.step)) if self._peers.is_main_process else {}
-        return self._peers.all_gather_object(arrays)[0]
+        return self._peers.broadcast_object(0, arrays)
 
     def restore(self, engine: Engine) -> None:
         """Load the newest checkpoint into the engine, if there is one."""
@@ -125,9 +125,7 @@ class CheckpointManager:
         if not settings.every_minutes:
             return False
         is_overdue = time.monotonic() - self._saved_at > 60 * settings.every_minutes
-        return bool(
-            self._peers.all_reduce_dict({"is_due": float(is_overdue and self._peers.is_main_process)})["is_due"]
-        )
+        return self._peers.any(is_overdue and self._peers.is_main_process)
 
     def plan(self, engine: Engine, total_steps: int) -> dict[str, str]:
         """Refuse a disk that is too small, and return the plan's line. Every rank makes the call."""

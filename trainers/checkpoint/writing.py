@@ -40,7 +40,7 @@ class Save:
         self._record = record
         self._peers = peers
         self._prune = prune
-        self._letterbox = Letterbox(peers.coordinator, f"save/{number}")
+        self._letterbox = Letterbox(peers.coordinator, number)
         self._may_prune: Future[bool] = Future()
         self._result: Future[Checksums] = Future()
 
@@ -154,10 +154,10 @@ def is_shared(folder: Path, peers: Peers) -> bool:
         return token.name
 
     token = folder / peers.run_on_main_process(leave_token)
-    unseen = peers.all_reduce_dict({"unseen": float(not token.exists())})["unseen"]
+    is_unseen = peers.any(not token.exists())
     if peers.is_main_process:
         token.unlink()
-    return not unseen
+    return not is_unseen
 
 
 def _copy_to_host(parts: Iterator[RolePart], budget: float) -> tuple[list[RolePart], bool]:

@@ -1,5 +1,7 @@
 """An ordered `map` that runs ahead in worker processes."""
 
+import itertools
+import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -8,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from trainers.config.errors import ConfigError
+from trainers.planning import host_memory
 from trainers.run.signals import die_with_parent
 
 T = TypeVar("T")
@@ -32,6 +35,20 @@ def map_in_workers(function: Callable[[T], R], items: Iterable[T], workers: int)
         yield result
 
 
+def map_on_free_cores(
+    function: Callable[[T], R], items: Iterator[T], first_items: int, worker_bytes: int, ranks_at_work: int = 1
+) -> Iterator[R]:
+    """Do as `map_in_workers` does, with this rank's share of the node's cores and memory.
+
+    The first items are computed here, so that workers start only once the input proves large.
+    """
+    yield from map(function, itertools.islice(items, first_items))
+    for next_item in items:
+        cores = len(os.sched_getaffinity(0))
+        workers = min(cores, host_memory.available_bytes() // worker_bytes) // ranks_at_work
+        yield from map_in_workers(function, itertools.chain([next_item], items), workers if workers > 1 else 0)
+
+
 class _FunctionDataset(Dataset[Any], Generic[T, R]):
     """A function as a map-style dataset, whose indices are the function's arguments."""
 
@@ -47,6 +64,7 @@ class _FunctionDataset(Dataset[Any], Generic[T, R]):
 
 def _init_worker(worker_id: int) -> None:
     die_with_parent()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Else each worker would start a thread for each core.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the rank has yet to save.
 
 

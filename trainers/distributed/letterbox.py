@@ -13,12 +13,13 @@ LONGEST_PAUSE_SECONDS = 0.25
 
 
 class Letterbox:
-    """One exchange. All ranks make theirs with the same `topic`, which no other of this start has. Letters are JSON."""
+    """One exchange. All ranks make theirs with the same `number`, which counts up in a start. Letters are JSON."""
 
-    def __init__(self, coordinator: StoreCoordinator, topic: str) -> None:
+    def __init__(self, coordinator: StoreCoordinator, number: int) -> None:
         self._coordinator = coordinator
         self._store = coordinator.store  # The coordinator takes another after an error.
-        self._topic = f"letters/{topic}"
+        self._topic = f"letters/{number}"
+        self._last_topic = f"letters/{number - 1}"
         self._own_letter: Any = None
         self.is_waiting = False  # for other ranks
 
@@ -35,7 +36,7 @@ class Letterbox:
             return [self._own_letter]
         self._wait_until(lambda: self._store.add(f"{self._topic}/count", 0) == len(keys))
         letters = [json.loads(letter) for letter in self._store.multi_get(keys)]
-        for key in keys:
+        for key in [*keys, f"{self._topic}/count", f"{self._last_topic}/answer"]:  # All have read that answer by now.
             self._store.delete_key(key)
         return [self._own_letter, *letters]
 

@@ -64,6 +64,7 @@ class Peers:
     def destroy_process_group(self) -> None:
         self.barrier()
         if dist.is_initialized():
+            self.world.any(False)  # The store may end with the first rank, which must wait until none needs it.
             dist.destroy_process_group()
 
     def data_parallel(self, tp: int, pp: int) -> "Peers":

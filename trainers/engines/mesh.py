@@ -243,7 +243,7 @@ class MeshModel(ShardedModel):
         for name, shard in shards.items():
             shard.master.grad = self._complete_gradient(name)
         own_square = squared_norm(gradient_of(shard.master) for shard in shards.values() if shard.is_primary)
-        norm = math.sqrt(self.peers.world.all_reduce_dict({"square": own_square})["square"])
+        norm = math.sqrt(self.peers.world.sum(own_square))
         grad_factor = clipper.grad_factor(norm)
         if grad_factor is not None:
             self._optimizer.step(lr, grad_factor, copies={})

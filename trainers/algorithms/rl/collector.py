@@ -148,7 +148,8 @@ class BatchCollector:
 
     def _judge(self, selection: Selection) -> Progress:
         seen = selection.seen
-        failures = check_failures(seen, self._config.reward.max_failed, self.progress.failures)
+        expects_scores = self._rollouts.grader.expects_scores
+        failures = check_failures(seen, self._config.reward.max_failed, self.progress.failures, expects_scores)
         failed_calls = check_calls(seen, self.progress.failed_calls, self._config.rollout.max_reply_tokens)
         self.score_range = self.score_range.including(seen)
 

@@ -25,14 +25,14 @@ class _Counts(NamedTuple):
     scored: int
 
 
-def check_failures(groups: Sequence[Group], limit: float, earlier: History) -> History:
+def check_failures(groups: Sequence[Group], limit: float, earlier: History, expects_scores: bool = True) -> History:
     """Report the groups' failures, and raise CannotLearn if there are too many. Return the next call's history."""
     latest = [list(_count(group)) for group in groups]
     window = [*earlier, *latest][-max(WINDOW, len(latest)) :]
     recent = _add_up(window)
     new = _add_up(latest)
 
-    if not recent.scored and len(window) > 1:
+    if expects_scores and not recent.scored and len(window) > 1:
         outcome = "failed on" if recent.failed else "gave no score to"
         raise CannotLearn(f"The {_culprit(groups)} {outcome} all {recent.responses} responses. {_cause(groups)}")
     if new.failed:
@@ -46,8 +46,10 @@ def check_failures(groups: Sequence[Group], limit: float, earlier: History) -> H
                 "Mend it, or raise that share."
             )
         log.warning(f"The {_culprit(groups)} failed on {new.failed} of {new.responses} responses. {_cause(groups)}")
-    elif new.scored < new.responses:
-        log.warning("The reward returns None for some responses. They are not trained on; see reward/not_applicable.")
+    elif expects_scores and new.scored < new.responses:
+        log.warning(
+            "The reward returns None for some responses. It teaches nothing of them; see reward/not_applicable."
+        )
     return window[-WINDOW:]
 
 

@@ -33,9 +33,8 @@ class Grader:
         self._is_fallback = bool(code and self._own_names and (reward.is_default or code.is_agent))
         self._scorer: Scorer | None = None
         self._grade_without_scorer = Grade()
-        needs = context.config.algo.needs
-        if not needs.reward or (reward.is_default and needs.includes("teacher")):  # The teacher is signal enough.
-            self._grade_without_scorer = Grade(0.0)
+        algo = context.config.algo
+        if not algo.needs.reward or (reward.is_default and not algo.needs_scores):
             return
         if code and reward.is_default and code.always_gives_rewards:
             return
@@ -49,8 +48,13 @@ class Grader:
 
     @property
     def has_scores(self) -> bool:
-        """Whether anything scores the episodes. Otherwise all get 0."""
+        """Whether anything may score the episodes."""
         return bool(self._scorer or self._own_names)
+
+    @property
+    def expects_scores(self) -> bool:
+        """Whether a run without any score is a mistake. Beside a teacher, an agent need not give one."""
+        return bool(self._scorer) or self._context.config.algo.needs_scores
 
     @property
     def gives_verdicts(self) -> bool:

@@ -12,7 +12,7 @@ from trainers.algorithms.context import Context
 from trainers.algorithms.losses.aggregation import token_weights
 from trainers.algorithms.rl.delivery import PlannedSample, deal_samples
 from trainers.algorithms.rl.group import Group
-from trainers.config.schema import Config
+from trainers.config.schema import AlgoConfig, Config
 from trainers.data.sample import Sample
 from trainers.engines.base import ACTOR, DoesNotFit, Engine
 from trainers.models.causal_lm import PolicyOutput
@@ -27,11 +27,12 @@ class LocalBatch(list[Sample]):
     is_too_large = False  # One of its sequences does not fit the rank's memory.
 
 
-def plan_samples(group: Group, values: Mapping[str, np.ndarray], mask_truncated: bool) -> list[PlannedSample]:
+def plan_samples(group: Group, values: Mapping[str, np.ndarray], algo: AlgoConfig) -> list[PlannedSample]:
     """Return a sample for each trajectory with loss. `values`, such as the advantage, are by episode."""
     samples = []
     for index, (episode, grade) in enumerate(zip(group.episodes, group.grades, strict=True)):
-        if grade.has_score and not (mask_truncated and episode.is_truncated):
+        teaches = grade.has_score if algo.needs_scores else not grade.is_dropped
+        if teaches and not (algo.mask_truncated and episode.is_truncated):
             samples += plan_episode(group, index, {name: numbers[index] for name, numbers in values.items()})
     return samples
 

@@ -65,6 +65,7 @@ class OnlineAlgorithm(Algorithm):
             self.rollouts = stack.enter_context(contextlib.closing(Rollouts(context, self.prompts, code, self.longest)))
             self._resources = stack.pop_all()
         self._code = code
+        self._has_step_scores = True
         top_k = config.rollout.top_k
         self.sampling = Sampling(
             samples=config.rollout.samples,
@@ -91,6 +92,7 @@ class OnlineAlgorithm(Algorithm):
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
         selection, self.step_metrics = self.collector.collect(engine, step, self.rows_in_run())
+        self._has_step_scores = self._have_scores(selection.seen)
         examples_by_group = send_to_first(self.context.peers, selection.seen[:EXAMPLES], self._examples)
         self.examples = list(itertools.chain.from_iterable(examples_by_group))
         if self.examples and not self.prompts.held_out:
@@ -110,7 +112,7 @@ class OnlineAlgorithm(Algorithm):
         self.step_metrics |= self._reward_metrics(groups, values["reward"])
         self._dump(step, groups, values_by_group)
         return [
-            plan_samples(group, group_values, config.algo.mask_truncated)
+            plan_samples(group, group_values, config.algo)
             for group, group_values in zip(groups, values_by_group, strict=True)
         ]
 
@@ -136,10 +138,12 @@ class OnlineAlgorithm(Algorithm):
         require_finite(groups)
         if config.command == "evaluate":
             self._dump(0, groups, [{"reward": group.scores} for group in groups])
-        check_failures(groups, config.reward.max_failed, earlier=[])
+        check_failures(groups, config.reward.max_failed, [], self.rollouts.grader.expects_scores)
         self.show_first_response(groups)
         score_range = self.collector.score_range.including(groups)
-        metrics = statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
+        metrics = {}
+        if self._have_scores(groups):
+            metrics = statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
         if self._code:
             metrics["eval/tool_use"] = statistics.tool_use(groups)
         return metrics
@@ -157,7 +161,7 @@ class OnlineAlgorithm(Algorithm):
             if self.actor_loss.policy_loss.is_builtin:
                 defaults["actor/pg_clipfrac"] = 0.0
         metrics = super().metrics(defaults | measured)
-        if not self.rollouts.grader.has_scores:
+        if not self._has_step_scores:
             metrics = {name: value for name, value in metrics.items() if not name.startswith(SCORE_METRICS)}
         rollout_rate = self.rate(metrics, "rollout")
         return metrics | {"rollout_tps": rollout_rate, "vllm_tps": rollout_rate}
@@ -219,6 +223,10 @@ class OnlineAlgorithm(Algorithm):
 
     def close(self) -> None:
         self._resources.close()
+
+    def _have_scores(self, groups: Sequence[Group]) -> bool:
+        """Return whether figures of the groups' scores would mean anything."""
+        return self.rollouts.grader.expects_scores or any(grade.has_score for group in groups for grade in group.grades)
 
     def _examples(self, group: Group) -> list[Example]:
         """Return the group's first episode, and the first that calls a tool if that one does not."""

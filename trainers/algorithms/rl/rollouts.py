@@ -81,7 +81,7 @@ class Rollouts:
         """Return one of the group's episodes, to be shown. Only its holder can."""
         episode = group.whole_episodes[index]
         question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
-        score = group.grades[index].score if self.grader.has_scores else None
+        score = group.grades[index].score if self.grader.expects_scores or group.grades[index].has_score else None
         if episode.messages:
             return Example.of_messages(question, episode.messages, score)
         return Example(question, self.transcript.text(episode.last.response), score)

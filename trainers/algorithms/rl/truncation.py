@@ -34,7 +34,7 @@ class TruncationCheck:
             return False
         if self._config.algo.mask_truncated:
             return True
-        if self._config.algo.needs.includes("teacher"):  # It scores every token.
+        if self._config.algo.teacher:  # It scores every token.
             return False
         if judges_final_answer(self._config.reward):
             return True  # A response that never came to its answer is right only by chance.

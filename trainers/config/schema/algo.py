@@ -301,6 +301,11 @@ class AlgoConfig:
         self.kind = self.kind or kind_of(self.needs)  # Users' code may read it.
 
     @property
+    def needs_scores(self) -> bool:
+        """Whether a response without a score teaches nothing. A teacher has something to say of any."""
+        return self.needs.reward and not self.teacher
+
+    @property
     def frozen_roles(self) -> list[str]:
         """The frozen roles that this run loads."""
         is_unread = not self.kl_coef if self.needs.sampler else self.preference_loss == "simpo"

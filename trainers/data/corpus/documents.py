@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,8 +21,7 @@ from trainers.data.row import Row
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.source import Source, joint_digest, open_files, open_source
 from trainers.data.tokenized.table import code_key
-from trainers.data.workers import map_in_workers
-from trainers.planning import host_memory
+from trainers.data.workers import map_in_workers, map_on_free_cores
 
 # The most that the tokenizer takes at once, which is also one task of a worker.
 BATCH_PASSAGES = 512
@@ -161,16 +159,5 @@ def _map_batches(
 ) -> Iterator[TokenBatch]:
     """Encode the batches in order. Where `workers` is None, each core gets one once the text proves large."""
     if workers is None:
-        yield from map(encode, itertools.islice(batches, BATCHES_WITHOUT_WORKERS))
-        next_batch = next(batches, None)
-        if next_batch is None:
-            return
-        batches = itertools.chain([next_batch], batches)
-        affordable = min(len(os.sched_getaffinity(0)), host_memory.available_bytes() // WORKER_BYTES)
-        workers = affordable if affordable > 1 else 0
-
-    def encode_in_worker(batch: _TextBatch) -> TokenBatch:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Else each worker would start a thread for each core.
-        return encode(batch)
-
-    yield from map_in_workers(encode_in_worker if workers else encode, batches, workers)
+        return map_on_free_cores(encode, batches, BATCHES_WITHOUT_WORKERS, WORKER_BYTES)
+    return map_in_workers(encode, batches, workers)

@@ -7,7 +7,6 @@ column of numbers or flags also has a raw file of its own, so that a check of al
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -21,8 +20,7 @@ from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
 from trainers.data.tokenized.shares import Ranks, Share, make_together
-from trainers.data.workers import map_in_workers
-from trainers.planning import host_memory
+from trainers.data.workers import map_in_workers, map_on_free_cores
 
 T = TypeVar("T", covariant=True)
 
@@ -169,19 +167,8 @@ def _map_chunks(
 ) -> Iterator[pa.RecordBatch]:
     """Encode the chunks in order. Where `workers` is None, workers start only once the source proves large."""
     if workers is None:
-        yield from map(encode, itertools.islice(chunks, CHUNKS_WITHOUT_WORKERS))
-        next_chunk = next(chunks, None)
-        if next_chunk is None:
-            return
-        chunks = itertools.chain([next_chunk], chunks)
-        workers = _default_workers(ranks_at_work)
-    yield from map_in_workers(encode, chunks, workers)
-
-
-def _default_workers(ranks_at_work: int) -> int:
-    cores = len(os.sched_getaffinity(0))  # These are all of the node's.
-    workers = min(cores, host_memory.available_bytes() // WORKER_BYTES) // ranks_at_work
-    return workers if workers > 1 else 0
+        return map_on_free_cores(encode, chunks, CHUNKS_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
+    return map_in_workers(encode, chunks, workers)
 
 
 def _with_progress(description: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
