@@ -8,6 +8,7 @@ import pytest
 from tests.support.threads import on_threads
 from trainers.algorithms.rl.delivery import deal_samples, send_to_first, share_groups
 from trainers.algorithms.rl.mini_batches import plan_samples
+from trainers.config.schema import AlgoConfig
 from trainers.data.row import Row
 from trainers.data.sample import Sample, split_for_rank
 from trainers.data.tokenized.prompts import Prompt
@@ -66,7 +67,7 @@ def test_a_rank_receives_all_scores_and_the_tokens_of_its_own_samples_alone(rece
     def deal(peers):
         groups = groups_of(peers)
         assert [group.scores.tolist() for group in groups] == [[position, 0.5] for position in PROMPTS]
-        planned = [sample for group in groups for sample in plan_samples(group, {}, mask_truncated=False)]
+        planned = [sample for group in groups for sample in plan_samples(group, {}, AlgoConfig(kind="group"))]
         return deal_samples(peers, [planned[:16], [], planned[16:]])
 
     trajectories = [one for position in PROMPTS for episode in graded(position)[0] for one in episode.trajectories]
