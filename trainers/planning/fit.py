@@ -75,7 +75,7 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
         other_shapes[role] = other_shape
 
     devices = known_devices or hw.devices or 1
-    setup = dataclasses.replace(_assumed_setup(config, shape, devices), other_shapes=other_shapes)
+    setup = dataclasses.replace(assumed_setup(config, shape, devices), other_shapes=other_shapes)
     lines, warning = choose_engine(setup)
     lines["memory"] += f", for sequences of {setup.longest} tokens"
     if warning:
@@ -108,7 +108,7 @@ def _check_sampler_fits(setup: RunSetup) -> None:
         )
 
 
-def _assumed_setup(config: Config, shape: Shape, devices: int) -> RunSetup:
+def assumed_setup(config: Config, shape: Shape, devices: int) -> RunSetup:
     """Return the setup by the keys alone, where a real run would ask its devices and its data."""
     hw = config.hw
     if config.algo.needs.sampler:

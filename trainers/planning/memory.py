@@ -60,8 +60,12 @@ class Estimate:
     host: float  # what each device's rank keeps there
 
     @property
+    def update(self) -> float:
+        return self.weights + self.state + self.activations + self.buffers
+
+    @property
     def total(self) -> float:
-        return max(self.weights + self.state + self.activations + self.buffers, self.sampling)
+        return max(self.update, self.sampling)
 
     def describe(self, capacity: float) -> str:
         """Return the plan's line on memory."""

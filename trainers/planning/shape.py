@@ -15,8 +15,9 @@ HUB_SECONDS = 5  # A launcher waits no longer for a model's config.
 DEFAULT_VOCAB_SIZE = 49152  # of the tokenizer that a new model takes by default
 
 
-def _llama_like(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
+def _config(family: str, hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
     return {
+        "model_type": family,
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
@@ -29,12 +30,12 @@ def _llama_like(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, v
 # The configs of the models in conf/model, so that a dry run of a recipe needs no hub.
 _KNOWN_CONFIGS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {
-        **_llama_like(hidden=576, layers=30, heads=9, kv_heads=3, ffn=1536, vocab=49152),
+        **_config("llama", hidden=576, layers=30, heads=9, kv_heads=3, ffn=1536, vocab=49152),
         "tie_word_embeddings": True,
     },
-    "Qwen/Qwen3-8B": _llama_like(hidden=4096, layers=36, heads=32, kv_heads=8, ffn=12288, vocab=151936),
-    "Qwen/Qwen2.5-7B": _llama_like(hidden=3584, layers=28, heads=28, kv_heads=4, ffn=18944, vocab=152064),
-    "Qwen/Qwen2.5-32B": _llama_like(hidden=5120, layers=64, heads=40, kv_heads=8, ffn=27648, vocab=152064),
+    "Qwen/Qwen3-8B": _config("qwen3", hidden=4096, layers=36, heads=32, kv_heads=8, ffn=12288, vocab=151936),
+    "Qwen/Qwen2.5-7B": _config("qwen2", hidden=3584, layers=28, heads=28, kv_heads=4, ffn=18944, vocab=152064),
+    "Qwen/Qwen2.5-32B": _config("qwen2", hidden=5120, layers=64, heads=40, kv_heads=8, ffn=27648, vocab=152064),
 }
 
 
@@ -142,8 +143,14 @@ def is_hub_id(name: str) -> bool:
 
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
     """Return the model's shape without importing transformers, or None if its config cannot be had in time."""
+    config = find_config(model, may_ask_hub)
+    return Shape.of(config) if config else None
+
+
+def find_config(model: ModelConfig, may_ask_hub: bool) -> dict[str, Any] | None:
+    """Return the values of the model's config.json with their overrides, or None if they cannot be had in time."""
     if not model.path:
-        return Shape.of({"vocab_size": DEFAULT_VOCAB_SIZE, **model.shape, **model.config})
+        return {"vocab_size": DEFAULT_VOCAB_SIZE, **model.shape, **model.config}
     found: list[Mapping[str, Any]] = []
 
     def read() -> None:
@@ -153,7 +160,7 @@ def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
     thread = threading.Thread(target=read, daemon=True)  # The hub's client may retry for minutes.
     thread.start()
     thread.join(HUB_SECONDS)
-    return Shape.of({**found[0], **model.config}) if found else None
+    return {**found[0], **model.config} if found else None
 
 
 def _read_config(model: ModelConfig, may_ask_hub: bool) -> Mapping[str, Any]:
