@@ -20,10 +20,11 @@ from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Role, Update
 from trainers.models.builder import ModelBuilder
-from trainers.models.causal_lm import PolicyOutput
+from trainers.models.causal_lm import PackedLM, PolicyOutput
 from trainers.models.critic import Critic
 from trainers.models.hf.loader import ModelLoader
 from trainers.models.lora.adapter import new_adapter
+from trainers.planning.deepspeed_json import offloaded
 from trainers.planning.memory import ASSUMED_LORA_RANK, PASSES_PER_STAGE, RunSetup
 from trainers.planning.shape import find_config
 from trainers.rollout.builtin import BuiltinSampler
@@ -43,6 +44,10 @@ class Peaks(NamedTuple):
 def count(setup: RunSetup, rank: int) -> Peaks:
     """Return the peaks of that rank's second step. Call it in a process of its own."""
     config = setup.config
+    if config.hw.device == "cpu" or offloaded(config):
+        raise ValueError("Only a run on accelerators can be counted, and ZeRO's offload would count as on the device.")
+    if set(config.algo.frozen_roles) - {REFERENCE}:
+        raise ValueError("Of the frozen roles, only a reference can be counted.")
     ledger = Ledger()
     device = install_accelerator(config.hw, setup.capacity, ledger)
     peers = join_fake_group(rank, setup.devices).data_parallel(config.engine.tp, config.engine.pp)
@@ -88,6 +93,7 @@ def _build_engine(setup: RunSetup, device: Device, peers: Peers) -> Engine:
         roles["critic"] = Role(lambda: Critic(policy(True)), trainable=True)
     engine = load_target("engine._target_", config.engine._target_)(config, device, peers, roles)
     builder.release()
+    assert isinstance(engine.structure(ACTOR), PackedLM), "the fast path has failed on fake tensors"
     return engine
 
 

@@ -60,14 +60,11 @@ class FakeTensors(TorchDispatchMode):
         if operation is aten._local_scalar_dense.default:
             return 0.0
         if operation.namespace == "c10d":  # The fake group would copy this rank's part into its results.
-            return operation(*tree_map_only(Tensor, lambda tensor: tensor.new_empty(0), args), **kwargs)
+            return operation(*tree_map_only(Tensor, lambda tensor: tensor.new_empty(*tensor.shape, 0), args), **kwargs)
 
         key = (operation, _signature(args), _signature(list(kwargs.items())))
         if key not in self._meta_results:  # It also checks the shapes, of an operation in place too.
-            meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
-            if "device" in kwargs:
-                meta_kwargs["device"] = "meta"
-            self._meta_results[key] = operation(*meta_args, **meta_kwargs)
+            self._meta_results[key] = _run_on_meta(operation, args, kwargs)
 
         returns = operation._schema.returns
         if returns and returns[0].alias_info:
@@ -91,6 +88,16 @@ def _makes_fake(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
             dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
             return _is_too_large(math.prod(value) * dtype.itemsize, dtype)
     return False
+
+
+def _run_on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+    if "device" in kwargs:
+        kwargs["device"] = "meta"
+    if operation.overloadpacket is aten._grouped_mm:  # The meta kernel takes only bf16, and a model is built in fp32.
+        left, right, *others = args
+        return operation(left.bfloat16(), right.bfloat16(), *others, **kwargs).to(left.dtype)
+    return operation(*args, **kwargs)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -100,11 +100,12 @@ def remedies(config: Config, was_auto: bool = False) -> str:
 
 
 def _check_sampler_fits(setup: RunSetup) -> None:
-    copy_bytes = setup.model_bytes / setup.config.rollout.tp
+    copy_bytes = setup.sampler_model_bytes(setup.config.engine) / setup.config.rollout.tp
     if setup.config.algo.needs.sampler and copy_bytes > setup.capacity:
         raise ConfigError(
             f"The sampler needs its copy of the model on each device, {copy_bytes / GIB:.0f} GiB, and a device has "
-            f"{setup.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4."
+            f"{setup.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4 "
+            "under engine=ddp."
         )
 
 

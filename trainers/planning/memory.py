@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from trainers.config.schema import Config, EngineConfig
 from trainers.planning.deepspeed_json import bucket_size, offloaded, overlaps_reduction
@@ -46,6 +47,12 @@ class RunSetup:
         layer_weight_bytes = NF4 if self.config.model.quantize else self.value_bytes
         layers = shape.num_layers * shape.layer_parameters * layer_weight_bytes
         return layers + shape.both_tables_parameters * self.value_bytes
+
+    def sampler_model_bytes(self, engine: EngineConfig) -> float:
+        """Return the size of the model that samples. An engine that shards nf4 weights gathers them dequantized."""
+        if engine.shards_weights and self.config.model.quantize:
+            return self.shape.parameters * self.value_bytes
+        return self.model_bytes
 
 
 @dataclass(frozen=True)
@@ -95,8 +102,8 @@ def estimate(setup: RunSetup, engine: EngineConfig) -> Estimate:
         host += rank.offloaded_state()
         state = rank.gradients_beside_offload()
     if "offload_param" in on_host:
-        host += weights
-        weights = 0
+        host += weights - rank.quantized_shards()  # Those are not in DeepSpeed's hands.
+        weights = rank.quantized_shards()
 
     overhead = ACCELERATOR_OVERHEAD if has_own_memory else CPU_OVERHEAD
     sampling = 0.0
@@ -105,7 +112,19 @@ def estimate(setup: RunSetup, engine: EngineConfig) -> Estimate:
         if has_own_memory:
             host += weights + state - resident
         sampling = overhead + resident + rank.sampler()
-    return Estimate(weights, state, rank.activations(), overhead + rank.buffers(), sampling, host)
+
+    moments = rank.moments()
+    peak = max(moments, key=sum)
+    if not has_own_memory:  # A heap does not reuse one moment's memory for the other sizes of the next.
+        peak = _Moment(*map(max, zip(*moments, strict=True)))
+    return Estimate(weights, state, peak.activations, overhead + peak.buffers, sampling, host)
+
+
+class _Moment(NamedTuple):
+    """What is live beside the weights and the training state, at a moment when a pass may peak."""
+
+    activations: float
+    buffers: float  # what exists whole for a while: gathered weights, and gradients on their way
 
 
 class _RankMemory:
@@ -132,21 +151,32 @@ class _RankMemory:
         self.related_roles = self.trained_roles + frozen.count("reference")
         self.all_roles = self.trained_roles + len(frozen)
 
-        # These count parameters of one role on this rank, before they are sharded over the data dimension.
+        # Single rows may train beside LoRA, which only the data tells. The embedding and the head then stay whole.
         shape = self.shape
-        tables = shape.table_parameters if engine.pp > 1 else shape.both_tables_parameters
-        self.parameters = shape.num_layers * shape.layer_parameters / (engine.tp * engine.pp) + tables
-        self.trained_tables = tables if self.trains_tables else 0
-        self.trained = self.parameters
+        splits_vocabulary = self.trains_tables and shape.vocab_size % engine.tp == 0
+
+        # These count parameters of one role on this rank, before they are sharded over the data dimension.
+        self.table = shape.table_parameters / (engine.tp if splits_vocabulary else 1)
+        self.tables = self.table * (1 if shape.is_tied or engine.pp > 1 else 2)
+        self.layers = shape.num_layers / engine.pp * _layer_part(shape, engine.tp, ep=1)
+        self.trained_tables = self.tables if self.trains_tables else 0
+        self.trained = self.layers + self.tables
         if lora.is_on:
-            self.trained = shape.adapter_parameters(lora.rank or ASSUMED_LORA_RANK) / engine.pp + self.trained_tables
+            adapter = shape.adapter_parameters(lora.rank or ASSUMED_LORA_RANK, engine.tp)
+            self.trained = adapter / engine.pp + self.trained_tables
 
     def weights(self) -> float:
         """Return the size of all roles' weights, as they compute."""
         adapters = self.related_roles * self.trained * self.value_bytes if self.has_lora else 0
-        if self.shards_weights:
-            return (self.all_roles * self.parameters * self.value_bytes + adapters) / self.dp + self._other_models()
-        return self._whole_models() * self.setup.model_bytes + adapters + self._other_models()
+        if not self.shards_weights:
+            return self._whole_models() * self.setup.model_bytes + adapters + self._other_models()
+        unquantized = self.tables if self.config.model.quantize else self.tables + self.layers
+        shards = (self.all_roles * unquantized * self.value_bytes + adapters) / self.dp
+        return shards + self.quantized_shards() + self._other_models()
+
+    def quantized_shards(self) -> float:
+        """Return the size of this rank's part of all roles' nf4 layers, under an engine that shards weights."""
+        return self.all_roles * self.layers * NF4 / self.dp if self.config.model.quantize else 0
 
     def actors_part_of(self, weights: float) -> float:
         """Return how much of the weights must stay on the device while the actor samples."""
@@ -177,64 +207,94 @@ class _RankMemory:
         per_parameter = {"zero1": FP32 + FP32 / self.dp, "zero2": FP32 / self.dp, "zero3": 0}
         return self.trained_roles * self.trained * per_parameter[self.engine.name]
 
-    def buffers(self) -> float:
-        """Return the size of what exists whole for a moment: gathered weights, and gradients on their way."""
-        shape = self.shape
-        bucket = bucket_size(shape.hidden_size)
-        buckets = 2 * bucket * FP32
-        trained_table = shape.table_parameters if self.trains_tables else 0
-        table_gradients = trained_table * self.value_bytes * (2 if shape.is_tied else 1)
-
-        if self.engine.name == "ddp":
-            return table_gradients
-        if self.engine.name == "zero1":
-            return table_gradients + buckets
-        if self.engine.name == "zero2":
-            size = table_gradients + buckets + trained_table * FP32
-            if overlaps_reduction(self.config, stage=2):
-                # A second bucket fills while the first is reduced. A gradient too large for one waits its turn.
-                size += (bucket + trained_table) * self.value_bytes
-            return size
-        largest = max([shape, *self.setup.other_shapes.values()], key=lambda one: one.layer_parameters)
+    def moments(self) -> list[_Moment]:
+        """Return the moments of a pass at one of which it peaks."""
+        activations = _Activations(self.setup, self.engine)
         if self.engine.name == "zero3":
-            gathered = 2 * (largest.layer_parameters + largest.table_parameters) * self.value_bytes
-            return table_gradients + buckets + gathered + trained_table * FP32
-        gathered_layers = 3 * largest.layer_parameters / self.engine.tp * self.value_bytes
-        per_table_parameter = self.value_bytes + (FP32 if self.trains_tables else 0)
-        return table_gradients + gathered_layers + shape.both_tables_parameters * per_table_parameter
+            return self._zero3_moments(activations)
+        if self.engine.name == "mesh":
+            return self._mesh_moments(activations)
+        return [_Moment(activations.peak, self._unsharded_buffers())]
+
+    def _unsharded_buffers(self) -> float:
+        gradients = max(self._table_gradients, self.shape.largest_layer_weight * self.value_bytes)
+        if self.engine.name == "ddp":
+            return gradients
+        if self.engine.name == "zero1":  # It has room for all gradients, and casts one at a time to fp32.
+            return max(gradients, self._trained_table * FP32) + self._buckets
+        size = gradients + self._buckets + self._trained_table * FP32
+        if overlaps_reduction(self.config, stage=2):
+            # A second bucket fills while the first is reduced. A gradient too large for one waits its turn.
+            size += (bucket_size(self.shape.hidden_size) + self._trained_table) * self.value_bytes
+        return size
+
+    def _zero3_moments(self, activations: "_Activations") -> list[_Moment]:
+        """A gradient is reduced as soon as it is complete, from a copy in fp32."""
+        largest = self._largest_shape
+        layer = self._gathered_layer * self.value_bytes
+        table = 2 * largest.table_parameters * self.value_bytes  # with the buffer of its all-gather, or its gradient
+        reduction_bytes = self.value_bytes + FP32
+        tied_gradient = self._trained_table * self.value_bytes if self.shape.is_tied else 0
+        in_layer = 2 * layer + self.shape.largest_layer_weight * reduction_bytes + tied_gradient
+        moments = {
+            "the head is fetched and runs": (activations.kept + activations.around_head, layer + table),
+            "its gradient is reduced": (activations.kept, self._trained_table * reduction_bytes),
+            "the last layer's backward pass": (activations.kept + activations.layer_backward, in_layer),
+            "the first's, while the embedding is fetched": (activations.layer_backward, in_layer + table),
+            "the embedding's": (0, 2 * layer + table + self._table_gradients + self._trained_table * FP32),
+        }
+        return [_Moment(live, buffers + self._buckets) for live, buffers in moments.values()]
+
+    def _mesh_moments(self, activations: "_Activations") -> list[_Moment]:
+        """The embedding and the head are one unit, which stays gathered until its gradients are reduced at the end."""
+        layer = self._gathered_layer
+        tables = self.tables * self.value_bytes
+        # A layer is gathered, and so is the next, from a buffer. Its gradient is reduced from a copy in fp32.
+        gathered_layers = 3 * layer * self.value_bytes
+        layer_gradient = 0 if self.has_lora else layer * (self.value_bytes + FP32)
+        in_layer = tables + self._trained_table * self.value_bytes + gathered_layers + layer_gradient
+        # Frozen tables peak as they are gathered, at twice their size.
+        in_flight = self._table_gradients + self.tables * FP32 if self.trains_tables else tables
+        at_end = tables + in_flight + gathered_layers
+        other_passes = activations.kept * (self.engine.pp - 1) / self.engine.pp
+        return [_Moment(activations.peak, in_layer), _Moment(other_passes, at_end)]
+
+    @property
+    def _largest_shape(self) -> Shape:
+        return max([self.shape, *self.setup.other_shapes.values()], key=lambda one: one.layer_parameters)
+
+    @property
+    def _gathered_layer(self) -> float:
+        """The parameters of a layer that a rank gathers at once. In nf4 that is one weight at a time."""
+        if self.config.model.quantize and not self.setup.other_shapes:
+            return self.shape.largest_layer_weight
+        return _layer_part(self._largest_shape, self.engine.tp, self.engine.ep)
+
+    @property
+    def _trained_table(self) -> float:
+        return self.table if self.trains_tables else 0
+
+    @property
+    def _table_gradients(self) -> float:
+        """The size of a table's gradient. A tied one gets two, which are then added."""
+        return self._trained_table * self.value_bytes * (2 if self.shape.is_tied else 1)
+
+    @property
+    def _buckets(self) -> float:
+        return 2 * bucket_size(self.shape.hidden_size) * FP32
 
     def sampler(self) -> float:
         """Return the size of the sampler's copies of the model, and of a KV cache for one group."""
         setup = self.setup
         rollout = self.config.rollout
+        model = setup.sampler_model_bytes(self.engine)
         if rollout.name == "vllm":
-            return max(rollout.memory_share * setup.capacity, setup.model_bytes / rollout.tp)
-        merges_adapter = self.has_lora and not self.config.model.quantize
+            return max(rollout.memory_share * setup.capacity, model / rollout.tp)
+        merges_adapter = self.has_lora and (self.shards_weights or not self.config.model.quantize)
         copies = int(self.shards_weights) + int(merges_adapter)
         tokens = setup.longest + (rollout.samples - 1) * min(rollout.max_new_tokens, 1024)
         kv_values_per_token = self.shape.num_layers * 2 * self.shape.num_kv_heads * self.shape.head_dim
-        return copies * setup.model_bytes + tokens * kv_values_per_token * self.value_bytes
-
-    def activations(self) -> float:
-        """Return what a forward pass keeps for its backward pass, in a model with no fused blocks."""
-        shape = self.shape
-        engine = self.engine
-        tokens = self._micro_batch_tokens()
-
-        # These are values for each token, outside and inside the blocks that tensor parallelism splits.
-        residual = shape.hidden_size / (engine.tp if engine.sp else 1)
-        attention = 4 * shape.num_heads * shape.head_dim  # It keeps its keys and values for every head.
-        ffn = (shape.ffn_matrices + 1) * shape.active_ffn_size
-        norms_bytes = residual * 2 * (FP32 + 2 * self.value_bytes)  # Each keeps its input in fp32, and two more copies.
-        layer = tokens * (norms_bytes + (attention + ffn) / engine.tp * self.value_bytes)
-
-        # The first stage holds as many micro-batches as there are stages, so a pipeline saves none of this.
-        kept_per_layer = tokens * residual * self.value_bytes if self.config.model.gradient_checkpointing else layer
-        between_stages = 0
-        if engine.pp > 1:
-            between_stages = 2 * PASSES_PER_STAGE * engine.pp * tokens * shape.hidden_size * self.value_bytes
-        logits = FP32 * min(tokens * shape.vocab_size, KEPT_LOGITS)
-        return shape.num_layers * kept_per_layer + 2 * layer + between_stages + logits
+        return copies * model + tokens * kv_values_per_token * self.value_bytes
 
     def _other_models(self) -> float:
         """Return the size of the models that have shapes of their own."""
@@ -247,17 +307,108 @@ class _RankMemory:
 
     def _optimizer_bytes(self) -> float:
         """Return the size of the optimizer's state for each trained parameter, on average."""
-        embedding = min(self.trained_tables, self.shape.table_parameters)
+        embedding = min(self.trained_tables, self.table)
         head = self.trained_tables - embedding
         return state_bytes(self.config.optim.needs, self.trained, embedding, head) / self.trained
 
-    def _micro_batch_tokens(self) -> int:
-        """Return the tokens of the largest forward pass. A sample is never split, and a rank has only its share."""
-        samples = self.config.train.batch_size
-        if self.config.algo.needs.sampler:
-            samples *= self.config.rollout.samples
-        if self.config.algo.needs.includes("labels"):
-            samples *= 2  # A row may be a pair, which gives two.
-        samples_on_rank = math.ceil(samples * self.engine.tp * self.engine.pp / self.setup.devices)
-        budget = max(self.config.train.micro_tokens, self.setup.longest)
-        return min(budget, samples_on_rank * self.setup.longest)
+
+class _Activations:
+    """What the largest pass keeps and makes on one rank. A width is a number of values for each token."""
+
+    def __init__(self, setup: RunSetup, engine: EngineConfig) -> None:
+        self._config = setup.config
+        self._shape = setup.shape
+        self._engine = engine
+        self._value_bytes = setup.value_bytes
+        samples = _samples_on_rank(setup, engine)
+        # A pack is made of one rank's whole samples. Each of cp ranks computes a part of it, and of the others' packs.
+        budget = max(setup.config.train.micro_tokens * engine.cp, setup.longest)
+        self._tokens = math.ceil(min(budget, samples * setup.longest) / engine.cp)
+        self._most_passes = max(samples * engine.cp, engine.pp)
+        hw = setup.config.hw
+        self._has_triton = hw.device == "cuda" and hw.kernels != "portable"
+        self._residual_width = setup.shape.hidden_size / (engine.tp if engine.sp else 1)
+
+    @property
+    def kept(self) -> float:
+        """What waits for the backward pass when the last layer has run."""
+        engine = self._engine
+        per_layer = self._size(self._residual_width) if self._config.model.gradient_checkpointing else self._layer
+        hidden = self._size(self._shape.hidden_size)
+        # A round has a buffer for each message that it receives. Only a middle stage has two neighbours.
+        neighbours = min(engine.pp - 1, 2)
+        between_stages = neighbours * min(PASSES_PER_STAGE * engine.pp, self._most_passes) * hidden
+        # The first stage holds as many micro-batches as there are stages, so a pipeline saves none of the layers'.
+        return self._shape.num_layers * per_layer + between_stages + 2 * hidden
+
+    @property
+    def layer_backward(self) -> float:
+        """What a layer's backward pass adds: the gradients within its MLP, and the layer if it is computed again."""
+        gradients = self._size(2 * self._ffn_width + 2 * self._routed_width)
+        return gradients + (self._layer if self._config.model.gradient_checkpointing else 0)
+
+    @property
+    def around_head(self) -> float:
+        """What the head adds, or the forward pass of the layer before it if that is more."""
+        logits = min(self._tokens * self._shape.vocab_size, KEPT_LOGITS)
+        if self._config.hw.device == "cpu":  # Its slices are small beside the logits that are kept.
+            logit_bytes = FP32
+        else:  # Two slices are live beside those that are kept, and portable kernels work on copies in fp32.
+            logit_bytes = 3 * self._value_bytes + (0 if self._has_triton else 3 * FP32)
+        states = self._tokens * self._shape.hidden_size * (2 * self._value_bytes + FP32)  # with their gradient
+        last_mlp = self._size(3 * self._ffn_width) if self._config.model.gradient_checkpointing else 0
+        return max(logits * logit_bytes + states, last_mlp)
+
+    @property
+    def peak(self) -> float:
+        return self.kept + max(self.layer_backward, self.around_head)
+
+    @property
+    def _layer(self) -> float:
+        """What one layer keeps for its backward pass."""
+        shape = self._shape
+        engine = self._engine
+        query = shape.num_heads * shape.head_dim / engine.tp
+        # Under cp, keys are repeated until each rank has a head of them, and the output comes back as a copy.
+        key = math.lcm(shape.num_kv_heads // engine.tp, engine.cp) * shape.head_dim
+        output_copy = query if engine.cp > 1 else 0
+        head_norms = query + key if shape.has_head_norms else 0
+        block_inputs = 2 * shape.hidden_size  # They have all tokens, under sequence parallelism too.
+        plain_ffn = (shape.ffn_matrices + 1) * self._ffn_width + 2 * self._routed_width
+        if self._has_triton and shape.has_fused_blocks:
+            attention = 2 * query + 2 * key + output_copy + head_norms
+            ffn = plain_ffn if shape.num_experts else 3 * self._ffn_width
+            return self._size(2 * self._residual_width + block_inputs + attention + ffn)
+
+        norms = 2 * self._residual_width + head_norms  # Each keeps two copies in fp32.
+        attention = 5 * query + output_copy  # It keeps its keys and values for every head.
+        return self._tokens * norms * 2 * FP32 + self._size(block_inputs + attention + plain_ffn)
+
+    @property
+    def _ffn_width(self) -> float:
+        """The units that a token passes through on this rank. Tensor parallelism leaves a mixture of experts whole."""
+        return self._shape.active_ffn_size / (1 if self._shape.num_experts else self._engine.tp)
+
+    @property
+    def _routed_width(self) -> float:
+        """A token's hidden state, once for each of its experts. Under ep, a rank is taken to get all it sends."""
+        return self._shape.experts_per_token * self._shape.hidden_size
+
+    def _size(self, width: float) -> float:
+        return self._tokens * width * self._value_bytes
+
+
+def _layer_part(shape: Shape, tp: int, ep: int) -> float:
+    """Return the parameters of a layer that one rank computes with. Experts are split by `ep`, and the rest by `tp`."""
+    return (shape.layer_parameters - shape.expert_parameters) / tp + shape.expert_parameters / ep
+
+
+def _samples_on_rank(setup: RunSetup, engine: EngineConfig) -> int:
+    """Return a data-parallel rank's share of a batch."""
+    config = setup.config
+    samples = config.train.batch_size
+    if config.algo.needs.sampler:
+        samples *= config.rollout.samples
+    if config.algo.needs.includes("labels"):
+        samples *= 2  # A row may be a pair, which gives two.
+    return math.ceil(samples * engine.tp * engine.pp / setup.devices)

@@ -13,6 +13,8 @@ from trainers.config.schema import ModelConfig
 
 HUB_SECONDS = 5  # A launcher waits no longer for a model's config.
 DEFAULT_VOCAB_SIZE = 49152  # of the tokenizer that a new model takes by default
+# Families whose norms, rotation and dense MLP are known to get our kernels. Only a run can tell for others.
+_FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 def _config(family: str, hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
@@ -55,6 +57,10 @@ class Shape:
     is_tied: bool  # The head is the embedding.
     context_length: int | None
     num_experts: int = 0  # in a layer
+    experts_per_token: int = 0
+    routed_ffn_size: int = 0  # the part of total_ffn_size that lies in those experts
+    has_fused_blocks: bool = False
+    has_head_norms: bool = False  # It normalizes each head's query and key.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape | None":
@@ -81,25 +87,42 @@ class Shape:
         if num_experts:
             ffn_size = size("moe_intermediate_size") or ffn_size
         shared_size = size("shared_expert_intermediate_size")
+        experts_per_token = size("num_experts_per_tok") or 1
+        family = str(values.get("model_type"))
         return cls(
             hidden_size=hidden_size,
             num_layers=num_layers,
             num_heads=num_heads,
             num_kv_heads=size("num_key_value_heads") or num_heads,
             head_dim=size("head_dim") or hidden_size // num_heads,
-            active_ffn_size=ffn_size * (size("num_experts_per_tok") or 1) + shared_size,
+            active_ffn_size=ffn_size * experts_per_token + shared_size,
             total_ffn_size=ffn_size * (num_experts or 1) + shared_size,
             ffn_matrices=2 if is_like_gpt2 else 3,
             vocab_size=vocab_size,
             is_tied=bool(values.get("tie_word_embeddings")),
             context_length=size("max_position_embeddings", "n_positions") or None,
             num_experts=num_experts,
+            experts_per_token=experts_per_token if num_experts else 0,
+            routed_ffn_size=ffn_size * num_experts,
+            has_fused_blocks=family in _FUSED_FAMILIES,
+            has_head_norms=family.startswith("qwen3"),
         )
 
     @property
     def layer_parameters(self) -> int:
         """The parameters of one layer, with its two norms."""
         return self.hidden_size * (self._attention_size + self.ffn_matrices * self.total_ffn_size + 2)
+
+    @property
+    def expert_parameters(self) -> int:
+        """The parameters of one layer's experts, without a shared one."""
+        return self.hidden_size * self.ffn_matrices * self.routed_ffn_size
+
+    @property
+    def largest_layer_weight(self) -> int:
+        """The elements of a layer's largest parameter. All experts have their gates and inputs in a single one."""
+        dense_size = max(self.total_ffn_size - self.routed_ffn_size, self.num_heads * self.head_dim)
+        return self.hidden_size * max(dense_size, 2 * self.routed_ffn_size)
 
     @property
     def table_parameters(self) -> int:
@@ -118,9 +141,12 @@ class Shape:
         positions_and_final_norm = (positions + 1) * self.hidden_size
         return self.num_layers * self.layer_parameters + self.both_tables_parameters + positions_and_final_norm
 
-    def adapter_parameters(self, rank: int) -> int:
-        """Return the parameters of a LoRA adapter on every linear layer, of which each has hidden_size on one side."""
-        other_sides = self._attention_size + self.ffn_matrices * self.active_ffn_size
+    def adapter_parameters(self, rank: int, tp: int = 1) -> int:
+        """Return the parameters of a LoRA adapter on every linear layer, on one of `tp` tensor ranks.
+
+        Each layer has hidden_size on one side, and only the other is split.
+        """
+        other_sides = (self._attention_size + self.ffn_matrices * self.active_ffn_size) // tp
         return self.num_layers * rank * (7 * self.hidden_size + other_sides)
 
     def training_flops(self, length: int) -> int:
