@@ -118,7 +118,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return []
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     """Return all of an argument that can decide a result's shape."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype

@@ -61,8 +61,8 @@ def test_auto_takes_the_simplest_engine_that_fits(words, engine):
 @pytest.mark.parametrize(
     ("words", "engine", "adjusted"),
     [
-        ([], "zero2", "train.micro_tokens=4096"),
-        (["model=qwen25_7b"], "zero2", "train.micro_tokens=4096"),
+        ([], "zero3", "train.micro_tokens=4096"),
+        (["model=qwen25_7b"], "zero3", ""),
         (["model=smollm2_135m"], "ddp", ""),
         (["rollout.max_new_tokens=8000"], "zero2", "model.gradient_checkpointing=true"),  # one sample fills a pack
         (["train.micro_tokens=8192"], "zero2", "model.gradient_checkpointing=true"),
@@ -73,7 +73,7 @@ def test_auto_takes_the_simplest_engine_that_fits(words, engine):
     ],
 )
 def test_auto_shrinks_packs_and_then_checkpoints_before_it_offloads(words, engine, adjusted):
-    found = facts("hw=cuda8", "data=gsm8k", "model=qwen3_8b", *words)
+    found = facts("hw=cuda8", "hw.memory_gib=64", "data=gsm8k", "model=qwen3_8b", *words)
     assert found["engine"].startswith(f"{engine} on")
     assert found.get("adjusted", "").partition(",")[0] == adjusted
 
@@ -122,6 +122,45 @@ def test_the_estimate_counts_the_buffers_of_the_overlap():
     assert buffers("cuda8") - buffers("cpu") == pytest.approx(2 * (bucket + head))
 
 
+def estimated(*words):
+    config = runs.job("hw=cuda8", "data=gsm8k", *words).config
+    setup = fit.assumed_setup(config, find_shape(config.model, may_ask_hub=False), devices=8)
+    return memory.estimate(setup, config.engine)
+
+
+def test_cp_divides_a_long_sequence_and_multiplies_a_pack_of_short_ones():
+    def activations(length, cp):
+        words = ["algo=sft", "model=qwen3_8b", "engine=mesh", "train.batch_size=1024"]
+        return estimated(*words, f"data.max_length={length}", f"engine.cp={cp}").activations
+
+    assert 1 / 4 < activations(32768, cp=4) / activations(32768, cp=1) < 0.28
+    assert 1 < activations(1024, cp=4) / activations(1024, cp=1) < 1.1
+
+
+def test_a_rank_gathers_only_its_own_experts():
+    words = ["algo=sft", "model=llama_7b", "engine=mesh", "model.config.num_experts=8"]
+    whole, split = estimated(*words), estimated(*words, "engine.ep=8")
+    assert split.state == whole.state
+    assert split.buffers - memory.ACCELERATOR_OVERHEAD < (whole.buffers - memory.ACCELERATOR_OVERHEAD) / 3
+
+
+def test_tp_splits_the_embedding_and_the_head_only_if_it_divides_the_vocabulary():
+    def weights(vocabulary):
+        words = ["algo=sft", "model=llama_7b", "engine=mesh", "engine.tp=8"]
+        return estimated(*words, f"model.config.vocab_size={vocabulary}").weights
+
+    assert weights(32001) - weights(32000) == 2 * 2 * 4096 * (32001 - 32000 / 8)
+
+
+def test_nf4_is_sharded_in_four_bits_and_sampled_from_in_sixteen():
+    words = ["model=qwen25_32b", "model.lora.rank=16", "model.quantize=nf4"]
+    assert estimated(*words, "engine=zero3").weights == pytest.approx(estimated(*words, "engine=ddp").weights / 8)
+    assert facts("hw=cuda8", "hw.memory_gib=20", "algo=sft", "data=gsm8k", *words)["engine"].startswith("zero3 on")
+    assert "warning" not in facts("hw=cuda8", "hw.memory_gib=48", "engine=auto", *words)
+    with pytest.raises(ConfigError, match=r"sampler needs its copy .* 61 GiB, and a device has 48"):
+        facts("hw=cuda8", "hw.memory_gib=48", "engine=zero3", *words)
+
+
 def test_what_cannot_fit_is_said_before_starting(sft, tmp_path, caplog):
     assert "does not fit" in facts("algo=sft", "hw=cuda8", "model=qwen3_8b", "engine=ddp")["warning"]
     with pytest.raises(ConfigError, match=r"sampler needs its copy .* 129 GiB, and a device has 80"):
@@ -150,10 +189,9 @@ def test_each_recipe_renders_and_fits_its_hardware(name):
             ["engine=mesh", "engine.tp=8", "hw=cuda8", "model=qwen25_7b", "model.config.num_attention_heads=32"],
             "4 key-value",
         ),
-        (["engine=mesh", "engine.tp=3", "algo=dapo"], "SFT and pretraining only"),
-        (["engine=mesh", "engine.tp=3", "model.lora.rank=2"], "cannot split adapted layers"),
+        (["engine=mesh", "engine.tp=3", "algo=dapo"], "serve only SFT, pretraining, DPO and KTO"),
+        (["engine=mesh", "engine.tp=3", "model.lora.rank=2", "model.quantize=nf4"], "cannot split quantized layers"),
         (["engine=mesh", "engine.sp=true"], "without an engine.tp above 1"),
-        (["engine=zero3", "model.quantize=nf4", "model.lora.rank=2"], "cannot shard quantized weights"),
         (["engine=zero2", "engine.tp=3"], "without engine=mesh"),
         (["engine.offload=true"], "without engine=zero1"),
         (["data=megatron", "data.train=x"], "algo=pretrain only"),

@@ -13,7 +13,7 @@ from tests.support import tiny
 SFT = "hw=cuda8 algo=sft data=gsm8k train.batch_size=64"
 QWEN = f"{SFT} model=qwen3_8b model.config.num_hidden_layers=8"
 EXPERTS = (
-    f"{SFT} model=llama_7b model.config.num_hidden_layers=8 model.config.model_type=qwen3_moe "
+    f"{SFT} model=llama_7b model.config.num_hidden_layers=16 model.config.model_type=qwen3_moe "
     "model.config.num_experts=32 model.config.num_experts_per_tok=4 model.config.moe_intermediate_size=1536"
 )
 
@@ -33,12 +33,9 @@ def test_each_recipe_takes_what_is_estimated(name):
 
 @pytest.mark.parametrize(
     "words",
-    [
-        "experiment=pretrain_llama7b_dtk model.config.num_hidden_layers=8 train.batch_size=6",
-        "experiment=grpo_qwen25_7b_ascend model.config.num_hidden_layers=4 model.gradient_checkpointing=false",
-    ],
+    [f"{QWEN} engine=mesh engine.tp=4", "hw=cuda8 model=qwen3_8b model.config.num_hidden_layers=8 engine=zero3"],
 )
-def test_a_recipe_with_few_layers_takes_what_is_estimated(words):
+def test_a_model_of_few_layers_takes_what_is_estimated(words):
     assert_agrees(words)
 
 
@@ -47,11 +44,12 @@ def test_a_recipe_with_few_layers_takes_what_is_estimated(words):
     "words",
     [
         f"{QWEN} engine=ddp",
-        f"{QWEN} engine=mesh engine.tp=4",
         f"{QWEN} engine=mesh engine.cp=4",
         f"{QWEN} engine=mesh engine.tp=2 model.lora.rank=16 model.lora.train_embeddings=true",
         f"{QWEN} engine=zero3 model.lora.rank=16 model.quantize=nf4",
+        f"{EXPERTS} engine=mesh",
         f"{EXPERTS} engine=mesh engine.ep=4",
+        "experiment=grpo_qwen25_7b_ascend model.config.num_hidden_layers=12 model.gradient_checkpointing=false",
     ],
 )
 def test_other_layouts_take_what_is_estimated(words):

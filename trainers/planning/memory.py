@@ -238,7 +238,7 @@ class _RankMemory:
         in_layer = 2 * layer + self.shape.largest_layer_weight * reduction_bytes + tied_gradient
         moments = {
             "the head is fetched and runs": (activations.kept + activations.around_head, layer + table),
-            "its gradient is reduced": (activations.kept, self._trained_table * reduction_bytes),
+            "its gradient is reduced": (activations.kept, layer + self._trained_table * reduction_bytes),
             "the last layer's backward pass": (activations.kept + activations.layer_backward, in_layer),
             "the first's, while the embedding is fetched": (activations.layer_backward, in_layer + table),
             "the embedding's": (0, 2 * layer + table + self._table_gradients + self._trained_table * FP32),
@@ -320,6 +320,7 @@ class _Activations:
         self._shape = setup.shape
         self._engine = engine
         self._value_bytes = setup.value_bytes
+        self._longest = setup.longest
         samples = _samples_on_rank(setup, engine)
         # A pack is made of one rank's whole samples. Each of cp ranks computes a part of it, and of the others' packs.
         budget = max(setup.config.train.micro_tokens * engine.cp, setup.longest)
@@ -374,15 +375,29 @@ class _Activations:
         output_copy = query if engine.cp > 1 else 0
         head_norms = query + key if shape.has_head_norms else 0
         block_inputs = 2 * shape.hidden_size  # They have all tokens, under sequence parallelism too.
-        plain_ffn = (shape.ffn_matrices + 1) * self._ffn_width + 2 * self._routed_width
+        # A hidden state is kept three times on its way through each of its experts.
+        plain_ffn = (shape.ffn_matrices + 1) * self._ffn_width + 3 * self._routed_width
+        # Attention and each norm keep a number for each head or token.
+        statistics = self._tokens * FP32 * ((query + head_norms) / shape.head_dim + 2)
         if self._has_triton and shape.has_fused_blocks:
             attention = 2 * query + 2 * key + output_copy + head_norms
             ffn = plain_ffn if shape.num_experts else 3 * self._ffn_width
-            return self._size(2 * self._residual_width + block_inputs + attention + ffn)
+            return statistics + self._size(2 * self._residual_width + block_inputs + attention + ffn)
 
         norms = 2 * self._residual_width + head_norms  # Each keeps two copies in fp32.
-        attention = 5 * query + output_copy  # It keeps its keys and values for every head.
-        return self._tokens * norms * 2 * FP32 + self._size(block_inputs + attention + plain_ffn)
+        # Its tiles keep queries, keys, values and outputs for every head, and the outputs are then joined.
+        attention = 4 * query * self._tile_overlap + query + output_copy
+        return statistics + self._tokens * norms * 2 * FP32 + self._size(block_inputs + attention + plain_ffn)
+
+    @property
+    def _tile_overlap(self) -> float:
+        """The tokens in portable attention's tiles for each of the pack's. A response's tile repeats its prompt."""
+        config = self._config
+        if self._has_triton or config.hw.device == "cpu" or not config.algo.needs.sampler:
+            return 1
+        rollout = config.rollout
+        group_tokens = self._longest + (rollout.samples - 1) * rollout.max_new_tokens
+        return rollout.samples * self._longest / group_tokens
 
     @property
     def _ffn_width(self) -> float:
