@@ -100,22 +100,26 @@ def _build_engine(setup: RunSetup, device: Device, peers: Peers) -> Engine:
 def _samples(setup: RunSetup, data_ranks: int, passes: int) -> list[Sample]:
     """Return samples that fill that many packs, or the rank's share of a batch if that is less."""
     config = setup.config
-    share = config.train.batch_size
+    pack_tokens = max(config.train.micro_tokens * config.engine.cp, setup.longest)
+    batch = config.train.batch_size
     prompt_length = 1
+    prompts_per_pack = 1
     if config.algo.needs.sampler:
-        share = (config.train.mini_batch_size or share) * config.rollout.samples
-        prompt_length = setup.longest - config.rollout.max_new_tokens
-    room = max(config.train.micro_tokens * config.engine.cp, setup.longest) - prompt_length
-    per_pack = math.ceil(room / (setup.longest - prompt_length + 1))
+        rollout = config.rollout
+        batch = (config.train.mini_batch_size or batch) * rollout.samples
+        prompt_length = setup.longest - rollout.max_new_tokens
+        prompts_per_pack = math.ceil(pack_tokens / (prompt_length + rollout.samples * rollout.max_new_tokens))
+    room = max(pack_tokens // prompts_per_pack - prompt_length, 1)  # for the responses to one prompt
+    responses = math.ceil(room / (setup.longest - prompt_length + 1))
 
     generator = np.random.default_rng(0)
     samples = []
-    for index in range(passes):
+    for index in range(passes * prompts_per_pack):
         prompt = np.full(prompt_length, index)
-        for _ in range(per_pack):
-            response = generator.integers(setup.shape.vocab_size, size=room // per_pack + 1)
+        for _ in range(responses):
+            response = generator.integers(setup.shape.vocab_size, size=room // responses + 1)
             samples.append(Sample(prompt, response, np.ones(len(response), dtype=bool)))
-    return samples[: math.ceil(share / data_ranks)]
+    return samples[: math.ceil(batch / data_ranks)]
 
 
 def _train(engine: Engine, samples: list[Sample]) -> None:

@@ -33,7 +33,7 @@ def test_each_recipe_takes_what_is_estimated(name):
 
 @pytest.mark.parametrize(
     "words",
-    [f"{QWEN} engine=mesh engine.tp=4", "hw=cuda8 model=qwen3_8b model.config.num_hidden_layers=8 engine=zero3"],
+    [f"{QWEN} engine=mesh engine.tp=4", f"{QWEN} algo=dapo engine=zero3"],
 )
 def test_a_model_of_few_layers_takes_what_is_estimated(words):
     assert_agrees(words)

@@ -345,6 +345,8 @@ class _Activations:
     @property
     def layer_backward(self) -> float:
         """What a layer's backward pass adds: the gradients within its MLP, and the layer if it is computed again."""
+        if self._config.hw.device == "cpu":  # The heap still has the pages of the head, and of the layer before.
+            return 2 * self._layer + self.around_head
         gradients = self._size(2 * self._ffn_width + 2 * self._routed_width)
         return gradients + (self._layer if self._config.model.gradient_checkpointing else 0)
 
