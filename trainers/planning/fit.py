@@ -75,7 +75,7 @@ def forecast(config: Config, known_devices: int | None) -> dict[str, str]:
         other_shapes[role] = other_shape
 
     devices = known_devices or hw.devices or 1
-    setup = dataclasses.replace(_assumed_setup(config, shape, devices), other_shapes=other_shapes)
+    setup = dataclasses.replace(assumed_setup(config, shape, devices), other_shapes=other_shapes)
     lines, warning = choose_engine(setup)
     lines["memory"] += f", for sequences of {setup.longest} tokens"
     if warning:
@@ -100,15 +100,16 @@ def remedies(config: Config, was_auto: bool = False) -> str:
 
 
 def _check_sampler_fits(setup: RunSetup) -> None:
-    copy_bytes = setup.model_bytes / setup.config.rollout.tp
+    copy_bytes = setup.sampler_model_bytes(setup.config.engine) / setup.config.rollout.tp
     if setup.config.algo.needs.sampler and copy_bytes > setup.capacity:
         raise ConfigError(
             f"The sampler needs its copy of the model on each device, {copy_bytes / GIB:.0f} GiB, and a device has "
-            f"{setup.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4."
+            f"{setup.capacity / GIB:.0f}. Split it with rollout=vllm and a larger rollout.tp, or use LoRA with nf4 "
+            "under engine=ddp."
         )
 
 
-def _assumed_setup(config: Config, shape: Shape, devices: int) -> RunSetup:
+def assumed_setup(config: Config, shape: Shape, devices: int) -> RunSetup:
     """Return the setup by the keys alone, where a real run would ask its devices and its data."""
     hw = config.hw
     if config.algo.needs.sampler:

@@ -13,10 +13,13 @@ from trainers.config.schema import ModelConfig
 
 HUB_SECONDS = 5  # A launcher waits no longer for a model's config.
 DEFAULT_VOCAB_SIZE = 49152  # of the tokenizer that a new model takes by default
+# Families whose norms, rotation and dense MLP are known to get our kernels. Only a run can tell for others.
+_FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
-def _llama_like(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
+def _config(family: str, hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocab: int) -> dict[str, Any]:
     return {
+        "model_type": family,
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
@@ -29,12 +32,12 @@ def _llama_like(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, v
 # The configs of the models in conf/model, so that a dry run of a recipe needs no hub.
 _KNOWN_CONFIGS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {
-        **_llama_like(hidden=576, layers=30, heads=9, kv_heads=3, ffn=1536, vocab=49152),
+        **_config("llama", hidden=576, layers=30, heads=9, kv_heads=3, ffn=1536, vocab=49152),
         "tie_word_embeddings": True,
     },
-    "Qwen/Qwen3-8B": _llama_like(hidden=4096, layers=36, heads=32, kv_heads=8, ffn=12288, vocab=151936),
-    "Qwen/Qwen2.5-7B": _llama_like(hidden=3584, layers=28, heads=28, kv_heads=4, ffn=18944, vocab=152064),
-    "Qwen/Qwen2.5-32B": _llama_like(hidden=5120, layers=64, heads=40, kv_heads=8, ffn=27648, vocab=152064),
+    "Qwen/Qwen3-8B": _config("qwen3", hidden=4096, layers=36, heads=32, kv_heads=8, ffn=12288, vocab=151936),
+    "Qwen/Qwen2.5-7B": _config("qwen2", hidden=3584, layers=28, heads=28, kv_heads=4, ffn=18944, vocab=152064),
+    "Qwen/Qwen2.5-32B": _config("qwen2", hidden=5120, layers=64, heads=40, kv_heads=8, ffn=27648, vocab=152064),
 }
 
 
@@ -54,6 +57,10 @@ class Shape:
     is_tied: bool  # The head is the embedding.
     context_length: int | None
     num_experts: int = 0  # in a layer
+    experts_per_token: int = 0
+    routed_ffn_size: int = 0  # the part of total_ffn_size that lies in those experts
+    has_fused_blocks: bool = False
+    has_head_norms: bool = False  # It normalizes each head's query and key.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape | None":
@@ -80,25 +87,42 @@ class Shape:
         if num_experts:
             ffn_size = size("moe_intermediate_size") or ffn_size
         shared_size = size("shared_expert_intermediate_size")
+        experts_per_token = size("num_experts_per_tok") or 1
+        family = str(values.get("model_type"))
         return cls(
             hidden_size=hidden_size,
             num_layers=num_layers,
             num_heads=num_heads,
             num_kv_heads=size("num_key_value_heads") or num_heads,
             head_dim=size("head_dim") or hidden_size // num_heads,
-            active_ffn_size=ffn_size * (size("num_experts_per_tok") or 1) + shared_size,
+            active_ffn_size=ffn_size * experts_per_token + shared_size,
             total_ffn_size=ffn_size * (num_experts or 1) + shared_size,
             ffn_matrices=2 if is_like_gpt2 else 3,
             vocab_size=vocab_size,
             is_tied=bool(values.get("tie_word_embeddings")),
             context_length=size("max_position_embeddings", "n_positions") or None,
             num_experts=num_experts,
+            experts_per_token=experts_per_token if num_experts else 0,
+            routed_ffn_size=ffn_size * num_experts,
+            has_fused_blocks=family in _FUSED_FAMILIES,
+            has_head_norms=family.startswith("qwen3"),
         )
 
     @property
     def layer_parameters(self) -> int:
         """The parameters of one layer, with its two norms."""
         return self.hidden_size * (self._attention_size + self.ffn_matrices * self.total_ffn_size + 2)
+
+    @property
+    def expert_parameters(self) -> int:
+        """The parameters of one layer's experts, without a shared one."""
+        return self.hidden_size * self.ffn_matrices * self.routed_ffn_size
+
+    @property
+    def largest_layer_weight(self) -> int:
+        """The elements of a layer's largest parameter. All experts have their gates and inputs in a single one."""
+        dense_size = max(self.total_ffn_size - self.routed_ffn_size, self.num_heads * self.head_dim)
+        return self.hidden_size * max(dense_size, 2 * self.routed_ffn_size)
 
     @property
     def table_parameters(self) -> int:
@@ -117,9 +141,12 @@ class Shape:
         positions_and_final_norm = (positions + 1) * self.hidden_size
         return self.num_layers * self.layer_parameters + self.both_tables_parameters + positions_and_final_norm
 
-    def adapter_parameters(self, rank: int) -> int:
-        """Return the parameters of a LoRA adapter on every linear layer, of which each has hidden_size on one side."""
-        other_sides = self._attention_size + self.ffn_matrices * self.active_ffn_size
+    def adapter_parameters(self, rank: int, tp: int = 1) -> int:
+        """Return the parameters of a LoRA adapter on every linear layer, on one of `tp` tensor ranks.
+
+        Each layer has hidden_size on one side, and only the other is split.
+        """
+        other_sides = (self._attention_size + self.ffn_matrices * self.active_ffn_size) // tp
         return self.num_layers * rank * (7 * self.hidden_size + other_sides)
 
     def training_flops(self, length: int) -> int:
@@ -142,8 +169,14 @@ def is_hub_id(name: str) -> bool:
 
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
     """Return the model's shape without importing transformers, or None if its config cannot be had in time."""
+    config = find_config(model, may_ask_hub)
+    return Shape.of(config) if config else None
+
+
+def find_config(model: ModelConfig, may_ask_hub: bool) -> dict[str, Any] | None:
+    """Return the values of the model's config.json with their overrides, or None if they cannot be had in time."""
     if not model.path:
-        return Shape.of({"vocab_size": DEFAULT_VOCAB_SIZE, **model.shape, **model.config})
+        return {"vocab_size": DEFAULT_VOCAB_SIZE, **model.shape, **model.config}
     found: list[Mapping[str, Any]] = []
 
     def read() -> None:
@@ -153,7 +186,7 @@ def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:
     thread = threading.Thread(target=read, daemon=True)  # The hub's client may retry for minutes.
     thread.start()
     thread.join(HUB_SECONDS)
-    return Shape.of({**found[0], **model.config}) if found else None
+    return {**found[0], **model.config} if found else None
 
 
 def _read_config(model: ModelConfig, may_ask_hub: bool) -> Mapping[str, Any]:
