@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,8 +66,19 @@ class _FusedNorm(torch.autograd.Function):
         return torch.empty_like(hidden), torch.empty_like(weight)
 
 
+class _EchoingLinks:
+    """Every other rank is taken to send what this one does."""
+
+    def all_reduce(self, members: range, message: bytes, merge: Callable[[list[bytes]], bytes]) -> bytes:
+        return merge([message] * len(members))
+
+
 class _LoneCoordinator(StoreCoordinator):
     """One rank of many, which waits for none of the others."""
+
+    @property
+    def links(self) -> Any:
+        return _EchoingLinks()
 
     def heartbeat(self) -> None:
         """Tell no one."""
