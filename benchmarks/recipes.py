@@ -16,6 +16,7 @@ from trainers.config.groups import groups
 from trainers.config.loading import arguments
 from trainers.launch import compose_job
 from trainers.planning import fit, layout, memory
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import find_shape
 
 RECIPES = groups()["experiment"][1:]
@@ -24,7 +25,7 @@ RECIPES = groups()["experiment"][1:]
 class Comparison(NamedTuple):
     """Both sides leave out `memory.ACCELERATOR_OVERHEAD`, which no tensor shows."""
 
-    setup: memory.RunSetup
+    setup: RunSetup
     counted: step.Peaks
     estimated: step.Peaks
 
@@ -48,7 +49,7 @@ def compare(overrides: Sequence[str]) -> Comparison:
     return Comparison(setup, step.Peaks(max(updates), max(samplings)), estimated)
 
 
-def _count_in_new_process(setup: memory.RunSetup, rank: int) -> step.Peaks:
+def _count_in_new_process(setup: RunSetup, rank: int) -> step.Peaks:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([step.__name__])  # The imports take longer than a small count.
     with ProcessPoolExecutor(1, context) as pool:

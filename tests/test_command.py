@@ -66,7 +66,7 @@ def test_a_mistake_at_any_stage_gets_one_message_and_leaves_nothing(mistake, mes
         (["+train.stpes=3"], "Did you mean train.steps?"),
         (["--max_steps=3"], "Did you mean train.steps?"),
         (["train.steps=many"], "train.steps is not valid"),
-        (["algo=dpo"], "Choose from cispo, custom, dapo"),
+        (["algo=orpo"], "Choose from cispo, custom, dapo"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
     ],

@@ -24,8 +24,10 @@ from trainers.models.causal_lm import PackedLM, PolicyOutput
 from trainers.models.critic import Critic
 from trainers.models.hf.loader import ModelLoader
 from trainers.models.lora.adapter import new_adapter
+from trainers.planning.activations import PASSES_PER_STAGE
 from trainers.planning.deepspeed_json import offloaded
-from trainers.planning.memory import ASSUMED_LORA_RANK, PASSES_PER_STAGE, RunSetup
+from trainers.planning.memory import ASSUMED_LORA_RANK
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import find_config
 from trainers.rollout.builtin import BuiltinSampler
 from trainers.rollout.decoding.block_manager import blocks_for

@@ -89,7 +89,7 @@ def test_a_resume_continues_exactly(words, distill, tmp_path):
 
 def test_a_response_without_a_score_learns_from_the_teacher_and_invents_no_figure(distill, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "def sparse(completions, **_):\n    return [len(text) if len(text) % 2 else None for text in completions]\n\n\n"
+        "def sparse(prompts, completions, **_):\n    return [1 if len(text) % 2 else None for text in prompts]\n\n\n"
         "async def agent(client, question, **_):\n"
         "    await client.chat.completions.create(model='', messages=[{'role': 'user', 'content': question}])\n"
     )

@@ -14,7 +14,8 @@ from trainers.config import objective
 from trainers.config.errors import ConfigError
 from trainers.config.stored import from_dict, to_dict
 from trainers.distributed.peers import Peers
-from trainers.planning.memory import GIB, RunSetup, estimate
+from trainers.planning.memory import GIB, estimate
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import find_shape
 from trainers.run import changes
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import runs, tiny
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data import progress
+from trainers.data import progress, workers
 from trainers.data.cache import Cache
 from trainers.data.chat import span_tokenizer as tokens
 from trainers.data.chat.formatter import ChatFormatter
@@ -319,8 +319,8 @@ def table_of(path, make_encoding=None, **settings):
 
 
 def test_only_a_large_file_gets_workers_and_its_progress_shows(tmp_path, monkeypatch, caplog):
-    pools, load = [], table.map_in_workers
-    monkeypatch.setattr(table, "map_in_workers", lambda *arguments: pools.append(arguments[2]) or load(*arguments))
+    pools, load = [], workers.map_in_workers
+    monkeypatch.setattr(workers, "map_in_workers", lambda *arguments: pools.append(arguments[2]) or load(*arguments))
     monkeypatch.setattr(table, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr(table, "WORKER_BYTES", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})

@@ -7,6 +7,7 @@ from trainers.algorithms.context import Context
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
 from trainers.planning import memory
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import Shape
 
 CASES = ["dpo", "kto", "reward_model", "distill"]
@@ -78,7 +79,7 @@ def test_under_lora_the_reference_holds_no_weight_of_its_own(cases, tmp_path):
 def weights_by_estimate(words, engine, devices=1, **other_shapes):
     config = runs.job(*words, f"engine={engine}").config
     shape = Shape.of(tiny.model().config.to_dict())
-    setup = memory.RunSetup(config, shape, 64, devices, "fp32", 2**34, other_shapes=other_shapes)
+    setup = RunSetup(config, shape, 64, devices, "fp32", 2**34, other_shapes=other_shapes)
     return memory.estimate(setup, config.engine).weights / (4 * shape.parameters)
 
 

@@ -24,6 +24,7 @@ from trainers.optim import muon
 from trainers.optim.base import ParamGroup, ParamKind
 from trainers.optim.choice import choose_optimizer
 from trainers.planning import fit, memory
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import find_shape
 
 TOKENS = np.random.default_rng(0).integers(5, tiny.VOCABULARY, size=(3, 48))  # One sequence for each step.
@@ -257,7 +258,7 @@ def test_scalars_that_were_saved_from_the_host_return_to_the_masters_device():
 def test_auto_shards_only_what_is_known_to_allow_it(model_folder):
     def chosen(*words):
         config = runs.job("algo=sft", f"model.path={model_folder}", *words).config
-        load = memory.RunSetup(config, find_shape(config.model, may_ask_hub=False), 64, 2, "fp32", capacity=1)
+        load = RunSetup(config, find_shape(config.model, may_ask_hub=False), 64, 2, "fp32", capacity=1)
         _, warning = fit.choose_engine(load)
         return config.engine.name, "zero3" in fit.remedies(config) or "zero3" in warning
 
@@ -272,7 +273,7 @@ def test_the_estimate_counts_the_declared_state():
             "algo=pretrain", "model=llama_7b", "data=file", "data.train=rows", "engine=ddp", *words
         ).config
         shape = find_shape(config.model, may_ask_hub=False)
-        return memory.estimate(memory.RunSetup(config, shape, 64, 1, "fp32", capacity=1), config.engine).state
+        return memory.estimate(RunSetup(config, shape, 64, 1, "fp32", capacity=1), config.engine).state
 
     in_layers = 32 * (4 * 4096**2 + 3 * 4096 * 11008)
     assert state_bytes() - state_bytes("optim=muon") == pytest.approx(4 * in_layers, rel=1e-3)

@@ -12,6 +12,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.groups import groups
 from trainers.engines.offload import HostBuffers
 from trainers.planning import deepspeed_json, fit, memory
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import Shape, find_shape
 
 
@@ -114,7 +115,7 @@ def test_zero2_overlaps_its_reduction_on_an_accelerator(words, overlaps):
 def test_the_estimate_counts_the_buffers_of_the_overlap():
     def buffers(hw):
         config = runs.job(f"hw={hw}", "algo=sft", "engine=zero2", "model=qwen3_8b").config
-        load = memory.RunSetup(config, find_shape(config.model, may_ask_hub=False), 1024, 8, "bf16", 80 * memory.GIB)
+        load = RunSetup(config, find_shape(config.model, may_ask_hub=False), 1024, 8, "bf16", 80 * memory.GIB)
         overhead = memory.CPU_OVERHEAD if hw == "cpu" else memory.ACCELERATOR_OVERHEAD
         return memory.estimate(load, config.engine).buffers - overhead
 
@@ -238,7 +239,7 @@ def test_offload_in_a_users_json_counts_as_the_key_does(tmp_path):
         return runs.job(*words, f"engine.deepspeed_json={tmp_path}/ds.json").config
 
     def estimate(config):
-        load = memory.RunSetup(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
+        load = RunSetup(config, find_shape(config.model, False), 1024, 8, "bf16", 80 * memory.GIB, memory.GIB)
         return memory.estimate(load, config.engine), fit.choose_engine(load)[1]
 
     on_host = {"device": "cpu", "pin_memory": True}

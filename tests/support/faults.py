@@ -157,6 +157,8 @@ class Eventful(BuiltinSampler):
 
 class Killed(Eventful):
     def event(self, model, on_progress):
+        while any(Path(os.environ["EVENTS"]).glob("*/checkpoints/.*.partial")):  # The last step's save is to count.
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
 

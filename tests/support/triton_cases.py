@@ -172,7 +172,7 @@ def whole_model(case, mode):
             ((_, responses),) = generate([Request(prompt, (0,))], Sampling(2, 5, frozenset(), 0.8))
         samples = [Sample(prompt, one.ids, np.ones(len(one.ids), dtype=bool)) for one in responses]
         (pack,) = model.split(samples, 128)
-        log_probs, entropy = model(pack)
+        log_probs, entropy, _ = model(pack)
         (log_probs.sum() + entropy.sum()).backward()
         trained = [weight for weight in model.parameters() if weight.grad is not None]
         return {

@@ -26,6 +26,7 @@ from trainers.engines.ddp import DDPEngine
 from trainers.models.causal_lm import CausalLM, PolicyOutput
 from trainers.models.fast_path import wrap_causal_lm
 from trainers.planning import fit, memory
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import Shape
 from trainers.rollout.base import Request, Sampling
 from trainers.rollout.builtin import BuiltinSampler
@@ -100,7 +101,7 @@ def update(machine: Machine, name: str) -> Outcome:
     device, config, work = _start(machine)
 
     def needed_bytes(shape: Shape) -> float:
-        load = memory.RunSetup(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
+        load = RunSetup(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
         return memory.estimate(load, config.engine).total
 
     shape = _deepest_that_fits(name, device, needed_bytes)

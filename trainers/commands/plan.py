@@ -10,6 +10,7 @@ from trainers.config.schema import OptimConfig
 from trainers.engines.base import Engine
 from trainers.optim.schedule import learning_rate, steps_before_decay
 from trainers.planning import fit, layout, memory
+from trainers.planning.run_setup import RunSetup
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def choose_engine(context: Context, algorithm: Algorithm) -> dict[str, str]:
     host_capacity = min(world.all_gather_object(device.host_bytes()))
     precision = device.resolve_precision(config.train.precision)
     other_shapes = algorithm.other_shapes()
-    setup = memory.RunSetup(config, shape, longest, world.size, precision, capacity, host_capacity, other_shapes)
+    setup = RunSetup(config, shape, longest, world.size, precision, capacity, host_capacity, other_shapes)
     lines, warning = fit.choose_engine(setup)
     if warning:
         log.warning(f"{warning} It needs {lines['memory']}.")

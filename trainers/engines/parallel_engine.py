@@ -24,7 +24,7 @@ from trainers.models.base import Model
 from trainers.models.lora.layers import adapter_off
 from trainers.optim.choice import choose_optimizer
 from trainers.planning.fit import remedies
-from trainers.planning.memory import FP32
+from trainers.planning.run_setup import FP32
 
 LOSS_SCALE = "<loss>"  # A checkpoint has the loss scale under this name, as if it were a parameter's.
 

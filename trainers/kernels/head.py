@@ -15,7 +15,7 @@ from torch import Tensor
 from trainers.kernels import probes
 from trainers.kernels.arguments import LogitTransform
 from trainers.kernels.dispatch import PORTABLE, select_backend
-from trainers.planning.memory import KEPT_LOGITS
+from trainers.planning.activations import KEPT_LOGITS
 
 CPU_LOGITS = 2**21  # in a slice, so that it stays in the cache
 ACCELERATOR_LOGITS = 2**26  # in a slice, so that it fills the device

@@ -11,7 +11,8 @@ from trainers.config.schema import Config, EngineConfig, ModelConfig
 from trainers.planning import host_memory
 from trainers.planning.deepspeed_json import offloaded
 from trainers.planning.layout import check_mesh, describe
-from trainers.planning.memory import GIB, RunSetup, estimate
+from trainers.planning.memory import GIB, estimate
+from trainers.planning.run_setup import RunSetup
 from trainers.planning.shape import Shape, find_shape
 
 USABLE = 0.9  # of a device's memory; the allocator loses the rest

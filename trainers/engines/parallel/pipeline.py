@@ -19,7 +19,7 @@ from trainers.data.pack import Pack
 from trainers.engines.lockstep import LockstepLoss, MicroBatch
 from trainers.models.causal_lm import PackedLM, PolicyOutput
 from trainers.models.patching import replace_forward
-from trainers.planning.memory import PASSES_PER_STAGE
+from trainers.planning.activations import PASSES_PER_STAGE
 
 Forward = Callable[[Pack], Any]
 
