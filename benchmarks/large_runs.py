@@ -19,6 +19,9 @@ SAVE_EVERY = 2
 SAVES = 2  # that are timed; the one after the last step is waited for
 LONG = 4096
 SHORT = 64
+# The default model has 9 heads, which two ranks cannot share.
+SHAPE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 10, "num_attention_heads": 8}
+SHAPE["max_position_embeddings"] = LONG
 
 
 class Watch:
@@ -39,14 +42,15 @@ class Watch:
 
 def saving(folder: Path, baseline: Path | None) -> Iterator[str]:
     """Yield a table of the time between two steps that a save takes, and of how much it slows the steps after it."""
-    overrides = [*_pretraining(folder, SHORT), "engine=mesh", f"hw.devices={RANKS}", f"train.batch_size={RANKS}"]
+    overrides = [*_pretraining(folder, SHORT), f"model.path={MODEL}"]
+    overrides += ["engine=mesh", f"hw.devices={RANKS}", f"train.batch_size={RANKS}"]
     overrides += [
         f"train.steps={SAVE_EVERY * SAVES + 2}",
         f"checkpoint.every={SAVE_EVERY}",
         f"callbacks=[{__file__}:Watch]",
     ]
     yield markdown.header(
-        "Checkout", "Seconds of stall", "Seconds of a step: before any save, after one", "Share of each rank"
+        "Checkout", "Seconds of stall", "Seconds of a step: after a save, the next", "Share of each rank"
     )
     for label, checkout in {"this": Path(__file__).parent.parent, "baseline": baseline}.items():
         if checkout is None:
@@ -66,7 +70,7 @@ def saving(folder: Path, baseline: Path | None) -> Iterator[str]:
         seconds = [step["timing/all"] for step in run.steps]
         after_saves = range(SAVE_EVERY, len(seconds), SAVE_EVERY)
         stall = fmean(watched["ends"][index] - watched["ends"][index - 1] - seconds[index] for index in after_saves)
-        steps = f"{seconds[1]:.1f}, {fmean(seconds[index] for index in after_saves):.1f}"
+        steps = ", ".join(f"{fmean(seconds[index + later] for index in after_saves):.1f}" for later in (0, 1))
         # Format 1 numbers its files in turn, and one rank writes them all.
         shares = (
             ", ".join(f"{size / sum(watched['written']):.1%}" for size in watched["written"]) if label == "this" else ""
@@ -79,7 +83,7 @@ def context(folder: Path, baseline: Path | None) -> Iterator[str]:
     yield markdown.header("engine.cp", f"Peak GiB: {SHORT} tokens", f"{LONG:,} tokens", "Activations", "Seconds a step")
     for cp in (1, 2):
         layout = ["engine=mesh", "hw.devices=2", f"engine.cp={cp}", "train.batch_size=1", "train.steps=2"]
-        layout += ["checkpoint.every=0", "model.config.num_hidden_layers=10"]
+        layout += ["checkpoint.every=0", *(f"model.shape.{name}={size}" for name, size in SHAPE.items())]
         short, long = (
             runs.train(f"cp={cp}", *_pretraining(folder, length), *layout).steps[-1] for length in (SHORT, LONG)
         )
@@ -91,7 +95,7 @@ def context(folder: Path, baseline: Path | None) -> Iterator[str]:
 def _pretraining(folder: Path, length: int) -> list[str]:
     text = folder / "text.txt"
     text.write_text("".join(f"{n} and {n + 1} make {2 * n + 1}.\n" for n in range(2000)))
-    overrides = ["algo=pretrain", f"model.path={MODEL}", "data=file", f"data.train={text}", f"data.max_length={length}"]
+    overrides = ["algo=pretrain", "data=file", f"data.train={text}", f"data.max_length={length}"]
     return [*overrides, "hw=cpu", "train.precision=fp32", "logger=[]"]
 
 
