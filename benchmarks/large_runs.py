@@ -11,13 +11,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import psutil
+from torch import Tensor
+
 from benchmarks import markdown, runs
 from benchmarks.workloads import MODEL
+from trainers.algorithms.pretrain import Pretrain
+from trainers.data.pack import Pack
+from trainers.engines.base import Engine, Update
+from trainers.models.causal_lm import PolicyOutput
 
 RANKS = 4
 SAVE_EVERY = 2
 SAVES = 2  # that are timed; the one after the last step is waited for
-LONG = 4096
+LONG = 8192
 SHORT = 64
 # The default model has 9 heads, which two ranks cannot share.
 SHAPE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 10, "num_attention_heads": 8}
@@ -38,6 +45,19 @@ class Watch:
         for path in Path(run.config.output_dir).glob(f"checkpoints/step-{run.step}/actor/*.safetensors"):
             written[int(path.stem.rpartition("-")[2]) % RANKS] += path.stat().st_size
         print("WATCH", json.dumps({"ends": self._ends, "written": [written[rank] for rank in range(RANKS)]}))
+
+
+class Weighing(Pretrain):
+    """Logs by how much the forward pass has grown the resident memory of the rank that has the loss."""
+
+    def batches(self, engine: Engine, step: int) -> Iterator[Update]:
+        self._bytes_before = psutil.Process().memory_info().rss
+        return super().batches(engine, step)
+
+    def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, metrics = super().loss(scores, pack)
+        growth = psutil.Process().memory_info().rss - self._bytes_before
+        return loss, metrics | {"activations_gib": loss.new_tensor(growth / 2**30)}
 
 
 def saving(folder: Path, baseline: Path | None) -> Iterator[str]:
@@ -79,17 +99,13 @@ def saving(folder: Path, baseline: Path | None) -> Iterator[str]:
 
 
 def context(folder: Path, baseline: Path | None) -> Iterator[str]:
-    """Yield a table of what one long sequence adds to a rank's peak memory, over a short one."""
-    yield markdown.header("engine.cp", f"Peak GiB: {SHORT} tokens", f"{LONG:,} tokens", "Activations", "Seconds a step")
+    """Yield a table of what a rank holds for the backward pass of one long sequence, on two ranks."""
+    overrides = [*_pretraining(folder, LONG), *(f"model.shape.{name}={size}" for name, size in SHAPE.items())]
+    overrides += [f"algo._target_={__file__}:Weighing", "data.shuffle=false", "train.batch_size=1", "train.steps=1"]
+    yield markdown.header("engine.cp", "GiB of activations", "Peak GiB of a rank", "Seconds a step")
     for cp in (1, 2):
-        layout = ["engine=mesh", "hw.devices=2", f"engine.cp={cp}", "train.batch_size=1", "train.steps=2"]
-        layout += ["checkpoint.every=0", *(f"model.shape.{name}={size}" for name, size in SHAPE.items())]
-        short, long = (
-            runs.train(f"cp={cp}", *_pretraining(folder, length), *layout).steps[-1] for length in (SHORT, LONG)
-        )
-        peaks = [step["memory/peak_gib"] for step in (short, long)]
-        cells = [f"{peak:.2f}" for peak in (*peaks, peaks[1] - peaks[0])]
-        yield markdown.row(cp, *cells, f"{long['timing/all']:.1f}")
+        (step,) = runs.train(f"cp={cp}", *overrides, "engine=mesh", "hw.devices=2", f"engine.cp={cp}").steps
+        yield markdown.row(cp, *(f"{step[name]:.2f}" for name in ("activations_gib", "memory/peak_gib", "timing/all")))
 
 
 def _pretraining(folder: Path, length: int) -> list[str]:

@@ -90,6 +90,8 @@ def on_ranks(ranks, runs):
         argv = [*argv[:-1], "tests.support.ranks", *map(str, boxes)]
         env = os.environ | environment.additions(made, os.environ, 1) | warm.environment(ROOT)
         result = subprocess.run(argv, env=env, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    if "Timeout (" in result.stderr:  # These are the stacks of a stall.
+        pytest.fail(result.stdout[-500:] + result.stderr[result.stderr.index("Timeout (") :][:30_000], pytrace=False)
     if result.returncode:
         trace = [line for line in result.stderr.splitlines() if re.match(r"\[rank\d+\]: +[^ ^~]", line)] or [
             result.stderr[-6000:]

@@ -4,6 +4,7 @@ It is a package's `__main__`, since the forked rewards would each import any oth
 """
 
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -20,6 +21,8 @@ from trainers.distributed.coordinator import PeerFailed, StoreCoordinator
 from trainers.distributed.peers import Peers
 from trainers.run.handoff import Mailbox
 
+STALL_SECONDS = 180  # A run takes a few. After these, each rank shows the stacks of its threads, and ends.
+
 if __name__ == "__main__":
     hccl.refuse_what_it_lacks()
     parsers.remember_results()
@@ -28,6 +31,7 @@ if __name__ == "__main__":
     built = Path(os.environ["TRAINERS_CACHE"], "kernels")
     built.mkdir(exist_ok=True)
     for config, box in zip(configs, sys.argv[1:], strict=True):
+        faulthandler.dump_traceback_later(STALL_SECONDS, exit=True)
         store = PrefixStore(box, joined.store)  # A run that fails leaves a request to stop in its own.
         peers = Peers(StoreCoordinator(joined.rank, joined.size, store, joined.timeout))
         with contextlib.suppress(FileExistsError):
