@@ -1,4 +1,4 @@
-"""What a save stalls, and what context parallelism saves: python -m benchmarks.large_runs. See docs/scaling.md."""
+"""What a save stalls, and what context parallelism saves: python -m benchmarks.large_runs. See performance.md."""
 
 import argparse
 import json

@@ -22,13 +22,19 @@ class GradientWatch:
         self._is_learned = is_learned
         self._good_updates: dict[str, tuple[Update, float]] = {}  # Each role's latest with a gradient, and its loss.
         self._unproven: set[str] = set()  # The roles that have had no gradient since `start_watch`.
+        self._updated_roles: set[str] = set()
 
     @property
     def has_seen_gradient(self) -> bool:
         return bool(self._good_updates)
 
+    @property
+    def has_seen_gradient_of_each_role(self) -> bool:
+        return self.has_seen_gradient and self._updated_roles == self._good_updates.keys()
+
     def note(self, update: Update, result: Mapping[str, float]) -> None:
         """Remember an update that has been applied, if it had a gradient."""
+        self._updated_roles.add(update.role)
         if result.get("grad_norm"):
             self._good_updates[update.role] = (update, result["loss"])
             self._unproven.discard(update.role)

@@ -51,8 +51,8 @@ class Loop:
             except CannotLearn as reason:
                 self._save_and_raise(reason)
         except Diverged as reason:
+            self._end_save_after_error(self.checkpoints.drop_untried)  # It comes first: an abort may be on its way.
             self._report(evaluation={})
-            self._end_save_after_error(self.checkpoints.drop_save)
             raise Diverged(f"The run has diverged. {reason} {self._last_good_checkpoint()}") from None
         except Exception:
             self._end_save_after_error(self.checkpoints.finish_save)
@@ -95,6 +95,8 @@ class Loop:
         state.step += 1
         if self._runner.gradients.has_seen_gradient and self.algorithm.has_signal:
             state.has_had_gradient = True
+        if self.checkpoints.is_start_untried and self._runner.gradients.has_seen_gradient_of_each_role:
+            self.checkpoints.confirm_start()
         if metrics["skipped_updates"] and not self._runner.updates_ahead:
             self._skipped_steps += 1
         self._runner.updates_ahead = 0
@@ -119,9 +121,10 @@ class Loop:
 
     def _finish(self, steps_taken: int) -> None:
         """Save the last step, and refuse to call a run finished that has trained nothing."""
+        may_be_bad_batch = steps_taken == 1 and not self.checkpoints.is_start_untried
         if steps_taken == 0:
             self.checkpoints.amend(self.state)
-        elif steps_taken > 1 and self._skipped_steps == steps_taken:  # One alone may have been a bad batch.
+        elif self._skipped_steps == steps_taken and not may_be_bad_batch:
             first_step = self.state.step - steps_taken
             raise Diverged(f"Every update since step {first_step} was skipped: {self.engine.last_skip}")
         self._save()

@@ -15,11 +15,12 @@ from tests.support import runs, tiny
 from trainers.algorithms.supervised import Supervised
 from trainers.checkpoint import tensor_files
 from trainers.checkpoint.tensor_files import TensorReader
-from trainers.config.errors import ConfigError
+from trainers.config.errors import ConfigError, Diverged
 from trainers.engines.parallel_engine import ParallelEngine
 from trainers.engines.state import Placement, StatePart
 from trainers.planning import host_memory
 from trainers.run.run_files import saved_steps
+from trainers.step import StepRunner
 
 EACH_STEP = ["checkpoint.every=1", "checkpoint.keep=9"]
 ENGINES = {
@@ -140,6 +141,55 @@ def test_a_checkpoint_is_in_place_before_the_next_step_ends_and_the_older_one_un
     with pytest.raises(KeyboardInterrupt):
         runs.here(tmp_path, *sft, "checkpoint.every=1", "checkpoint.keep=1")
     assert saved_steps(tmp_path) == [1, 2]
+
+
+def stopped_after_step_4(folder, words, monkeypatch, error, ruins=False):
+    """End a run in its fifth step, when the checkpoint of the fourth is in place and has not been judged."""
+    run = StepRunner.run
+
+    def failing(self, step, total_steps):
+        deadline = time.monotonic() + 60
+        while step == 5 and 4 not in saved_steps(folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if step == 5:
+            raise error
+        metrics = run(self, step, total_steps)
+        if step == 4 and ruins:
+            for _, weight in self._engine.weights("actor"):
+                weight.fill_(float("nan"))
+        return metrics
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(StepRunner, "run", failing)
+        runs.here(folder, *words)
+
+
+@pytest.mark.parametrize(
+    ("error", "every", "steps"), [(KeyboardInterrupt, 1, 12), (ValueError, 2, 12), (KeyboardInterrupt, 1, 5)]
+)
+def test_ruined_weights_that_were_saved_untried_push_out_no_good_ones(error, every, steps, sft, tmp_path, monkeypatch):
+    words = [*sft, f"checkpoint.every={every}", "checkpoint.keep=1", f"train.steps={steps}"]
+    run = tmp_path / "run"
+    stopped_after_step_4(run, words, monkeypatch, error, ruins=True)
+    with pytest.raises(Diverged, match=f"last good checkpoint is {run}/checkpoints/step-{4 - every},"):
+        runs.here(run, *words)
+    assert saved_steps(run) == [4 - every] and (run / "checkpoints/untried-step-4").exists()
+    runs.assert_same(runs.here(run, *words), runs.here(tmp_path / "whole", *words), tolerance=0)
+
+
+def test_a_resume_from_an_untried_checkpoint_needs_no_more_disk(sft, tmp_path, monkeypatch):
+    words = [*sft, "checkpoint.every=2", "checkpoint.keep=1", "train.steps=6"]
+    stopped_after_step_4(tmp_path, words, monkeypatch, KeyboardInterrupt)
+    assert saved_steps(tmp_path) == [2, 4]
+
+    at_saves = []
+    write_parts = tensor_files.write_parts
+    monkeypatch.setattr(
+        tensor_files, "write_parts", lambda *all: at_saves.append(saved_steps(tmp_path)) or write_parts(*all)
+    )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    runs.here(tmp_path, *words)
+    assert at_saves == [[4]] and not list(tmp_path.rglob("untried"))
 
 
 def test_what_a_kill_has_left_does_not_count_against_the_disk(sft, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.sources import digests
 from trainers.data.sources.source import open_source
-from trainers.data.tokenized import table
+from trainers.data.tokenized import shares, table
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.shares import Ranks
 
@@ -67,6 +68,17 @@ def load(tmp_path, monkeypatch):
         return list(rows), sorted(encoded)
 
     return load
+
+
+def test_shares_that_a_kill_has_left_go_once_they_are_a_day_old(tmp_path):
+    for name, hours in (("killed", 25), ("alive", 1)):
+        share = tmp_path / f"{name}.partial/0.arrow"
+        share.parent.mkdir()
+        share.touch()
+        os.utime(share, (time.time() - 3600 * hours,) * 2)
+        os.utime(share.parent, (0, 0))
+    shares._remove_abandoned(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.partial")] == ["alive.partial"]
 
 
 def test_ranks_with_one_cache_each_tokenize_a_share(load):

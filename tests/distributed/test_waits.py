@@ -63,6 +63,19 @@ def test_a_wait_outlasts_the_timeout_while_a_rank_works_and_then_names_the_silen
     on_threads(2, wait, timeout=0.5)
 
 
+def test_a_rank_that_waits_in_a_busy_block_sends_no_heartbeats(monkeypatch):
+    monkeypatch.setattr(coordinator, "_process_activity", time.monotonic)
+
+    def wait(peers):
+        if peers.rank == 1:
+            time.sleep(1)
+        with peers.busy():
+            peers.barrier()
+        return peers.coordinator.heartbeat_count()
+
+    assert max(on_threads(2, wait, timeout=0.5)) <= 4  # It would have sent twenty.
+
+
 def test_a_failure_calls_ranks_out_of_their_waits_and_they_can_meet_again():
     def fail(peers):
         peers.barrier()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainers.checkpoint import reading, space, tensor_files, writing
+from trainers.checkpoint import reading, space, tensor_files, untried, writing
 from trainers.config.errors import ConfigError, RunError
 from trainers.config.schema import Config
 from trainers.distributed.peers import Peers
@@ -76,6 +76,10 @@ class CheckpointManager:
         self.checksums: tensor_files.Checksums = self.record.get("files", {})  # Only the first rank uses them.
         self._saved_at = time.monotonic()
 
+        # Until `confirm_start`, a run that has resumed from an untried checkpoint confirms no save.
+        self._sound_step = peers.run_on_main_process(lambda: untried.newest_sound_step(self._run, self.step or 0))
+        self.is_start_untried = self._sound_step != self.step
+
     def check_sources(self, sources: dict[str, Any]) -> None:
         """Raise ConfigError if the model or the data hold something else than they did, as a hub's repository may."""
         self._sources = sources
@@ -135,7 +139,7 @@ class CheckpointManager:
             with self._peers.busy():
                 writing.remove_leftovers(self.path(0).parent)
             if size:
-                space.check_room(self._config, size, self.step or 0, total_steps)
+                space.check_room(self._config, size, self.step or 0, total_steps, self.is_start_untried)
 
         self._peers.run_on_main_process(check_room)
         facts = [f"about {space.describe_bytes(size.checkpoint)} each"] if size else []
@@ -152,19 +156,32 @@ class CheckpointManager:
     def confirm_save(self) -> None:
         """Say that the weights of the save in the background are sound, so that the oldest checkpoints may go."""
         if self._pending and self.awaits_verdict:
-            self._pending.judge(is_sound=True)
+            self._pending.judge(is_sound=not self.is_start_untried)
         self.awaits_verdict = False
 
-    def drop_save(self) -> None:
-        """Finish the save in the background, and remove its checkpoint unless its weights have been found sound."""
+    def confirm_start(self) -> None:
+        """Say that the untried weights which the run has resumed from are sound, so that older checkpoints may go."""
+        self.is_start_untried = False
+        if self._peers.is_main_process:
+            with self._peers.busy():
+                self._prune(self._whole_step or 0)
+
+    def drop_untried(self) -> None:
+        """After a divergence, take away the checkpoints whose weights have not been found sound."""
         is_suspect = self.awaits_verdict
-        earlier_step = self._whole_step
+        good_step = self._sound_step if self.is_start_untried else self._whole_step
         self.finish_save()
-        if is_suspect and self.step:
-            if self._peers.is_main_process:
+        if not (is_suspect or self.is_start_untried):
+            return
+        if self._peers.is_main_process:
+            if is_suspect and self.step:
                 tensor_files.remove(self.path(self.step), self._run)
-            self.step = earlier_step
-            self._whole_step = earlier_step
+            for path in [self.path(step) for step in saved_steps(self._run) if step > (good_step or 0)]:
+                # The data may be at fault instead, so what an earlier start has saved is not deleted.
+                aside = path.rename(run_folder.unused(path.with_name(f"untried-{path.name}")))
+                log.warning(f"The weights of {path.name} have given no gradient. It is set aside as {aside}.")
+        self.step = good_step
+        self._whole_step = good_step
 
     def save(self, state: RunState, engine: Engine, is_sound: bool) -> None:
         """Write the state without a copy, and wait until it is whole."""
@@ -216,7 +233,9 @@ class CheckpointManager:
     @functools.cached_property
     def _is_folder_shared(self) -> bool:
         self._peers.run_on_main_process(lambda: self._run.mkdir(parents=True, exist_ok=True))
-        return writing.is_shared(self._run, self._peers)
+        checkpoints = self.path(0).parent  # It may be a link to another disk.
+        has_folder = self._peers.run_on_main_process(checkpoints.exists)
+        return writing.is_shared(checkpoints if has_folder else self._run, self._peers)
 
     def _start(self, state: RunState, engine: Engine, copy_bytes: float) -> None:
         self.finish_save()
@@ -256,13 +275,14 @@ class CheckpointManager:
             ) from error
 
     def _prune(self, newest: int) -> None:
-        """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that the newest has passed."""
+        """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that a sound one has passed."""
         for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
             tensor_files.remove(self.path(step), self._run)
         for path in self.path(0).parent.glob(f"{UNFINISHED}*"):
             number = path.name.removeprefix(UNFINISHED)
             if number.isdecimal() and int(number) <= newest:
                 tensor_files.remove(path, self._run)
+        untried.clear(self._run, up_to=newest)
 
     def _describe_start(self) -> None:
         self.identity = identity.of(self._config)

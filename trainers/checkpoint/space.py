@@ -11,16 +11,19 @@ from trainers.run.run_files import checkpoint_dir, saved_steps
 log = logging.getLogger(__name__)
 
 
-def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: int) -> None:
+def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: int, is_untried: bool) -> None:
     """Raise ConfigError if not even the next checkpoint and the export fit, and warn if those that stay may not."""
     if steps_taken >= total_steps:
         return
     settings = config.checkpoint
     checkpoints = checkpoint_dir(config.folder, 0).parent  # It may be a link to another disk.
     folder = next(folder for folder in (checkpoints, *checkpoints.absolute().parents) if folder.exists())
-    free = shutil.disk_usage(folder).free
+    free: float = shutil.disk_usage(folder).free
     advice = "Make room, or choose another output_dir."
     existing = len(saved_steps(config.folder))
+    if is_untried and existing > settings.keep:  # Those beyond it go at the first gradient, before the next save.
+        free += (existing - settings.keep) * size.checkpoint
+        existing = settings.keep
     # The export comes after the oldest checkpoint has gone.
     least = size.checkpoint + (0 if existing >= settings.keep else size.export)
     if free < least:

@@ -4,6 +4,7 @@
       state.json                 the step, the algorithm's state, the run's identity, and each file's checksum
       ROLE/KIND-I.safetensors    tensors, keyed by parameter name; rank I modulo the number of ranks has written it
       algorithm.safetensors      the arrays in the algorithm's state, if it has any, such as unfinished responses
+      untried                    an empty file, until a gradient has shown the weights sound
 
 A role is one of the algorithm's models, such as `actor`. A kind is `weight`, `buffer`, or a part of the optimizer's
 state, such as `exp_avg`. Launchers read state.json too, so trainers/run/checkpoint_record.py does that without torch.
@@ -28,7 +29,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainers.checkpoint import atomic
+from trainers.checkpoint import atomic, untried
 from trainers.config.secrets import permissions
 from trainers.engines.state import Needed, Placement, StatePart
 from trainers.run import checkpoint_record
@@ -92,7 +93,7 @@ def verify(checkpoint: Path, checksums: Mapping[str, int]) -> None:
 def remove(checkpoint: Path, run: Path) -> None:
     """Delete the files that were written to a checkpoint, and set any others aside."""
     try:
-        written = {"state.json", *checkpoint_record.read(checkpoint)["files"]}
+        written = {"state.json", untried.MARK, *checkpoint_record.read(checkpoint)["files"]}
     except DamagedCheckpoint:
         written = set()
     atomic.remove(checkpoint, written, run)

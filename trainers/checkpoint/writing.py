@@ -12,10 +12,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import NoReturn
 
 from safetensors import SafetensorError
 
-from trainers.checkpoint import atomic, tensor_files
+from trainers.checkpoint import atomic, tensor_files, untried
 from trainers.checkpoint.tensor_files import Checksums
 from trainers.config.errors import RunError, brief
 from trainers.distributed.letterbox import Letterbox
@@ -97,9 +98,9 @@ class Save:
                 numbers = itertools.count(peers.rank, peers.size)
                 own = (part for _, part in of_role)
                 checksums |= tensor_files.write_parts(self._partial / role, own, numbers, peers.heartbeat)
-        except (OSError, SafetensorError) as error:
+        except Exception as error:  # Whatever it is, the other ranks must not wait for this one.
             self._letterbox.send({"error": brief(error)})
-            raise self._abandon(brief(error)) from error
+            self._abandon(error)
         return checksums
 
     def _commit(self, own: Checksums) -> Checksums:
@@ -113,27 +114,30 @@ class Save:
         checksums: Checksums = {}
         for letter in self._letterbox.collect():
             if "error" in letter:
-                raise self._abandon(letter["error"])
+                self._abandon(OSError(letter["error"]))
             checksums |= letter["files"]
         try:
             state, arrays = tensor_files.split_arrays(self._record["algorithm"])
             checksums |= tensor_files.write_arrays(self._partial, arrays, run=self._path.parent.parent)
             checkpoint_record.write(self._partial, self._record | {"algorithm": state, "files": checksums})
             atomic.make_file_durable(self._partial / "state.json")
+            untried.mark(self._partial)
             atomic.publish(self._partial, self._path)
-        except (OSError, SafetensorError) as error:
-            raise self._abandon(brief(error)) from error
+        except Exception as error:
+            self._abandon(error)
         self._letterbox.answer(None)
         if self._may_prune.result():
             with self._peers.busy():
                 self._prune()
         return checksums
 
-    def _abandon(self, cause: str) -> WriteFailed:
+    def _abandon(self, error: Exception) -> NoReturn:
         if self._peers.is_main_process:
             shutil.rmtree(self._partial, ignore_errors=True)
-            self._letterbox.answer(cause)
-        return WriteFailed(cause)
+            self._letterbox.answer(brief(error))
+        if isinstance(error, OSError | SafetensorError):
+            raise WriteFailed(brief(error)) from error
+        raise error
 
 
 def remove_leftovers(checkpoints: Path) -> None:

@@ -57,7 +57,9 @@ class StoreCoordinator:
         self._heartbeat_interval = min(0.5, timeout / 10)
         self._local_heartbeats = 0
         self._last_progress = time.monotonic()
+        self._last_heartbeat = 0.0
         self._last_exchange = 0.0
+        self._is_waiting = False  # for other ranks
         self._wait_seconds = 0.0
 
     @classmethod
@@ -88,7 +90,9 @@ class StoreCoordinator:
         """Show progress to all ranks, and pass on a request to stop. It is cheap enough to call for every token."""
         self.mark_progress()
         self._local_heartbeats += 1
-        if self._exchange_stop():
+        self._exchange_stop()
+        if self.size > 1 and time.monotonic() - self._last_heartbeat >= self._heartbeat_interval:
+            self._last_heartbeat = time.monotonic()
             self.store.add("heartbeats", 1)
 
     def heartbeat_count(self) -> int:
@@ -112,7 +116,7 @@ class StoreCoordinator:
                     self.heartbeat()
                     continue
                 activity = _process_activity()
-                if activity != last_activity:
+                if activity != last_activity and not self._is_waiting:  # A wait uses the processor too.
                     self.heartbeat()
                 last_activity = activity
 
@@ -252,14 +256,13 @@ class StoreCoordinator:
         self._idle_client = None
         return len(positions) == 1
 
-    def _exchange_stop(self) -> bool:
-        """Publish this rank's request to stop and read the others', once in an interval. Return whether it was due."""
+    def _exchange_stop(self) -> None:
+        """Publish this rank's request to stop and read the others', once in an interval."""
         if self.size == 1 or time.monotonic() - self._last_exchange < self._heartbeat_interval:
-            return False
+            return
         self._last_exchange = time.monotonic()
         if self.store.add("stop", int(self.is_asked_to_stop)):
             self.is_asked_to_stop = True
-        return True
 
     def _wait_for(self, key: str) -> None:
         client = self._idle_client or self.store.clone()
@@ -267,10 +270,14 @@ class StoreCoordinator:
         wait = KeyWait(client, key)
         stall = _StallTimer(self.heartbeat_count)
         self._attend_to_others(key)
-        while not wait.is_over(within_seconds=self._heartbeat_interval):
-            if stall.seconds() > self.peer_timeout:
-                raise self._hang_error()
-            self._attend_to_others(key)
+        self._is_waiting = True
+        try:
+            while not wait.is_over(within_seconds=self._heartbeat_interval):
+                if stall.seconds() > self.peer_timeout:
+                    raise self._hang_error()
+                self._attend_to_others(key)
+        finally:
+            self._is_waiting = False
         self.mark_progress()
         self._idle_client = client
 

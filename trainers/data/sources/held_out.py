@@ -136,7 +136,11 @@ def _group_duplicates(files: Iterable[Path], counts_copies: Callable[[Path], boo
 
 def _content_digest(file: Path) -> str:
     """Return a digest of the file, which is empty if that cannot be read."""
-    return remembered_digest("copies", [file], lambda: digest_of(str(file)) or "")
+
+    def compute() -> str:
+        return digest_of(str(file)) or ""
+
+    return remembered_digest("copies", [file], compute) or compute()  # A read that has failed once is tried again.
 
 
 def _has_many_rows(file: Path) -> bool:

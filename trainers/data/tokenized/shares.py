@@ -9,6 +9,7 @@ import itertools
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from trainers.data.cache import Cache
 from trainers.distributed.coordinator import StoreCoordinator
 
 T = TypeVar("T")
+
+ABANDONED_SECONDS = 24 * 3600  # A run that is alive writes to its shares far more often.
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ def make_together(
     index, count = coordinator.count_off(name)
     share = Share(cache.folder / "shares" / name, index, count)
     is_first = is_missing and index == 0
+    if is_first:
+        _remove_abandoned(share.folder.parent)
 
     def write_share() -> None:
         if is_missing:
@@ -117,6 +122,15 @@ def _team_folder(cache: Cache, token: str) -> Path:
         "shares", token, lambda path: path.write_text(Path(tempfile.mkdtemp(".partial", dir=parent)).name)
     )
     return parent / entry.read_text()
+
+
+def _remove_abandoned(shares: Path) -> None:
+    """Delete the folders that killed runs have left. Those of other users cannot be entered, and stay."""
+    for folder in shares.glob("*.partial"):
+        with contextlib.suppress(OSError):
+            last_write = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+            if time.time() - last_write > ABANDONED_SECONDS:
+                shutil.rmtree(folder)
 
 
 def _on_all(coordinator: StoreCoordinator, function: Callable[[], T]) -> T:
