@@ -74,10 +74,10 @@ DRY_RUN = {
         algo.name=mine hw.devices=2 hw.setup_scripts=set.sh hw.env.A=b hw.network_env.A=b hw.interface=ib0
         hw.preload=[libx.so] hw.open_files=9 hw.typical_gib=40 hw.memory_gib=40 hw.gres=dcu hw.vendor=rocm hw.device=cpu
         launcher.python=python3 launcher.port=9000 launcher.grace_seconds=9 launcher.nodes=3 output_dir=there
-        engine.adjustable=[]
         slurm.partition=a slurm.account=a slurm.qos=a slurm.time=9 slurm.job_name=a slurm.gres=none slurm.mem=1G
         slurm.cpus_per_task=9 slurm.mem_per_cpu=1G slurm.requeue=false slurm.directives.constraint=a
     """,
+    "small_cards": "engine.adjustable=[]",
     "ssh": "launcher.hosts=[b] launcher.hostfile=HOSTS launcher.ssh_port=9 launcher.identity=key "
     "launcher.ssh_config=file launcher.options=[A=b]",
     "vllm": "rollout.memory_share=0.9 rollout.tp=2 rollout.offload=true",
@@ -222,6 +222,7 @@ def bases(small, sft, model_folder):
         "tensorboard": [*sft, "logger=[tensorboard]"],
         "wandb": [*sft, "logger=[wandb]"],
         "cuda": [*cuda, "launcher=slurm", "launcher.nodes=2"],
+        "small_cards": [*cuda, "hw.memory_gib=24"],
         "ssh": [*cuda, "launcher=ssh", "launcher.hosts=[a]"],
         "vllm": [*cuda, "algo=grpo", "engine=zero3", "rollout=vllm", "hw.memory_gib=20"],
     }
