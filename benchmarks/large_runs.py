@@ -105,7 +105,7 @@ def context(folder: Path, baseline: Path | None) -> Iterator[str]:
     yield markdown.header("engine.cp", "GiB of activations", "Peak GiB of a rank", "Seconds a step")
     for cp in (1, 2):
         (step,) = runs.train(f"cp={cp}", *overrides, "engine=mesh", "hw.devices=2", f"engine.cp={cp}").steps
-        yield markdown.row(cp, *(f"{step[name]:.2f}" for name in ("activations_gib", "memory/peak_gib", "timing/all")))
+        yield markdown.row(cp, *(f"{step[name]:.3f}" for name in ("activations_gib", "memory/peak_gib", "timing/all")))
 
 
 def _pretraining(folder: Path, length: int) -> list[str]:
