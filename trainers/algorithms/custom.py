@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
+from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
 from trainers.config.targets import instantiate, load_target
 from trainers.data.stream import EpochStream
@@ -33,7 +33,7 @@ BUILD_STREAM = 2
 COUNT = "count"  # The metric that carries the loss's denominator.
 
 
-class Custom(Algorithm):
+class Custom(RowCursor):
     """A batch is cut into micro-batches of `train.micro_rows` first, and those are dealt to the ranks.
 
     So the module meets the same micro-batches, with the same random numbers, on any number of ranks.
@@ -48,7 +48,6 @@ class Custom(Algorithm):
         self._held_out = self._build("data.eval_dataset", data.eval_dataset) if data.eval_dataset else None
         self._collate = _build_collator(data.collator)
         self._workers = data.workers or 0
-        self._cursor = 0
         self._loader: Iterator[Batch] | None = None
         self.rows = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         self._check()
@@ -117,17 +116,8 @@ class Custom(Algorithm):
             "batch": f"{config.train.batch_size} rows, {config.train.micro_rows} at a time",
         }
 
-    def rows_taken(self) -> int:
-        return self._cursor
-
     def why_no_gradient(self) -> str:
         return "The module counts nothing in these rows, or its loss does not depend on its parameters. Check both."
-
-    def state(self) -> dict[str, Any]:
-        return {"cursor": self._cursor}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._cursor = state["cursor"]
 
     def fetch(self) -> None:
         """Do nothing, since the user's code fetches what it needs."""

@@ -3,15 +3,14 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
-from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.algorithms.inference import infer_batch
 from trainers.algorithms.losses import preference
 from trainers.algorithms.preference_rows import PreferenceRows
+from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
 from trainers.data.sample import Unit, split_for_rank
 from trainers.data.tokenized.preferences import Flaw, PreferenceExample
@@ -23,7 +22,7 @@ from trainers.reporting.preview import Preview
 Objective = tuple[Sequence[Unit], Loss]  # A whole batch, and its loss on one pack.
 
 
-class Preferences(Algorithm):
+class Preferences(RowCursor):
     """A subclass writes `objective`, which serves training and evaluation alike."""
 
     def __init__(self, context: Context) -> None:
@@ -31,7 +30,6 @@ class Preferences(Algorithm):
         self.data = PreferenceRows(context)
         self.rows = len(self.data.train)
         self.longest = self.longest_sample()
-        self._cursor = 0
 
         algo = context.config.algo
         self.evaluated_with = algo.frozen_roles
@@ -116,15 +114,6 @@ class Preferences(Algorithm):
         shape = self.context.model.shape
         is_paired = self.context.config.algo.needs.includes("pairs")
         return (shape, self.data.most("packed") if is_paired else self.longest) if shape else None
-
-    def rows_taken(self) -> int:
-        return self._cursor
-
-    def state(self) -> dict[str, Any]:
-        return {"cursor": self._cursor}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._cursor = state["cursor"]
 
     def _refuse_to_evaluate_the_reference(self) -> None:
         config = self.context.config

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.next_token import NextToken
+from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
@@ -22,7 +23,7 @@ from trainers.reporting.preview import Preview
 log = logging.getLogger(__name__)
 
 
-class Supervised(NextToken):
+class Supervised(RowCursor, NextToken):
     """Each row is one sample, in which only the target tokens carry loss."""
 
     def __init__(self, context: Context) -> None:
@@ -36,7 +37,6 @@ class Supervised(NextToken):
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
         self._stream = self._train.stream(config.seed, config.data.shuffle)
-        self._cursor = 0
         self.rows = len(self._train)
         held_out_lengths = [len(example.ids) for example in self._held_out]
         self.longest = max([int(self._train.column("length").max()), *held_out_lengths])
@@ -80,15 +80,6 @@ class Supervised(NextToken):
             example = self._train[index]
             rows.append((self._train.origin(index), example.ids, example.is_target))
         return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
-
-    def rows_taken(self) -> int:
-        return self._cursor
-
-    def state(self) -> dict[str, Any]:
-        return {"cursor": self._cursor}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._cursor = state["cursor"]
 
     def _read(self, split: str) -> Mixture[SftExample]:
         table = self.context.table(split, self._encoder)

@@ -31,8 +31,7 @@ def read_verified(path: Path, peers: Peers, check: Callable[[Record], None]) -> 
     record, damage = peers.run_on_main_process(read)
     if not damage:
         files = record["files"]
-        is_shared = not peers.coordinator.first_of(None if _can_see(path, record) else "unseen")
-        readers = peers.size if is_shared else 1
+        readers = peers.size if _is_seen_by_all(path, record, peers) else 1
         own = list(files)[peers.rank :: readers] if peers.rank < readers else []
         damage = peers.coordinator.first_of(_find_damage(path, {name: files[name] for name in own})) or ""
     if damage:
@@ -48,7 +47,7 @@ def load(path: Path, record: Record, engine: Engine, peers: Peers) -> None:
             f"{path} holds 8-bit moments laid out for {layout}, which cannot be resharded for {engine.layout}. "
             "Resume with the engine and ranks that it had."
         )
-    is_shared = not peers.coordinator.first_of(None if _can_see(path, record) else "unseen")
+    is_shared = _is_seen_by_all(path, record, peers)
     for role in engine.roles:
         if role in record["roles"]:
             folder = path / role
@@ -63,6 +62,10 @@ def _relay(folder: Path, engine: Engine, peers: Peers) -> ReadState:
         return peers.broadcast_tensor_dict(0, reader(name) if reader else {}, engine.device.torch_device)
 
     return read
+
+
+def _is_seen_by_all(path: Path, record: Record, peers: Peers) -> bool:
+    return not peers.coordinator.first_of(None if _can_see(path, record) else "unseen")
 
 
 def _can_see(path: Path, record: Record) -> bool:
