@@ -114,7 +114,7 @@ def _measure(path: Path) -> list[str]:
     data = DataConfig("file")
     items: Iterator[Any]
     if path.suffix == ".txt":
-        items = Documents(data, "train", str(path), Cache()).sequences(_tokenizer())
+        items = Documents(data, "train", str(path), Cache()).batches(_tokenizer())
     else:
         items = open_source(data, "train", str(path), Cache()).rows()
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import modules, runs, tiny
 from trainers.algorithms import supervised
-from trainers.algorithms.next_token import NextToken
+from trainers.algorithms.supervised import Supervised
 from trainers.checkpoint.tensor_files import TensorReader
 from trainers.config.errors import CannotLearn, ConfigError, Diverged
 from trainers.run.run_files import saved_steps
@@ -24,15 +24,15 @@ def by_epochs(words):
 
 def spoil_steps(monkeypatch, steps):
     """Give those steps a batch whose loss is NaN."""
-    update_on = NextToken.update_on
+    batches = Supervised.batches
 
-    def spoiled(self, samples, limit):
-        for update in update_on(self, samples, limit):
-            for sample in samples if self.context.steps[0] + 1 in steps else ():
+    def spoiled(self, engine, step):
+        for update in batches(self, engine, step):
+            for sample in update.samples if step in steps else ():
                 sample.fill("weight", math.nan)
             yield update
 
-    monkeypatch.setattr(NextToken, "update_on", spoiled)
+    monkeypatch.setattr(Supervised, "batches", spoiled)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -67,6 +67,7 @@ class Loop:
         state = self.state
         first_step = state.step
         state.algorithm = copy.deepcopy(self.algorithm.state())
+        state.arrays = self.algorithm.own_arrays()
         self._notify("on_start")
         with self._saving_if_cut_short():
             self._evaluate_and_report()
@@ -91,6 +92,7 @@ class Loop:
         self.context.peers.stop_if_asked()
         metrics = self._runner.run(state.step + 1, self.total_steps)
         state.algorithm = copy.deepcopy(self.algorithm.state())
+        state.arrays = self.algorithm.own_arrays()
         state.unreported = metrics
         state.step += 1
         if self._runner.gradients.has_seen_gradient and self.algorithm.has_signal:
@@ -243,7 +245,10 @@ class Loop:
     def _save_unfinished_step(self) -> None:
         """The rest of the step cannot be taken later, so to go on from it is the user's choice."""
         step = self.state.step + 1
-        state = replace(self.state, step=step, algorithm=self.algorithm.state(), unreported={})
+        algorithm = self.algorithm
+        state = replace(
+            self.state, step=step, algorithm=algorithm.state(), arrays=algorithm.own_arrays(), unreported={}
+        )
         path = self.checkpoints.save_unfinished(state, self.engine)
         exact_start = f"step {self.checkpoints.step}" if self.checkpoints.step else "the start"
         log.info(

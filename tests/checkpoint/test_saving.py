@@ -200,6 +200,11 @@ def test_what_a_kill_has_left_does_not_count_against_the_disk(sft, tmp_path, mon
     assert runs.summary(runs.here(tmp_path, *sft, "train.steps=5"))["steps"] == 5
 
 
+def test_every_nth_step_is_saved_and_stays(sft, tmp_path):
+    runs.here(tmp_path, *sft, "train.steps=9", "checkpoint.every=2", "checkpoint.keep=2", "checkpoint.keep_every=3")
+    assert saved_steps(tmp_path) == [3, 6, 8, 9]
+
+
 def test_a_host_without_room_for_the_copy_writes_before_it_goes_on(sft, alone, tmp_path, monkeypatch):
     threads = set()
     save_file = tensor_files.save_file

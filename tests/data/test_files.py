@@ -273,7 +273,7 @@ def test_a_weighted_mix_keeps_its_shares_and_a_held_out_share_is_never_trained_o
         Mixture.load(data, key, PromptEncoder(None, ChatFormatter(data, tiny.tokenizer())), Cache(), None)
         for key in ("train", "eval")
     )
-    stream = train.stream(seed=0, shuffle=True)
-    drawn = [stream[position].content for position in range(9968, 10032)]
+    order = train.order(seed=0, shuffle=True)
+    drawn = [train[order[position]].content for position in range(9968, 10032)]
     assert sum(text[0] == "a" for text in drawn) == 48 and len({text for text in drawn if text[0] == "a"}) == 16
     assert (len(train), len(held_out)) == (32, 8) and not {p.content for p in held_out} & {p.content for p in train}

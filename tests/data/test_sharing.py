@@ -4,7 +4,9 @@ import dataclasses
 import hashlib
 import os
 import time
+from collections import Counter
 from pathlib import Path
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from tests.support.threads import on_threads
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.corpus import documents
+from trainers.data.corpus.windows import open_corpus
 from trainers.data.sources import digests
 from trainers.data.sources.source import open_source
 from trainers.data.tokenized import shares, table
@@ -87,6 +91,22 @@ def test_ranks_with_one_cache_each_tokenize_a_share(load):
     assert load(numbers, "aaa") == ([numbers] * 3, [0, 0, 0])
     assert load(numbers, "abbc") == ([numbers] * 4, [0, 14, 16, 30])
     assert load([5], "aaa") == ([[5]] * 3, [0, 0, 1])
+
+
+def test_ranks_share_a_corpus_and_write_the_tokens_of_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "BATCH_PASSAGES", 2)
+    rows = [{"text": str(n) * n} for n in range(11)]
+    data = DataConfig("file", train=str(tiny.write_rows(tmp_path / "a.jsonl", rows)))
+    encoded, encode = [], documents._encode
+    monkeypatch.setattr(documents, "_encode", lambda *arguments: encoded.append(get_ident()) or encode(*arguments))
+
+    def tokens(folder, ranks=None):
+        (source,), _ = open_corpus(data, tiny.tokenizer(), 1000, 8, NodeCache(folder=tmp_path / folder), None, ranks)
+        return source.tokens.tolist(), list(source.corpus.document_starts(0, len(source.tokens)))
+
+    shared = on_threads(3, lambda peers: tokens("shared", Ranks(peers.coordinator, 3)))
+    assert sorted(Counter(encoded).values()) == [2, 2, 2]
+    assert shared == [tokens("alone")] * 3
 
 
 def test_all_ranks_name_the_first_row_that_is_refused(load):

@@ -252,8 +252,8 @@ def test_a_long_text_reaches_the_tokenizer_in_pieces_and_keeps_its_tokens(gap, t
     (tmp_path / "a.txt").write_text(text)
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(text.encode()))
     tiny.write_rows(tmp_path / "c.jsonl", [{"text": text}])
-    sequences = documents.Documents(DataConfig("file"), "train", str(tmp_path), Cache()).sequences(watched)
-    assert np.concatenate([ids for ids, _ in sequences]).tolist() == [*tokenizer.encode(text), 0] * 3
+    batches = documents.Documents(DataConfig("file"), "train", str(tmp_path), Cache()).batches(watched)
+    assert np.concatenate([batch.ids for batch in batches]).tolist() == [*tokenizer.encode(text), 0] * 3
     assert max(sizes) <= 2000
     (tmp_path / "a.txt").write_text("a" + "\n" * 1002)
     with pytest.raises(ConfigError, match="over 1,000 blanks in a row"):

@@ -4,11 +4,12 @@ import errno
 import os
 from unittest import mock
 
+from trainers.algorithms.policy_gradient import PolicyGradient
 from trainers.algorithms.supervised import Supervised
 from trainers.checkpoint import reading, tensor_files, writing
 
 
-class Patching(Supervised):
+class Patching:
     def __init__(self, context):
         super().__init__(context)
         self._patches = self.patches() if os.environ.get("RANK", "0") != "0" else []
@@ -16,11 +17,12 @@ class Patching(Supervised):
             patch.start()
 
     def close(self):
+        super().close()
         for patch in self._patches:
             patch.stop()
 
 
-class WithoutSharedFolder(Patching):
+class Unshared(Patching):
     """Only the first rank finds the run's files, and no other may touch a checkpoint's."""
 
     def patches(self):
@@ -30,10 +32,20 @@ class WithoutSharedFolder(Patching):
             mock.patch.object(reading, "_can_see", lambda *_: False),
             mock.patch.object(tensor_files, "save_file", side_effect=AssertionError),
             mock.patch.object(tensor_files, "safe_open", side_effect=AssertionError),
+            mock.patch.object(tensor_files, "write_arrays", side_effect=AssertionError),
+            mock.patch.object(reading, "load_file", side_effect=AssertionError),
         ]
 
 
-class FullOnLaterRanks(Patching):
+class WithoutSharedFolder(Unshared, Supervised):
+    pass
+
+
+class RLWithoutSharedFolder(Unshared, PolicyGradient):
+    pass
+
+
+class FullOnLaterRanks(Patching, Supervised):
     """The disk of every rank but the first is full from the second step's save on."""
 
     def patches(self):

@@ -5,9 +5,11 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
@@ -55,14 +57,18 @@ class Algorithm(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """Return what a resume needs beside the engine's state, which is the same on every rank.
-
-        Each value is JSON, or else a numpy array.
-        """
+        """Return, as JSON, what a resume needs beside the engine's state. It is the same on every rank."""
 
     @abstractmethod
     def load_state(self, state: dict[str, Any]) -> None:
         """Go on from what `state` returned."""
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        """Return what a resume needs of this rank alone. Later steps must not change these arrays."""
+        return {}
+
+    def load_arrays(self, parts: Sequence[Mapping[str, np.ndarray]]) -> None:  # noqa: B027
+        """Take over the `own_arrays` of some ranks of the run that was saved. Each went to one rank of this one."""
 
     def begin_stage(self, state: dict[str, Any]) -> None:
         """Begin after the run whose `state` this is, perhaps on other data. A resume calls `load_state` instead."""

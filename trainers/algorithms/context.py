@@ -61,6 +61,11 @@ class Context:
             day = self.peers.run_on_main_process(lambda: date.today().isoformat())
         return date.fromisoformat(day)
 
+    @property
+    def ranks(self) -> Ranks | None:
+        """The ranks that share the tokenizing, if there are several."""
+        return Ranks(self.peers.coordinator, self.device.local_world_size) if self.peers.world.size > 1 else None
+
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
         record = self.model.record() if self._has_used("model") else {}
@@ -71,8 +76,7 @@ class Context:
     def table(self, split: str, encoder: RowEncoder[T]) -> Mixture[T]:
         """Return the tokenized rows of `data.train` or `data.eval`. Every rank makes the call."""
         limit = self.config.eval.max_rows if split == "eval" else None
-        ranks = Ranks(self.peers.coordinator, self.device.local_world_size) if self.peers.world.size > 1 else None
-        table = Mixture.load(self.config.data, split, encoder, self.cache, limit, ranks)
+        table = Mixture.load(self.config.data, split, encoder, self.cache, limit, self.ranks)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest

@@ -2,17 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, Preferences, pair_means
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_means
 from trainers.data.pack import Pack
 from trainers.data.sample import Pair, Sample
-from trainers.data.tokenized.preferences import PreferenceExample
 from trainers.engines.base import Engine
 from trainers.models.causal_lm import PolicyOutput
 
@@ -32,11 +31,11 @@ class DPO(Preferences):
         if algo.preference_loss == "simpo" and algo.beta < algo.simpo_gamma:
             log.warning(f"SimPO can hardly reach its margin at algo.beta={algo.beta:g}. Its authors use 2 or more.")
 
-    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
-        pairs = [Pair(*(Sample.of(side.ids, side.is_target) for side in example.sides)) for example in examples]
+    def objective(self, engine: Engine, rows: OwnRows) -> Objective:
+        pairs = [Pair(*(Sample.of(side.ids, side.is_target) for side in example.sides)) for example in rows.examples]
         if self._algo.preference_loss != "simpo":
             self.store_reference_log_probs(engine, pairs)
-        return pairs, functools.partial(self.loss, len(pairs))
+        return pairs, functools.partial(self.loss, rows.total)
 
     def loss(self, count: int, output: PolicyOutput, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Return the pack's part of the loss of `count` pairs, and of its metrics."""

@@ -1,4 +1,4 @@
-"""Runs a role's model without a gradient over a batch that every rank knows whole."""
+"""Runs a role's model without a gradient over a batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,17 +14,23 @@ ROWS_PER_RANK = 16  # At least this many go between two chances to stop.
 
 
 def infer_batch(context: Context, engine: Engine, role: str, units: Sequence[Unit]) -> Iterator[tuple[Pack, Any]]:
-    """Yield this rank's packs, each with the model's output. A step's batch is divided just as its update is."""
+    """Yield this rank's packs of a batch that every rank has whole, each with the model's output."""
     peers = context.peers
     parts = (split_for_rank(chunk, peers.rank, peers.size) for chunk in chunks_of(context, units))
     return infer_parts(context, engine, role, parts)
 
 
+def infer_own(context: Context, engine: Engine, role: str, units: Sequence[Unit]) -> Iterator[tuple[Pack, Any]]:
+    """Yield the packs of this rank's own units, each with the model's output. Those of a step are its update's."""
+    size = _chunk_size(context)
+    most = int(context.peers.all_reduce_max({"": len(units)})[""])  # All ranks must make as many passes.
+    return infer_parts(context, engine, role, (units[start : start + size] for start in range(0, most, size)))
+
+
 def chunks_of(context: Context, units: Sequence[T]) -> list[Sequence[T]]:
     """Cut a batch into the chunks that are divided among the ranks one at a time."""
-    samples_in_step = 2 * context.config.train.batch_size  # A row may give two.
-    chunk_size = max(samples_in_step, ROWS_PER_RANK * context.peers.size)
-    return [units[start : start + chunk_size] for start in range(0, len(units), chunk_size)]
+    size = _chunk_size(context)
+    return [units[start : start + size] for start in range(0, len(units), size)]
 
 
 def infer_parts(
@@ -35,3 +41,8 @@ def infer_parts(
         context.peers.stop_if_asked()
         yield from engine.infer(role, part)
     context.peers.barrier()
+
+
+def _chunk_size(context: Context) -> int:
+    samples_in_step = 2 * context.config.train.batch_size  # A row may give two.
+    return max(samples_in_step, ROWS_PER_RANK * context.peers.size)

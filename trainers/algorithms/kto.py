@@ -1,16 +1,17 @@
 """algo=kto: a language model learns from single responses that are labelled good or bad. A pair gives one of each."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.inference import infer_own
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, Preferences
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.data.tokenized.preferences import PreferenceExample
@@ -34,16 +35,16 @@ class KTO(Preferences):
         mismatched = self.data.most("longest_prompt") + self.data.most("longest_response")
         return min(mismatched, self.data.max_length or mismatched)
 
-    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
-        rows = [[Sample.of(side.ids, side.is_target) for side in example.sides] for example in examples]
-        samples = [sample for row in rows for sample in row]
-        labels = [side.is_good for example in examples for side in example.sides]
-        counts = Counter(labels)
+    def objective(self, engine: Engine, rows: OwnRows) -> Objective:
+        samples = [sample for example in rows.examples for sample in _samples(example)]
+        labels = [side.is_good for example in rows.examples for side in example.sides]
+        totals = self.context.peers.all_reduce_dict({"good": sum(labels), "all": len(labels)})
+        counts = Counter({True: round(totals["good"]), False: round(totals["all"] - totals["good"])})
         for sample, is_good in zip(samples, labels, strict=True):
             sample.fill("sign", 1 if is_good else -1)
             sample.fill("weight", self._algo.desirable_weight if is_good else self._algo.undesirable_weight)
         self.store_reference_log_probs(engine, samples)
-        return samples, functools.partial(self.loss, counts, self._estimate_kl(engine, rows))
+        return samples, functools.partial(self.loss, counts, self._estimate_kl(engine, rows, counts.total()))
 
     def loss(
         self, counts: Counter[bool], kl: float, output: PolicyOutput, pack: Pack
@@ -76,26 +77,26 @@ class KTO(Preferences):
         weights = f"{good:,} good x {algo.desirable_weight:g}, {bad:,} bad x {algo.undesirable_weight:g}"
         return f"beta {algo.beta:g}; {weights}"
 
-    def _estimate_kl(self, engine: Engine, rows: Sequence[list[Sample]]) -> float:
+    def _estimate_kl(self, engine: Engine, rows: OwnRows, responses: int) -> float:
         """Return the mean log-ratio of each prompt with a response of the row before it, or 0 if that is higher.
 
         Both the pairing and the mean are those of the whole batch, so no layout changes them.
         """
-        if len(rows) == 1:  # The end of an epoch can leave one.
+        if rows.total == 1:  # The end of an epoch can leave one.
             return 0.0
         mismatched = []
-        for index, row in enumerate(rows):
+        for before, row in itertools.pairwise(map(_samples, [rows.previous, *rows.examples])):
             for side, sample in enumerate(row):
-                other = rows[index - 1][side % len(rows[index - 1])]
+                other = before[side % len(before)]
                 kept = slice(self.longest - len(sample.prompt_ids))
                 mismatched.append(Sample(sample.prompt_ids, other.response_ids[kept], other.loss_mask[kept]))
 
         self.store_reference_log_probs(engine, mismatched)
         local_sum = 0.0
         with self.context.timer("kl"):
-            for pack, output in infer_batch(self.context, engine, ACTOR, mismatched):
+            for pack, output in infer_own(self.context, engine, ACTOR, mismatched):
                 local_sum += (output.log_probs - pack.values("reference_log_prob")).sum().item()
-        return max(self.context.peers.sum(local_sum) / len(mismatched), 0.0)
+        return max(self.context.peers.sum(local_sum) / responses, 0.0)
 
     def _warn_of_imbalance(self) -> None:
         good, bad = self.data.label_counts()
@@ -107,3 +108,7 @@ class KTO(Preferences):
             key = "undesirable_weight" if good > bad else "desirable_weight"
             advice = f"With algo.{key}={max(good, bad) / min(good, bad):.3g}, and the other at 1, they weigh the same."
         log.warning(f"data.train has {good:,} good responses and {bad:,} bad ones. {advice}")
+
+
+def _samples(example: PreferenceExample) -> list[Sample]:
+    return [Sample.of(side.ids, side.is_target) for side in example.sides]

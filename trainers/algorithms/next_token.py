@@ -1,34 +1,25 @@
 """What SFT and pretraining share: cross-entropy on given tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.inference import infer_batch
-from trainers.algorithms.losses.aggregation import assign_token_weights
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample, split_for_rank
-from trainers.engines.base import ACTOR, Engine, Role, Update
+from trainers.data.sample import Sample
+from trainers.engines.base import ACTOR, Engine, Role
 from trainers.models.causal_lm import CausalLM, PolicyOutput
 
 
 class NextToken(Algorithm):
-    """A subclass makes each step's samples, and may hand them to `update_on`."""
+    """A subclass makes each step's samples, and gives their tokens a `weight`."""
 
     def roles(self) -> dict[str, Role]:
         def build() -> CausalLM:
             return self.context.model.policy(1.0, self.longest)
 
         return {ACTOR: Role(build, trainable=True)}
-
-    def update_on(self, samples: Sequence[Sample], max_length: int) -> Iterator[Update]:
-        """Yield this rank's update from the samples of the whole batch, unless there are none."""
-        if not samples:
-            return
-        peers = self.context.peers
-        assign_token_weights(samples, self.context.config.algo.loss_aggregation, max_length)
-        yield Update(split_for_rank(samples, peers.rank, peers.size), self.loss)
 
     def loss(self, scores: PolicyOutput, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the pack's part of the batch's cross-entropy."""

@@ -21,7 +21,7 @@ NAMED_ROWS = 3  # A warning names this many of the rows that it is about.
 
 
 class PreferenceRows:
-    """Flawed rows keep their places in the stream. They are reported, and count in no mean."""
+    """Flawed rows keep their places in the order. They are reported, and count in no mean."""
 
     def __init__(self, context: Context) -> None:
         config = context.config
@@ -44,7 +44,7 @@ class PreferenceRows:
         self.train = self._read("train", encoder)
         self._tables = [self.train, self._read("eval", encoder)] if config.data.eval else [self.train]
         self.held_out = [example for table in self._tables[1:] for example in table if example.flaw is Flaw.NONE]
-        self.stream = self.train.stream(config.seed, config.data.shuffle)
+        self.order = self.train.order(config.seed, config.data.shuffle)
         if self._scores_whole:
             self.chat.set_tokenizer_template(has_messages=bool(self.most("is_chat")))
         else:

@@ -3,23 +3,33 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.inference import infer_own
 from trainers.algorithms.losses import preference
 from trainers.algorithms.preference_rows import PreferenceRows
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
-from trainers.data.sample import Unit, split_for_rank
+from trainers.data.sample import Unit, own_part
 from trainers.data.tokenized.preferences import Flaw, PreferenceExample
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Loss, Role, Update
 from trainers.engines.parallel_model import LossSums
 from trainers.planning.shape import Shape
 from trainers.reporting.preview import Preview
 
-Objective = tuple[Sequence[Unit], Loss]  # A whole batch, and its loss on one pack.
+Objective = tuple[Sequence[Unit], Loss]  # A rank's part of a batch, and the batch's loss on one pack.
+
+
+class OwnRows(NamedTuple):
+    """A rank's run of the rows of a batch."""
+
+    examples: list[PreferenceExample]
+    previous: PreferenceExample  # The row before these. Before the batch's first comes its last.
+    total: int  # The rows of the whole batch.
 
 
 class Preferences(RowCursor):
@@ -40,7 +50,7 @@ class Preferences(RowCursor):
         self._refuse_to_evaluate_the_reference()
 
     @abstractmethod
-    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
+    def objective(self, engine: Engine, rows: OwnRows) -> Objective:
         """Return the samples or pairs of these rows, with all that the loss reads in place, and that loss."""
 
     def longest_sample(self) -> int:
@@ -58,34 +68,36 @@ class Preferences(RowCursor):
         return roles
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
-        examples = [self.data.stream[position] for position in self.next_positions()]
-        sound = [example for example in examples if example.flaw is Flaw.NONE]
-        self._cursor += len(examples)
+        table = self.data.train
+        batch = np.array([self.data.order[position] for position in self.next_positions()], dtype=int)
+        self._cursor += len(batch)
+        sound = batch[table.column("flaw")[batch] == Flaw.NONE]
         self.step_metrics = {
-            "tokens": sum(len(side.ids) for example in sound for side in example.sides),
+            "tokens": int(table.column("length")[sound].sum()),
             "global_batch_size": len(sound),
-            "epoch": self._cursor / len(self.data.train),
-            "data/cut_rows": sum(example.is_cut for example in examples),
-            "data/rows_without_target": len(examples) - len(sound),
+            "epoch": self._cursor / len(table),
+            "data/cut_rows": int(table.column("is_cut")[batch].sum()),
+            "data/rows_without_target": len(batch) - len(sound),
         }
-        if sound:
-            units, loss = self.objective(engine, sound)
-            yield Update(split_for_rank(units, self.context.peers.rank, self.context.peers.size), loss)
+        if len(sound):
+            yield Update(*self.objective(engine, self._own_rows(table, sound, table.column("packed")[sound])))
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
-        if not self.data.held_out:
+        held_out = self.data.held_out
+        if not held_out:
             return {}
-        units, loss = self.objective(engine, self.data.held_out)
+        sizes = np.array([sum(len(side.ids) for side in example.sides) for example in held_out])
+        units, loss = self.objective(engine, self._own_rows(held_out, np.arange(len(held_out)), sizes))
         sums = LossSums()
-        for pack, output in infer_batch(self.context, engine, ACTOR, units):
+        for pack, output in infer_own(self.context, engine, ACTOR, units):
             sums.add(*loss(output, pack))
         totals = self.context.peers.all_reduce_dict(sums.to_floats())
         return {f"eval/{name.removeprefix('preference/')}": total for name, total in totals.items()}
 
     def store_reference_log_probs(self, engine: Engine, units: Sequence[Unit]) -> None:
-        """Give this rank's part of the batch its `reference_log_prob`, in the packs that the actor will have."""
+        """Give this rank's samples their `reference_log_prob`, in the packs that the actor will have."""
         with self.context.timer("reference_model"):
-            for pack, output in infer_batch(self.context, engine, REFERENCE, units):
+            for pack, output in infer_own(self.context, engine, REFERENCE, units):
                 pack.set_values("reference_log_prob", output.log_probs)
 
     def describe_loss(self) -> str:
@@ -114,6 +126,11 @@ class Preferences(RowCursor):
         shape = self.context.model.shape
         is_paired = self.context.config.algo.needs.includes("pairs")
         return (shape, self.data.most("packed") if is_paired else self.longest) if shape else None
+
+    def _own_rows(self, table: Sequence[PreferenceExample], batch: np.ndarray, sizes: np.ndarray) -> OwnRows:
+        """Read this rank's part of a batch, which is given as indices into the table."""
+        own = own_part(sizes, self.context.peers.rank, self.context.peers.size)
+        return OwnRows([table[index] for index in batch[own]], table[batch[own.start - 1]], len(batch))
 
     def _refuse_to_evaluate_the_reference(self) -> None:
         config = self.context.config

@@ -42,7 +42,7 @@ class Pretrain(NextToken):
 
         model_folder = model.files.folder if model.files else None
         self._train, self._eval = open_corpus(
-            config.data, model.tokenizer, model.vocabulary, self.longest, context.cache, model_folder
+            config.data, model.tokenizer, model.vocabulary, self.longest, context.cache, model_folder, context.ranks
         )
         context.data_digest = joint_digest(source.digest for source in self._train)
         self._names = short_names(self._train)

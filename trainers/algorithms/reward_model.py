@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,9 @@ from torch import Tensor
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, Preferences, pair_means
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_means
 from trainers.data.pack import Pack
 from trainers.data.sample import Pair, Sample
-from trainers.data.tokenized.preferences import PreferenceExample
 from trainers.engines.base import ACTOR, Engine, Role
 from trainers.models.hf.classifier import ClassifierExport
 
@@ -31,9 +30,9 @@ class RewardModelling(Preferences):
     def roles(self) -> dict[str, Role]:
         return {ACTOR: Role(functools.partial(self.context.model.scorer, self.longest), trainable=True)}
 
-    def objective(self, engine: Engine, examples: Sequence[PreferenceExample]) -> Objective:
-        pairs = [Pair(*(_scored(side.ids, example.margin) for side in example.sides)) for example in examples]
-        return pairs, functools.partial(self.loss, len(pairs))
+    def objective(self, engine: Engine, rows: OwnRows) -> Objective:
+        pairs = [Pair(*(_scored(side.ids, example.margin) for side in example.sides)) for example in rows.examples]
+        return pairs, functools.partial(self.loss, rows.total)
 
     def loss(self, count: int, scores: Tensor, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Return the pack's part of the loss of `count` pairs, and of its metrics. `scores` is [samples]."""

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.losses.aggregation import token_weights
 from trainers.algorithms.next_token import NextToken
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
-from trainers.data.sample import Sample
+from trainers.data.sample import Sample, own_part
 from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.sft import SftEncoder, SftExample
@@ -36,26 +37,35 @@ class Supervised(RowCursor, NextToken):
 
         self._train = self._read("train")
         self._held_out = list(self._read("eval")) if config.data.eval else []
-        self._stream = self._train.stream(config.seed, config.data.shuffle)
+        self._order = self._train.order(config.seed, config.data.shuffle)
         self.rows = len(self._train)
         held_out_lengths = [len(example.ids) for example in self._held_out]
         self.longest = max([int(self._train.column("length").max()), *held_out_lengths])
         prepare_export(context.model, turns, self._train)
 
     def batches(self, engine: Engine, step: int) -> Iterator[Update]:
-        positions = self.next_positions()
-        examples = [self._stream[position] for position in positions]
-        self._cursor += len(examples)
-        samples = _samples(examples)
+        peers = self.context.peers
+        batch = np.array([self._order[position] for position in self.next_positions()], dtype=int)
+        self._cursor += len(batch)
+        rows = batch[self._train.column("targets")[batch] > 0]
+        targets = self._train.column("targets")[rows]
+        aggregation = self.context.config.algo.loss_aggregation
+        weights = token_weights(targets.tolist(), aggregation, self._encoder.max_length or self.longest)
+
+        own = own_part(self._train.column("length")[rows], peers.rank, peers.size)
+        samples = _samples([self._train[row] for row in rows[own]])
+        for sample, weight in zip(samples, weights[own], strict=True):
+            sample.fill("weight", weight)
         self.step_metrics = {
-            "tokens": sum(sample.length for sample in samples),
-            "global_batch_size": len(examples),
+            "tokens": round(peers.sum(sum(sample.length for sample in samples))),
+            "global_batch_size": len(batch),
             "epoch": self._cursor / len(self._train),
-            "data/target_tokens": int(sum(sample.loss_mask.sum() for sample in samples)),
-            "data/cut_rows": sum(example.is_cut for example in examples),
-            "data/rows_without_target": len(examples) - len(samples),
+            "data/target_tokens": int(targets.sum()),
+            "data/cut_rows": int(self._train.column("is_cut")[batch].sum()),
+            "data/rows_without_target": len(batch) - len(rows),
         }
-        yield from self.update_on(samples, self._encoder.max_length or self.longest)
+        if len(rows):
+            yield Update(samples, self.loss)
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
         if not self._held_out:

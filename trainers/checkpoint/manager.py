@@ -1,16 +1,15 @@
 """When a run saves, which checkpoints it keeps, and from which one it resumes."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from trainers.checkpoint import reading, space, tensor_files, untried, writing
 from trainers.config.errors import ConfigError, RunError
@@ -30,13 +29,17 @@ COPY_SHARE = 0.5  # of the host's free memory. A rank whose part is larger write
 
 @dataclass
 class RunState:
-    """Where a run stands between two steps. A checkpoint's record has these fields."""
+    """Where a run stands between two steps. A checkpoint's record has these fields, but for the arrays."""
 
     step: int = 0
     algorithm: dict[str, Any] = field(default_factory=dict)  # What its `state` returned.
     unreported: dict[str, float] | None = field(default_factory=dict)  # The step's metrics, until it is evaluated.
     has_had_gradient: bool = False
     measure_changes: list[int] = field(default_factory=list)  # After these steps, scores measure something else.
+    arrays: tensor_files.Arrays = field(default_factory=dict)  # What the algorithm's `own_arrays` returned.
+
+    def as_record(self) -> Record:
+        return copy.deepcopy({name: value for name, value in vars(self).items() if name != "arrays"})
 
     @property
     def reported_step(self) -> int | None:
@@ -100,17 +103,14 @@ class CheckpointManager:
         """Return the state that the run starts from."""
         if not self.record:
             return RunState()
-        state = RunState(**{one.name: self.record[one.name] for one in fields(RunState)})
+        state = RunState(**{name: self.record[name] for name in RunState().as_record()})
         if any(changes.is_among(key, changes.MEASURE) for key in self.changed_keys):
             state.measure_changes = [*state.measure_changes, state.reported_step or 0]
         return state
 
-    def resumed_arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays of the algorithm's state, which can be too large to travel with the record."""
-        if self.step is None or tensor_files.ARRAYS_FILE not in self.record["files"]:
-            return {}
-        arrays = tensor_files.read_arrays(self.path(self.step)) if self._peers.is_main_process else {}
-        return self._peers.broadcast_object(0, arrays)
+    def resumed_arrays(self) -> list[tensor_files.Arrays]:
+        """Return this rank's share of the arrays that the ranks have saved."""
+        return reading.read_arrays(self.path(self.step or 0), self.record, self._peers)
 
     def restore(self, engine: Engine) -> None:
         """Load the newest checkpoint into the engine, if there is one."""
@@ -124,7 +124,7 @@ class CheckpointManager:
     def is_due(self, step: int) -> bool:
         """Return whether to save after this step. All ranks go by the first one's clock."""
         settings = self._config.checkpoint
-        if settings.every and step % settings.every == 0:
+        if (settings.every and step % settings.every == 0) or settings.keeps_for_good(step):
             return True
         if not settings.every_minutes:
             return False
@@ -143,7 +143,9 @@ class CheckpointManager:
 
         self._peers.run_on_main_process(check_room)
         facts = [f"about {space.describe_bytes(size.checkpoint)} each"] if size else []
-        facts.append(f"the newest {self._config.checkpoint.keep} kept")
+        settings = self._config.checkpoint
+        also = f" and one every {settings.keep_every} steps" if settings.keep_every else ""
+        facts.append(f"the newest {settings.keep}{also} kept")
         if not self._is_folder_shared:
             facts.append("written by the first rank alone, since not every node sees the folder")
         return {"checkpoints": ", ".join(facts)}
@@ -220,9 +222,7 @@ class CheckpointManager:
         if not (self._peers.is_main_process and self.record):
             return
         if self.changed_keys or self.record["unreported"] is not None:
-            algorithm, _ = tensor_files.split_arrays(state.algorithm)  # Their file stays as it is.
-            record = self.record | asdict(state) | self.identity | {"algorithm": algorithm}
-            checkpoint_record.write(self.path(state.step), record)
+            checkpoint_record.write(self.path(state.step), self.record | state.as_record() | self.identity)
 
     def path(self, step: int) -> Path:
         return checkpoint_dir(self._run, step)
@@ -249,7 +249,7 @@ class CheckpointManager:
     def _new_save(self, path: Path, state: RunState, engine: Engine, copy_bytes: float) -> writing.Save:
         roles = [name for name, role in engine.roles.items() if role.is_saved]
         record = {
-            **asdict(state),
+            **state.as_record(),
             **self.identity,
             "roles": roles,
             "layout": engine.layout,
@@ -257,11 +257,18 @@ class CheckpointManager:
             "model": self.model,
         }
         parts_of = engine.state_parts if self._is_folder_shared else engine.state_on_main_process
-        save = writing.Save(
-            path, next(self._save_numbers), record, self._peers, functools.partial(self._prune, state.step)
-        )
+        arrays = self._arrays_to_write(state.arrays)
+        prune = functools.partial(self._prune, state.step)
+        save = writing.Save(path, next(self._save_numbers), record, arrays, self._peers, prune)
         save.start(((role, part) for role in roles for part in parts_of(role)), copy_bytes)
         return save
+
+    def _arrays_to_write(self, own: tensor_files.Arrays) -> dict[int, tensor_files.Arrays]:
+        """Return arrays by the ranks that had them. Without a shared folder, the first rank writes those of all."""
+        peers = self._peers
+        if self._is_folder_shared:
+            return {peers.rank: own}
+        return peers.exchange_objects({0: own}, range(peers.size) if peers.is_main_process else ())
 
     @contextlib.contextmanager
     def _explaining_failure(self, path: Path) -> Iterator[None]:
@@ -276,8 +283,10 @@ class CheckpointManager:
 
     def _prune(self, newest: int) -> None:
         """Delete the checkpoints beyond `checkpoint.keep`, and the unfinished steps that a sound one has passed."""
-        for step in saved_steps(self._run)[: -self._config.checkpoint.keep]:
-            tensor_files.remove(self.path(step), self._run)
+        settings = self._config.checkpoint
+        for step in saved_steps(self._run)[: -settings.keep]:
+            if not settings.keeps_for_good(step):
+                tensor_files.remove(self.path(step), self._run)
         for path in self.path(0).parent.glob(f"{UNFINISHED}*"):
             number = path.name.removeprefix(UNFINISHED)
             if number.isdecimal() and int(number) <= newest:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from safetensors.numpy import load_file
 from torch import Tensor
 
 from trainers.checkpoint import tensor_files
@@ -52,6 +53,21 @@ def load(path: Path, record: Record, engine: Engine, peers: Peers) -> None:
         if role in record["roles"]:
             folder = path / role
             engine.load_state(role, tensor_files.TensorReader(folder) if is_shared else _relay(folder, engine, peers))
+
+
+def read_arrays(path: Path, record: Record, peers: Peers) -> list[tensor_files.Arrays]:
+    """Return the algorithm's arrays from this rank's share of the files that have them."""
+    names = tensor_files.array_files(record["files"])
+    if not names:
+        return []
+
+    def share_of(rank: int) -> list[tensor_files.Arrays]:
+        return [load_file(path / name) for name in names[rank :: peers.size]]
+
+    if _is_seen_by_all(path, record, peers):
+        return share_of(peers.rank)
+    shares = {rank: share_of(rank) for rank in range(peers.size)} if peers.is_main_process else {}
+    return peers.exchange_objects(shares, sources=[0])[0]
 
 
 def _relay(folder: Path, engine: Engine, peers: Peers) -> ReadState:

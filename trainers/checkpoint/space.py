@@ -20,7 +20,7 @@ def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: i
     folder = next(folder for folder in (checkpoints, *checkpoints.absolute().parents) if folder.exists())
     free: float = shutil.disk_usage(folder).free
     advice = "Make room, or choose another output_dir."
-    existing = len(saved_steps(config.folder))
+    existing = sum(not settings.keeps_for_good(step) for step in saved_steps(config.folder))
     if is_untried and existing > settings.keep:  # Those beyond it go at the first gradient, before the next save.
         free += (existing - settings.keep) * size.checkpoint
         existing = settings.keep
@@ -36,11 +36,13 @@ def check_room(config: Config, size: StateSize, steps_taken: int, total_steps: i
     if settings.every_minutes:  # The clock may call for one after any step.
         saves = total_steps - steps_taken
     at_once = min(existing + saves, settings.keep + 1)  # An old one goes only when the new one is whole.
-    most = max(at_once - existing, 1) * size.checkpoint + size.export
+    lasting = total_steps // settings.keep_every - steps_taken // settings.keep_every if settings.keep_every else 0
+    most = (max(at_once - existing, 1) + lasting) * size.checkpoint + size.export
+    advice = "Raise checkpoint.keep_every" if lasting else f"Lower checkpoint.keep={settings.keep}"
     if free < most:
         log.warning(
-            f"The disk has {describe_bytes(free)} free, and this run may need {describe_bytes(most)}, for {at_once} "
-            f"checkpoints at once and final/. Lower checkpoint.keep={settings.keep}, or make room."
+            f"The disk has {describe_bytes(free)} free, and this run may need {describe_bytes(most)}, for "
+            f"{at_once + lasting} checkpoints at once and final/. {advice}, or make room."
         )
 
 

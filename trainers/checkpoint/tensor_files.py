@@ -3,7 +3,7 @@
     step-N/
       state.json                 the step, the algorithm's state, the run's identity, and each file's checksum
       ROLE/KIND-I.safetensors    tensors, keyed by parameter name; rank I modulo the number of ranks has written it
-      algorithm.safetensors      the arrays in the algorithm's state, if it has any, such as unfinished responses
+      algorithm-R.safetensors    the algorithm's arrays on rank R, if it has any, such as unfinished responses
       untried                    an empty file, until a gradient has shown the weights sound
 
 A role is one of the algorithm's models, such as `actor`. A kind is `weight`, `buffer`, or a part of the optimizer's
@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,8 +37,8 @@ from trainers.run.checkpoint_record import DamagedCheckpoint
 from trainers.run.run_files import logs_dir
 
 FILE_BYTES = 2**29  # A rank that does not copy its part first holds about this much on the host while writing.
-ARRAYS_FILE = "algorithm.safetensors"
 
+Arrays = dict[str, np.ndarray]
 Checksums = dict[str, int]  # They are keyed by the file's path within the checkpoint.
 
 
@@ -59,23 +59,19 @@ def write_parts(
     return checksums
 
 
-def split_arrays(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Return the part of an algorithm's state that is JSON, and its arrays."""
-    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
-    return {name: value for name, value in state.items() if name not in arrays}, arrays
-
-
-def write_arrays(folder: Path, arrays: dict[str, np.ndarray], run: Path) -> Checksums:
+def write_arrays(folder: Path, rank: int, arrays: Arrays, run: Path) -> Checksums:
     if not arrays:
         return {}
-    numpy_files.save_file(arrays, folder / ARRAYS_FILE)
-    atomic.make_file_durable(folder / ARRAYS_FILE)
-    permissions.restrict(folder / ARRAYS_FILE, [logs_dir(run)])  # Both quote rows.
-    return {ARRAYS_FILE: _crc32(folder / ARRAYS_FILE)}
+    path = folder / f"algorithm-{rank}.safetensors"
+    numpy_files.save_file(arrays, path)
+    atomic.make_file_durable(path)
+    permissions.restrict(path, [logs_dir(run)])  # Both quote rows.
+    return {path.name: _crc32(path)}
 
 
-def read_arrays(checkpoint: Path) -> dict[str, np.ndarray]:
-    return numpy_files.load_file(checkpoint / ARRAYS_FILE)
+def array_files(checksums: Checksums) -> list[str]:
+    """Return those of a checkpoint's files that have the algorithm's arrays. All others are in a role's folder."""
+    return [name for name in checksums if "/" not in name]
 
 
 def verify(checkpoint: Path, checksums: Mapping[str, int]) -> None:

@@ -17,7 +17,7 @@ from typing import NoReturn
 from safetensors import SafetensorError
 
 from trainers.checkpoint import atomic, tensor_files, untried
-from trainers.checkpoint.tensor_files import Checksums
+from trainers.checkpoint.tensor_files import Arrays, Checksums
 from trainers.config.errors import RunError, brief
 from trainers.distributed.letterbox import Letterbox
 from trainers.distributed.peers import Peers
@@ -35,7 +35,16 @@ class WriteFailed(RunError):
 class Save:
     """Every rank makes one, with the same `number`. Only the first uses `record`, and calls `prune`."""
 
-    def __init__(self, path: Path, number: int, record: Record, peers: Peers, prune: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        number: int,
+        record: Record,
+        arrays: dict[int, Arrays],
+        peers: Peers,
+        prune: Callable[[], None],
+    ) -> None:
+        self._arrays = arrays  # By the ranks that had them.
         self._path = path
         self._partial = atomic.partial_of(path)
         self._record = record
@@ -98,6 +107,8 @@ class Save:
                 numbers = itertools.count(peers.rank, peers.size)
                 own = (part for _, part in of_role)
                 checksums |= tensor_files.write_parts(self._partial / role, own, numbers, peers.heartbeat)
+            for rank, arrays in self._arrays.items():
+                checksums |= tensor_files.write_arrays(self._partial, rank, arrays, run=self._path.parent.parent)
         except Exception as error:  # Whatever it is, the other ranks must not wait for this one.
             self._letterbox.send({"error": brief(error)})
             self._abandon(error)
@@ -117,9 +128,7 @@ class Save:
                 self._abandon(OSError(letter["error"]))
             checksums |= letter["files"]
         try:
-            state, arrays = tensor_files.split_arrays(self._record["algorithm"])
-            checksums |= tensor_files.write_arrays(self._partial, arrays, run=self._path.parent.parent)
-            checkpoint_record.write(self._partial, self._record | {"algorithm": state, "files": checksums})
+            checkpoint_record.write(self._partial, self._record | {"files": checksums})
             atomic.make_file_durable(self._partial / "state.json")
             untried.mark(self._partial)
             atomic.publish(self._partial, self._path)

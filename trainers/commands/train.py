@@ -56,7 +56,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             algorithm.begin_stage(record["algorithm"])
         peers.init_process_group(config.hw.backend, device)
         if state.step:
-            algorithm.load_state(state.algorithm | checkpoints.resumed_arrays())
+            algorithm.load_state(state.algorithm)
+            algorithm.load_arrays(checkpoints.resumed_arrays())
         total_steps = algorithm.last_step(state.step)
         if state.step >= total_steps:
             is_complete = state.unreported is None and final.is_current()

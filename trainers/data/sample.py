@@ -83,6 +83,12 @@ def split_for_rank(samples: Sequence[UnitT], rank: int, world_size: int) -> list
     return [sample for sample, owner in zip(samples, owners, strict=True) if owner == rank]
 
 
+def own_part(token_counts: np.ndarray, rank: int, world_size: int) -> slice:
+    """Return the run of a batch's rows that a rank takes, from their sizes alone."""
+    start, stop = np.searchsorted(balanced_owners(token_counts, world_size), [rank, rank + 1])
+    return slice(int(start), int(stop))
+
+
 def balanced_owners(token_counts: np.ndarray, world_size: int) -> np.ndarray:
     """Cut a batch's tokens into equal ranges, and return for each sample the rank whose range has its midpoint."""
     midpoints = np.cumsum(token_counts) - token_counts / 2

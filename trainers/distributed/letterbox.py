@@ -26,19 +26,20 @@ class Letterbox:
     def send(self, letter: Any) -> None:
         self._own_letter = letter
         if self._coordinator.rank > 0:
-            self._store.set(f"{self._topic}/{self._coordinator.rank}", json.dumps(letter))
+            self._store.append(f"{self._topic}/lines", json.dumps([self._coordinator.rank, letter]) + "\n")
             self._store.add(f"{self._topic}/count", 1)
 
     def collect(self) -> list[Any]:
         """On the first rank, wait for all letters, and return them in rank order."""
-        keys = [f"{self._topic}/{rank}" for rank in range(1, self._coordinator.size)]
-        if not keys:
+        others = self._coordinator.size - 1
+        if not others:
             return [self._own_letter]
-        self._wait_until(lambda: self._store.add(f"{self._topic}/count", 0) == len(keys))
-        letters = [json.loads(letter) for letter in self._store.multi_get(keys)]
-        for key in [*keys, f"{self._topic}/count", f"{self._last_topic}/answer"]:  # All have read that answer by now.
+        self._wait_until(lambda: self._store.add(f"{self._topic}/count", 0) == others)
+        letters = dict(map(json.loads, self._store.get(f"{self._topic}/lines").splitlines()))
+        # All have read the last answer by now.
+        for key in (f"{self._topic}/lines", f"{self._topic}/count", f"{self._last_topic}/answer"):
             self._store.delete_key(key)
-        return [self._own_letter, *letters]
+        return [self._own_letter, *(letters[rank] for rank in sorted(letters))]
 
     def answer(self, answer: Any) -> None:
         """On the first rank, give all ranks the answer."""

@@ -67,7 +67,7 @@ def test_each_token_is_weighted_by_the_policy_that_drew_it(correction, small, mo
 @pytest.mark.parametrize("more", [["algo=dapo"], ["algo=ppo", "model.lora.rank=2"]], ids=" ".join)
 def test_a_checkpoint_holds_the_unfinished_responses(more, words, tmp_path):
     runs.assert_resumes(tmp_path, *words, *more)
-    assert (tmp_path / "whole/checkpoints/step-2/algorithm.safetensors").exists()
+    assert (tmp_path / "whole/checkpoints/step-2/algorithm-0.safetensors").exists()
     assert runs.metrics(tmp_path / "whole")[2]["rollout/staleness"] > 0
 
 

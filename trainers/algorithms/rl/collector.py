@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import math
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trainers.algorithms.rl import statistics, unfinished
-from trainers.algorithms.rl.delivery import send_to_first
 from trainers.algorithms.rl.failures import History, check_calls, check_failures
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
@@ -77,7 +77,7 @@ class BatchCollector:
             def groups_at(wanted: range) -> list[Group]:
                 # Groups that have begun go with the first round, and first of all, since they have the most to prefill.
                 begun = self._unfinished if wanted.start == cursor else {}
-                prompts = {position: self._prompts.stream[position] for position in [*begun, *wanted]}
+                prompts = {position: self._prompts.at(position) for position in [*begun, *wanted]}
                 return collect(prompts, begun, self._config.rollout.step_tokens)
 
             if algo.dynamic_sampling:
@@ -104,22 +104,29 @@ class BatchCollector:
     def state(self) -> dict[str, Any]:
         # The range is stored under the reward's name, since a resume may choose another reward.
         score_ranges = {self._rollouts.grader.describe(): dataclasses.asdict(self.score_range)}
-        state = dataclasses.asdict(self.progress) | {"score_ranges": score_ranges}
-        if self._peers.rank > 0:  # Only the first rank's state is saved.
-            return state
-        return state | unfinished.to_arrays(self._unfinished)
+        return dataclasses.asdict(self.progress) | {"score_ranges": score_ranges}
 
     def load_state(self, state: dict[str, Any]) -> None:
         progress = dict(state)
         score_ranges = progress.pop("score_ranges", {})
         self.score_range = ScoreRange(**score_ranges.get(self._rollouts.grader.describe(), {}))
-        self._unfinished = unfinished.pop_from(progress)
         self.progress = Progress(**progress)
-        for position, (_, episodes) in self._unfinished.items():
-            prompt_ids = self._prompts.stream[position].ids
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        """Return the unfinished groups that this rank holds."""
+        held = {position: episodes for position, (_, episodes) in self._unfinished.items() if episodes}
+        return unfinished.to_arrays(held)
+
+    def load_arrays(self, parts: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Hold these unfinished groups, and learn which ranks hold the others."""
+        held = {position: episodes for part in parts for position, episodes in unfinished.from_arrays(part).items()}
+        for position, episodes in held.items():
+            prompt_ids = self._prompts.at(position).ids
             if not self._can_go_on(episodes, prompt_ids):
-                fresh_episodes = [Episode.new(prompt_ids) for _ in range(self._sampling.samples)]
-                self._unfinished[position] = Begun(None, fresh_episodes)
+                held[position] = [Episode.new(prompt_ids) for _ in range(self._sampling.samples)]
+        positions_by_rank = self._peers.all_gather_object(list(held))
+        holders = {position: rank for rank, positions in enumerate(positions_by_rank) for position in positions}
+        self._unfinished = {position: Begun(holders[position], held.get(position, [])) for position in sorted(holders)}
 
     def _can_go_on(self, episodes: list[Episode], prompt_ids: np.ndarray) -> bool:
         """Return whether a checkpoint's group fits the keys of this start. Otherwise it is drawn anew."""
@@ -133,18 +140,11 @@ class BatchCollector:
         """Move past the groups that were begun, unless those that have finished show that the run cannot go on."""
         require_finite(selection.seen + selection.unfinished)
         progress = self._judge(selection) if selection.seen else self.progress
-        self._unfinished = self._carried_over(selection.unfinished)
-        self.progress = dataclasses.replace(progress, cursor=progress.cursor + new_count)
-
-    def _carried_over(self, groups: list[Group]) -> unfinished.Unfinished:
-        """Return the groups as the next step finds them. The first rank gets all now, since any step may be saved."""
-        episodes_by_group = send_to_first(self._peers, groups, lambda group: group.whole_episodes)
-        if self._peers.rank > 0:
-            episodes_by_group = [group.held or [] for group in groups]
-        return {
-            group.position: Begun(group.holder, list(map(unfinished.aged, episodes)))
-            for group, episodes in zip(groups, episodes_by_group, strict=True)
+        self._unfinished = {
+            group.position: Begun(group.holder, list(map(unfinished.aged, group.held or [])))
+            for group in selection.unfinished
         }
+        self.progress = dataclasses.replace(progress, cursor=progress.cursor + new_count)
 
     def _judge(self, selection: Selection) -> Progress:
         seen = selection.seen

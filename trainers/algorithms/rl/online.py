@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -220,6 +220,12 @@ class OnlineAlgorithm(Algorithm):
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.collector.load_state(state)
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        return self.collector.own_arrays()
+
+    def load_arrays(self, parts: Sequence[Mapping[str, np.ndarray]]) -> None:
+        self.collector.load_arrays(parts)
 
     def close(self) -> None:
         self._resources.close()

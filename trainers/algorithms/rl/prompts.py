@@ -29,7 +29,7 @@ class PromptData:
             code.check_template(self.chat, context.model)
         self.train = self._read(context, "train")
         self.held_out = list(self._read(context, "eval")) if config.data.eval else []
-        self.stream = self.train.stream(config.seed, config.data.shuffle)
+        self._order = self.train.order(config.seed, config.data.shuffle)
 
         held_out_lengths = [len(prompt.ids) for prompt in self.held_out]
         self.max_length = max([int(self.train.column("length").max()), *held_out_lengths])
@@ -46,6 +46,10 @@ class PromptData:
                 context.model.end_with(closing_token)
         if code:
             code.stop_at_calls(self.chat, context.model)
+
+    def at(self, position: int) -> Prompt:
+        """Return the prompt at a position of the endless stream."""
+        return self.train[self._order[position]]
 
     def representatives(self) -> list[Prompt]:
         """Return the prompts that stand for all when the reward checks its rows: each form, and the longest."""

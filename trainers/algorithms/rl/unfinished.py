@@ -16,8 +16,8 @@ _PREFIX = "unfinished/"
 class Begun(NamedTuple):
     """A group that has begun. It goes on where its tokens are."""
 
-    holder: int | None  # After a resume every rank has them, and any may go on.
-    episodes: list[Episode]  # There are none but on the holder, and on the first rank, which saves them.
+    holder: int
+    episodes: list[Episode]  # There are none but on the holder.
 
 
 Unfinished = dict[int, Begun]  # By the positions of their prompts, in the order of the stream.
@@ -28,14 +28,14 @@ def aged(episode: Episode) -> Episode:
     return dataclasses.replace(episode, stale_token_steps=episode.stale_token_steps + episode.own_tokens)
 
 
-def to_arrays(groups: Unfinished) -> dict[str, np.ndarray]:
+def to_arrays(groups: Mapping[int, list[Episode]]) -> dict[str, np.ndarray]:
     """Return the tokens of all episodes end to end, and their other fields as the bytes of JSON."""
     if not groups:
         return {}
     records = []
     trajectories = []
     prompts = []
-    for position, (_, episodes) in groups.items():
+    for position, episodes in groups.items():
         prompts.append(episodes[0].last.prompt_ids)  # Nothing that makes prompts of its own is carried over.
         fields = [_other_fields(episode) for episode in episodes]
         records.append({"position": position, "prompt_length": len(prompts[-1]), "episodes": fields})
@@ -50,12 +50,10 @@ def to_arrays(groups: Unfinished) -> dict[str, np.ndarray]:
     return {_PREFIX + name: array for name, array in arrays.items()}
 
 
-def pop_from(state: dict[str, Any]) -> Unfinished:
-    """Take the arrays of `to_arrays` out of an algorithm's state, and return their groups."""
-    arrays = {name.removeprefix(_PREFIX): state.pop(name) for name in list(state) if name.startswith(_PREFIX)}
-    if not arrays:
-        return {}
-    groups: Unfinished = {}
+def from_arrays(stored: Mapping[str, np.ndarray]) -> dict[int, list[Episode]]:
+    """Return the groups of which `to_arrays` has made these arrays."""
+    arrays = {name.removeprefix(_PREFIX): array for name, array in stored.items()}
+    groups = {}
     prompt_start = 0
     start = 0
     for record in json.loads(arrays["groups"].tobytes()):
@@ -67,7 +65,7 @@ def pop_from(state: dict[str, Any]) -> Unfinished:
             start = tokens.stop
             response = _response(arrays, tokens, fields.pop("truncated"))
             episodes.append(Episode([Trajectory(prompt_ids, response)], **fields))
-        groups[record["position"]] = Begun(None, episodes)
+        groups[record["position"]] = episodes
     return groups
 
 

@@ -119,6 +119,9 @@ class CheckpointConfig:
         effect=Effect.PLACEMENT,
     )
     keep: int = key(2, "This many of the newest checkpoints stay.", valid=POSITIVE)
+    keep_every: int | None = key(
+        None, "Each step that is a multiple of this is saved too, and its checkpoint stays.", valid=POSITIVE
+    )
     best: str | None = key(
         None,
         "The best model by this held-out metric, such as eval/accuracy, is kept in best/.",
@@ -131,3 +134,6 @@ class CheckpointConfig:
         valid=one_of("maximize", "minimize"),
         requires=Condition("checkpoint.best", lambda config: config.checkpoint.best),
     )
+
+    def keeps_for_good(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0

@@ -20,6 +20,7 @@ from trainers.data.readers.plain import Passage
 from trainers.data.row import Row
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.source import Source, joint_digest, open_files, open_source
+from trainers.data.tokenized.shares import Share
 from trainers.data.tokenized.table import code_key
 from trainers.data.workers import map_in_workers, map_on_free_cores
 
@@ -35,6 +36,9 @@ class Cursor(NamedTuple):
 
     source: int
     passage: int
+
+
+START = Cursor(0, 0)
 
 
 class TokenBatch(NamedTuple):
@@ -68,19 +72,16 @@ class Documents:
             keys.append(joint_digest([keys[-1], json.dumps(source.key)]))
         return keys[1:]
 
-    def sequences(self, tokenizer: Any) -> Iterator[tuple[np.ndarray, bool]]:
-        """Yield each passage's ids, and whether it ends a document."""
-        for batch in self.batches(tokenizer, Cursor(0, 0)):
-            passages = np.split(batch.ids, np.cumsum(batch.lengths)[:-1])
-            yield from zip(passages, batch.ends_document.tolist(), strict=True)
-
-    def batches(self, tokenizer: Any, start: Cursor) -> Iterator[TokenBatch]:
-        """Yield the tokens from `start` on. Each document ends in an EOS, and no other token is added."""
+    def batches(self, tokenizer: Any, start: Cursor = START, share: Share | None = None) -> Iterator[TokenBatch]:
+        """Yield the tokens from `start` on, or a rank's share. Each document ends in an EOS, and gets no other."""
         if tokenizer.eos_token_id is None:
             raise ConfigError("The tokenizer has no EOS token to end documents with. Set model.tokenizer to another.")
         encode = functools.partial(_encode, tokenizer)
-        with showing_progress(f"Tokenizing {self.label}") as advance:
-            for batch in _map_batches(encode, _batched(self._passages(start)), self._workers):
+        texts = _batched(self._passages(start))
+        if share:
+            texts = share.own(texts)
+        with showing_progress(f"Tokenizing {f'1/{share.count} of ' if share else ''}{self.label}") as advance:
+            for batch in _map_batches(encode, texts, self._workers, share.on_node if share else 1):
                 yield batch
                 advance(len(batch.lengths))
 
@@ -155,9 +156,9 @@ def _encode(tokenizer: Any, batch: _TextBatch) -> TokenBatch:
 
 
 def _map_batches(
-    encode: Callable[[_TextBatch], TokenBatch], batches: Iterator[_TextBatch], workers: int | None
+    encode: Callable[[_TextBatch], TokenBatch], batches: Iterator[_TextBatch], workers: int | None, ranks_at_work: int
 ) -> Iterator[TokenBatch]:
     """Encode the batches in order. Where `workers` is None, each core gets one once the text proves large."""
     if workers is None:
-        return map_on_free_cores(encode, batches, BATCHES_WITHOUT_WORKERS, WORKER_BYTES)
+        return map_on_free_cores(encode, batches, BATCHES_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
     return map_in_workers(encode, batches, workers)

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
@@ -20,7 +21,10 @@ from trainers.data.corpus.indexed import IndexedDataset, write_indexed
 from trainers.data.corpus.stretches import Span
 from trainers.data.corpus.vocabulary import check_id_range, check_tokenizer
 from trainers.data.proportions import EVAL_PART, TRAIN_PART, part_bounds
+from trainers.data.tokenized.shares import Ranks, Share, make_together
 from trainers.data.tokenized.table import code_key
+
+_PASSAGES = pa.schema({"ids": pa.list_(pa.int32()), "ends_document": pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,18 @@ def short_names(sources: Sequence[TokenWindows]) -> list[str]:
 
 
 def open_corpus(
-    data: DataConfig, tokenizer: Any, vocabulary: int, length: int, cache: Cache, model_folder: Path | None = None
+    data: DataConfig,
+    tokenizer: Any,
+    vocabulary: int,
+    length: int,
+    cache: Cache,
+    model_folder: Path | None = None,
+    ranks: Ranks | None = None,
 ) -> tuple[list[TokenWindows], list[TokenWindows]]:
-    """Return the sources to train on, and those held out. `model_folder` is that of a trained model to go on from."""
+    """Return the sources to train on, and those held out. `model_folder` is that of a trained model to go on from.
+
+    With `ranks`, each of them makes the call, and they share the tokenizing.
+    """
     names_of = weighted_prefixes if data.source == "megatron" else weighted_names
     windows: dict[str, list[TokenWindows]] = {"train": [], "eval": []}
     for split in windows:
@@ -81,7 +94,7 @@ def open_corpus(
                 digest = ""
             else:
                 documents = Documents(data, split, name, cache)
-                dataset = _tokenize(documents, tokenizer, cache)
+                dataset = _tokenize(documents, tokenizer, cache, ranks)
                 digest = documents.digest
             check_id_range(dataset, vocabulary, cache)
             if len(dataset.tokens) < 2:
@@ -117,13 +130,38 @@ def _apply_split(dataset: IndexedDataset, data: DataConfig, split: str) -> dict[
     return bounds
 
 
-def _tokenize(documents: Documents, tokenizer: Any, cache: Cache) -> IndexedDataset:
+def _tokenize(documents: Documents, tokenizer: Any, cache: Cache, ranks: Ranks | None) -> IndexedDataset:
     """Return the documents' tokens from the cache, where they are written the first time."""
-
-    def write(folder: Path) -> None:
-        folder.mkdir()
-        write_indexed(folder / "text", documents.sequences(tokenizer), len(tokenizer))
-
     key = [documents.key, tokenizer_key(tokenizer), code_key()]
-    folder = cache.derived_from(documents.files).file("corpora", key, write)
-    return IndexedDataset.open(folder / "text")
+    cache = cache.derived_from(documents.files)
+
+    def cached(batches: Iterable[pa.RecordBatch]) -> Path:
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            write_indexed(folder / "text", _passages(batches), len(tokenizer))
+
+        return cache.file("corpora", key, write)
+
+    def encode(share: Share | None = None) -> Iterator[pa.RecordBatch]:
+        for batch in documents.batches(tokenizer, share=share):
+            ids = pa.ListArray.from_arrays(np.append(0, np.cumsum(batch.lengths)), batch.ids)
+            yield pa.record_batch([ids, batch.ends_document], schema=_PASSAGES)
+
+    if ranks:
+        is_missing = not cache.has("corpora", key)
+        make_together(
+            ranks,
+            cache,
+            is_missing,
+            lambda share: share.write(_PASSAGES, encode(share)),
+            lambda share: cached(share.joined()),
+        )
+    return IndexedDataset.open(cached(encode()) / "text")
+
+
+def _passages(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yield each passage's ids, and whether it ends a document."""
+    for batch in batches:
+        ids = batch["ids"]
+        passages = np.split(ids.values.to_numpy(), ids.offsets.to_numpy()[1:-1])
+        yield from zip(passages, batch["ends_document"].to_pylist(), strict=True)

@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 _FIX = "Give other data as data.eval, hold out a share with data.eval=split data.split=95,5, or set data.eval=null."
 
 
+class _Unreadable(Exception):
+    """A file has no digest."""
+
+
 def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
     """Return the files of one source in `data.train` that are trained on.
 
@@ -138,9 +142,15 @@ def _content_digest(file: Path) -> str:
     """Return a digest of the file, which is empty if that cannot be read."""
 
     def compute() -> str:
-        return digest_of(str(file)) or ""
+        digest = digest_of(str(file))
+        if not digest:
+            raise _Unreadable  # That must not be remembered.
+        return digest
 
-    return remembered_digest("copies", [file], compute) or compute()  # A read that has failed once is tried again.
+    try:
+        return remembered_digest("copies", [file], compute)
+    except _Unreadable:
+        return ""
 
 
 def _has_many_rows(file: Path) -> bool:

@@ -1,5 +1,6 @@
 """The rows of `data.train` or `data.eval`: one table or several, whole or a part of each."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,12 +40,13 @@ class Component:
 
 
 class Mixture(Sequence[T], Generic[T]):
-    """The rows of all components, one after another. Their weights count only in `stream`."""
+    """The rows of all components, one after another. Their weights count only in `order`."""
 
     def __init__(self, components: Sequence[Component]) -> None:
         self._components = components
         sizes = [len(component.rows) for component in components]
         self._starts = np.cumsum([0, *sizes])
+        self._columns: dict[str, np.ndarray] = {}
         self.digest = joint_digest(component.digest for component in components)
 
     @classmethod
@@ -95,15 +97,17 @@ class Mixture(Sequence[T], Generic[T]):
 
     def column(self, name: str) -> np.ndarray:
         """Return a field that is a number or a flag, [rows]."""
-        return np.concatenate([component.column(name) for component in self._components])
+        if name not in self._columns:
+            self._columns[name] = np.concatenate([component.column(name) for component in self._components])
+        return self._columns[name]
 
-    def stream(self, seed: int, shuffle: bool) -> "EpochStream[T] | WeightedStream[T]":
-        """Return the endless order in which the rows are trained on."""
+    def order(self, seed: int, shuffle: bool) -> "EpochStream[int] | WeightedStream[int]":
+        """Return the endless order in which the rows are trained on, as their indices."""
         if self._components[0].weight is None:
-            return EpochStream(self, seed, shuffle)
+            return EpochStream(range(len(self)), seed, shuffle)
         streams = [
-            EpochStream(Mixture[T]([component]), seed + index, shuffle)
-            for index, component in enumerate(self._components)
+            EpochStream(range(start, stop), seed + index, shuffle)
+            for index, (start, stop) in enumerate(itertools.pairwise(self._starts))
         ]
         return WeightedStream(streams, weights=[component.weight or 0 for component in self._components])
 

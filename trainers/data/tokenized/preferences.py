@@ -1,6 +1,7 @@
 """Rows of preferences as tokens. Each response is rendered and masked as SFT would do it."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ class PreferenceEncoder:
             "targets": sum(np.count_nonzero(side.is_target) for side in sides),
         }
 
-    def decode(self, record: dict[str, Any]) -> PreferenceExample:
+    def decode(self, record: Mapping[str, Any]) -> PreferenceExample:
         sides: list[Side] = []
         start = 0
         for length in record["side_lengths"]:

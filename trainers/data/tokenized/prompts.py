@@ -1,8 +1,10 @@
 """Rows as prompts for RL: found in the row, put through the chat template, tokenized, and checked to fit."""
 
+import functools
 import json
 import logging
 import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +37,26 @@ class Prompt:
         if isinstance(self.content, str):
             return self.content
         return self.content[-1].get("content") or ""
+
+
+class _StoredPrompt(Prompt):
+    """A prompt in the cache. Every rank has all of a batch's, and reads only those that it samples or trains on."""
+
+    def __init__(self, record: Mapping[str, Any], read_content: Callable[[Row], str | Messages]) -> None:
+        self._record = record
+        self._read_content = read_content
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return self._record["ids"]
+
+    @functools.cached_property
+    def row(self) -> Row:
+        return Row(json.loads(self._record["columns"]), self._record["origin"])
+
+    @functools.cached_property
+    def content(self) -> str | Messages:
+        return self._read_content(self.row)
 
 
 class RenderedPrompt(NamedTuple):
@@ -99,9 +121,8 @@ class PromptEncoder:
             "ends_with_assistant": not isinstance(content, str) and content[-1]["role"] == "assistant",
         }
 
-    def decode(self, record: dict[str, Any]) -> Prompt:
-        row = Row(json.loads(record["columns"]), record["origin"])
-        return Prompt(self._read_content(row), record["ids"], row)
+    def decode(self, record: Mapping[str, Any]) -> Prompt:
+        return _StoredPrompt(record, self._read_content)
 
     def _read_content(self, row: Row) -> str | Messages:
         """Return the row's prompt. It may be empty where an environment or an agent makes one."""

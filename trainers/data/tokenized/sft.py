@@ -1,5 +1,6 @@
 """Rows as examples for SFT: chats, prompts with completions, questions with answers, and plain text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ class SftEncoder:
         example = self(row, rendered)
         return vars(example) | {"targets": np.count_nonzero(example.is_target)}
 
-    def decode(self, record: dict[str, Any]) -> SftExample:
+    def decode(self, record: Mapping[str, Any]) -> SftExample:
         return SftExample(record["ids"], record["is_target"], record["is_cut"], record["is_chat"], record["has_calls"])
 
     def __call__(self, row: Row, rendered: RenderedExample | None = None) -> SftExample:

@@ -41,6 +41,7 @@ class Share:
     folder: Path  # It is the team's, and private.
     index: int
     count: int
+    on_node: int  # This many ranks are at work on its node.
 
     def own(self, chunks: Iterable[T]) -> Iterator[T]:
         return itertools.islice(chunks, self.index, None, self.count)
@@ -76,7 +77,7 @@ class Share:
 
 
 def make_together(
-    coordinator: StoreCoordinator,
+    ranks: Ranks,
     cache: Cache,
     is_missing: bool,
     encode: Callable[[Share], object],
@@ -86,6 +87,7 @@ def make_together(
 
     Every rank makes the call, and all raise the ConfigError of any.
     """
+    coordinator = ranks.coordinator
     if not coordinator.first_of("missing" if is_missing else None):
         return
     token = coordinator.run_on_main_process(lambda: secrets.token_hex(16))
@@ -96,7 +98,7 @@ def make_together(
     coordinator.run_on_main_process(find_folder)  # It goes first, since some locks are local to a node.
     name = _on_all(coordinator, find_folder)
     index, count = coordinator.count_off(name)
-    share = Share(cache.folder / "shares" / name, index, count)
+    share = Share(cache.folder / "shares" / name, index, count, ranks.on_node)
     is_first = is_missing and index == 0
     if is_first:
         _remove_abandoned(share.folder.parent)

@@ -7,7 +7,7 @@ column of numbers or flags also has a raw file of its own, so that a check of al
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -53,7 +53,7 @@ class RowEncoder(Protocol[T]):
     def encode(self, row: Row, rendered: Any = None) -> dict[str, Any]:
         """Return the row's record. `rendered` is the result of `render`, if the caller has that already."""
 
-    def decode(self, record: dict[str, Any]) -> T:
+    def decode(self, record: Mapping[str, Any]) -> T:
         """Return what an algorithm reads of a stored record."""
 
 
@@ -93,15 +93,14 @@ class TokenTable(Sequence[T], Generic[T]):
             _write_table(folder, schema, _with_progress(f"Tokenizing {source.label}", batches))
 
         def write_share(share: Share) -> None:
-            assert ranks
-            batches = _map_chunks(encode, share.own(chunks()), workers, ranks.on_node)
+            batches = _map_chunks(encode, share.own(chunks()), workers, share.on_node)
             share.write(schema, _with_progress(f"Tokenizing 1/{share.count} of {source.label}", batches))
 
         def join(share: Share) -> None:
             cache.file("tokens", key, lambda folder: _write_table(folder, schema, share.joined()))
 
         if ranks:
-            make_together(ranks.coordinator, cache, not cache.has("tokens", key), write_share, join)
+            make_together(ranks, cache, not cache.has("tokens", key), write_share, join)
         return cls(cache.file("tokens", key, write_alone), encoder)
 
     def __len__(self) -> int:
@@ -120,14 +119,31 @@ class TokenTable(Sequence[T], Generic[T]):
         """Return where the user finds that row."""
         return self._read_record(int(index))["origin"]
 
-    def _read_record(self, index: int) -> dict[str, Any]:
+    def _read_record(self, index: int) -> "_Record":
         index = range(len(self))[index]  # This resolves a negative index, and raises IndexError.
         chunk = int(np.searchsorted(self._chunk_starts, index, side="right")) - 1
         offset = int(index - self._chunk_starts[chunk])
-        batch = self._file.get_batch(chunk)
-        record = {name: _from_arrow(batch[name][offset]) for name in batch.schema.names}
-        record["origin"] = record["origin"].decode(errors="surrogateescape")
-        return record
+        return _Record(self._file.get_batch(chunk), offset)
+
+
+class _Record(Mapping[str, Any]):
+    """A stored row. A field is read only when it is asked for, and ids are a read-only view of the file."""
+
+    def __init__(self, batch: pa.RecordBatch, offset: int) -> None:
+        self._batch = batch
+        self._offset = offset
+
+    def __getitem__(self, name: str) -> Any:
+        scalar = self._batch[name][self._offset]
+        if isinstance(scalar, pa.ListScalar):
+            return scalar.values.to_numpy(zero_copy_only=False)
+        return scalar.as_py().decode(errors="surrogateescape") if name == "origin" else scalar.as_py()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batch.schema.names)
+
+    def __len__(self) -> int:
+        return self._batch.num_columns
 
 
 def code_key() -> str:
@@ -190,9 +206,3 @@ def _write_table(folder: Path, schema: pa.Schema, batches: Iterable[pa.RecordBat
             sizes_file.write(np.int32(len(batch)).tobytes())
             for name, column_file in column_files.items():
                 column_file.write(batch[name].to_numpy(zero_copy_only=False).tobytes())
-
-
-def _from_arrow(scalar: Any) -> Any:
-    if isinstance(scalar, pa.ListScalar):
-        return scalar.values.to_numpy(zero_copy_only=False, writable=True)
-    return scalar.as_py()
