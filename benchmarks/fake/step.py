@@ -142,7 +142,7 @@ def _sample(setup: RunSetup, engine: Engine, ledger: Ledger) -> int:
     with engine.sampling() as model:
         ledger.reset_peak()  # Until here, what rollout.offload moves was still on the device.
         with BuiltinSampler(config, engine.device).serve(model, on_progress=lambda: None):
-            KVCache(model).allocate(blocks_for(tokens))
+            KVCache(model).allocate(blocks_for(tokens), config.rollout.samples)
             return ledger.peak
 
 

@@ -64,9 +64,9 @@ PASSES = {
 FORKS = {"custom": "data.workers=1"}
 FILES = {
     "grpo": "rollout.dump=false",
-    "sft": "checkpoint.every=1 checkpoint.every_minutes=1e-9",
+    "sft": "checkpoint.every=1 checkpoint.every_minutes=1e-9 checkpoint.keep_every=1",
     "lora": "model.lora.merge=true",
-    "saving each step": "checkpoint.keep=1 checkpoint.keep_every=1",
+    "saving each step": "checkpoint.keep=1",
     "tensorboard": "logger.tensorboard.dir=${output_dir}/events",
 }
 DRY_RUN = {

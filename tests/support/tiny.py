@@ -32,7 +32,30 @@ _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attent
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
 _LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+_DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 3,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_head": 16, "mamba_d_state": 6, "mamba_chunk_size": 16}
 
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _DELTA_RULE),
+    "qwen3_next": ("qwen3_next", {"shared_expert_intermediate_size": 16, **_DELTA_RULE, **_EXPERTS}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "granite_mamba2": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_local_experts": 4,
+            "shared_intermediate_size": 16,
+            **_MAMBA2,
+        },
+    ),
+}
 # By the name of a case: its model type and what sets it apart.
 FAST = {
     "llama": ("llama", {"tie_word_embeddings": True}),
@@ -55,10 +78,10 @@ FAST = {
     "phi_head_bias": ("phi", {}),
     "gpt_oss_sinks": ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **_MIXED}),
     "llama4_chunks": ("llama4_text", {"attn_temperature_tuning": False, "no_rope_layers": [1, 0], **_LLAMA4}),
+    **HYBRIDS,
 }
 PLAIN = {
     "mamba": ("mamba", {"state_size": 4}),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "bloom_alibi": ("bloom", {}),
     "llama4_tuned": ("llama4_text", {"floor_scale": 4, "no_rope_layers": [1, 0], **_LLAMA4}),
     "phi3_longrope": ("phi3", {"original_max_position_embeddings": 32, "rope_parameters": _LONGROPE}),
@@ -70,7 +93,15 @@ def model(case="llama", seed=0, **overrides):
     kind, settings = (FAST | PLAIN)[case]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **(_COMMON | settings | overrides))
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return with_long_memory(AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
+
+
+def with_long_memory(stock):
+    """As it starts, a hybrid forgets within a token or two, which would hide a wrong state."""
+    for name, parameter in stock.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-5, -2)
+    return stock
 
 
 def tokenizer(template=TEMPLATE):

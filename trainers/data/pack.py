@@ -64,9 +64,17 @@ class Pack:
         """The tokens of the tree that this rank computes. Under context parallelism, other ranks have the rest."""
         return slice(0, len(self.tree.tokens))
 
-    def over_whole_tree(self, attend: Any) -> Any:
-        """Return an attention function for the computed tokens, given one for the whole tree."""
-        return attend
+    @property
+    def token_counts(self) -> np.ndarray:
+        """For each token of the tree, the number of samples that have it, [tokens]."""
+        counts = np.zeros(len(self.tree.tokens), np.float32)
+        for sample, path in zip(self.samples, self.tree.paths, strict=True):
+            counts[path] += not sample.is_filler
+        return counts
+
+    def over_whole_tree(self, attend: Any, recur: Any) -> tuple[Any, Any]:
+        """Return attention and recurrence for the computed tokens, given those for the whole tree."""
+        return attend, recur
 
     def padded(self, multiple: int) -> "Pack":
         """Return the pack with one more sequence that nothing reads, so that its tokens divide by `multiple`."""
@@ -113,6 +121,9 @@ class Pack:
 
 def make_packs(units: Sequence[Unit], max_tokens: int, device: torch.device) -> Iterator[Pack]:
     """Divide samples or pairs into packs of at most `max_tokens`, keeping together those that begin alike."""
-    bundles = [[sample.inputs for sample in samples_of(unit)] for unit in units]
+    bundles = [[sample.prefix_keys for sample in samples_of(unit)] for unit in units]
     for indices, tree in build_bundled_trees(bundles, max_tokens, get_device(device).saturating_tokens):
-        yield Pack([units[index] for index in indices], tree, device)
+        pack = Pack([units[index] for index in indices], tree, device)
+        if any(sample.images for sample in pack.samples):
+            pack = replace(pack, tree=tree.with_tokens([sample.inputs for sample in pack.samples]))
+        yield pack

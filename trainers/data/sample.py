@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from trainers.data.images.image import Images, prefix_keys
 from trainers.data.tree import common_prefix_length
 
 
@@ -19,18 +20,25 @@ class Sample:
     loss_mask: np.ndarray  # [response tokens], true at the targets
     # What a loss needs, by name, such as weights, advantages and old log-probs. Each is [response tokens].
     values: dict[str, np.ndarray] = field(default_factory=dict)
+    images: Images = ()
+    is_filler: bool = False  # It is there only so that a rank makes a pass, and counts for nothing.
 
     @classmethod
-    def of(cls, ids: np.ndarray, is_target: np.ndarray) -> "Sample":
+    def of(cls, ids: np.ndarray, is_target: np.ndarray, images: Images = ()) -> "Sample":
         """Return the sample whose response runs from the first of these targets to the last."""
         targets = np.flatnonzero(is_target)
         response = slice(targets[0], targets[-1] + 1)
-        return cls(ids[: response.start], ids[response], is_target[response])
+        return cls(ids[: response.start], ids[response], is_target[response], images=images)
 
     @property
     def inputs(self) -> np.ndarray:
         """The tokens that the model reads, which are all but the last. That one is only ever predicted."""
         return np.concatenate([self.prompt_ids, self.response_ids[:-1]])
+
+    @property
+    def prefix_keys(self) -> np.ndarray:
+        """The inputs in the form that decides what samples share."""
+        return prefix_keys(self.inputs, self.images)
 
     @property
     def length(self) -> int:

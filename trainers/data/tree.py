@@ -13,7 +13,7 @@ That covers a group's prompt, the system prompt that all groups have, and respon
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,13 @@ class Tree:
         for path in paths:
             ends[path] = np.maximum(ends[path], path[-1] + 1)
         return cls(np.concatenate(tokens).astype(np.int64), np.concatenate(positions), ends, paths)
+
+    def with_tokens(self, sequences: Sequence[np.ndarray]) -> "Tree":
+        """Return a tree that was merged by other keys than its ids, with the ids of these sequences."""
+        tokens = np.empty_like(self.tokens)
+        for path, sequence in zip(self.paths, sequences, strict=True):
+            tokens[path] = sequence
+        return replace(self, tokens=tokens)
 
 
 def build_trees(

@@ -42,6 +42,7 @@ class ShardedModel(ParallelModel):
         super().__init__(engine, model, optimizer_spec)
         check_can_shard(self.config)
         engine.device.limit_heap_growth()
+        model.keep_in_lockstep()
         shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
         self.shards = ShardMap(shapes, self.peers.world, self.device)
         self.optimizer_of: dict[Tensor, Optimizer] = {}  # By master.

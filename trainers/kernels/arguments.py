@@ -107,6 +107,58 @@ class BlockTables(NamedTuple):
     positions: Tensor  # [rows], int64: of each row's newest token
 
 
+class Convolution(NamedTuple):
+    """A causal convolution that treats each channel by itself."""
+
+    weight: Tensor  # [channels, taps]; the last tap is the newest token's
+    bias: Tensor | None  # [channels]
+    has_silu: bool
+
+
+class ScanInputs(NamedTuple):
+    """What each token brings to a linear recurrence, whose state is [heads, key width, value width] in fp32.
+
+    state = exp(decay) * state
+    state += key.T @ (step * value)                  in a state-space layer
+    state += key.T @ (step * (value - key @ state))  under the delta rule
+    output = query @ state
+    """
+
+    query: Tensor  # [..., key heads, key width]; each serves a run of the heads
+    key: Tensor
+    value: Tensor  # [..., heads, value width]
+    step: Tensor  # [..., heads], in fp32
+    decay: Tensor  # [..., heads], in fp32 and at most 0
+
+
+class ScanSpec(NamedTuple):
+    """Which recurrence a layer has."""
+
+    is_delta: bool
+    rates: Tensor | None = None  # [heads]; in a state-space layer, decay is rates * step
+
+
+class StateCache(NamedTuple):
+    """One convolution's last inputs, or one recurrence's state, in a slot for each sequence."""
+
+    states: Tensor  # [slots, taps - 1, channels], or [slots, heads, key width, value width] in fp32
+    address: Tensor  # [1]. Native backends find the states by this, as they find those of a `LayerCache`.
+
+    @classmethod
+    def allocate(cls, slots: int, like: Tensor, address: Tensor) -> "StateCache":
+        """Make a cache for states like this one, and note its place in `address`."""
+        states = like.new_zeros(slots, *like.shape)
+        address.fill_(states.data_ptr())
+        return cls(states, address)
+
+
+class StateSlots(NamedTuple):
+    """Where each row of a decode step finds its state, and where it leaves the next. Both are [rows], int64."""
+
+    read: Tensor
+    write: Tensor
+
+
 @dataclass(frozen=True)
 class LogitTransform:
     """What a model does to the output of its head, and the temperature after that."""

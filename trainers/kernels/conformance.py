@@ -9,7 +9,7 @@ from trainers.config.errors import brief
 from trainers.kernels import dispatch, probes
 from trainers.kernels.arguments import AttentionWindow
 from trainers.kernels.dispatch import KernelRequest
-from trainers.kernels.probes import AttentionShape
+from trainers.kernels.probes import AttentionShape, ConvolutionShape, ScanShape
 from trainers.planning.shape import Shape
 
 # Sizes that fill no tile evenly, and the options that only some families use.
@@ -26,6 +26,10 @@ ODD_REQUESTS = (
     KernelRequest(probes.decode_attention, (_CHUNKED,)),
     KernelRequest(probes.draw, (50257, True, False)),
     KernelRequest(probes.draw, (50257, False, True)),
+    KernelRequest(probes.convolve_step, (ConvolutionShape(1001, 4, has_bias=True, has_silu=True),)),
+    KernelRequest(probes.scan_step, (ScanShape(6, 2, 128, 72, is_delta=True),)),
+    KernelRequest(probes.scan_step, (ScanShape(5, 1, 24, 64, is_delta=False),)),
+    KernelRequest(probes.grouped_product, (200, 136, False)),
 )
 
 

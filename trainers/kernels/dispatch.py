@@ -108,7 +108,8 @@ def describe(device: torch.device) -> str:
 
 def can_replay(device: torch.device) -> bool:
     """Return whether a recording of the decode step that has just run would also serve another KV cache."""
-    return all(backend is not PORTABLE for probe, backend in _selected_on(device) if probe is probes.decode_attention)
+    cache_readers = (probes.decode_attention, probes.convolve_step, probes.scan_step)
+    return all(backend is not PORTABLE for probe, backend in _selected_on(device) if probe in cache_readers)
 
 
 def native_backend(device: torch.device, dtype: torch.dtype) -> PortableBackend | None:

@@ -7,9 +7,21 @@ import torch
 from torch import Tensor
 
 from trainers.kernels import probes
-from trainers.kernels.arguments import AdamSettings, AdamTensors, AttentionSpec, BlockTables, LayerCache, TreeMask
+from trainers.kernels.arguments import (
+    AdamSettings,
+    AdamTensors,
+    AttentionSpec,
+    BlockTables,
+    Convolution,
+    LayerCache,
+    ScanInputs,
+    ScanSpec,
+    StateCache,
+    StateSlots,
+    TreeMask,
+)
 from trainers.kernels.dispatch import select_backend
-from trainers.kernels.portable import PortableBackend
+from trainers.kernels.portable import PortableBackend, dense_attention
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,6 +56,13 @@ def pack_attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
     return backend.pack_attention(query, key, value, spec, mask)
 
 
+def attend_densely(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, allowed: Tensor) -> Tensor:
+    """Attend as `pack_attention` does, under a mask of [queries, keys]. It has no native kernel."""
+    key, value = _in_dtype_of(query, key, value)
+    query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+    return dense_attention.attend(query, key, value, allowed, spec).squeeze(0).transpose(0, 1)
+
+
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
 ) -> Tensor:
@@ -55,6 +74,44 @@ def decode_attention(
     key, value = _in_dtype_of(query, key, value)
     backend = select_backend(probes.decode_attention, query, probes.AttentionShape.of(query, value, spec))
     return backend.decode_attention(query, key, value, spec, cache, tables)
+
+
+def convolve(inputs: Tensor, convolution: Convolution) -> Tensor:
+    """Convolve [tokens, channels] in fp32. The first `taps - 1` tokens only precede the others, and have no output."""
+    backend = select_backend(probes.convolve, inputs, probes.ConvolutionShape.of(convolution))
+    return backend.convolve(inputs, convolution)
+
+
+def convolve_step(inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
+    """Convolve each row's newest token, [rows, channels], with those in its slot, and store it. There is no gradient."""
+    backend = select_backend(probes.convolve_step, inputs, probes.ConvolutionShape.of(convolution))
+    return backend.convolve_step(inputs, convolution, cache, slots)
+
+
+def scan(inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Run a recurrence over inputs of [sequences, tokens, ...], each from its `state`.
+
+    Returns the outputs, shaped like the values, and the last states. A token with no step and no decay is padding.
+    """
+    backend = select_backend(probes.scan, inputs.value, probes.ScanShape.of(inputs, spec))
+    return backend.scan(inputs, spec, state)
+
+
+def scan_step(inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
+    """Move each row's state on by one token, with inputs of [rows, ...], and return the outputs. There is no gradient."""
+    backend = select_backend(probes.scan_step, inputs.value, probes.ScanShape.of(inputs, spec))
+    return backend.scan_step(inputs, spec, cache, slots)
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each of some few rows by the matrix of its group. There is no gradient.
+
+    `rows` is [rows, width], sorted by group. `matrices` is [groups, width, outputs], and either it or its transpose is
+    contiguous. `ends` is [groups] in int32, and says where each group's rows end.
+    """
+    _, width, outputs = matrices.shape
+    backend = select_backend(probes.grouped_product, matrices, width, outputs, matrices.is_contiguous())
+    return backend.grouped_product(rows.to(matrices.dtype), matrices, ends)
 
 
 def few_row_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

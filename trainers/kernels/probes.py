@@ -19,8 +19,13 @@ from trainers.kernels.arguments import (
     AttentionSpec,
     AttentionWindow,
     BlockTables,
+    Convolution,
     LayerCache,
     LogitTransform,
+    ScanInputs,
+    ScanSpec,
+    StateCache,
+    StateSlots,
     TreeMask,
 )
 from trainers.kernels.portable import PortableBackend
@@ -84,6 +89,49 @@ class AttentionShape(NamedTuple):
         return AttentionSpec(2 * self.width**-0.5, window, self.softcap, sinks)
 
 
+class ConvolutionShape(NamedTuple):
+    channels: int
+    taps: int
+    has_bias: bool
+    has_silu: bool
+
+    @classmethod
+    def of(cls, convolution: Convolution) -> "ConvolutionShape":
+        channels, taps = convolution.weight.shape
+        return cls(channels, taps, convolution.bias is not None, convolution.has_silu)
+
+    def convolution(self, inputs: Inputs) -> Convolution:
+        bias = inputs.normal(self.channels) if self.has_bias else None
+        return Convolution(inputs.normal(self.channels, self.taps), bias, self.has_silu)
+
+
+class ScanShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    is_delta: bool
+
+    @classmethod
+    def of(cls, inputs: ScanInputs, spec: ScanSpec) -> "ScanShape":
+        *_, key_heads, key_width = inputs.key.shape
+        *_, heads, value_width = inputs.value.shape
+        return cls(heads, key_heads, key_width, value_width, spec.is_delta)
+
+    def tokens(self, inputs: Inputs, *leading: int) -> tuple[ScanInputs, ScanSpec, list[Tensor]]:
+        """Return inputs and their spec, and the leaves that they come from. Keys have a norm of about 1."""
+        query, key = (inputs.normal(*leading, self.key_heads, self.key_width, std=self.key_width**-0.5) for _ in "qk")
+        value = inputs.normal(*leading, self.heads, self.value_width)
+        step = inputs.uniform(*leading, self.heads) / 2
+        rates = -inputs.uniform(self.heads) / 8
+        leaves = [leaf.requires_grad_() for leaf in (query, key, value, step, rates)]
+        spec = ScanSpec(self.is_delta, None if self.is_delta else rates)
+        return ScanInputs(query, key, value, step, rates * step), spec, leaves
+
+    def states(self, inputs: Inputs, count: int) -> Tensor:
+        return inputs.uniform(count, self.heads, self.key_width, self.value_width) - 0.5
+
+
 def rms_norm(backend: PortableBackend, inputs: Inputs, width: int) -> list[Tensor]:
     hidden = inputs.normal(1, TOKENS, width).requires_grad_()
     weight = inputs.normal(width).requires_grad_()
@@ -135,6 +183,50 @@ def decode_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionS
         store.copy_(inputs.normal(*store.shape))
     output = backend.decode_attention(query, key, value, shape.spec(inputs), cache, block_tables)
     return [output, cache.keys, cache.values]
+
+
+def convolve(backend: PortableBackend, inputs: Inputs, shape: ConvolutionShape) -> list[Tensor]:
+    tokens = inputs.normal(TOKENS, shape.channels)
+    convolution = shape.convolution(inputs)
+    trained = [tensor.requires_grad_() for tensor in (tokens, *convolution[:2]) if tensor is not None]
+    return inputs.with_gradients(backend.convolve(tokens, convolution), *trained)
+
+
+def convolve_step(backend: PortableBackend, inputs: Inputs, shape: ConvolutionShape) -> list[Tensor]:
+    cache, slots = _state_cache(inputs.normal(5, shape.taps - 1, shape.channels))
+    output = backend.convolve_step(inputs.normal(3, shape.channels), shape.convolution(inputs), cache, slots)
+    return [output, cache.states]
+
+
+def scan(backend: PortableBackend, inputs: Inputs, shape: ScanShape) -> list[Tensor]:
+    tokens, spec, leaves = shape.tokens(inputs, 2, 64 + TOKENS)
+    first_state = shape.states(inputs, 2).requires_grad_()
+    output, last_state = backend.scan(tokens, spec, first_state)
+    both = torch.cat([output.flatten(), last_state.flatten().to(output.dtype)])
+    # A kernel may multiply in the model's precision, so its fp32 results are held to that.
+    return [result.to(inputs.dtype) for result in inputs.with_gradients(both, *leaves, first_state)]
+
+
+def scan_step(backend: PortableBackend, inputs: Inputs, shape: ScanShape) -> list[Tensor]:
+    tokens, spec, _ = shape.tokens(inputs, 3)
+    cache, slots = _state_cache(shape.states(inputs, 5))
+    with torch.no_grad():
+        return [backend.scan_step(tokens, spec, cache, slots), cache.states]
+
+
+def _state_cache(states: Tensor) -> tuple[StateCache, StateSlots]:
+    """Return a cache of these five states, and three rows, of which the last leaves its own slot as it is."""
+    cache = StateCache.allocate(len(states), states[0], states.new_zeros(1, dtype=torch.int64))
+    cache.states.copy_(states)
+    read, write = torch.tensor([[4, 1, 3], [4, 1, 0]], device=states.device)
+    return cache, StateSlots(read, write)
+
+
+def grouped_product(backend: PortableBackend, inputs: Inputs, width: int, outputs: int, is_plain: bool) -> list[Tensor]:
+    sizes = (width, outputs) if is_plain else (outputs, width)
+    matrices = inputs.normal(3, *sizes, std=width**-0.5)
+    ends = torch.tensor([1, 1, TOKENS], dtype=torch.int32, device=inputs.device)
+    return [backend.grouped_product(inputs.normal(TOKENS, width), matrices if is_plain else matrices.mT, ends)]
 
 
 def linear(backend: PortableBackend, inputs: Inputs, outputs: int, width: int, has_bias: bool) -> list[Tensor]:

@@ -18,6 +18,8 @@ class Model(torch.nn.Module):
     them from `initial_weights`, so that no rank needs room for more than it keeps.
     """
 
+    router_loss = 0.0  # the weight of the balancing loss, for a mixture of experts
+
     def split(self, samples: Sequence[Any], micro_tokens: int) -> Iterator[Any]:
         """Yield the micro-batches that cover `samples`, one for each forward pass."""
         raise NotImplementedError
@@ -60,6 +62,9 @@ class Model(torch.nn.Module):
         Each takes a float tensor as its first argument.
         """
         return []
+
+    def keep_in_lockstep(self) -> None:
+        """From now on, call the same modules in every pass, whatever its data. A sharding engine asks for this."""
 
     def layers_to_quantize(self) -> dict[str, torch.nn.Module]:
         """Return the frozen layers that a sharding engine is to keep in nf4, by the names of their weights."""

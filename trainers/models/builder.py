@@ -13,7 +13,7 @@ from trainers.models.hf.files import ModelFiles
 from trainers.models.hf.loader import ModelLoader
 from trainers.models.lora import embeddings, layers
 from trainers.models.lora.adapter import Adapter, new_adapter
-from trainers.models.multimodal import freeze_towers
+from trainers.models.vision.towers import freeze_towers
 
 HEAD_WEIGHTS = ("lm_head.weight", "embed_out.weight")  # A critic's files need not have them.
 

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +23,17 @@ from trainers.config.errors import ConfigError
 from trainers.data.pack import Pack, make_packs
 from trainers.data.sample import Sample, Unit, samples_of
 from trainers.data.tree import Tree
-from trainers.kernels import AttentionSpec
 from trainers.models.attention import Attend
 from trainers.models.base import Model
 from trainers.models.head import Head
 from trainers.models.lora import nf4
 from trainers.models.patching import replace_forward
+from trainers.models.recurrent.mixers import Recur, find_mixers
+from trainers.models.recurrent.over_runs import RunRecurrence
+from trainers.models.recurrent.runs import cut_into_runs
+from trainers.models.vision.encoder import ImageEncoder, PlacedImage, both_ways, grid_positions, place_images
+from trainers.models.vision.families import FAMILIES
+from trainers.models.vision.towers import language_model_of, media_token_ids
 
 WeightReader = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
 
@@ -38,15 +44,6 @@ class PolicyOutput(NamedTuple):
     log_probs: Tensor
     entropy: Tensor  # of the distribution that each target is drawn from
     log_partition: Tensor  # the logsumexp of that distribution's logits
-
-
-class AttentionCall(NamedTuple):
-    """What one layer passes to attention. The tensors are [tokens, heads, width]."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    spec: AttentionSpec
 
 
 class CausalLM(Model):
@@ -60,6 +57,7 @@ class CausalLM(Model):
         # While the parameters are placeholders, this reads their values, by their names in a model with no adapter.
         self.read_weights: WeightReader | None = None
         self.leaves_nf4_to_engine = False
+        self.media_token_ids = media_token_ids(hf_model.config)
         self.eval()  # Dropout would make the result depend on how samples are packed.
 
     def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
@@ -81,7 +79,9 @@ class CausalLM(Model):
         return output[0].flatten(0, 1)[self._places_in_batch(pack)]
 
     def body(self) -> Any:
-        """Return the model without its head."""
+        """Return the model without its head, and without the towers of a family whose images are known here."""
+        if self.hf_model.config.model_type in FAMILIES:
+            return language_model_of(self.hf_model)
         if self.hf_model.base_model is not self.hf_model:
             return self.hf_model.base_model
         # Some families have a wrong `base_model_prefix`.
@@ -89,7 +89,7 @@ class CausalLM(Model):
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. The stock switch works only with dropout on."""
-        layers = self.layers()
+        layers = self._marked_layers(self.hf_model)
         if not layers:
             raise ConfigError("This model marks no layers to recompute. Set model.gradient_checkpointing=false.")
         for layer in layers:
@@ -116,14 +116,17 @@ class CausalLM(Model):
     def filler(self) -> Sample:
         prompt_ids = np.zeros(1, dtype=np.int32)
         response_ids = np.zeros(1, dtype=np.int32)
-        return Sample(prompt_ids, response_ids, loss_mask=np.ones(1, dtype=bool))
+        return Sample(prompt_ids, response_ids, loss_mask=np.ones(1, dtype=bool), is_filler=True)
 
     def layers(self) -> list[torch.nn.Module]:
-        marked = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if marked:
-            return marked
-        class_names = self.hf_model._no_split_modules or ()
-        return [module for module in self.modules() if type(module).__name__ in class_names]
+        return self._marked_layers(self.body())
+
+    def token_counts(self, pack: Pack) -> np.ndarray:
+        """Return for each row of a layer's hidden states how many samples have that token."""
+        counts = np.zeros((len(pack.samples), max(map(len, pack.tree.paths))), np.float32)
+        for row, (sample, path) in enumerate(zip(pack.samples, pack.tree.paths, strict=True)):
+            counts[row, : len(path)] = not sample.is_filler
+        return counts.ravel()
 
     def branching(self) -> list[torch.nn.Module]:
         """Return the mixtures whose experts are modules. Fused experts are one parameter, which every token uses."""
@@ -150,6 +153,11 @@ class CausalLM(Model):
     def compute_in(self, dtype: torch.dtype) -> None:
         nf4.set_compute_dtype(self.hf_model, dtype)
 
+    def _marked_layers(self, root: torch.nn.Module) -> list[torch.nn.Module]:
+        marked = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
+        class_names = self.hf_model._no_split_modules or ()
+        return [*marked] or [module for module in root.modules() if type(module).__name__ in class_names]
+
     def _input_ids(self, pack: Pack) -> Tensor:
         """Return the sequences as [samples, longest]. The padding is on the right, where no token sees it."""
         sequences = [torch.from_numpy(pack.tree.tokens[path]) for path in pack.tree.paths]
@@ -173,6 +181,10 @@ class PackedLM(CausalLM):
         self._logit_transform = kernels.LogitTransform.from_config(hf_model.config.get_text_config())
         hf_model.get_output_embeddings().__class__ = Head
         self.kernel_requests: frozenset[kernels.KernelRequest] = frozenset()  # what a forward pass will call
+        self.is_hybrid = bool(find_mixers(hf_model))
+        self.image_encoder: ImageEncoder | None = None  # It has one if the run's rows have images.
+        self._is_in_lockstep = False
+        self._body = [self.body()]  # In a list it is no child module. Decoding cannot afford to search for it.
 
     def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
         return make_packs(samples, micro_tokens, self.device)
@@ -184,38 +196,64 @@ class PackedLM(CausalLM):
         return PolicyOutput(*head(self.hidden_states(pack), (transform, targets)))
 
     def hidden_states(self, pack: Pack) -> Tensor:
-        mask = kernels.TreeMask(pack.tree, self.device)
-        attend = pack.over_whole_tree(functools.partial(kernels.pack_attention, mask=mask))
-        return self.run_body(pack.tree.tokens[pack.computed_tokens], pack.tree.positions[pack.computed_tokens], attend)
+        recur = RunRecurrence(cut_into_runs(pack.tree), self.device) if self.is_hybrid else None
+        attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
+        placed = place_images(pack.tree, [sample.images for sample in pack.samples])
+        attend, recur = pack.over_whole_tree(self.attention_with(placed, attend), recur)
+        return self.run_tree(pack.tree, placed, attend, recur, pack.computed_tokens, self._is_in_lockstep)
 
-    def run_body(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
-        """Return the last hidden state of each token, as [tokens, width]. Only `attend` decides what each one sees."""
-        input_ids = torch.as_tensor(tokens, device=self.device)[None]
-        position_ids = torch.as_tensor(positions, device=self.device)[None]
+    def token_counts(self, pack: Pack) -> np.ndarray:
+        return pack.token_counts[pack.computed_tokens]
+
+    def keep_in_lockstep(self) -> None:
+        self._is_in_lockstep = True
+
+    def attention_with(self, placed: Sequence[PlacedImage], attend: Attend) -> Attend:
+        """Return the attention over a tree that has these images, given the causal one."""
+        if placed and self.image_encoder and self.image_encoder.family.attends_both_ways:
+            return both_ways(attend, placed, self.device)
+        return attend
+
+    def run_tree(
+        self,
+        tree: Tree,
+        placed: Sequence[PlacedImage],
+        attend: Attend,
+        recur: Recur | None,
+        own: slice,
+        in_lockstep: bool = False,
+    ) -> Tensor:
+        """Return the last hidden state of the tokens `own` of a tree with these images, as [tokens, width]."""
+        if not self.image_encoder:
+            return self.run_body(tree.tokens[own], tree.positions[own], attend, recur)
+        embeddings = self._body[0].get_input_embeddings()(torch.from_numpy(tree.tokens[None, own]).to(self.device))
+        inputs = self.image_encoder.inputs(self.hf_model.base_model, embeddings, placed, own, in_lockstep)
+        positions = tree.positions[None]
+        if self.image_encoder.family.has_grid_positions:
+            positions = grid_positions(tree, placed)[:, None]
+        return self._call_body(inputs, torch.from_numpy(positions[..., own]).to(self.device), attend, recur)
+
+    def run_body(self, tokens: Any, positions: Any, attend: Attend, recur: Recur | None) -> Tensor:
+        """Return the last hidden state of each token of text, as [tokens, width].
+
+        Only `attend`, and in a hybrid `recur`, decide what each one sees.
+        """
+        inputs = {"input_ids": torch.as_tensor(tokens, device=self.device)[None]}
+        return self._call_body(inputs, torch.as_tensor(positions, device=self.device)[None], attend, recur)
+
+    def _call_body(self, inputs: dict[str, Any], positions: Tensor, attend: Attend, recur: Recur | None) -> Tensor:
         # Without a mask, the model would have the host look for packed sequences in the positions.
-        mask = torch.ones_like(input_ids)
-        output = self.body()(
-            input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False, attend=attend
-        )
+        mask: Any = positions.new_ones(positions.shape[-2:])
+        if self.is_hybrid:  # With one, it would have the host look for padding. So each type of layer gets none.
+            mask = defaultdict(type(None))
+            inputs = inputs | {"recur": recur}
+        output = self._body[0](**inputs, position_ids=positions, attention_mask=mask, use_cache=False, attend=attend)
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [tokens, vocabulary] in fp32, at temperature 1."""
         head = self.hf_model.get_output_embeddings()
         return self._logit_transform(head(hidden))
-
-    @torch.no_grad()
-    def trace_attention(self) -> list[AttentionCall]:
-        """Run one token, and return what each layer passes to attention. Configs state that in too many ways."""
-        calls = []
-
-        def record(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-            calls.append(AttentionCall(query, key, value, spec))
-            tokens, heads, _ = query.shape
-            return value.new_zeros(tokens, heads, value.shape[2])
-
-        self.run_body(tokens=[0], positions=[0], attend=record)
-        return calls
 
     def compute_in(self, dtype: torch.dtype) -> None:
         super().compute_in(dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ class Critic(Model):
     def __init__(self, body: CausalLM, head_weight: Tensor | None = None, has_bias: bool = True) -> None:
         super().__init__()
         self.body = body
+        self.router_loss = body.router_loss
         _, width = body.hf_model.get_output_embeddings().weight.shape
         body.hf_model.set_output_embeddings(torch.nn.Identity())
         self.head = _ValueHead(width, 1, bias=has_bias, device=body.device)
@@ -61,6 +63,12 @@ class Critic(Model):
 
     def branching(self) -> list[torch.nn.Module]:
         return self.body.branching()
+
+    def token_counts(self, pack: Pack) -> np.ndarray:
+        return self.body.token_counts(pack)
+
+    def keep_in_lockstep(self) -> None:
+        self.body.keep_in_lockstep()
 
     def layers_to_quantize(self) -> dict[str, torch.nn.Module]:
         return self.body.layers_to_quantize()

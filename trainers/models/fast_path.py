@@ -13,17 +13,22 @@ from trainers.data.sample import Sample
 from trainers.models import attention, fused
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.head import Head
+from trainers.models.recurrent import mixers
+from trainers.models.vision.families import FAMILIES
+from trainers.models.vision.towers import language_model_of
 
 log = logging.getLogger(__name__)
 
 SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+HYBRID_LAYER_TYPES = {"full_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 TOLERANCE = 2e-3  # on log-probs in fp32, where rounding gives about 1e-5
 
 
 def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     """Wrap an fp32 model that will see sequences of up to `longest` tokens."""
     with contextlib.ExitStack() as undo:
-        undo.callback(hf_model.set_attn_implementation, hf_model.config._attn_implementation)
+        reader = _reader_of_text(hf_model)
+        undo.callback(reader.set_attn_implementation, reader.config._attn_implementation)
         with kernels.recording_requests() as requests:
             obstacle = _known_obstacle(hf_model, longest) or _try_fast_path(hf_model, undo)
         if obstacle is None:
@@ -35,14 +40,23 @@ def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     return CausalLM(hf_model, temperature)
 
 
+def _reader_of_text(hf_model: Any) -> Any:
+    """Return the model that gets our attention. A tower that may be run keeps the stock one."""
+    return language_model_of(hf_model) if hf_model.config.model_type in FAMILIES else hf_model
+
+
 def _known_obstacle(hf_model: Any, longest: int) -> str | None:
     """Return a reason against the fast path that a short comparison would miss, or report only as a wrong number."""
     config = hf_model.config.get_text_config()
-    unsupported = set(getattr(config, "layer_types", None) or ()) - SUPPORTED_LAYER_TYPES
+    known_mixers = mixers.find_mixers(hf_model)
+    supported = HYBRID_LAYER_TYPES if known_mixers else SUPPORTED_LAYER_TYPES
+    unsupported = set(getattr(config, "layer_types", None) or ()) - supported
     if unsupported:
         return f"it has {', '.join(sorted(unsupported))} layers"
-    if getattr(hf_model, "_is_stateful", False):
-        return "it has recurrent layers"
+    is_stateful = getattr(hf_model, "_is_stateful", False)
+    has_other_mixers = any(hasattr(module, "A_log") and module not in known_mixers for module in hf_model.modules())
+    if has_other_mixers or (is_stateful and not known_mixers):
+        return "it has recurrent layers of a kind that is not known here"
     if type(hf_model.get_output_embeddings()) not in (torch.nn.Linear, Head):
         return "its head is not one linear layer"
     if getattr(config, "attn_temperature_tuning", False):
@@ -68,13 +82,15 @@ def _try_fast_path(hf_model: Any, undo: contextlib.ExitStack) -> str | None:
     samples = _probe_samples(vocabulary=hf_model.get_input_embeddings().weight.shape[0])
     (pack,) = packed.split(samples, micro_tokens=48)
 
-    hf_model.set_attn_implementation("eager")
-    expected = torch.cat([plain(single).log_probs for single in plain.split(pack.samples, micro_tokens=1)])
+    reader = _reader_of_text(hf_model)
+    reader.set_attn_implementation("eager")
+    with mixers.in_plain_torch(hf_model):
+        expected = torch.cat([plain(single).log_probs for single in plain.split(pack.samples, micro_tokens=1)])
     try:
-        hf_model.set_attn_implementation(attention.NAME)
-        if hf_model.config.get_text_config()._attn_implementation != attention.NAME:
+        reader.set_attn_implementation(attention.NAME)
+        if reader.config.get_text_config()._attn_implementation != attention.NAME:
             return "it does not use the attention interface of transformers"
-        for handle in fused.fuse(hf_model):
+        for handle in [*mixers.redirect(hf_model), *fused.fuse(hf_model)]:
             undo.enter_context(handle)
         difference = (packed(pack).log_probs - expected).abs().max().item()
     except Exception as error:  # An unknown model can fail in any way, and the plain path still serves it.

@@ -5,9 +5,7 @@ no difference.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from torch import Tensor
 
 from trainers import kernels
 from trainers.models.llama_like import is_llama_mlp, is_llama_norm, is_llama_rotation
-from trainers.models.patching import RemovableHandle, has_replaced_forward, replace_forward
+from trainers.models.patching import RemovableHandle, globals_of, has_replaced_forward, replace_forward, with_globals
 
 ROTATION = "apply_rotary_pos_emb"  # the function in a family's file that its attention calls
 
@@ -58,21 +56,11 @@ def _gated_mlp(module: Any, x: Tensor) -> Tensor:
 
 @functools.cache
 def _with_fused_rotation(forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    """Return an attention's own forward with our rotation in it, or None if it does not call one like Llama's.
-
-    The rotation is a global function and no module. So the copy gets globals of its own, and other models of the same
-    family stay as they are.
-    """
-    function = inspect.unwrap(forward)
-    if not isinstance(function, FunctionType) or ROTATION not in function.__code__.co_names:
+    """Return an attention's own forward with our rotation in it, or None if it does not call one like Llama's."""
+    stock_rotation = globals_of(forward).get(ROTATION)
+    if stock_rotation is None or not is_llama_rotation(stock_rotation):
         return None
-    stock_rotation = function.__globals__.get(ROTATION)
-    if not is_llama_rotation(stock_rotation):
-        return None
-    own_globals = function.__globals__ | {ROTATION: functools.partial(_rotate_query_and_key, stock_rotation)}
-    copy = FunctionType(function.__code__, own_globals, function.__name__, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return with_globals(forward, {ROTATION: functools.partial(_rotate_query_and_key, stock_rotation)})
 
 
 def _rotate_query_and_key(

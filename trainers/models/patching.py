@@ -1,6 +1,8 @@
 """The one way to give a single module another forward than its class has."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -49,3 +51,23 @@ def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Rem
 def has_replaced_forward(module: torch.nn.Module) -> bool:
     """Return whether the module runs another forward than its class has."""
     return "forward" in vars(module)
+
+
+def globals_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the globals that a function names in its own body."""
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return {}
+    return {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+
+
+def with_globals(function: Callable[..., Any], replacements: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a copy of a function, without its decorators, that finds these in place of some of its globals.
+
+    Much of what a family's layers call is a global function and no module. Other models of the family stay as they are.
+    """
+    function = inspect.unwrap(function)
+    own_globals = function.__globals__ | dict(replacements)
+    copy = FunctionType(function.__code__, own_globals, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

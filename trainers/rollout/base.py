@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from trainers.data.images.image import Images
+
 EpisodeId = tuple[int, int]  # The index of its request, and that of its sample.
 
 
@@ -33,6 +35,7 @@ class Request:
     prompt_ids: np.ndarray
     key: tuple[int, ...]  # With a sample's index, this is the only source of its randomness.
     reply: None = None  # A sampler has no environment to ask, since each turn of an episode is a request.
+    images: Images = ()  # Only the built-in sampler is given any.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Turn:
     max_tokens: int
     key: tuple[int, ...]  # It seeds a stream of random numbers, which has a place for each token of the response.
     offset: int = 0  # The turn's first place in that stream.
+    images: Images = ()  # They are its group's prompt's.
 
 
 class WorkQueue:

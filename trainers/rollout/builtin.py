@@ -17,7 +17,7 @@ from trainers.rollout.base import Demand, EpisodeId, Generate, Response, Samplin
 from trainers.rollout.decoders import TurnSampler
 from trainers.rollout.decoding import plain
 from trainers.rollout.decoding.block_manager import blocks_for
-from trainers.rollout.decoding.decode import few_row_layers
+from trainers.rollout.decoding.few_rows import few_row_layers
 from trainers.rollout.decoding.graphs import DecodeGraphs
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.runner import ModelRunner
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 # The work space that the KV cache leaves free.
 PREFILL_COPIES = 32  # Of a token's hidden state, for what one layer makes of it.
 LOGITS_COPIES = 16  # Of a sequence's fp32 logits: top-p sorts them, and graphs keep memory of their own.
+
+STATES_SHARE = 0.5  # A hybrid's states take at most this much of the cache's memory.
 
 
 @dataclass
@@ -119,8 +121,11 @@ class _Decoder:
 
     def _start(self) -> None:
         sampling = self.sampling
-        self._num_blocks = self._choose_num_blocks()
-        self._scheduler = Scheduler(sampling.stop_ids, self._num_blocks, self.limits.sequences, self.device.lookahead)
+        self._num_blocks, self._num_sequences = self._choose_sizes()
+        self._is_allocated = False
+        self._scheduler = Scheduler(
+            sampling.stop_ids, self._num_blocks, self._num_sequences, self.device.lookahead, self.model.is_hybrid
+        )
         self._runner = ModelRunner(self.model, self.cache, self.graphs, sampling, self.limits.prefill_tokens)
         for turn in self._unfinished:
             self._scheduler.add(turn)
@@ -130,16 +135,17 @@ class _Decoder:
         batch = self._scheduler.schedule()
         if batch is None:
             return []
-        if not self.cache.layers:
-            self.cache.allocate(self._num_blocks)
+        if not self._is_allocated:
+            self.cache.allocate(self._num_blocks, self._num_sequences)
+            self._is_allocated = True
         tokens, log_probs = self._runner.run(batch)  # [steps, samples]
         finished = self._scheduler.postprocess(batch, tokens, log_probs)
         for turn, _ in finished:
             del self._unfinished[turn]
         return finished
 
-    def _choose_num_blocks(self) -> int:
-        """Return as many blocks as the demand can use at once, within the budget. One sequence always fits."""
+    def _choose_sizes(self) -> tuple[int, int]:
+        """Return as many blocks and sequences as the demand can use at once, within the budget. One always fits."""
         demand = self.demand
         num_sequences = self._most_sequences()
         prompt_blocks = sum(blocks_for(length) for length in demand.prompt_lengths[:num_sequences])
@@ -155,10 +161,15 @@ class _Decoder:
         prefill_bytes = PREFILL_COPIES * prefill_tokens * hidden_size * head.element_size()
         logits_bytes = LOGITS_COPIES * num_sequences * vocabulary * 4
         cache_bytes = self.device.cache_share * (self.device.free_bytes() - prefill_bytes - logits_bytes)
-        budget_tokens = self.limits.kv_tokens or int(cache_bytes / self.cache.token_bytes)
+        if self.cache.state_bytes:
+            num_sequences = max(1, min(num_sequences, int(STATES_SHARE * cache_bytes / self.cache.state_bytes)))
+            cache_bytes -= num_sequences * self.cache.state_bytes
+        else:  # An agent may run several turns at once, and they cost only their blocks.
+            num_sequences = self.limits.sequences
+        budget_tokens = self.limits.kv_tokens or int(cache_bytes / max(self.cache.token_bytes, 1))
 
         num_blocks = min(prompt_blocks + response_blocks, budget_tokens // BLOCK)
-        return max(num_blocks, blocks_for(demand.longest))
+        return max(num_blocks, blocks_for(demand.longest)), num_sequences
 
     def _most_sequences(self) -> int:
         return min(self.demand.requests * self.sampling.samples, self.limits.sequences)

@@ -44,7 +44,8 @@ def _draw_groups(
             groups[index] = {}
             request = requests[index]
             for sample in samples:
-                decoder.add(Turn((index, sample), request.prompt_ids, sampling.max_new_tokens, (*request.key, sample)))
+                key = (*request.key, sample)
+                decoder.add(Turn((index, sample), request.prompt_ids, sampling.max_new_tokens, key, 0, request.images))
         if decoder.is_idle:
             return
 

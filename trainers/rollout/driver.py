@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainers.data.images.image import Images
 from trainers.rollout.base import Decoder, EpisodeId, Response, Turn, WorkQueue
 from trainers.rollout.episode import Episode
 
@@ -26,10 +27,11 @@ class Policy:
     key: tuple[int, ...]  # The episode's only source of randomness.
     episode: EpisodeId
     submit: Callable[[Turn], Awaitable[Response]]
+    images: Images = ()  # of its prompt
 
     async def draw(self, context: np.ndarray, max_tokens: int, offset: int, stream: Sequence[int] = ()) -> Response:
         """Return the tokens after `context`. `stream` tells apart the responses of an episode that has several."""
-        return await self.submit(Turn(self.episode, context, max_tokens, (*self.key, *stream), offset))
+        return await self.submit(Turn(self.episode, context, max_tokens, (*self.key, *stream), offset, self.images))
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class GroupJob:
 
     key: tuple[int, ...]
     plays: Mapping[int, Callable[[Policy], Awaitable[Episode]]]
+    images: Images = ()
 
 
 class Driver:
@@ -81,7 +84,7 @@ class Driver:
             job = jobs[index]
             self._groups[index] = {}
             for sample, play in job.plays.items():
-                policy = Policy((*job.key, sample), (index, sample), self._draw)
+                policy = Policy((*job.key, sample), (index, sample), self._draw, job.images)
                 self._groups[index][sample] = self._loop.create_task(self._play(play, policy))
             self._open_episodes += len(job.plays)
             self._loop.run_until_complete(asyncio.sleep(0))  # Their first turns count against the decoder's room.

@@ -17,6 +17,7 @@ from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages
 from trainers.data.chat.rendering import render_prompt, verbatim_prompt
 from trainers.data.chat.toolbox import Toolbox
+from trainers.data.images.image import Images
 from trainers.data.row import Row
 from trainers.data.tokenized.mixture import Mixture
 
@@ -30,6 +31,7 @@ class Prompt:
     content: str | Messages  # before any template
     ids: np.ndarray  # [tokens]
     row: Row
+    images: Images = ()
 
     @property
     def question(self) -> str:

@@ -14,16 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
 from trainers.engines.lockstep import MicroBatch
 from trainers.engines.parallel.collectives import all_to_all, sum_over
-from trainers.kernels import AttentionSpec
+from trainers.kernels import AttentionSpec, Convolution, ScanInputs, ScanSpec
 from trainers.models.attention import Attend
 from trainers.models.causal_lm import PolicyOutput
+from trainers.models.recurrent.mixers import Recur
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +55,8 @@ class PackPart(Pack):
     def host_sources(self) -> np.ndarray:
         return np.append(super().host_sources[self.own_targets] - self.computed_tokens.start, 0)
 
-    def over_whole_tree(self, attend: Attend) -> Attend:
-        return functools.partial(_attend_across_ranks, attend, self.mesh)
+    def over_whole_tree(self, attend: Attend, recur: Recur | None) -> tuple[Attend, Recur | None]:
+        return functools.partial(_attend_across_ranks, attend, self.mesh), recur and _RecurAcrossRanks(recur, self.mesh)
 
 
 class ContextParallel:
@@ -67,10 +68,7 @@ class ContextParallel:
 
     def exchange(self, own: Sequence[Pack]) -> list[MicroBatch]:
         """Return the packs of all the group's ranks. The others' count as filler here, since their loss is theirs."""
-        bare = [
-            ([Sample(one.prompt_ids, one.response_ids, one.loss_mask) for one in pack.samples], pack.tree)
-            for pack in own
-        ]
+        bare = [([dataclasses.replace(sample, values={}) for sample in pack.samples], pack.tree) for pack in own]
         by_rank: list[Any] = [None] * self._mesh.size()
         dist.all_gather_object(by_rank, bare, group=self._mesh.get_group())
         micro_batches = []
@@ -106,10 +104,50 @@ def _attend_across_ranks(
     if spec.sinks is not None:
         spec = spec._replace(sinks=spec.sinks.chunk(ranks)[mesh.get_local_rank()])
 
-    def to_own_heads(states: Tensor) -> Tensor:
-        by_rank = states.unflatten(1, (ranks, -1)).transpose(0, 1)  # [ranks, own tokens, own heads, width]
-        return all_to_all(by_rank, mesh.get_group()).flatten(0, 1)
+    output = attend(*(_to_own_heads(states, mesh) for states in (query, key, value)), spec)
+    return _to_own_tokens(output, mesh)
 
-    output = attend(to_own_heads(query), to_own_heads(key), to_own_heads(value), spec)
-    by_rank = all_to_all(output.unflatten(0, (ranks, -1)), mesh.get_group())
+
+@dataclasses.dataclass(frozen=True)
+class _RecurAcrossRanks:
+    """Makes the same trade around a convolution, for its channels, and around a scan, for its heads.
+
+    Where those do not divide among the ranks, zeros fill them up.
+    """
+
+    recur: Recur
+    mesh: DeviceMesh
+
+    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+        weight, bias, has_silu = convolution
+        own = Convolution(self._own(weight), None if bias is None else self._own(bias), has_silu)
+        output = self.recur.convolve(_to_own_heads(self._filled(inputs, 1), self.mesh), own)
+        return _to_own_tokens(output, self.mesh)[:, : inputs.shape[1]]
+
+    def scan(self, inputs: ScanInputs, spec: ScanSpec) -> Tensor:
+        heads = inputs.value.shape[1]
+        if inputs.key.shape[1] % self.mesh.size():
+            query, key = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in inputs[:2])
+            inputs = inputs._replace(query=query, key=key)
+        if spec.rates is not None:
+            spec = spec._replace(rates=self._own(spec.rates))
+        own = ScanInputs(*(_to_own_heads(self._filled(tensor, 1), self.mesh) for tensor in inputs))
+        return _to_own_tokens(self.recur.scan(own, spec), self.mesh)[:, :heads]
+
+    def _own(self, parameter: Tensor) -> Tensor:
+        return self._filled(parameter, 0).chunk(self.mesh.size())[self.mesh.get_local_rank()]
+
+    def _filled(self, tensor: Tensor, dimension: int) -> Tensor:
+        missing = -tensor.shape[dimension] % self.mesh.size()
+        return F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dimension) + [0, missing]) if missing else tensor
+
+
+def _to_own_heads(states: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Turn [own tokens, heads, ...] into [all tokens, own heads, ...]."""
+    by_rank = states.unflatten(1, (mesh.size(), -1)).transpose(0, 1)
+    return all_to_all(by_rank, mesh.get_group()).flatten(0, 1)
+
+
+def _to_own_tokens(states: Tensor, mesh: DeviceMesh) -> Tensor:
+    by_rank = all_to_all(states.unflatten(0, (mesh.size(), -1)), mesh.get_group())
     return by_rank.transpose(0, 1).flatten(1, 2)

@@ -8,8 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitTransform, TreeMask
-from trainers.kernels.c import build
+from trainers.kernels.arguments import (
+    AdamTensors,
+    AttentionSpec,
+    BlockTables,
+    Convolution,
+    LayerCache,
+    LogitTransform,
+    ScanInputs,
+    ScanSpec,
+    StateCache,
+    StateSlots,
+    TreeMask,
+)
+from trainers.kernels.c import build, recurrence
 from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, contiguous, fp32_sinks
 
 MAX_HEAD_WIDTH = 512  # Attention keeps its tiles on a thread's stack.
@@ -123,6 +135,15 @@ class CBackend(NativeBackend):
         chunk = spec.window.chunk or 0
         self.launch("decode_attention", tensors, table_width, sliding, chunk, *_attention_numbers(query, value, spec))
         return output
+
+    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+        return recurrence.Convolve.apply(self.launch, inputs, *convolution)
+
+    def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.convolve_step(self.launch, inputs, convolution, cache, slots)
+
+    def scan_step(self, inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.scan_step(self.launch, inputs, spec, cache, slots)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """Return a layer that uses the kernel for few rows, and torch's product for whatever else comes."""

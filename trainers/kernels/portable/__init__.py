@@ -1,6 +1,7 @@
 """Every operation in plain torch. It runs on any device, and native backends are compared with it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,11 +15,16 @@ from trainers.kernels.arguments import (
     AdamTensors,
     AttentionSpec,
     BlockTables,
+    Convolution,
     LayerCache,
     LogitTransform,
+    ScanInputs,
+    ScanSpec,
+    StateCache,
+    StateSlots,
     TreeMask,
 )
-from trainers.kernels.portable import decode_attention, draw, pack_attention
+from trainers.kernels.portable import decode_attention, draw, pack_attention, recurrence
 
 
 class PortableBackend:
@@ -44,6 +50,22 @@ class PortableBackend:
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
         return decode_attention.attend(query, key, value, spec, cache, tables)
+
+    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+        return recurrence.convolve(inputs, convolution)
+
+    def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.convolve_step(inputs, convolution, cache, slots)
+
+    def scan(self, inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+        return recurrence.scan(inputs, spec, state)
+
+    def scan_step(self, inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.scan_step(inputs, spec, cache, slots)
+
+    def grouped_product(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        groups = enumerate(itertools.pairwise([0, *ends.tolist()]))
+        return torch.cat([rows[start:stop] @ matrices[group] for group, (start, stop) in groups if start < stop])
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return functools.partial(F.linear, weight=weight, bias=bias)

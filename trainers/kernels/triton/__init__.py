@@ -11,9 +11,32 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from trainers.kernels.arguments import AdamTensors, AttentionSpec, BlockTables, LayerCache, LogitTransform, TreeMask
+from trainers.kernels.arguments import (
+    AdamTensors,
+    AttentionSpec,
+    BlockTables,
+    Convolution,
+    LayerCache,
+    LogitTransform,
+    ScanInputs,
+    ScanSpec,
+    StateCache,
+    StateSlots,
+    TreeMask,
+)
 from trainers.kernels.native import AdamFactors, NativeBackend
-from trainers.kernels.triton import adamw, blocks, chain_attention, decode_attention, draw, logits, pack_attention
+from trainers.kernels.triton import (
+    adamw,
+    blocks,
+    chain_attention,
+    decode_attention,
+    draw,
+    families,
+    grouped_product,
+    logits,
+    pack_attention,
+    recurrence,
+)
 from trainers.kernels.triton.tiles import MIN_SHARED_MEMORY
 
 
@@ -71,6 +94,21 @@ class TritonBackend(NativeBackend):
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, cache: LayerCache, tables: BlockTables
     ) -> Tensor:
         return decode_attention.attend(self.launch, self.shared_memory(query), query, key, value, spec, cache, tables)
+
+    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+        return families.convolve(inputs, convolution)
+
+    def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.convolve_step(self.launch, inputs, convolution, cache, slots)
+
+    def scan(self, inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+        return families.scan(inputs, spec, state)
+
+    def scan_step(self, inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
+        return recurrence.scan_step(self.launch, inputs, spec, cache, slots)
+
+    def grouped_product(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return grouped_product.multiply(self.launch, rows, matrices, ends)
 
     def softmax_statistics(self, raw: Tensor, transform: LogitTransform) -> Tensor:
         return logits.statistics(self.launch, raw, transform)

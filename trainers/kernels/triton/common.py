@@ -79,3 +79,9 @@ def softmax_step(
     mass = mass * fade + tl.sum(weights, 1)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return new_peak, mass, mixed
+
+
+@triton.jit
+def pointer_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Load the address of a whole allocation. Without the promise that it is aligned, no load would be a vector."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)

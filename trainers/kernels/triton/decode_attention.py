@@ -21,6 +21,7 @@ from trainers.kernels.triton.common import (
     Launch,
     aligned,
     head_constants,
+    pointer_at,
     score_factors,
     softmax_step,
     squash,
@@ -141,8 +142,8 @@ def split_kernel(
     in_key = columns < WIDTH
     in_value = value_columns < VALUE_WIDTH
     query = tl.load(queries + heads[:, None] * WIDTH + columns[None, :], is_member[:, None] & in_key[None, :], 0.0)
-    cached_keys = _pointer(addresses, queries)
-    cached_values = _pointer(addresses + 1, queries)
+    cached_keys = pointer_at(addresses, queries)
+    cached_values = pointer_at(addresses + 1, queries)
     key_offsets = columns[:, None] * BLOCK + slots[None, :]
     value_offsets = slots[:, None] * VALUE_WIDTH + value_columns[None, :]
 
@@ -227,9 +228,9 @@ def merge_kernel(
         position = tl.load(positions + row)
         page = tl.load(tables + row * table_width + position // BLOCK) * KV_HEADS + kv_head
         slot = position % BLOCK
-        tl.store(_pointer(addresses, queries) + (page * WIDTH + columns) * BLOCK + slot, key, in_key)
+        tl.store(pointer_at(addresses, queries) + (page * WIDTH + columns) * BLOCK + slot, key, in_key)
         tl.store(
-            _pointer(addresses + 1, queries) + (page * BLOCK + slot) * VALUE_WIDTH + value_columns, value, in_value
+            pointer_at(addresses + 1, queries) + (page * BLOCK + slot) * VALUE_WIDTH + value_columns, value, in_value
         )
 
 
@@ -238,9 +239,3 @@ def _first_position(position: tl.tensor, window: tl.tensor, chunk: tl.tensor) ->
     """This is `AttentionWindow.first_position`, with 0 for no window and for no chunk."""
     in_chunk = tl.where(chunk > 0, position - position % tl.maximum(chunk, 1), 0)
     return tl.where(window > 0, tl.maximum(position - window + 1, 0), in_chunk)
-
-
-@triton.jit
-def _pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """Load the address of a whole allocation. Without the promise that it is aligned, no load would be a vector."""
-    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from trainers.config.errors import ConfigError
 from trainers.config.schema import LoraConfig
 from trainers.models.hf.files import ModelFiles
-from trainers.models.multimodal import tower_module_names
+from trainers.models.vision.towers import tower_module_names
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class EpisodeRunner:
         if self._player.host or step_tokens or has_begun:
             yield from self._run_in_turns(generate, tasks, sampling, queue, step_tokens)
             return
-        requests = [Request(task.prompt.ids, task.key) for task in tasks]
+        requests = [Request(task.prompt.ids, task.key, images=task.prompt.images) for task in tasks]
         for index, responses in generate(requests, sampling, queue):
             yield index, [Episode([Trajectory(tasks[index].prompt.ids, response)]) for response in responses]
 
@@ -77,4 +77,5 @@ class EpisodeRunner:
             return await self._player.play(Play(task.prompt, own_copy, policy), step_tokens)
 
         unfinished = {sample: episode for sample, episode in enumerate(episodes) if not episode.is_finished}
-        return GroupJob(task.key, {sample: functools.partial(play, episode) for sample, episode in unfinished.items()})
+        plays = {sample: functools.partial(play, episode) for sample, episode in unfinished.items()}
+        return GroupJob(task.key, plays, task.prompt.images)

@@ -51,7 +51,7 @@ class DecodeGraphs:
         shape = DecodeShape.of(batch)
         if self._recorder:
             padded = self._padded(shape)
-            key = (padded, sampling.temperature, sampling.top_k, sampling.top_p)
+            key = (padded, sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_ids)
             if key in self._graphs:
                 return self._graphs[key]
             state = DecodeState(padded, model.device)
@@ -77,16 +77,16 @@ class DecodeGraphs:
         return DecodeShape(rows=rows, samples=rows, steps=self._device.lookahead, blocks=blocks)
 
     def _record(self, state: DecodeState, step: Callable[[], Tensor], batch: Batch) -> Step | None:
-        """Return a replay that agrees with `step` on this batch. Running a batch's first step again does no harm."""
+        """Return a replay that agrees with `step` on this batch."""
         assert self._recorder
-        state.upload(batch)
+        state.upload(batch, is_trial=True)
         expected = step().float()  # This also has each kernel chosen and compiled, which a recording could not do.
         if not kernels.can_replay(self._device.torch_device):
             return None
         try:
             state.clear()
             replay, hidden = self._recorder.record(step)
-            state.upload(batch)
+            state.upload(batch, is_trial=True)
             replay()
             rows = len(batch.sequences)
             difference = hidden[:rows].float() - expected[:rows]
@@ -94,7 +94,7 @@ class DecodeGraphs:
             if relative_error < TOLERANCE:
                 return replay
             reason = f"their results differ by {relative_error:.2g}"
-        except Exception as error:  # As where a mixture of experts asks the host which to run.
+        except Exception as error:  # As where a model's own code asks the host which experts to run.
             if is_out_of_memory(error):
                 self._reset()  # A graph that is destroyed frees the work space of the BLAS, which the others use too.
                 raise

@@ -42,7 +42,7 @@ def _sample(
         """Return logits from which a greedy search can take only the tokens that we have drawn."""
         step = len(all_tokens)
         uniforms = torch.from_numpy(np.concatenate([rng.uniforms(step, 1) for rng in rngs])).to(model.device)
-        tokens, log_probs = sample_tokens(logits.float(), rows, uniforms, sampling)
+        tokens, log_probs = sample_tokens(logits.float(), rows, uniforms, sampling, model.media_token_ids)
         all_tokens.append(tokens)
         all_log_probs.append(log_probs)
         on_progress()

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 
 from trainers import kernels
+from trainers.data.images.image import prefix_keys
 from trainers.data.tree import Tree, build_trees
 from trainers.kernels import BLOCK, AttentionSpec
 from trainers.models.causal_lm import PackedLM
+from trainers.models.recurrent.over_runs import RunRecurrence
+from trainers.models.recurrent.runs import Run, cut_into_runs
+from trainers.models.vision.encoder import place_images
 from trainers.rollout.decoding.block_manager import SCRATCH_BLOCK
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.sequence import SequenceState
@@ -28,7 +32,8 @@ def prefill(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState],
     extended = [index for index, sequence in enumerate(sequences) if sequence.num_cached]
     order: list[int] = []
     last_hidden = []
-    for members, tree in build_trees([sequences[index].ids for index in whole], max_tokens):
+    keys = [prefix_keys(sequences[index].ids, sequences[index].images) for index in whole]
+    for members, tree in build_trees(keys, max_tokens):
         indices = [whole[member] for member in members]
         hidden = _run_tree(model, cache, tree, [sequences[index] for index in indices])
         last_nodes = [int(path[-1]) for path in tree.paths]
@@ -42,9 +47,6 @@ def prefill(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState],
 
 def _extend(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState], max_tokens: int) -> Tensor:
     """Run the tokens that follow each sequence's cached ones, and return the last hidden states."""
-    tables = np.full((len(sequences), max(len(sequence.block_table) for sequence in sequences)), SCRATCH_BLOCK)
-    for row, sequence in enumerate(sequences):
-        tables[row, : len(sequence.block_table)] = sequence.block_table
     counts = [sequence.length - sequence.num_cached for sequence in sequences]
     # All of these have shape [tokens].
     owners = np.repeat(np.arange(len(sequences)), counts)
@@ -55,13 +57,24 @@ def _extend(model: PackedLM, cache: KVCache, sequences: Sequence[SequenceState],
     last_hidden = []
     for start in range(0, len(tokens), max_tokens):
         rows = slice(start, start + max_tokens)
-        hidden = _run_rows(model, cache, tokens[rows], positions[rows], tables[owners[rows]])
+        hidden = _run_rows(model, cache, sequences, owners[rows], tokens[rows], positions[rows])
         last_hidden.append(hidden[np.flatnonzero(is_last[rows]).tolist()])
     return torch.cat(last_hidden)
 
 
-def _run_rows(model: PackedLM, cache: KVCache, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> Tensor:
-    """Run each token as a row of a decode step, with its sequence's block table. Return [tokens, hidden]."""
+def _run_rows(
+    model: PackedLM,
+    cache: KVCache,
+    sequences: Sequence[SequenceState],
+    owners: np.ndarray,
+    tokens: np.ndarray,
+    positions: np.ndarray,
+) -> Tensor:
+    """Run each token as a row of a decode step, with the block table of its owner. Return [tokens, hidden]."""
+    tables = np.full((len(sequences), max(len(sequence.block_table) for sequence in sequences)), SCRATCH_BLOCK)
+    for row, sequence in enumerate(sequences):
+        tables[row, : len(sequence.block_table)] = sequence.block_table
+    tables = tables[owners]
     slots = np.stack([tables[np.arange(len(tokens)), positions // BLOCK], positions % BLOCK, positions])
     blocks, offsets, device_positions = torch.from_numpy(slots).to(model.device)
     block_tables = kernels.BlockTables(torch.from_numpy(tables).to(model.device), device_positions)
@@ -72,11 +85,19 @@ def _run_rows(model: PackedLM, cache: KVCache, tokens: np.ndarray, positions: np
         layer_cache.write(blocks, offsets, key, value)  # A row reads those before it, which run beside it.
         return kernels.decode_attention(query, key, value, layer, layer_cache, block_tables)
 
-    return model.run_body(tokens, positions, attend)
+    recur = None
+    if model.is_hybrid:
+        present = np.unique(owners)
+        runs = [Run(np.flatnonzero(owners == owner), None) for owner in present]
+        recur = _CachingRecurrence(cache, runs, range(len(runs)), [sequences[owner] for owner in present])
+    position_offsets = np.array([sequence.position_offset for sequence in sequences])
+    return model.run_body(tokens, positions + position_offsets[owners], attend, recur)
 
 
 def _run_tree(model: PackedLM, cache: KVCache, tree: Tree, sequences: Sequence[SequenceState]) -> Tensor:
     """Run the tree of these sequences, and store each layer's keys and values. Return [nodes, hidden]."""
+    tree = tree.with_tokens([sequence.ids for sequence in sequences])
+    placed = place_images(tree, [sequence.images for sequence in sequences])
     blocks, offsets, nodes = torch.from_numpy(_slot_mapping(tree, sequences)).to(model.device)
     mask = kernels.TreeMask(tree, model.device)
     layer_caches = iter(cache.layers)
@@ -85,7 +106,33 @@ def _run_tree(model: PackedLM, cache: KVCache, tree: Tree, sequences: Sequence[S
         next(layer_caches).write(blocks, offsets, key[nodes], value[nodes])
         return kernels.pack_attention(query, key, value, layer, mask)
 
-    return model.run_body(tree.tokens, tree.positions, attend)
+    recur = None
+    if model.is_hybrid:
+        last_nodes = [int(path[-1]) for path in tree.paths]
+        runs = cut_into_runs(tree, set(last_nodes))
+        run_ending_at = {int(run.tokens[-1]): index for index, run in enumerate(runs)}
+        recur = _CachingRecurrence(cache, runs, [run_ending_at[node] for node in last_nodes], sequences)
+    return model.run_tree(tree, placed, model.attention_with(placed, attend), recur, slice(0, len(tree.tokens)))
+
+
+class _CachingRecurrence(RunRecurrence):
+    """Leaves the state of each run in `kept` in its sequence's slot. Sequences that are cached start from there too."""
+
+    def __init__(
+        self, cache: KVCache, runs: Sequence[Run], kept: Sequence[int], sequences: Sequence[SequenceState]
+    ) -> None:
+        device = cache.states[0].states.device
+        super().__init__(runs, device, kept)
+        self._layers = (layer.states for layer in cache.states)
+        self._slots = torch.tensor([sequence.state_table[0] for sequence in sequences]).to(device)
+        self._goes_on = bool(sequences[0].num_cached)
+
+    def first_states(self, zeros: Tensor) -> Tensor:
+        self._layer = next(self._layers)
+        return self._layer.index_select(0, self._slots) if self._goes_on else zeros
+
+    def keep_states(self, states: Tensor) -> None:
+        self._layer.index_copy_(0, self._slots, states)
 
 
 def _slot_mapping(tree: Tree, sequences: Sequence[SequenceState]) -> np.ndarray:

@@ -27,22 +27,21 @@ class ModelRunner:
 
     def run(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples' next tokens and their log-probs, both as [steps, samples]."""
+        self._cache.copy(batch.block_copies, batch.state_copies)
         if batch.is_prefill:
             return self._prefill(batch)
         return self._decode(batch)
 
     def _prefill(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         model = self._model
-        self._cache.copy_blocks(batch.block_copies)
         hidden = prefill(model, self._cache, batch.sequences, self._prefill_tokens)
         logits = model.logits(hidden)  # [sequences, vocabulary]
         rows = torch.from_numpy(batch.sample_rows()).to(model.device)
         uniforms = torch.from_numpy(batch.uniforms()[0]).to(model.device)
-        tokens, log_probs = sample_tokens(logits, rows, uniforms, self._sampling)
+        tokens, log_probs = sample_tokens(logits, rows, uniforms, self._sampling, model.media_token_ids)
         return tokens.cpu().numpy()[None], log_probs.cpu().numpy()[None]
 
     def _decode(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        self._cache.copy_blocks(batch.block_copies)
         state, step = self._graphs.prepare(self._model, self._cache, batch, self._sampling)
         state.upload(batch)
         for _ in range(batch.steps):

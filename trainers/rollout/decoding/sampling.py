@@ -1,6 +1,10 @@
 """Drawing tokens from logits, with randomness that belongs to the sample and not to its batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainers import kernels
@@ -26,12 +30,25 @@ class SampleRng:
         return self._drawn[start:stop]
 
 
-def sample_tokens(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Return a token and its log-prob for each sample, both as [samples].
+def sample_tokens(
+    logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling, banned: Sequence[int] = ()
+) -> tuple[Tensor, Tensor]:
+    """Return a token and its log-prob for each sample, both as [samples]. No `banned` token is drawn.
 
     `logits` is [sequences, vocabulary], `rows` has each sample's row of it, and `uniforms` is [samples, 2].
     """
-    return kernels.draw(logits, rows, uniforms, sampling.temperature, sampling.top_k, sampling.top_p)
+    settings = (sampling.temperature, sampling.top_k, sampling.top_p)
+    if not banned:
+        return kernels.draw(logits, rows, uniforms, *settings)
+    banned_logits = torch.stack([logits[:, token] for token in banned], 1)
+    for token in banned:
+        logits[:, token].fill_(-torch.inf)
+    tokens, log_probs = kernels.draw(logits, rows, uniforms, *settings)
+    # As under top-k, the log-prob is that in the whole vocabulary, which the trainer computes too.
+    temperature = sampling.temperature or 1.0
+    log_partition = logits[rows, tokens] / temperature - log_probs
+    banned_mass = (banned_logits / temperature).logsumexp(1)[rows]
+    return tokens, log_probs - F.softplus(banned_mass - log_partition)
 
 
 def check_finite(log_probs: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Which sequences run next. Finished ones leave, waiting ones are prefilled, and a full cache preempts some."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Iterable
 
@@ -21,18 +22,23 @@ Draws = tuple[list[int], list[float]]  # One sample's tokens and log-probs, from
 class Scheduler:
     """Continuous batching. Each `schedule` is followed by a `postprocess` of its batch."""
 
-    def __init__(self, stop_ids: frozenset[int], num_blocks: int, max_samples: int, lookahead: int) -> None:
+    def __init__(
+        self, stop_ids: frozenset[int], num_blocks: int, max_samples: int, lookahead: int, has_states: bool = False
+    ) -> None:
         """A batch has up to `max_samples` samples and `lookahead` steps.
 
         Only with a lookahead of 1 can the host see when samples diverge, and let them share a sequence until then.
+        A model that `has_states` needs a slot for each sample. Slots are shared and copied as blocks are.
         """
         self._stop_ids = stop_ids
         self._blocks = BlockManager(num_blocks)
+        self._states = BlockManager(max_samples if has_states else 0)
+        self._has_states = has_states
         self._max_samples = max_samples
         self._lookahead = lookahead
         self._running: list[SequenceState] = []
         self._waiting: deque[SequenceState] = deque()
-        self.paused = PausedEpisodes(self._blocks)
+        self.paused = PausedEpisodes(self._blocks, self._states)
 
     def has_room(self, samples: int) -> bool:
         """Return whether a further group of that many samples could enter with the next wave."""
@@ -52,10 +58,25 @@ class Scheduler:
                 sequence.rngs[turn] = rng
                 return
         group, _ = turn.episode
-        self._waiting.append(SequenceState(group, turn.context, turn.max_tokens, {turn: rng}))
+        self._waiting.append(SequenceState(group, turn.context, turn.max_tokens, {turn: rng}, turn.images))
 
     def schedule(self) -> Batch | None:
         """Return the next batch, whose sequences have the blocks that it needs, or None if all are finished."""
+        batch = self._schedule_blocks()
+        if batch is None or not self._has_states:
+            return batch
+        state_copies = [copy for sequence in batch.sequences for copy in self._reserve_state(sequence)]
+        return dataclasses.replace(batch, state_copies=state_copies)
+
+    def _reserve_state(self, sequence: SequenceState) -> list[BlockCopy]:
+        """Give the sequence a slot of its own. Only paused episodes can stand in the way."""
+        while True:
+            copies = self._states.reserve(sequence.state_table, start=0, stop=1)
+            if copies is not None:
+                return copies
+            self.paused.evict()
+
+    def _schedule_blocks(self) -> Batch | None:
         admitted, block_copies = self._admit()
         if not admitted:
             return self._schedule_decode(self._lookahead) if self._running else None
@@ -83,7 +104,7 @@ class Scheduler:
                 for turn in sequence.rngs:
                     self.paused.keep(turn.episode, prefix)
                     finished.append((turn, response))
-                self._blocks.release(sequence.block_table)
+                self._free(sequence)
         return finished
 
     def _is_between_waves(self) -> bool:
@@ -128,16 +149,18 @@ class Scheduler:
         ids = sequence.ids
         computed = self.paused.of_group(sequence.group)
         computed += [_cached_prefix(other) for other in self._running if other.group == sequence.group]
-        length, table = longest_match(ids[:-1], computed)  # The last token is computed in any case, for its logits.
+        # The last token is computed in any case, for its logits.
+        length, prefix = longest_match(ids[:-1], computed, self._has_states)
         if length and length >= len(ids) // 2:
             sequence.num_cached = length
-            sequence.block_table = self._blocks.share(table[: blocks_for(length)])
+            sequence.block_table = self._blocks.share(prefix.block_table[: blocks_for(length)])
+            sequence.state_table = self._states.share(prefix.state_table)
         else:
             # For so many new tokens the attention of a training pass is faster. Whole blocks are still held once.
-            entering = [Prefix(other.ids, other.block_table) for other in admitted if other.group == sequence.group]
-            length, table = longest_match(ids, computed + entering)
+            entering = [Prefix(one.ids, one.block_table, []) for one in admitted if one.group == sequence.group]
+            length, prefix = longest_match(ids, computed + entering)
             sequence.num_cached = 0
-            sequence.block_table = self._blocks.share(table[: length // BLOCK])
+            sequence.block_table = self._blocks.share(prefix.block_table[: length // BLOCK])
         for turn in sequence.rngs:
             self.paused.release(turn.episode)
 
@@ -167,7 +190,9 @@ class Scheduler:
 
     def _free(self, sequence: SequenceState) -> None:
         self._blocks.release(sequence.block_table)
+        self._states.release(sequence.state_table)
         sequence.block_table = []
+        sequence.state_table = []
 
     def _fork(self, parent: SequenceState, draws: list[Draws]) -> list[tuple[SequenceState, Draws]]:
         """Split a sequence where its samples have drawn different tokens. Return each part with what it has drawn."""
@@ -183,9 +208,9 @@ class Scheduler:
         turns = list(parent.rngs)
         children = []
         for indices in branches.values():
-            child = parent.fork([turns[index] for index in indices], self._blocks.share(parent.block_table))
-            children.append((child, draws[indices[0]]))
-        self._blocks.release(parent.block_table)
+            tables = self._blocks.share(parent.block_table), self._states.share(parent.state_table)
+            children.append((parent.fork([turns[index] for index in indices], *tables), draws[indices[0]]))
+        self._free(parent)
         return children
 
     def _append(self, sequence: SequenceState, draws: Draws) -> Response | None:
@@ -201,7 +226,7 @@ class Scheduler:
 
 
 def _cached_prefix(sequence: SequenceState) -> Prefix:
-    return Prefix(sequence.ids[:-1], sequence.block_table)
+    return Prefix(sequence.ids[:-1], sequence.block_table, sequence.state_table)
 
 
 def _count_samples(sequences: Iterable[SequenceState]) -> int:

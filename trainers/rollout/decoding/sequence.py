@@ -1,10 +1,11 @@
 """The sequences that are being sampled, and the batches in which they run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from trainers.data.images.image import Images
 from trainers.rollout.base import Response, Turn
 from trainers.rollout.decoding.block_manager import BlockCopy, BlockTable
 from trainers.rollout.decoding.sampling import SampleRng, check_finite
@@ -18,9 +19,11 @@ class SequenceState:
     context: np.ndarray
     max_tokens: int
     rngs: dict[Turn, SampleRng]  # One for each sample.
+    images: Images = ()
     tokens: list[int] = field(default_factory=list)  # Those drawn so far.
     log_probs: list[float] = field(default_factory=list)
     block_table: BlockTable = field(default_factory=list)  # While it runs, all but its last token are cached there.
+    state_table: BlockTable = field(default_factory=list)  # In a hybrid, the one slot with the state after those.
     num_cached: int = 0  # A prefill starts after this many tokens.
 
     @property
@@ -31,6 +34,11 @@ class SequenceState:
     def length(self) -> int:
         return len(self.context) + len(self.tokens)
 
+    @property
+    def position_offset(self) -> int:
+        """What the model adds to a token's index, after the images, to get its position."""
+        return sum(image.positions - image.tokens for image in self.images)
+
     def can_take(self, turn: Turn) -> bool:
         """Return whether the turn would begin as this sequence does."""
         group, _ = turn.episode
@@ -38,11 +46,15 @@ class SequenceState:
             return False
         return np.array_equal(self.context, turn.context)
 
-    def fork(self, turns: Sequence[Turn], block_table: BlockTable) -> "SequenceState":
+    def fork(self, turns: Sequence[Turn], block_table: BlockTable, state_table: BlockTable) -> "SequenceState":
         """Return a copy that goes on with some of the samples."""
-        rngs = {turn: self.rngs[turn] for turn in turns}
-        return SequenceState(
-            self.group, self.context, self.max_tokens, rngs, list(self.tokens), list(self.log_probs), block_table
+        return replace(
+            self,
+            rngs={turn: self.rngs[turn] for turn in turns},
+            tokens=list(self.tokens),
+            log_probs=list(self.log_probs),
+            block_table=block_table,
+            state_table=state_table,
         )
 
     def to_response(self, truncated: bool) -> Response:
@@ -58,7 +70,8 @@ class Batch:
     sequences: list[SequenceState]
     is_prefill: bool
     steps: int = 1
-    block_copies: Sequence[BlockCopy] = ()  # They are made first.
+    block_copies: Sequence[BlockCopy] = ()  # They are made first, and so are the next.
+    state_copies: Sequence[BlockCopy] = ()
 
     @property
     def num_samples(self) -> int:

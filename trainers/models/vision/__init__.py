@@ -1,0 +1,1 @@
+"""Models that also read images."""
