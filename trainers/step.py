@@ -8,6 +8,7 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.engines.base import ACTOR, Engine, Update
 from trainers.gradients import GradientWatch
+from trainers.models.lora import dropout
 from trainers.optim.schedule import learning_rate
 from trainers.reporting.base import Metrics
 
@@ -31,16 +32,17 @@ class StepRunner:
         self._context.peers.coordinator.pop_wait_seconds()
 
         with timer("all"):
-            results = [self._update(update, lr) for update in self._algorithm.batches(self._engine, step)]
+            updates = enumerate(self._algorithm.batches(self._engine, step))
+            results = [self._update(update, lr, (step, number)) for number, update in updates]
         return self._metrics(results, lr)
 
-    def _update(self, update: Update, lr: float) -> Metrics:
+    def _update(self, update: Update, lr: float, place: tuple[int, int]) -> Metrics:
         """Apply one update, and return its metrics. There are none if it was skipped."""
         context = self._context
         context.progress("updating", 0, 0)
         context.peers.barrier()  # A rank that has failed to make its batch can still call the others away.
         try:
-            with context.timer("update"):
+            with context.timer("update"), dropout.during_update(context.config.seed, *place):
                 result = self._engine.update(update, lr * self._engine.roles[update.role].lr_scale)
         except Exception:
             self.is_mid_update = self._engine.may_have_stepped

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -55,6 +56,8 @@ class MeshEngine(ParallelEngine):
             raise ConfigError(
                 "engine.cp needs every model on the fast path, and one takes the plain path. Leave it at 1."
             )
+        if settings.sp and getattr(model, "is_hybrid", False):
+            raise ConfigError("engine.sp would cut a hybrid's recurrent layers off from their past. Use engine.cp.")
         layout = ParallelLayout.of(
             self.peers.world.size, tp=settings.tp, pp=settings.pp, cp=settings.cp, ep=settings.ep
         )
@@ -87,6 +90,7 @@ class MeshModel(ShardedModel):
     ) -> None:
         super().__init__(engine, model, optimizer_spec)
         self._layout = layout
+        self.row_copies = 1 if self.config.engine.sp else layout.tp
         self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
         self.copy_for_sharding()
         locations = _locate_parameters(self.sharded)
@@ -201,6 +205,11 @@ class MeshModel(ShardedModel):
         """Return the expert parallelism, if it has split that parameter."""
         experts = self._expert_parallel
         return experts if experts and self._locations[name].module in experts.modules else None
+
+    def own_rows(self, per_token: np.ndarray) -> np.ndarray:
+        if not self.config.engine.sp:
+            return per_token
+        return np.split(per_token, self._layout.tp)[self._mesh["tp"].get_local_rank()]
 
     def micro_batches(self, samples: Sequence[Any]) -> list[MicroBatch]:
         if not self._context_parallel:

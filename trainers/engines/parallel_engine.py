@@ -14,6 +14,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
+from trainers.engines.balancing import ExpertBalance
 from trainers.engines.base import ACTOR, Engine, FetchWeights, Role, StateSize, Update
 from trainers.engines.clipping import GradientClipper
 from trainers.engines.offload import HostBuffers
@@ -64,6 +65,7 @@ class ParallelEngine(Engine):
             peers.barrier()  # Ranks read their files at their own pace, and the next role may start with a collective.
             self.models[name] = self.parallelize(built.pop(name), role.trainable)
         peers.barrier()
+        self._balance = ExpertBalance.of(self.models[ACTOR]) if ACTOR in roles else None
 
     @abstractmethod
     def parallelize(self, model: Model, is_trained: bool) -> ParallelModel:
@@ -77,7 +79,9 @@ class ParallelEngine(Engine):
         model = self.models[update.role]
         initial_scale = model.loss_scale.value
         self.may_have_stepped = False
-        outcome = self._backward_and_step(update, lr)
+        balance = self._balance if update.role == ACTOR else None
+        with balance.during_update(update.samples) if balance else contextlib.nullcontext():
+            outcome = self._backward_and_step(update, lr)
         if outcome is None:
             self.skip(update.role, "one sequence does not fit a device's memory", f"Try {remedies(self.config)}.")
             return {}
@@ -94,7 +98,7 @@ class ParallelEngine(Engine):
         metrics = {"loss": 0.0}
         for name, total in outcome.totals.items():
             metrics[name] = total if name == update.divisor else total / outcome.count
-        return metrics | {"grad_norm": outcome.grad_norm}
+        return metrics | {"grad_norm": outcome.grad_norm} | (balance.metrics() if balance else {})
 
     def trial(self, update: Update) -> dict[str, float] | None:
         model = self.models[update.role]

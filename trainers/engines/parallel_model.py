@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from trainers.engines.base import Engine, Loss
@@ -25,6 +26,8 @@ class ParallelModel(ABC):
     with copies of them if the run's precision is lower.
     """
 
+    row_copies = 1  # This many ranks compute each row of a layer's hidden states.
+
     def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
         self.config = engine.config
         self.peers = engine.peers
@@ -37,6 +40,15 @@ class ParallelModel(ABC):
         self.trained_elements = {name: weights[name].numel() for name in self.param_kinds}
         self.loss_scale = LossScale.for_dtype(engine.dtype)
         self.micro_tokens = engine.config.train.micro_tokens
+
+    @property
+    def running(self) -> Model:
+        """The module that makes the passes. Where weights are sharded, `model` keeps only the structure."""
+        return getattr(self, "sharded", self.model)
+
+    def own_rows(self, per_token: np.ndarray) -> np.ndarray:
+        """Return those of the entries for a pass's tokens that this rank has between a layer's blocks."""
+        return per_token
 
     @abstractmethod
     def backward(self, samples: Sequence[Any], loss: Loss) -> dict[str, float]:

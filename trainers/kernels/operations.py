@@ -83,7 +83,7 @@ def convolve(inputs: Tensor, convolution: Convolution) -> Tensor:
 
 
 def convolve_step(inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
-    """Convolve each row's newest token, [rows, channels], with those in its slot, and store it. There is no gradient."""
+    """Convolve each row's newest token, [rows, channels], with those in its slot, and store it. It has no gradient."""
     backend = select_backend(probes.convolve_step, inputs, probes.ConvolutionShape.of(convolution))
     return backend.convolve_step(inputs, convolution, cache, slots)
 
@@ -98,7 +98,7 @@ def scan(inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Ten
 
 
 def scan_step(inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
-    """Move each row's state on by one token, with inputs of [rows, ...], and return the outputs. There is no gradient."""
+    """Move each row's state on by one token, with inputs of [rows, ...], and return the outputs. It has no gradient."""
     backend = select_backend(probes.scan_step, inputs.value, probes.ScanShape.of(inputs, spec))
     return backend.scan_step(inputs, spec, cache, slots)
 

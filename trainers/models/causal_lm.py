@@ -3,6 +3,8 @@
 `CausalLM` is the plain path, which serves any model. `PackedLM` is the fast path. `fast_path.py` chooses between them.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections import defaultdict
@@ -26,7 +28,7 @@ from trainers.data.tree import Tree
 from trainers.models.attention import Attend
 from trainers.models.base import Model
 from trainers.models.head import Head
-from trainers.models.lora import nf4
+from trainers.models.lora import dropout, nf4
 from trainers.models.patching import replace_forward
 from trainers.models.recurrent.mixers import Recur, find_mixers
 from trainers.models.recurrent.over_runs import RunRecurrence
@@ -57,15 +59,17 @@ class CausalLM(Model):
         # While the parameters are placeholders, this reads their values, by their names in a model with no adapter.
         self.read_weights: WeightReader | None = None
         self.leaves_nf4_to_engine = False
+        self.has_dropout = False  # in its adapter
         self.media_token_ids = media_token_ids(hf_model.config)
-        self.eval()  # Dropout would make the result depend on how samples are packed.
+        self.eval()  # The stock dropout would make the result depend on how samples are packed.
 
     def split(self, samples: Sequence[Unit], micro_tokens: int) -> Iterator[Pack]:
         for unit in samples:
             yield Pack([unit], Tree.of([sample.inputs for sample in samples_of(unit)]), self.device)
 
     def forward(self, pack: Pack) -> PolicyOutput:
-        output = self.hf_model(input_ids=self._input_ids(pack), use_cache=False)
+        with self._dropping(pack):
+            output = self.hf_model(input_ids=self._input_ids(pack), use_cache=False)
         logits = output.logits.flatten(0, 1)[self._places_in_batch(pack)[pack.sources]]  # [targets, vocabulary]
         logits = logits.float() / self.temperature
         all_log_probs = logits.log_softmax(-1)
@@ -75,7 +79,8 @@ class CausalLM(Model):
 
     def hidden_states(self, pack: Pack) -> Tensor:
         """Return the last hidden state of each token of the pack's tree, as [tokens, width]."""
-        output = self.body()(input_ids=self._input_ids(pack), use_cache=False)
+        with self._dropping(pack):
+            output = self.body()(input_ids=self._input_ids(pack), use_cache=False)
         return output[0].flatten(0, 1)[self._places_in_batch(pack)]
 
     def body(self) -> Any:
@@ -123,10 +128,9 @@ class CausalLM(Model):
 
     def token_counts(self, pack: Pack) -> np.ndarray:
         """Return for each row of a layer's hidden states how many samples have that token."""
-        counts = np.zeros((len(pack.samples), max(map(len, pack.tree.paths))), np.float32)
-        for row, (sample, path) in enumerate(zip(pack.samples, pack.tree.paths, strict=True)):
-            counts[row, : len(path)] = not sample.is_filler
-        return counts.ravel()
+        is_real = [not sample.is_filler for sample in pack.samples]
+        is_token = self._to_rows(pack, np.ones(len(pack.tree.tokens), np.float32))
+        return is_token * np.repeat(is_real, len(is_token) // len(is_real))
 
     def branching(self) -> list[torch.nn.Module]:
         """Return the mixtures whose experts are modules. Fused experts are one parameter, which every token uses."""
@@ -152,6 +156,16 @@ class CausalLM(Model):
 
     def compute_in(self, dtype: torch.dtype) -> None:
         nf4.set_compute_dtype(self.hf_model, dtype)
+
+    def _dropping(self, pack: Pack) -> contextlib.AbstractContextManager[None]:
+        return dropout.over(pack, self._to_rows) if self.has_dropout else contextlib.nullcontext()
+
+    def _to_rows(self, pack: Pack, per_token: np.ndarray) -> np.ndarray:
+        """Lay a number for each token of the tree out as the rows of a layer's hidden states are."""
+        rows = np.zeros((len(pack.samples), max(map(len, pack.tree.paths))), per_token.dtype)
+        for row, path in enumerate(pack.tree.paths):
+            rows[row, : len(path)] = per_token[path]
+        return rows.ravel()
 
     def _marked_layers(self, root: torch.nn.Module) -> list[torch.nn.Module]:
         marked = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -200,10 +214,14 @@ class PackedLM(CausalLM):
         attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
         placed = place_images(pack.tree, [sample.images for sample in pack.samples])
         attend, recur = pack.over_whole_tree(self.attention_with(placed, attend), recur)
-        return self.run_tree(pack.tree, placed, attend, recur, pack.computed_tokens, self._is_in_lockstep)
+        with self._dropping(pack):
+            return self.run_tree(pack.tree, placed, attend, recur, pack.computed_tokens, self._is_in_lockstep)
 
     def token_counts(self, pack: Pack) -> np.ndarray:
         return pack.token_counts[pack.computed_tokens]
+
+    def _to_rows(self, pack: Pack, per_token: np.ndarray) -> np.ndarray:
+        return per_token[pack.computed_tokens]
 
     def keep_in_lockstep(self) -> None:
         self._is_in_lockstep = True
@@ -268,5 +286,6 @@ def name_without_adapter(name: str) -> str:
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    run = functools.partial(contextvars.copy_context().run, forward, **kwargs)  # It has the pack's dropout.
     # ZeRO-3 has emptied the weights again by the time that the determinism check would compare their shapes.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
+    return checkpoint(run, *args, use_reentrant=False, determinism_check="none")

@@ -256,10 +256,12 @@ class ModelSource:
         parts = []
         if self._adapter:
             parts.append(f"LoRA of rank {self._adapter.rank} from {lora.init}")
-            if self._adapter.dropout:
+            if self._adapter.dropout and not lora.dropout:
                 parts.append(f"its dropout of {self._adapter.dropout:g} is off")
         elif lora.is_on:
             parts.append(f"LoRA of rank {lora.rank}")
+        if lora.dropout:
+            parts.append(f"dropout of {lora.dropout:g}")
         if self._builder.trains_embeddings:
             parts.append("the head and embeddings train too")
         elif self.trained_tokens:

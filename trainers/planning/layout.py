@@ -26,6 +26,8 @@ def check_pairings(config: Config) -> None:
         raise ConfigError("engine.cp and engine.ep serve language models only. Leave them at 1.")
     if engine.tp > 1 and model.quantize:
         raise ConfigError("engine.tp cannot split quantized layers. Leave it at 1, or leave out model.quantize.")
+    if engine.tp > 1 and model.lora.dropout:
+        raise ConfigError("engine.tp splits the inputs that model.lora.dropout would mask. Leave one of them out.")
     if engine.name in ("zero1", "zero2", "zero3", "mesh"):
         check_can_shard(config)
     if config.rollout.name == "vllm" and (model.quantize or not model.path):

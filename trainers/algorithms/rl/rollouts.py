@@ -56,7 +56,7 @@ class Rollouts:
         self._sampler: Sampler = load_target("rollout._target_", config.rollout._target_)(config, context.device)
         self.transcript = Transcript(context.model.tokenizer, context.model.stop_ids)
         representatives = prompts.representatives()
-        self.player = Player(config.rollout)
+        self.player = Player(config.rollout, self.transcript)
         if code:
             code.check_rows(representatives)
             self.player = code.player(prompts.chat, self.transcript, context.model, prompts.max_length)

@@ -40,6 +40,12 @@ class LoraConfig:
         requires=_LORA,
         effect=Effect.IDENTITY,
     )
+    dropout: float = key(
+        0.0,
+        "In an update, this share of the adapter's inputs is dropped.",
+        valid=Rule("at least 0 and below 1", lambda rate: 0 <= rate < 1),
+        requires=_LORA,
+    )
     targets: list[str] | None = key(
         None,
         "Layers whose names end in these are adapted. By default all linear layers but the head are.",
@@ -106,6 +112,26 @@ class ModelConfig:
         "Add rows for the tokens that the tokenizer has and the model lacks.",
         requires=_PRETRAINED,
         effect=Effect.IDENTITY,
+    )
+    router_loss: float | None = key(
+        None,
+        "The weight of a mixture of experts' balancing loss. By default it is the config's router_aux_loss_coef.",
+        valid=NOT_NEGATIVE,
+        needs="language_model",
+    )
+    freeze_vision: bool = key(
+        True,
+        "Leave the vision tower and its projector as they are.",
+        requires=_PRETRAINED,
+        needs="chat",
+        effect=Effect.IDENTITY,
+    )
+    image_processor: dict[str, Any] = key(
+        {},
+        "These override the settings of the model's image processor, such as its `size`.",
+        requires=_PRETRAINED,
+        needs="chat",
+        effect=Effect.FORMATTING,
     )
     trust_remote_code: bool = key(False, "Run the code that a model's repository brings.")
     gradient_checkpointing: bool = key(

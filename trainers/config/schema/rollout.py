@@ -63,6 +63,13 @@ class RolloutConfig:
         valid=Rule("above 0, or null, 0 or -1 for no limit", lambda count: count >= -1),
         effect=Effect.MEASURE,
     )
+    stop: list[str] = key(
+        [],
+        "A turn also ends with the token that completes one of these strings, which stays in the response.",
+        valid=Rule("a list of texts that are not empty", all),
+        effect=Effect.MEASURE,
+        syntax=Syntax.TEXT_LIST,
+    )
 
     # Episodes of several turns.
     tools: list[str] = key(

@@ -104,8 +104,8 @@ def _attend_across_ranks(
     if spec.sinks is not None:
         spec = spec._replace(sinks=spec.sinks.chunk(ranks)[mesh.get_local_rank()])
 
-    output = attend(*(_to_own_heads(states, mesh) for states in (query, key, value)), spec)
-    return _to_own_tokens(output, mesh)
+    query, key, value = (_to_own_heads(states, mesh) for states in (query, key, value))
+    return _to_own_tokens(attend(query, key, value, spec), mesh)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,7 +68,7 @@ def for_vocabulary(config: Any, size: int) -> dict[str, Any]:
 def refuse_unused(block: str, overrides: dict[str, Any]) -> None:
     """Refuse the overrides under `block` that training would ignore."""
     for key, value in flatten(overrides):
-        if value and _UNUSED.search(key):
+        if value and _UNUSED.search(key) and not key.endswith("router_aux_loss_coef"):  # See model.router_loss.
             raise ConfigError(
                 f"{block}.{key}={value} would have no effect: a model trains with no dropout, noise or loss of its "
                 "own, so that the result does not depend on how samples are packed. Leave it out."

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.config.errors import ConfigError, brief
-from trainers.models.lora import nf4
+from trainers.models.lora import dropout, nf4
 from trainers.models.lora.adapter import Adapter, adaptable_layers
 from trainers.models.patching import replace_forward
+from trainers.models.vision.towers import tower_module_names
 
 ADAPTER_NAME = "default"  # Each role has modules of its own, with one adapter.
 
@@ -59,6 +60,15 @@ def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
             replace_forward(layer, functools.partial(_lora_forward, layer))
     for (name, matrix), tensor in adapter.weights.items():
         hf_model.get_parameter(f"{name}.{matrix}.{ADAPTER_NAME}.weight").detach().copy_(tensor)
+
+
+def add_dropout(hf_model: Any, rate: float) -> None:
+    """Give the adapter dropout, but in towers and in experts, whose inputs are not a pass's tokens."""
+    towers = tower_module_names(hf_model)
+    layers = {name: layer for name, layer in adapted_layers(hf_model).items() if name not in towers}
+    matrices = {name: layer.lora_A[ADAPTER_NAME] for name, layer in layers.items() if ".experts." not in name}
+    dropout.attach(matrices, rate)
+    hf_model.peft_config[ADAPTER_NAME].lora_dropout = rate  # for the export
 
 
 def adapted_layers(hf_model: Any) -> dict[str, Any]:

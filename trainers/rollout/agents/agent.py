@@ -74,7 +74,7 @@ class AgentPlayer(Player):
     def __init__(
         self, config: RolloutConfig, host: Host, framing: Framing, transcript: Transcript, prompts: PromptMaker
     ) -> None:
-        super().__init__(config, host)
+        super().__init__(config, transcript, host)
         parser_for = functools.cache(functools.partial(framing.choose_parser, transcript))
         self._service = Service(config, framing, prompts, parser_for)
         self._endpoint = Endpoint()

@@ -23,12 +23,12 @@ from trainers.rollout.agents.player import Play
 from trainers.rollout.agents.prompting import PromptMaker
 from trainers.rollout.base import Response
 from trainers.rollout.episode import Trajectory
+from trainers.rollout.stop_strings import StopStrings
 
 log = logging.getLogger(__name__)
 
 OUT_OF_TURNS = "max_turns_exceeded"
 OUT_OF_TOKENS = "max_new_tokens_exceeded"
-STOP_CHECK_TOKENS = 32  # A request's stop strings are looked for after each so many tokens.
 
 # The loss is right only for tokens that were drawn as the config says. These values of a request change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -88,7 +88,7 @@ class Completions:
         row = Row(columns, "The request")
         tools = read_tools(row)
         parser = self._service.parser_for(bool(tools))
-        stops = _stop_strings(body)
+        stops = [*_stop_strings(body), *config.stop]
         wanted_tokens = _count(body, "max_completion_tokens") or _count(body, "max_tokens")
 
         parent = find_parent(self.exchanges, messages, tools)
@@ -138,22 +138,8 @@ class Completions:
         self._repeats[checksum] += 1
         stream = (checksum, self._repeats[checksum])
 
-        turn = Trajectory(before.ids)
-        while True:
-            done = len(turn.response.ids)
-            count = min(max_tokens - done, STOP_CHECK_TOKENS if stops else max_tokens)
-            turn = turn.with_drawn(await self._play.policy.draw(turn.ids, count, done, stream))
-            drawn = turn.response
-
-            def has_stop(length: int, drawn: Response = drawn) -> bool:
-                text = parser.transcript.turn(drawn.ids[:length].tolist())
-                return any(stop in text for stop in stops)
-
-            if stops and has_stop(len(drawn.ids)):
-                length = bisect.bisect_left(range(len(drawn.ids) + 1), True, key=has_stop)
-                return Response(drawn.ids[:length], drawn.log_probs[:length], truncated=False), True
-            if not drawn.truncated or len(drawn.ids) == max_tokens:
-                return drawn, False
+        stop_strings = StopStrings(stops, parser.transcript.turn)
+        return await stop_strings.draw(self._play.policy, Trajectory(before.ids), max_tokens, 0, stream)
 
     def _warn_of_settings(self, body: Body) -> None:
         config = self._service.config

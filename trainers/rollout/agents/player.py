@@ -14,6 +14,8 @@ from trainers.config.schema import RolloutConfig
 from trainers.data.tokenized.prompts import Prompt
 from trainers.rollout.driver import Policy
 from trainers.rollout.episode import Episode
+from trainers.rollout.stop_strings import StopStrings
+from trainers.rollout.transcript import Transcript
 from trainers.user_code.base import Order, Outcome
 from trainers.user_code.host import Host
 
@@ -55,8 +57,9 @@ class Play:
 class Player:
     """Plays episodes of a single turn. A subclass answers the model, and so gives it further ones."""
 
-    def __init__(self, config: RolloutConfig, host: Host | None = None) -> None:
+    def __init__(self, config: RolloutConfig, transcript: Transcript, host: Host | None = None) -> None:
         self.config = config
+        self._stop_strings = StopStrings(config.stop, transcript.turn)
         self.host = host
         self.waiting = Stopwatch()  # It runs while any episode waits for the user's code.
 
@@ -72,7 +75,7 @@ class Player:
         max_tokens = self.config.max_new_tokens
         limit = min(max_tokens, episode.length + (step_tokens or max_tokens))
         while episode.length < limit:
-            drawn = await play.policy.draw(episode.last.ids, limit - episode.length, offset=episode.length)
+            drawn, _ = await self._stop_strings.draw(play.policy, episode.last, limit - episode.length, episode.length)
             episode.last = episode.last.with_drawn(drawn)
             if drawn.truncated:
                 break

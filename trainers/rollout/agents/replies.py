@@ -20,7 +20,7 @@ class ReplyPlayer(Player):
     """The model has called nothing, so a failure is no message for it. Its episode is dropped."""
 
     def __init__(self, config: RolloutConfig, host: Host, chat: ChatFormatter, transcript: Transcript) -> None:
-        super().__init__(config, host)
+        super().__init__(config, transcript, host)
         self._tokenizer = chat.tokenizer
         self._transcript = transcript
         prefix, suffix = _text_around_reply(chat)

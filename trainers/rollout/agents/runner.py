@@ -39,7 +39,7 @@ class EpisodeRunner:
     ) -> Iterator[tuple[int, list[Episode]]]:
         """Yield the index and the episodes of each task that this rank takes from the queue, as they finish."""
         has_begun = any(task.begun is not None for task in tasks)
-        if self._player.host or step_tokens or has_begun:
+        if self._player.host or self._player.config.stop or step_tokens or has_begun:
             yield from self._run_in_turns(generate, tasks, sampling, queue, step_tokens)
             return
         requests = [Request(task.prompt.ids, task.key, images=task.prompt.images) for task in tasks]

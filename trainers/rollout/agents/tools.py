@@ -44,7 +44,7 @@ class ToolPlayer(Player):
         transcript: Transcript,
         prompts: PromptMaker,
     ) -> None:
-        super().__init__(config, host)
+        super().__init__(config, transcript, host)
         self._description = description
         self._toolbox = Toolbox(description.tools, description.environments)
         self._framing = framing
