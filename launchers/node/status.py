@@ -21,7 +21,7 @@ def close(folder: Path, status: str) -> dict[str, Any]:
         write(folder, "finished")
     elif summary.get("status") in ("queued", "running"):
         write(folder, status)
-    _draw_missing_report(folder)
+    _draw_missing_report(folder, has_new_status=summary.get("status") == "running")
     return stored_summary(folder)
 
 
@@ -44,14 +44,14 @@ def write(folder: Path, status: str) -> None:
         run_files.write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
-def _draw_missing_report(folder: Path) -> None:
-    """Draw the report if the metrics are newer. The run's own failure is what counts, so one here is only logged."""
+def _draw_missing_report(folder: Path, has_new_status: bool) -> None:
+    """Draw the report if it is out of date. The run's own failure is what counts, so one here is only logged."""
     metrics = folder / "metrics.jsonl"
     report = folder / "report.html"
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         if not metrics.is_file():
             return
-        if report.exists() and report.stat().st_mtime_ns >= metrics.stat().st_mtime_ns:
+        if not has_new_status and report.exists() and report.stat().st_mtime_ns >= metrics.stat().st_mtime_ns:
             return
         argv = [sys.executable, "-m", "trainers.reporting.report", str(folder)]
         with run_files.rank_log(folder, 0).open("a") as log:

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import runs, tiny
 from trainers.reporting import console, display
 from trainers.reporting.base import Example
-from trainers.reporting.chart import Chart
+from trainers.reporting.chart import Chart, Line
 
 NAMES = """
     step loss grad_norm lr tokens timing/all timing/update update_tps world_size global_batch_size memory/peak_gib
@@ -77,6 +77,6 @@ def test_the_report_stands_alone_and_shows_text_as_text(small, tmp_path):
 
 
 def test_a_chart_has_round_marks_and_puts_points_on_them():
-    chart = Chart.of("loss", [[(1, 0.93), (10, 0.4)]])
+    chart = Chart.of("loss", [Line([(1, 0.93), (10, 0.4)])])
     assert [label for _, label in chart.y_ticks] == ["0.4", "0.6", "0.8", "1"]
-    assert chart.lines[0][1] == (chart.x_ticks[-1][0], chart.y_ticks[0][0]) and chart.x_ticks[-1][1] == "10"
+    assert chart.strokes[0].points[1] == (chart.x_ticks[-1][0], chart.y_ticks[0][0]) and chart.x_ticks[-1][1] == "10"

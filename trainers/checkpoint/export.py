@@ -84,7 +84,6 @@ class FinalModel:
 
     def _set_aside(self) -> None:
         label = f"step-{self._note['step']}" if self._note else "export"
-        report = self._final.with_name("report.html")
-        place = run_folder.set_aside(self._config.folder, label, [self._final, report])
+        place = run_folder.set_aside(self._config.folder, label, [self._final])
         if (place / "final").exists():
             log.info(f"The model that was exported before is now in {place / 'final'}.")

@@ -10,7 +10,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
 from trainers.optim.schedule import learning_rate
 from trainers.reporting.history import read_history
-from trainers.reporting.records import keep_steps_taken_again, restrict_rows, show_changes, write_config
+from trainers.reporting.records import keep_steps_taken_again, report_resume, restrict_rows, write_config
 from trainers.run import changes, run_folder
 from trainers.run.run_files import write_atomically
 
@@ -64,7 +64,8 @@ def prepare_folder(config: Config, checkpoints: CheckpointManager, total_steps: 
         log.warning(f"This run has taken its {total_steps} steps, so nothing is trained. Raise {key} to go on.")
         if run_folder.stored_config(folder) and not checkpoints.changed_keys:
             return
-    show_changes(config, checkpoints.changed_keys)
+    if checkpoints.record:
+        report_resume(config, checkpoints.record, checkpoints.changed_keys)
     if checkpoints.step and config.optim.schedule == "wsd" and "optim.lr" not in checkpoints.changed_keys:
         _warn_of_jump(config, checkpoints.step, total_steps)
     write_config(config)

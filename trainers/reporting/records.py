@@ -18,12 +18,15 @@ from trainers.config.blend import weighted_names
 from trainers.config.files import files_of
 from trainers.config.schema import Config
 from trainers.config.secrets.permissions import restrict
-from trainers.config.secrets.redaction import is_marked
+from trainers.config.secrets.redaction import hide, is_marked
 from trainers.config.stored import flatten, to_dict
 from trainers.devices import Device
+from trainers.reporting import held_out_responses
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.history import read_history
+from trainers.reporting.resumes import record_resume
 from trainers.run import changes, run_folder
+from trainers.run.checkpoint_record import Record
 from trainers.run.run_files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -83,19 +86,25 @@ def write_config(config: Config) -> None:
     write_atomically(path, text)
 
 
-def show_changes(config: Config, since_checkpoint: Sequence[str]) -> None:
-    """Tell how a resume differs from the last start. Only `since_checkpoint` knows of files that were edited."""
-    previous = dict(flatten(run_folder.stored_config(config.folder)))
+def report_resume(config: Config, record: Record, since_checkpoint: Sequence[str]) -> None:
+    """Tell how a start from the checkpoint with this record differs from the last one, and keep that for the report.
+
+    Only `since_checkpoint` knows of files that were edited.
+    """
+    stored, _ = hide(run_folder.stored_config(config.folder))
+    previous = dict(flatten(stored))
     current = dict(flatten(to_dict(config)))
-    if not previous:
-        return
 
     changed = []
     for key, value in current.items():
         # A key that a later release has added is no change, and the name of a built-in part says what its class does.
         if key in previous and changes.differ(previous[key], value) and not str(value).startswith(_BUILT_IN_PREFIXES):
             changed.append(key)
-    changed += [key for key in since_checkpoint if key not in changed]
+    for key in since_checkpoint:
+        if key not in changed:  # The last start has changed it too, and saved no checkpoint.
+            changed.append(key)
+            previous[key] = record["settings"].get(key)
+    record_resume(config.folder, record["step"], changed, previous, current)
     if changed:
         log.info(f"Changed since the last start: {changes.describe(changed, previous, current)}.")
 
@@ -113,11 +122,13 @@ def keep_steps_taken_again(folder: Path, resumed: int) -> None:
     reached = max((int(row["step"]) for row in read_history(folder)), default=0)
     if reached <= resumed:
         return
-    dumps = [folder / "rollouts" / f"step-{step}.jsonl" for step in range(resumed + 1, reached + 1)]
+    quoting = ("rollouts", held_out_responses.FOLDER)
+    dumps = [folder / name / f"step-{step}.jsonl" for name in quoting for step in range(resumed + 1, reached + 1)]
     archive = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
     archive.mkdir(parents=True, exist_ok=True)
-    if (archive / "rollouts").exists():
-        restrict(archive / "rollouts", [folder / "rollouts"])
+    for name in quoting:
+        if (archive / name).exists():
+            restrict(archive / name, [folder / name])
     shutil.copy(folder / "metrics.jsonl", archive)
     log.info(f"The last start reached step {reached}. Those after step {resumed} are taken again.")
 

@@ -1,75 +1,54 @@
-"""report.html: one file with no script and no link, for a run or for a sweep.
+"""report.html, for a run as it goes on or for a sweep.
 
 `python -m trainers.reporting.report FOLDER` draws it for a run whose first rank could not.
 """
 
-import functools
-import itertools
-import math
-import re
+import dataclasses
+import json
+import logging
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
 import yaml
 
 from trainers.config.schema import DataConfig
-from trainers.config.secrets import permissions, redaction
 from trainers.reporting.base import Example, Metrics, Sink
-from trainers.reporting.chart import COLOURS, Chart, Line
-from trainers.reporting.history import comparable, format_value, read_history
+from trainers.reporting.curves import HEADLINE_METRICS, charts_of
+from trainers.reporting.history import format_value
+from trainers.reporting.page import Grid, write_page
+from trainers.reporting.phases import phases_of
+from trainers.reporting.scores import score_rows
+from trainers.reporting.stored_run import StoredRun
+from trainers.reporting.turned_rows import Evaluation, Turns
 from trainers.run import run_files, run_folder
 
-HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "eval/margin", "eval/kl", "eval/tool_use")
-CHARTED_METRICS = (
-    *HEADLINE_METRICS,
-    "sampling/score",
-    "reward/mean",
-    "distill/kl",
-    "preference/accuracy",
-    "preference/margin",
-    "preference/chosen_reward",
-    "preference/rejected_reward",
-    "preference/reference_point",
-    "loss",
-    "z_loss",
-    "grad_norm",
-    "lr",
-    "response_length/mean",
-    "tools/use",
-    "tools/failures",
-    "rollout/turns",
-    "rollout/staleness",
-    "actor/entropy",
-    "actor/kl_loss",
-    "critic/vf_loss",
-    "sampling/kept_fraction",
-    "e2e_tps",
-    "mfu",
-    "memory/peak_gib",
-)
-SCORE_PREFIXES = ("eval/", "reward/", "sampling/score")  # of the metrics that a resume can give another meaning
-OVERLAPPING_PREFIXES = ("timing/all", "timing/idle", "timing/reward/", "timing/tools")  # of times within others
-MIN_PHASE_FRACTION = 0.005  # of a step. A shorter phase is not listed.
+log = logging.getLogger(__name__)
 
+MIN_PAUSE_SECONDS = 10.0  # between two drawings
+PAUSE_PER_SECOND_DRAWN = 300  # So drawing takes a bounded share of the run's time, however long its history is.
 
-class Phase(NamedTuple):
-    """A part of a mean step."""
-
-    name: str
-    seconds: float
-    fraction: float  # of the step
+Samples = Mapping[int, Sequence[Example]]  # by step
 
 
 class Report(Sink):
-    """Writes the report when the run ends, however it does."""
+    """Rewrites the report as the run goes on, and when it ends, however it does."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, history: Sequence[Metrics], resumed: int | None) -> None:
+        """`history` has the rows of the metrics, and gains each step's before this sink hears of that."""
         self._folder = folder
-        self._samples: dict[int, Sequence[Example]] = {}  # of the first step that has any, and of the last
+        self._history = history
+        self._samples = {}  # of the first step that has any, and of the last
+        if resumed is not None:
+            self._samples = {step: examples for step, examples in _stored_samples(folder).items() if step <= resumed}
+        self._has_drawn = False
+        self._has_news = True
+        self._next_drawing = 0.0
+
+    def progress(self, what: str, done: int, total: int) -> None:
+        self._draw_if_due()  # The step before may have ended during a pause, and this one may take long.
 
     def samples(self, step: int, examples: Sequence[Example]) -> None:
         if not examples:
@@ -78,11 +57,34 @@ class Report(Sink):
             self._samples.popitem()
         self._samples[step] = examples
 
+    def step(self, step: int, metrics: Metrics, example: Example | None) -> None:
+        self._has_news = True
+        self._draw_if_due()
+
     def close(self, status: str) -> None:
-        # A finished run that is started again has no samples to show, and keeps the report that has them.
-        if status == "finished" and not self._samples and self._is_up_to_date():
+        # A finished run that is started again keeps its report.
+        if status == "finished" and not self._has_drawn and self._is_up_to_date():
             return
-        write_run(self._folder, self._samples)
+        self._draw()
+
+    def _draw_if_due(self) -> None:
+        start = time.monotonic()
+        if not self._has_news or start < self._next_drawing:
+            return
+        try:
+            self._draw()
+        except OSError as error:  # Training goes on without it.
+            log.warning(f"report.html could not be rewritten ({error.strerror}).")
+        end = time.monotonic()
+        self._has_news = False
+        self._next_drawing = end + max(MIN_PAUSE_SECONDS, PAUSE_PER_SECOND_DRAWN * (end - start))
+
+    def _draw(self) -> None:
+        if not self._has_drawn and (self._folder / "final").exists():  # That report is the exported model's.
+            run_folder.set_aside(self._folder, "report", [self._folder / "report.html"])
+        self._has_drawn = True
+        _store_samples(self._folder, self._samples)
+        write_run(self._folder, self._history)
 
     def _is_up_to_date(self) -> bool:
         report = self._folder / "report.html"
@@ -90,56 +92,73 @@ class Report(Sink):
         return report.exists() and report.stat().st_mtime_ns > config.stat().st_mtime_ns
 
 
-def write_run(folder: Path, samples: Mapping[int, Sequence[Example]] | None = None) -> None:
-    """Draw a run from its folder. Only its own first rank has responses to show."""
-    config = run_folder.stored_config(folder)
-    summary = run_folder.stored_summary(folder)
-    if not config or not summary:
+def write_run(folder: Path, rows: Sequence[Metrics] | None = None) -> None:
+    """Draw a run from its folder."""
+    run = StoredRun.read(folder, rows)
+    if not run:
         return
-    rows = read_history(folder)
-    measure_changes = summary.get("measure_changes", [])
-
-    path = folder / "report.html"
-    if samples:
-        path.touch()
-        permissions.restrict(path, [run_files.logs_dir(folder)])  # Both quote rows.
-    _write_page(
-        path,
-        facts=_facts(config, summary["status"], rows, measure_changes),
-        charts=_charts([rows], measure_changes),
-        times=_phases(rows),
-        samples=samples,
-        config=yaml.safe_dump(redaction.shareable(config), sort_keys=False),
-    )
+    content = run_content(run)
+    quotes_rows = content["samples"] or content["turns"]
+    sources = run.quoting_folders() if quotes_rows else []
+    write_page(folder / "report.html", "run", sources, is_live=run.status == "running", **content)
 
 
 def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
     """Draw a sweep, and return the file. `table` has a header, and then a row for each job, with its number second."""
-    histories = [read_history(folder / row[1]) for row in table[1:]]
+    jobs = [StoredRun.read(folder / row[1]) for row in table[1:]]
     path = folder / "report.html"
-    _write_page(path, table=table, charts=_charts(histories))
+    write_page(path, "sweep", title=folder.name, table=table, charts=charts_of(jobs))
     return path
 
 
-def _facts(
-    config: Mapping[str, Any], status: str, rows: Sequence[Metrics], measure_changes: Sequence[int]
-) -> dict[str, str]:
+def run_content(run: StoredRun) -> dict[str, Any]:
+    """Return what a page shows of a single run."""
+    evaluations = run.evaluations()
+    first_and_last = evaluations[:1] + evaluations[1:][-1:]
+    score_header = ["", *(f"step {row['step']}" for row in first_and_last)]
+    resumes = [[str(resume.step), "\n".join(resume.describe()) or "nothing"] for resume in run.resumes]
+
+    turns = []
+    steps = run.steps_with_responses()
+    if len(steps) > 1:
+        before, after = (Evaluation(f"step {step}", run.folder, step) for step in (steps[0], steps[-1]))
+        turns.append(Turns.between(before, after))
+    return {
+        "title": run.folder.resolve().name,
+        "facts": _facts(run),
+        "grids": [
+            Grid("Resumes", ["after step", "changed"], resumes),
+            Grid("Held-out scores", score_header, score_rows(first_and_last, run.set_names)),
+        ],
+        "charts": charts_of([run]),
+        "times": phases_of(run.rows),
+        "turns": turns,
+        "samples": _stored_samples(run.folder),
+        "config": yaml.safe_dump(run.config, sort_keys=False),
+    }
+
+
+def _facts(run: StoredRun) -> dict[str, str]:
     """Return the table at the top of the page, which leaves out the entries that are empty."""
+    config = run.config
     facts = {
         "algorithm": config["algo"]["name"],
         "model": config["model"]["path"],
-        "status": status,
-        "steps": str(rows[-1]["step"] if rows else 0),
+        "status": run.status,
+        "steps": str(run.last_step),
     }
-    skipped_updates = sum(row.get("skipped_updates", 0) for row in rows)
+    if run.status == "running":
+        facts["status"] += time.strftime(", as of %Y-%m-%d %H:%M:%S %Z")
+    skipped_updates = sum(row.get("skipped_updates", 0) for row in run.rows)
     if skipped_updates:
         facts["skipped updates"] = f"{skipped_updates:.0f}"
+    rows = run.comparable_rows
     for name in HEADLINE_METRICS:
-        facts[name] = _first_to_last(name, comparable(rows, measure_changes))
+        facts[name] = _first_to_last(name, rows)
     if DataConfig(train=config["data"]["train"], eval=config["data"]["eval"]).evaluates_on_train:
         facts["evaluated on"] = "the training data"
-    if measure_changes:
-        steps = ", ".join(map(str, measure_changes))
+    if run.measure_changes:
+        steps = ", ".join(map(str, run.measure_changes))
         facts["scores"] = (
             f"The reward or the held-out data changed after step {steps}. Scores across that do not compare."
         )
@@ -159,72 +178,24 @@ def _first_to_last(name: str, rows: Sequence[Metrics]) -> str:
     return text
 
 
-def _charts(runs: Sequence[Sequence[Metrics]], measure_changes: Sequence[int] = ()) -> list[Chart]:
-    """Return a chart for each metric that shows something new, with a line for each run."""
-    all_rows = list(itertools.chain.from_iterable(runs))
-    reward_parts = [name for name in _metric_names(all_rows) if name.startswith("reward/parts/")]
-    source_losses = [name for name in _metric_names(all_rows) if re.fullmatch(r"(eval/)?sources/.+/loss", name)]
-    charts = []
-    drawn = []
-    for name in (*CHARTED_METRICS, *reward_parts, *source_losses):
-        lines = [_finite_points(name, rows) for rows in runs]
-        if name.startswith(SCORE_PREFIXES) and measure_changes:
-            lines = _split_at(lines[0], measure_changes)
-        is_all_zero = not any(value for line in lines for _, value in line)
-        if is_all_zero or lines in drawn:  # A reward of 0 or 1 is the accuracy once more.
-            continue
-        drawn.append(lines)
-        nan_steps = [row["step"] for row in all_rows if name in row and not math.isfinite(row[name])]
-        title = f"{name} (NaN at step {min(nan_steps)})" if nan_steps else name
-        charts.append(Chart.of(title, lines))
-    return charts
+def _samples_file(folder: Path) -> Path:
+    """Return where the responses that the report shows are kept, so that another process can draw them too."""
+    return run_files.logs_dir(folder) / "examples.json"
 
 
-def _metric_names(rows: Sequence[Metrics]) -> list[str]:
-    """Return the names that any of the rows has, in the order in which they first appear."""
-    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+def _store_samples(folder: Path, samples: Samples) -> None:
+    path = _samples_file(folder)
+    if samples or path.exists():  # That of an earlier run in this folder must go.
+        plain = {step: [dataclasses.asdict(example) for example in examples] for step, examples in samples.items()}
+        run_files.write_atomically(path, json.dumps(plain, default=str))
 
 
-def _finite_points(name: str, rows: Sequence[Metrics]) -> Line:
-    return [(row["step"], row[name]) for row in rows if name in row and math.isfinite(row[name])]
-
-
-def _split_at(line: Line, steps: Sequence[int]) -> list[Line]:
-    """Return the parts of a line that lie between these steps, so that no stroke joins two measures."""
-    parts: list[Line] = []
-    for start, end in itertools.pairwise([-1, *steps, math.inf]):
-        parts.append([(step, value) for step, value in line if start < step <= end])
-    return parts
-
-
-def _phases(rows: Sequence[Metrics]) -> list[Phase]:
-    """Return the phases of a mean step, the longest first."""
-    steps = [row for row in rows if "timing/all" in row]
-    if not steps:
-        return []
-    step_seconds = fmean(row["timing/all"] for row in steps)
-    seconds = {}
-    for name in _metric_names(steps):
-        if name.startswith("timing/") and not name.startswith(OVERLAPPING_PREFIXES):
-            seconds[name.removeprefix("timing/")] = fmean(row.get(name, 0.0) for row in steps)
-    seconds["other"] = max(0.0, step_seconds - math.fsum(seconds.values()))
-
-    phases = []
-    for name, phase_seconds in seconds.items():
-        if phase_seconds > MIN_PHASE_FRACTION * step_seconds:
-            phases.append(Phase(name, phase_seconds, phase_seconds / step_seconds))
-    return sorted(phases, key=lambda phase: phase.seconds, reverse=True)
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    source = Path(__file__).with_name("report.html").read_text()
-    return jinja2.Environment(autoescape=True).from_string(source)
-
-
-def _write_page(path: Path, **content: Any) -> None:
-    page = _template().render(title=path.parent.name, colours=COLOURS, **content)
-    path.write_text(page, encoding="utf-8", errors="replace")
+def _stored_samples(folder: Path) -> dict[int, Sequence[Example]]:
+    try:
+        stored = json.loads(_samples_file(folder).read_bytes())
+        return {int(step): [Example(**fields) for fields in examples] for step, examples in stored.items()}
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 if __name__ == "__main__":

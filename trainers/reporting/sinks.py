@@ -61,7 +61,7 @@ def _make_sinks(
     yield records
     history = comparable(records.history, measure_changes)
     yield Display(config.folder, steps, history, done=resumed or 0, is_held_out=not config.data.evaluates_on_train)
-    yield Report(config.folder)
+    yield Report(config.folder, records.history, resumed)
     if config.logger.tensorboard:
         from trainers.reporting.tensorboard import TensorBoard
 

@@ -21,7 +21,10 @@ from trainers.config.schema import find_key
 log = logging.getLogger(__name__)
 
 EARLIER = "earlier"
-RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "best", "rollouts")
+RESULTS = (
+    *("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "resumes.json", "report.html"),
+    *("final", "best", "rollouts", "eval"),
+)
 LOGGERS = ("tb", "wandb")  # These only add files, so a folder of the user's may have them.
 _INPUTS_IN_MAPS = ("path", ".tokenizer", ".init", ".weights", ".chat_template")  # the ends of users' own keys
 
