@@ -104,8 +104,9 @@ def make_job(
     _choose_length(config.train, given)
     config.optim.drop_adam_defaults(typed=given)
     if config.command == "evaluate" and not config.data.dataset:  # Either key may name the rows.
-        config.data.train = config.data.train or config.data.eval
-        config.data.eval = config.data.eval or config.data.train
+        config.data.train = config.data.train or config.data.eval or next(iter(config.eval.sets.values()), None)
+        if not config.eval.sets:
+            config.data.eval = config.data.eval or config.data.train
     if config.model.lora.init and "model.path" in unset and "model" not in given:
         follow_adapter(config)
     check(config)

@@ -1,9 +1,10 @@
 """The `preview` and `evaluate` commands."""
 
+import numpy as np
 import pytest
 
 from tests.support import runs
-from trainers.algorithms.rl.statistics import pass_at
+from trainers.algorithms.rl.statistics import best_of
 from trainers.commands import evaluate, preview
 from trainers.config.errors import ConfigError
 
@@ -43,4 +44,5 @@ def test_a_checkpoint_scores_what_its_run_reported(more, small, tmp_path):
 
 def test_pass_at_k():
     # Of the six pairs among four samples, one right sample is in three, and one of two is in five.
-    assert pass_at(2, 4, [0, 1, 2, 4]) == pytest.approx((0 + 3 / 6 + 5 / 6 + 1) / 4)
+    is_right = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 1], [1, 1, 1, 1]], bool)
+    assert best_of(2, is_right) == pytest.approx([0, 3 / 6, 5 / 6, 1])

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from tests.support import cluster, faults, runs
-from trainers.algorithms.next_token import NextToken
 from trainers.algorithms.rl.online import OnlineAlgorithm
+from trainers.algorithms.supervised import Supervised
 from trainers.commands import train
 from trainers.config.errors import RunError
 from trainers.distributed.peers import Peers
@@ -49,15 +49,15 @@ def test_kills_at_random_moments_lose_nothing(small, tmp_path):
 
 def test_a_signal_during_an_evaluation_loses_neither_the_step_nor_the_evaluation(sft, tmp_path, monkeypatch):
     words = [*sft, f"data.eval={runs.ROOT}/tests/support/held_out.jsonl", "eval.every=1", "checkpoint.every=0"]
-    real, calls = NextToken.mean_loss, []
+    real, calls = Supervised.evaluate, []
 
-    def mean_loss(*arguments):
+    def evaluate(*arguments):
         calls.append(1)
         if len(calls) == 3:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(*arguments)
 
-    monkeypatch.setattr(NextToken, "mean_loss", mean_loss)
+    monkeypatch.setattr(Supervised, "evaluate", evaluate)
     folder = runs.here(tmp_path / "stopped", *words)
     assert runs.summary(folder)["status"] == "interrupted" and saved_steps(folder) == [2]
     runs.assert_same(runs.here(folder, *words), runs.here(tmp_path / "whole", *words), tolerance=0)

@@ -13,7 +13,8 @@ from typing import Any
 
 from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT
-from trainers.config.reward_mix import parts_of
+from trainers.config.eval_metrics import MetricName, unscoped
+from trainers.config.reward_mix import held_out_reward, parts_of
 from trainers.config.schema import Config, RewardConfig
 from trainers.config.schema.needs import KINDS
 
@@ -72,8 +73,15 @@ def meaning(config: Config, metric: str) -> Terms:
         return terms  # A speed or a length is what it is, whatever was trained.
     data = config.data
     keys = ["data.source", "data.repo", "data.subset", "data.answer_key"]
-    if not metric.startswith("eval/"):
+    is_held_out = metric.startswith("eval/")
+    name = MetricName.parse(metric, config.eval.sets)
+    if is_held_out:
+        terms |= _held_out_terms(config, name)
+    metric = unscoped(metric, config.eval.sets)
+    if not is_held_out:
         keys += ["data.train", "data.dataset"]
+    elif name.set_name:
+        keys.append("eval.max_rows")
     elif data.eval == FROM_SPLIT:
         keys += ["data.train", "data.split", "eval.max_rows"]
     else:
@@ -86,7 +94,12 @@ def meaning(config: Config, metric: str) -> Terms:
         keys.append("algo.teacher")
     if config.algo.needs.has_preferences and not metric.endswith("/accuracy"):
         keys += [*_PREFERENCE_MODEL_KEYS, *(f"algo.{name}" for name in _PREFERENCE_SCALE_KEYS)]
+    if data.drop_overlong:
+        keys += ["data.drop_overlong", "data.max_length", "rollout.max_new_tokens"]
     terms |= _values(config, keys)
+    own_reward = held_out_reward(config)
+    if is_held_out and own_reward:
+        return terms | {f"eval.{key}": value for key, value in _reward_terms(own_reward, metric).items()}
     if config.algo.needs.reward:
         return terms | _reward_terms(config.reward, metric)
     return terms | {"algo.needs.rows": config.algo.needs.rows}
@@ -106,6 +119,21 @@ def _other_meanings(configs: Sequence[Config], metric: str, have_run: bool) -> l
     if _depends_on_tokenizer(configs[0], metric) and not _share_a_vocabulary(configs, have_run):
         keys.append("their tokenizers")
     return keys
+
+
+def _held_out_terms(config: Config, name: MetricName) -> Terms:
+    """Return those keys of `eval` that bear on the metric and are set. A study of an earlier release has none."""
+    settings = config.eval
+    terms: Terms = {}
+    if name.set_name:
+        terms[f"eval.sets.{name.set_name}"] = settings.sets[name.set_name]
+    elif settings.sets and not config.data.eval:
+        terms["eval.sets"] = settings.sets
+    if name.value is not None:
+        terms["eval.by"] = settings.by
+    if settings.pass_score is not None and name.figure.startswith(("accuracy", "avg@", "pass@")):
+        terms["eval.pass_score"] = settings.pass_score
+    return terms
 
 
 def _reward_terms(reward: RewardConfig, metric: str) -> Terms:
@@ -133,7 +161,7 @@ def _procedure(config: Config, metric: str) -> Terms:
         return _values(config, [*_SFT_TARGET_KEYS, *_PREFERENCE_MODEL_KEYS])
     if not needs.sampler:
         return _values(config, _SFT_TARGET_KEYS)
-    if metric.startswith("eval/") and metric != "eval/kl":
+    if metric.startswith("eval/") and unscoped(metric, config.eval.sets) != "eval/kl":
         key = "the temperature of evaluation"
         temperature = _evaluation_temperature(config)
     else:
@@ -155,7 +183,7 @@ def _substitute_metrics(configs: Sequence[Config]) -> list[str]:
     first = configs[0]
     if first.sweep.metric or objective.metric(first) != "eval/reward":
         return []
-    if any(config.reward.name != "mix" for config in configs):
+    if any(config.reward.name != "mix" or config.eval.reward for config in configs):
         return []
     parts = parts_of(first.reward)
     swept = _differing([_part_weights(config) for config in configs])
@@ -181,7 +209,7 @@ def _differing(terms: Sequence[Terms]) -> list[str]:
 
 def _depends_on_tokenizer(config: Config, metric: str) -> bool:
     """Return whether the metric is a loss for each of the tokenizer's tokens. A Megatron corpus brings its own."""
-    is_loss = metric.removeprefix("eval/") in ("loss", "perplexity", "kl", "distill/kl")
+    is_loss = unscoped(metric, config.eval.sets).removeprefix("eval/") in ("loss", "perplexity", "kl", "distill/kl")
     needs = config.algo.needs
     return is_loss and needs.includes("language_model") and not needs.reward and config.data.source != "megatron"
 

@@ -39,7 +39,8 @@ RESULT = {
     "classifier": "reward.label=LABEL_1 reward.path=OTHER_CLASSES reward.timeout_seconds=1e-9",
     "a reward that sees its thread": "reward.thread_safe=true",
     "mix": "reward.parts.digits.weight=2 reward.parts.math.weight=2",
-    "evaluated": "eval.every=1 eval.samples=2 eval.temperature=1 eval.max_rows=2 data.eval=null",
+    "evaluated": "eval.every=1 eval.samples=2 eval.temperature=1 eval.max_rows=2 data.eval=null "
+    "eval.sets.other=OTHER_HELD_OUT eval.by=n eval.reward.name=math eval.pass_score=0.1",
     "sft": """
         optim.lr=0.1 optim.betas=[0.5,0.5] optim.eps=1 optim.weight_decay=0.5 optim.max_grad_norm=0 optim.warmup=2
         optim.schedule=linear train.steps=1 train.batch_size=2 train.precision=bf16
@@ -118,6 +119,7 @@ ELSEWHERE = {
     "rollout/agents/test_tools": "rollout.tools rollout.agent",
     "algorithms/rl/test_partial_rollouts": "rollout.step_tokens algo.correction",
     "rollout/test_vllm": "rollout.options",
+    "test_held_out_scores": "data.drop_overlong",
     "test_evaluating": "preview_rows eval.checkpoint",
     "kernels/test_dispatch": "hw.kernels",
     "test_faults": "hw.timeout_minutes launcher.max_restarts",
@@ -175,6 +177,7 @@ def files(reward_model, adapter, rows_file, tmp_path_factory):
         "OTHER_CLASSES": tiny.save_classifier(root / "other classes", labels=3),
         "OTHER_MODEL": tiny.save(root / "model", seed=1),
         "WIDE_MODEL": tiny.save(root / "wide", intermediate_size=128),
+        "OTHER_HELD_OUT": tiny.write_rows(root / "held_out.jsonl", rows[:2]),
         "OTHER_TOKENIZER": root / "tokenizer",
         "OTHER_ROWS": tiny.write_rows(root / "hub" / "other.jsonl", rows[:4]),
         "REPOSITORY": root / "hub",

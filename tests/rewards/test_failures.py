@@ -35,7 +35,9 @@ def groups_of(rows):
 def figures(rows, seen=None):
     groups = groups_of(rows)
     seen = (seen or ScoreRange()).including(groups)
-    found = statistics.held_out_metrics(groups, seen, gives_verdicts=True) | statistics.score_metrics(groups, seen, [])
+    means = statistics.held_out_means(groups, seen, statistics.verdicts(groups, seen.is_binary, pass_score=None))
+    found = {f"eval/{name}": mean.estimate(np.arange(len(groups)))[0] for name, mean in means.items()}
+    found |= statistics.score_metrics(groups, seen, [])
     return {name: value for name, value in found.items() if name.startswith(("eval/", "sampling/", "reward/parts"))}
 
 

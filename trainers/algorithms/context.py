@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from trainers.config.corpus_files import corpus_tokenizer
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.eval_sets import held_out_data
+from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary
 from trainers.data.tokenized.shares import Ranks
@@ -36,6 +37,7 @@ class Context:
         self.folder = self.config.folder
         self.timer = Timer(self.device)
         self.cache = Cache(is_preparing=self.config.command == "prepare")
+        self.has_read_sets = False  # An algorithm of the user's own may know only data.eval.
         self.data_digest: str | None = None  # It is set once the training data has been read.
 
     @functools.cached_property
@@ -73,10 +75,13 @@ class Context:
             record = record | {"day": self.day.isoformat()}
         return record
 
-    def table(self, split: str, encoder: RowEncoder[T]) -> Mixture[T]:
-        """Return the tokenized rows of `data.train` or `data.eval`. Every rank makes the call."""
+    def table(self, split: str, encoder: RowEncoder[T], data: DataConfig | None = None) -> Mixture[T]:
+        """Return the tokenized rows of `data.train` or `data.eval`. Every rank makes the call.
+
+        One of eval.sets comes as a `data` block of its own.
+        """
         limit = self.config.eval.max_rows if split == "eval" else None
-        table = Mixture.load(self.config.data, split, encoder, self.cache, limit, self.ranks)
+        table = Mixture.load(data or self.config.data, split, encoder, self.cache, limit, self.ranks)
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest
@@ -93,6 +98,11 @@ class Context:
         if self.config.data.evaluates_on_train and self.config.command != "evaluate":
             return f"none held out, {count:,} of them evaluated"
         return f"{count:,} held out" if count else "none held out"
+
+    def held_out_data(self) -> dict[str | None, DataConfig]:
+        """Return what to read as the split `eval` for each held-out set, by its name. `data.eval` has none."""
+        self.has_read_sets = True
+        return held_out_data(self.config)
 
     def release(self) -> None:
         """Free what was kept for building the models, once an engine has them."""

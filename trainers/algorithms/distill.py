@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import SetScores, Term, held_out_metrics, sum_over_ranks
 from trainers.algorithms.inference import chunks_of, infer_parts
+from trainers.algorithms.next_token import cross_entropy_terms
 from trainers.algorithms.rl.delivery import deal_samples
+from trainers.algorithms.rl.evaluation import SampledSet
 from trainers.algorithms.rl.functions import advantage_function
 from trainers.algorithms.rl.mini_batches import drop_too_large, make_mini_batches, plan_episode, store_outputs
 from trainers.algorithms.rl.online import OnlineAlgorithm
-from trainers.algorithms.rl.rollouts import EVAL_STREAM, require_finite
 from trainers.data.pack import Pack
 from trainers.engines.base import ACTOR, Engine, Role, Update
 from trainers.models.causal_lm import PolicyOutput
@@ -69,23 +71,13 @@ class Distillation(OnlineAlgorithm):
             return {}
         # Only tokens that are drawn from the student's whole distribution give an estimate of the KL.
         sampling = dataclasses.replace(self.sampling, samples=self.context.config.eval.samples, top_p=1.0, top_k=None)
-        with self.rollouts.open(engine, sampling, EVAL_STREAM) as collect:
-            groups = collect(dict(enumerate(self.prompts.held_out)))
-        require_finite(groups)
-        self.show_first_response(groups)
-        samples = []
-        for group in groups:
-            for index in range(len(group.episodes)):
-                samples += plan_episode(group, index, values={})
-        parts = deal_samples(self.context.peers, chunks_of(self.context, samples))
-
-        local_sum = 0.0
-        for role, sign in ((ACTOR, 1), (TEACHER, -1)):
-            for _, output in infer_parts(self.context, engine, role, parts):
-                local_sum += sign * output.log_probs.sum().item()
-        tokens = sum(sample.size.own_tokens for sample in samples)
-        metrics = {"eval/kl": self.context.peers.sum(local_sum) / max(tokens, 1)}
-        return metrics | (super().evaluate(engine) if self.rollouts.grader.has_scores else {})
+        sets = self.evaluation.sample(engine, sampling)
+        self.show_first_response(sets[0].rows)
+        metrics = held_out_metrics([self._measure_kl(engine, sampled) for sampled in sets])
+        if self.evaluation.grader.has_scores:
+            return metrics | super().evaluate(engine)
+        self.evaluation.save_unscored(sets)
+        return metrics | self.overlong_metrics()
 
     def plan(self) -> dict[str, str]:
         algo = self.context.config.algo
@@ -109,3 +101,18 @@ class Distillation(OnlineAlgorithm):
         if self.collector.rows_finished == 0:
             return super().why_no_gradient()
         return "The teacher gave every token the student's own probability. Give another model as algo.teacher."
+
+    def _measure_kl(self, engine: Engine, sampled: SampledSet) -> SetScores:
+        """Return the student's log-probs less the teacher's, over the tokens of each row's responses."""
+        planned = []
+        for row, group in enumerate(sampled.rows):
+            for index in range(len(group.episodes)):
+                planned += plan_episode(group, index, values={"row": row})
+        parts = deal_samples(self.context.peers, chunks_of(self.context, planned))
+
+        terms = []
+        for term in cross_entropy_terms(infer_parts(self.context, engine, ACTOR, parts)):
+            terms.append(Term(term.row, "kl", -term.total, term.weight))
+        for term in cross_entropy_terms(infer_parts(self.context, engine, TEACHER, parts)):
+            terms.append(Term(term.row, "kl", term.total, weight=0))  # Its tokens are counted already.
+        return SetScores(sampled, sum_over_ranks(self.context, terms, len(sampled.rows)))

@@ -1,15 +1,13 @@
 """algo=dpo: a language model learns from pairs, with its own log-probs as the reward. IPO and SimPO are variants."""
 
-import functools
 import logging
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_means
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_objective
 from trainers.data.pack import Pack
 from trainers.data.sample import Pair, Sample
 from trainers.engines.base import Engine
@@ -35,10 +33,10 @@ class DPO(Preferences):
         pairs = [Pair(*(Sample.of(side.ids, side.is_target) for side in example.sides)) for example in rows.examples]
         if self._algo.preference_loss != "simpo":
             self.store_reference_log_probs(engine, pairs)
-        return pairs, functools.partial(self.loss, rows.total)
+        return pair_objective(pairs, rows.total, self.score_pairs)
 
-    def loss(self, count: int, output: PolicyOutput, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
-        """Return the pack's part of the loss of `count` pairs, and of its metrics."""
+    def score_pairs(self, output: PolicyOutput, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Return the pack's losses [pairs] and rewards [pairs, 2]."""
         algo = self._algo
         log_ratios = output.log_probs  # [targets]
         if algo.preference_loss != "simpo":
@@ -53,7 +51,7 @@ class DPO(Preferences):
             losses = preference.ipo(margins, algo.beta)
         else:
             losses = preference.bradley_terry(margins, algo.simpo_gamma if algo.preference_loss == "simpo" else 0.0)
-        return pair_means(losses, rewards, count)
+        return losses, rewards
 
     def describe_loss(self) -> str:
         gamma = f", gamma {self._algo.simpo_gamma:g}" if self._algo.preference_loss == "simpo" else ""

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import Figures
 from trainers.algorithms.inference import infer_own
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, OwnRows, Preferences
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences, UnitFigures
+from trainers.config.eval_metrics import STDERR
 from trainers.data.pack import Pack
 from trainers.data.sample import Sample
 from trainers.data.tokenized.preferences import PreferenceExample
@@ -44,32 +46,46 @@ class KTO(Preferences):
             sample.fill("sign", 1 if is_good else -1)
             sample.fill("weight", self._algo.desirable_weight if is_good else self._algo.undesirable_weight)
         self.store_reference_log_probs(engine, samples)
-        return samples, functools.partial(self.loss, counts, self._estimate_kl(engine, rows, counts.total()))
+        kl = self._estimate_kl(engine, rows, counts.total())
+        return Objective(samples, functools.partial(self.loss, counts, kl), functools.partial(self.figures, kl))
+
+    def figures(self, kl: float, output: PolicyOutput, pack: Pack) -> UnitFigures:
+        """Return the figures of each sample of the pack, at this point of reference."""
+        # All of these have shape [samples].
+        rewards = self._algo.beta * pack.sample_sums(output.log_probs - pack.values("reference_log_prob"))
+        signs = pack.sample_values("sign")
+        margins = signs * (rewards - self._algo.beta * kl)
+        ones = signs.abs()
+        return {
+            "loss": (pack.sample_values("weight") * preference.kto(margins), ones),
+            "accuracy": (preference.accuracy(margins), ones),
+            "reference_point": (ones * kl, ones),
+            "chosen_reward": (rewards, ones * (signs > 0)),
+            "rejected_reward": (rewards, ones * (signs < 0)),
+        }
 
     def loss(
         self, counts: Counter[bool], kl: float, output: PolicyOutput, pack: Pack
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Return the pack's part of the loss of a batch with these counts of labels, and of its metrics."""
-        # All of these have shape [samples].
-        rewards = self._algo.beta * pack.sample_sums(output.log_probs - pack.values("reference_log_prob"))
-        signs = pack.sample_values("sign")
-        margins = signs * (rewards - self._algo.beta * kl)
-        losses = pack.sample_values("weight") * preference.kto(margins)
-
+        sums = {name: (values * weights).sum() for name, (values, weights) in self.figures(kl, output, pack).items()}
         total = counts.total()
-        metrics = {
-            "preference/accuracy": preference.accuracy(margins).sum() / total,
-            "preference/reference_point": signs.abs().sum() * kl / total,
-        }
-        good_mean = (rewards * (signs > 0)).sum() / max(counts[True], 1)
-        bad_mean = (rewards * (signs < 0)).sum() / max(counts[False], 1)
+        metrics = {f"preference/{name}": sums[name] / total for name in ("accuracy", "reference_point")}
+        good_mean = sums["chosen_reward"] / max(counts[True], 1)
+        bad_mean = sums["rejected_reward"] / max(counts[False], 1)
         if counts[True]:
             metrics["preference/chosen_reward"] = good_mean
         if counts[False]:
             metrics["preference/rejected_reward"] = bad_mean
         if counts[True] and counts[False]:
             metrics["preference/margin"] = good_mean - bad_mean
-        return losses.sum() / total, metrics
+        return sums["loss"] / total, metrics
+
+    def finish_figures(self, figures: Figures) -> Figures:
+        figures.pop(f"reference_point{STDERR}", None)  # It is one number for a whole set.
+        if "chosen_reward" in figures and "rejected_reward" in figures:
+            figures["margin"] = figures["chosen_reward"] - figures["rejected_reward"]
+        return figures
 
     def describe_loss(self) -> str:
         algo = self._algo

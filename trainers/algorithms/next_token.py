@@ -1,14 +1,13 @@
 """What SFT and pretraining share: cross-entropy on given tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
-from trainers.algorithms.inference import infer_batch
+from trainers.algorithms.held_out import Term
 from trainers.data.pack import Pack
-from trainers.data.sample import Sample
-from trainers.engines.base import ACTOR, Engine, Role
+from trainers.engines.base import ACTOR, Role
 from trainers.models.causal_lm import CausalLM, PolicyOutput
 
 
@@ -28,9 +27,10 @@ class NextToken(Algorithm):
     def is_learned(self, loss: float, earlier_loss: float) -> bool:
         return loss < 1e-3  # Cross-entropy has a gradient until it is zero.
 
-    def mean_loss(self, engine: Engine, samples: Sequence[Sample]) -> float:
-        """Return the mean cross-entropy over the samples' trained tokens. All ranks share the work."""
-        outputs = infer_batch(self.context, engine, ACTOR, samples)
-        local_sum = -sum(output.log_probs.sum().item() for _, output in outputs)
-        token_count = int(sum(sample.loss_mask.sum() for sample in samples))
-        return self.context.peers.sum(local_sum) / token_count
+
+def cross_entropy_terms(outputs: Iterable[tuple[Pack, PolicyOutput]]) -> Iterator[Term]:
+    """Yield each sample's summed cross-entropy, as a term of the `row` that it has been filled with."""
+    for pack, output in outputs:
+        losses = pack.sample_sums(-output.log_probs).tolist()
+        for sample, loss, targets in zip(pack.samples, losses, pack.target_counts, strict=True):
+            yield Term(int(sample.values["row"][0]), "loss", loss, targets)

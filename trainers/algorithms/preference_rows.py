@@ -5,8 +5,10 @@ import logging
 import numpy as np
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import describe_sets, read_sets
 from trainers.algorithms.supervised import check_cuts, prepare_export
 from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.sources.source import source_name
@@ -41,9 +43,10 @@ class PreferenceRows:
         sft = SftEncoder(config.data, turns, self.max_length, closes_last_turn=not self._scores_whole)
         encoder = PreferenceEncoder(sft, takes_labels=needs.includes("labels"), scores_whole=self._scores_whole)
 
-        self.train = self._read("train", encoder)
-        self._tables = [self.train, self._read("eval", encoder)] if config.data.eval else [self.train]
-        self.held_out = [example for table in self._tables[1:] for example in table if example.flaw is Flaw.NONE]
+        self._tables: list[Mixture[PreferenceExample]] = []
+        self.train = self._read(config.data, "train", encoder)
+        sets = read_sets(context, lambda data: self._read(data, "eval", encoder))
+        self.held_out = [held_out.where(lambda example: example.flaw is Flaw.NONE) for held_out in sets]
         self.order = self.train.order(config.seed, config.data.shuffle)
         if self._scores_whole:
             self.chat.set_tokenizer_template(has_messages=bool(self.most("is_chat")))
@@ -65,7 +68,7 @@ class PreferenceRows:
         noun = "pairs" if (self.train.column("sides") == 2).all() else "rows"
         flawed = np.count_nonzero(self.train.column("flaw"))
         left_out = f" ({flawed:,} left out)" if flawed else ""
-        evaluated = self._context.describe_eval(len(self.held_out))
+        evaluated = describe_sets(self._context, {held_out.name: len(held_out.rows) for held_out in self.held_out})
         return {
             "data": f"{source_name(config.data)}: {len(self.train):,} {noun}{left_out}, {evaluated}",
             "batch": f"{config.train.batch_size} {noun}",
@@ -91,9 +94,11 @@ class PreferenceRows:
         columns = {"prompt tokens": "longest_prompt", "computed tokens": "packed"}
         return Preview(rows, {label: self.train.column(name) for label, name in columns.items()}, remarks)
 
-    def _read(self, split: str, encoder: PreferenceEncoder) -> Mixture[PreferenceExample]:
-        table = self._context.table(split, encoder)
-        check_cuts(self._context, table, split, self.max_length)
+    def _read(self, data: DataConfig, split: str, encoder: PreferenceEncoder) -> Mixture[PreferenceExample]:
+        table = self._context.table(split, encoder, data)
+        self._tables.append(table)
+        key = data.key_of(split)
+        check_cuts(self._context, table, key, self.max_length)
         flaws = table.column("flaw")
         for flaw, reason in self._flaws.items():
             indices = np.flatnonzero(flaws == flaw)
@@ -102,8 +107,8 @@ class PreferenceRows:
             places = "; ".join(table.origin(index) for index in indices[:NAMED_ROWS])
             more = f"; and {len(indices) - NAMED_ROWS:,} more" if len(indices) > NAMED_ROWS else ""
             if flaws.all():
-                raise ConfigError(f"No row of data.{split} can be used. In {places}{more}, {reason}.")
+                raise ConfigError(f"No row of {key} can be used. In {places}{more}, {reason}.")
             log.warning(
-                f"{len(indices):,} of {len(table):,} rows of data.{split} are left out, since {reason}: {places}{more}."
+                f"{len(indices):,} of {len(table):,} rows of {key} are left out, since {reason}: {places}{more}."
             )
         return table

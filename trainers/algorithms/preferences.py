@@ -2,26 +2,37 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import Figures, HeldOutSet, SetScores, Term, held_out_metrics, sum_over_ranks
 from trainers.algorithms.inference import infer_own
 from trainers.algorithms.losses import preference
 from trainers.algorithms.preference_rows import PreferenceRows
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
-from trainers.data.sample import Unit, own_part
+from trainers.data.pack import Pack
+from trainers.data.sample import Pair, Unit, own_part, samples_of
 from trainers.data.tokenized.preferences import Flaw, PreferenceExample
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Loss, Role, Update
-from trainers.engines.parallel_model import LossSums
 from trainers.planning.shape import Shape
 from trainers.reporting.preview import Preview
 
-Objective = tuple[Sequence[Unit], Loss]  # A rank's part of a batch, and the batch's loss on one pack.
+# A pack's figures by name. Each has a value and a weight for every pair, or for every sample where there are no pairs.
+UnitFigures = Mapping[str, tuple[Tensor, Tensor]]
+
+
+class Objective(NamedTuple):
+    """A rank's part of a batch, and what to make of the model's output on a pack of it."""
+
+    units: Sequence[Unit]
+    loss: Loss  # The pack's part of the batch's loss, and of its metrics.
+    figures: Callable[[Any, Pack], UnitFigures]  # The same before they are added up, for an evaluation.
 
 
 class OwnRows(NamedTuple):
@@ -30,6 +41,7 @@ class OwnRows(NamedTuple):
     examples: list[PreferenceExample]
     previous: PreferenceExample  # The row before these. Before the batch's first comes its last.
     total: int  # The rows of the whole batch.
+    start: int  # The place of the first of these in it.
 
 
 class Preferences(RowCursor):
@@ -80,19 +92,16 @@ class Preferences(RowCursor):
             "data/rows_without_target": len(batch) - len(sound),
         }
         if len(sound):
-            yield Update(*self.objective(engine, self._own_rows(table, sound, table.column("packed")[sound])))
+            objective = self.objective(engine, self._own_rows(table, sound, table.column("packed")[sound]))
+            yield Update(objective.units, objective.loss)
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
-        held_out = self.data.held_out
-        if not held_out:
-            return {}
-        sizes = np.array([sum(len(side.ids) for side in example.sides) for example in held_out])
-        units, loss = self.objective(engine, self._own_rows(held_out, np.arange(len(held_out)), sizes))
-        sums = LossSums()
-        for pack, output in infer_own(self.context, engine, ACTOR, units):
-            sums.add(*loss(output, pack))
-        totals = self.context.peers.all_reduce_dict(sums.to_floats())
-        return {f"eval/{name.removeprefix('preference/')}": total for name, total in totals.items()}
+        scores = [self._score(engine, held_out) for held_out in self.data.held_out]
+        return held_out_metrics(scores, self.finish_figures)
+
+    def finish_figures(self, figures: Figures) -> Figures:
+        """Return the figures of some held-out rows, with those that follow from them."""
+        return figures
 
     def store_reference_log_probs(self, engine: Engine, units: Sequence[Unit]) -> None:
         """Give this rank's samples their `reference_log_prob`, in the packs that the actor will have."""
@@ -127,10 +136,27 @@ class Preferences(RowCursor):
         is_paired = self.context.config.algo.needs.includes("pairs")
         return (shape, self.data.most("packed") if is_paired else self.longest) if shape else None
 
+    def _score(self, engine: Engine, held_out: HeldOutSet[PreferenceExample]) -> SetScores:
+        """Each set is one batch."""
+        sizes = np.array([sum(len(side.ids) for side in example.sides) for example in held_out.rows])
+        own = self._own_rows(held_out.rows, np.arange(len(sizes)), sizes)
+        objective = self.objective(engine, own)
+        samples = [sample for unit in objective.units for sample in samples_of(unit)]
+        rows = [row for row, example in enumerate(own.examples, own.start) for _ in example.sides]
+        row_of = dict(zip(samples, rows, strict=True))
+
+        terms = []
+        for pack, output in infer_own(self.context, engine, ACTOR, objective.units):
+            for figure, (values, weights) in objective.figures(output, pack).items():
+                first_samples = pack.samples[:: len(pack.samples) // len(values)]  # one of each unit
+                for sample, value, weight in zip(first_samples, values.tolist(), weights.tolist(), strict=True):
+                    terms.append(Term(row_of[sample], figure, value * weight, weight))
+        return SetScores(held_out, sum_over_ranks(self.context, terms, len(sizes)))
+
     def _own_rows(self, table: Sequence[PreferenceExample], batch: np.ndarray, sizes: np.ndarray) -> OwnRows:
         """Read this rank's part of a batch, which is given as indices into the table."""
         own = own_part(sizes, self.context.peers.rank, self.context.peers.size)
-        return OwnRows([table[index] for index in batch[own]], table[batch[own.start - 1]], len(batch))
+        return OwnRows([table[index] for index in batch[own]], table[batch[own.start - 1]], len(batch), own.start)
 
     def _refuse_to_evaluate_the_reference(self) -> None:
         config = self.context.config
@@ -142,13 +168,25 @@ class Preferences(RowCursor):
             )
 
 
-def pair_means(losses: Tensor, rewards: Tensor, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:
-    """Return a pack's part of the means over a batch of `count` pairs. `rewards` is [pairs, 2]."""
-    chosen, rejected = rewards.unbind(1)
-    per_pair = {
-        "preference/accuracy": preference.accuracy(chosen - rejected),
-        "preference/margin": chosen - rejected,
-        "preference/chosen_reward": chosen,
-        "preference/rejected_reward": rejected,
-    }
-    return losses.sum() / count, {name: values.sum() / count for name, values in per_pair.items()}
+def pair_objective(pairs: Sequence[Pair], total: int, score: Callable[[Any, Pack], tuple[Tensor, Tensor]]) -> Objective:
+    """Return the objective of a batch of `total` pairs. `score` gives a pack's losses and rewards."""
+
+    def figures(output: Any, pack: Pack) -> UnitFigures:
+        losses, rewards = score(output, pack)
+        chosen, rejected = rewards.unbind(1)
+        per_pair = {
+            "loss": losses,
+            "accuracy": preference.accuracy(chosen - rejected),
+            "margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        weights = torch.ones_like(losses)
+        return {name: (values, weights) for name, values in per_pair.items()}
+
+    def loss(output: Any, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
+        means = {name: values.sum() / total for name, (values, _) in figures(output, pack).items()}
+        mean_loss = means.pop("loss")
+        return mean_loss, {f"preference/{name}": mean for name, mean in means.items()}
+
+    return Objective(pairs, loss, figures)

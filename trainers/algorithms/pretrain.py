@@ -6,16 +6,26 @@ Every rank works out where a batch's windows are, and reads the tokens and the d
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from trainers.algorithms.context import Context
-from trainers.algorithms.inference import ROWS_PER_RANK
+from trainers.algorithms.held_out import (
+    Figures,
+    HeldOutSet,
+    Mean,
+    SetScores,
+    describe_sets,
+    held_out_metrics,
+    sum_over_ranks,
+)
+from trainers.algorithms.inference import ROWS_PER_RANK, infer_parts
 from trainers.algorithms.losses.aggregation import token_weights
-from trainers.algorithms.next_token import NextToken
+from trainers.algorithms.next_token import NextToken, cross_entropy_terms
 from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
 from trainers.data.corpus.order import BlendedWindows, Window
 from trainers.data.corpus.stretches import Stretches
 from trainers.data.corpus.windows import TokenWindows, open_corpus, short_names
@@ -25,6 +35,8 @@ from trainers.data.sources.source import joint_digest, source_name
 from trainers.engines.base import ACTOR, Engine, Update
 from trainers.models.causal_lm import PolicyOutput
 from trainers.reporting.preview import Preview
+
+T = TypeVar("T")
 
 DEFAULT_LENGTH = 4096  # This is used if the model's context allows it.
 DEFAULT_HELD_OUT_WINDOWS = 1024  # To evaluate on a share of a real corpus would take days.
@@ -40,18 +52,13 @@ class Pretrain(NextToken):
         context.check_max_length(config.data.max_length)
         self.longest = config.data.max_length or min(model.context_length or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
-        model_folder = model.files.folder if model.files else None
-        self._train, self._eval = open_corpus(
-            config.data, model.tokenizer, model.vocabulary, self.longest, context.cache, model_folder, context.ranks
-        )
+        self._train, of_data_eval = self._open(config.data)
         context.data_digest = joint_digest(source.digest for source in self._train)
         self._names = short_names(self._train)
-        self._held_out = _held_out_windows(self._eval, config.eval.max_rows or DEFAULT_HELD_OUT_WINDOWS)
-        if self._held_out and not any(self._samples(window, self._eval) for window in self._held_out):
-            raise ConfigError(
-                "Each held-out document is a single token, so data.mask_documents leaves none to predict. "
-                "Give other data."
-            )
+        self._eval = {
+            name: self._open(data)[1] if name else of_data_eval for name, data in context.held_out_data().items()
+        }
+        self._held_out = [self._held_out_set(name, sources) for name, sources in self._eval.items() if sources]
         self._token_count = sum(len(source.tokens) for source in self._train)
         self.rows = sum(len(source) for source in self._train)
         self._shape = model.shape
@@ -95,18 +102,7 @@ class Pretrain(NextToken):
         return loss, metrics
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
-        if not self._held_out:
-            return {}
-        sums = self._held_out_sums(engine)
-        losses = [sums[f"loss/{source}"] for source in range(len(self._eval))]
-        targets = [sums[f"targets/{source}"] for source in range(len(self._eval))]
-        loss = sum(losses) / sum(targets)
-        metrics = {"eval/loss": loss, "eval/perplexity": _perplexity(loss)}
-        if len(self._eval) > 1:
-            for name, source_loss, count in zip(short_names(self._eval), losses, targets, strict=True):
-                if count:
-                    metrics[f"eval/sources/{name}/loss"] = source_loss / count
-        return metrics
+        return held_out_metrics([self._score(engine, held_out) for held_out in self._held_out], _with_perplexity)
 
     def metrics(self, measured: dict[str, float]) -> dict[str, float]:
         metrics = super().metrics(measured)
@@ -117,7 +113,8 @@ class Pretrain(NextToken):
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
-        evaluated = self.context.describe_eval(sum(window.tokens for window in self._held_out))
+        tokens = {held_out.name: sum(window.tokens for window in held_out.rows) for held_out in self._held_out}
+        evaluated = describe_sets(self.context, tokens)
         masks = ", with no attention across documents" if config.data.mask_documents else ""
         lines = {
             "model": self.context.model.describe(),
@@ -191,7 +188,7 @@ class Pretrain(NextToken):
         earlier = self._start["tokens_seen"] if self._start else 0
         return earlier + self._windows.tokens_taken()
 
-    def _own_part(self, windows: Sequence[Window]) -> Sequence[Window]:
+    def _own_part(self, windows: Sequence[T]) -> Sequence[T]:
         peers = self.context.peers
         count = len(windows)
         return windows[count * peers.rank // peers.size : count * (peers.rank + 1) // peers.size]
@@ -232,22 +229,45 @@ class Pretrain(NextToken):
                 sample.fill("weight", weight)
                 sample.fill("weight_in_source", 1 / totals[f"targets/{_source_of(sample)}"])
 
-    def _held_out_sums(self, engine: Engine) -> dict[str, float]:
-        """Return each held-out source's summed loss and number of targets, over all ranks."""
-        peers = self.context.peers
-        sums = {f"{name}/{source}": 0.0 for source in range(len(self._eval)) for name in ("loss", "targets")}
-        chunk_size = ROWS_PER_RANK * peers.size
-        for start in range(0, len(self._held_out), chunk_size):
-            peers.stop_if_asked()
-            own = self._own_part(self._held_out[start : start + chunk_size])
-            samples = [sample for window in own for sample in self._samples(window, self._eval)]
-            for sample in samples:
-                sums[f"targets/{_source_of(sample)}"] += len(sample.response_ids)
-            for pack, output in engine.infer(ACTOR, samples):
-                for source, loss in _sums_by_source(-output.log_probs, pack).items():
-                    sums[f"loss/{source}"] += loss.item()
-        peers.barrier()
-        return peers.all_reduce_dict(sums)
+    def _open(self, data: DataConfig) -> tuple[list[TokenWindows], list[TokenWindows]]:
+        """Return the sources that a `data` block trains on, and those that it holds out."""
+        context = self.context
+        model = context.model
+        folder = model.files.folder if model.files else None
+        return open_corpus(data, model.tokenizer, model.vocabulary, self.longest, context.cache, folder, context.ranks)
+
+    def _held_out_set(self, name: str | None, sources: Sequence[TokenWindows]) -> HeldOutSet[Window]:
+        windows = _held_out_windows(sources, self.context.config.eval.max_rows or DEFAULT_HELD_OUT_WINDOWS)
+        if not any(self._samples(window, sources) for window in windows):
+            of_set = f" of eval.sets.{name}" if name else ""
+            raise ConfigError(
+                f"Each held-out document{of_set} is a single token, so data.mask_documents leaves none to predict. "
+                "Give other data."
+            )
+        return HeldOutSet(name, windows)
+
+    def _score(self, engine: Engine, held_out: HeldOutSet[Window]) -> SetScores:
+        sources = self._eval[held_out.name]
+        windows = held_out.rows
+        terms = cross_entropy_terms(infer_parts(self.context, engine, ACTOR, self._own_chunks(windows, sources)))
+        means = sum_over_ranks(self.context, terms, len(windows))
+        if len(sources) > 1:
+            totals, counts = means["loss"]
+            for number, name in enumerate(short_names(sources)):
+                is_own = np.array([window.source == number for window in windows])
+                means[f"sources/{name}/loss"] = Mean(totals, counts * is_own)
+        return SetScores(held_out, means)
+
+    def _own_chunks(self, windows: Sequence[Window], sources: Sequence[TokenWindows]) -> Iterator[list[Sample]]:
+        """Yield this rank's samples of each chunk of the windows. A sample's `row` is its window's index."""
+        chunk_size = ROWS_PER_RANK * self.context.peers.size
+        for start in range(0, len(windows), chunk_size):
+            samples = []
+            for row in self._own_part(range(len(windows))[start : start + chunk_size]):
+                for sample in self._samples(windows[row], sources):
+                    sample.fill("row", row)
+                    samples.append(sample)
+            yield samples
 
     def _describe_reading(self) -> dict[str, str]:
         """Return the plan's lines on how much the run will have read by its end, in all and of each source."""
@@ -290,6 +310,10 @@ def _sums_by_source(per_target: Tensor, pack: Pack) -> dict[int, Tensor]:
     sources = pack.values("source")
     present = sorted(set(map(_source_of, pack.samples)))
     return {source: per_target.where(sources == source, 0).sum() for source in present}
+
+
+def _with_perplexity(figures: Figures) -> Figures:
+    return figures | {"perplexity": _perplexity(figures["loss"])}
 
 
 def _perplexity(loss: float) -> float:

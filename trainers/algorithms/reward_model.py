@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
-from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_means
+from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_objective
 from trainers.data.pack import Pack
 from trainers.data.sample import Pair, Sample
 from trainers.engines.base import ACTOR, Engine, Role
@@ -32,15 +32,15 @@ class RewardModelling(Preferences):
 
     def objective(self, engine: Engine, rows: OwnRows) -> Objective:
         pairs = [Pair(*(_scored(side.ids, example.margin) for side in example.sides)) for example in rows.examples]
-        return pairs, functools.partial(self.loss, rows.total)
+        return pair_objective(pairs, rows.total, self.score_pairs)
 
-    def loss(self, count: int, scores: Tensor, pack: Pack) -> tuple[Tensor, Mapping[str, Tensor]]:
-        """Return the pack's part of the loss of `count` pairs, and of its metrics. `scores` is [samples]."""
+    def score_pairs(self, scores: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Return the pack's losses [pairs] and rewards [pairs, 2]. `scores` is [samples]."""
         rewards = scores.view(-1, 2)
         chosen, rejected = rewards.unbind(1)
         losses = preference.bradley_terry(chosen - rejected, wanted=pack.sample_values("margin")[::2])
         losses = losses + self.context.config.algo.center_coef * (chosen + rejected).square()
-        return pair_means(losses, rewards, count)
+        return losses, rewards
 
     def describe_loss(self) -> str:
         center_coef = self.context.config.algo.center_coef

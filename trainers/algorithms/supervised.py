@@ -7,17 +7,27 @@ from typing import Any
 import numpy as np
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import (
+    HeldOutSet,
+    SetScores,
+    describe_sets,
+    held_out_metrics,
+    read_sets,
+    sum_over_ranks,
+)
+from trainers.algorithms.inference import infer_batch
 from trainers.algorithms.losses.aggregation import token_weights
-from trainers.algorithms.next_token import NextToken
+from trainers.algorithms.next_token import NextToken, cross_entropy_terms
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.sample import Sample, own_part
 from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.sft import SftEncoder, SftExample
-from trainers.engines.base import Engine, Update
+from trainers.engines.base import ACTOR, Engine, Update
 from trainers.models.source import ModelSource
 from trainers.reporting.preview import Preview
 
@@ -35,11 +45,11 @@ class Supervised(RowCursor, NextToken):
         turns = TurnFinder(chat, context.model.stop_ids)
         self._encoder = SftEncoder(config.data, turns, config.data.max_length or context.model.context_length)
 
-        self._train = self._read("train")
-        self._held_out = list(self._read("eval")) if config.data.eval else []
+        self._train = self._read(config.data, "train")
+        self._held_out = read_sets(context, lambda data: self._read(data, "eval"))
         self._order = self._train.order(config.seed, config.data.shuffle)
         self.rows = len(self._train)
-        held_out_lengths = [len(example.ids) for example in self._held_out]
+        held_out_lengths = [len(example.ids) for held_out in self._held_out for example in held_out.rows]
         self.longest = max([int(self._train.column("length").max()), *held_out_lengths])
         prepare_export(context.model, turns, self._train)
 
@@ -68,15 +78,13 @@ class Supervised(RowCursor, NextToken):
             yield Update(samples, self.loss)
 
     def evaluate(self, engine: Engine) -> dict[str, float]:
-        if not self._held_out:
-            return {}
-        return {"eval/loss": self.mean_loss(engine, _samples(self._held_out))}
+        return held_out_metrics([self._score(engine, held_out) for held_out in self._held_out])
 
     def plan(self) -> dict[str, str]:
         config = self.context.config
         tokens = self._train.column("length").sum()
         targets = self._train.column("targets").sum()
-        evaluated = self.context.describe_eval(len(self._held_out))
+        evaluated = describe_sets(self.context, {held_out.name: len(held_out.rows) for held_out in self._held_out})
         return {
             "model": self.context.model.describe(),
             "data": f"{source_name(config.data)}: {len(self._train):,} rows, {evaluated}",
@@ -91,17 +99,28 @@ class Supervised(RowCursor, NextToken):
             rows.append((self._train.origin(index), example.ids, example.is_target))
         return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
 
-    def _read(self, split: str) -> Mixture[SftExample]:
-        table = self.context.table(split, self._encoder)
+    def _score(self, engine: Engine, held_out: HeldOutSet[SftExample]) -> SetScores:
+        samples = []
+        for row, example in enumerate(held_out.rows):
+            sample = example.sample()
+            if sample:
+                sample.fill("row", row)
+                samples.append(sample)
+        terms = cross_entropy_terms(infer_batch(self.context, engine, ACTOR, samples))
+        return SetScores(held_out, sum_over_ranks(self.context, terms, len(held_out.rows)))
+
+    def _read(self, data: DataConfig, split: str) -> Mixture[SftExample]:
+        table = self.context.table(split, self._encoder, data)
+        key = data.key_of(split)
         max_length = self._encoder.max_length
-        check_cuts(self.context, table, split, max_length)
+        check_cuts(self.context, table, key, max_length)
         has_no_target = table.column("targets") == 0
         if has_no_target.all():
             fix = "Each needs an assistant's turn, or some text."
             if table.column("is_cut").any():
                 fix = f"Raise data.max_length={max_length}."
-            raise ConfigError(f"No row of data.{split} has a token to train on. {fix}")
-        _warn_of_rows(table, has_no_target, f"of data.{split} have no token to train on")
+            raise ConfigError(f"No row of {key} has a token to train on. {fix}")
+        _warn_of_rows(table, has_no_target, f"of {key} have no token to train on")
         return table
 
 
@@ -115,17 +134,17 @@ def prepare_export(model: ModelSource, turns: TurnFinder, rows: Mixture[Any]) ->
         model.end_with(turns.call_closing_token, ends_reply=False)
 
 
-def check_cuts(context: Context, table: Mixture[Any], split: str, max_length: int | None) -> None:
+def check_cuts(context: Context, table: Mixture[Any], key: str, max_length: int | None) -> None:
     """Rows are cut only if the user has set a length, and never in silence."""
     limit = f"data.max_length={max_length}"
     is_cut = table.column("is_cut")
     if is_cut.any() and not context.config.data.max_length:
         raise ConfigError(
-            f"{is_cut.sum():,} of {len(table):,} rows of data.{split} exceed the model's context of "
+            f"{is_cut.sum():,} of {len(table):,} rows of {key} exceed the model's context of "
             f"{max_length} tokens. The first is {table.origin(is_cut.argmax())}. "
             f"Shorten them, or set {limit} to cut them: a row that is cut does not teach the model to stop."
         )
-    _warn_of_rows(table, is_cut, f"of data.{split} are cut at {limit}")
+    _warn_of_rows(table, is_cut, f"of {key} are cut at {limit}")
 
 
 def _warn_of_rows(table: Mixture[Any], is_affected: np.ndarray, problem: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from trainers import kernels
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.config.errors import RunError, brief
+from trainers.config.errors import ConfigError, RunError, brief
 from trainers.config.schema import Config
 from trainers.config.targets import load_target
 from trainers.data.sources.held_out import check_held_out
@@ -29,6 +29,7 @@ def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Alg
             check_held_out(config, context.cache)
             algorithm = load_target("algo._target_", config.algo._target_)(context)
             stack.callback(algorithm.close)
+            _refuse_unread_eval_keys(context)
             demand = algorithm.demand()
             if demand:
                 shape, _ = demand
@@ -37,6 +38,15 @@ def open_algorithm(context: Context, needs_weights: bool = True) -> Iterator[Alg
             if needs_weights:
                 algorithm.fetch()
         yield algorithm
+
+
+def _refuse_unread_eval_keys(context: Context) -> None:
+    config = context.config
+    for name in ("sets", "by", "reward", "pass_score"):
+        if getattr(config.eval, name) not in (None, {}) and not context.has_read_sets:
+            raise ConfigError(
+                f"eval.{name} has no effect: {config.algo._target_} evaluates in its own way. Leave it out."
+            )
 
 
 def build_engine(context: Context, roles: Mapping[str, Role]) -> Engine:

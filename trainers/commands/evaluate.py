@@ -12,6 +12,7 @@ from trainers.algorithms.context import Context
 from trainers.checkpoint import tensor_files, training_note
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
+from trainers.config.eval_metrics import STDERR
 from trainers.config.files import digest_of
 from trainers.config.schema import KEYS, Config
 from trainers.config.secrets.redaction import is_marked, unknown_secret
@@ -19,8 +20,9 @@ from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
-from trainers.reporting.console import show_example, show_plan
+from trainers.reporting.console import printable, show_example, show_plan
 from trainers.reporting.records import Records, restrict_rows, write_config
+from trainers.reporting.scores import with_error
 from trainers.run import changes, checkpoint_record, identity, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
@@ -174,5 +176,6 @@ def _show_result(
         "as trained": ", ".join(inherited_keys),
     }
     known_facts = {label: text for label, text in facts.items() if text}
-    scores = {name.removeprefix("eval/"): f"{value:.4f}" for name, value in metrics.items()}
+    means = [name for name in metrics if not name.endswith(STDERR)]
+    scores = {printable(name.removeprefix("eval/")): with_error(metrics, name, ".4f", ".4f") for name in means}
     show_plan({**known_facts, **scores, "folder": str(config.folder), **notes})

@@ -26,7 +26,7 @@ def weighted_names(data: "DataConfig", split: str) -> Blend:
     weights = numbers[::2]
     names = [str(item) for item in items[1::2]]
     if len(weights) != len(names) or not all(weight and 0 < weight < math.inf for weight in weights):
-        raise ConfigError(f"data.{split}={value} must be a name, or [weight,name,...] with weights above 0.")
+        raise ConfigError(f"{data.key_of(split)}={value} must be a name, or [weight,name,...] with weights above 0.")
     return list(zip(weights, names, strict=True))
 
 

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 import os
+import re
 
 from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
+from trainers.config.eval_metrics import RESERVED_SET_NAMES
+from trainers.config.eval_sets import named_sets
 from trainers.config.keys import has_own_class
-from trainers.config.reward_mix import parts_of
+from trainers.config.reward_mix import held_out_reward, parts_of
 from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig, RolloutConfig
 from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.config.stored import flatten
@@ -33,9 +36,11 @@ def check(config: Config) -> None:
         _check_own_module(config)
         return
     _check_model(config)
+    _check_sets(config)
     _check_data(config)
     _check_reward("reward", config.reward)
-    _check_mix(config.reward)
+    _check_mix("reward", config.reward)
+    _check_held_out_reward(config)
 
 
 def check_secrets(config: Config) -> None:
@@ -186,6 +191,36 @@ def _check_data(config: Config) -> None:
                 raise ConfigError(f"{key}={value} is no split of the embedded task. To read a file, add data=file.")
 
 
+def _check_sets(config: Config) -> None:
+    for name, sources in config.eval.sets.items():
+        if not re.fullmatch(r"[\w-]+", name) or name in RESERVED_SET_NAMES:
+            raise ConfigError(
+                f"eval.sets cannot have a set named `{name}`, which would be part of its metrics' names. Use letters, "
+                f"digits, - and _, and none of {', '.join(RESERVED_SET_NAMES)}."
+            )
+        if not sources or sources == FROM_SPLIT or isinstance(sources, dict):
+            raise ConfigError(f"eval.sets.{name} names no data. Give a file, a folder, a glob or a hub id.")
+    named_sets(config)  # It raises for a list that it cannot read.
+
+
+def _check_held_out_reward(config: Config) -> None:
+    key = "eval.reward"
+    reward = held_out_reward(config)
+    if not reward:
+        return
+    if reward.name not in ("math", "python", "http", "model", "mix"):
+        raise ConfigError(f"{key} needs a `function`, a `url`, a `path`, `parts`, or `name=math`.")
+    for field in ("weight", "is_fallback"):
+        if field in config.eval.reward:
+            raise ConfigError(f"{key}.{field} has no effect. Leave it out.")
+    if reward.parts and reward.name != "mix":
+        raise ConfigError(f"{key}.parts has no effect in a {reward.name} reward. Leave it out.")
+    if not 0 <= reward.max_failed <= 1:
+        raise ConfigError(f"{key}.max_failed={reward.max_failed} is not valid: it must be from 0 to 1.")
+    _check_nested_reward(key, reward)
+    _check_mix(key, reward)
+
+
 def _check_reward(key: str, reward: RewardConfig) -> None:
     """Check the reward at `key`, which is the whole block or a part of a mix."""
     if reward.name == "python" and ":" not in (reward.function or ""):
@@ -196,20 +231,25 @@ def _check_reward(key: str, reward: RewardConfig) -> None:
         raise ConfigError(f"reward=model needs {key}.path, a hub id or a folder.")
 
 
-def _check_mix(mix: RewardConfig) -> None:
+def _check_mix(key: str, mix: RewardConfig) -> None:
     if mix.name == "mix" and not mix.parts:
-        raise ConfigError("reward=mix needs parts, such as reward.parts.math.weight=1 reward.parts.style.path=MODEL.")
-    for name, part in parts_of(mix).items():
-        key = f"reward.parts.{name}"
+        raise ConfigError(f"reward=mix needs parts, such as {key}.parts.math.weight=1 {key}.parts.style.path=MODEL.")
+    for name, part in parts_of(mix, key).items():
+        part_key = f"{key}.parts.{name}"
         if part.name not in ("math", "python", "http", "model"):
-            raise ConfigError(f"{key} needs a `function`, a `url`, a `path`, or `name=math`.")
-        if not (math.isfinite(part.weight) and part.timeout_seconds > 0):
-            raise ConfigError(f"{key} needs a finite `weight`, and `timeout_seconds` above 0.")
-        if part.concurrency < 1 or part.retries < 0:
-            raise ConfigError(f"{key} needs `concurrency` above 0, and `retries` of 0 or more.")
+            raise ConfigError(f"{part_key} needs a `function`, a `url`, a `path`, or `name=math`.")
         if "max_failed" in mix.parts[name]:
-            raise ConfigError(f"{key}.max_failed has no effect. Set reward.max_failed, for the mix.")
-        for field, reader in _READERS_OF_PART_KEYS.items():
-            if getattr(part, field) and part.name != reader:
-                raise ConfigError(f"{key}.{field} has no effect in a {part.name} reward. Leave it out.")
-        _check_reward(key, part)
+            raise ConfigError(f"{part_key}.max_failed has no effect. Set {key}.max_failed, for the mix.")
+        _check_nested_reward(part_key, part)
+
+
+def _check_nested_reward(key: str, reward: RewardConfig) -> None:
+    """Check a reward that is given within a map, where the schema's own rules do not reach."""
+    if not (math.isfinite(reward.weight) and reward.timeout_seconds > 0):
+        raise ConfigError(f"{key} needs a finite `weight`, and `timeout_seconds` above 0.")
+    if reward.concurrency < 1 or reward.retries < 0:
+        raise ConfigError(f"{key} needs `concurrency` above 0, and `retries` of 0 or more.")
+    for field, reader in _READERS_OF_PART_KEYS.items():
+        if getattr(reward, field) and reward.name != reader:
+            raise ConfigError(f"{key}.{field} has no effect in a {reward.name} reward. Leave it out.")
+    _check_reward(key, reward)

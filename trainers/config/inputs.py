@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from trainers.config.blend import weighted_names, weighted_prefixes
 from trainers.config.corpus_files import corpus_tokenizer
+from trainers.config.eval_sets import named_sets
 from trainers.config.files import digest_of
 from trainers.config.keys import Names
 from trainers.config.schema import Config, DataConfig, find_key
@@ -14,8 +15,9 @@ _CODE_IN_MAPS = ("_target_", "function", "environment")  # Within an open map, e
 
 def digests(config: Config) -> dict[str, str]:
     """Return a digest of each file or folder that the config names and this machine has, by `key=value`."""
-    is_deep = config.data.source == "file"
-    found = {label: digest_of(name, is_deep) for label, name in _data_files(config.data)}
+    found: dict[str, str | None] = {}
+    for data in (config.data, *named_sets(config)):
+        found |= {label: digest_of(name, is_deep=data.source == "file") for label, name in _data_files(data)}
     tokenizer = corpus_tokenizer(config)
     if tokenizer:
         found[f"the corpus's tokenizer {tokenizer}"] = digest_of(tokenizer)
@@ -30,16 +32,17 @@ def _data_files(data: DataConfig) -> Iterator[tuple[str, str]]:
         if data.source == "megatron":
             for _, prefix in weighted_prefixes(data, split):
                 for name in (f"{prefix}.bin", f"{prefix}.idx"):
-                    yield f"data.{split}={name}", name
+                    yield f"{data.key_of(split)}={name}", name
         elif data.source == "file":
             for _, name in weighted_names(data, split):
-                yield f"data.{split}={name}", name
+                yield f"{data.key_of(split)}={name}", name
 
 
 def _models_and_code(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the label and the path of all else that the config may name on disk."""
     for key, value in flatten(to_dict(config)):
-        declared = find_key(key)
+        is_of_reward = key.startswith("eval.reward.")
+        declared = find_key(key.removeprefix("eval.") if is_of_reward else key)
         assert declared
         names = declared.names
         if declared.is_map and key.rpartition(".")[2] in _CODE_IN_MAPS:

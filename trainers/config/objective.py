@@ -7,12 +7,13 @@ import re
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.eval_metrics import STDERR, unscoped
 from trainers.config.keys import has_own_class
 from trainers.config.schema.needs import expand_kind
 
 # Our metrics that have a better direction. Others, such as grad_norm or the entropy, have none.
 _MAXIMIZED = re.compile(
-    r"eval/(reward|accuracy|(avg|pass)@\d+)|sampling/(score|kept_fraction)|reward/(mean|min|max)"
+    r"eval/(reward|accuracy|(avg|pass|best)@\d+)|sampling/(score|kept_fraction)|reward/(mean|min|max)"
     r"|(eval|preference)/margin|preference/accuracy|critic/explained_variance|(e2e|update|rollout|vllm)_tps|mfu"
 )
 _MINIMIZED = re.compile(
@@ -27,8 +28,10 @@ def metric(config: Any) -> str:
     """Return the metric that ranks a sweep's jobs."""
     if config.sweep.metric:
         return config.sweep.metric
-    has_held_out = config.data.eval or config.data.eval_dataset
+    has_held_out = config.data.eval or config.data.eval_dataset or config.eval.sets
     needs = expand_kind(config.algo.kind, config.algo.needs)  # Hydra's form of a config has not been through this.
+    if has_held_out and config.eval.reward:
+        return "eval/reward"
     if config.algo.teacher and not is_reward_chosen(config):
         return "eval/kl" if has_held_out else "distill/kl"
     if needs.reward:
@@ -56,13 +59,18 @@ def goal(config: Any, name: str | None = None) -> str:
 
 def known_goal(config: Any, name: str) -> str | None:
     """Return `maximize` or `minimize` for a built-in metric that has a better direction, and otherwise None."""
+    name = unscoped(name, config.eval.sets)
     if _MAXIMIZED.fullmatch(name):
         return "maximize"
     if _MINIMIZED.fullmatch(name):
         return "minimize"
     match = _PART.fullmatch(name)
-    if not match or config.reward.name != "mix":
+    if not match:
         return None
-    part = config.reward.parts.get(match["name"], {})
+    has_own_reward = name.startswith("eval/") and config.eval.reward
+    parts = config.eval.reward.get("parts") if has_own_reward else config.reward.parts
+    if not parts or match["name"].endswith(STDERR):
+        return None
+    part = parts.get(match["name"], {})
     is_penalty = float(part.get("weight", 1)) < 0
     return "minimize" if is_penalty else "maximize"

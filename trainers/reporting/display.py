@@ -1,16 +1,18 @@
 """What the user watches of a run: a progress bar or plain lines, the evaluations, and the result."""
 
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from trainers.config.eval_metrics import STDERR, MetricName
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.console import console, printable, show_example
 from trainers.reporting.history import format_value
+from trainers.reporting.scores import with_error
 
 # Each metric's label and format, for those that the algorithm has.
 STEP_METRICS = {
@@ -38,6 +40,7 @@ EVAL_METRICS = {
     "eval/tool_use": ("tool use", ".0%"),
 }
 QUIET_SECONDS = 60  # after which a log, which has no bar, is told what a step is doing
+MAX_VALUES_SHOWN = 24  # of eval.by. More are left to the report.
 RECENT_STEPS = 20  # from whose times the time left is estimated
 
 
@@ -45,11 +48,18 @@ class Display(Sink):
     """Shows a bar on a terminal, and a line for each step in a log."""
 
     def __init__(
-        self, folder: Path, steps: int, history: Sequence[Metrics], done: int = 0, is_held_out: bool = True
+        self,
+        folder: Path,
+        steps: int,
+        history: Sequence[Metrics],
+        done: int = 0,
+        is_held_out: bool = True,
+        set_names: Collection[str] = (),
     ) -> None:
         """`history` has the rows of earlier starts that this one's scores can be compared with."""
         self._folder = folder
         self._steps = steps
+        self._set_names = set_names
         self._evaluations = [evaluation for evaluation in map(_eval_metrics, history) if evaluation]
         self._eval_label = "Held-out" if is_held_out else "Training-set"
         self._last_example: Example | None = None
@@ -91,9 +101,8 @@ class Display(Sink):
         evaluation = _eval_metrics(metrics)
         if evaluation:
             self._evaluations.append(evaluation)
-            scores = _format_metrics(evaluation, EVAL_METRICS) + _format_reward_details(metrics, "eval")
-            scores += _format_sources(metrics)
-            console.print(f"{self._eval_label}, at step {step}:  {scores}")
+            console.print(f"{self._eval_label}, at step {step}:  {_format_evaluation(metrics)}")
+            self._show_sets_and_values(metrics)
 
         if example and self._last_example is None:
             self._shown_example = example
@@ -121,6 +130,19 @@ class Display(Sink):
         self._bar.update(self._run_task, completed=step, count=f"{step}/{self._steps}", description=line)
         if not console.is_interactive:
             console.print(f"step {step}/{self._steps}  {seconds:.1f} s  {line}")
+
+    def _show_sets_and_values(self, metrics: Metrics) -> None:
+        """Print a line for each of eval.sets, and for each value of eval.by unless there are too many."""
+        scopes: dict[tuple[str | None, str | None], Metrics] = defaultdict(dict)
+        for name, number in metrics.items():
+            set_name, value, figure = MetricName.parse(name, self._set_names)
+            if name.startswith("eval/") and (set_name or value is not None):
+                scopes[set_name, value][f"eval/{figure}"] = number
+        if sum(value is not None for _, value in scopes) > MAX_VALUES_SHOWN:
+            scopes = {(set_name, value): own for (set_name, value), own in scopes.items() if value is None}
+        labels = [printable(", ".join(filter(None, scope))) for scope in scopes]
+        for label, own in zip(labels, scopes.values(), strict=True):
+            console.print(f"  {label:<{max(map(len, labels))}}  {_format_evaluation(own)}")
 
     def _show_result(self) -> None:
         if self._last_example and self._last_example is not self._shown_example:
@@ -151,11 +173,17 @@ def _eval_metrics(metrics: Metrics) -> Metrics:
     return evaluation
 
 
+def _format_evaluation(metrics: Metrics) -> str:
+    errors = {name: value for name, value in metrics.items() if name.endswith(STDERR)}
+    headline = _format_metrics(_eval_metrics(metrics) | errors, EVAL_METRICS)
+    return headline + _format_reward_details(metrics, "eval") + _format_sources(metrics)
+
+
 def _format_metrics(metrics: Metrics, formats: Mapping[str, tuple[str, str]]) -> str:
     texts = []
     for name, (label, spec) in formats.items():
         if name in metrics:
-            texts.append(f"{label} {format_value(metrics[name], spec)}")
+            texts.append(f"{label} {with_error(metrics, name, spec, spec)}")
     return "  ".join(texts)
 
 
@@ -165,7 +193,7 @@ def _format_reward_details(metrics: Metrics, prefix: str) -> str:
     for name in metrics:
         part = name.removeprefix(f"{prefix}/parts/")
         is_shown_already = f"{prefix}/{part}" == "eval/accuracy" and metrics[name] == metrics.get("eval/accuracy")
-        if part != name and "/" not in part and not is_shown_already:
+        if part != name and "/" not in part and not (is_shown_already or name.endswith(STDERR)):
             formats[name] = (printable(part), ".3f")
     if metrics.get(f"{prefix}/failures"):
         formats[f"{prefix}/failures"] = ("unscored", ".0f")
@@ -178,7 +206,7 @@ def _format_sources(metrics: Metrics) -> str:
     """Return the held-out loss of each source of a blend, as the end of a line."""
     formats = {}
     for name in metrics:
-        if name.startswith("eval/sources/"):
+        if name.startswith("eval/sources/") and name.endswith("/loss"):
             formats[name] = (printable(name.removeprefix("eval/sources/").removesuffix("/loss")), ".4f")
     return f"  {_format_metrics(metrics, formats)}" if formats else ""
 

@@ -15,8 +15,9 @@ import yaml
 
 from trainers import kernels
 from trainers.config.blend import weighted_names
+from trainers.config.eval_sets import named_sets
 from trainers.config.files import files_of
-from trainers.config.schema import Config
+from trainers.config.schema import Config, find_key
 from trainers.config.secrets.permissions import restrict
 from trainers.config.secrets.redaction import hide, is_marked
 from trainers.config.stored import flatten, to_dict
@@ -100,6 +101,8 @@ def report_resume(config: Config, record: Record, since_checkpoint: Sequence[str
         # A key that a later release has added is no change, and the name of a built-in part says what its class does.
         if key in previous and changes.differ(previous[key], value) and not str(value).startswith(_BUILT_IN_PREFIXES):
             changed.append(key)
+    if previous:
+        changed += sorted(filter(_is_map_entry, previous.keys() ^ current.keys()))
     for key in since_checkpoint:
         if key not in changed:  # The last start has changed it too, and saved no checkpoint.
             changed.append(key)
@@ -136,12 +139,14 @@ def keep_steps_taken_again(folder: Path, resumed: int) -> None:
 def restrict_rows(config: Config) -> None:
     """Make the folders that quote rows no more readable than the data's files. The report follows logs/."""
     sources = []
-    if config.data.source == "file":
-        for split in ("train", "eval"):
-            for _, name in weighted_names(config.data, split):
+    for data in (config.data, *named_sets(config)):
+        if data.source == "file":
+            for _, name in weighted_names(data, "train") + weighted_names(data, "eval"):
                 sources += files_of(name)
 
     folders = ["logs"]
+    if config.algo.needs.sampler and config.has_held_out:
+        folders.append(held_out_responses.FOLDER)
     if config.rollout.dump:
         folders.append("rollouts")
     if config.logger.wandb and config.wandb.samples_every:
@@ -157,6 +162,11 @@ def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]
     path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(map(_json_line, records))
+
+
+def _is_map_entry(key: str) -> bool:
+    declared = find_key(key)
+    return bool(declared and declared.is_map)
 
 
 def _json_line(record: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Held-out scores as text, each with its standard error."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trainers.config.eval_metrics import STDERR, MetricName
 from trainers.reporting.base import Metrics
@@ -9,7 +9,7 @@ from trainers.reporting.curves import HEADLINE_METRICS, metric_names
 from trainers.reporting.history import format_value
 
 
-def with_error(metrics: Metrics, name: str, spec: str = ".4g", error_spec: str = ".2g") -> str:
+def with_error(metrics: Mapping[str, float], name: str, spec: str = ".4g", error_spec: str = ".2g") -> str:
     """Return a metric's value, and its standard error if it has one. It is empty if the metric is missing."""
     if name not in metrics:
         return ""

@@ -60,7 +60,8 @@ def _make_sinks(
     records = Records(config.folder, resumed, device, measure_changes)
     yield records
     history = comparable(records.history, measure_changes)
-    yield Display(config.folder, steps, history, done=resumed or 0, is_held_out=not config.data.evaluates_on_train)
+    is_held_out = not config.data.evaluates_on_train
+    yield Display(config.folder, steps, history, resumed or 0, is_held_out, config.eval.sets)
     yield Report(config.folder, records.history, resumed)
     if config.logger.tensorboard:
         from trainers.reporting.tensorboard import TensorBoard

@@ -24,7 +24,7 @@ class HostedReward:
         self._config = config.reward
         self._key = key
         self._host = host
-        build = functools.partial(PythonReward, config, rows, has_environments=True)
+        build = functools.partial(PythonReward, config, rows, has_environments=True, key=key)
         self._traits = host.set_up("add_reward", key, build, config.reward.concurrency, config.reward.thread_safe)
 
     def submit(self, inputs: RewardInput) -> Pending:

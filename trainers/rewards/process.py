@@ -12,7 +12,7 @@ from trainers.rewards.python import PythonReward
 from trainers.user_code.base import Handler
 from trainers.user_code.caller import Caller, Limits, wait_for
 
-HANDLERS: dict[str, Callable[[Config, Rows], Handler]] = {
+HANDLERS: dict[str, Callable[..., Handler]] = {
     "math": MathReward,
     "python": PythonReward,
     "http": HttpReward,
@@ -36,7 +36,8 @@ class RewardProcess:
             retries=reward.retries,
             retries_timeouts=reward.name == "http",
         )
-        build = functools.partial(HANDLERS[reward.name], config, rows)
+        options = {"key": key} if reward.name == "python" else {}
+        build = functools.partial(HANDLERS[reward.name], config, rows, **options)
         self._caller = Caller(f"{key}.function", build, limits)
         self._subjects = itertools.count()
 

@@ -28,7 +28,8 @@ class Form(enum.Enum):
 class PythonReward(Handler):
     """Checks that the function fits the rows, and gives it the arguments that it names."""
 
-    def __init__(self, config: Config, rows: Rows, has_environments: bool = False) -> None:
+    def __init__(self, config: Config, rows: Rows, has_environments: bool = False, key: str = "reward") -> None:
+        self._key = f"{key}.function"
         self._target = str(config.reward.function)
         self._answer_key = config.data.answer_key
         thread_safe = config.reward.thread_safe
@@ -36,7 +37,7 @@ class PythonReward(Handler):
             thread_safe = False
         if thread_safe is None:
             interleaver.prepare()
-        self.function = load_target("reward.function", self._target)
+        self.function = load_target(self._key, self._target)
 
         parameters = inspect.signature(self.function).parameters.values()
         self._takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters)
@@ -87,7 +88,7 @@ class PythonReward(Handler):
             if parameter.default is parameter.empty and name not in available:
                 _, columns = rows[0]
                 raise ConfigError(
-                    f"reward.function={self._target} needs `{name}`, which is none of the data's columns "
+                    f"{self._key}={self._target} needs `{name}`, which is none of the data's columns "
                     f"{sorted(columns)}. Write it as f(prompts, completions, completion_ids, **columns), "
                     f"f({', '.join(verl.PARAMETERS)}) or f({', '.join(openrlhf.PARAMETERS)})."
                 )

@@ -29,11 +29,13 @@ def open_scorer(
     open_files: Callable[[str, str], ModelFiles],
     day: date | None = None,
     host: Host | None = None,
+    key: str = "reward",
 ) -> Scorer:
     """Start the configured reward. This raises ConfigError for any prompt whose responses could not be scored.
 
     `day` is the date that a reward model's chat template writes, so that a resume gives the same scores.
-    `host` is the process that holds the instances of an environment, if there are any.
+    `host` is the process that holds the instances of an environment, if there are any. `key` is where the user
+    has set the reward.
     """
 
     def open_one(key: str, reward: RewardConfig) -> Part:
@@ -46,11 +48,11 @@ def open_scorer(
         return RewardProcess(own_config, rows, key)
 
     if config.reward.name != "mix":
-        return open_one("reward", config.reward)
+        return open_one(key, config.reward)
     parts = {}
     with contextlib.ExitStack() as on_error:
         for name, part in parts_of(config.reward).items():
-            scorer = open_one(f"reward.parts.{name}", part)
+            scorer = open_one(f"{key}.parts.{name}", part)
             on_error.callback(scorer.close)
             parts[name] = (part.weight, scorer)
         on_error.pop_all()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
+from trainers.config.schema import RewardConfig
 from trainers.data.tokenized.prompts import Prompt
 from trainers.rewards.base import Conversation, Grade, RewardInput, Scorer
 from trainers.rewards.scorers import Mix, describe, open_scorer
@@ -18,29 +19,39 @@ class Grader:
     """The run's reward on this rank, together with what its environment or agent gives.
 
     An environment's reward is added to that of `reward=`. An agent's takes its place. So does either where `reward=`
-    has not been given.
+    has not been given. Beside `eval.reward` they are only reported, as parts.
     """
 
     def __init__(
-        self, context: Context, prompts: Sequence[Prompt], transcript: Transcript, code: EpisodeCode | None
+        self,
+        context: Context,
+        prompts: Sequence[Prompt],
+        transcript: Transcript,
+        code: EpisodeCode | None,
+        held_out_reward: RewardConfig | None = None,
     ) -> None:
         """`prompts` stand for all when the reward checks its rows."""
-        reward = context.config.reward
+        reward = held_out_reward or context.config.reward
         self._context = context
+        self._reward = reward
         self._transcript = transcript
         self._code = code
-        self._own_names = code.reward_names if code else []
+        self._own_names = code.reward_names if code and not held_out_reward else []
         self._is_fallback = bool(code and self._own_names and (reward.is_default or code.is_agent))
+        self._scores_alone = bool(held_out_reward)
         self._scorer: Scorer | None = None
         self._grade_without_scorer = Grade()
         algo = context.config.algo
-        if not algo.needs.reward or (reward.is_default and not algo.needs_scores):
+        is_unused = not algo.needs.reward or (reward.is_default and not algo.needs_scores)
+        if is_unused and not held_out_reward:
             return
         if code and reward.is_default and code.always_gives_rewards:
             return
         host = code.host if code and code.description.environments else None
+        config = dataclasses.replace(context.config, reward=reward)
+        key = "eval.reward" if held_out_reward else "reward"
         try:
-            self._scorer = open_scorer(context.config, prompts, context.device, context.model.open, context.day, host)
+            self._scorer = open_scorer(config, prompts, context.device, context.model.open, context.day, host, key)
         except ConfigError as error:
             if not (reward.is_default and self._own_names):
                 raise
@@ -67,7 +78,7 @@ class Grader:
         """Return what the plan calls the reward."""
         names = [" or ".join(self._own_names)] if self._own_names else []
         if self._scorer:
-            names.append(describe(self._context.config.reward))
+            names.append(describe(self._reward))
         return (", or else " if self._is_fallback else " + ").join(names)
 
     def submit(
@@ -142,7 +153,7 @@ class Grader:
         if self._is_fallback:
             return Grade(own_score)
         grade = dataclasses.replace(grade, parts=grade.parts | episode.rewards)
-        if grade.failure:
+        if grade.failure or self._scores_alone:
             return grade
         return dataclasses.replace(grade, score=own_score + (grade.score if grade.has_score else 0.0))
 

@@ -21,18 +21,20 @@ from torch import Tensor
 
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
+from trainers.algorithms.held_out import describe_sets
 from trainers.algorithms.rl import statistics
 from trainers.algorithms.rl.actor_loss import ActorLoss
 from trainers.algorithms.rl.advantages import overlong_penalty
 from trainers.algorithms.rl.collector import BatchCollector
 from trainers.algorithms.rl.delivery import PlannedSample, send_to_first
 from trainers.algorithms.rl.dump import dump_groups
-from trainers.algorithms.rl.failures import check_failures
+from trainers.algorithms.rl.evaluation import Evaluation
 from trainers.algorithms.rl.functions import describe_function, refuse_unread_options
 from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.mini_batches import LocalBatch, plan_samples, store_outputs
 from trainers.algorithms.rl.prompts import PromptData
-from trainers.algorithms.rl.rollouts import EVAL_STREAM, Rollouts, require_finite
+from trainers.algorithms.rl.rollouts import Rollouts
+from trainers.config.eval_metrics import MetricName
 from trainers.data.pack import Pack
 from trainers.data.sources.source import source_name
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Role
@@ -65,6 +67,7 @@ class OnlineAlgorithm(Algorithm):
             self.rollouts = stack.enter_context(contextlib.closing(Rollouts(context, self.prompts, code, self.longest)))
             self._resources = stack.pop_all()
         self._code = code
+        self.evaluation = Evaluation(context, self.prompts.sets, self.rollouts)
         self._has_step_scores = True
         top_k = config.rollout.top_k
         self.sampling = Sampling(
@@ -132,21 +135,23 @@ class OnlineAlgorithm(Algorithm):
     def evaluate(self, engine: Engine) -> dict[str, float]:
         if not self.prompts.held_out:
             return {}
-        config = self.context.config
-        with self.rollouts.open(engine, self._eval_sampling(), EVAL_STREAM) as collect:
-            groups = collect(dict(enumerate(self.prompts.held_out)))
-        require_finite(groups)
-        if config.command == "evaluate":
+        sets = self.evaluation.sample(engine, self._eval_sampling())
+        groups = [group for sampled in sets for group in sampled.rows]
+        if self.context.config.command == "evaluate":
             self._dump(0, groups, [{"reward": group.scores} for group in groups])
-        check_failures(groups, config.reward.max_failed, [], self.rollouts.grader.expects_scores)
+        metrics = self.evaluation.score(sets, self.collector.score_range)
         self.show_first_response(groups)
-        score_range = self.collector.score_range.including(groups)
-        metrics = {}
-        if self._have_scores(groups):
-            metrics = statistics.held_out_metrics(groups, score_range, self.rollouts.grader.gives_verdicts)
-        if self._code:
-            metrics["eval/tool_use"] = statistics.tool_use(groups)
-        return metrics
+        return metrics | self.overlong_metrics()
+
+    def overlong_metrics(self) -> dict[str, float]:
+        """Return how many prompts of each held-out set are left out, under data.drop_overlong."""
+        if not self.context.config.data.drop_overlong:
+            return {}
+        counts = {
+            name: self.prompts.overlong[data.key_of("eval")] for name, data in self.context.held_out_data().items()
+        }
+        counts.setdefault(None, sum(counts.values()))
+        return {str(MetricName(name, None, "overlong_rows")): count for name, count in counts.items()}
 
     def show_first_response(self, groups: Sequence[Group]) -> None:
         """Make it the `example` of the first rank, which alone shows one."""
@@ -163,6 +168,8 @@ class OnlineAlgorithm(Algorithm):
         metrics = super().metrics(defaults | measured)
         if not self._has_step_scores:
             metrics = {name: value for name, value in metrics.items() if not name.startswith(SCORE_METRICS)}
+        if self.prompts.overlong:
+            metrics["data/overlong_rows"] = self.prompts.overlong["data.train"]
         rollout_rate = self.rate(metrics, "rollout")
         return metrics | {"rollout_tps": rollout_rate, "vllm_tps": rollout_rate}
 
@@ -171,7 +178,7 @@ class OnlineAlgorithm(Algorithm):
         train = config.train
         mini_batches = math.ceil(train.batch_size / (train.mini_batch_size or train.batch_size))
         updates = mini_batches * config.algo.epochs_per_rollout
-        evaluated = self.context.describe_eval(len(self.prompts.held_out))
+        evaluated = describe_sets(self.context, {held_out.name: len(held_out.rows) for held_out in self.prompts.sets})
         batch = f"{_several(train.batch_size, 'prompt')} x {self.sampling.samples} responses"
         responses = f"responses up to {self.sampling.max_new_tokens}"
         allowance = " (see data.max_length)" if self._code and self._code.makes_prompts else ""
@@ -184,6 +191,12 @@ class OnlineAlgorithm(Algorithm):
         }
         if not self.rollouts.grader.has_scores:
             del lines["reward"]
+        if self.evaluation.grader is not self.rollouts.grader:
+            lines["held-out reward"] = self.evaluation.grader.describe()
+        if self.prompts.overlong:
+            lines["left out"] = "overlong prompts: " + ", ".join(
+                f"{count:,} of {key}" for key, count in self.prompts.overlong.items()
+            )
         if self._code:
             lines["episodes"] = self._code.describe()
         if config.rollout.step_tokens:

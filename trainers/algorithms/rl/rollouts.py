@@ -14,6 +14,7 @@ from trainers.algorithms.rl.group import Group
 from trainers.algorithms.rl.prompts import PromptData
 from trainers.algorithms.rl.unfinished import Unfinished
 from trainers.config.errors import ConfigError, Diverged
+from trainers.config.reward_mix import held_out_reward
 from trainers.config.targets import load_target
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
@@ -58,10 +59,10 @@ class Rollouts:
         representatives = prompts.representatives()
         self.player = Player(config.rollout)
         if code:
-            code.check_rows(representatives)
+            code.check_rows(representatives + prompts.held_out)
             self.player = code.player(prompts.chat, self.transcript, context.model, prompts.max_length)
             self._refuse_embedded_rows(prompts.train[0])
-        self.grader = Grader(context, representatives, self.transcript, code)
+        self.grader, self.held_out_grader = self._open_graders(representatives, prompts.held_out, code)
         self._runner = EpisodeRunner(self.player, max_length, self._on_progress)
 
     @contextlib.contextmanager
@@ -87,8 +88,26 @@ class Rollouts:
         return Example(question, self.transcript.text(episode.last.response), score)
 
     def close(self) -> None:
-        self.grader.close()
+        for grader in {self.grader, self.held_out_grader}:
+            grader.close()
         self._runner.close()
+
+    def _open_graders(
+        self, train: list[Prompt], held_out: list[Prompt], code: EpisodeCode | None
+    ) -> tuple[Grader, Grader]:
+        """Return the graders of training and of evaluation. Each reward need fit only the rows that it scores."""
+        config = self._context.config
+        own_reward = held_out_reward(config)
+        if not (own_reward and held_out):
+            grader = Grader(self._context, train + held_out, self.transcript, code)
+            return grader, grader
+        with contextlib.ExitStack() as on_error:
+            own_grader = Grader(self._context, held_out, self.transcript, code, own_reward)
+            on_error.callback(own_grader.close)
+            is_trained = config.command != "evaluate"
+            grader = Grader(self._context, train, self.transcript, code) if is_trained else own_grader
+            on_error.pop_all()
+        return grader, own_grader
 
     def _refuse_embedded_rows(self, prompt: Prompt) -> None:
         """TRL needs no data where an environment sets the task. Here it would be added to the default one."""
@@ -137,9 +156,10 @@ class Rollouts:
             for position, prompt in prompts.items()
         }
         queue = self._queue([begun[position].holder if position in begun else None for position in prompts])
+        grader = self.held_out_grader if stream == EVAL_STREAM else self.grader
         own: dict[int, Graded] = {}
         with contextlib.suppress(Stop):  # Only this rank may have heard of it. All agree on the next line.
-            own = self._sample_and_grade(generate, sampling, tasks, queue, step_tokens)
+            own = self._sample_and_grade(generate, sampling, grader, tasks, queue, step_tokens)
         peers.stop_if_asked()
         return share_groups(peers, prompts, own)
 
@@ -162,6 +182,7 @@ class Rollouts:
         self,
         generate: Generate,
         sampling: Sampling,
+        grader: Grader,
         tasks: Mapping[int, Task],
         queue: WorkQueue,
         step_tokens: int | None,
@@ -178,7 +199,7 @@ class Rollouts:
                 position = positions[index]
                 wait: Callable[[], list[Grade]] = list  # An unfinished group has no grades.
                 if all(episode.is_finished for episode in episodes):
-                    wait = self.grader.submit(tasks[position].prompt, episodes, self._on_progress)
+                    wait = grader.submit(tasks[position].prompt, episodes, self._on_progress)
                 pending.append((position, episodes, wait))
                 self._finished_prompts += 1
 

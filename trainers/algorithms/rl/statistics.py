@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainers.algorithms.held_out import Mean
 from trainers.algorithms.rl.advantages import is_informative
 from trainers.algorithms.rl.group import EpisodeSummary, Group
 from trainers.rewards.base import Grade
@@ -100,36 +101,50 @@ def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def held_out_metrics(groups: Sequence[Group], score_range: ScoreRange, gives_verdicts: bool) -> dict[str, float]:
-    """Return the metrics of an evaluation. `score_range` includes the groups.
-
-    If the reward `gives_verdicts`, and all its scores are 0 or 1, they say which responses are right.
-    """
+def verdicts(groups: Sequence[Group], scores_are_verdicts: bool, pass_score: float | None) -> np.ndarray | None:
+    """Return whether each response is right, as [rows, samples], or None if nothing tells."""
+    scores = np.array([group.scores for group in groups])
+    if pass_score is not None:
+        return scores >= pass_score
     grades = _grades(groups)
-    metrics = {
-        "eval/reward": _mean_score(groups, score_range),
-        **_mean_parts("eval/parts", groups, score_range),
-        "eval/failures": sum(not grade.has_score for grade in grades),
-    }
-    verdicts = _verdicts(grades, scores_are_verdicts=gives_verdicts and score_range.is_binary)
-    if verdicts is None:
-        return metrics
-
-    accuracy = float(np.mean(verdicts))
-    samples = len(groups[0].grades)
-    if samples > 1:
-        metrics[f"eval/avg@{samples}"] = accuracy
-        right_counts = np.reshape(verdicts, (-1, samples)).sum(axis=1).tolist()
-        powers_of_two = {2**power for power in range(samples.bit_length())}
-        for k in sorted(powers_of_two | {samples}):
-            metrics[f"eval/pass@{k}"] = pass_at(k, samples, right_counts)
-    return {"eval/accuracy": accuracy} | metrics
+    for name in VERDICT_PARTS:
+        values = {grade.parts.get(name) for grade in grades if grade.has_score}
+        if values and values <= {0, 1}:
+            return np.reshape([grade.has_score and grade.parts[name] == 1 for grade in grades], scores.shape)
+    return scores == 1 if scores_are_verdicts else None
 
 
-def pass_at(k: int, samples: int, right_counts: Sequence[int]) -> float:
-    """Return the chance that k of a prompt's samples include a right one, without bias (Chen et al. 2021)."""
-    all_wrong = [math.comb(samples - right, k) / math.comb(samples, k) for right in right_counts]
-    return float(np.mean([1 - chance for chance in all_wrong]))
+def held_out_means(groups: Sequence[Group], score_range: ScoreRange, is_right: np.ndarray | None) -> dict[str, Mean]:
+    """Return the figures of an evaluation for each row. `score_range` includes the groups."""
+    scores = np.array([score_range.counted(group) for group in groups])  # [rows, samples]
+    samples = scores.shape[1]
+    means = {}
+    if is_right is not None:
+        means["accuracy"] = Mean.of_rows(is_right.mean(axis=1))
+    means["reward"] = Mean.of_rows(scores.mean(axis=1))
+    for name in _part_names(groups):
+        values = [_part_values(group.grades, name, score_range) for group in groups]
+        means[f"parts/{name}"] = Mean(np.array(list(map(math.fsum, values))), np.array(list(map(len, values))))
+    if samples == 1:
+        return means
+
+    powers_of_two = {2**power for power in range(samples.bit_length())}
+    sizes = sorted(powers_of_two | {samples})
+    if is_right is not None:
+        means[f"avg@{samples}"] = means["accuracy"]
+        means |= {f"pass@{k}": Mean.of_rows(best_of(k, is_right)) for k in sizes}
+    return means | {f"best@{k}": Mean.of_rows(best_of(k, scores)) for k in sizes if k > 1}
+
+
+def best_of(k: int, scores: np.ndarray) -> np.ndarray:
+    """Return the mean, over all choices of k of a row's samples, of the best score. `scores` is [rows, samples].
+
+    For scores of 0 and 1 this is pass@k without bias (Chen et al. 2021).
+    """
+    samples = scores.shape[1]
+    # A sample is the best of those choices whose other k - 1 samples all come before it in the order.
+    shares = [math.comb(lower, k - 1) / math.comb(samples, k) for lower in range(samples)]
+    return np.sort(scores, axis=1) @ np.array(shares)
 
 
 def mean_min_max(name: str, values: np.ndarray) -> dict[str, float]:
@@ -148,31 +163,23 @@ def _grades(groups: Sequence[Group]) -> list[Grade]:
     return [grade for group in groups for grade in group.grades]
 
 
-def _verdicts(grades: Sequence[Grade], scores_are_verdicts: bool) -> list[bool] | None:
-    """Return whether each response is right, or None if the reward does not tell."""
-    for name in VERDICT_PARTS:
-        values = {grade.parts.get(name) for grade in grades if grade.has_score}
-        if values and values <= {0, 1}:
-            return [grade.has_score and grade.parts[name] == 1 for grade in grades]
-    if scores_are_verdicts:
-        return [grade.score == 1 for grade in grades]
-    return None
-
-
 def _mean_score(groups: Sequence[Group], score_range: ScoreRange) -> float:
     return float(np.concatenate([score_range.counted(group) for group in groups]).mean())
 
 
 def _mean_parts(prefix: str, groups: Sequence[Group], score_range: ScoreRange) -> dict[str, float]:
-    """Return each part's mean over the responses that it applies to, or would have but for a failure."""
     grades = _grades(groups)
-    names = dict.fromkeys(name for grade in grades for name in grade.parts)
-    means = {}
-    for name in names:
-        floor = score_range.part_floors.get(name, 0.0)
-        counted = [grade for grade in grades if name in grade.parts or _may_have_lost(grade, name)]
-        means[f"{prefix}/{name}"] = float(np.mean([grade.parts.get(name, floor) for grade in counted]))
-    return means
+    return {f"{prefix}/{name}": float(np.mean(_part_values(grades, name, score_range))) for name in _part_names(groups)}
+
+
+def _part_names(groups: Sequence[Group]) -> list[str]:
+    return list(dict.fromkeys(name for grade in _grades(groups) for name in grade.parts))
+
+
+def _part_values(grades: Sequence[Grade], name: str, score_range: ScoreRange) -> list[float]:
+    """Return the part's value for the responses that it applies to, or would have but for a failure."""
+    floor = score_range.part_floors.get(name, 0.0)
+    return [grade.parts.get(name, floor) for grade in grades if name in grade.parts or _may_have_lost(grade, name)]
 
 
 def _may_have_lost(grade: Grade, name: str) -> bool:

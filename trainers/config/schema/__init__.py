@@ -63,7 +63,7 @@ __all__ = [
 COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate")
 
 # `data.eval=null` turns evaluation off on purpose, whatever its other keys say.
-_EVALUATES = Condition("data.eval", lambda config: config.data.has_held_out, waived_by="data.eval")
+_EVALUATES = Condition("data.eval", lambda config: config.has_held_out, waived_by="data.eval")
 _NOT_SLURM = Notice("without launcher=slurm", lambda config: config.launcher.name in ("local", "ssh", "external"))
 _NOT_WANDB = Notice("without logger=[wandb]", lambda config: not config.logger.wandb)
 
@@ -126,6 +126,11 @@ class Config:
         syntax=Syntax.TEXT,
         is_common=True,
     )
+
+    @property
+    def has_held_out(self) -> bool:
+        """Whether there is anything to evaluate on."""
+        return bool(self.data.eval or self.data.eval_dataset or self.eval.sets)
 
     @property
     def folder(self) -> Path:

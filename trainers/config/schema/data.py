@@ -76,6 +76,13 @@ class DataConfig:
         valid=POSITIVE,
         effect=Effect.MEASURE,
     )
+    drop_overlong: bool = key(
+        False,
+        "Leave out and count the prompts that exceed data.max_length, or leave no room for rollout.max_new_tokens in "
+        "the model's context. Otherwise they are refused.",
+        needs="sampler",
+        effect=Effect.MEASURE,
+    )
     mask_documents: bool = key(
         False,
         "Documents do not attend to each other, and a document's first token is not predicted.",
@@ -134,10 +141,9 @@ class DataConfig:
         {}, "This makes a batch of your rows. By default it is torch's.", needs="own_module", effect=Effect.MEASURE
     )
 
-    @property
-    def has_held_out(self) -> bool:
-        """Whether there is anything to evaluate on."""
-        return bool(self.eval or self.eval_dataset)
+    def key_of(self, split: str) -> str:
+        """Return the key that names the split `train` or `eval`, for messages."""
+        return f"data.{split}"
 
     @property
     def evaluates_on_train(self) -> bool:

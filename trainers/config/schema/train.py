@@ -1,8 +1,12 @@
 """The `train`, `eval` and `checkpoint` blocks."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from trainers.config.keys import NOT_NEGATIVE, POSITIVE, Condition, Effect, Rule, Syntax, key, one_of
+from trainers.config.keys import NOT_NEGATIVE, POSITIVE, Condition, Effect, Names, Rule, Syntax, key, one_of
+
+_IS_SCORED = Condition("a reward", lambda config: config.algo.needs.reward or config.eval.reward)
 
 
 @dataclass
@@ -89,11 +93,41 @@ class EvalConfig:
         None,
         "The temperature of those responses. By default it is 0 for one sample, and otherwise rollout.temperature.",
         valid=NOT_NEGATIVE,
-        needs=("sampler", "reward"),
+        needs="sampler",
+        requires=_IS_SCORED,
         effect=Effect.MEASURE,
     )
     max_rows: int | None = key(
-        None, "Evaluate on at most this many of the held-out rows.", valid=POSITIVE, effect=Effect.MEASURE
+        None, "Evaluate on at most this many of the held-out rows of each set.", valid=POSITIVE, effect=Effect.MEASURE
+    )
+    sets: dict[str, Any] = key(
+        {},
+        "Further held-out sets, as {NAME:PATH,...}. Each is given as data.eval is under data=file, and is logged as "
+        "eval/NAME/.",
+        needs="language_model",
+        effect=Effect.MEASURE,
+        syntax=Syntax.TEXT_OR_LIST,
+        names=Names.SOURCES,
+    )
+    by: str | None = key(
+        None,
+        "The held-out scores are also logged for each value of this column, as eval/by/VALUE/.",
+        needs="chat",
+        syntax=Syntax.TEXT,
+    )
+    reward: dict[str, Any] = key(
+        {},
+        "This reward alone scores the held-out responses. It has the keys of `reward`, as in eval.reward.name=math.",
+        needs="sampler",
+        effect=Effect.MEASURE,
+    )
+    pass_score: float | None = key(
+        None,
+        "A held-out response with at least this score is right, so that any reward gives an accuracy and pass@k.",
+        valid=Rule("a finite number", math.isfinite),
+        needs="sampler",
+        requires=_IS_SCORED,
+        effect=Effect.MEASURE,
     )
     checkpoint: str | None = key(
         None,
@@ -126,7 +160,7 @@ class CheckpointConfig:
         None,
         "The best model by this held-out metric, such as eval/accuracy, is kept in best/.",
         valid=Rule("a metric that begins with eval/", lambda metric: metric.startswith("eval/")),
-        requires=Condition("data.eval", lambda config: config.data.has_held_out),
+        requires=Condition("data.eval", lambda config: config.has_held_out),
     )
     best_goal: str | None = key(
         None,

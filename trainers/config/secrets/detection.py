@@ -74,8 +74,10 @@ def is_named_as_secret(path: KeyPath, value: str) -> bool:
 def _telling_names(path: KeyPath, value: str) -> list[str]:
     """Return those names on the path to a value that can mark it as a secret."""
     names = [name for name in path if isinstance(name, str)]
-    if names[:2] == ["reward", "parts"]:
-        del names[2:3]  # A part's name says what it rewards.
+    if names[:2] == ["eval", "reward"]:
+        del names[0]
+    if names[:2] in (["reward", "parts"], ["eval", "sets"]):
+        del names[2:3]  # A part's name says what it rewards, and a set's what it tests.
     if names[:1] in (["data"], ["model"]) and patterns.is_column(names[-1], value):
         del names[-1]
     return names

@@ -57,7 +57,7 @@ class Documents:
     """The documents that one name in `data.train` or `data.eval` stands for."""
 
     def __init__(self, data: DataConfig, split: str, name: str, cache: Cache) -> None:
-        self.label = f"data.{split}={name}"
+        self.label = f"{data.key_of(split)}={name}"
         self._workers = data.workers
         self._text_column = data.prompt_key or "text"
         self._sources = _open_sources(data, split, name, cache)
@@ -123,7 +123,7 @@ def _open_sources(data: DataConfig, split: str, name: str, cache: Cache) -> list
         files = without_held_out(data, files)
     if not files:
         return [open_source(data, split, name, cache)]
-    return [open_files(data, f"data.{split}={file}", [file]) for file in files]
+    return [open_files(data, f"{data.key_of(split)}={file}", [file]) for file in files]
 
 
 def _batched(passages: Iterable[tuple[Passage, Cursor]]) -> Iterator[_TextBatch]:

@@ -98,7 +98,7 @@ def open_corpus(
                 digest = documents.digest
             check_id_range(dataset, vocabulary, cache)
             if len(dataset.tokens) < 2:
-                raise ConfigError(f"data.{split}={name} has a single token. Give more data.")
+                raise ConfigError(f"{data.key_of(split)}={name} has a single token. Give more data.")
             for use, (start, stop) in _apply_split(dataset, data, split).items():
                 windows[use].append(TokenWindows(dataset, (start, stop), length, weight or stop - start, name, digest))
     return windows["train"], windows["eval"]

@@ -2,7 +2,8 @@
 
 A file of `data.eval` is left out of the folders and globs of `data.train`, whatever its name there. Any other overlap
 is refused, unless both keys are the same: then nothing is called held out. Files are compared whole: a row that two
-different files both hold counts as two rows.
+different files both hold counts as two rows. Any overlap with one of `eval.sets` is refused, so that adding a set
+never changes what is trained on.
 """
 
 import itertools
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
+from trainers.config.eval_sets import NamedSet, named_sets
 from trainers.config.files import digest_of, files_of, row_files_of
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
@@ -43,17 +45,33 @@ def without_held_out(data: DataConfig, files: list[Path]) -> list[Path]:
 def check_held_out(config: Config, cache: Cache) -> None:
     """Refuse a run that would train on what it reports as held out, and say which files are left out for that."""
     data = config.data
-    if config.command == "evaluate" or not data.eval:
-        return
-    if data.evaluates_on_train and config.command != "tokenize":  # No run would take two equal corpora.
+    if config.command == "evaluate":
         return
     # To pretraining, a README is a document too.
     list_files = row_files_of if config.algo.needs.includes("chat") else files_of
+    for named in named_sets(config):
+        _check_named_set(data, named, list_files, cache)
+    if not data.eval:
+        return
+    if data.evaluates_on_train and config.command != "tokenize":  # No run would take two equal corpora.
+        return
     train_files = _files_by_source(data, "train", list_files)
     if data.eval != FROM_SPLIT:
         _check_separate_eval(data, train_files, cache)
     elif data.split and data.split[EVAL_PART]:
         _check_split(data, train_files, cache)
+
+
+def _check_named_set(data: DataConfig, named: NamedSet, list_files: Callable[[str], list[Path]], cache: Cache) -> None:
+    key = named.key_of("eval")
+    fix = "A set is never trained on, so take it out of data.train."
+    for name, files in _files_by_source(data, "train", list_files).items():
+        shared = _held_out_among(without_held_out(data, files), named)
+        if shared:
+            raise ConfigError(f"{key} has the rows of {min(shared)}, which is in data.train={name}. {fix}")
+    for trained, evaluated in itertools.product(_hub_splits(data, "train"), _hub_splits(named, "eval")):
+        if trained.overlaps(evaluated, cache):
+            raise ConfigError(f"{evaluated.label} has rows of {trained.label}. {fix}")
 
 
 def _check_separate_eval(data: DataConfig, train_files: dict[str, list[Path]], cache: Cache) -> None:

@@ -35,7 +35,7 @@ class HubSplit:
     @classmethod
     def named(cls, data: DataConfig, key: str, name: str) -> "HubSplit | None":
         """Return what a name in `data.train` or `data.eval` stands for, or None if that is not on the hub."""
-        label = f"data.{key}={name}"
+        label = f"{data.key_of(key)}={name}"
         if data.source == "hub":
             return cls(label, str(data.repo), data.subset, name)
         if data.source != "file" or _names_files(name):

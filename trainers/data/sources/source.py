@@ -59,7 +59,7 @@ def source_name(data: DataConfig) -> str:
 
 def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source:
     """Open one of the names in `data.train` or `data.eval`. `split` is "train" or "eval"."""
-    label = f"data.{split}={name}"
+    label = f"{data.key_of(split)}={name}"
     if data.source == "arithmetic":
         return _open_arithmetic(data, label, name)
     hub_split = HubSplit.named(data, split, name)

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.proportions import EVAL_PART, TRAIN_PART, furthest_behind, part_bounds
+from trainers.data.row import Row
 from trainers.data.sources.source import Source, joint_digest, open_source
 from trainers.data.stream import EpochStream
 from trainers.data.tokenized.shares import Ranks
@@ -30,7 +31,7 @@ class Component:
     weight: float | None
     table: TokenTable[Any]
     rows: Sequence[int]  # indices into the table
-    digest: str  # of the source's content
+    source: Source
 
     def column(self, name: str) -> np.ndarray:
         values = self.table.column(name)
@@ -47,7 +48,7 @@ class Mixture(Sequence[T], Generic[T]):
         sizes = [len(component.rows) for component in components]
         self._starts = np.cumsum([0, *sizes])
         self._columns: dict[str, np.ndarray] = {}
-        self.digest = joint_digest(component.digest for component in components)
+        self.digest = joint_digest(component.source.digest for component in components)
 
     @classmethod
     def load(
@@ -80,7 +81,7 @@ class Mixture(Sequence[T], Generic[T]):
                 raise ConfigError(
                     f"data.split={data.split} leaves none of the {len(table)} rows of {name} for data.{split}."
                 )
-            components.append(Component(weight, table, rows[:source_limit], source.digest))
+            components.append(Component(weight, table, rows[:source_limit], source))
         return cls(components)
 
     def __len__(self) -> int:
@@ -94,6 +95,25 @@ class Mixture(Sequence[T], Generic[T]):
         """Return where the user finds that row."""
         table, row = self._locate(int(index))
         return table.origin(row)
+
+    def source_rows(self) -> Iterator[Row]:
+        """Yield the rows with all their columns, which a table need not keep. This reads the sources again."""
+        for component in self._components:
+            wanted = set(map(int, component.rows))
+            rows = itertools.islice(component.source.rows(), max(wanted) + 1)
+            yield from (row for index, row in enumerate(rows) if index in wanted)
+
+    def where(self, is_kept: np.ndarray, reason: str) -> "Mixture[T]":
+        """Return the rows that `is_kept` marks, [rows]. `reason` begins the message for a source that has none."""
+        components = []
+        for component, (start, stop) in zip(self._components, itertools.pairwise(self._starts), strict=True):
+            rows: Any = np.asarray(component.rows)[is_kept[start:stop]]
+            if len(rows) == 0:
+                raise ConfigError(
+                    f"{reason} leaves no row of {component.source.label}. Raise the limit, or leave it out."
+                )
+            components.append(replace(component, rows=rows))
+        return Mixture(components)
 
     def column(self, name: str) -> np.ndarray:
         """Return a field that is a number or a flag, [rows]."""

@@ -145,8 +145,21 @@ class PromptEncoder:
         return Row(columns, row.origin)
 
 
+def without_overlong(prompts: Mixture[Prompt], key: str, limit: int, of_limit: str) -> Mixture[Prompt]:
+    """Return the prompts of up to `limit` tokens, and say how many are left out. `of_limit` says what sets that."""
+    is_overlong = prompts.column("length") > limit
+    if not is_overlong.any():
+        return prompts
+    kept = prompts.where(~is_overlong, f"data.drop_overlong, at {limit} tokens ({of_limit}),")
+    log.warning(
+        f"{is_overlong.sum():,} of {len(prompts):,} prompts of {key} are left out, since they have over {limit} tokens "
+        f"({of_limit}). The first is {prompts.origin(is_overlong.argmax())}."
+    )
+    return kept
+
+
 def check_prompts(prompts: Mixture[Prompt], new_tokens: int, context: int | None, max_length: int | None) -> None:
-    """Refuse prompts that the model cannot read or answer in full. None is ever cut or dropped."""
+    """Refuse prompts that the model cannot read or answer in full. None is ever cut."""
     lengths = prompts.column("length")
     longest = int(lengths.max())
     about_longest = f"The longest ({prompts.origin(lengths.argmax())}) has {longest} tokens."
@@ -154,7 +167,7 @@ def check_prompts(prompts: Mixture[Prompt], new_tokens: int, context: int | None
     if max_length and longest > max_length:
         raise ConfigError(
             f"{(lengths > max_length).sum()} of {len(prompts)} prompts exceed data.max_length={max_length}. "
-            f"{about_longest} Raise it, or shorten them."
+            f"{about_longest} Raise it, shorten them, or leave them out with data.drop_overlong=true."
         )
 
     if context and longest + new_tokens > context:
@@ -163,7 +176,8 @@ def check_prompts(prompts: Mixture[Prompt], new_tokens: int, context: int | None
         fix = f"Set rollout.max_new_tokens={room} or less, or shorten" if room > 0 else "Shorten or remove"
         raise ConfigError(
             f"{too_long.sum()} of {len(prompts)} prompts do not fit the model's context of {context} tokens with "
-            f"rollout.max_new_tokens={new_tokens}. {about_longest} {fix} those prompts."
+            f"rollout.max_new_tokens={new_tokens}. {about_longest} {fix} those prompts. "
+            "data.drop_overlong=true leaves them out."
         )
 
     continued = prompts.column("ends_with_assistant")
