@@ -165,7 +165,7 @@ def test_a_resume_counts_its_steps_from_its_place_and_compares_no_two_sets(sft, 
     rows = runs.metrics(runs.here(run, *words, "train.epochs=1"))
     assert [row["epoch"] for row in rows[1:]] == [0.1, 0.2, 0.7, 1]
     assert "Held-out loss: " not in capsys.readouterr().out and not runs.summary(run)["start"]
-    assert "\N{RIGHTWARDS ARROW}" not in (run / "report.html").read_text()
+    assert re.search(r'<th>eval/loss<td class="text">[\d.]+</td>', (run / "report.html").read_text())
     last = runs.metrics(runs.here(run, *words, "train.epochs=2"))[-1]
     assert f"Held-out loss: {rows[-1]['eval/loss']:.4f} -> {last['eval/loss']:.4f}" in capsys.readouterr().out
     with pytest.raises(ConfigError, match=r"past the end of this run\. Raise train\.epochs"):

@@ -65,7 +65,8 @@ def test_the_held_out_kl_is_that_of_the_whole_distributions(distill, model_folde
         ids = torch.tensor([tiny.tokenizer().encode(f"<user>{held_out['question']}<eos><assistant>")])
         student, teacher = (model(input_ids=ids).logits[0, -1].log_softmax(0) for model in models)
         divergences.append((student.exp() * (student - teacher)).sum().item())
-    assert row == pytest.approx({"step": 0, "eval/kl": sum(divergences) / len(divergences)}, abs=0.08)
+    assert row.keys() == {"step", "eval/kl", "eval/kl_stderr"}
+    assert row["eval/kl"] == pytest.approx(sum(divergences) / len(divergences), abs=0.08)
 
 
 def test_a_reward_of_no_weight_is_only_reported(distill, tmp_path, capsys):

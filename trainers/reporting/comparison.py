@@ -12,8 +12,8 @@ from trainers.reporting.curves import charts_of
 from trainers.reporting.page import Grid, is_page, write_page
 from trainers.reporting.report import run_content
 from trainers.reporting.resumes import value_text
+from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
-from trainers.reporting.stored_run import StoredRun
 from trainers.reporting.turned_rows import Evaluation, Turns
 from trainers.run import changes
 
@@ -22,7 +22,7 @@ DEFAULT_FILE = "comparison.html"  # in the working folder
 _KIND = "comparison"
 _NEVER_SHOWN = ("output_dir", "algo.kind", "algo.needs")  # The first always differs. The others follow from `algo`.
 
-Runs = Mapping[str, StoredRun]  # by their names on the page
+Runs = Mapping[str, RunView]  # by their names on the page
 
 
 def write_report(runs: Sequence[Path], to: Path | None) -> Path:
@@ -46,13 +46,13 @@ def write_report(runs: Sequence[Path], to: Path | None) -> Path:
 def _read_runs(folders: Sequence[Path]) -> Runs:
     if not folders:
         raise ConfigError("`report` needs the folder of a run, as in `report outputs/a outputs/b`.")
-    runs: dict[Path, StoredRun] = {}
+    runs: dict[Path, RunView] = {}
     for given in folders:
         folder = given.expanduser().resolve()
         if folder in runs:
             raise ConfigError(f"{given} is named twice. Give each run once.")
         try:
-            run = StoredRun.read(folder)
+            run = RunView.read(folder)
         except OSError as error:
             raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
         if not run:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from trainers.config.eval_metrics import STDERR, MetricName
 from trainers.reporting.base import Metrics
 from trainers.reporting.chart import Chart, Line, Mark
-from trainers.reporting.stored_run import StoredRun
+from trainers.reporting.run_view import RunView
 
 HEADLINE_METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "eval/margin", "eval/kl", "eval/tool_use")
 CHARTED_METRICS = (
@@ -43,7 +43,7 @@ SCORE_PREFIXES = ("eval/", "reward/", "sampling/score")  # of the metrics that a
 _PART_OR_SOURCE = re.compile(r"reward/parts/.+|(eval/)?sources/.+/loss")
 
 
-def charts_of(runs: Sequence[StoredRun | None]) -> list[Chart]:
+def charts_of(runs: Sequence[RunView | None]) -> list[Chart]:
     """Return a chart for each metric that shows something new. Each run has the colour of its place in the list."""
     present = {colour: run for colour, run in enumerate(runs) if run}
     names = dict.fromkeys(name for run in present.values() for name in metric_names(run.rows))
@@ -78,7 +78,7 @@ def _is_headline_of_set(name: str, set_names: Collection[str]) -> bool:
     return is_of_whole_set and f"eval/{parsed.figure}" in HEADLINE_METRICS
 
 
-def _lines(name: str, run: StoredRun, colour: int) -> list[Line]:
+def _lines(name: str, run: RunView, colour: int) -> list[Line]:
     """Return the run's line, in several parts if a stroke would otherwise join two measures."""
     measured = [row for row in run.rows if name in row and math.isfinite(row[name])]
     breaks = run.measure_changes if name.startswith(SCORE_PREFIXES) else []
@@ -92,6 +92,6 @@ def _lines(name: str, run: StoredRun, colour: int) -> list[Line]:
     return lines
 
 
-def _title(name: str, runs: Collection[StoredRun]) -> str:
+def _title(name: str, runs: Collection[RunView]) -> str:
     nan_steps = [row["step"] for run in runs for row in run.rows if name in row and not math.isfinite(row[name])]
     return f"{name} (NaN at step {min(nan_steps)})" if nan_steps else name

@@ -20,8 +20,8 @@ from trainers.reporting.curves import HEADLINE_METRICS, charts_of
 from trainers.reporting.history import format_value
 from trainers.reporting.page import Grid, write_page
 from trainers.reporting.phases import phases_of
+from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
-from trainers.reporting.stored_run import StoredRun
 from trainers.reporting.turned_rows import Evaluation, Turns
 from trainers.run import run_files, run_folder
 
@@ -94,7 +94,7 @@ class Report(Sink):
 
 def write_run(folder: Path, rows: Sequence[Metrics] | None = None) -> None:
     """Draw a run from its folder."""
-    run = StoredRun.read(folder, rows)
+    run = RunView.read(folder, rows)
     if not run:
         return
     content = run_content(run)
@@ -105,13 +105,13 @@ def write_run(folder: Path, rows: Sequence[Metrics] | None = None) -> None:
 
 def write_sweep(folder: Path, table: Sequence[Sequence[str]]) -> Path:
     """Draw a sweep, and return the file. `table` has a header, and then a row for each job, with its number second."""
-    jobs = [StoredRun.read(folder / row[1]) for row in table[1:]]
+    jobs = [RunView.read(folder / row[1]) for row in table[1:]]
     path = folder / "report.html"
     write_page(path, "sweep", title=folder.name, table=table, charts=charts_of(jobs))
     return path
 
 
-def run_content(run: StoredRun) -> dict[str, Any]:
+def run_content(run: RunView) -> dict[str, Any]:
     """Return what a page shows of a single run."""
     evaluations = run.evaluations()
     first_and_last = evaluations[:1] + evaluations[1:][-1:]
@@ -138,7 +138,7 @@ def run_content(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _facts(run: StoredRun) -> dict[str, str]:
+def _facts(run: RunView) -> dict[str, str]:
     """Return the table at the top of the page, which leaves out the entries that are empty."""
     config = run.config
     facts = {

@@ -14,7 +14,7 @@ from trainers.run import run_files, run_folder
 
 
 @dataclass(frozen=True)
-class StoredRun:
+class RunView:
     """All that a page shows of one run."""
 
     folder: Path
@@ -25,7 +25,7 @@ class StoredRun:
     resumes: Sequence[Resume]
 
     @classmethod
-    def read(cls, folder: Path, rows: Sequence[Metrics] | None = None) -> "StoredRun | None":
+    def read(cls, folder: Path, rows: Sequence[Metrics] | None = None) -> "RunView | None":
         """Return the run, or None if the folder has none. A caller that has the rows of its metrics may give them."""
         config = run_folder.stored_config(folder)
         if not config:
