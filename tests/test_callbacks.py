@@ -18,7 +18,7 @@ def test_events_come_in_order_and_change_nothing(sft, tmp_path):
     order = "start 0, evaluate 0, step 1, step 2, evaluate 2, save 2, step 3, evaluate 3, save 3, end 3"
     assert ", ".join(f"{one['event']} {one['step']}" for one in events(run)) == order
     told = [one["metrics"] for one in events(run) if one["step"] == 2 and "metrics" in one]
-    assert told[0] | told[1] == runs.metrics(run)[2] and told[1].keys() == {"step", "eval/loss"}
+    assert told[0] | told[1] == runs.metrics(run)[2] and told[1].keys() == {"step", "eval/loss", "eval/loss_stderr"}
     assert events(run)[-2]["is_whole"] and events(run)[-2]["name"] == "step-3" and events(run)[-1]["is_exported"]
     runs.assert_same(run, runs.here(tmp_path / "plain", *words), tolerance=0)
 

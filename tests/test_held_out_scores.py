@@ -167,12 +167,15 @@ def trained(others, tmp_path_factory):
 
 @pytest.mark.launch
 def test_two_ranks_give_the_same(words, alone, others, trained, tmp_path):
-    runs.on_ranks(2, {tmp_path / "rl": words} | {tmp_path / algo: own for algo, own in others.items()})
+    # Ranks that share one model must count each row once.
+    meshes = {"pretrain": "engine.cp=2", "dpo": "engine.pp=2", "kto": "engine.tp=2"}
+    on_meshes = {tmp_path / "mesh" / algo: [*others[algo], "engine=mesh", word] for algo, word in meshes.items()}
+    runs.on_ranks(2, {tmp_path / "rl": words} | {tmp_path / algo: own for algo, own in others.items()} | on_meshes)
     assert_follows_from_responses(tmp_path / "rl")
     assert saved(tmp_path / "rl", 2) == saved(alone, 2)
-    for algo, run in trained.items():
-        for row, wanted in zip(runs.metrics(tmp_path / algo), runs.metrics(run), strict=True):
-            assert evaluation(row) == pytest.approx(evaluation(wanted), rel=1e-3, abs=1e-5), algo
+    for run in [*(tmp_path / algo for algo in others), *on_meshes]:
+        for row, wanted in zip(runs.metrics(run), runs.metrics(trained[run.name]), strict=True):
+            assert evaluation(row) == pytest.approx(evaluation(wanted), rel=1e-3, abs=1e-5), run
 
 
 def test_a_set_scores_as_it_would_as_data_eval(words, alone, others, trained, files, tmp_path):
@@ -274,6 +277,27 @@ def test_an_agents_own_reward_yields_to_the_held_out_one(common, files, tmp_path
     assert row["eval/b/reward"] < 1 and row["eval/b/tool_use"] == 0
     for record in saved(run, 0):
         assert 7 + len(record["row"]["question"]) in record["parts"].values() and record["messages"]
+
+
+def test_an_environments_reward_is_not_added_to_the_held_out_one(small, files, tmp_path):
+    (tmp_path / "world.py").write_text(
+        "class World:\n    def reset(self, **row):\n        pass\n\n    def get_reward(self):\n        return 5.0\n\n"
+        "def length(completion_ids):\n    return [len(ids) for ids in completion_ids]"
+    )
+    own = [*small, "algo=grpo", "train.steps=1", f"rollout.environment={tmp_path}/world.py:World"]
+    own.append(f"reward.function={tmp_path}/world.py:length")
+    run = runs.here(tmp_path / "run", *own, f"data.eval={files}/b.jsonl", f"eval.reward.function={files}/my.py:exact")
+    _, row = runs.metrics(run)
+    assert row["sampling/score"] > 5 and row["eval/reward"] < 1 and row["eval/parts/World"] == 5
+
+
+def test_an_algorithm_that_reads_its_own_held_out_rows_refuses_sets(sft, sets, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from trainers.algorithms.base import Algorithm\n\n"
+        "class Mine(Algorithm):\n    roles = plan = batches = evaluate = state = load_state = None"
+    )
+    with pytest.raises(ConfigError, match=r"eval\.sets has no effect: .*Mine evaluates in its own way"):
+        runs.here(tmp_path / "run", *sft, sets, f"algo._target_={tmp_path}/mine.py:Mine")
 
 
 def test_overlong_prompts_are_left_out_only_when_asked(small, rows_file, tmp_path, capsys, caplog):

@@ -144,7 +144,11 @@ def _last_scores(runs: Runs, differing_keys: Sequence[str]) -> Grid:
         evaluations.append(last)
     rows = score_rows(evaluations, {name for run in runs.values() for name in run.set_names})
 
+    of_training = ["algo.overlong_buffer"]
+    if all(run.config.get("eval", {}).get("reward") for run in runs.values()):
+        of_training.append("reward")
     measures = [key for key in differing_keys if changes.is_among(key, changes.MEASURE)]
+    measures = [key for key in measures if not changes.is_among(key, of_training)]
     note = ""
     if measures and sum(map(bool, evaluations)) > 1:
         note = f"The runs differ in {', '.join(measures)}, so a score may not mean the same in each."

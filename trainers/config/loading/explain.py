@@ -42,6 +42,8 @@ def explain(error: BaseException) -> str:
         return first_paragraph + f": {cause}".splitlines()[0]
     if isinstance(cause, ConfigKeyError | ConfigAttributeError):
         return _unknown_key(cause.full_key)
+    if cause.full_key in KEYS and KEYS[cause.full_key].is_map:
+        return f"{cause.full_key} is a map, set as {cause.full_key}.KEY=VALUE. {KEYS[cause.full_key].description}"
     return f"{cause.full_key} is not valid: {str(cause).splitlines()[0].rstrip('.')}."
 
 
