@@ -140,7 +140,7 @@ def test_runs_started_in_one_second_get_a_folder_each():
         (["reward=mix", "reward.parts.style.weight=2"], "reward.parts.style needs"),
         (["reward=mix", "reward.parts.math.wieght=2"], "reward.parts.math.wieght is not valid"),
         (["algo=custom"], "needs model.module._target_"),
-        (["--max_steps", "5"], "max_steps=5"),
+        (["--train.steps", "5"], "train.steps=5"),
     ],
 )
 def test_mistakes_name_the_key_and_the_fix(overrides, message):

@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 from trainers.config.errors import ConfigError
 from trainers.config.groups import groups
 from trainers.config.keys import Syntax
+from trainers.config.loading.other_trainers import refuse_their_keys
 from trainers.config.schema import COMMANDS, KEYS, find_key
 from trainers.config.secrets.detection import HIDDEN
 from trainers.config.secrets.redaction import is_marked, is_secret, unknown_secret
@@ -49,6 +50,7 @@ class Arguments:
 
 def parse(argv: Sequence[str]) -> Arguments:
     """Return the arguments. Unlike Hydra, this takes flags anywhere, `--key=value`, and text without quotes."""
+    refuse_their_keys(argv)
     arguments = Arguments(flags=[], overrides=[], is_acceptance=_ACCEPTANCE in argv)
     argv = [word for word in argv if word != _ACCEPTANCE]
     sweep = "-m" in argv or "--multirun" in argv

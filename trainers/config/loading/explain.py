@@ -7,17 +7,8 @@ from hydra.errors import MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from trainers.config.errors import ConfigError
+from trainers.config.loading.other_trainers import answer_to
 from trainers.config.schema import KEYS
-
-# What other trainers call our keys.
-_OTHER_NAMES = {
-    "max_steps": "train.steps",
-    "num_train_epochs": "train.epochs",
-    "learning_rate": "optim.lr",
-    "model_name_or_path": "model.path",
-    "num_generations": "rollout.samples",
-    "max_completion_length": "rollout.max_new_tokens",
-}
 
 
 def explain(error: BaseException) -> str:
@@ -66,8 +57,9 @@ def _unknown_key(key: str) -> str:
 
 def _keys_like(key: str) -> list[str]:
     last_name = key.rpartition(".")[2]
-    if last_name in _OTHER_NAMES:
-        return [_OTHER_NAMES[last_name]]
     others = [name for name in KEYS if name != key]
     in_other_blocks = [name for name in others if name.rpartition(".")[2] == last_name and ".needs." not in name]
+    answer = answer_to(last_name)
+    if answer and not in_other_blocks:  # It is another trainer's name, in one of our blocks.
+        return [answer]
     return in_other_blocks or difflib.get_close_matches(key, others, n=1)
