@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from pathlib import Path
 
 from launchers.base import Launcher, Summary
 from launchers.job import Job
@@ -11,14 +12,16 @@ from trainers.config.schema import HardwareConfig
 from trainers.config.targets import load_target
 from trainers.planning.layout import check_mesh
 from trainers.planning.shape import find_shape
-from trainers.run import identity, stage_record
+from trainers.run import identity, run_folder, stage_record
 
 # These run where they are typed, whichever launcher will run the training.
-LOCAL_COMMANDS = ("prepare", "tokenize", "preview")
+LOCAL_COMMANDS = ("prepare", "tokenize", "preview", "export")
 
 
 def open_launcher(job: Job) -> Launcher:
     """Return the job's launcher, after the checks that should not wait for its nodes."""
+    if job.config.command == "export":
+        run_folder.require_empty("to", Path(str(job.config.export.to)).expanduser())
     if job.config.command in LOCAL_COMMANDS:
         return LocalCpu(job)
     launcher_class = load_target("launcher._target_", job.config.launcher._target_)

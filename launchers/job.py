@@ -22,7 +22,7 @@ from trainers.config.schema import Config, TrainConfig
 from trainers.config.secrets import detection, redaction, scrubbing
 from trainers.config.stored import from_dict, secrets_of, to_dict
 from trainers.planning.layout import check_pairings
-from trainers.run import run_files, run_folder
+from trainers.run import changes, run_files, run_folder
 from trainers.run.adapter_base import follow_adapter
 
 
@@ -38,6 +38,8 @@ class Job:
     number: int | None = None  # Its number in a sweep.
     slots: list[int] = field(default_factory=list)  # Which of a node's devices or cores it may use. Empty means all.
     objects: PythonObjects = field(default_factory=PythonObjects)  # Those of `trainers.train`. They are never stored.
+    run: str | None = None  # The folder whose stored config the overrides were applied to.
+    typed_before: list[str] = field(default_factory=list)  # The keys which that run's own commands have typed.
 
     @property
     def given(self) -> list[str]:
@@ -55,7 +57,11 @@ class Job:
     @property
     def ineffective_keys(self) -> dict[str, str]:
         """The keys that have no effect on this job, each with the reason."""
-        return ineffective_keys(self.config, self.given)
+        found = ineffective_keys(self.config, self.given)
+        if not self.run:
+            return found
+        # What is stored has been accepted before.
+        return {key: reason for key, reason in found.items() if any(changes.is_among(one, [key]) for one in self.given)}
 
     def environment(self) -> dict[str, str]:
         """Return this process's variables and the config's secrets, which travel only this way and reach no file."""
@@ -64,7 +70,7 @@ class Job:
     def is_typed(self, variable: str) -> bool:
         """Return whether the command line sets this environment variable for the workers."""
         keys = ("hw.env", f"hw.env.{variable}", f"hw.network_env.{variable}")
-        return any(key in keys for key in self.given)
+        return any(key in keys for key in self.given + self.typed_before)
 
     def to_json(self) -> dict[str, Any]:
         """Return the job as it is sent and stored. Queued jobs outlive an upgrade, so these names must stay."""
@@ -76,6 +82,8 @@ class Job:
             "flags": self.flags,
             "number": self.number,
             "places": self.slots,
+            "run": self.run,
+            "typed_before": self.typed_before,
         }
 
     @classmethod
@@ -88,21 +96,27 @@ class Job:
             flags=values["flags"],
             number=values["number"],
             slots=values["places"],
+            run=values.get("run"),
+            typed_before=values.get("typed_before", []),
         )
 
 
 def make_job(
-    composed: DictConfig, overrides: Sequence[str], folder: Path | None = None, flags: Sequence[str] = ()
+    composed: DictConfig,
+    overrides: Sequence[str],
+    folder: Path | None = None,
+    flags: Sequence[str] = (),
+    typed_before: Sequence[str] = (),
 ) -> Job:
     """Check all that can be checked without the nodes, the model or the data, and write nothing.
 
-    `flags` are Hydra's own, as they were typed.
+    `flags` are Hydra's own, as they were typed. `typed_before` are the keys that a stored config's run has typed.
     """
     given = {arguments.key_of(override) for override in overrides}
     config = to_config(composed)
     unset = unset_keys(composed)
     _choose_length(config.train, given)
-    config.optim.drop_adam_defaults(typed=given)
+    config.optim.drop_adam_defaults(typed={*given, *typed_before})
     if config.command == "evaluate" and not config.data.dataset:  # Either key may name the rows.
         config.data.train = config.data.train or config.data.eval
         config.data.eval = config.data.eval or config.data.train
@@ -130,6 +144,7 @@ def make_job(
         overrides=[storable(override, secrets) for override in overrides],
         notes={label: scrubbing.scrub(text, secrets) for label, text in notes.items()},
         flags=["=".join(pair) for pair in arguments.config_flags(flags)],
+        typed_before=list(typed_before),
     )
 
 

@@ -44,7 +44,7 @@ def test_the_default_config_prints(tmp_path):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (["train.stpes=3"], "max_steps is train.steps"),
+        (["train.stpes=3"], "Did you mean train.steps?"),
         (["-m", "rollout.samples=4,1"], "rollout.samples=1 is not valid"),
         (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
@@ -64,7 +64,7 @@ def test_a_mistake_at_any_stage_gets_one_message_and_leaves_nothing(mistake, mes
     ("mistake", "message"),
     [
         (["+train.stpes=3"], "Did you mean train.steps?"),
-        (["--max_steps=3"], "Did you mean train.steps?"),
+        (["--max_steps=3"], "max_steps is train.steps"),
         (["train.steps=many"], "train.steps is not valid"),
         (["algo=orpo"], "Choose from cispo, custom, dapo"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),

@@ -4,11 +4,13 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from trainers import launch
+from launchers.job import Job
+from trainers import launch, reopen
 from trainers.callbacks import check_callback, restore_attributes
 from trainers.config import python_objects
 from trainers.config.errors import ConfigError
@@ -65,7 +67,7 @@ def train(
     """
     _check_overrides(overrides)
     typed = launch.parse(overrides)
-    _check_flags(typed)
+    arguments.refuse_other_flags(typed, "trainers.train starts one run")
     callbacks = _as_list(callbacks)
 
     with launch.explaining_errors(typed):
@@ -85,12 +87,21 @@ def train(
         if output_dir is not None:
             settings.add("output_dir", "output_dir", arguments.quoted(os.fspath(output_dir)))
 
-        job = dataclasses.replace(launch.compose_job(typed), objects=objects)
-        try:
-            launch.run_job(job)
-        finally:
-            restore_attributes(callbacks, objects.reply)
+        with _job_of(typed, objects) as job:
+            try:
+                launch.run_job(job)
+            finally:
+                restore_attributes(callbacks, objects.reply)
+    if job.config.export.to:
+        exported = Path(job.config.export.to).expanduser()
+        return Result(exported, [], exported)
     return Result(job.folder, _read_metrics(job.folder), job.folder / "final")
+
+
+def _job_of(typed: arguments.Arguments, objects: python_objects.PythonObjects) -> AbstractContextManager[Job]:
+    if typed.run:
+        return reopen.job_of(typed, objects)
+    return nullcontext(dataclasses.replace(launch.compose_job(typed), objects=objects))
 
 
 class _Settings:
@@ -177,16 +188,6 @@ def _check_overrides(overrides: Sequence[Any]) -> None:
                 f'An override is a string such as "train.steps=20", and one is of type {type(override).__name__}. '
                 "Pass each as an argument of its own, and data or functions by keyword."
             )
-
-
-def _check_flags(typed: arguments.Arguments) -> None:
-    """Refuse all of Hydra's flags but --config-dir, since a call is one run."""
-    flags = [flag.partition("=")[0] for flag in typed.flags if flag.startswith("-")]
-    if typed.is_acceptance:
-        flags.append("--acceptance")
-    for flag in flags:
-        if flag not in ("--config-dir", "-cd"):
-            raise ConfigError(f"trainers.train starts one run, and does not take {flag}. Use the command for that.")
 
 
 def _check_function(argument: str, key: str, function: Any) -> None:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from hydra_plugins.trainers_launcher import TrainersLauncher
 from launchers.sweep import hydra_launcher
-from trainers import launch
+from trainers import launch, reopen
 from trainers.acceptance import command as acceptance
 from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments, compose, printout, user_files
@@ -24,7 +24,11 @@ def run(argv: list[str]) -> None:
     """Run a command line. A mistake or a failure raises RunError."""
     typed = launch.parse(argv)
     with launch.explaining_errors(typed) as secrets, printout.without_secrets(typed, secrets):
-        _run_hydra(typed)
+        if typed.run:
+            with reopen.job_of(typed) as job:
+                launch.run_job(job)
+        else:
+            _run_hydra(typed)
 
 
 def _run_hydra(typed: arguments.Arguments) -> None:

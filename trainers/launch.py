@@ -56,7 +56,7 @@ def compose_job(typed: arguments.Arguments) -> Job:
     The caller may be a Hydra application itself, so this neither reads `sys.argv` nor initializes Hydra.
     """
     with _HYDRA_LOCK:
-        composed = _compose(typed)
+        composed = compose_files(with_variables(typed.overrides), typed.flags)
         if composed.launcher.name == "external" and not composed.output_dir:
             raise ConfigError("Under launcher=external, each process would choose another folder. Give output_dir.")
         callers_settings = HydraConfig.instance().cfg
@@ -69,18 +69,22 @@ def compose_job(typed: arguments.Arguments) -> Job:
             HydraConfig.instance().cfg = callers_settings
 
 
-def _compose(typed: arguments.Arguments) -> DictConfig:
+def with_variables(overrides: Sequence[str]) -> list[str]:
+    """Return the overrides, after those that the variables of launch scripts stand for."""
+    return [*arguments.from_variables(os.environ, overrides).values(), *overrides]
+
+
+def compose_files(overrides: list[str], flags: Sequence[str]) -> DictConfig:
+    """Return what Hydra composes from conf/, the user's own files and the site's."""
     compose.register()
     setup_globals()
     search_path = create_config_search_path(str(CONF_DIR))
-    config_dir = user_files.folder(typed.flags)
+    config_dir = user_files.folder(flags)
     if config_dir:
         if not config_dir.is_dir():
             raise ConfigError(f"--config-dir {config_dir} is not a folder.")
         Plugins.instance().register(user_files.UserFiles)
         search_path.prepend("user", f"{user_files.UserFiles.scheme()}://{config_dir}", anchor="main")
-    variables = arguments.from_variables(os.environ, typed.overrides)
-    overrides = [*variables.values(), *typed.overrides]
     return ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
 
 
@@ -90,14 +94,19 @@ def single_job(composed: DictConfig, flags: Sequence[str]) -> Job:
     uses_hydras_folder = settings.run.dir != "." and not composed.output_dir
     folder = Path(settings.run.dir) if uses_hydras_folder else None
     job = make_job(composed, compose.typed_overrides(settings), folder, flags)
+    check_single(job)
+    return job
+
+
+def check_single(job: Job) -> None:
+    """Raise ConfigError for what is a mistake only outside a sweep."""
     refuse_under_torchrun(job)
     refuse_ineffective([job.ineffective_keys])
     for key in job.given:
         if key.startswith("sweep."):
             raise ConfigError(f"{key} has no effect without a sweep. Add -m, or leave it out.")
     if job.config.hw.vendor == "auto":
-        _warn_of_unused_profiles(user_files.folder(flags))
-    return job
+        _warn_of_unused_profiles(user_files.folder(job.flags))
 
 
 @contextlib.contextmanager

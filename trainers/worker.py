@@ -20,7 +20,7 @@ from trainers.run import run_files, signals
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Failure, Mailbox
 
-_UNWATCHED = ("doctor", "tokenize")  # These commands show no progress as they go.
+_UNWATCHED = ("doctor", "export", "tokenize")  # These commands show no progress as they go.
 _BROKEN_LINK = re.compile(r"gloo|NCCL|HCCL|by peer|Broken pipe|^Dist\w*Error|^PeerFailed", re.IGNORECASE)
 
 

@@ -33,6 +33,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
     """
     hw = job.config.hw
     wanted = _wanted_variables(job, nodes)
+    typed = job.given + job.typed_before
     added = {}
     for name, value in wanted.items():
         if is_marked(value):
@@ -40,7 +41,7 @@ def additions(job: Job, present: Mapping[str, str], nodes: int, first_device: in
         if name in PATH_LISTS:
             added[name] = prepend(value, present.get(name))
             continue
-        is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in job.given)
+        is_typed = job.is_typed(name) or (name in _INTERFACE_VARIABLES and "hw.interface" in typed)
         synonym = _SYNONYMS.get(name)
         is_set = name in present or synonym in {*present, *wanted}
         if is_typed or not is_set:

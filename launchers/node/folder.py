@@ -76,7 +76,7 @@ def check(job: Job) -> None:
     script = job.folder / "job.sbatch"
     if job.config.launcher.name == "slurm" and script.is_file() and b"launchers.allocation" not in script.read_bytes():
         raise ConfigError(f"{script} is not a run's, and this one would write over it. Choose another output_dir.")
-    if job.config.command == "train":
+    if job.config.command == "train" and not job.run:  # From a stored config, nothing is left out.
         flags = [flag.partition("=")[0] for flag in job.flags]
         forgotten_keys.refuse_forgotten(job.config, [*job.given, *flags])
 
@@ -88,9 +88,13 @@ def note_command(job: Job) -> None:
     if job.config.command != "train" and job.folder.name == job.config.command:
         output_dir = job.folder.parent  # Other commands work in a folder within the one that they are given.
     words = list(job.flags)
+    left_out = ["output_dir", "sweep"]
+    if job.run:
+        words = ["resume" if job.config.command == "train" else job.config.command, job.run, *words]
+        left_out.append("command")
     for override in job.overrides:
         block = key_of(override).split(".")[0]
-        if block not in ("output_dir", "sweep"):
+        if block not in left_out:
             words.append(plain(override))
     words.append(f"output_dir={output_dir}")
     text = f"# {time.strftime('%F %T')}, in {shell.quote(job.workdir)}\npython -m trainers {shell.join(words)}\n"

@@ -35,7 +35,9 @@ def listed():
 
 def message(*words):
     with pytest.raises(ConfigError) as caught:
-        launch.compose_job(launch.parse(words))
+        typed = launch.parse(words)
+        with launch.explaining_errors(typed):
+            launch.compose_job(typed)
     return str(caught.value)
 
 

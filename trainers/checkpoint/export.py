@@ -61,7 +61,7 @@ class FinalModel:
         return {}
 
     def _new_note(self) -> training_note.Note:
-        return {"step": self._checkpoints.step, "checkpoint": checksum(self._checkpoints.checksums)}
+        return training_note.of_checkpoint(self._checkpoints.step, self._checkpoints.checksums)
 
     def _lacks_merged(self) -> bool:
         if not self._config.model.lora.merge:

@@ -1,16 +1,23 @@
 """training.json: what an exported model says of the run that it came from."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainers.config.schema import Config
 from trainers.config.schema.needs import with_needs
 from trainers.run import changes, run_folder
+from trainers.run.checkpoint_record import checksum
 
 NAME = "training.json"
 
 Note = dict[str, Any]
+
+
+def of_checkpoint(step: int | None, checksums: Mapping[str, int]) -> Note:
+    """Return the fields that tell which checkpoint a model has the weights of."""
+    return {"step": step, "checkpoint": checksum(checksums)}
 
 
 def write(model: Path, config: Config, fields: Note) -> None:

@@ -1,18 +1,15 @@
 """`evaluate`: a run's own data and scoring, with no training."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
-from trainers.checkpoint import tensor_files, training_note
+from trainers.checkpoint import tensor_files, trained_actor, training_note
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.config.errors import ConfigError
-from trainers.config.files import digest_of
 from trainers.config.schema import KEYS, Config
 from trainers.config.secrets.redaction import is_marked, unknown_secret
 from trainers.devices import Device
@@ -21,8 +18,7 @@ from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
 from trainers.reporting.console import show_example, show_plan
 from trainers.reporting.records import Records, restrict_rows, write_config
-from trainers.run import changes, checkpoint_record, identity, run_folder
-from trainers.run.checkpoint_record import DamagedCheckpoint, Record
+from trainers.run import changes, run_folder
 
 # With these, the figures of a checkpoint that was trained on preferences mean what they did in its run.
 PREFERENCE_KEYS = [
@@ -77,35 +73,10 @@ def _find_training(config: Config, peers: Peers) -> _Training:
         return _Training(peers.run_on_main_process(lambda: training_note.formatting_of(exported)))
     path = Path(config.eval.checkpoint).expanduser()
     with peers.busy():
-        record = peers.run_on_main_process(lambda: _read_checked(path, config))
+        record = peers.run_on_main_process(lambda: trained_actor.read_checked(path, config, f"eval.checkpoint={path}"))
     if not (path / ACTOR).is_dir():
         raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
     return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"])
-
-
-def _read_checked(path: Path, config: Config) -> Record:
-    """Return a checkpoint's record, if the checkpoint is whole and of the configured model."""
-    if not (path / "state.json").is_file():
-        raise ConfigError(f"eval.checkpoint={path} is no checkpoint. Give a run's checkpoints/step-N.")
-    try:
-        record = checkpoint_record.read(path)
-        model_keys = {key: value for key, value in record["run"].items() if key.startswith("model.")}
-        differences = "; ".join(identity.differences(record | {"run": model_keys}, identity.of(config)))
-        if differences:
-            raise ConfigError(f"eval.checkpoint={path} is of another model: {differences}. Give the run's keys.")
-
-        key = "data.chat_template"
-        template = record["settings"].get(key)
-        digests = record["contents"].get(key)
-        if digests and config.data.chat_template is None and digests != [digest_of(template)]:
-            raise ConfigError(
-                f"eval.checkpoint={path} was trained with {template}, which has changed since. Set {key}."
-            )
-        actor_files = {name: crc for name, crc in record["files"].items() if name.startswith(f"{ACTOR}/")}
-        tensor_files.verify(path, actor_files)
-    except DamagedCheckpoint as damage:
-        raise ConfigError(f"eval.checkpoint={path} is damaged ({damage}). Give another checkpoint.") from None
-    return record
 
 
 def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
@@ -143,17 +114,7 @@ def _set_key(config: Config, key: str, value: Any) -> None:
 def _freeze(model: Any, checkpoint: tensor_files.TensorReader | None) -> Model:
     """Return the model frozen, and set to load a checkpoint's weights in place of those that were trained."""
     if checkpoint:
-        trained = {name for name, parameter in model.named_weights() if parameter.requires_grad}
-        untrained_weights = model.initial_weights
-
-        def weights(wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-            yield from untrained_weights(set(wanted) - trained)
-            for name in sorted(trained & set(wanted)):
-                yield name, checkpoint(name)["weight"]
-
-        model.initial_weights = weights
-        for name, buffer in model.named_state():
-            buffer.copy_(checkpoint(name)["buffer"])
+        trained_actor.load_from(model, checkpoint)
     return model.requires_grad_(False)
 
 

@@ -3,11 +3,14 @@
 import contextlib
 import signal
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
+from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.callbacks import Callbacks
+from trainers.checkpoint import tokenizer_record
 from trainers.checkpoint.best import BestModel
 from trainers.checkpoint.export import FinalModel
 from trainers.checkpoint.manager import CheckpointManager
@@ -15,6 +18,7 @@ from trainers.checkpoint.stage import EarlierStage
 from trainers.commands.build import build_engine, explaining_out_of_memory, open_algorithm
 from trainers.commands.plan import choose_engine, plan_lines
 from trainers.commands.resume import prepare_folder, refuse_idle_changes
+from trainers.config.keys import has_own_class
 from trainers.config.schema import Config
 from trainers.devices import Device
 from trainers.distributed.coordinator import StoreCoordinator
@@ -25,7 +29,7 @@ from trainers.optim.schedule import check_schedule
 from trainers.planning.layout import check_mesh
 from trainers.reporting.console import show_plan
 from trainers.reporting.sinks import open_sinks, require_loggers
-from trainers.run import run_folder
+from trainers.run import checkpoint_record, run_folder
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -48,7 +52,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     data_parallel = peers.data_parallel(config.engine.tp, config.engine.pp)
     context = Context(config, device, data_parallel, resumed_model=record.get("model"))
     with open_algorithm(context) as algorithm:
-        checkpoints.model = context.model_record()
+        checkpoints.model = _model_record(context, algorithm)
         sources = algorithm.sources()
         checkpoints.check_sources(sources)
         if earlier:
@@ -87,6 +91,14 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             explaining_out_of_memory(config),
         ):
             Loop(context, algorithm, engine, checkpoints, final, best, callbacks, sinks, total_steps, state).run()
+
+
+def _model_record(context: Context, algorithm: Algorithm) -> dict[str, Any]:
+    """Return what checkpoints keep of the model. For a plain language model, that is enough to export it."""
+    record = context.model_record()
+    if type(algorithm).writer is Algorithm.writer and not has_own_class(context.config.algo):
+        record[checkpoint_record.TOKENIZER] = tokenizer_record.of(context.model)
+    return record
 
 
 @contextlib.contextmanager

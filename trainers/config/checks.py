@@ -8,6 +8,7 @@ from trainers.config import objective
 from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.keys import has_own_class
+from trainers.config.repo_ids import is_repo_id
 from trainers.config.reward_mix import parts_of
 from trainers.config.schema import KEYS, AlgoNeeds, Config, RewardConfig, RolloutConfig
 from trainers.config.secrets.redaction import is_marked, unknown_secret
@@ -27,6 +28,7 @@ def check(config: Config) -> None:
     if config.optim.name == "custom" and not config.optim._target_:
         raise ConfigError("optim=custom needs a class, as in optim._target_=torch.optim.SGD.")
     _check_best(config)
+    _check_export(config)
     _check_algorithm(config)
     _check_agent(config.rollout)
     if config.algo.needs.includes("own_module"):
@@ -96,6 +98,18 @@ def _check_best(config: Config) -> None:
             f"checkpoint.best={metric} has no known direction. "
             "Add checkpoint.best_goal=maximize or checkpoint.best_goal=minimize."
         )
+
+
+def _check_export(config: Config) -> None:
+    export = config.export
+    if config.command != "export":
+        return
+    if not (export.checkpoint and export.to):
+        raise ConfigError("`export` needs a run and a folder to write, as in `export outputs/mine to=my-model`.")
+    if export.merge is False and config.algo.needs.score_head:
+        raise ConfigError("merge=false is not possible: a reward model is always exported merged. Leave it out.")
+    if export.hub and not (export.hub.count("/") == 1 and is_repo_id(export.hub)):
+        raise ConfigError(f"hub={export.hub} is no repository's name. Write it as OWNER/NAME.")
 
 
 def _check_algorithm(config: Config) -> None:

@@ -44,6 +44,9 @@ class PythonObjects:
     payload: str = ""
     reply: str = ""  # The first rank's, once the workers have ended.
 
+    def has(self, target: str) -> bool:
+        return bool(self.payload) and target in json.loads(self.payload)["pickles"]
+
 
 def is_target(target: str) -> bool:
     """Return whether a config's value names one of these objects."""

@@ -52,7 +52,7 @@ class RewardModel:
 
         if config.command == "prepare":
             files.fetch_weights()
-        if config.command in ("prepare", "preview"):  # A login node may have no room for the weights.
+        if config.command in ("export", "prepare", "preview"):  # A login node may have no room for the weights.
             return
         model = files.load_model(AutoModelForSequenceClassification, kind, dtype=dtype)
         self._model = model.to(device.torch_device).eval()

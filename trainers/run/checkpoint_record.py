@@ -11,6 +11,7 @@ from trainers.run import changes, run_folder
 from trainers.run.run_files import write_atomically
 
 FORMAT_VERSION = 2
+TOKENIZER = "tokenizer"  # If a record's `model` has this entry, its export needs neither the data nor the algorithm.
 
 Record = dict[str, Any]
 

@@ -1,18 +1,14 @@
 """A resume that leaves out what was typed before would go on with a default in its place, so it is refused."""
 
-import re
-import shlex
 from collections.abc import Collection
-from pathlib import Path
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import KEYS, Config
 from trainers.config.secrets.redaction import is_marked
-from trainers.run import changes, run_files, run_folder
+from trainers.run import changes, command_log, run_files, run_folder
 from trainers.run.changes import Settings
 
 _OPTION_KEYS = {group: f"{group}.name" for group in ("algo", "optim", "reward", "rollout")}  # These name its option.
-_TYPED_KEY = re.compile(r"\$?[+~]*(?P<key>[\w./-]+)=")  # `$` opens bash's quotes for text with escapes.
 _LONGEST_SHOWN_VALUE = 100
 
 
@@ -28,7 +24,7 @@ def refuse_forgotten(config: Config, typed: Collection[str]) -> None:
     now = changes.settings(config)
     unasked_changes = [key for key in changes.changed(was, now) if not _is_asked_for(key, typed, was, now)]
     unchanged_groups = [group for group, key in _OPTION_KEYS.items() if was.get(key) == now[key]]
-    typed_before = _typed_before(folder) or unasked_changes  # With the log gone, any key may have been typed.
+    typed_before = command_log.typed_keys(folder) or unasked_changes  # With no log, any key may have been typed.
     left_out = [name for name in typed_before if name not in typed and name not in unchanged_groups]
     forgotten = [name for name in left_out if any(_may_set(name, key) for key in unasked_changes)]
     if not forgotten:
@@ -62,20 +58,6 @@ def _may_set(name: str, key: str) -> bool:
     block = name.replace("/", ".")
     is_in_schema = block.partition(".")[0] in KEYS
     return changes.is_among(key, [block]) or not is_in_schema
-
-
-def _typed_before(folder: Path) -> list[str]:
-    """Return the keys, groups and flags of all the folder's commands."""
-    try:
-        lines = run_files.command_log(folder).read_text(errors="replace").split("\n")
-        commands = [shlex.split(line) for line in lines if line.startswith("python ")]
-    except (OSError, ValueError):
-        return []
-    names = []
-    for command in commands:
-        matches = map(_TYPED_KEY.match, command)
-        names += [match["key"] for match in matches if match]
-    return list(dict.fromkeys(names))
 
 
 def _with_value(name: str, was: Settings) -> str:

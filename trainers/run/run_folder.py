@@ -38,6 +38,12 @@ def require_own(folder: Path) -> None:
         )
 
 
+def require_empty(key: str, folder: Path) -> None:
+    """Raise ConfigError unless the folder that `key` names is new or empty."""
+    if _has_content(folder):
+        raise ConfigError(f"{key}={folder} is not empty, and nothing is written over. Choose a new folder.")
+
+
 def refuse_inputs_within(folder: Path, settings: Mapping[str, Any]) -> None:
     """Raise ConfigError if a run would read one of its folder's results, which it is going to set aside."""
     results = [(folder / name).resolve() for name in RESULTS if _has_content(folder / name)]

@@ -1,6 +1,7 @@
 """The command line as people type it, rewritten into Hydra's grammar."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ VARIABLES = {
     "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
 }
 
+# `export` takes the keys of its block by their last names.
+EXPORT_KEYS = ("to", "dtype", "merge", "hub", "private")
+
+_RESUME = "resume"  # It is `train`, from a run's stored config.
+_TAKE_A_RUN = (_RESUME, "evaluate", "export")
 _TEXT = (Syntax.TEXT, Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE, Syntax.TEXT_OR_LIST)
 _QUOTED_TEXTS = re.compile(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", re.DOTALL)
 _LIST_FOR_HYDRA = re.compile(r"^\[.*['\"\[]|\$\{", re.DOTALL)  # It has quotes, a list or a reference within it.
@@ -46,6 +52,8 @@ class Arguments:
     flags: list[str]  # Hydra's own
     overrides: list[str]
     is_acceptance: bool = False
+    run: str | None = None  # The folder whose stored config the command starts from.
+    step: int | None = None  # Which of that run's checkpoints.
 
 
 def parse(argv: Sequence[str]) -> Arguments:
@@ -54,6 +62,7 @@ def parse(argv: Sequence[str]) -> Arguments:
     arguments = Arguments(flags=[], overrides=[], is_acceptance=_ACCEPTANCE in argv)
     argv = [word for word in argv if word != _ACCEPTANCE]
     sweep = "-m" in argv or "--multirun" in argv
+    argv = _take_run(argv, arguments)
     for previous, word in itertools.pairwise(["", *argv]):
         key, equals, value = word.partition("=")
         is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
@@ -71,6 +80,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             raise _stray_word(previous, word)
     if arguments.is_acceptance:
         _prepare_acceptance(arguments.overrides, sweep)
+    if arguments.run:
+        refuse_other_flags(arguments, "A command that names a run's folder starts one job from its config.yaml")
     return arguments
 
 
@@ -104,6 +115,63 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
         for name, key in VARIABLES.items()
         if environ.get(name) and key not in decided
     }
+
+
+def refuse_other_flags(arguments: Arguments, reason: str) -> None:
+    """Refuse all of Hydra's flags but --config-dir, where Hydra does not read the command line itself."""
+    flags = [flag.partition("=")[0] for flag in arguments.flags if flag.startswith("-")]
+    if arguments.is_acceptance:
+        flags.append(_ACCEPTANCE)
+    for flag in flags:
+        if flag not in ("--config-dir", "-cd"):
+            raise ConfigError(f"{reason}, and does not take {flag}.")
+
+
+def _take_run(argv: list[str], arguments: Arguments) -> list[str]:
+    """Note the run's folder and the step in `arguments`, and return the other words as any command would have them."""
+    verbs = [
+        index
+        for index, (previous, word) in enumerate(itertools.pairwise(["", *argv]))
+        if word in _TAKE_A_RUN and (not previous.startswith("--") or "=" in previous)
+    ]
+    if not verbs:
+        return argv
+    verb = argv[verbs[0]]
+    before = argv[: verbs[0]]
+    after = argv[verbs[0] + 1 :]
+    arguments.run = _find_run(after)
+    if not arguments.run:
+        if verb == "evaluate":
+            return argv
+        raise ConfigError(f"`{verb}` needs a run's folder, as in `{verb} outputs/mine`.")
+    after.remove(arguments.run)
+
+    words = [] if verb == _RESUME else [verb]
+    for word in before + after:
+        key, _, value = word.removeprefix("--").partition("=")
+        if word in COMMANDS or key == "command":
+            raise ConfigError(f"`{verb}` and `{word}` are two commands. Give one of them.")
+        if key == "step":
+            if not value.isdecimal():
+                raise ConfigError(f"step={value} is not valid: it must be the number of a step.")
+            arguments.step = int(value)
+        elif verb == "export" and key in EXPORT_KEYS:
+            words.append(f"export.{key}={value}")
+        else:
+            words.append(word)
+    return words
+
+
+def _find_run(words: list[str]) -> str | None:
+    """Return the word that names a run: the first, unless that is a setting, or else any that is a folder."""
+    for previous, word in itertools.pairwise(["", *words]):
+        if word.startswith("-") or previous in _FLAGS_WITH_VALUE:
+            continue
+        is_setting = "=" in word or (word.startswith("~") and "/" not in word)
+        is_folder = os.path.isdir(word)  # noqa: PTH112  # Path would raise for a word that is too long.
+        if is_folder or (not previous and not is_setting):
+            return word
+    return None
 
 
 def _prepare_acceptance(overrides: list[str], sweep: bool) -> None:
@@ -224,5 +292,9 @@ def _is_for_hydra(value: str, syntax: Syntax) -> bool:
 
 def quoted(text: str) -> str:
     """Return the text as a value that Hydra and OmegaConf take literally, whatever `${` it has."""
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(literal, Quote.single).with_quotes()
+    return QuotedString(literal(text), Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """Return the text with each `${` escaped, so that OmegaConf finds no reference in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

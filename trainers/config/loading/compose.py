@@ -19,7 +19,7 @@ from trainers.config.stored import flatten
 
 def register() -> None:
     """Give Hydra the schema and the resolvers that conf/ uses."""
-    ConfigStore.instance().store(name="schema", node=_schema())
+    ConfigStore.instance().store(name="schema", node=schema())
     site.register()
     new_sweep_folder = str(new_folder("sweep"))
     resolvers: dict[str, Any] = {
@@ -41,7 +41,7 @@ def _may_be_rewarded(_root_: Any) -> bool:
 
 
 @functools.cache
-def _schema() -> DictConfig:
+def schema() -> DictConfig:
     """Return the schema as OmegaConf has it. Storing or merging it makes a copy, which is faster than building it."""
     return OmegaConf.structured(Config)
 
@@ -58,7 +58,7 @@ def new_folder(label: str) -> Path:
 
 def to_config(composed: DictConfig) -> Config:
     """Resolve what Hydra composed. The fresh schema also refuses keys forced in with `+`."""
-    typed = OmegaConf.merge(_schema(), OmegaConf.to_container(composed))
+    typed = OmegaConf.merge(schema(), OmegaConf.to_container(composed))
     missing = sorted(OmegaConf.missing_keys(typed))
     if missing:
         raise ConfigError(f"{missing[0]} has no value. Add {missing[0]}=... to the command.")

@@ -19,6 +19,13 @@ Commands, which all take the same settings:
               with --acceptance, also test this machine's kernels, training and speed, with no download
   tokenize    write the text of data.train as Megatron's .bin and .idx, into output_dir
 
+Commands that start from a run's folder, and take overrides of its config:
+  resume RUN              go on; with step=N output_dir=NEW, fork that step and leave RUN as it is
+  evaluate RUN [step=N]   score a kept step, by default the newest, into RUN/evaluate
+  export RUN to=FOLDER [step=N] [dtype=bf16] [merge=true] [hub=OWNER/NAME]
+                          write a model that transformers loads, and upload it
+  report RUN... [to=FILE] draw runs side by side, on one page
+
 Groups, with the default first:
 {groups}
 
@@ -32,6 +39,7 @@ Examples:
   python -m trainers algo=pretrain model=llama_7b data=megatron data.train=corpus engine=mesh engine.tp=2
   python -m trainers algo=ppo reward=model reward.path=MY_REWARD_MODEL
   python -m trainers output_dir=outputs/mine    # run it again to resume
+  python -m trainers resume outputs/mine train.steps=32 hw=cuda8
   python -m trainers algo=grpo hw=ascend16 launcher=ssh 'launcher.hosts=[node1,node2]'
   python -m trainers hw=cuda8 launcher=slurm launcher.nodes=4 slurm.partition=gpu dry_run=true
   python -m trainers -m algo=grpo,dapo optim.lr=1e-6,1e-5

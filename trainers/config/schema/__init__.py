@@ -22,6 +22,7 @@ from trainers.config.keys import (
 from trainers.config.schema.algo import AlgoConfig
 from trainers.config.schema.data import DataConfig
 from trainers.config.schema.engine import EngineConfig
+from trainers.config.schema.export import ExportConfig
 from trainers.config.schema.hardware import HardwareConfig
 from trainers.config.schema.launcher import LauncherConfig, SlurmConfig, SweepConfig
 from trainers.config.schema.logger import LoggerConfig, TensorBoardConfig, WandbConfig
@@ -42,6 +43,7 @@ __all__ = [
     "DataConfig",
     "EngineConfig",
     "EvalConfig",
+    "ExportConfig",
     "HardwareConfig",
     "LauncherConfig",
     "LoggerConfig",
@@ -60,10 +62,11 @@ __all__ = [
     "keys_with",
 ]
 
-COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate")
+COMMANDS = ("train", "prepare", "doctor", "tokenize", "preview", "evaluate", "export")
 
 # `data.eval=null` turns evaluation off on purpose, whatever its other keys say.
 _EVALUATES = Condition("data.eval", lambda config: config.data.has_held_out, waived_by="data.eval")
+_EXPORTS = Condition("the `export` command", lambda config: config.command == "export")
 _NOT_SLURM = Notice("without launcher=slurm", lambda config: config.launcher.name in ("local", "ssh", "external"))
 _NOT_WANDB = Notice("without logger=[wandb]", lambda config: not config.logger.wandb)
 
@@ -84,6 +87,7 @@ class Config:
     train: TrainConfig = block(TrainConfig, "The run's length, its batches and its precision.")
     eval: EvalConfig = block(EvalConfig, "Evaluation on the held-out data.", requires=_EVALUATES)
     checkpoint: CheckpointConfig = block(CheckpointConfig, "When the run is saved, and what is kept.")
+    export: ExportConfig = block(ExportConfig, "What `export` writes.", requires=_EXPORTS, effect=Effect.PLACEMENT)
     logger: LoggerConfig = block(LoggerConfig, "Where the metrics go besides metrics.jsonl.", effect=Effect.PLACEMENT)
     slurm: SlurmConfig = block(SlurmConfig, "What a job asks of Slurm.", notice=_NOT_SLURM, effect=Effect.PLACEMENT)
     wandb: WandbConfig = block(WandbConfig, "The run in Weights & Biases.", notice=_NOT_WANDB, effect=Effect.PLACEMENT)

@@ -116,9 +116,14 @@ class LazyStateDict:
         return safe_open(self._paths[key], "pt").get_tensor(key)
 
 
-def write(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write(
+    path: Path,
+    specs: Mapping[str, TensorSpec],
+    tensors: Iterable[tuple[str, Tensor]],
+    metadata: dict[str, str] | None = None,
+) -> None:
     """Write tensors that come one at a time, in any order. The library's own writer wants them all at once."""
-    empty_file = save({key: torch.empty(0, dtype=spec.dtype) for key, spec in specs.items()})
+    empty_file = save({key: torch.empty(0, dtype=spec.dtype) for key, spec in specs.items()}, metadata)
     entries = json.loads(empty_file[LENGTH_BYTES:])  # They have the library's names for the dtypes.
     offset = 0
     widest_first = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)  # so that each is aligned

@@ -1,0 +1,112 @@
+"""A fork: a new run's folder that begins as another run's was at one of its checkpoints.
+
+It has that checkpoint and the history up to it, so it is resumed as any run is, and never reads the other again.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainers.config.errors import ConfigError
+from trainers.config.secrets.permissions import restrict
+from trainers.config.secrets.redaction import hide
+from trainers.run import run_files
+from trainers.run.stored_run import StoredRun
+
+NOTE = "fork.json"
+_FOLDERS_BY_STEP = ("eval", "rollouts")  # Each has a step-N.jsonl for some of the steps.
+
+
+def origin(folder: Path) -> dict[str, Any]:
+    """Return the `run` and the `step` that the folder was forked from. It is empty for any other folder."""
+    try:
+        return json.loads((folder / NOTE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def exists(run: StoredRun, step: int | None, folder: Path) -> bool:
+    """Return whether the folder is this very fork, or with no `step` any fork of the run."""
+    found = origin(folder)
+    return found.get("run") == str(run.folder) and step in (None, found.get("step"))
+
+
+@contextlib.contextmanager
+def starting(run: StoredRun, step: int, folder: Path, is_alone: bool) -> Iterator[None]:
+    """Make the fork. If the block meets a mistake before the new run has begun, it is taken away again.
+
+    Unless this process `is_alone`, others are making and using the same fork, so it stays.
+    """
+    is_own = _create(run, step, folder) and is_alone
+    stored_config = (folder / "config.yaml").stat()
+    try:
+        yield
+    except ConfigError:
+        has_begun = not os.path.samestat(stored_config, (folder / "config.yaml").stat())
+        if is_own and not has_begun and run_files.saved_steps(folder) == [step]:
+            shutil.rmtree(folder)
+        raise
+
+
+def _create(run: StoredRun, step: int, folder: Path) -> bool:
+    """Fill a hidden folder, and name it only when it is whole. Return False if another process has been faster."""
+    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.mkdir(parents=True)
+        restrict(partial, [run.folder / "config.yaml"])  # Later, this would reach the run's files through the links.
+        shutil.copytree(run.checkpoint(step), run_files.checkpoint_dir(partial, step), copy_function=_share)
+        _copy_history(run.folder, step, partial)
+        values, _ = hide(run.values | {"output_dir": str(folder)})
+        (partial / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
+        (partial / NOTE).write_text(json.dumps({"run": str(run.folder), "step": step}, indent=2) + "\n")
+        partial.rename(folder)
+        return True
+    except OSError as error:
+        if not exists(run, step, folder):
+            raise ConfigError(f"Cannot fork step {step} into {folder}: {error.strerror or error}.") from None
+        return False
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _share(original: str, copy: str) -> None:
+    """Link a file of tensors, which no run ever changes. Copy any other, and any that is on another file system."""
+    if original.endswith(".safetensors"):
+        with contextlib.suppress(OSError):
+            os.link(original, copy)
+            return
+    shutil.copy(original, copy)
+
+
+def _copy_history(run: Path, step: int, fork: Path) -> None:
+    """Copy the commands, and the metrics and the responses up to the step."""
+    names = ["commits.json", str(run_files.command_log(Path()))]
+    for folder in _FOLDERS_BY_STEP:
+        matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in (run / folder).glob("step-*"))
+        names += [f"{folder}/{match[0]}" for match in matches if match and int(match[1]) <= step]
+    for name in names:
+        original = run / name
+        if not original.is_file():
+            continue
+        (fork / name).parent.mkdir(mode=original.parent.stat().st_mode, exist_ok=True)
+        shutil.copy(original, fork / name)
+
+    metrics = run / "metrics.jsonl"
+    if metrics.is_file():
+        lines = metrics.read_bytes().splitlines(keepends=True)
+        (fork / metrics.name).write_bytes(b"".join(line for line in lines if _is_up_to(step, line)))
+
+
+def _is_up_to(step: int, line: bytes) -> bool:
+    try:
+        return json.loads(line)["step"] <= step
+    except ValueError:  # The run was killed within this line, or is writing it now.
+        return False
