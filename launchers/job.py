@@ -198,9 +198,8 @@ def _require_own_result(config: Config, run: Path) -> None:
         if path and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
             return
     raise ConfigError(
-        f"{run} holds a run, and this would not score what it has trained. Give the run's model and data keys, "
-        f"and eval.checkpoint={run_files.checkpoint_dir(run, saved[-1])}; "
-        "or eval.checkpoint=null for an untrained model."
+        f"{run} holds a run, and this would not score what it has trained. Use `evaluate {run}`, "
+        "or add eval.checkpoint=null for an untrained model."
     )
 
 

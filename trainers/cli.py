@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -12,8 +13,10 @@ from hydra_plugins.trainers_launcher import TrainersLauncher
 from launchers.sweep import hydra_launcher
 from trainers import launch, reopen
 from trainers.acceptance import command as acceptance
+from trainers.config.errors import ConfigError
 from trainers.config.groups import CONF_DIR
 from trainers.config.loading import arguments, compose, printout, user_files
+from trainers.reporting.comparison import write_report
 from trainers.reporting.report import write_sweep
 
 # It is set here so that it also holds under a user's copy of conf/config.yaml, from whichever release.
@@ -22,6 +25,9 @@ _STUDY_GUARD = "++hydra.callbacks.dry_run._target_=launchers.sweep.study.StudyGu
 
 def run(argv: list[str]) -> None:
     """Run a command line. A mistake or a failure raises RunError."""
+    if argv[:1] == ["report"]:
+        _report(argv[1:])
+        return
     typed = launch.parse(argv)
     with launch.explaining_errors(typed) as secrets, printout.without_secrets(typed, secrets):
         if typed.run:
@@ -29,6 +35,21 @@ def run(argv: list[str]) -> None:
                 launch.run_job(job)
         else:
             _run_hydra(typed)
+
+
+def _report(words: list[str]) -> None:
+    """`report RUN... [to=FILE]` only reads folders, so it is no job and has no config."""
+    runs = []
+    to = None
+    for word in words:
+        key, equals, value = word.removeprefix("--").partition("=")
+        if Path(word).is_dir() or not (equals or word.startswith("-")):
+            runs.append(Path(word))
+        elif key == "to" and value and not to:
+            to = Path(value)
+        else:
+            raise ConfigError(f"`report` takes the folders of runs and one to=FILE, and cannot read `{key}`.")
+    print(f"The report is in {write_report(runs, to)}")
 
 
 def _run_hydra(typed: arguments.Arguments) -> None:

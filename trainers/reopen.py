@@ -1,4 +1,4 @@
-"""`resume RUN`, `evaluate RUN` and `export RUN`: the job that starts from a run's stored config."""
+"""`resume RUN`, `evaluate RUN`, `export RUN` and `preview RUN`: the job that starts from a run's stored config."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ from trainers.config.secrets.redaction import is_marked
 from trainers.config.stored import flatten, from_dict, to_dict
 from trainers.run import changes, checkpoint_record, fork, identity, run_files, run_folder, workdir
 from trainers.run.checkpoint_record import DamagedCheckpoint
-from trainers.run.stored_run import StoredRun
+from trainers.run.saved_run import SavedRun
 
 # A step is forked or exported with these keys as it was trained, and with the others as the run's last start had them.
 _KEYS_OF_A_STEP = [
@@ -46,13 +46,13 @@ def job_of(typed: Arguments, objects: python_objects.PythonObjects | None = None
     The job is to be run within the block, whose working folder is the run's.
     """
     assert typed.run
-    run = StoredRun.open(typed.run)
+    run = SavedRun.open(typed.run)
     command = _last_value(typed.overrides, "command") or "train"
     source = _last_value(typed.overrides, "data.source") or _last_value(typed.overrides, "data")
     here = Path.cwd()
     flags = [f"{flag}={Path(value).absolute()}" for flag, value in arguments.config_flags(typed.flags)]
     overrides = [workdir.with_absolute_paths(one, source or run.values["data"]["source"]) for one in typed.overrides]
-    start = {"train": _resuming, "evaluate": _evaluating, "export": _exporting}[command]
+    start = {"train": _resuming, "evaluate": _evaluating, "export": _exporting, "preview": _previewing}[command]
     folder = workdir.choose(run)
     if folder == here:  # Paths stay as they were typed, so that the run can still move with its working folder.
         overrides = [
@@ -71,7 +71,7 @@ def job_of(typed: Arguments, objects: python_objects.PythonObjects | None = None
 
 
 @contextlib.contextmanager
-def _resuming(run: StoredRun, typed: Arguments) -> Iterator[Job]:
+def _resuming(run: SavedRun, typed: Arguments) -> Iterator[Job]:
     named = _last_value(typed.overrides, "output_dir")
     folder = Path(named).expanduser().resolve() if named else run.folder
     if folder == run.folder:
@@ -79,16 +79,21 @@ def _resuming(run: StoredRun, typed: Arguments) -> Iterator[Job]:
             raise ConfigError(
                 f"{run.folder} has gone on beyond step {typed.step}. Add output_dir=NEW to fork that step."
             )
+        if not run_files.saved_steps(folder) and (folder / "final").exists():
+            raise ConfigError(
+                f"{folder} has no checkpoint left to go on from. To begin another run from its model, give "
+                f"{folder / 'final'} as model.path, or if it is an adapter, as model.lora.init."
+            )
         yield _training_job(run, typed, folder)
     elif fork.exists(run, typed.step, folder):  # As with any run, the same command again resumes it.
-        yield _training_job(StoredRun.open(folder), typed, folder)
+        yield _training_job(SavedRun.open(folder), typed, folder)
     else:
         with _forking(run, typed, folder) as job:
             yield job
 
 
 @contextlib.contextmanager
-def _forking(run: StoredRun, typed: Arguments, folder: Path) -> Iterator[Job]:
+def _forking(run: SavedRun, typed: Arguments, folder: Path) -> Iterator[Job]:
     step = run.kept_step(typed.step)
     run_folder.require_empty("output_dir", folder)
     run = run.as_at(step, _KEYS_OF_A_STEP)
@@ -104,14 +109,14 @@ def _forking(run: StoredRun, typed: Arguments, folder: Path) -> Iterator[Job]:
         yield job
 
 
-def _training_job(run: StoredRun, typed: Arguments, folder: Path) -> Job:
+def _training_job(run: SavedRun, typed: Arguments, folder: Path) -> Job:
     job = _make_job(run, typed, [f"output_dir={quoted(str(folder))}"])
     _require_same_run(run, job.config)
     return dataclasses.replace(job, run=str(folder))
 
 
 @contextlib.contextmanager
-def _evaluating(run: StoredRun, typed: Arguments) -> Iterator[Job]:
+def _evaluating(run: SavedRun, typed: Arguments) -> Iterator[Job]:
     given = set(map(key_of, typed.overrides))
     added = [] if "output_dir" in given else [f"output_dir={quoted(str(run.folder))}"]
     if "eval.checkpoint" in given:
@@ -127,20 +132,25 @@ def _evaluating(run: StoredRun, typed: Arguments) -> Iterator[Job]:
         added.append(f"eval.checkpoint={quoted(str(run.checkpoint(step)))}")
 
     run = _without_training_code(run)
-    if not (from_dict(run.values).data.has_held_out or given & {"data", "data.split"} or _names_held_out(given)):
-        raise ConfigError(f"{run.folder} has held no rows out. Give data.eval, with the rows to evaluate on.")
     names_other_rows = "data.eval" in given and _last_value(typed.overrides, "data.eval") != FROM_SPLIT
     if names_other_rows:
         run.values["data"]["split"] = None
-    yield _make_job(run, typed, added)
-
-
-def _names_held_out(given: set[str]) -> bool:
-    return any(changes.is_among(key, ["data.eval", "data.eval_dataset", "eval.sets"]) for key in given)
+    job = _make_job(run, typed, added)
+    # With no held-out rows, `evaluate` takes those of data.train. Here their score would pass for a held-out one.
+    if job.config.data.evaluates_on_train and not (run.values["data"]["eval"] or given & {"data.eval", "data.train"}):
+        raise ConfigError(f"{run.folder} has held no rows out. Give data.eval, with the rows to evaluate on.")
+    yield job
 
 
 @contextlib.contextmanager
-def _exporting(run: StoredRun, typed: Arguments) -> Iterator[Job]:
+def _previewing(run: SavedRun, typed: Arguments) -> Iterator[Job]:
+    if typed.step is not None:
+        raise ConfigError("step has no effect on `preview`, which shows the first rows. Leave it out.")
+    yield _make_job(_without_training_code(run), typed, [])
+
+
+@contextlib.contextmanager
+def _exporting(run: SavedRun, typed: Arguments) -> Iterator[Job]:
     step = run.kept_step(typed.step)
     run = _without_training_code(run.as_at(step, _KEYS_OF_A_STEP))
     reads_data = checkpoint_record.TOKENIZER not in run.record(step)["model"]
@@ -161,22 +171,25 @@ def _exporting(run: StoredRun, typed: Arguments) -> Iterator[Job]:
             scratch.rmdir()
 
 
-def _refuse_unread_by_export(run: StoredRun, typed: Arguments, reads_data: bool) -> None:
+def _refuse_unread_by_export(run: SavedRun, typed: Arguments, reads_data: bool) -> None:
     """Beside its own keys, an export takes only those that say where something is now, or give a secret."""
     stored = dict(flatten(run.values))
     for key in map(key_of, typed.overrides):
         declared = find_key(key)
         if key == "output_dir":
             raise ConfigError("`export` writes to the folder that `to=` names. Give that in place of output_dir.")
+        if key == "export.checkpoint":
+            raise ConfigError("With a run's folder, step=N says what is exported. Leave out export.checkpoint.")
         if not declared or changes.is_among(key, ["command", "dry_run", "export", "hw", "launcher", "slurm"]):
             continue
         is_read = reads_data or key.startswith("model.") or key == "data.train"  # A corpus may have the tokenizer.
-        if not (is_read and (declared.names or declared.is_map or is_marked(stored.get(key)))):
+        says_where = declared.names or declared.is_map or key in ("data", "reward")
+        if not (is_read and (says_where or is_marked(stored.get(key)))):
             own_keys = ", ".join(arguments.EXPORT_KEYS)
             raise ConfigError(f"{key} has no effect on an export. Leave it out; `export` takes step, {own_keys}.")
 
 
-def _without_training_code(run: StoredRun) -> StoredRun:
+def _without_training_code(run: SavedRun) -> SavedRun:
     """Return the run without the code that only its updates call, so that this need not be at hand."""
     values = copy.deepcopy(run.values)
     values["callbacks"] = []
@@ -187,7 +200,7 @@ def _without_training_code(run: StoredRun) -> StoredRun:
     return dataclasses.replace(run, values=values)
 
 
-def _make_job(run: StoredRun, typed: Arguments, added: list[str]) -> Job:
+def _make_job(run: SavedRun, typed: Arguments, added: list[str]) -> Job:
     """Return the job of the stored config under the typed overrides, and under those that the command has `added`."""
     overrides = launch.with_variables([*typed.overrides, *added])
     typed_before = onto_stored.still_typed(run.typed_keys, overrides)
@@ -212,7 +225,7 @@ def _drop_outdated(composed: Any, stored: Config, given: list[str]) -> None:
             OmegaConf.update(composed, key, KEYS[key].default, merge=False)
 
 
-def _require_same_run(run: StoredRun, config: Config) -> None:
+def _require_same_run(run: SavedRun, config: Config) -> None:
     """Refuse overrides that no checkpoint of the run could go on with. The workers judge what only they can see."""
     steps = run_files.saved_steps(run.folder)
     if not steps:

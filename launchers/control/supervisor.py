@@ -16,6 +16,7 @@ from launchers.protocol import wire
 from launchers.protocol.node_info import NodeInfo, check_code, check_consistency
 from trainers.config import inputs
 from trainers.config.errors import ConfigError, Crash, RunError
+from trainers.run import run_folder
 
 RESTART_SECONDS = 3  # The pause before the first restart. It grows by as much for each further one.
 
@@ -24,7 +25,11 @@ class Interrupted(KeyboardInterrupt):
     """A training run has been stopped. `saved` says at which step it is saved, and whether the stop could save."""
 
     def __init__(self, saved: str, run: Path) -> None:
-        super().__init__(f"{saved} To go on, run the same command with output_dir={shell.quote(str(run))}")
+        folder = shell.quote(str(run))
+        advice = f"To go on: python -m trainers resume {folder}"
+        if not run_folder.stored_config(run):  # It has not begun, or this machine cannot see its folder.
+            advice = f"To go on, run the same command with output_dir={folder}"
+        super().__init__(f"{saved} {advice}")
         self.saved = saved
 
 

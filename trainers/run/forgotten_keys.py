@@ -35,7 +35,8 @@ def refuse_forgotten(config: Config, typed: Collection[str]) -> None:
     advice = f" No file keeps a secret, so type the whole value of {', '.join(secrets)}." if secrets else ""
     raise ConfigError(
         f"{folder} was started with {shown}, which this command leaves out. Type them again to go on as before, "
-        f"or type new values to change them. {run_files.command_log(folder)} has each command.{advice}"
+        f"or type new values to change them. {run_files.command_log(folder)} has each command, and `resume {folder}` "
+        f"needs none of them.{advice}"
     )
 
 

@@ -19,7 +19,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.secrets.permissions import restrict
 from trainers.config.secrets.redaction import hide
 from trainers.run import run_files
-from trainers.run.stored_run import StoredRun
+from trainers.run.saved_run import SavedRun
 
 NOTE = "fork.json"
 _FOLDERS_BY_STEP = ("eval", "rollouts")  # Each has a step-N.jsonl for some of the steps.
@@ -33,14 +33,14 @@ def origin(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def exists(run: StoredRun, step: int | None, folder: Path) -> bool:
+def exists(run: SavedRun, step: int | None, folder: Path) -> bool:
     """Return whether the folder is this very fork, or with no `step` any fork of the run."""
     found = origin(folder)
     return found.get("run") == str(run.folder) and step in (None, found.get("step"))
 
 
 @contextlib.contextmanager
-def starting(run: StoredRun, step: int, folder: Path, is_alone: bool) -> Iterator[None]:
+def starting(run: SavedRun, step: int, folder: Path, is_alone: bool) -> Iterator[None]:
     """Make the fork. If the block meets a mistake before the new run has begun, it is taken away again.
 
     Unless this process `is_alone`, others are making and using the same fork, so it stays.
@@ -56,7 +56,7 @@ def starting(run: StoredRun, step: int, folder: Path, is_alone: bool) -> Iterato
         raise
 
 
-def _create(run: StoredRun, step: int, folder: Path) -> bool:
+def _create(run: SavedRun, step: int, folder: Path) -> bool:
     """Fill a hidden folder, and name it only when it is whole. Return False if another process has been faster."""
     partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -87,7 +87,7 @@ def _share(original: str, copy: str) -> None:
 
 
 def _copy_history(run: Path, step: int, fork: Path) -> None:
-    """Copy the commands, and the metrics and the responses up to the step."""
+    """Copy the commands, and the metrics, the resumes and the responses up to the step."""
     names = ["commits.json", str(run_files.command_log(Path()))]
     for folder in _FOLDERS_BY_STEP:
         matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in (run / folder).glob("step-*"))
@@ -98,6 +98,10 @@ def _copy_history(run: Path, step: int, fork: Path) -> None:
             continue
         (fork / name).parent.mkdir(mode=original.parent.stat().st_mode, exist_ok=True)
         shutil.copy(original, fork / name)
+
+    with contextlib.suppress(FileNotFoundError):
+        resumes = [resume for resume in json.loads((run / "resumes.json").read_bytes()) if resume["step"] < step]
+        (fork / "resumes.json").write_text(json.dumps(resumes, indent=2) + "\n")
 
     metrics = run / "metrics.jsonl"
     if metrics.is_file():

@@ -15,7 +15,7 @@ from trainers.config.keys import Names
 from trainers.config.loading.override_text import quoted
 from trainers.config.schema import find_key
 from trainers.config.stored import flatten
-from trainers.run.stored_run import StoredRun
+from trainers.run.saved_run import SavedRun
 
 # These name files that no result depends on, so they declare no `names`.
 _OTHER_INPUTS = (
@@ -26,7 +26,7 @@ _OUTPUTS = ("export.to", "logger.tensorboard.dir", "output_dir")
 _SOURCES_ON_DISK = ("file", "megatron")
 
 
-def choose(run: StoredRun) -> Path:
+def choose(run: SavedRun) -> Path:
     """Return the folder in which the most of the run's relative paths lead somewhere.
 
     Of equals, the first is taken: where the working folder is if it has moved with the run, where it was, and here.
@@ -44,28 +44,27 @@ def choose(run: StoredRun) -> Path:
 def with_absolute_paths(override: str, data_source: str) -> str:
     """Return the override with each path that is relative to this process's working folder made absolute."""
     parsed = OverridesParser.create().parse_override(override)
-    key = parsed.key_or_group
     if parsed.is_delete() or parsed.is_sweep_override():
         return override
 
-    def absolute(node: Any) -> Any:
+    def absolute(key: str, node: Any) -> Any:
         if isinstance(node, list):
-            return [absolute(item) for item in node]
+            return [absolute(key, item) for item in node]
         if isinstance(node, dict):
-            return {name: absolute(item) for name, item in node.items()}
+            return {name: absolute(f"{key}.{name}", item) for name, item in node.items()}
         if not _is_relative(node):
             return node
         is_output = key in _OUTPUTS or (key == "launcher.python" and "/" in node)
         is_input = _may_name_input(key, data_source) and _leads_somewhere(Path.cwd(), node)
         return str(Path.cwd() / node) if is_output or is_input else node
 
-    value = absolute(parsed.value())
+    value = absolute(parsed.key_or_group, parsed.value())
     if value == parsed.value():
         return override
     return f"{override.partition('=')[0]}={_spelled(value)}"
 
 
-def _moved_with(run: StoredRun) -> Path | None:
+def _moved_with(run: SavedRun) -> Path | None:
     """Return the folder that is to the run's folder as the working folder was, if the run lay within that."""
     was = Path(run.values["output_dir"])
     if not (run.workdir and was.is_relative_to(run.workdir)):
@@ -82,14 +81,12 @@ def _relative_inputs(values: dict[str, Any]) -> Iterator[str]:
 
 
 def _may_name_input(key: str, data_source: str) -> bool:
-    declared = find_key(key)
+    declared = find_key(key.removeprefix("eval.") if key.startswith("eval.reward.") else key)
     if declared is None:
         return False
-    if declared.names is Names.SOURCES:
+    if declared.names is Names.SOURCES and key.startswith("data."):
         return data_source in _SOURCES_ON_DISK  # Otherwise it names a split.
-    if declared.is_map:
-        return key.endswith("._target_") or bool(declared.names) or declared.name == "reward.parts"
-    return bool(declared.names) or key in _OTHER_INPUTS
+    return bool(declared.names) or key.endswith("._target_") or key in _OTHER_INPUTS
 
 
 def _is_relative(value: Any) -> bool:

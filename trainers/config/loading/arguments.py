@@ -32,7 +32,8 @@ VARIABLES = {
 EXPORT_KEYS = ("to", "dtype", "merge", "hub", "private")
 
 _RESUME = "resume"  # It is `train`, from a run's stored config.
-_TAKE_A_RUN = (_RESUME, "evaluate", "export")
+_NEED_A_RUN = (_RESUME, "export")
+_TAKE_A_RUN = (*_NEED_A_RUN, "evaluate", "preview")
 _TEXT = (Syntax.TEXT, Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE, Syntax.TEXT_OR_LIST)
 _QUOTED_TEXTS = re.compile(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", re.DOTALL)
 _LIST_FOR_HYDRA = re.compile(r"^\[.*['\"\[]|\$\{", re.DOTALL)  # It has quotes, a list or a reference within it.
@@ -141,7 +142,7 @@ def _take_run(argv: list[str], arguments: Arguments) -> list[str]:
     after = argv[verbs[0] + 1 :]
     arguments.run = _find_run(after)
     if not arguments.run:
-        if verb == "evaluate":
+        if verb not in _NEED_A_RUN:
             return argv
         raise ConfigError(f"`{verb}` needs a run's folder, as in `{verb} outputs/mine`.")
     after.remove(arguments.run)

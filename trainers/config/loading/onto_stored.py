@@ -28,6 +28,8 @@ _BLOCKS_OF_GROUP = {
     "logger": ["logger"],
     "reward": ["reward"],
 }
+# These tell a group's options apart. Choosing the run's own, as in `data=file data.train=moved`, keeps its block.
+_KEYS_OF_OPTION = {"data": ["source", "repo"], "reward": ["name", "is_fallback"]}
 _SAMPLER = "rollout"  # Its block also says what is sampled, so a new option changes only the keys that options set.
 # Where conf/ derives a key of these from others, it goes on following them.
 _DERIVED = ("algo.", "train.", "model.gradient_checkpointing")
@@ -51,7 +53,8 @@ def compose_onto(stored: Values, overrides: Sequence[str], typed_before: Collect
     if _SAMPLER in chosen:
         _apply_difference(values, _composed(files, own_options | chosen | {_SAMPLER: own_options[_SAMPLER]}), fresh)
     for group in chosen:
-        values |= {block: fresh[block] for block in _BLOCKS_OF_GROUP.get(group, [])}
+        if not _is_chosen_again(group, stored, fresh):
+            values |= {block: fresh[block] for block in _BLOCKS_OF_GROUP.get(group, [])}
 
     config = _structured(values)
     for override in OverridesParser.create().parse_overrides([one for one in overrides if key_of(one) not in chosen]):
@@ -81,6 +84,11 @@ def _refuse_other_groups(chosen: dict[str, str]) -> None:
                 f"{override} cannot be applied to a run's stored config. Type single keys, or an option of "
                 f"{', '.join(allowed)}."
             )
+
+
+def _is_chosen_again(group: str, stored: Values, fresh: Values) -> bool:
+    keys = _KEYS_OF_OPTION.get(group)
+    return bool(keys and all(stored[group][key] == fresh[group][key] for key in keys))
 
 
 def _own_option(stored: Values, group: str) -> str:

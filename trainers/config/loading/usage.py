@@ -24,6 +24,7 @@ Commands that start from a run's folder, and take overrides of its config:
   evaluate RUN [step=N]   score a kept step, by default the newest, into RUN/evaluate
   export RUN to=FOLDER [step=N] [dtype=bf16] [merge=true] [hub=OWNER/NAME]
                           write a model that transformers loads, and upload it
+  preview RUN             show its first rows
   report RUN... [to=FILE] draw runs side by side, on one page
 
 Groups, with the default first:

@@ -15,7 +15,7 @@ from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 
 
 @dataclass(frozen=True)
-class StoredRun:
+class SavedRun:
     """What the commands that take a run's folder start from."""
 
     folder: Path
@@ -24,7 +24,7 @@ class StoredRun:
     typed_keys: list[str]  # The keys, groups and flags of all its starts.
 
     @classmethod
-    def open(cls, name: str | Path) -> "StoredRun":
+    def open(cls, name: str | Path) -> "SavedRun":
         """Read the folder, or raise ConfigError if it is not that of a training run."""
         folder = Path(name).expanduser().resolve()
         stored = run_folder.stored_config(folder)
@@ -60,7 +60,7 @@ class StoredRun:
         except DamagedCheckpoint as damage:
             raise ConfigError(f"{self.checkpoint(step)} is damaged ({damage}). Choose another step.") from None
 
-    def as_at(self, step: int, keys: Iterable[str]) -> "StoredRun":
+    def as_at(self, step: int, keys: Iterable[str]) -> "SavedRun":
         """Return the run with these keys as the step was trained with them, since a later start may have others."""
         entries = list(keys)
         settings = self.record(step)["settings"]
