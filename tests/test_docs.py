@@ -2,12 +2,13 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from docs import reference
-from tests.support import runs, tiny
+from tests.support import inline, reopened, runs, tiny
 
 
 def commands(page):
@@ -17,8 +18,10 @@ def commands(page):
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
 ALL = list(dict.fromkeys(tuple(words) for page in PAGES for words in commands(page) if words[:1] != ["[preview"]))
+VERBS = ("resume", "evaluate", "export", "report")
+ON_A_RUN = [words for words in ALL if len(words) > 1 and words[0] in VERBS and "=" not in words[1]]
 WITH_FLAGS = [words for words in ALL if any(word.startswith("-") for word in words)]
-SINGLE_RUNS = [words for words in ALL if words not in WITH_FLAGS]
+SINGLE_RUNS = [words for words in ALL if words not in WITH_FLAGS + ON_A_RUN]
 
 
 def code(page):
@@ -35,6 +38,21 @@ def test_each_command_is_valid(words):
 def test_each_command_with_flags_has_a_dry_run(words, tmp_path):
     result = runs.command(*words, "dry_run=true", f"output_dir={tmp_path}/run", cwd=runs.ROOT)
     assert result.returncode == 0 and ("-m trainers.worker" in result.stdout or "--help" in words), result.stderr
+
+
+def test_the_commands_on_a_run(small, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = [runs.HELD_OUT, "algo=grpo", "train.steps=16", "rollout.max_new_tokens=2", "checkpoint.keep=9"]
+    runs.here("outputs/mine", *small, *words)
+    for words in ON_A_RUN:
+        shutil.rmtree("my-model", ignore_errors=True)
+        if words[0] == "report":
+            assert "error" not in inline.command(monkeypatch, capsys, *words)
+        elif any(word.startswith(("hub=", "dry_run=")) for word in words):
+            reopened.job(*words)
+        else:
+            reopened.here(*words)
+    assert runs.summary(tmp_path / "outputs/slower")["steps"] == 32 and (tmp_path / "both.html").exists()
 
 
 def test_the_readmes_own_data(model_folder, tmp_path, monkeypatch, capsys):

@@ -1,7 +1,6 @@
 """A run's life after its first command, all from the command line."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -88,7 +87,14 @@ def test_train_resume_fork_evaluate_report_and_export(model_folder, rows_file, t
     succeeds("export", run, "to=exact", cwd=tmp_path)
     assert reopened.contents(tmp_path / "exact") == reopened.contents(run / "final")
     assert json.loads((tmp_path / "exact/training.json").read_text())["step"] == 6
-    assert sorted(os.listdir(tmp_path)) == ["both.html", "exact", "fork", "project", "shipped", "unbroken"]
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "both.html",
+        "exact",
+        "fork",
+        "project",
+        "shipped",
+        "unbroken",
+    }
 
 
 def test_report_takes_only_folders_and_one_file(tmp_path, monkeypatch, capsys):

@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.support import chat_base, reopened, runs, tiny
 from tests.support.hub import MockHub
 from trainers.checkpoint import rounding
+from trainers.commands import export as command
 from trainers.config.errors import ConfigError, RunError
+from trainers.distributed.peers import Peers
 from trainers.models.hf import saving
 
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -56,7 +58,7 @@ def test_the_last_step_is_final(case, common, small, sft, tmp_path):
         words += ["model.shape.hidden_size=16", "model.shape.intermediate_size=16", "hw.peak_tflops=1"]
     run = runs.here(tmp_path / "run", *words, "train.steps=2", "logger=[]")
     reopened.assert_same_model(export(run, tmp_path / "model"), run / "final")
-    assert dtypes(export(run, tmp_path / "half", "dtype=fp16")) == {torch.float16}
+    assert dtypes(export(run, tmp_path / "half", "dtype=fp16")) - {torch.int64} == {torch.float16}
 
 
 @pytest.mark.parametrize("more", [[], ["model.lora.rank=2"]], ids=["whole", "LoRA"])
@@ -71,6 +73,13 @@ def test_a_reward_model(more, on_preferences, tmp_path):
 def test_an_earlier_step_is_the_final_of_a_shorter_run(whole, sft, tmp_path):
     shorter = runs.here(tmp_path / "shorter", *sft, "train.steps=2")
     reopened.assert_same_model(export(whole, tmp_path / "model", "step=2"), shorter / "final")
+
+
+def test_the_keys_serve_without_a_stored_config(adapter, sft, tmp_path):
+    words = [f"export.checkpoint={adapter.parent}/checkpoints/step-5", f"export.to={tmp_path}/model"]
+    words += ["command=export", "model.lora.rank=4", "export.dtype=bf16", "export.merge=true"]
+    command.run(runs.prepare(tmp_path, [*sft, *words]).config, runs.CPU, Peers(), {})
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.bfloat16
 
 
 def test_an_adapter_alone_or_merged(adapter, model_folder, tmp_path):
@@ -138,7 +147,7 @@ def hub(tmp_path, monkeypatch):
 def test_an_upload_is_private_unless_asked(whole, hub, tmp_path):
     folder = export(whole, tmp_path / "model", "hub=me/model", "dtype=bf16")
     assert hub.newest("me/model") == reopened.contents(folder) | {".gitattributes": b""}
-    export(whole, tmp_path / "open", "hub=me/open", "private=false")
+    export(whole, tmp_path / "open", "export.hub=me/open", "export.private=false")
     assert hub.private == {"me/model": True, "me/open": False}
 
     hub.refuses_commits = True

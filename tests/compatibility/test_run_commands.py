@@ -36,4 +36,5 @@ def test_a_job_that_never_left_the_queue_runs_here(work):
 @pytest.mark.parametrize("name", ["finished", "finished_epoch"])
 def test_the_export_is_the_releases_final(work, name):
     reopened.here("export", name, "to=exported")
-    reopened.assert_same_model(work / "exported", work / name / "final", but=["training.json"])
+    # The release wrote no note, and its tokenizer's config says that it ran offline.
+    reopened.assert_same_model(work / "exported", work / name / "final", but=["training.json", "tokenizer_config.json"])

@@ -88,6 +88,7 @@ WANDB = {"wandb": "wandb.project=a wandb.entity=a wandb.name=a wandb.group=a wan
 ELSEWHERE = {
     "algorithms/rl/test_functions": "algo.policy_loss algo.entropy_coef",
     "checkpoint/test_best": "checkpoint.best checkpoint.best_goal",
+    "checkpoint/test_export": "export.checkpoint export.to export.dtype export.merge export.hub export.private",
     "test_api": "algo.advantage",
     "test_callbacks": "callbacks",
     "algorithms/test_preferences": "algo.beta algo.preference_loss algo.simpo_gamma algo.reference_path "
