@@ -68,6 +68,7 @@ def test_overrides_change_their_keys_and_what_follows_from_them(stored):
     ("words", "message"),
     [
         ("resume", "needs a run's folder"),
+        ("evaluate step=2", "needs a run's folder"),
         ("resume nowhere", "no such folder"),
         ("resume RUN/checkpoints/step-2", "Give RUN step=2"),
         ("resume RUN step=1", "Add output_dir=NEW"),

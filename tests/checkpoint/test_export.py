@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import weakref
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.support import chat_base, reopened, runs, tiny
 from tests.support.hub import MockHub
 from trainers.checkpoint import rounding
+from trainers.checkpoint.tensor_files import TensorReader
 from trainers.commands import export as command
 from trainers.config.errors import ConfigError, RunError
 from trainers.distributed.peers import Peers
@@ -108,6 +110,22 @@ def test_the_shards_of_two_ranks(sft, tmp_path, monkeypatch):
     assert index["metadata"]["total_size"] == sum(path.stat().st_size for path in sharded.glob("model-*"))
     wanted = AutoModelForCausalLM.from_pretrained(tmp_path / "zero3/final", dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(sharded).state_dict(), wanted, atol=0, rtol=0)
+
+
+def test_only_a_few_layers_are_held_at_once(sft, tmp_path, monkeypatch):
+    run = runs.here(tmp_path / "run", *sft, f"model.path={tiny.save(tmp_path / 'deep', num_hidden_layers=12)}")
+    read, held, counts = TensorReader.__call__, weakref.WeakSet(), []
+
+    def noting(*arguments):
+        tensors = read(*arguments)
+        held.add(tensors["weight"].untyped_storage())
+        counts.append(len(held))
+        return tensors
+
+    monkeypatch.setattr(TensorReader, "__call__", noting)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    export(run, tmp_path / "model")
+    assert len(counts) > 100 and 9 <= max(counts) <= 20  # A layer has nine.
 
 
 def test_rounding_spares_what_must_stay_exact(tmp_path):

@@ -142,7 +142,7 @@ def _take_run(argv: list[str], arguments: Arguments) -> list[str]:
     after = argv[verbs[0] + 1 :]
     arguments.run = _find_run(after)
     if not arguments.run:
-        if verb not in _NEED_A_RUN:
+        if verb not in _NEED_A_RUN and not any(word.startswith("step=") for word in argv):
             return argv
         raise ConfigError(f"`{verb}` needs a run's folder, as in `{verb} outputs/mine`.")
     after.remove(arguments.run)

@@ -68,6 +68,8 @@ _VERL = {
     "algorithm.filter_groups.enable": "algo.dynamic_sampling",
     "rollout.n": "rollout.samples",
     "data.max_response_length": "rollout.max_new_tokens",
+    "data.filter_overlong_prompts": "data.drop_overlong",
+    "data.max_prompt_length": "data.max_length",
     "rollout.name": "rollout=vllm",
     "rollout.tensor_model_parallel_size": "rollout.tp",
     "rollout.gpu_memory_utilization": "rollout.memory_share",
