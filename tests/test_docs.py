@@ -42,8 +42,8 @@ def test_each_command_with_flags_has_a_dry_run(words, tmp_path):
 
 def test_the_commands_on_a_run(small, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    words = [runs.HELD_OUT, "algo=grpo", "train.steps=16", "rollout.max_new_tokens=2", "checkpoint.keep=9"]
-    runs.here("outputs/mine", *small, *words)
+    words = [runs.HELD_OUT, "algo=grpo", "train.steps=16", "algo.max_cut_steps=0", "checkpoint.keep=9"]
+    runs.here("outputs/mine", *small, *words, "rollout.max_new_tokens=2")
     for words in ON_A_RUN:
         shutil.rmtree("my-model", ignore_errors=True)
         if words[0] == "report":

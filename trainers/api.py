@@ -93,7 +93,7 @@ def train(
             finally:
                 restore_attributes(callbacks, objects.reply)
     if job.config.export.to:
-        exported = Path(job.config.export.to).expanduser()
+        exported = Path(job.workdir) / Path(job.config.export.to).expanduser()
         return Result(exported, [], exported)
     return Result(job.folder, _read_metrics(job.folder), job.folder / "final")
 

@@ -48,19 +48,13 @@ def job_of(typed: Arguments, objects: python_objects.PythonObjects | None = None
     assert typed.run
     run = SavedRun.open(typed.run)
     command = _last_value(typed.overrides, "command") or "train"
-    source = _last_value(typed.overrides, "data.source") or _last_value(typed.overrides, "data")
-    here = Path.cwd()
-    flags = [f"{flag}={Path(value).absolute()}" for flag, value in arguments.config_flags(typed.flags)]
-    overrides = [workdir.with_absolute_paths(one, source or run.values["data"]["source"]) for one in typed.overrides]
     start = {"train": _resuming, "evaluate": _evaluating, "export": _exporting, "preview": _previewing}[command]
+    here = Path.cwd()
     folder = workdir.choose(run)
-    if folder == here:  # Paths stay as they were typed, so that the run can still move with its working folder.
-        overrides = [
-            absolute if key_of(absolute) in ("output_dir", "export.to") else as_typed
-            for as_typed, absolute in zip(typed.overrides, overrides, strict=True)
-        ]
+    if folder != here:  # Otherwise paths stay relative, so that the run can still move with its working folder.
+        typed = _with_absolute_paths(typed, run)
 
-    with contextlib.chdir(folder), start(run, Arguments(flags, overrides, step=typed.step)) as job:
+    with contextlib.chdir(folder), start(run, typed) as job:
         if folder != here:
             job.notes["working folder"] = f"{folder}, as in the run"
         if objects:
@@ -68,6 +62,16 @@ def job_of(typed: Arguments, objects: python_objects.PythonObjects | None = None
         if command != "export":
             _require_objects(job)
         yield job
+
+
+def _with_absolute_paths(typed: Arguments, run: SavedRun) -> Arguments:
+    source = _last_value(typed.overrides, "data.source") or _last_value(typed.overrides, "data")
+    source = source or run.values["data"]["source"]
+    return dataclasses.replace(
+        typed,
+        flags=[f"{flag}={Path(value).absolute()}" for flag, value in arguments.config_flags(typed.flags)],
+        overrides=[workdir.with_absolute_paths(override, source) for override in typed.overrides],
+    )
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ _HEADING = re.compile(r"# [\d-]+ [\d:]+, in (?P<folder>.+)")
 
 
 def typed_keys(folder: Path) -> list[str]:
-    """Return the keys, groups and flags of all the folder's commands, in the order in which each was last typed."""
+    """Return the keys, groups and flags of all the folder's commands."""
     try:
         commands = [shlex.split(line) for line in _lines(folder) if line.startswith("python ")]
     except ValueError:
@@ -19,9 +19,8 @@ def typed_keys(folder: Path) -> list[str]:
     names: list[str] = []
     for command in commands:
         matches = map(_TYPED_KEY.match, command)
-        keys = dict.fromkeys(match["key"] for match in matches if match)
-        names = [name for name in names if name not in keys] + list(keys)
-    return names
+        names += [match["key"] for match in matches if match]
+    return list(dict.fromkeys(names))
 
 
 def last_workdir(folder: Path) -> Path | None:
