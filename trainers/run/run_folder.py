@@ -21,7 +21,10 @@ from trainers.config.schema import find_key
 log = logging.getLogger(__name__)
 
 EARLIER = "earlier"
-RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "report.html", "final", "best", "rollouts")
+RESULTS = (
+    *("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "resumes.json", "report.html"),
+    *("final", "best", "rollouts", "eval"),
+)
 LOGGERS = ("tb", "wandb")  # These only add files, so a folder of the user's may have them.
 _INPUTS_IN_MAPS = ("path", ".tokenizer", ".init", ".weights", ".chat_template")  # the ends of users' own keys
 
@@ -36,6 +39,12 @@ def require_own(folder: Path) -> None:
             f"{folder} is not a run's folder, and a run would write over its {', '.join(taken)}. "
             "Choose another output_dir, such as a new folder within it."
         )
+
+
+def require_empty(key: str, folder: Path) -> None:
+    """Raise ConfigError unless the folder that `key` names is new or empty."""
+    if _has_content(folder):
+        raise ConfigError(f"{key}={folder} is not empty, and nothing is written over. Choose a new folder.")
 
 
 def refuse_inputs_within(folder: Path, settings: Mapping[str, Any]) -> None:
