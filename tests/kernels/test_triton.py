@@ -11,7 +11,7 @@ from tests.support import triton_interpreter
 from trainers.kernels import probes
 from trainers.kernels.arguments import BUCKET, AdamTensors, AttentionWindow, TreeMask
 from trainers.kernels.native import AdamFactors, Unsupported
-from trainers.kernels.probes import AttentionShape
+from trainers.kernels.probes import AttentionShape, ConvolutionShape, ScanShape
 
 pytest.importorskip("triton")
 
@@ -38,6 +38,9 @@ def demands(attention, vocabulary, softcap=None):
         (probes.decode_attention, (attention,)),
         (probes.softmax, (vocabulary, softcap)),
         (probes.adamw, ()),
+        (probes.convolve_step, (ConvolutionShape(3 * attention.width, 4, False, True),)),
+        (probes.scan_step, (ScanShape(4, 2, attention.width, attention.width, True),)),
+        (probes.grouped_product, (2 * attention.width, attention.width, False)),
     ]
 
 
@@ -82,6 +85,9 @@ def test_attention_at_odd_shapes(interpret, case, trial, dtype):
     ("trial", "sizes"),
     [
         (probes.rotate, (7, 80)),
+        (probes.convolve_step, (ConvolutionShape(1030, 3, True, False),)),
+        (probes.scan_step, (ScanShape(3, 1, 12, 40, False),)),
+        (probes.grouped_product, (70, 130, True)),
         (probes.rotate, (11, 256)),
         (probes.softmax, (5003, 4.0)),
         (probes.softmax, (24, None)),
@@ -206,7 +212,7 @@ def test_a_nan_logit_reaches_the_statistics_and_the_gradient(interpret):
 def test_a_whole_model_samples_and_learns_as_on_the_portable_form(interpret):
     got, launched = interpret(cases.launched_by, cases.whole_model, "qwen3", "native")
     due = interpret(cases.whole_model, "qwen3", "portable")
-    assert launched == kernel_names()
+    assert launched == kernel_names() - {"convolve_step_kernel", "scan_step_kernel", "grouped_product_kernel"}
     torch.testing.assert_close(got, due, atol=1e-4, rtol=1e-4)
 
 
@@ -252,7 +258,7 @@ def test_on_an_h100_nothing_spills_and_loads_are_vectors(tmp_path):
         if kernel.name in ("forward_kernel", "query_grad_kernel", "key_grad_kernel", "split_kernel"):
             assert re.search(r"cp\.async\.cg.*0x10", code), kernel.name  # 16 bytes at once, ahead of their use
             assert not re.search(r"ld\.global\.b16", code), kernel.name
-        elif kernel.name not in ("adamw_kernel", "pick_kernel"):
+        elif kernel.name not in ("adamw_kernel", "pick_kernel", "grouped_product_kernel"):
             assert "ld.global.v4" in code, kernel.name
 
 
@@ -309,6 +315,8 @@ def test_no_later_call_needs_another_compilation(target, dtype):
         form.run_trial(cases.large_pack, dtype, attention, ((0, size),))
         form.run_trial(cases.long_decode, dtype, attention._replace(window=AttentionWindow(size)), (0,) * size, size)
         form.run_trial(cases.softmax_of_impossible_tokens, dtype, size, size)
+        for trial, sizes in demands(attention, 1000)[-3:]:
+            form.run_trial(trial, dtype, *sizes)
         states = torch.empty(size, 4, 64, dtype=dtype, device="meta")
         form.rotate(cases.unaligned(states), states[:, 0], states[:, 1])
         logits = torch.empty(size, 1000, device="meta")

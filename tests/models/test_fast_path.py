@@ -53,7 +53,7 @@ def test_log_probs_and_gradients_equal_the_stock_models(case, form, budget):
     assert_equals_stock(model, stock, make_samples(), budget)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral_window", "gemma2_soft_caps"])
+@pytest.mark.parametrize("case", ["llama", "mistral_window", "gemma2_soft_caps", "qwen3_5", "granite_mamba2"])
 def test_sequences_that_span_many_tiles(case, form):
     stock = tiny.model(case)
     samples = make_samples(prompt_lengths=(300, 3), response_lengths=(2, 140, 1100))
@@ -79,7 +79,7 @@ def test_a_vocabulary_of_many_slices(case, kept, form, monkeypatch):
     assert_same_gradients(model.hf_model, stock)
 
 
-@pytest.mark.parametrize("case", ["llama", "gpt2", "gpt_oss_sinks", "mamba"])
+@pytest.mark.parametrize("case", ["llama", "gpt2", "gpt_oss_sinks", "mamba", "qwen3_5"])
 def test_gradient_checkpointing_saves_less_and_changes_nothing(case, form):
     def saved_bytes(model):
         sizes = []
@@ -96,7 +96,7 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(case, form):
     assert_equals_stock(model, stock, make_samples(), 4096)
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks"])
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks", "qwen3_5", "granite_mamba2"])
 def test_bf16_is_as_close_to_fp32_as_the_stock_models_bf16(case, form):
     # Every token takes all experts. Where rounding changes a router's choice, that one token decides the comparison.
     exact, samples = tiny.model(case, num_experts_per_tok=4), make_samples()

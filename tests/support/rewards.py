@@ -14,6 +14,10 @@ def digits(completions, **_):
     return [sum(c.isdigit() for c in text) / max(len(text), 1) for text in completions]
 
 
+def digits_of_chats(completions, **_):
+    return digits([messages[-1]["content"] for messages in completions])
+
+
 def many_digits(completions, **_):
     """Right or wrong, so that there is an accuracy."""
     return [float(share > 0.3) for share in digits(completions)]

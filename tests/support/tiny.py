@@ -15,7 +15,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -92,7 +92,7 @@ def model(case="llama", seed=0, **overrides):
     """Stock, with eager attention: the only kind that honours every family's soft caps and sinks."""
     kind, settings = (FAST | PLAIN)[case]
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **(_COMMON | settings | overrides))
+    config = AutoConfig.for_model(kind, **(COMMON | settings | overrides))
     return with_long_memory(AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
 
 
@@ -130,7 +130,7 @@ def save(folder, case="llama", **overrides):
 
 def save_classifier(folder, labels=1, **overrides):
     torch.manual_seed(1)
-    config = AutoConfig.for_model("llama", num_labels=labels, **(_COMMON | overrides))
+    config = AutoConfig.for_model("llama", num_labels=labels, **(COMMON | overrides))
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

@@ -11,12 +11,15 @@ from trainers.config.errors import ConfigError
 from trainers.config.eval_sets import held_out_data
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
+from trainers.data.chat.formatter import ChatFormatter
+from trainers.data.images.reader import ImageReader
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary
 from trainers.data.tokenized.shares import Ranks
 from trainers.data.tokenized.table import RowEncoder
 from trainers.devices import Device
 from trainers.distributed.peers import Peers
 from trainers.models.source import ModelSource
+from trainers.planning.layout import check_can_read_images
 from trainers.timing import Timer
 
 T = TypeVar("T")
@@ -68,6 +71,14 @@ class Context:
         """The ranks that share the tokenizing, if there are several."""
         return Ranks(self.peers.coordinator, self.device.local_world_size) if self.peers.world.size > 1 else None
 
+    @property
+    def is_on_fast_path(self) -> bool:
+        """Whether the configured language model has been built, and runs on the fast path."""
+        return self._has_used("model") and self.model.is_on_fast_path
+
+    def chat_formatter(self) -> ChatFormatter:
+        return ChatFormatter(self.config.data, self.model.tokenizer, self.day, self.model.image_processor)
+
     def model_record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the language model, if the algorithm has one."""
         record = self.model.record() if self._has_used("model") else {}
@@ -81,7 +92,15 @@ class Context:
         One of eval.sets comes as a `data` block of its own.
         """
         limit = self.config.eval.max_rows if split == "eval" else None
-        table = Mixture.load(data or self.config.data, split, encoder, self.cache, limit, self.ranks)
+        processor = self.model.image_processor
+        images = ImageReader(processor, self.config.data.fetch_images) if processor else None
+        table = Mixture.load(data or self.config.data, split, encoder, self.cache, limit, self.ranks, images)
+        has_images = bool(images and table.column("image_count").any())
+        if has_images:
+            check_can_read_images(self.config)
+            self.model.use_images()
+        elif split == "train" and not self.config.model.freeze_vision:
+            raise ConfigError("model.freeze_vision=false would train nothing, since no row has an image. Leave it out.")
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest

@@ -9,7 +9,7 @@ from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
 from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_objective
 from trainers.data.pack import Pack
-from trainers.data.sample import Pair, Sample
+from trainers.data.sample import Pair
 from trainers.engines.base import Engine
 from trainers.models.causal_lm import PolicyOutput
 
@@ -30,7 +30,7 @@ class DPO(Preferences):
             log.warning(f"SimPO can hardly reach its margin at algo.beta={algo.beta:g}. Its authors use 2 or more.")
 
     def objective(self, engine: Engine, rows: OwnRows) -> Objective:
-        pairs = [Pair(*(Sample.of(side.ids, side.is_target) for side in example.sides)) for example in rows.examples]
+        pairs = [Pair(*(side.sample() for side in example.sides)) for example in rows.examples]
         if self._algo.preference_loss != "simpo":
             self.store_reference_log_probs(engine, pairs)
         return pair_objective(pairs, rows.total, self.score_pairs)

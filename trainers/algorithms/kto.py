@@ -105,7 +105,8 @@ class KTO(Preferences):
             for side, sample in enumerate(row):
                 other = before[side % len(before)]
                 kept = slice(self.longest - len(sample.prompt_ids))
-                mismatched.append(Sample(sample.prompt_ids, other.response_ids[kept], other.loss_mask[kept]))
+                response = other.response_ids[kept], other.loss_mask[kept]
+                mismatched.append(Sample(sample.prompt_ids, *response, images=sample.images))
 
         self.store_reference_log_probs(engine, mismatched)
         local_sum = 0.0
@@ -127,4 +128,4 @@ class KTO(Preferences):
 
 
 def _samples(example: PreferenceExample) -> list[Sample]:
-    return [Sample.of(side.ids, side.is_target) for side in example.sides]
+    return [side.sample() for side in example.sides]

@@ -9,7 +9,6 @@ from trainers.algorithms.held_out import describe_sets, read_sets
 from trainers.algorithms.supervised import check_cuts, prepare_export
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.sources.source import source_name
 from trainers.data.tokenized.mixture import Mixture
@@ -37,7 +36,7 @@ class PreferenceRows:
             Flaw.EQUAL: "both sides are equal",
             Flaw.CUT_TO_NOTHING: f"data.max_length={self.max_length} leaves nothing to tell apart or to train on",
         }
-        self.chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
+        self.chat = context.chat_formatter()
         turns = TurnFinder(self.chat, context.model.stop_ids)
         # A reward model is to read just what the template writes, as it will when it is used.
         sft = SftEncoder(config.data, turns, self.max_length, closes_last_turn=not self._scores_whole)
@@ -78,6 +77,7 @@ class PreferenceRows:
     def preview(self, count: int) -> Preview:
         rows = []
         remarks = []
+        images = []
         for index in range(min(count, len(self.train))):
             example = self.train[index]
             origin = self.train.origin(index)
@@ -87,12 +87,14 @@ class PreferenceRows:
                 is_last = np.arange(len(side.ids)) == len(side.ids) - 1
                 mask = is_last if self._scores_whole else side.is_target
                 rows.append((f"{origin}, {names[not side.is_good]}", side.ids, mask))
+                images.append(side.images)
                 remarks.append(remark)
             if not example.sides:
                 rows.append((origin, np.zeros(0, np.int32), np.zeros(0, bool)))
+                images.append(())
                 remarks.append(remark)
         columns = {"prompt tokens": "longest_prompt", "computed tokens": "packed"}
-        return Preview(rows, {label: self.train.column(name) for label, name in columns.items()}, remarks)
+        return Preview(rows, {label: self.train.column(name) for label, name in columns.items()}, remarks, images)
 
     def _read(self, data: DataConfig, split: str, encoder: PreferenceEncoder) -> Mixture[PreferenceExample]:
         table = self._context.table(split, encoder, data)

@@ -1,5 +1,6 @@
 """algo=sft: cross-entropy on the assistant's tokens."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,7 +22,6 @@ from trainers.algorithms.next_token import NextToken, cross_entropy_terms
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.sample import Sample, own_part
 from trainers.data.sources.source import source_name
@@ -41,7 +41,7 @@ class Supervised(RowCursor, NextToken):
         super().__init__(context)
         config = context.config
         context.check_max_length(config.data.max_length)
-        chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
+        chat = context.chat_formatter()
         turns = TurnFinder(chat, context.model.stop_ids)
         self._encoder = SftEncoder(config.data, turns, config.data.max_length or context.model.context_length)
 
@@ -93,11 +93,10 @@ class Supervised(RowCursor, NextToken):
         }
 
     def preview(self, count: int) -> Preview:
-        rows = []
-        for index in range(min(count, len(self._train))):
-            example = self._train[index]
-            rows.append((self._train.origin(index), example.ids, example.is_target))
-        return Preview(rows, {"tokens": self._train.column("length"), "trained": self._train.column("targets")})
+        examples = list(itertools.islice(self._train, count))
+        rows = [(self._train.origin(index), example.ids, example.is_target) for index, example in enumerate(examples)]
+        lengths = {"tokens": self._train.column("length"), "trained": self._train.column("targets")}
+        return Preview(rows, lengths, images=[example.images for example in examples])
 
     def _score(self, engine: Engine, held_out: HeldOutSet[SftExample]) -> SetScores:
         samples = []

@@ -87,7 +87,9 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             contextlib.suppress(Stop),
             _saving_on_signals(peers.coordinator),
             contextlib.closing(callbacks),
-            open_sinks(config, device, peers, total_steps, state.reported_step, state.measure_changes) as sinks,
+            open_sinks(
+                config, device, peers, total_steps, state.reported_step, state.measure_changes, context.is_on_fast_path
+            ) as sinks,
             explaining_out_of_memory(config),
         ):
             Loop(context, algorithm, engine, checkpoints, final, best, callbacks, sinks, total_steps, state).run()

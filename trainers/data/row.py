@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from trainers.data.images.image import Images
 from trainers.data.readers.limits import check_depth, too_deep_error
 
 
@@ -14,6 +16,8 @@ class Row:
 
     columns: dict[str, Any]
     origin: str  # for error messages, such as "train.jsonl, line 7"
+    folder: Path | None = None  # Its paths are relative to this. A row from the hub has none.
+    images: Images = ()
 
     def find(self, names: Iterable[str]) -> str | None:
         """Return the first of those columns that has a value."""

@@ -5,15 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
+from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
-from trainers.models.causal_lm import CausalLM
+from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.critic import Critic
 from trainers.models.fast_path import wrap_causal_lm
 from trainers.models.hf.files import ModelFiles
 from trainers.models.hf.loader import ModelLoader
 from trainers.models.lora import embeddings, layers
 from trainers.models.lora.adapter import Adapter, new_adapter
-from trainers.models.vision.towers import freeze_towers
+from trainers.models.routers import find_routers
+from trainers.models.vision.encoder import ImageEncoder
+from trainers.models.vision.processor import ImageProcessor
+from trainers.models.vision.towers import freeze_towers, tower_module_names
 
 HEAD_WEIGHTS = ("lm_head.weight", "embed_out.weight")  # A critic's files need not have them.
 
@@ -31,6 +35,10 @@ class ModelBuilder:
         self._trains_towers = trains_towers
         self._shared_base: Any = None
         self._leaves_nf4_to_engine = False
+        self._frozen_encoder: ImageEncoder | None = None  # It serves every role that has the base's own tower.
+        self.image_processor: ImageProcessor | None = None
+        self.router_loss = 0.0
+        self.is_on_fast_path = False  # Building a policy shows it.
 
     def leave_nf4_to_engine(self) -> None:
         """Build models unquantized, for an engine that quantizes each weight as it shards it."""
@@ -64,6 +72,8 @@ class ModelBuilder:
         adapter = self._adapter or new_adapter(self._settings.lora, hf_model, self._trains_towers)
         layers.attach(hf_model, adapter, trainable, self._seed)
         already_loaded = self._attach_embeddings(hf_model, trainable, trained_tokens)
+        if trainable and self._settings.lora.dropout:
+            layers.add_dropout(hf_model, self._settings.lora.dropout)
         return self._wrap(hf_model, self._loader, temperature, longest, already_loaded)
 
     def critic(self, files: ModelFiles, longest: int) -> Critic:
@@ -77,6 +87,8 @@ class ModelBuilder:
             adapter = new_adapter(self._settings.lora, hf_model, self._trains_towers, rank)
             hf_model.requires_grad_(False)
             layers.attach(hf_model, adapter, trainable=True, seed=self._seed)
+        elif not self._trains_towers:
+            freeze_towers(hf_model)
         body = self._wrap(hf_model, loader, temperature=1.0, longest=longest)
         return Critic(body, head_weight=_score_head(files))
 
@@ -133,11 +145,35 @@ class ModelBuilder:
 
         model = wrap_causal_lm(hf_model, temperature, longest)
         model.leaves_nf4_to_engine = self._leaves_nf4_to_engine
+        model.has_dropout = bool(self._settings.lora.dropout)
+        if loader is self._loader:
+            self.is_on_fast_path = isinstance(model, PackedLM)
+        if loader is self._loader and self.router_loss:
+            if not find_routers(hf_model):
+                raise ConfigError("This model does not say which modules are its routers. Set model.router_loss=0.")
+            model.router_loss = self.router_loss
+        if self.image_processor:
+            self._give_image_encoder(model, loader, self.image_processor)
         if not loader.is_quantized:
             model.read_weights = read_weights
         if self._settings.gradient_checkpointing:
             model.checkpoint_layers()
         return model
+
+    def _give_image_encoder(self, model: CausalLM, loader: ModelLoader, processor: ImageProcessor) -> None:
+        hf_model = model.hf_model
+        label = loader.files.label if loader.files else "The model"
+        towers = tower_module_names(hf_model)
+        if not (towers and processor.serves(hf_model.config)):
+            raise ConfigError(f"The rows have images, and {label} has no vision tower that reads the policy's tokens.")
+        if not isinstance(model, PackedLM):
+            raise ConfigError(f"Images need the fast path, which {label} does not take, for the reason above.")
+        parameters = [parameter for name in towers for parameter in hf_model.get_submodule(name).parameters(False)]
+        is_frozen = not any(parameter.requires_grad for parameter in parameters)
+        is_base = is_frozen and loader is self._loader and towers.isdisjoint(layers.adapted_layers(hf_model))
+        if is_base and not self._frozen_encoder:
+            self._frozen_encoder = ImageEncoder(processor, is_frozen)
+        model.image_encoder = self._frozen_encoder if is_base else ImageEncoder(processor, is_frozen)
 
 
 def _score_head(files: ModelFiles) -> Tensor | None:

@@ -21,6 +21,8 @@ from trainers.models.hf.loader import ModelLoader
 from trainers.models.hf.tokenizer import eos_ids, open_tokenizer
 from trainers.models.lora.adapter import Adapter, BaseRecord
 from trainers.models.lora.peft_files import read_adapter
+from trainers.models.vision.families import FAMILIES
+from trainers.models.vision.processor import ImageProcessor
 from trainers.planning.shape import Shape
 
 
@@ -52,7 +54,10 @@ class ModelSource:
         self._tokenizer_name = tokenizer or settings.tokenizer
         self._closing_ids: set[int] = set()
         # Release 0.1.0 trained vision towers too, and its checkpoints have no record.
-        self._trains_towers = resumed is not None and resumed.get("trains_towers", True)
+        self._trains_towers = not settings.freeze_vision or (resumed is not None and resumed.get("trains_towers", True))
+        # Where a record lacks these, its run had no balancing loss, and of Qwen3.5 it built only the text model.
+        self._balances_experts = resumed is None or resumed.get("balances_experts", False)
+        keeps_towers = resumed is None or resumed.get("keeps_towers", False)
         if resumed is None:
             overrides.refuse_unused("model.config", settings.config)
             overrides.refuse_unused("model.shape", settings.shape)
@@ -82,6 +87,8 @@ class ModelSource:
             self.config = self.files.config(self.overrides)
         self.context_length = context_length(self.config)
 
+        is_text_adapter = self._adapter and all(name.startswith("model.layers.") for name in self._adapter.layers)
+        self.image_processor = self._open_image_processor()
         self.loader = ModelLoader(
             self.files,
             self.config,
@@ -89,8 +96,10 @@ class ModelSource:
             seed=seed,
             to_nf4=bool(settings.quantize),
             stored_config=stored_config,
+            keeps_towers=keeps_towers and not is_text_adapter,
         )
         self._builder = ModelBuilder(settings, self.loader, self._adapter, seed, self._trains_towers)
+        self._builder.router_loss = self._router_loss()
         self._is_base_accepted = settings.lora.trust_base or resumed is not None
 
     # Models
@@ -155,6 +164,10 @@ class ModelSource:
             )
         return files
 
+    def use_images(self) -> None:
+        """Call this before any model is built, if the rows have images."""
+        self._builder.image_processor = self.image_processor
+
     def leave_nf4_to_engine(self) -> None:
         """Call this before any model is built, if the engine shards weights."""
         self._builder.leave_nf4_to_engine()
@@ -208,6 +221,10 @@ class ModelSource:
     def shape(self) -> Shape | None:
         return Shape.of(self.config.to_dict())
 
+    @property
+    def is_on_fast_path(self) -> bool:
+        return self._builder.is_on_fast_path
+
     def fingerprint(self) -> str | None:
         return self.files.fingerprint() if self.files else None
 
@@ -217,6 +234,8 @@ class ModelSource:
             "commits": self._hub.commits,
             "trained_tokens": self.trained_tokens,
             "trains_towers": self._trains_towers,
+            "keeps_towers": self.loader.keeps_towers,
+            "balances_experts": self._balances_experts,
         }
 
     def base_record(self) -> BaseRecord:
@@ -249,6 +268,10 @@ class ModelSource:
             parts.append(f"resized from {self.added_tokens.start:,} to {self.vocabulary:,} tokens")
         if self.settings.quantize:
             parts.append(self.settings.quantize)
+        if self._builder.image_processor:
+            parts.append(f"its vision tower {'trains' if self._trains_towers else 'is frozen'}")
+        if self._builder.router_loss:
+            parts.append(f"a balancing loss of {self._builder.router_loss:g}")
         return parts
 
     def _describe_lora(self) -> list[str]:
@@ -284,6 +307,27 @@ class ModelSource:
         if not revision and adapter_base.name == path and self._resumed is None:
             revision = adapter_base.revision
         return self.open("model.path", path, revision=revision)
+
+    def _open_image_processor(self) -> ImageProcessor | None:
+        """Return None for a model that cannot read images here."""
+        if (
+            self.files
+            and self.config.model_type in FAMILIES
+            and self.config.image_token_id in self.tokenizer.added_tokens_decoder
+        ):
+            return ImageProcessor(self.files, self.config, self.tokenizer, self.settings.image_processor)
+        if self.settings.image_processor:
+            raise ConfigError(f"model.image_processor has no effect on a {self.config.model_type}. Leave it out.")
+        return None
+
+    def _router_loss(self) -> float:
+        weight = self.settings.router_loss
+        has_experts = bool(self.shape and self.shape.num_experts)
+        if weight and not has_experts:
+            raise ConfigError("model.router_loss needs a mixture of experts, and this model has none. Leave it out.")
+        if weight is None and has_experts and self._balances_experts:
+            return getattr(self.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+        return weight or 0.0
 
     def _check_base(self) -> None:
         """The first rank judges for all, since that may take a download, and nodes differ in what they can reach."""

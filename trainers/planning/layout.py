@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from trainers.config.errors import ConfigError
 from trainers.config.keys import has_own_class
+from trainers.config.reward_mix import held_out_reward, parts_of
 from trainers.config.schema import AlgoConfig, Config, EngineConfig
 from trainers.planning import deepspeed_json
 from trainers.planning.optimizer import check_can_shard
@@ -36,6 +37,25 @@ def check_pairings(config: Config) -> None:
         raise ConfigError(f"rollout.tp={config.rollout.tp} does not divide a node's {config.hw.devices} devices.")
     if engine.deepspeed_json and engine.name.startswith("zero"):
         deepspeed_json.read(config)
+
+
+def check_can_read_images(config: Config) -> None:
+    """Raise ConfigError if a part of the run could not be shown the images that the rows have."""
+    rewards = [reward for reward in (config.reward, held_out_reward(config)) if reward]
+    rewards += [part for mix in rewards for part in parts_of(mix).values()]
+    has_judge = config.algo.needs.reward and any(reward.path for reward in rewards)
+    has_other_sampler = config.rollout.name == "vllm" or has_own_class(config.rollout)
+    obstacles = {
+        "only rollout=builtin takes them": config.algo.needs.sampler and has_other_sampler,
+        "an agent's requests cannot hold them. Use rollout.tools or rollout.environment": config.rollout.agent,
+        "a reward model would score the text alone. Use another reward": has_judge,
+        "transformers has no class that loads such a reward model. Use algo=dpo": config.algo.needs.score_head,
+        "engine.pp would need their features on several stages. Use engine.tp, or zero3": config.engine.pp > 1,
+        "engine.sp divides the tokens that their features go to. Use engine.cp": config.engine.sp,
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise ConfigError(f"The rows have images, and {reason}.")
 
 
 def check_mesh(engine: EngineConfig, devices: int | None, shape: Shape | None) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,9 @@ class Shape:
     routed_ffn_size: int = 0  # the part of total_ffn_size that lies in those experts
     has_fused_blocks: bool = False
     has_head_norms: bool = False  # It normalizes each head's query and key.
+    tower_parameters: int = 0  # those that read images, roughly
+    # What a hybrid's recurrent layers, and gates on attention, add to the mean layer. It may be negative.
+    mixer_surplus: int = 0
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape | None":
@@ -89,7 +92,7 @@ class Shape:
         shared_size = size("shared_expert_intermediate_size")
         experts_per_token = size("num_experts_per_tok") or 1
         family = str(values.get("model_type"))
-        return cls(
+        shape = cls(
             hidden_size=hidden_size,
             num_layers=num_layers,
             num_heads=num_heads,
@@ -106,7 +109,25 @@ class Shape:
             routed_ffn_size=ffn_size * num_experts,
             has_fused_blocks=family in _FUSED_FAMILIES,
             has_head_norms=family.startswith("qwen3"),
+            tower_parameters=_tower_parameters(config.get("vision_config") or {}, hidden_size),
         )
+        return replace(shape, mixer_surplus=shape._mixer_surplus(values))
+
+    def _mixer_surplus(self, values: Mapping[str, Any]) -> int:
+        kinds = values.get("layer_types") or ()
+        recurrent = sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
+        if not recurrent:
+            return 0
+        gates = 0
+        if "linear_num_key_heads" in values:  # Gated DeltaNet, beside an attention with a gate.
+            keys = values["linear_num_key_heads"] * values["linear_key_head_dim"]
+            size = 2 * keys + 3 * values["linear_num_value_heads"] * values["linear_value_head_dim"]
+            gates = (len(kinds) - recurrent) * self.num_heads * self.head_dim
+        elif "conv" in kinds:
+            size = 4 * self.hidden_size
+        else:  # Mamba-2
+            size = 3 * int(values.get("mamba_expand", 2) * self.hidden_size) + 2 * values.get("mamba_d_state", 128)
+        return (recurrent * (size - self._attention_size) + gates) // len(kinds)
 
     @property
     def layer_parameters(self) -> int:
@@ -139,7 +160,8 @@ class Shape:
         learns_positions = self.ffn_matrices == 2  # GPT-2 does.
         positions = (self.context_length or 0) if learns_positions else 0
         positions_and_final_norm = (positions + 1) * self.hidden_size
-        return self.num_layers * self.layer_parameters + self.both_tables_parameters + positions_and_final_norm
+        outside_layers = self.both_tables_parameters + positions_and_final_norm + self.tower_parameters
+        return self.num_layers * self.layer_parameters + outside_layers
 
     def adapter_parameters(self, rank: int, tp: int = 1) -> int:
         """Return the parameters of a LoRA adapter on every linear layer, on one of `tp` tensor ranks.
@@ -159,7 +181,14 @@ class Shape:
     @property
     def _attention_size(self) -> int:
         """The widths of the query, key, value and output projections together, on their side of the heads."""
-        return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + self.mixer_surplus
+
+
+def _tower_parameters(vision: Mapping[str, Any], text_width: int) -> int:
+    width = vision.get("hidden_size", 0)
+    layer = width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
+    projector = 4 * width * (4 * width + text_width)
+    return (vision.get("depth") or vision.get("num_hidden_layers", 0)) * layer + projector
 
 
 def is_hub_id(name: str) -> bool:

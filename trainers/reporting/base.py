@@ -25,6 +25,7 @@ class Example:
     response: str
     score: float | None  # None in a run that has no reward.
     conversation: Sequence[Speech] = ()  # The response's parts, if it has several turns.
+    pictures: Sequence[str] = ()  # Small copies of the prompt's images, as data: URLs.
 
     @classmethod
     def of_messages(cls, prompt: str, messages: Sequence[Mapping[str, Any]], score: float | None) -> "Example":

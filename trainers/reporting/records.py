@@ -38,11 +38,19 @@ _BUILT_IN_PREFIXES = ("trainers.", "launchers.")  # of the names of our own clas
 class Records(Sink):
     """Keeps metrics.jsonl and summary.json."""
 
-    def __init__(self, folder: Path, resumed: int | None, device: Device, measure_changes: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        resumed: int | None,
+        device: Device,
+        measure_changes: Sequence[int] = (),
+        fast_path: bool = False,
+    ) -> None:
         """The metrics go on after step `resumed`. After each step of `measure_changes`, scores mean something else."""
         self._folder = folder
         self._metrics_path = folder / "metrics.jsonl"
         self._device = device
+        self._fast_path = fast_path
         self._measure_changes = list(measure_changes)
         self.history: list[Metrics] = []
         if resumed is not None:
@@ -73,6 +81,7 @@ class Records(Sink):
             "start": _with_nulls(first) if has_comparable_start else {},
             "measure_changes": self._measure_changes,
             "kernels": kernels.backend_name(self._device.torch_device),
+            "fast_path": self._fast_path,
             "versions": {"python": platform.python_version(), **versions},
         }
         write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")

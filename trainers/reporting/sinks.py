@@ -26,7 +26,13 @@ def require_loggers(config: Config) -> None:
 
 @contextlib.contextmanager
 def open_sinks(
-    config: Config, device: Device, peers: Peers, steps: int, resumed: int | None, measure_changes: Sequence[int]
+    config: Config,
+    device: Device,
+    peers: Peers,
+    steps: int,
+    resumed: int | None,
+    measure_changes: Sequence[int],
+    fast_path: bool = False,
 ) -> Iterator[list[Sink]]:
     """Yield the sinks, which only the first rank has, and close them with the status that the block ends in.
 
@@ -36,7 +42,7 @@ def open_sinks(
     status = "failed"
     try:
         if peers.is_main_process:
-            for sink in _make_sinks(config, device, steps, resumed, measure_changes):
+            for sink in _make_sinks(config, device, steps, resumed, measure_changes, fast_path):
                 sinks.append(sink)  # If a later one fails to open, this one is still closed.
         yield sinks
         status = "finished"
@@ -55,9 +61,9 @@ def open_sinks(
 
 
 def _make_sinks(
-    config: Config, device: Device, steps: int, resumed: int | None, measure_changes: Sequence[int]
+    config: Config, device: Device, steps: int, resumed: int | None, measure_changes: Sequence[int], fast_path: bool
 ) -> Iterator[Sink]:
-    records = Records(config.folder, resumed, device, measure_changes)
+    records = Records(config.folder, resumed, device, measure_changes, fast_path)
     yield records
     history = comparable(records.history, measure_changes)
     is_held_out = not config.data.evaluates_on_train

@@ -28,6 +28,7 @@ class Outcome:
 
     place: str
     prompt: str
+    pictures: list[str] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     verdicts: list[bool] = field(default_factory=list)
     responses: dict[bool | None, str] = field(default_factory=dict)  # the first of each verdict
@@ -110,7 +111,7 @@ def _outcomes(evaluation: Evaluation) -> dict[RowKey, Outcome]:
         if record["sample"] == 0:  # A row's responses follow one another.
             content = (record["set"], json.dumps(record["row"], sort_keys=True))
             place = f"{record['set']}, row {record['index'] + 1}" if record["set"] else f"row {record['index'] + 1}"
-            outcome = Outcome(place, _last_text(record["prompt"]))
+            outcome = Outcome(place, _last_text(record["prompt"]), record.get("pictures", []))
             outcomes[*content, repeats[content]] = outcome
             repeats[content] += 1
         outcome.rewards.append(record["reward"])

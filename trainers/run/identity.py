@@ -18,7 +18,12 @@ from trainers.run.checkpoint_record import DamagedCheckpoint, Record
 KEYS = keys_with(Effect.IDENTITY)
 
 # A record that lacks one of these keys had this value. Any other key that it lacks is not compared.
-_ADDED_SINCE_0_1 = {"model.resize_embeddings": False, "model.lora.train_embeddings": False, "train.stage_from": None}
+_ADDED_SINCE_0_1 = {
+    "model.resize_embeddings": False,
+    "model.lora.train_embeddings": False,
+    "model.freeze_vision": True,
+    "train.stage_from": None,
+}
 
 Digests = list[str]  # of the files that one key names
 

@@ -40,6 +40,8 @@ def recorded(stock, recorder, monkeypatch, sampling=SAMPLING):
         ("gpt2", {"temperature": 0.0}),
         ("gemma2_soft_caps", {}),
         ("mistral_window", {"temperature": 0.7}),
+        ("qwen3_5", {}),
+        ("lfm2", {}),
     ],
     ids=str,
 )

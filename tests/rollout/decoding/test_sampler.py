@@ -69,7 +69,7 @@ def test_greedy_equals_generate(case):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps"])
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "qwen3_5"])
 def test_budgets_do_not_change_the_samples(case, budgets):
     model, sampling = wrap_causal_lm(tiny.model(case), 1.0, 256), Sampling(5, 70, STOPS)
     assert tokens(sample(model, requests(), sampling, **budgets)) == tokens(sample(model, requests(), sampling))
@@ -134,7 +134,7 @@ def test_the_scheduler_gives_each_row_its_own_past_and_frees_every_block(seed):
 
 
 @pytest.mark.parametrize("micro_tokens", [4096, 7])
-@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks", "llama4_chunks"])
+@pytest.mark.parametrize("case", ["llama", "gemma2_soft_caps", "gpt_oss_sinks", "llama4_chunks", *tiny.HYBRIDS])
 def test_a_reply_is_computed_in_one_pass_over_the_cache_as_the_stock_model_would(case, micro_tokens, form):
     stock, model, counted = tiny.model(case), wrap_causal_lm(tiny.model(case), 1.0, 256), []
     model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
@@ -153,6 +153,29 @@ def test_a_reply_is_computed_in_one_pass_over_the_cache_as_the_stock_model_would
             assert response.log_probs == pytest.approx(expected.tolist(), abs=2e-5)
             context = np.concatenate([context, response.ids, reply]).astype(np.int32)
     assert counted == ([41, 1, 1] if micro_tokens > 41 else [7, 7, 7, 7, 7, 6, 1, 1])
+
+
+@pytest.mark.parametrize("lookahead", [1, 8])
+def test_a_hybrid_goes_on_from_the_state_at_its_stop_token_or_computes_it_again(lookahead, monkeypatch):
+    monkeypatch.setattr(Cpu, "lookahead", lookahead)
+    stock, model, counted = tiny.model("qwen3_5"), wrap_causal_lm(tiny.model("qwen3_5"), 1.0, 256), []
+    model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
+    sampler = BuiltinSampler(Config(train=TrainConfig(micro_tokens=4096)), runs.CPU)
+    with (
+        sampler.serve(model, lambda: None) as generate,
+        generate.open_decoder(Sampling(1, 200, frozenset(range(6))), Demand([50], 1, 250)) as decoder,
+    ):
+        context, prefills = requests([50])[0].prompt_ids, []
+        for number, kept in enumerate([None, None, None, None, -1, None]):
+            counted.clear()
+            decoder.add(Turn((0, 0), context, 30, (number,)))
+            ((_, response),) = next(filter(None, iter(decoder.step, None)))
+            expected = tiny.stock_log_probs(stock, context, response.ids)
+            assert response.log_probs == pytest.approx(expected.tolist(), abs=5e-5)
+            prefills.append("whole" if counted[0] == len(context) else counted[0])
+            history = np.append(context, response.ids)[:-1][:kept]
+            context = np.append(history, [23, 22, 21]).astype(np.int32)
+    assert prefills == ["whole", 3, 3, 3, 3, "whole"]
 
 
 def test_a_sample_has_the_same_random_numbers_however_they_are_asked_for():

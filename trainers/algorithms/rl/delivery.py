@@ -105,7 +105,9 @@ def _sample(planned: PlannedSample, tokens: _Tokens) -> Sample:
     prompt_ids, response = tokens
     trajectory = Trajectory(planned.group.prompt.ids if prompt_ids is None else prompt_ids, response)
     # What a tool or an environment has added carries no loss.
-    sample = Sample(trajectory.prompt_ids, response.ids, loss_mask=trajectory.is_own)
+    sample = Sample(
+        trajectory.prompt_ids, response.ids, loss_mask=trajectory.is_own, images=planned.group.prompt.images
+    )
     sample.values["sampled_log_prob"] = response.log_probs
     for name, value in planned.values.items():
         sample.fill(name, value)

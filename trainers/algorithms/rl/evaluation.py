@@ -17,6 +17,7 @@ from trainers.algorithms.rl.rollouts import EVAL_STREAM, Rollouts, require_finit
 from trainers.algorithms.rl.statistics import ScoreRange
 from trainers.config.reward_mix import held_out_reward
 from trainers.config.secrets.scrubbing import scrub
+from trainers.data.images.decoding import pictures_of
 from trainers.data.tokenized.prompts import Prompt
 from trainers.engines.base import Engine
 from trainers.reporting import held_out_responses
@@ -102,14 +103,16 @@ class Evaluation:
 
     def _texts(self, group: Group) -> list[dict[str, Any]]:
         """Return, for each response, the fields that only the group's holder has."""
-        texts = []
+        texts: list[dict[str, Any]] = []
         for episode, grade in zip(group.whole_episodes, group.grades, strict=True):
-            fields = {
+            fields: dict[str, Any] = {
                 "prompt": episode.prompt or group.prompt.content,
                 "response": self._rollouts.transcript.text(episode.last.response),
                 "extras": grade.extras,
             }
             texts.append(fields | {"messages": episode.messages} if episode.messages else fields)
+        if group.prompt.images:
+            texts[0]["pictures"] = pictures_of(group.prompt.images)
         return texts
 
 

@@ -215,7 +215,8 @@ class OnlineAlgorithm(Algorithm):
             ids, remark = self.rollouts.player.preview(prompt)
             rows.append((prompt.row.origin, ids, np.zeros(len(ids), bool)))
             remarks.append(remark or self.rollouts.grader.preview(prompt))
-        return Preview(rows, {"prompt tokens": self.prompts.train.column("length")}, remarks)
+        lengths = {"prompt tokens": self.prompts.train.column("length")}
+        return Preview(rows, lengths, remarks, [prompt.images for prompt in prompts])
 
     def rows_taken(self) -> int:
         return self.collector.progress.cursor

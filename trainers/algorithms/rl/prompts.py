@@ -10,7 +10,6 @@ from trainers.algorithms.held_out import read_sets
 from trainers.config.errors import ConfigError
 from trainers.config.reward_mix import held_out_reward, parts_of
 from trainers.config.schema import DataConfig
-from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.turns import TurnFinder
 from trainers.data.tokenized.mixture import Mixture
 from trainers.data.tokenized.prompts import Prompt, PromptEncoder, check_prompts, without_overlong
@@ -27,7 +26,7 @@ class PromptData:
     def __init__(self, context: Context, code: EpisodeCode | None = None) -> None:
         config = context.config
         self._code = code
-        self.chat = ChatFormatter(config.data, context.model.tokenizer, context.day)
+        self.chat = context.chat_formatter()
         if code:
             code.check_template(self.chat, context.model)
         self.overlong: dict[str, int] = {}  # The prompts that are left out, by the keys that name their data.

@@ -1,6 +1,7 @@
 """Prompts in, graded groups out, on all ranks together."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from trainers.algorithms.rl.unfinished import Unfinished
 from trainers.config.errors import ConfigError, Diverged
 from trainers.config.reward_mix import held_out_reward
 from trainers.config.targets import load_target
+from trainers.data.images.decoding import pictures_of
 from trainers.data.tokenized.prompts import Prompt
 from trainers.distributed.peers import Stop
 from trainers.engines.base import ACTOR, Engine
@@ -83,9 +85,10 @@ class Rollouts:
         episode = group.whole_episodes[index]
         question = episode.prompt[-1]["content"] if episode.prompt else group.prompt.question
         score = group.grades[index].score if self.grader.expects_scores or group.grades[index].has_score else None
+        example = Example(question, self.transcript.text(episode.last.response), score)
         if episode.messages:
-            return Example.of_messages(question, episode.messages, score)
-        return Example(question, self.transcript.text(episode.last.response), score)
+            example = Example.of_messages(question, episode.messages, score)
+        return dataclasses.replace(example, pictures=pictures_of(group.prompt.images))
 
     def close(self) -> None:
         for grader in {self.grader, self.held_out_grader}:

@@ -76,6 +76,9 @@ class DataConfig:
         valid=POSITIVE,
         effect=Effect.MEASURE,
     )
+    fetch_images: bool = key(
+        False, "Download the images that rows give as URLs, once, when the rows are tokenized.", needs="chat"
+    )
     drop_overlong: bool = key(
         False,
         "Leave out and count the prompts that exceed data.max_length, or leave no room for rollout.max_new_tokens in "

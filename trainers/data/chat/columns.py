@@ -1,12 +1,12 @@
 """A row's prompt, and the columns beside it. One that changes what the row means is never passed over."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainers.config.errors import ConfigError
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages, without_whitespace
+from trainers.data.images import cells
 from trainers.data.row import Row, is_missing
 
 PROMPT_COLUMNS = ("prompt", "question")
@@ -19,7 +19,6 @@ _BESIDE_TEXT = (*_BESIDE_MESSAGES, "input", "question")
 _BESIDE_QUESTION = (*_BESIDE_TEXT, "passage", "choices", "options")
 
 _MEDIA_COLUMNS = frozenset(["image", "images", "video", "videos", "audio", "audios"])
-_MEDIA_FILE = re.compile(r"^(data:|https?://)|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac|ogg)\b", re.I)
 
 
 def read_prompt(row: Row, prompt_key: str | None) -> str | Messages:
@@ -40,15 +39,17 @@ def read_prompt(row: Row, prompt_key: str | None) -> str | Messages:
 
 
 def check_media(row: Row) -> None:
-    """Refuse a row with a column of images, video or audio."""
+    """Refuse a row with a column of video or audio, or of images that have not been read."""
     for name, value in row.columns.items():
         if name.strip().lower() not in _MEDIA_COLUMNS or value in ([], [None], {}):
             continue
+        if row.images and name.strip().lower() in cells.COLUMNS:
+            continue
         # Other text under such a name is no picture: an agent's task names its container's image.
-        if isinstance(value, list | dict | bytes) or _MEDIA_FILE.search(str(value)):
+        if isinstance(value, list | dict | bytes) or cells.MEDIA_FILE.search(str(value)):
             raise ConfigError(
                 f"{row.origin} has `{name}`, and the model would get only the row's text. Remove such rows, or that "
-                "column if the text does without it."
+                "column if the text does without it. docs/images.md lists the models that read images."
             )
 
 

@@ -16,6 +16,7 @@ from trainers.config.schema import DataConfig
 from trainers.data.chat.messages import Messages
 from trainers.data.chat.span_tokenizer import SpanTokenizer, tokenizer_key
 from trainers.data.chat.template import PROBE_TOOLS, ChatTemplate, variables_of
+from trainers.data.images.image import ImageTokens
 from trainers.data.readers.text import BYTE_ORDER_MARK, decode
 from trainers.data.row import Row, is_missing, parse_if_json
 
@@ -34,10 +35,13 @@ _STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<format>[^"']*
 class ChatFormatter:
     """A run's tokenizer and chat template, as the `data` config sets them up."""
 
-    def __init__(self, data: DataConfig, tokenizer: Any, day: date | None = None) -> None:
+    def __init__(
+        self, data: DataConfig, tokenizer: Any, day: date | None = None, image_tokens: ImageTokens | None = None
+    ) -> None:
         """A template that writes today's date writes `day`, so that tokens do not depend on when they are made."""
         self.data = data
         self.tokenizer = tokenizer
+        self.image_tokens = image_tokens
         self.tokens = SpanTokenizer(tokenizer)
         self.template = _choose_template(data.chat_template, tokenizer)  # With none, text is sent as it is.
 
@@ -107,6 +111,15 @@ class ChatFormatter:
         variables_json = json.dumps(variables, default=str) if variables else "{}"  # A cache's key must be hashable.
         return self._cached_template(source, variables_json, has_tools)
 
+    def check_images(self, text: str, row: Row) -> None:
+        """Refuse a row whose rendered text has other image tokens than its images need."""
+        if not self.image_tokens or text.count(self.image_tokens.token) == sum(one.tokens for one in row.images):
+            return
+        raise ConfigError(
+            f"{row.origin} spells {self.image_tokens.token} itself, or has images beside text that does not go through "
+            "the chat template. Give the prompt as messages, or as plain text with its images in `images`."
+        )
+
     def check_variables(self, variables: dict[str, Any], origin: str) -> None:
         """Refuse a row's variable that would have no effect, unless it switches a feature that the template lacks."""
         for name, value in variables.items():
@@ -119,7 +132,7 @@ class ChatFormatter:
         variables = {"tools": PROBE_TOOLS} if has_tools else {}  # A row's own take their place when it is rendered.
         variables |= self.data.chat_template_kwargs
         variables |= json.loads(variables_json)
-        return ChatTemplate(self.tokenizer, source, variables)
+        return ChatTemplate(self.tokenizer, source, variables, self.image_tokens)
 
     @functools.cached_property
     def _known_variables(self) -> frozenset[str]:

@@ -10,6 +10,7 @@ the row's other columns in the messages.
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +25,17 @@ from trainers.data.chat.messages import (
     without_loss,
     without_whitespace,
 )
-from trainers.data.chat.sentinels import TOKEN_BREAK, ExpectedSegment, Segment, SentinelMessages, escape_tokens
+from trainers.data.chat.sentinels import (
+    TOKEN_BREAK,
+    ExpectedSegment,
+    Segment,
+    SentinelMessages,
+    escape_tokens,
+    image_mark,
+)
 from trainers.data.chat.template import ChatTemplate
 from trainers.data.chat.tool_calls import ToolCall, function_of, to_openai_form, with_function
+from trainers.data.images.cells import MARKER
 from trainers.data.row import Row, parse_if_json
 
 _MAX_PREDICTED_MESSAGES = 64  # Longer conversations rarely have the same roles, so their scaffolds are not reused.
@@ -98,7 +107,9 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
         if tools or variables:
             tools, variables = escape_tokens([tools, variables], template.control_tokens)
             template = chat.template_for(variables, bool(tools), has_calls)
-        messages = [_adapt_message(message, template, row) for message in chat.with_system_prompt(messages, row)]
+        messages = chat.with_system_prompt(_with_image_markers(messages, row), row)
+        marks = (image_mark(image.size) for image in row.images)
+        messages = [_adapt_message(message, template, row, marks) for message in messages]
     except ValueError as error:
         raise ConfigError(f"{row.origin} {error}. Correct the row.") from None
     if tools and not template.shows_tools:
@@ -115,7 +126,25 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
     return _render_and_check(template, messages, tools, row, options)
 
 
-def _adapt_message(message: Message, template: ChatTemplate, row: Row) -> Message:
+def _with_image_markers(messages: Messages, row: Row) -> Messages:
+    """Return the messages with a marker for each of the row's images. By default those begin the user's first turn."""
+    if not row.images:
+        return messages
+    count = sum(message["content"].count(MARKER) for message in messages if _may_have_images(message))
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    if count == 0 and first is not None:
+        marked = messages[first] | {"content": MARKER * len(row.images) + messages[first]["content"]}
+        return [*messages[:first], marked, *messages[first + 1 :]]
+    if count != len(row.images):
+        raise ValueError(f"has {len(row.images)} images, and its messages have a place for {count}")
+    return messages
+
+
+def _may_have_images(message: Message) -> bool:
+    return message["role"] not in ("assistant", "system")
+
+
+def _adapt_message(message: Message, template: ChatTemplate, row: Row, image_marks: Iterator[str]) -> Message:
     """Return the message in the form that the template reads, with the template's tokens escaped."""
     role = template.role_replacements.get(message["role"], message["role"])
     content = message["content"]
@@ -128,7 +157,11 @@ def _adapt_message(message: Message, template: ChatTemplate, row: Row) -> Messag
             extras["reasoning_content"] = re.sub("</?think>", "", thinking).strip()
             content = answer.lstrip()
     # The assistant may write a call or its thinking with the template's tokens.
-    content = escape_tokens(content, template.turn_tokens if role == "assistant" else template.control_tokens)
+    tokens = template.turn_tokens if role == "assistant" else template.control_tokens
+    first, *rest = escape_tokens(
+        content.split(MARKER) if row.images and _may_have_images(message) else [content], tokens
+    )
+    content = first + "".join(next(image_marks) + text for text in rest)
     return {"role": role, "content": content, **escape_tokens(extras, template.control_tokens)}
 
 
@@ -152,7 +185,7 @@ def _render_and_check(
     template: ChatTemplate, messages: Messages, tools: list[Any], row: Row, options: dict[str, bool]
 ) -> RenderedChat:
     """Render the messages and find their segments: by a prediction where that holds, since sentinels take longer."""
-    predicted = None if tools else _predict(template, messages, options)
+    predicted = None if tools or row.images else _predict(template, messages, options)
     if predicted and template.renders_as(predicted.text, messages, is_prompt=bool(options)):
         return predicted
     text = apply_template(template, messages, tools, row.origin, **options)

@@ -14,6 +14,7 @@ from trainers.data.chat.tool_calls import ToolCall, function_of, with_function
 
 STEM = "7395028461730594826"
 TOKEN_BREAK = f"{STEM}00000000"  # No token reaches across it. It is taken out when the text is tokenized.
+IMAGE_MARK = re.compile(rf"({STEM}-\d+x\d+-)")  # It stands in a message for an image of that width and height.
 _SENTINEL = re.compile(rf"{STEM}(?!00000000)(\d{{8}})")
 
 # Templates look for directives, such as `<tool_response>` and `/no_think`, at the ends of a prompt.
@@ -88,6 +89,10 @@ class SentinelMessages:
         is_assistant = message["role"] == "assistant"
         if is_assistant and "</think>" in content:
             wrapped["content"] = self._wrap_between_think_tags(content, index)
+        elif IMAGE_MARK.search(content):  # A template sees the text between images as parts of their own.
+            parts = IMAGE_MARK.split(content)
+            parts[::2] = [self._wrap(text, index, "text", is_tight=True) for text in parts[::2]]
+            wrapped["content"] = "".join(parts)
         else:
             wrapped["content"] = self._wrap(content, index, "text", self._is_tight, has_directives=not is_assistant)
 
@@ -130,6 +135,15 @@ def _tight_bounds(text: str, has_directives: bool) -> tuple[int, int]:
     if trailing:
         end = len(text[: trailing.start()].rstrip())
     return leading.end(), end
+
+
+def image_mark(size: tuple[int, int]) -> str:
+    return f"{STEM}-{size[0]}x{size[1]}-"
+
+
+def size_in(mark: str) -> tuple[int, int]:
+    width, height = mark.split("-")[1].split("x")
+    return int(width), int(height)
 
 
 def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:

@@ -11,7 +11,9 @@ import jinja2
 import jinja2.meta
 
 from trainers.data.chat.messages import THINKING_KEYS, Message, Messages
+from trainers.data.chat.sentinels import IMAGE_MARK, size_in
 from trainers.data.chat.span_tokenizer import any_of
+from trainers.data.images.image import ImageTokens
 
 # The texts of the probes. They are digits, which no template changes or writes itself.
 _SYSTEM_PROMPT = "86420097531"
@@ -56,8 +58,11 @@ class ReplyEndings(NamedTuple):
 class ChatTemplate:
     """A Jinja template with its variables set. Each of its properties is probed once, when it is first asked for."""
 
-    def __init__(self, tokenizer: Any, source: str, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str, variables: dict[str, Any], image_tokens: ImageTokens | None = None
+    ) -> None:
         self.source = source
+        self._image_tokens = image_tokens
         self._tokenizer = tokenizer
         self._variables = variables
         # These caches are the instance's own, so that they go when it does.
@@ -92,14 +97,27 @@ class ChatTemplate:
 
     def _apply(self, messages: Messages, as_parts: bool, options: dict[str, Any]) -> str:
         conversation = []
+        sizes: list[tuple[int, int]] = []
         for message in messages:
             if message.get("reasoning_content"):  # Templates differ in what they call it.
                 message = message | dict.fromkeys(THINKING_KEYS, message["reasoning_content"])
-            if as_parts and isinstance(message.get("content"), str):
-                message = message | {"content": [{"type": "text", "text": message["content"]}]}
+            content = message.get("content")
+            if isinstance(content, str) and (as_parts or IMAGE_MARK.search(content)):
+                message = message | {"content": _as_parts(content)}
+                sizes += map(size_in, IMAGE_MARK.findall(content))
             conversation.append(message)
         settings = self._variables | options
-        return self._tokenizer.apply_chat_template(conversation, chat_template=self.source, tokenize=False, **settings)
+        text = self._tokenizer.apply_chat_template(conversation, chat_template=self.source, tokenize=False, **settings)
+        return self._with_expansions(text, sizes) if sizes else text
+
+    def _with_expansions(self, text: str, sizes: list[tuple[int, int]]) -> str:
+        assert self._image_tokens
+        first, *rest = text.split(self._image_tokens.placeholder)
+        if len(rest) != len(sizes):
+            raise ValueError(f"it writes {self._image_tokens.placeholder} {len(rest)} times for {len(sizes)} images")
+        return first + "".join(
+            self._image_tokens.expand(size).text + after for size, after in zip(sizes, rest, strict=True)
+        )
 
     # Probing.
 
@@ -194,6 +212,8 @@ class ChatTemplate:
         for token in self._special_tokens_in(self.source + self._probe(self.tool_use_probe(0))):
             if token in special or not _XML_TAG.fullmatch(token):
                 tokens.append(token)
+        if self._image_tokens:
+            tokens += [self._image_tokens.placeholder, self._image_tokens.token]
         return any_of(tokens)
 
     def _special_tokens_in(self, text: str) -> list[str]:
@@ -288,6 +308,11 @@ class ChatTemplate:
             return None
         parts = re.split(rf"({_QUESTION}\d{{8}})", text)  # scaffold, content, scaffold, ...
         return parts[::2] if parts[1::2] == contents else None
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    texts = [text for text in IMAGE_MARK.split(content) if text] or [content]
+    return [{"type": "image"} if IMAGE_MARK.fullmatch(text) else {"type": "text", "text": text} for text in texts]
 
 
 def _call_message(arguments: Any, call_id: str = "a" * 9) -> Message:

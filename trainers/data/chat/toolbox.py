@@ -1,6 +1,6 @@
 """The tools that a run can call, and which of them each row is shown."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainers.config.errors import ConfigError
@@ -38,7 +38,7 @@ class Toolbox:
         schemas = self.tools + self.environments.get(self.environment_of(row), [])
         own = read_tools(row)
         if not own:
-            return Row(row.columns | {"tools": schemas}, row.origin)
+            return replace(row, columns=row.columns | {"tools": schemas})
         known = [function_of(schema)["name"] for schema in schemas]
         for schema in own:
             name = function_of(schema).get("name")

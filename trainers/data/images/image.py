@@ -1,7 +1,7 @@
 """An image as a sequence carries it. Its tokens all have one id, and a sequence's images take them in order."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ class Image(NamedTuple):
     source: str | bytes  # a file's absolute path, or its content
     origin: str  # its row, for messages
     key: int  # The same source has the same key, which is negative and so no token's id.
+    size: tuple[int, int]  # its width and height, once it is upright
     token_id: int
     tokens: int
     grid: tuple[int, int] | None = None  # the rows and columns of its tokens, where their positions say so
@@ -23,6 +24,28 @@ class Image(NamedTuple):
 
 
 Images = Sequence[Image]
+
+
+class Expansion(NamedTuple):
+    """What takes the place of an image's placeholder in a prompt."""
+
+    text: str
+    tokens: int  # those of the image itself
+    grid: tuple[int, int] | None = None
+
+
+class ImageTokens(Protocol):
+    """How a model writes images."""
+
+    placeholder: str  # what its chat template writes for one
+    token: str
+    token_id: int
+
+    def expand(self, size: tuple[int, int]) -> Expansion:
+        """Raise ValueError for a size that the model cannot take."""
+
+    def key(self) -> Any:
+        """Return, as JSON, all that decides the expansions."""
 
 
 def locate(ids: np.ndarray, images: Images) -> Iterator[tuple[Image, np.ndarray]]:

@@ -1,5 +1,6 @@
 """Rows that were passed to `trainers.train`. They become a file in the cache, which the workers read as any other."""
 
+import base64
 import datetime
 import hashlib
 import json
@@ -9,8 +10,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image as pillow
+
 from trainers.config.errors import ConfigError, brief
 from trainers.data.cache import Cache
+from trainers.data.images.decoding import as_data_url
+
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 def store_rows(argument: str, rows: Any) -> Path:
@@ -61,6 +67,10 @@ def _encode(origin: str, row: Any) -> bytes:
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, pillow.Image):
+        return as_data_url(value if value.mode in _PNG_MODES else value.convert("RGB"), "PNG")
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "tolist"):  # An array or a scalar of NumPy or torch.
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time):

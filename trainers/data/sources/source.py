@@ -31,7 +31,7 @@ class Source:
     location: str | list[str]  # what the origins of its rows call it
     files: Sequence[Path]  # that hold the rows
     digest: str  # of the content alone, wherever it is kept. Checkpoints store it.
-    read_records: Callable[[], Iterable[Record]]
+    read_parts: Callable[[], Iterable[tuple[Path | None, Iterable[Record]]]]  # Each has its rows' `folder`.
     normalizer: ColumnNormalizer
 
     @property
@@ -41,9 +41,10 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         is_empty = True
-        for columns, origin in self.read_records():
-            is_empty = False
-            yield Row(self.normalizer(columns, origin), origin)
+        for folder, records in self.read_parts():
+            for columns, origin in records:
+                is_empty = False
+                yield Row(self.normalizer(columns, origin), origin, folder)
         if is_empty:
             raise ConfigError(f"{self.label} has no rows.")
 
@@ -82,16 +83,17 @@ def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
     """Return the rows of the files, one after another, as one source."""
     normalizer = ColumnNormalizer(data)
 
-    def read_records() -> Iterator[Record]:
+    def read_parts() -> Iterator[tuple[Path, Iterator[Record]]]:
         for file in files:
-            yield from read_file(file, normalizer.known_columns)
+            is_from_python = file.is_relative_to(Cache().folder)
+            yield Path.cwd() if is_from_python else file.parent, read_file(file, normalizer.known_columns)
 
     return Source(
         label=label,
         location=[str(file) for file in files],
         files=files,
         digest=remembered_digest("rows", files, lambda: joint_digest(_file_digest(file, label) for file in files)),
-        read_records=read_records,
+        read_parts=read_parts,
         normalizer=normalizer,
     )
 
@@ -107,19 +109,26 @@ def _open_arithmetic(data: DataConfig, label: str, name: str) -> Source:
             yield columns, f"arithmetic {name}, row {number}"
 
     return Source(
-        label=label, location=name, files=[], digest=name, read_records=read_records, normalizer=ColumnNormalizer(data)
+        label=label,
+        location=name,
+        files=[],
+        digest=name,
+        read_parts=lambda: [(None, read_records())],
+        normalizer=ColumnNormalizer(data),
     )
 
 
 def _open_hub_split(data: DataConfig, label: str, hub_split: HubSplit, cache: Cache) -> Source:
     path = hub_split.fetch(cache)
     location = f"{hub_split.repo} {hub_split.split}"
+    local = Path(hub_split.repo).expanduser()
+    folder = local if local.is_dir() else None
     return Source(
         label=label,
         location=location,
         files=[path],
         digest=rows_digest(path, location, cache),
-        read_records=lambda: read_parquet(path, location),
+        read_parts=lambda: [(folder, read_parquet(path, location))],
         normalizer=ColumnNormalizer(data),
     )
 

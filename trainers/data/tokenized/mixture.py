@@ -12,6 +12,7 @@ from trainers.config.blend import FROM_SPLIT, weighted_names
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
+from trainers.data.images.reader import ImageReader
 from trainers.data.proportions import EVAL_PART, TRAIN_PART, furthest_behind, part_bounds
 from trainers.data.row import Row
 from trainers.data.sources.source import Source, joint_digest, open_source
@@ -59,6 +60,7 @@ class Mixture(Sequence[T], Generic[T]):
         cache: Cache,
         limit: int | None,
         ranks: Ranks | None = None,
+        images: ImageReader | None = None,
     ) -> "Mixture[T]":
         """Return the rows of "train" or "eval". With `limit`, each source gives its first rows, in equal numbers.
 
@@ -73,7 +75,8 @@ class Mixture(Sequence[T], Generic[T]):
         components = []
         for weight, name in names:
             source = _open_on_first_rank_first(data, source_split, name, cache, ranks)
-            table = TokenTable.load(source, encoder, cache.derived_from(source.files), table_limit, data.workers, ranks)
+            own_cache = cache.derived_from(source.files)
+            table = TokenTable.load(source, encoder, own_cache, table_limit, data.workers, ranks, images)
             rows: Sequence[int] = range(len(table))
             if data.split and source_split == "train":
                 rows = _random_part(len(table), data.split, EVAL_PART if split == "eval" else TRAIN_PART)

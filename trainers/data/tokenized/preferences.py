@@ -20,7 +20,10 @@ from trainers.data.chat.preferences import (
     read_labelled,
     read_pair,
 )
+from trainers.data.images.image import Images
+from trainers.data.images.reader import stored_images
 from trainers.data.row import Row
+from trainers.data.sample import Sample
 from trainers.data.tokenized.sft import RenderedExample, SftEncoder, SftExample
 from trainers.data.tree import common_prefix_length
 
@@ -40,6 +43,10 @@ class Side(NamedTuple):
     ids: np.ndarray  # [tokens]
     is_target: np.ndarray  # [tokens]
     is_good: bool
+    images: Images = ()
+
+    def sample(self) -> Sample:
+        return Sample.of(self.ids, self.is_target, self.images)
 
 
 @dataclass(frozen=True)
@@ -134,10 +141,12 @@ class PreferenceEncoder:
 
     def decode(self, record: Mapping[str, Any]) -> PreferenceExample:
         sides: list[Side] = []
+        images = stored_images(record)
         start = 0
         for length in record["side_lengths"]:
             tokens = slice(start, start + length)
-            sides.append(Side(record["ids"][tokens], record["is_target"][tokens], record["is_good"] and not sides))
+            is_good = record["is_good"] and not sides
+            sides.append(Side(record["ids"][tokens], record["is_target"][tokens], is_good, images))
             start = tokens.stop
         return PreferenceExample(sides, record["margin"], Flaw(record["flaw"]), record["is_cut"])
 

@@ -5,7 +5,7 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from trainers.data.chat.messages import Messages, as_messages, is_chat, read_mes
 from trainers.data.chat.rendering import render_prompt, verbatim_prompt
 from trainers.data.chat.toolbox import Toolbox
 from trainers.data.images.image import Images
+from trainers.data.images.reader import stored_images
 from trainers.data.row import Row
 from trainers.data.tokenized.mixture import Mixture
 
@@ -54,7 +55,11 @@ class _StoredPrompt(Prompt):
 
     @functools.cached_property
     def row(self) -> Row:
-        return Row(json.loads(self._record["columns"]), self._record["origin"])
+        return Row(json.loads(self._record["columns"]), self._record["origin"], images=self.images)
+
+    @functools.cached_property
+    def images(self) -> Images:
+        return stored_images(self._record)
 
     @functools.cached_property
     def content(self) -> str | Messages:
@@ -110,6 +115,7 @@ class PromptEncoder:
 
     def encode(self, row: Row, rendered: RenderedPrompt | None = None) -> dict[str, Any]:
         row, content, text = rendered or self.render(row)
+        self.chat.check_images(text, row)
         ids, _ = self.chat.tokens.encode(text, row.origin)
         if isinstance(content, str) and self.chat.template is None:
             ids = self.chat.tokens.missing_bos(ids) + ids  # It gets no EOS, which some tokenizers would add.
@@ -139,12 +145,12 @@ class PromptEncoder:
             return row
         messages = read_messages(row.columns["messages"], row.origin)
         if len(messages) == 1 or messages[-1]["role"] != "assistant":
-            return Row(row.columns | {"prompt": messages}, row.origin)
+            return replace(row, columns=row.columns | {"prompt": messages})
 
         columns = row.columns | {"prompt": messages[:-1]}
         if self.chat.data.answer_key == "answer":
             columns = {"answer": messages[-1]["content"] or None} | columns  # The row's own answer wins.
-        return Row(columns, row.origin)
+        return replace(row, columns=columns)
 
 
 def without_overlong(prompts: Mixture[Prompt], key: str, limit: int, of_limit: str) -> Mixture[Prompt]:

@@ -32,6 +32,8 @@ from trainers.data.chat.messages import (
 from trainers.data.chat.rendering import RenderedChat, render_dialogue, verbatim_prompt
 from trainers.data.chat.span_tokenizer import Span
 from trainers.data.chat.turns import TurnFinder
+from trainers.data.images.image import Images, whole_length
+from trainers.data.images.reader import stored_images
 from trainers.data.row import Row, is_missing
 from trainers.data.sample import Sample
 
@@ -45,10 +47,11 @@ class SftExample:
     is_cut: bool  # whether the limit on its length took targets away
     is_chat: bool  # whether it went through a template
     has_calls: bool  # whether a tool call carries loss
+    images: Images = ()
 
     def sample(self) -> Sample | None:
         """Return the row as a sample, or None if it has no target."""
-        return Sample.of(self.ids, self.is_target) if self.is_target.any() else None
+        return Sample.of(self.ids, self.is_target, self.images) if self.is_target.any() else None
 
 
 class RenderedExample(NamedTuple):
@@ -89,11 +92,13 @@ class SftEncoder:
         return vars(example) | {"targets": np.count_nonzero(example.is_target)}
 
     def decode(self, record: Mapping[str, Any]) -> SftExample:
-        return SftExample(record["ids"], record["is_target"], record["is_cut"], record["is_chat"], record["has_calls"])
+        fields = {name: record[name] for name in ("ids", "is_target", "is_cut", "is_chat", "has_calls")}
+        return SftExample(**fields, images=stored_images(record))
 
     def __call__(self, row: Row, rendered: RenderedExample | None = None) -> SftExample:
         """Tokenize the row, and cut it to `max_length`."""
         rendered = rendered or self.render(row)
+        self.turns.chat.check_images(rendered.text, row)
         ids, is_target = self.turns.chat.tokens.encode(
             rendered.text, row.origin, rendered.loss_spans, self.max_length, rendered.shared_prefix
         )
@@ -101,10 +106,12 @@ class SftEncoder:
             has_eos = rendered.text.endswith(self.turns.stop_tokens)
             ids, is_target = self._add_bos_and_eos(ids, is_target, has_eos)
         is_target[:1] = False  # Nothing predicts the first token.
+        all_ids = np.array(ids, dtype=np.int32)
+        length = whole_length(all_ids, row.images, self.max_length)
         return SftExample(
-            ids=np.array(ids[: self.max_length], dtype=np.int32),
-            is_target=is_target[: self.max_length],
-            is_cut=bool(self.max_length and is_target[self.max_length :].any()),
+            ids=all_ids[:length],
+            is_target=is_target[:length],
+            is_cut=length is not None and bool(is_target[length:].any()),
             is_chat=rendered.is_chat,
             has_calls=rendered.has_calls,
         )
@@ -194,7 +201,7 @@ class SftEncoder:
         text, loss_spans = self.turns.assistant_spans(rendered, row.origin)
         if not self.closes_last_turn:
             text = rendered.text
-        shared_prefix = min(_preamble_length(rendered), loss_spans[0][0]) if loss_spans else 0
+        shared_prefix = min(_preamble_length(rendered), loss_spans[0][0]) if loss_spans and not row.images else 0
         has_calls = any("tool_calls" in message and carries_loss(message) for message in messages)
         return RenderedExample(text, loss_spans, is_chat=True, shared_prefix=shared_prefix, has_calls=has_calls)
 

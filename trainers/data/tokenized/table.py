@@ -16,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from trainers.data.cache import Cache
+from trainers.data.images import reader
+from trainers.data.images.reader import ImageReader
 from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
@@ -76,14 +78,18 @@ class TokenTable(Sequence[T], Generic[T]):
         limit: int | None,
         workers: int | None,
         ranks: Ranks | None = None,
+        images: ImageReader | None = None,
     ) -> "TokenTable[T]":
         """Return the table of the first `limit` rows, and tokenize them unless the cache has it.
 
         Where `workers` is None, a large source gets all free cores. With `ranks`, each of them makes the call.
         """
-        schema = pa.schema(_COMMON_FIELDS | encoder.fields)
+        schema = pa.schema(_COMMON_FIELDS | encoder.fields | (reader.FIELDS if images else {}))
         key = [source.key, encoder.key(), schema.names, limit, code_key()]
-        encode = functools.partial(_encode_chunk, encoder, schema)
+        if images:
+            find_key = functools.partial(images.key, source, cache)
+            key.append(ranks.coordinator.run_on_main_process(find_key) if ranks else find_key())
+        encode = functools.partial(_encode_chunk, encoder, images, schema)
 
         def chunks() -> Iterator[list[Row]]:
             return _chunked(itertools.islice(source.rows(), limit))
@@ -135,7 +141,7 @@ class _Record(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         scalar = self._batch[name][self._offset]
-        if isinstance(scalar, pa.ListScalar):
+        if isinstance(scalar, pa.ListScalar) and name != "images":
             return scalar.values.to_numpy(zero_copy_only=False)
         return scalar.as_py().decode(errors="surrogateescape") if name == "origin" else scalar.as_py()
 
@@ -165,12 +171,16 @@ def _chunked(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def _encode_chunk(encoder: RowEncoder[Any], schema: pa.Schema, rows: list[Row]) -> pa.RecordBatch:
+def _encode_chunk(
+    encoder: RowEncoder[Any], images: ImageReader | None, schema: pa.Schema, rows: list[Row]
+) -> pa.RecordBatch:
+    if images:
+        rows = list(map(images.attach, rows))
     # One stage at a time is faster, since its code stays in the processor's caches.
     rendered_rows = [encoder.render(row) for row in rows]
     records = []
     for row, rendered in zip(rows, rendered_rows, strict=True):
-        record = encoder.encode(row, rendered)
+        record = encoder.encode(row, rendered) | reader.as_fields(row.images)
         record["length"] = len(record["ids"])
         record["max_id"] = record["ids"].max(initial=0)
         record["origin"] = row.origin.encode(errors="surrogateescape")  # A file's name need not be UTF-8.

@@ -93,6 +93,8 @@ class ModelFiles:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no vocabulary")
+            if not tokenizer.chat_template and self.has("chat_template.json"):  # It is the processor's.
+                tokenizer.chat_template = json.loads((self.folder / "chat_template.json").read_bytes())["chat_template"]
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ConfigError(f"{self.label} has no usable tokenizer ({brief(error)}). {fix}") from error
         return tokenizer

@@ -7,12 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from trainers.models.hf.files import ModelFiles
 from trainers.models.hf.resizing import ResizedWeights, resize_embeddings
 from trainers.models.hf.weight_source import SeededWeights, StoredWeights, WeightSource
 from trainers.models.lora import nf4
+from trainers.models.vision.families import FAMILIES
 
 
 @dataclass
@@ -27,6 +33,7 @@ class ModelLoader:
     to_nf4: bool = False
     stored_config: Any = None  # the one that the files fit, if `config` has a larger vocabulary
     optional: Collection[str] = ()  # the weights that the files may lack
+    keeps_towers: bool = True  # Otherwise a family that has a class for its text alone is built as that.
 
     def __post_init__(self) -> None:
         self.stored_config = self.stored_config or self.config
@@ -46,7 +53,7 @@ class ModelLoader:
         """The model's weights in fp32, a layer at a time. It cannot read quantized files."""
         if not self.files:
             return SeededWeights(self.config, self.seed)
-        stored = StoredWeights(self.files, self.stored_config, self.optional)
+        stored = StoredWeights(self.files, self.stored_config, self.optional, self._auto_class)
         if self._added_tokens:
             return ResizedWeights(stored, self.config, self.files)
         return stored
@@ -74,7 +81,19 @@ class ModelLoader:
             resize_embeddings(hf_model, self._added_tokens)
         return hf_model, hf_model.state_dict().items()
 
+    @property
+    def _auto_class(self) -> Any:
+        has_text_class = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        is_wanted_whole = not has_text_class or (self.keeps_towers and self.config.model_type in FAMILIES)
+        if (
+            is_wanted_whole
+            and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            and not self.config.is_encoder_decoder
+        ):
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
+
     def _from_pretrained(self, **options: Any) -> Any:
         assert self.files
         options |= {"config": self.stored_config, "dtype": torch.float32}
-        return self.files.load_model(AutoModelForCausalLM, "a causal LM", self.optional, **options)
+        return self.files.load_model(self._auto_class, "a causal LM", self.optional, **options)

@@ -165,6 +165,8 @@ def _save_preprocessing(source: ModelSource, folder: Path) -> None:
     source.tokenizer.save_pretrained(folder)
     if source.files:
         _copy_files(source.files.folder, PROCESSOR_FILES, folder)
+        if source.image_processor:
+            source.image_processor.save_overrides(folder)
         if not source.tokenizer.chat_template:  # A processor would prefer this file to the tokenizer's template.
             _copy_files(source.files.folder, ["chat_template.json"], folder)
 

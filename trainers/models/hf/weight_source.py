@@ -32,13 +32,13 @@ def layer_prefix(name: str) -> str:
 class WeightSource(ABC):
     """Gives a model's weights apart from the model. `skeleton` is that model, with parameters on the meta device."""
 
-    def __init__(self, config: Any, label: str, trust_remote_code: bool) -> None:
+    def __init__(
+        self, config: Any, label: str, trust_remote_code: bool, auto_class: Any = AutoModelForCausalLM
+    ) -> None:
         self._label = label
         try:
             with init_empty_weights(include_buffers=False):
-                hf_model = AutoModelForCausalLM.from_config(
-                    config, dtype=torch.float32, trust_remote_code=trust_remote_code
-                )
+                hf_model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except Exception as error:  # A model's constructor validates with errors of its own.
             raise ConfigError(f"Cannot load {label} as a causal LM ({brief(error)}).") from error
         hf_model.tie_weights()
@@ -114,8 +114,10 @@ class StoredWeights(WeightSource):
     A *key* is a tensor's name in the files, which transformers may rename, or fuse with others of its layer.
     """
 
-    def __init__(self, files: ModelFiles, config: Any, optional: Collection[str] = ()) -> None:
-        super().__init__(config, files.label, files.trust_remote_code)
+    def __init__(
+        self, files: ModelFiles, config: Any, optional: Collection[str] = (), auto_class: Any = AutoModelForCausalLM
+    ) -> None:
+        super().__init__(config, files.label, files.trust_remote_code, auto_class)
         self._files = files
         hf_model = self._copy_skeleton()
         self._first_names = first_parameter_names(hf_model)

@@ -1,20 +1,14 @@
 """What differs between the families of vision-language models: an image's tokens, and how its tower is called."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainers.data.images.image import Expansion
+
 Pixels = Mapping[str, Any]  # what the image processor makes of one image
-
-
-class Expansion(NamedTuple):
-    """What takes the place of an image's placeholder."""
-
-    text: str
-    tokens: int  # those of the image itself
-    grid: tuple[int, int] | None = None
 
 
 class Family:

@@ -1,7 +1,6 @@
 """Serves one episode's requests for chat completions from the model, and records their ids."""
 
 import asyncio
-import bisect
 import collections
 import logging
 import zlib
