@@ -4,10 +4,12 @@ import argparse
 import importlib.metadata
 import importlib.util
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks import growth, markdown
 from benchmarks.comparison import Comparison, beside_samplers, beside_trl
+from benchmarks.other_models import prepared
 from benchmarks.runs import DEVICE
 from benchmarks.workloads import WORKLOADS
 
@@ -26,9 +28,10 @@ def main() -> None:
         peak_flops = max(peak_flops, _measure_flops())
         print(f"{part}, at {peak_flops / 1e9:,.0f} GFLOP/s so far", file=sys.stderr)
         if part == "sampler":
-            comparisons = beside_samplers(arguments.data, arguments.vllm_python)
+            comparisons = list(beside_samplers(arguments.data, arguments.vllm_python))
         else:
-            comparisons = beside_trl(WORKLOADS[part], arguments.data)
+            with tempfile.TemporaryDirectory() as scratch:
+                comparisons = list(beside_trl(prepared(WORKLOADS[part], Path(scratch)), arguments.data))
         for comparison in comparisons:
             print(comparison, file=sys.stderr)
             results.append((part, comparison))
@@ -40,14 +43,14 @@ def main() -> None:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    files = ", ".join(dict.fromkeys(work.file for work in WORKLOADS.values()))
+    files = ", ".join(dict.fromkeys(work.file for work in WORKLOADS.values() if work.file))
     parser.add_argument("data", type=lambda name: Path(name).absolute(), help=f"a folder with {files}")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     vllm_python = sys.executable if importlib.util.find_spec("vllm") else None
     parser.add_argument("--vllm-python", default=vllm_python, help="an interpreter that has vLLM and this package")
     arguments = parser.parse_args()
 
-    for part in set(arguments.only) - {"growth"}:
+    for part in set(arguments.only) - {"growth", "images"}:
         path = arguments.data / WORKLOADS["gsm8k" if part == "sampler" else part].file
         if not path.is_file():
             parser.error(f"{part} needs {path}")

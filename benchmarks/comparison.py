@@ -56,6 +56,7 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Comparison]:
     best = max(speeds, key=speeds.__getitem__)
     before = run_ours(work, data)
     peer = run_trl(work, data, best)
+    plain = run_ours(work, data, "algo._target_=benchmarks.other_models.OnPlainPath") if work.compare_plain else None
     ours = [before, run_ours(work, data)]
 
     steps = ALL_STEPS if work.must_learn else AFTER_WARM_UP
@@ -77,9 +78,18 @@ def beside_trl(work: Workload, data: Path) -> Iterator[Comparison]:
         peer=f"{peer_value:.0f} (TRL: {best})",
         ratio=f"{speedup:.2f}x",
         peak_gib=f"{our_peak:.2f}, {peer.peak_gib:.2f}",
-        flops_per_second=_necessary_flops(work, data, ours, steps) / our_seconds,
+        flops_per_second=_necessary_flops(work, data, ours, steps) / our_seconds if work.model == MODEL else None,
     )
 
+    if plain:
+        plain_value = tokens_per_second([plain])
+        yield Comparison(
+            unit,
+            ours=f"{our_value:.0f}",
+            peer=f"{plain_value:.0f} (our plain path)",
+            ratio=f"{our_value / plain_value:.2f}x",
+            peak_gib=f"{our_peak:.2f}, {plain.peak_gib:.2f}",
+        )
     if work.must_learn:
         yield Comparison(f"reward, first and last {REWARD_STEPS} steps", _reward_change(before), _reward_change(peer))
     if work.compare_memory:

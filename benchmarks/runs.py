@@ -71,7 +71,7 @@ def train(label: str, *overrides: str) -> Run:
     return measure(label, [sys.executable, "-m", "trainers", *overrides, f"output_dir={FOLDER}"], {})
 
 
-def run_ours(work: Workload, data: Path) -> Run:
+def run_ours(work: Workload, data: Path, *further: str) -> Run:
     """Run a workload with the hardware's profile as it is shipped. Nothing is tuned to it."""
     overrides = [
         f"model.path={work.model}",
@@ -81,6 +81,7 @@ def run_ours(work: Workload, data: Path) -> Run:
         f"train.batch_size={work.rows}",
         f"train.steps={work.steps}",
         f"optim.lr={work.lr}",
+        *further,
     ]
     if work.new_tokens:
         overrides += [
@@ -100,6 +101,8 @@ def run_ours(work: Workload, data: Path) -> Run:
             return train("ours", *HARDWARE, *overrides, "algo=dpo", f"data.train={file.name}")
     else:
         overrides += ["algo=sft", f"model.lora.rank={work.lora_rank}"]
+    if work.has_images:
+        overrides.append("model.image_processor.do_image_splitting=false")
     if work.tool:
         overrides.append(f"rollout.tools=[{library.__file__}:{work.tool}]")
     return train("ours", *HARDWARE, *overrides)

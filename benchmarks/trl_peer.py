@@ -70,7 +70,17 @@ def grpo(work: Workload, rows: Any, micro_batch: int, **common: Any) -> Any:
         **common,
     )
     tools = [getattr(library, work.tool)] if work.tool else None
-    return trl.GRPOTrainer(work.model, getattr(rewards, work.reward), settings, rows, tools=tools)
+    reward = getattr(rewards, work.reward)
+    if not work.has_images:
+        return trl.GRPOTrainer(work.model, reward, settings, rows, tools=tools)
+
+    folder = Path(work.file).parent
+    rows = rows.map(lambda row: {"image": str(folder / row["image"])}).cast_column("image", datasets.Image())
+    processor = transformers.AutoProcessor.from_pretrained(work.model, do_image_splitting=False, padding_side="left")
+    trainer = trl.GRPOTrainer(work.model, reward, settings, rows, processing_class=processor)
+    for tower in (trainer.model.model.vision_model, trainer.model.model.connector):
+        tower.requires_grad_(False)
+    return trainer
 
 
 def sft(work: Workload, rows: Any, length: int, **common: Any) -> Any:

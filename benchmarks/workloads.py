@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HYBRID = "<hybrid>"  # other_models.py makes it.
 SAMPLES = 8
 
 
@@ -24,6 +26,8 @@ class Workload:
     model: str = MODEL
     tool: str = ""  # a function in library.py
     is_dpo: bool = False  # on pairs that pairs.py makes of the file
+    has_images: bool = False  # one in each row, as a single tile, before a frozen tower
+    compare_plain: bool = False  # with our own plain path too
 
 
 WORKLOADS = {
@@ -33,4 +37,6 @@ WORKLOADS = {
     "sft": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11),
     "sft-lora": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11, lora_rank=16),
     "dpo": Workload("gsm8k/train.jsonl", 4, (1, 2), 2, is_dpo=True),
+    "hybrid": Workload("gsm8k/train.jsonl", 4, (4, 2, 8), 1, 128, steps=2, model=HYBRID, compare_plain=True),
+    "images": Workload("", 2, (4, 2, 8), 1, 32, steps=2, model=VISION_MODEL, has_images=True),
 }
