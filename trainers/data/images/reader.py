@@ -56,7 +56,8 @@ class ImageReader:
             path.write_text(json.dumps(sorted(set(_files_of(source)))))
 
         digest = hashlib.sha256()
-        listed = cache.file("image-files", [source.key, str(Path.cwd())], list_files)
+        folders = [str(folder.resolve()) for folder, _ in source.read_parts() if folder]
+        listed = cache.file("image-files", [source.key, folders], list_files)
         for file in map(Path, json.loads(listed.read_bytes())):
             status = file.stat() if os.access(file, os.R_OK) else None
             digest.update(ascii([file, status and (status.st_size, status.st_mtime_ns)]).encode())
