@@ -1,6 +1,7 @@
 """The images of a tree, as the inputs of a language model."""
 
 import functools
+import mmap
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,9 @@ class ImageEncoder:
 
     def _keep(self, key: int, features: Tensor) -> None:
         with torch.inference_mode(False):  # The sampler's features are to serve the update too.
-            self._kept[key] = features.to("cpu", copy=True)
+            # They get pages of their own. Within the heap, each would split a block that a later pass needs whole.
+            pages = torch.frombuffer(mmap.mmap(-1, features.nbytes), dtype=features.dtype)
+            self._kept[key] = pages.view(features.shape).copy_(features)
         self._kept_bytes += features.nbytes
         while self._kept_bytes > KEPT_BYTES:
             _, oldest = self._kept.popitem(last=False)
