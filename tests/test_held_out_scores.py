@@ -355,3 +355,12 @@ def test_a_sweep_ranks_by_what_the_held_out_figure_means(words, files):
     assert not comparison.difference(moved, "eval/b/accuracy", False)
     goals = {"eval/a/by/x/y/pass@2": "maximize", "eval/b/loss": "minimize", "eval/reward_stderr": None}
     assert {name: objective.known_goal(judges[0], name) for name in goals} == goals
+
+
+def test_a_split_keeps_each_row_with_its_value_and_a_hub_run_takes_files_as_sets(small, files, tmp_path):
+    repository = tiny.write_repository(tmp_path / "hub", {"train": rows_from(0, 12)})
+    own = [*small, "data=gsm8k", f"data.repo={repository}", "data.train=train", "data.eval=split", "data.split=2,1"]
+    run = runs.here(tmp_path / "run", *own, "algo=grpo", "train.steps=1", "eval.by=n", f"eval.sets.b={files}/b.jsonl")
+    records = saved(run, 1)
+    assert [record["set"] for record in records] == [None] * 4 + ["b"] * 5
+    assert [record["by"] for record in records] == [str(record["row"]["n"]) for record in records]
