@@ -1,6 +1,7 @@
 """The command line as people type it, rewritten into Hydra's grammar."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from hydra.errors import HydraException
 from trainers.config.errors import ConfigError
 from trainers.config.groups import groups
 from trainers.config.keys import Syntax
+from trainers.config.loading.other_trainers import refuse_their_keys
 from trainers.config.schema import COMMANDS, KEYS, find_key
 from trainers.config.secrets.detection import HIDDEN
 from trainers.config.secrets.redaction import is_marked, is_secret, unknown_secret
@@ -26,6 +28,12 @@ VARIABLES = {
     "TENSORBOARD_LOG_PATH": "logger.tensorboard.dir",
 }
 
+# `export` takes the keys of its block by their last names.
+EXPORT_KEYS = ("to", "dtype", "merge", "hub", "private")
+
+_RESUME = "resume"  # It is `train`, from a run's stored config.
+_NEED_A_RUN = (_RESUME, "export")
+_TAKE_A_RUN = (*_NEED_A_RUN, "evaluate", "preview")
 _TEXT = (Syntax.TEXT, Syntax.TEXT_WITH_COMMAS, Syntax.VARIABLE, Syntax.TEXT_OR_LIST)
 _QUOTED_TEXTS = re.compile(r"""(,?('(\\.|[^'])*'|"(\\.|[^"])*"))+""", re.DOTALL)
 _LIST_FOR_HYDRA = re.compile(r"^\[.*['\"\[]|\$\{", re.DOTALL)  # It has quotes, a list or a reference within it.
@@ -45,13 +53,17 @@ class Arguments:
     flags: list[str]  # Hydra's own
     overrides: list[str]
     is_acceptance: bool = False
+    run: str | None = None  # The folder whose stored config the command starts from.
+    step: int | None = None  # Which of that run's checkpoints.
 
 
 def parse(argv: Sequence[str]) -> Arguments:
     """Return the arguments. Unlike Hydra, this takes flags anywhere, `--key=value`, and text without quotes."""
+    refuse_their_keys(argv)
     arguments = Arguments(flags=[], overrides=[], is_acceptance=_ACCEPTANCE in argv)
     argv = [word for word in argv if word != _ACCEPTANCE]
     sweep = "-m" in argv or "--multirun" in argv
+    argv = _take_run(argv, arguments)
     for previous, word in itertools.pairwise(["", *argv]):
         key, equals, value = word.partition("=")
         is_flag = word.startswith("-") and (not equals or key in _FLAGS_WITH_VALUE)
@@ -69,6 +81,8 @@ def parse(argv: Sequence[str]) -> Arguments:
             raise _stray_word(previous, word)
     if arguments.is_acceptance:
         _prepare_acceptance(arguments.overrides, sweep)
+    if arguments.run:
+        refuse_other_flags(arguments, "A command that names a run's folder starts one job from its config.yaml")
     return arguments
 
 
@@ -102,6 +116,63 @@ def from_variables(environ: Mapping[str, str], overrides: Sequence[str]) -> dict
         for name, key in VARIABLES.items()
         if environ.get(name) and key not in decided
     }
+
+
+def refuse_other_flags(arguments: Arguments, reason: str) -> None:
+    """Refuse all of Hydra's flags but --config-dir, where Hydra does not read the command line itself."""
+    flags = [flag.partition("=")[0] for flag in arguments.flags if flag.startswith("-")]
+    if arguments.is_acceptance:
+        flags.append(_ACCEPTANCE)
+    for flag in flags:
+        if flag not in ("--config-dir", "-cd"):
+            raise ConfigError(f"{reason}, and does not take {flag}.")
+
+
+def _take_run(argv: list[str], arguments: Arguments) -> list[str]:
+    """Note the run's folder and the step in `arguments`, and return the other words as any command would have them."""
+    verbs = [
+        index
+        for index, (previous, word) in enumerate(itertools.pairwise(["", *argv]))
+        if word in _TAKE_A_RUN and (not previous.startswith("--") or "=" in previous)
+    ]
+    if not verbs:
+        return argv
+    verb = argv[verbs[0]]
+    before = argv[: verbs[0]]
+    after = argv[verbs[0] + 1 :]
+    arguments.run = _find_run(after)
+    if not arguments.run:
+        if verb not in _NEED_A_RUN and not any(word.startswith("step=") for word in argv):
+            return argv
+        raise ConfigError(f"`{verb}` needs a run's folder, as in `{verb} outputs/mine`.")
+    after.remove(arguments.run)
+
+    words = [] if verb == _RESUME else [verb]
+    for word in before + after:
+        key, _, value = word.removeprefix("--").partition("=")
+        if word in COMMANDS or key == "command":
+            raise ConfigError(f"`{verb}` and `{word}` are two commands. Give one of them.")
+        if key == "step":
+            if not value.isdecimal():
+                raise ConfigError(f"step={value} is not valid: it must be the number of a step.")
+            arguments.step = int(value)
+        elif verb == "export" and key in EXPORT_KEYS:
+            words.append(f"export.{key}={value}")
+        else:
+            words.append(word)
+    return words
+
+
+def _find_run(words: list[str]) -> str | None:
+    """Return the word that names a run: the first, unless that is a setting, or else any that is a folder."""
+    for previous, word in itertools.pairwise(["", *words]):
+        if word.startswith("-") or previous in _FLAGS_WITH_VALUE:
+            continue
+        is_setting = "=" in word or (word.startswith("~") and "/" not in word)
+        is_folder = os.path.isdir(word)  # noqa: PTH112  # Path would raise for a word that is too long.
+        if is_folder or (not previous and not is_setting):
+            return word
+    return None
 
 
 def _prepare_acceptance(overrides: list[str], sweep: bool) -> None:
@@ -222,5 +293,9 @@ def _is_for_hydra(value: str, syntax: Syntax) -> bool:
 
 def quoted(text: str) -> str:
     """Return the text as a value that Hydra and OmegaConf take literally, whatever `${` it has."""
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(literal, Quote.single).with_quotes()
+    return QuotedString(literal(text), Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """Return the text with each `${` escaped, so that OmegaConf finds no reference in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
