@@ -58,6 +58,7 @@ def main() -> None:
             # Steps that take milliseconds leave the least time to spread the cost over.
             words = [*toy.settings(Path(folder, "toy")), f"train.steps={LONG_STEPS}", "train.batch_size=1"]
             words += ["rollout.samples=4", "optim.lr=1e-6", "eval.every=100", "eval.by=answer", "checkpoint.every=0"]
+            words.append("algo.max_cut_steps=0")  # The task's responses are meant to fill their length.
             print(_row(f"GRPO on a tiny model, {LONG_STEPS:,} steps", *words))
 
 

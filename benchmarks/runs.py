@@ -130,7 +130,7 @@ def measure(label: str, command: Sequence[str], variables: Mapping[str, str]) ->
         output = log.read()
         if process.returncode:
             raise ChildProcessError(f"{output[-3000:]}\n{label} failed with status {process.returncode}.")
-        steps = _read_jsonl(Path(folder, "metrics.jsonl"))
+        steps = [row for row in _read_jsonl(Path(folder, "metrics.jsonl")) if "timing/all" in row]
         dumps = [Path(folder, "rollouts", f"step-{step}.jsonl") for step in range(1, len(steps) + 1)]
         rollouts = [_read_jsonl(path) for path in dumps if path.exists()]
 

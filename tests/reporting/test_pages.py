@@ -128,8 +128,8 @@ def test_drawing_pauses_for_longer_the_more_it_costs(tmp_path, monkeypatch):
         clock.now += 1
         history.append({})
         sink.step(step, {}, None)
-    assert clock.drawing < 0.005 * clock.now and 7000 < clock.drawn < 10_000
-    clock.now += 3000
+    assert clock.drawing < 0.005 * clock.now and 6000 < clock.drawn < 10_000
+    clock.now += 5000
     sink.progress("sampling", 0, 1)
     assert clock.drawn == 10_000
 

@@ -14,7 +14,7 @@ from trainers.reporting.report import run_content
 from trainers.reporting.resumes import value_text
 from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
-from trainers.reporting.turned_rows import Evaluation, Turns
+from trainers.reporting.turned_rows import SavedEvaluation, Turns
 from trainers.run import changes
 
 DEFAULT_FILE = "comparison.html"  # in the working folder
@@ -162,7 +162,7 @@ def _turns(runs: Runs) -> list[Turns]:
     for name, run in runs.items():
         steps = run.steps_with_responses()
         if steps:
-            saved.append(Evaluation(f"{name}, step {steps[-1]}", run.folder, steps[-1]))
+            saved.append(SavedEvaluation(f"{name}, step {steps[-1]}", run.folder, steps[-1]))
         else:
             without.append(name)
     if not saved:

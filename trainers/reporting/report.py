@@ -22,13 +22,13 @@ from trainers.reporting.page import Grid, write_page
 from trainers.reporting.phases import phases_of
 from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
-from trainers.reporting.turned_rows import Evaluation, Turns
+from trainers.reporting.turned_rows import SavedEvaluation, Turns
 from trainers.run import run_files, run_folder
 
 log = logging.getLogger(__name__)
 
 MIN_PAUSE_SECONDS = 10.0  # between two drawings
-PAUSE_PER_SECOND_DRAWN = 300  # So drawing takes a bounded share of the run's time, however long its history is.
+PAUSE_PER_SECOND_DRAWN = 500  # So drawing takes a bounded share of the run's time, however long its history is.
 
 Samples = Mapping[int, Sequence[Example]]  # by step
 
@@ -121,7 +121,7 @@ def run_content(run: RunView) -> dict[str, Any]:
     turns = []
     steps = run.steps_with_responses()
     if len(steps) > 1:
-        before, after = (Evaluation(f"step {step}", run.folder, step) for step in (steps[0], steps[-1]))
+        before, after = (SavedEvaluation(f"step {step}", run.folder, step) for step in (steps[0], steps[-1]))
         turns.append(Turns.between(before, after))
     return {
         "title": run.folder.resolve().name,

@@ -14,7 +14,7 @@ SHOWN_ROWS = 20  # in each direction
 RowKey = tuple[str | None, str, int]  # the set, the row's columns, and how often the set had the same row before
 
 
-class Evaluation(NamedTuple):
+class SavedEvaluation(NamedTuple):
     """One file of held-out responses."""
 
     label: str
@@ -68,7 +68,7 @@ class Turns:
     directions: list[Direction] = field(default_factory=list)
 
     @classmethod
-    def between(cls, before: Evaluation, after: Evaluation) -> "Turns":
+    def between(cls, before: SavedEvaluation, after: SavedEvaluation) -> "Turns":
         """Match the rows by their sets and their content, so that neither their order nor their files matter."""
         try:
             old = _outcomes(before)
@@ -101,7 +101,7 @@ class Turns:
         return cls(before.label, after.label, summary, directions)
 
 
-def _outcomes(evaluation: Evaluation) -> dict[RowKey, Outcome]:
+def _outcomes(evaluation: SavedEvaluation) -> dict[RowKey, Outcome]:
     outcomes: dict[RowKey, Outcome] = {}
     repeats: Counter[tuple[str | None, str]] = Counter()
     outcome = Outcome("", "")
