@@ -15,6 +15,8 @@ from trainers.models import fast_path
 from trainers.models.causal_lm import CausalLM, PackedLM
 from trainers.models.fast_path import wrap_causal_lm
 
+GEMMA_NORMS = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+
 
 def run_ours(model, samples, budget):
     for pack in model.split(samples, budget):
@@ -121,7 +123,8 @@ def test_changing_one_sample_of_a_pack_does_not_move_another():
     ("case", "parts"),
     [
         ("llama", {"input_layernorm", "post_attention_layernorm", "mlp", "self_attn"}),
-        ("gemma2_soft_caps", {"self_attn"}),  # its norms add 1 to the weight, and its gate is a GELU
+        ("gemma2_soft_caps", {"self_attn", *(f"{one}_layernorm" for one in GEMMA_NORMS)}),  # its gate is a GELU
+        ("qwen3_5", {"input_layernorm", "post_attention_layernorm", "mlp", "linear_attn", "linear_attn.norm"}),
         ("cohere_scaled_logits", {"mlp"}),  # it rotates neighbours, and not halves
     ],
 )

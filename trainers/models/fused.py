@@ -1,4 +1,4 @@
-"""Puts our kernels in place of Llama's norm, gated MLP and rotation, which most families copy.
+"""Puts our kernels in place of Llama's norm, gated MLP and rotation, which most families copy, and of two other norms.
 
 `llama_like.py` says which modules qualify. Their linear layers are still called as modules, so adapters and engines see
 no difference.
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainers import kernels
-from trainers.models.llama_like import is_llama_mlp, is_llama_norm, is_llama_rotation
+from trainers.models.llama_like import is_gated_norm, is_gemma_norm, is_llama_mlp, is_llama_norm, is_llama_rotation
 from trainers.models.patching import RemovableHandle, globals_of, has_replaced_forward, replace_forward, with_globals
 
 ROTATION = "apply_rotary_pos_emb"  # the function in a family's file that its attention calls
@@ -34,6 +34,10 @@ def fuse(hf_model: torch.nn.Module) -> list[RemovableHandle]:
 def _fused_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
     if is_llama_norm(module):
         return _rms_norm
+    if is_gemma_norm(module):
+        return _gemma_norm
+    if is_gated_norm(module):
+        return _gated_norm
     if is_llama_mlp(module):
         return _gated_mlp
     return _with_fused_rotation(type(module).forward)
@@ -44,6 +48,16 @@ def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
     if weight.dtype != hidden_states.dtype or len(weight) != hidden_states.shape[-1]:
         return type(module).forward(module, hidden_states)
     return kernels.rms_norm(hidden_states, weight, module.variance_epsilon)
+
+
+def _gemma_norm(module: Any, x: Tensor) -> Tensor:
+    return kernels.rms_norm(x.float(), 1.0 + module.weight.float(), module.eps).to(x.dtype)
+
+
+def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    if not module.weight.dtype == hidden_states.dtype == gate.dtype or gate.shape != hidden_states.shape:
+        return type(module).forward(module, hidden_states, gate)
+    return kernels.gated_silu(gate, kernels.rms_norm(hidden_states, module.weight, module.variance_epsilon))
 
 
 def _gated_mlp(module: Any, x: Tensor) -> Tensor:

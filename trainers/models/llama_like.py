@@ -26,19 +26,29 @@ HEAD_WIDTH = 512  # It is wide enough to show a rotation that stops after a fixe
 
 def is_llama_norm(module: Any) -> bool:
     """Return whether the module is an RMS norm by its `weight` and `variance_epsilon`, rounded as Llama's is."""
-    if not hasattr(module, "variance_epsilon") or _stateful_members(module) != {"weight"}:
-        return False
-    if not isinstance(module.weight, Tensor) or module.weight.ndim != 1:
-        return False
     if type(module) is LlamaRMSNorm:
         return True
-    width = len(module.weight)
-    for dtype in DTYPES:
-        twin = copy.copy(module)
-        twin._parameters = module._parameters | {"weight": _random(width, seed=1).to(dtype)}
-        if not _agree(type(module).forward, LlamaRMSNorm.forward, twin, width, dtype):
-            return False
-    return True
+    return hasattr(module, "variance_epsilon") and _agrees_as_norm(module, type(module).forward, LlamaRMSNorm.forward)
+
+
+def is_gemma_norm(module: Any) -> bool:
+    """Return whether the module is an RMS norm in fp32 by its `eps`, which scales by one plus its `weight`."""
+    return hasattr(module, "eps") and _agrees_as_norm(module, type(module).forward, _gemma_norm)
+
+
+def is_gated_norm(module: Any) -> bool:
+    """Return whether the module is Llama's norm times the SiLU of its second argument, as in Gated DeltaNet."""
+    forward = type(module).forward
+    if not hasattr(module, "variance_epsilon") or list(inspect.signature(forward).parameters)[2:] != ["gate"]:
+        return False
+
+    def gated(twin: Any, x: Tensor) -> Tensor:
+        return forward(twin, x, _gate_for(x))
+
+    def reference(twin: Any, x: Tensor) -> Tensor:
+        return (LlamaRMSNorm.forward(twin, x) * F.silu(_gate_for(x).float())).to(x.dtype)
+
+    return _agrees_as_norm(module, gated, reference)
 
 
 def is_llama_mlp(module: Any) -> bool:
@@ -67,6 +77,28 @@ def is_llama_rotation(rotation: Any) -> bool:
         return all(torch.allclose(actual, due, atol=1e-5) for actual, due in pairs)
     except Exception:  # It takes other arguments.
         return False
+
+
+def _agrees_as_norm(module: Any, forward: Callable[..., Any], reference: Callable[..., Any]) -> bool:
+    if _stateful_members(module) != {"weight"} or not isinstance(module.weight, Tensor) or module.weight.ndim != 1:
+        return False
+    width = len(module.weight)
+    for dtype in DTYPES:
+        twin = copy.copy(module)
+        twin._parameters = module._parameters | {"weight": _random(width, seed=1).to(dtype)}
+        if not _agree(forward, reference, twin, width, dtype):
+            return False
+    return True
+
+
+def _gemma_norm(module: Any, x: Tensor) -> Tensor:
+    wide = x.float()
+    normalized = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + module.eps)
+    return (normalized * (1.0 + module.weight.float())).type_as(x)
+
+
+def _gate_for(x: Tensor) -> Tensor:
+    return (30 * _random(*x.shape, seed=2)).to(x.dtype)
 
 
 def _llama_mlp(module: Any, x: Tensor) -> Tensor:

@@ -37,8 +37,10 @@ def scan(inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Ten
 
     def in_chunks(tensor: Tensor) -> Tensor:
         """Turn [batch, tokens, heads, width] into [chunks, batch, heads, size, width]."""
-        padded = F.pad(_for_each_head(tensor, heads), (0, 0, 0, 0, 0, chunks * size - length))
-        return padded.unflatten(1, (chunks, size)).permute(1, 0, 3, 2, 4).float().contiguous()
+        tensor = _for_each_head(tensor, heads)
+        if chunks * size > length:
+            tensor = F.pad(tensor, (0, 0, 0, 0, 0, chunks * size - length))
+        return tensor.unflatten(1, (chunks, size)).permute(1, 0, 3, 2, 4).float().contiguous()
 
     query, key, value = map(in_chunks, inputs[:3])
     step = in_chunks(inputs.step[..., None])
@@ -64,7 +66,9 @@ def scan(inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Ten
         outputs.append(torch.addcmul(own_scores @ written, from_start, own_query @ state))
         state = torch.addcmul(own_key.mT @ (written * to_end), state, from_start[..., -1:, :])
     output = torch.stack([chunk.transpose(1, 2) for chunk in outputs], 1).flatten(1, 2)
-    return output[:, :length].to(inputs.value.dtype), state
+    if chunks * size > length:
+        output = output[:, :length]
+    return output.to(inputs.value.dtype), state
 
 
 def scan_step(inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:

@@ -15,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers import kernels
 from trainers.kernels import Convolution, ScanInputs, ScanSpec
 from trainers.models.patching import RemovableHandle, globals_of, replace_forward, with_globals
 
 CONVOLUTION = "causal_conv1d_forward"
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 STATE_SPACE = "mamba2_scan_forward"
+L2_EPSILON = 1e-6
 # The stock layers hand these to a package's kernels, where one is installed.
 ACCELERATED = ("causal_conv1d_fn", DELTA_RULE, "mamba2_chunk_scan")
 
@@ -62,8 +64,14 @@ def in_plain_torch(hf_model: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for file in {inspect.getmodule(type(module)) for module in find_mixers(hf_model)}:
             for name in vars(file).keys() & ACCELERATED:
-                stack.enter_context(mock.patch.object(file, name, inspect.unwrap(getattr(file, name))))
+                stack.enter_context(mock.patch.object(file, name, _undecorated(getattr(file, name))))
         yield
+
+
+def _undecorated(function: Any) -> Any:
+    if isinstance(function, torch.nn.Module):  # The package `kernels` makes one around the function.
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def _convolve(
@@ -81,16 +89,20 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     """Take and return [1, tokens, heads, width]. No last state is returned."""
     query, key, value, beta, g = (tensor.squeeze(0) for tensor in (query, key, value, beta, g))
-    query_factor: Tensor | float = query.shape[-1] ** -0.5
+    scale = query.shape[-1] ** -0.5
     if options.get("use_qk_l2norm_in_kernel"):
-        query_factor = query_factor * _inverse_norm(query)
-        key = (key * _inverse_norm(key)).to(value.dtype)
-    inputs = ScanInputs((query * query_factor).to(value.dtype), key, value, step=beta.float(), decay=g.float())
+        query, key = _with_length(query, scale), _with_length(key, 1.0)
+    else:
+        query = query * scale
+    inputs = ScanInputs(query, key, value, step=beta.float(), decay=g.float())
     return recur.scan(inputs, ScanSpec(is_delta=True)).unsqueeze(0), None
 
 
-def _inverse_norm(states: Tensor) -> Tensor:
-    return (states.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+def _with_length(states: Tensor, length: float) -> Tensor:
+    """Give each head's vector this length. That is an RMS norm with a constant weight."""
+    width = states.shape[-1]
+    weight = torch.full((width,), length * width**-0.5, device=states.device)
+    return kernels.rms_norm(states.float(), weight, L2_EPSILON / width).to(states.dtype)
 
 
 def _state_space(
