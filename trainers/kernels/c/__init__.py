@@ -24,7 +24,7 @@ from trainers.kernels.arguments import (
 from trainers.kernels.c import build, recurrence
 from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, contiguous, fp32_sinks
 
-MAX_HEAD_WIDTH = 512  # Attention keeps its tiles on a thread's stack.
+MAX_HEAD_WIDTH = 512  # Attention and the scan keep their tiles on a thread's stack.
 MAX_LINEAR_ROWS = 96  # With more, the inputs leave the core's cache, and torch's product is the faster.
 NORM_PARTS = 32  # The weight's gradient is summed in this many parts, however many threads there are.
 
@@ -142,6 +142,11 @@ class CBackend(NativeBackend):
     def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
         return recurrence.convolve_step(self.launch, inputs, convolution, cache, slots)
 
+    def scan(self, inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+        _check_head_width(*state.shape[2:])
+        output, last_state = recurrence.Scan.apply(self.launch, spec.is_delta, state, *inputs)
+        return output.to(inputs.value.dtype), last_state
+
     def scan_step(self, inputs: ScanInputs, spec: ScanSpec, cache: StateCache, slots: StateSlots) -> Tensor:
         return recurrence.scan_step(self.launch, inputs, spec, cache, slots)
 
@@ -213,9 +218,13 @@ def _attention_numbers(query: Tensor, value: Tensor, spec: AttentionSpec) -> tup
     """Return what every attention kernel's arguments end with."""
     tokens, heads, width = query.shape
     _, kv_heads, value_width = value.shape
-    if max(width, value_width) > MAX_HEAD_WIDTH:
-        raise Unsupported(f"its heads are wider than {MAX_HEAD_WIDTH}")
+    _check_head_width(width, value_width)
     return tokens, heads, kv_heads, width, value_width, spec.scale, spec.softcap or 0.0
+
+
+def _check_head_width(*widths: int) -> None:
+    if max(widths) > MAX_HEAD_WIDTH:
+        raise Unsupported(f"its heads are wider than {MAX_HEAD_WIDTH}")
 
 
 def _transform_numbers(transform: LogitTransform) -> tuple[float, float, float]:

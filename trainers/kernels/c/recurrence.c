@@ -1,4 +1,4 @@
-// Causal convolutions and linear recurrences. `taps` is a convolution's weight as [count, channels], in fp32.
+// Causal convolutions, and one token of a linear recurrence. `taps` is a convolution's weight as [count, channels], in fp32.
 
 INLINE floats silu(floats x) { return x * sigmoid(x); }
 

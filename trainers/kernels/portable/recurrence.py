@@ -46,8 +46,8 @@ def scan(inputs: ScanInputs, spec: ScanSpec, state: Tensor) -> tuple[Tensor, Ten
     step = in_chunks(inputs.step[..., None])
     decay = in_chunks(inputs.decay[..., None]).cumsum(-2)  # since the chunk's start
     is_later = torch.ones(size, size, dtype=torch.bool, device=value.device).triu(1)
-    between = _factor((decay - decay.mT).masked_fill(is_later, -torch.inf))  # from each token to each later one
-    since_start = _factor(decay)
+    between = decay_factor((decay - decay.mT).masked_fill(is_later, -torch.inf))  # from each token to each later one
+    since_start = decay_factor(decay)
     until_end = between[..., -1:, :].mT
 
     # A token writes `mixing @ (value - recalled)`. Under the delta rule that depends on what the earlier ones wrote.
@@ -88,5 +88,6 @@ def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(repeats, -2) if repeats > 1 else tensor
 
 
-def _factor(decay: Tensor) -> Tensor:
+def decay_factor(decay: Tensor) -> Tensor:
+    """Return exp(decay), or 0 where that is tiny."""
     return decay.masked_fill(decay < LOWEST_DECAY, -torch.inf).exp()
