@@ -73,8 +73,8 @@ def build_bundled_trees(
 ) -> Iterator[tuple[list[int], Tree]]:
     """Do as `build_trees` does, with bundles of sequences that each stay in one tree, and in their order.
 
-    Beyond `saturating_tokens` a larger tree is no faster. So a tree ends early once it exceeds that size by twice the
-    prefix that the next tree would have to compute again.
+    Beyond `saturating_tokens` a larger tree is no faster. So a tree ends early once it exceeds that size by four times
+    the prefix that the next tree would have to compute again.
     """
 
     def tree_of(members: list[int]) -> Tree:
@@ -87,7 +87,7 @@ def build_bundled_trees(
         length = sum(map(len, bundle)) - sum(itertools.starmap(common_prefix_length, itertools.pairwise(bundle)))
         shared = common_prefix_length(bundles[members[-1]][-1], bundle[0]) if members else 0
         is_full = size + length - shared > max_tokens
-        is_saturated = size >= saturating_tokens + 2 * shared
+        is_saturated = size >= saturating_tokens + 4 * shared
         if members and (is_full or is_saturated):
             yield members, tree_of(members)
             members = []

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.config.errors import ConfigError, brief
-from trainers.models.lora import dropout, nf4
+from trainers.models.lora import dropout, forward, nf4
 from trainers.models.lora.adapter import Adapter, adaptable_layers
 from trainers.models.patching import replace_forward
 from trainers.models.vision.towers import tower_module_names
@@ -57,7 +57,7 @@ def attach(hf_model: Any, adapter: Adapter, trainable: bool, seed: int) -> None:
         layer.lora_A.float().requires_grad_(trainable)
         layer.lora_B.float().requires_grad_(trainable)
         if not nf4.is_quantized(layer.get_base_layer()):
-            replace_forward(layer, functools.partial(_lora_forward, layer))
+            replace_forward(layer, functools.partial(forward.adapted_linear, layer, ADAPTER_NAME))
     for (name, matrix), tensor in adapter.weights.items():
         hf_model.get_parameter(f"{name}.{matrix}.{ADAPTER_NAME}.weight").detach().copy_(tensor)
 
@@ -87,15 +87,6 @@ def adapter_off(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for layer, scale in scales.items():
             layer.scaling[ADAPTER_NAME] = scale
-
-
-def _lora_forward(layer: Any, x: Tensor) -> Tensor:
-    """Compute what PEFT does, but apply the scale where the tensor is only as wide as the rank."""
-    lora_a = layer.lora_A[ADAPTER_NAME]
-    lora_b = layer.lora_B[ADAPTER_NAME]
-    output = layer.base_layer(x)
-    low_rank = lora_a(x.to(lora_a.weight.dtype)) * layer.scaling[ADAPTER_NAME]
-    return output + lora_b(low_rank).to(output.dtype)
 
 
 def _check_shapes(adapter: Adapter, hf_model: Any, linear_layers: Mapping[str, Any]) -> None:
