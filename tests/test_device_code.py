@@ -14,9 +14,12 @@ from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
 from trainers.engines.replicated import ReplicatedModel
 from trainers.kernels import dispatch
+from trainers.kernels.portable import recurrence
 from trainers.models import attention, fused
 from trainers.models.causal_lm import PackedLM
+from trainers.models.recurrent import mixers
 from trainers.models.source import ModelSource
+from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.runner import ModelRunner
 from trainers.step import StepRunner
 
@@ -36,23 +39,29 @@ PROMPTS, SAMPLES, NEW_TOKENS = 16, 4, 1 + 4 * 16
 PHASES = {
     "prefill": (ModelRunner, "_prefill"),
     "decode": (ModelRunner, "_decode"),
+    "copy": (KVCache, "copy"),
     "pass": (ReplicatedModel, "_pass"),
     "optimizer": (ReplicatedModel, "step"),
 }
 
 
-def policy(*_):
-    with torch.device("meta"):
-        stock = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **QWEN3_8B))
-    stock.set_attn_implementation(attention.NAME)
-    fused.fuse(stock)
-    return PackedLM(stock)
-
-
 @pytest.fixture(scope="module")
 def steps(small, tmp_path_factory):
+    return counted_steps(small, tmp_path_factory.mktemp("meta"), "qwen3", **QWEN3_8B)
+
+
+def counted_steps(small, folder, family, **shape):
     """The counts of the first step and of the second, by phase."""
-    folder, counter = tmp_path_factory.mktemp("meta"), meta.Counter()
+
+    def policy(*_):
+        with torch.device("meta"):
+            stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape))
+        stock.set_attn_implementation(attention.NAME)
+        mixers.redirect(stock)
+        fused.fuse(stock)
+        return PackedLM(stock)
+
+    counter = meta.Counter()
     rows = tiny.write_rows(folder / "rows.jsonl", [{"question": f"{n}+" * 70} for n in range(10, 10 + PROMPTS)])
     sizes = [f"train.batch_size={PROMPTS}", f"rollout.samples={SAMPLES}", f"rollout.max_new_tokens={NEW_TOKENS}"]
     words = [f"data.train={rows}", "train.precision=bf16", "train.micro_tokens=8192", "algo.dynamic_sampling=false"]
@@ -72,6 +81,8 @@ def steps(small, tmp_path_factory):
         patch.setattr(ModelSource, "policy", policy)
         patch.setattr(dispatch, "_failure_reason", lambda *_: None)  # There are no values to compare.
         patch.setattr("trainers.kernels.triton.TritonBackend.launch", lambda *_, **__: counter.add("launches"))
+        for operation in ("convolve", "scan"):  # Their kernels are in packages that need a GPU.
+            patch.setattr(f"trainers.kernels.triton.families.{operation}", getattr(recurrence, operation))
         # A GPU has one kernel for this each way, as for a layer norm. `meta` would take it apart.
         patch.setattr(F, "rms_norm", lambda hidden, shape, weight, eps: F.layer_norm(hidden, shape, weight, eps=eps))
         for name, (owner, method) in PHASES.items():
@@ -97,8 +108,15 @@ def test_a_decode_step_is_one_graph_that_the_next_rollout_keeps(steps):
 def test_the_host_waits_once_for_sixteen_tokens(steps):
     decode = steps[1]["decode"]
     assert (decode["replays"], decode["waits"]) == (NEW_TOKENS - 1, 4)
-    assert decode["uploads"] == 2 * 4 + 1  # one more names the blocks that a group's samples copy
-    assert decode["launches"] == 4 * LAYERS  # those copies, once
+    assert decode["uploads"] == 2 * 4 and "launches" not in decode
+    copy = steps[1]["copy"]  # A group's samples copy their prompt's last block, once.
+    assert (copy["uploads"], copy["launches"]) == (1, 4 * LAYERS)
+
+
+def test_a_hybrid_with_experts_decodes_without_the_host(small, tmp_path):
+    first, second = counted_steps(small, tmp_path, "qwen3_next", num_hidden_layers=4)
+    assert first["graph"].keys() == {"calls", "launches"} and "graph" not in second
+    assert (second["decode"]["replays"], second["decode"]["waits"]) == (NEW_TOKENS - 1, 4)
 
 
 def test_a_prefill_costs_a_few_launches_a_layer(steps):

@@ -80,14 +80,18 @@ def test_every_form_gives_the_same_tokens_and_pixels(read, tmp_path):
 
     assert len(examples) == 12 and len({one.ids.tobytes() + one.is_target.tobytes() for one in examples}) == 1
     assert (examples[0].ids == seeing.IMAGE).sum() == 6 and examples[0].is_target.sum() == 2
+    assert len({one.images[0].key for one in examples}) == 1  # It follows from the content alone.
     for (image,) in (one.images for one in examples):
         assert decoding.decode(image.source, "").tobytes() == PICTURE.tobytes()
 
 
-def test_a_picture_is_read_as_a_viewer_shows_it():
+def test_a_picture_is_read_as_a_viewer_shows_it(read):
     exif = Image.Exif()
     exif[0x0112] = 6  # It is to be turned clockwise.
     assert decoding.decode(encoded(PICTURE, exif=exif), "").tobytes() == PICTURE.rotate(-90, expand=True).tobytes()
+    opened = Image.open(io.BytesIO(encoded(PICTURE, exif=exif)))
+    (example,) = read(store_rows("data", [{"question": "1", "answer": "3", "image": opened}]))
+    assert example.images[0].size == (16, 24)
     assert decoding.decode(encoded(Image.new("RGBA", (2, 2))), "").getpixel((0, 0)) == (255, 255, 255)
     deep = Image.fromarray(np.full((2, 2), 257 * 100, np.uint16))
     assert decoding.decode(encoded(deep), "").getpixel((0, 0)) == (100, 100, 100)
@@ -97,6 +101,10 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     ("row", "message"),
     [
         ({"images": ["missing.png"]}, "missing.png is no file"),
+        ({"image": "pictures/000123"}, "000123 is no file"),
+        ({"image": "iVBOR" * 99}, "cannot be read"),
+        ({"image_path": "a.png", "question": "<image>1+2"}, "has a place for an image"),
+        ({"images": ["float.tiff"]}, "32-bit numbers"),
         ({"images": ["cut.png"]}, "cut.png cannot be read"),
         ({"images": ["rows.jsonl"]}, "is none of JPEG"),
         ({"images": ["huge.png"]}, "has over 67,108,864 pixels"),
@@ -114,6 +122,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
 def test_a_bad_image_is_reported_with_its_row(row, message, read, tmp_path):
     (tmp_path / "cut.png").write_bytes(encoded(PICTURE)[:-300])
     Image.new("1", (900, 2)).save(tmp_path / "thin.png")
+    Image.new("F", (8, 8)).save(tmp_path / "float.tiff")
     if "huge" in str(row):
         Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     plain = {"question": "1+2", "answer": "3"}
@@ -149,6 +158,22 @@ def test_a_limit_never_cuts_an_image_and_an_edited_file_is_read_again(read, tmp_
         assert len(read(rows, f"data.max_length={limit}")[0].ids) == kept
     seeing.picture(0, (16, 16)).save(tmp_path / "a.png")
     assert len(read(rows)[0].ids) == len(whole.ids) - 2
+
+
+def test_a_link_that_leads_to_other_pictures_changes_the_rows_and_what_a_resume_compares(model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "1", "answer": "3", "image": "current/a.png"}])
+    config = runs.job("algo=sft", f"model.path={model}", "data=file", f"data.train={rows}").config
+    digests = []
+    for version, seed in enumerate([0, 0, 1]):
+        folder = tmp_path / str(version)
+        folder.mkdir()
+        seeing.picture(seed).save(folder / "a.png")
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(folder)
+        context = Context(config, runs.CPU, Peers())
+        assert Supervised(context)._train[0].images[0].source == str(folder / "a.png")
+        digests.append(context.data_digest)
+    assert digests[0] == digests[1] != digests[2]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import runs
-from trainers.kernels import AttentionWindow, KernelRequest, dispatch, probes
+from trainers.kernels import AttentionWindow, KernelRequest, ScanInputs, ScanSpec, dispatch, probes
 from trainers.kernels.c import CBackend, build, load_backend
 
 CPU = runs.CPU.torch_device
@@ -20,6 +20,7 @@ ATTENTIONS = [
     probes.AttentionShape(4, 2, 80, 24, AttentionWindow(sliding=7), 0.5, True),
     probes.AttentionShape(14, 1, 8, 8, AttentionWindow(chunk=50), None, False),
 ]
+SCANS = [probes.ScanShape(4, 2, 40, 37, is_delta=True), probes.ScanShape(3, 1, 6, 64, is_delta=False)]
 DEMANDS = [
     *(
         KernelRequest(trial, (shape,))
@@ -32,6 +33,9 @@ DEMANDS = [
     KernelRequest(probes.linear, (1001, 70, True)),
     KernelRequest(probes.softmax, (10_007, None)),
     KernelRequest(probes.softmax, (5, 2.0)),
+    KernelRequest(probes.convolve, (probes.ConvolutionShape(301, 4, has_bias=True, has_silu=True),)),
+    KernelRequest(probes.convolve_step, (probes.ConvolutionShape(301, 3, has_bias=False, has_silu=False),)),
+    *(KernelRequest(trial, (shape,)) for shape in SCANS for trial in (probes.scan, probes.scan_step)),
     KernelRequest(probes.adamw, ()),
 ]
 DRAWS = [KernelRequest(probes.draw, (size, *way)) for size in (5, 10_007) for way in [(0, 0), (1, 0), (0, 1)]]
@@ -54,6 +58,34 @@ def test_this_cpus_library_gives_the_portable_results_on_three_threads(dtype):
         assert_passes_its_trials(load_backend(dtype), dtype)
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("is_delta", [True, False])
+def test_a_long_scan_equals_its_definition_in_float64_however_fast_it_forgets(is_delta):
+    torch.manual_seed(0)
+    query, key = torch.nn.functional.normalize(torch.randn(2, 1, 700, 4, 24), dim=-1)
+    decay = -torch.rand(1, 700, 4) * torch.tensor([1e-3, 0.1, 5.0, 100.0])
+    tensors = [query, key, torch.randn(1, 700, 4, 20), torch.rand(1, 700, 4), decay, torch.randn(1, 4, 24, 20)]
+
+    def by_definition(*inputs):
+        state, outputs = inputs[-1], []
+        for query, key, value, step, decay in zip(*(one.unbind(1) for one in inputs[:-1]), strict=True):
+            state = state * decay.exp()[..., None, None]
+            error = value[..., None, :] - is_delta * key[..., None, :] @ state
+            state = state + key[..., None] * error * step[..., None, None]
+            outputs.append((query[..., None, :] @ state)[..., 0, :])
+        return torch.stack(outputs, 1), state
+
+    def ours(*inputs):
+        return load_backend(torch.float32).scan(ScanInputs(*inputs[:-1]), ScanSpec(is_delta), inputs[-1])
+
+    results = []
+    for function, dtype in ((ours, torch.float32), (by_definition, torch.float64)):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in tensors]
+        output, state = function(*leaves)
+        results.append([output, state, *torch.autograd.grad(output.sin().sum() + state.sin().sum(), leaves)])
+    for found, expected in zip(*results, strict=True):
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
 
 
 def test_passes_of_any_size_keep_the_same_threads():

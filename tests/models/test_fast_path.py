@@ -133,7 +133,7 @@ def test_only_blocks_that_are_llamas_are_fused(case, parts):
     assert {name for name, module in layer.named_modules() if "forward" in vars(module)} == parts
 
 
-@pytest.mark.parametrize(("prompt", "sizes"), [(10, [810, 810, 410]), (600, [2000, 1200])])
+@pytest.mark.parametrize(("prompt", "sizes"), [(10, [810, 810, 410]), (90, [1190, 990]), (600, [2000, 1200])])
 def test_a_pack_on_a_cpu_grows_only_to_save_a_long_prompt(prompt, sizes):
     samples = [Sample(np.arange(prompt), np.full(101, i), np.ones(101, dtype=bool)) for i in range(20)]
     assert [len(pack.tree.tokens) for pack in wrap_causal_lm(tiny.model(), 1.0, 64).split(samples, 2048)] == sizes

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from tests.support import runs, tiny
@@ -85,6 +85,41 @@ def test_the_balancing_loss_and_its_gradient_are_the_stock_ones_over_the_whole_b
     assert (row["loss"], row["experts/balancing_loss"]) == pytest.approx((loss.item(), balancing.item()), rel=1e-5)
     assert row["experts/max_load"] == pytest.approx((loads.amax(1) / loads.float().mean(1)).max().item())
     assert row["experts/idle"] == pytest.approx((loads == 0).float().mean().item())
+
+
+GEMMA4 = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "head_dim": 8}
+GEMMA4 |= {"global_head_dim": 8, "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 8}
+
+
+def saved(folder, family, settings):
+    torch.manual_seed(0)
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **tiny.COMMON | settings))
+    stock.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return stock
+
+
+def test_a_router_that_returns_an_order_to_sort_by_is_counted(sft, tmp_path):
+    saved(tmp_path / "model", "jetmoe", {"num_local_experts": 4, "num_experts_per_tok": 2, "kv_channels": 8})
+    run = runs.here(tmp_path / "run", *sft, f"model.path={tmp_path / 'model'}", "train.steps=1")
+    assert 1 <= runs.metrics(run)[-1]["experts/max_load"] <= 2
+
+
+def test_a_router_s_own_softmax_is_not_taken_again(common, tmp_path):
+    stock = saved(tmp_path / "model", "gemma4_text", GEMMA4)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "12345+6"}])
+    words = [word for word in common if not word.startswith("optim.eps")]
+    words += ["algo=sft", f"model.path={tmp_path / 'model'}", f"data.train={rows}", "train.steps=1"]
+    words += ["optim._target_=torch.optim.SGD", "optim.lr=1", "optim.max_grad_norm=0", "optim.weight_decay=0"]
+    run = runs.here(tmp_path / "run", *words, "optim.warmup=0", "model.router_loss=0.7")
+
+    ids = torch.tensor([[*tiny.tokenizer().encode("12345+6"), tiny.EOS]])
+    output = stock(ids[:, :-1], output_router_logits=True)
+    balancing = load_balancing_loss_func(tuple(layer.log() for layer in output.router_logits), 4, 2)
+    (torch.nn.functional.cross_entropy(output.logits[0], ids[0, 1:]) + 0.7 * balancing).backward()
+    trained = AutoModelForCausalLM.from_pretrained(run / "final")
+    for (name, before), after in zip(stock.named_parameters(), trained.parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, atol=2e-5, rtol=1e-4, msg=name)
 
 
 def test_the_weight_is_by_default_the_config_s_and_needs_experts(models, sft, tmp_path):

@@ -3,16 +3,18 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoImageProcessor, AutoModelForImageTextToText
+from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import runs, seeing, tiny
 from tests.support.packs import gradients
 from tests.support.sampling import sample
 from trainers.algorithms.context import Context
 from trainers.algorithms.rl.prompts import PromptData
+from trainers.config.errors import ConfigError
 from trainers.data.sample import Sample
 from trainers.devices.cpu import Cpu
 from trainers.distributed.peers import Peers
@@ -147,7 +149,7 @@ LAYOUTS = {
     "zero3": ("qwen3_5", "grpo", ["algo.kl_coef=0.1"], ["engine=zero3", "train.micro_tokens=1"]),
     "zero3, tower": ("idefics3", "dpo", [TRAINS_TOWER, LORA], ["engine=zero3", "train.micro_tokens=1"]),
     "mesh": (
-        "qwen3_vl",
+        "qwen3_vl_moe",  # How its experts are stored depends on the shapes of the model's parameters.
         "sft",
         [TRAINS_TOWER],
         ["engine=mesh", "train.micro_tokens=1", "model.gradient_checkpointing=true"],
@@ -195,6 +197,26 @@ def test_text_alone_trains_and_the_export_is_whole(case, files, sft, tmp_path):
     assert {"vis" in key or "connector" in key for key in before if not torch.equal(before[key], after[key])} == {False}
     _, report = AutoModelForImageTextToText.from_pretrained(run / "final", output_loading_info=True)
     assert not report["missing_keys"]
+
+
+def test_an_adapter_on_text_alone_loads_on_the_causal_lm_and_merges_into_the_whole_model(files, sft, tmp_path):
+    words = [*sft, f"model.path={files / 'qwen3_5'}", LORA, "model.lora.merge=true", "optim.lr=0.1"]
+    final = runs.here(tmp_path, *words) / "final"
+    ids = torch.tensor([[5, 6, 7]])
+    merged = AutoModelForImageTextToText.from_pretrained(final / "merged")(ids).logits
+    assert load_file(final / "merged/model.safetensors").keys() == load_file(files / "qwen3_5/model.safetensors").keys()
+    assert not torch.allclose(AutoModelForCausalLM.from_pretrained(files / "qwen3_5")(ids).logits, merged, atol=1e-2)
+    for loader in (AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
+        torch.testing.assert_close(loader.from_pretrained(final)(ids).logits, merged, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "setting"),
+    [("idefics3", "max_image_size.longest_edge=8"), ("gemma3", "do_resize=false"), ("qwen3_vl", "merge_size=1")],
+)
+def test_settings_that_the_tower_cannot_take_are_refused(case, setting, files):
+    with pytest.raises(ConfigError, match=r"and the tower.* Check model\.image_processor"):
+        opened(files, case, f"model.image_processor.{setting}")
 
 
 def test_the_processor_s_settings_change_the_tokens_and_are_exported(files, tmp_path):

@@ -45,6 +45,13 @@ CASES = {
         _QWEN_IDS,
         _QWEN_PIXELS,
     ),
+    "qwen3_vl_moe": (
+        "qwen",
+        {**_MROPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        {**_QWEN_TOWER, "deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+        _QWEN_IDS,
+        _QWEN_PIXELS,
+    ),
     "qwen3_5": (
         "qwen",
         {**tiny.HYBRIDS["qwen3_5"][1], **_MROPE, "partial_rotary_factor": 1.0},

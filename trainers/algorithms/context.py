@@ -1,6 +1,7 @@
 """What an algorithm is given: the config, its rank's device and peers, and the configured data and model."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
@@ -13,6 +14,7 @@ from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.images.reader import ImageReader
+from trainers.data.sources.source import joint_digest
 from trainers.data.tokenized.mixture import Mixture, check_vocabulary
 from trainers.data.tokenized.shares import Ranks
 from trainers.data.tokenized.table import RowEncoder
@@ -93,7 +95,9 @@ class Context:
         """
         limit = self.config.eval.max_rows if split == "eval" else None
         processor = self.model.image_processor
-        images = ImageReader(processor, self.config.data.fetch_images) if processor else None
+        images = (
+            ImageReader(processor, self.config.data.fetch_images, self.config.rollout.has_turns) if processor else None
+        )
         table = Mixture.load(data or self.config.data, split, encoder, self.cache, limit, self.ranks, images)
         has_images = bool(images and table.column("image_count").any())
         if has_images:
@@ -104,6 +108,9 @@ class Context:
         check_vocabulary(table, self.model.vocabulary)
         if split == "train":
             self.data_digest = table.digest
+            if has_images:
+                pictures = hashlib.sha256(table.column("image_digest").tobytes()).hexdigest()
+                self.data_digest = joint_digest([table.digest, pictures])
         return table
 
     def check_max_length(self, max_length: int | None) -> None:

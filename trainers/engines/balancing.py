@@ -94,8 +94,10 @@ class ExpertBalance:
         outputs = output if isinstance(output, tuple) else (output,)
         logits = outputs[index]
         with torch.no_grad():
-            probabilities = logits.reshape(len(counts), -1).float().softmax(-1)
-            chosen = next((one for one in outputs if not one.is_floating_point()), None)
+            scores = logits.reshape(len(counts), -1).float()
+            is_normalized = _are_probabilities(scores, logits.dtype)
+            probabilities = torch.where(is_normalized, scores, scores.softmax(-1))
+            chosen = _find_choices(outputs, len(counts))
             if chosen is None:
                 chosen = probabilities.topk(self._top_k).indices
             is_chosen = torch.zeros_like(probabilities).scatter_(1, chosen.reshape(len(counts), -1), 1.0)
@@ -104,7 +106,8 @@ class ExpertBalance:
             if self._slopes is None or not logits.requires_grad:
                 return
             centred = self._slopes - (probabilities * self._slopes).sum(1, keepdim=True)
-            added = self._model.loss_scale.value * counts * probabilities * centred
+            gradient = torch.where(is_normalized, self._slopes, probabilities * centred)
+            added = self._model.loss_scale.value * counts * gradient
         logits.register_hook(added.to(logits.dtype).view_as(logits).add)
 
     def _totals(self) -> Tensor:
@@ -118,3 +121,18 @@ class ExpertBalance:
             totals[layer] = sums / self._model.row_copies
         world.all_reduce([totals])
         return totals
+
+
+def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return whether the router has taken the softmax itself, as Gemma 4's has. The answer stays on the device."""
+    sum_to_one = (scores.sum(-1) - 1).abs() < 16 * torch.finfo(dtype).eps
+    return sum_to_one.all() & (scores >= 0).all()
+
+
+def _find_choices(outputs: Sequence[Any], tokens: int) -> Tensor | None:
+    """Return the router's output that names each token's experts. JetMoE's has only an order to sort by."""
+    for output in outputs:
+        is_index = isinstance(output, Tensor) and not output.is_floating_point()
+        if is_index and output.ndim > 1 and output.shape[:-1].numel() == tokens:
+            return output
+    return None

@@ -55,9 +55,8 @@ class ModelSource:
         self._closing_ids: set[int] = set()
         # Release 0.1.0 trained vision towers too, and its checkpoints have no record.
         self._trains_towers = not settings.freeze_vision or (resumed is not None and resumed.get("trains_towers", True))
-        # Where a record lacks these, its run had no balancing loss, and of Qwen3.5 it built only the text model.
+        # Where a record lacks this, its run had no balancing loss.
         self._balances_experts = resumed is None or resumed.get("balances_experts", False)
-        keeps_towers = resumed is None or resumed.get("keeps_towers", False)
         if resumed is None:
             overrides.refuse_unused("model.config", settings.config)
             overrides.refuse_unused("model.shape", settings.shape)
@@ -87,7 +86,6 @@ class ModelSource:
             self.config = self.files.config(self.overrides)
         self.context_length = context_length(self.config)
 
-        is_text_adapter = self._adapter and all(name.startswith("model.layers.") for name in self._adapter.layers)
         self.image_processor = self._open_image_processor()
         self.loader = ModelLoader(
             self.files,
@@ -96,7 +94,7 @@ class ModelSource:
             seed=seed,
             to_nf4=bool(settings.quantize),
             stored_config=stored_config,
-            keeps_towers=keeps_towers and not is_text_adapter,
+            keeps_towers=self._keeps_towers(),
         )
         self._builder = ModelBuilder(settings, self.loader, self._adapter, seed, self._trains_towers)
         self._builder.router_loss = self._router_loss()
@@ -167,6 +165,8 @@ class ModelSource:
     def use_images(self) -> None:
         """Call this before any model is built, if the rows have images."""
         self._builder.image_processor = self.image_processor
+        if self._resumed is None and self._adapter is None:
+            self.loader.keeps_towers = True
 
     def leave_nf4_to_engine(self) -> None:
         """Call this before any model is built, if the engine shards weights."""
@@ -307,6 +307,15 @@ class ModelSource:
         if not revision and adapter_base.name == path and self._resumed is None:
             revision = adapter_base.revision
         return self.open("model.path", path, revision=revision)
+
+    def _keeps_towers(self) -> bool:
+        """Return whether to build the whole of a model that also has a class for its text alone, as Qwen3.5 has."""
+        if self._resumed is not None:
+            return self._resumed.get("keeps_towers", False)
+        if self._adapter:
+            return not all(name.startswith("model.layers.") for name in self._adapter.layers)
+        # An adapter that has seen no image is to load on the class that `AutoModelForCausalLM` gives.
+        return not self.settings.lora.is_on
 
     def _open_image_processor(self) -> ImageProcessor | None:
         """Return None for a model that cannot read images here."""

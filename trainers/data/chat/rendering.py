@@ -107,7 +107,7 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
         if tools or variables:
             tools, variables = escape_tokens([tools, variables], template.control_tokens)
             template = chat.template_for(variables, bool(tools), has_calls)
-        messages = chat.with_system_prompt(_with_image_markers(messages, row), row)
+        messages = chat.with_system_prompt(_with_image_markers(chat, messages, row), row)
         marks = (image_mark(image.size) for image in row.images)
         messages = [_adapt_message(message, template, row, marks) for message in messages]
     except ValueError as error:
@@ -126,9 +126,13 @@ def _render(chat: ChatFormatter, messages: Messages, row: Row, options: dict[str
     return _render_and_check(template, messages, tools, row, options)
 
 
-def _with_image_markers(messages: Messages, row: Row) -> Messages:
+def _with_image_markers(chat: ChatFormatter, messages: Messages, row: Row) -> Messages:
     """Return the messages with a marker for each of the row's images. By default those begin the user's first turn."""
     if not row.images:
+        # Within a sentence the marker may be text, as in a question about SVG.
+        texts = [message["content"].strip() for message in messages if _may_have_images(message)]
+        if chat.image_tokens and any(text.startswith(MARKER) or text.endswith(MARKER) for text in texts):
+            raise ValueError(f"has a place for an image, {MARKER}, and none in a column `image` or `images`")
         return messages
     count = sum(message["content"].count(MARKER) for message in messages if _may_have_images(message))
     first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)

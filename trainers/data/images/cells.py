@@ -26,15 +26,18 @@ class ImageCells(NamedTuple):
     column: str | None  # the name of the images' own column
 
 
-def find_images(row: Row) -> ImageCells:
-    """Return the row's images in order. Several columns may repeat them, as a pair's sides do."""
+def find_images(row: Row, has_tasks: bool) -> ImageCells:
+    """Return the row's images in order. Several columns may repeat them, as a pair's sides do.
+
+    Where rows are the tasks of an agent or an environment, `image` may name a container's and no picture.
+    """
     columns = dict(row.columns)
     found: dict[str, list[Reference]] = {}
     own_column = None
     has_parts = False
     for name, cell in row.columns.items():
         if name.strip().lower() in COLUMNS:
-            found[name] = _column_references(cell, row)
+            found[name] = _column_references(cell, row, has_tasks)
             own_column = name if found[name] else own_column
         else:
             parts: list[dict[str, Any]] = []
@@ -51,11 +54,11 @@ def find_images(row: Row) -> ImageCells:
     return ImageCells(found[names[0]] if names else [], columns, own_column)
 
 
-def _column_references(cell: Any, row: Row) -> list[Reference]:
+def _column_references(cell: Any, row: Row, has_tasks: bool) -> list[Reference]:
     if isinstance(cell, str) and cell.startswith("["):  # A list in a CSV file.
         cell = parse_if_json(cell, row.origin)
-    if isinstance(cell, str) and not MEDIA_FILE.search(cell) and not _is_file(row.folder, cell):
-        return []  # An agent's task names its container's image.
+    if has_tasks and isinstance(cell, str) and not MEDIA_FILE.search(cell) and not _is_file(row.folder, cell):
+        return []
     return _references(cell, row)
 
 

@@ -20,14 +20,20 @@ THUMBNAIL_PIXELS = 192  # on the longer side
 
 
 def decode(source: str | bytes, origin: str) -> pillow.Image:
-    """Return the picture upright and in RGB, with white behind what is transparent."""
     with _opened(source, origin) as stored:
-        picture = ImageOps.exif_transpose(stored)
-        if picture.mode.startswith("I;16"):  # A conversion would clip it, and leave nearly all of it white.
-            picture = picture.convert("I").point(lambda value: value / 257).convert("L")
-        if picture.has_transparency_data:
-            picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
+        return as_shown(stored)
+
+
+def as_shown(stored: pillow.Image) -> pillow.Image:
+    """Return the picture upright and in RGB, with white behind what is transparent."""
+    if stored.mode in ("I", "F"):
+        raise ValueError("its pixels are 32-bit numbers, which do not say how bright they are")
+    picture = ImageOps.exif_transpose(stored)
+    if picture.mode.startswith("I;16"):  # A conversion would clip it, and leave nearly all of it white.
+        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
+    if picture.has_transparency_data:
+        picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 def thumbnail(image: Image, longest_side: int = THUMBNAIL_PIXELS) -> pillow.Image:
@@ -50,7 +56,7 @@ def as_data_url(picture: pillow.Image, file_format: str) -> str:
 @contextlib.contextmanager
 def _opened(source: str | bytes, origin: str) -> Iterator[pillow.Image]:
     """Give the image undecoded. Whatever fails within the block is blamed on it."""
-    subject = f"{origin}: the image {source}" if isinstance(source, str) else f"{origin}: an image"
+    subject = f"{origin}: the image {source:.300}" if isinstance(source, str) else f"{origin}: an image"
     try:
         if isinstance(source, str) and not Path(source).is_file():
             raise ConfigError(f"{subject} is no file. A path is relative to the file of rows. Correct the row.")

@@ -11,7 +11,7 @@ class Image(NamedTuple):
 
     source: str | bytes  # a file's absolute path, or its content
     origin: str  # its row, for messages
-    key: int  # The same source has the same key, which is negative and so no token's id.
+    key: int  # The same content has the same key, which is negative and so no token's id.
     size: tuple[int, int]  # its width and height, once it is upright
     token_id: int
     tokens: int

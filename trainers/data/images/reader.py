@@ -28,6 +28,7 @@ _STORED = {"source": pa.large_binary(), "is_path": pa.bool_(), "key": pa.int64()
 FIELDS = {
     "images": pa.list_(pa.struct(_STORED | {"token_id": pa.int32(), "tokens": pa.int32()})),
     "image_count": pa.int32(),
+    "image_digest": pa.int64(),
 }
 
 
@@ -37,10 +38,11 @@ class ImageReader:
 
     tokens: ImageTokens
     may_fetch: bool  # data.fetch_images
+    has_tasks: bool  # for an agent or an environment
 
     def attach(self, row: Row) -> Row:
         """Return the row with its `images`. Their column then has a path, or a short name, for each."""
-        references, columns, own_column = find_images(row)
+        references, columns, own_column = find_images(row, self.has_tasks)
         if not references:
             return row
         images = [self._read(reference, row) for reference in references]
@@ -53,20 +55,20 @@ class ImageReader:
         """Return JSON that changes with the model's tokens for images, and whenever one of the files is touched."""
 
         def list_files(path: Path) -> None:
-            path.write_text(json.dumps(sorted(set(_files_of(source)))))
+            path.write_text(json.dumps(sorted(set(_files_of(source, self.has_tasks)))))
 
         digest = hashlib.sha256()
         folders = [str(folder.resolve()) for folder, _ in source.read_parts() if folder]
-        listed = cache.file("image-files", [source.key, folders], list_files)
+        listed = cache.file("image-files", [source.key, folders, self.has_tasks], list_files)
         for file in map(Path, json.loads(listed.read_bytes())):
             status = file.stat() if os.access(file, os.R_OK) else None
-            digest.update(ascii([file, status and (status.st_size, status.st_mtime_ns)]).encode())
-        return [self.tokens.key(), self.may_fetch, digest.hexdigest()]
+            digest.update(ascii([os.path.realpath(file), status and (status.st_size, status.st_mtime_ns)]).encode())
+        return [self.tokens.key(), self.may_fetch, self.has_tasks, digest.hexdigest()]
 
     def _read(self, reference: Reference, row: Row) -> Image:
         source: str | bytes = reference
         if isinstance(reference, str):
-            source = self._download(reference, row) if _is_url(reference) else _path_of(reference, row)
+            source = self._download(reference, row) if _is_url(reference) else _resolved(reference, row)
         size = decoding.decode(source, row.origin).size
         try:
             _, tokens, grid = self.tokens.expand(size)
@@ -74,7 +76,7 @@ class ImageReader:
             raise ConfigError(
                 f"{row.origin}: the model cannot take an image of {size[0]} x {size[1]} pixels ({brief(error)})."
             ) from None
-        digest = hashlib.sha256(os.fsencode(source)).digest()
+        digest = hashlib.sha256(Path(source).read_bytes() if isinstance(source, str) else source).digest()
         key = -1 - (int.from_bytes(digest[:8]) >> 1)
         return Image(source, row.origin, key, size, self.tokens.token_id, tokens, grid)
 
@@ -96,7 +98,8 @@ def as_fields(images: Images) -> dict[str, Any]:
         image._asdict() | {"source": os.fsencode(image.source), "is_path": isinstance(image.source, str)}
         for image in images
     ]
-    return {"images": stored, "image_count": len(images)}
+    digest = functools.reduce(lambda so_far, image: (31 * so_far + image.key) % 2**63, images, 0)
+    return {"images": stored, "image_count": len(images), "image_digest": digest}
 
 
 def stored_images(record: Mapping[str, Any]) -> Images:
@@ -133,9 +136,14 @@ def _is_url(reference: str) -> bool:
     return reference[:8].lower().startswith(("data:", "http://", "https://"))
 
 
-def _path_of(reference: str, row: Row) -> str:
+def _path_of(reference: str, row: Row) -> Path:
+    """Return the absolute path, with its links, since those may later lead elsewhere."""
+    return Path(row.folder or "", Path(reference.removeprefix("file://")).expanduser()).absolute()
+
+
+def _resolved(reference: str, row: Row) -> str:
     try:
-        path = Path(row.folder or "", Path(reference.removeprefix("file://")).expanduser()).resolve()
+        path = _path_of(reference, row).resolve()
     except (ValueError, OSError, RuntimeError):
         raise ConfigError(f"{row.origin}: the image {reference!r:.80} is no path. Correct the row.") from None
     # Others have written the rows of a hub data set, so those may name only what has been downloaded with them.
@@ -148,8 +156,9 @@ def _path_of(reference: str, row: Row) -> str:
     return str(path)
 
 
-def _files_of(source: Source) -> Iterator[str]:
+def _files_of(source: Source, has_tasks: bool) -> Iterator[str]:
     for row in source.rows():
-        for reference in find_images(row).references:
+        for reference in find_images(row, has_tasks).references:
             if isinstance(reference, str) and not _is_url(reference):
-                yield _path_of(reference, row)
+                _resolved(reference, row)  # It refuses what may not be looked at.
+                yield str(_path_of(reference, row))

@@ -14,9 +14,7 @@ from PIL import Image as pillow
 
 from trainers.config.errors import ConfigError, brief
 from trainers.data.cache import Cache
-from trainers.data.images.decoding import as_data_url
-
-_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+from trainers.data.images.decoding import as_data_url, as_shown
 
 
 def store_rows(argument: str, rows: Any) -> Path:
@@ -68,7 +66,7 @@ def _encode(origin: str, row: Any) -> bytes:
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, pillow.Image):
-        return as_data_url(value if value.mode in _PNG_MODES else value.convert("RGB"), "PNG")
+        return as_data_url(as_shown(value), "PNG")
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "tolist"):  # An array or a scalar of NumPy or torch.

@@ -5,12 +5,13 @@ Nothing here changes the model, its config or its tokenizer, so training can go 
 
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,18 @@ def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, fo
     if has_new_stop_ids or source.overrides or base.is_pinned:
         _save_base(source, folder)
     if source.settings.lora.merge:
-        base_model, base_weights = source.loader.read_original()
-        merged_weights = merging.merge_into(base_weights, hf_model, adapter_weights)
-        _save_whole(source, base_model, merged_weights, folder / "merged")
+        _save_whole(source, *_merged_model(source, hf_model, adapter_weights), folder / "merged")
+
+
+def _merged_model(source: ModelSource, hf_model: Any, adapter_weights: Mapping[str, Tensor]) -> tuple[Any, Weights]:
+    """Return the whole base, with any towers that `hf_model` was built without, and its weights with the adapter's."""
+    base_model, base_weights = dataclasses.replace(source.loader, keeps_towers=True).read_original()
+    if type(base_model) is type(hf_model):
+        return base_model, merging.merge_into(base_weights, hf_model, adapter_weights)
+    whole_names = {name.replace(".language_model.", ".", 1): name for name in base_model.state_dict()}
+    renamed = ((name.replace(".language_model.", ".", 1), weight) for name, weight in base_weights)
+    merged = merging.merge_into(renamed, hf_model, adapter_weights)
+    return base_model, ((whole_names[name], weight) for name, weight in merged)
 
 
 def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
@@ -71,8 +81,8 @@ def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> I
     for layer in _by_layer(merging.merge_into(base_weights, hf_model, adapter_weights)):
         tensors = dict(layer)
         aliases = {alias: tensors[name] for alias, name in hf_model.all_tied_weights_keys.items() if name in tensors}
-        yield from revert_weight_conversion(hf_model, tensors | aliases).items()
-    yield from revert_weight_conversion(hf_model, dict(_persistent_buffers(hf_model))).items()
+        yield from _as_stored(hf_model, tensors | aliases).items()
+    yield from _as_stored(hf_model, dict(_persistent_buffers(hf_model))).items()
 
 
 def complete_weights(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
@@ -94,6 +104,14 @@ def write_config(folder: Path, hf_model: Any) -> None:
     if hf_model._auto_class:
         custom_object_save(hf_model, folder, config=config)
     _save_config(config, folder)
+
+
+def _as_stored(hf_model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors under the names and in the layout that the family's files have."""
+    structure = copy.copy(hf_model)
+    # Some conversions look at a parameter's shape, and under a sharding engine the model's own are empty.
+    structure.get_parameter = tensors.__getitem__
+    return revert_weight_conversion(structure, tensors)
 
 
 def _persistent_buffers(hf_model: Any) -> Weights:
@@ -211,7 +229,7 @@ def _write_shards(folder: Path, hf_model: Any, weights: Weights) -> list[Path]:
     """Write the weights under the names that the model's files have, and return the files."""
     written: list[Path] = []
     for shard in _split_into_shards(weights):
-        tensors = {key: _with_own_storage(tensor) for key, tensor in revert_weight_conversion(hf_model, shard).items()}
+        tensors = {key: _with_own_storage(tensor) for key, tensor in _as_stored(hf_model, shard).items()}
         path = folder / f"shard-{len(written)}"  # Its final name needs the count.
         save_file(tensors, path, metadata={"format": "pt"})
         written.append(path)

@@ -26,6 +26,13 @@ class Family:
     def process(self, processor: Any, picture: Any) -> Pixels:
         return processor(images=[picture], return_tensors="pt")
 
+    def check(self, processor: Any, pixels: Pixels) -> None:
+        """Raise ValueError if the tower cannot take what the processor makes."""
+        side = self.config.vision_config.image_size
+        height, width = pixels["pixel_values"].shape[-2:]
+        if (height, width) != (side, side):
+            raise ValueError(f"its tiles have {width} x {height} pixels, and the tower takes {side} x {side}")
+
     def expand(self, pixels: Pixels) -> Expansion:
         raise NotImplementedError
 
@@ -38,6 +45,13 @@ class Qwen(Family):
     """A token for each square of patches. Since Qwen3-VL, further features are added after the first layers."""
 
     has_grid_positions = True
+
+    def check(self, processor: Any, pixels: Pixels) -> None:
+        vision = self.config.vision_config
+        made = (processor.patch_size, processor.temporal_patch_size, processor.merge_size)
+        taken = (vision.patch_size, vision.temporal_patch_size, vision.spatial_merge_size)
+        if made != taken:
+            raise ValueError(f"its patch_size, temporal_patch_size and merge_size are {made}, and the tower's {taken}")
 
     def expand(self, pixels: Pixels) -> Expansion:
         rows, columns = (pixels["image_grid_thw"][0, 1:] // self.config.vision_config.spatial_merge_size).tolist()

@@ -86,7 +86,7 @@ class ImageProcessor:
         try:
             if self._overrides:
                 stock = AutoImageProcessor.from_pretrained(self._files.folder, **self._overrides)
-            self.family.process(stock, pillow.new("RGB", BLANK_SIZE))
+            self.family.check(stock, self.family.process(stock, pillow.new("RGB", BLANK_SIZE)))
         except Exception as error:
             raise ConfigError(f"The image processor fails ({brief(error)}). Check model.image_processor.") from error
         return stock
