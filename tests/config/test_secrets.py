@@ -256,6 +256,12 @@ def test_a_message_keeps_the_punctuation_after_a_url():
     assert scrubbing.scrub("No answer ('http://host/a?x=1').") == "No answer ('http://host/a?x=<hidden>')."
 
 
+def test_slurms_signal_is_no_login(monkeypatch, capsys, tmp_path):
+    words = ["hw=cpu", "launcher=slurm", "slurm.time=1-0", "dry_run=true", f"output_dir={tmp_path}"]
+    assert "#SBATCH --signal=B:USR1@150\n" in inline.command(monkeypatch, capsys, *words)
+    assert scrubbing.scrub("--image=B:PW42@10.0.0.1") == "--image=B:<hidden>@10.0.0.1"
+
+
 def test_a_short_secret_is_hidden_where_it_is_a_whole_value_that_is_not_ours(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "test")
     values = {"algo": {"options": {"login": "test", "note": "latest"}}, "data": {"eval": "test"}}

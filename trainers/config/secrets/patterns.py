@@ -30,11 +30,13 @@ _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@?\[]*:(?!\d+[/?#])[^\s@]*(?:@[^\s/?@
 _QUERY_START = r"(?P<start>\bhttps?://[^\s?]{1,2000}\?|\?(?=[\w.%\[\]-]+=))"
 _QUERY = re.compile(_QUERY_START + r"(?P<query>\S+)")
 _QUERY_TO_THE_END = re.compile(_QUERY_START + r"(?P<query>.+)", re.DOTALL)
+_SLURM_SIGNAL = r"[BR]+:[A-Z\d]+@\d+(?![\w.@:/-])"  # `B:USR1@150` has the form of a login.
 _PUNCTUATION = "'\"`).,:"
 _FORMS = [
     re.compile(pattern)
     for pattern in (
-        r"(?:^|=|://)[^\s/:@=]*:(?P<secret>(?!\$\{)[^\s/@]+)@(?!sha256:)[\w\[]",  # user:password@host
+        # user:password@host
+        rf"(?:^|=|://)(?!{_SLURM_SIGNAL})[^\s/:@=]*:(?P<secret>(?!\$\{{)[^\s/@]+)@(?!sha256:)[\w\[]",
         r"(?i)^bearer (?P<secret>\S+)",
         r"(?i)\bbearer (?P<secret>(?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",
         r"(?<![\w/-])(?P<secret>(hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abps]-|wandb_v1_)[\w-]{20,})",
