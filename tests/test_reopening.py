@@ -127,8 +127,12 @@ def test_a_fork_has_the_keys_of_its_step_and_outlives_its_origin(run, stored, tm
 def test_each_kept_step_scores_what_its_run_reported(run, tmp_path, capsys):
     reported = runs.metrics(run)
     for step in (0, 2):
-        (row,) = runs.metrics(reopened.here("evaluate", run, f"step={step}"))
-        assert row == {"step": 0} | {key: value for key, value in reported[step].items() if key.startswith("eval/")}
+        folder = reopened.here("evaluate", run, f"step={step}")
+        (row,) = runs.metrics(folder)
+        assert row == {key: value for key, value in reported[step].items() if key.startswith(("step", "eval/"))}
+        name = f"step-{step}.jsonl"
+        assert runs.lines(folder / "eval" / name) == runs.lines(run / "eval" / name)
+        assert runs.summary(folder)["steps"] == step and (folder / "rollouts" / name).exists()
     assert reported[0]["eval/reward"] != reported[2]["eval/reward"]
     elsewhere = reopened.here("evaluate", run, f"output_dir={tmp_path}/other", runs.reward("constant"))
     assert runs.metrics(elsewhere)[0]["eval/reward"] == 1 and elsewhere == tmp_path / "other/evaluate"
@@ -140,6 +144,14 @@ def test_each_kept_step_scores_what_its_run_reported(run, tmp_path, capsys):
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint left"):
         reopened.job("resume", run)
+
+
+def test_a_reward_is_told_the_evaluated_step_and_the_runs_length(run, tmp_path):
+    code = "def f(completions, trainer_state):\n"
+    code += "    return [trainer_state.global_step / trainer_state.max_steps] * len(completions)"
+    (tmp_path / "my.py").write_text(code)
+    folder = reopened.here("evaluate", run, "step=2", f"reward.function={tmp_path}/my.py:f")
+    assert runs.metrics(folder)[0]["eval/reward"] == pytest.approx(2 / 3)
 
 
 def test_training_rows_never_pass_for_held_out_ones(sft, tmp_path):

@@ -136,6 +136,7 @@ def _evaluating(run: SavedRun, typed: Arguments) -> Iterator[Job]:
         added.append(f"eval.checkpoint={quoted(str(run.checkpoint(step)))}")
 
     run = _without_training_code(run)
+    run.values["eval"]["keep_step"] = True
     names_other_rows = "data.eval" in given and _last_value(typed.overrides, "data.eval") != FROM_SPLIT
     if names_other_rows:
         run.values["data"]["split"] = None

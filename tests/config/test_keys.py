@@ -127,6 +127,7 @@ ELSEWHERE = {
     "rollout/test_vllm": "rollout.options",
     "test_held_out_scores": "data.drop_overlong",
     "test_evaluating": "preview_rows eval.checkpoint",
+    "test_reopening": "eval.keep_step",
     "kernels/test_dispatch": "hw.kernels",
     "test_faults": "hw.timeout_minutes launcher.max_restarts",
 }

@@ -33,9 +33,10 @@ class _Training:
     """What is known of the run that trained the model."""
 
     settings: changes.Settings
-    # These two come only with a checkpoint.
+    # These come only with a checkpoint.
     weights: tensor_files.TensorReader | None = None
     model_record: dict[str, Any] | None = None
+    step: int = 0
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -47,6 +48,9 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     context = Context(config, device, data_parallel, resumed_model=training.model_record)
     with open_algorithm(context) as algorithm:
         peers.init_process_group(config.hw.backend, device)
+        step = training.step if config.eval.keep_step else 0
+        if config.eval.keep_step:  # A reward may read both numbers, and is to score as it did in the run.
+            context.steps = (step, algorithm.last_step(0))
         roles = algorithm.roles()
         actor = Role(lambda: _freeze(roles[ACTOR].build(), training.weights), trainable=False, is_saved=False)
         others = {name: role for name, role in roles.items() if name in algorithm.evaluated_with}
@@ -64,7 +68,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             )
         if peers.is_main_process:
             records = Records(config.folder, None, device)
-            records.step(0, metrics, None)
+            records.step(step, metrics, None)
             records.close("finished")
             _show_result(config, algorithm, metrics, inherited_keys, notes)
 
@@ -78,7 +82,7 @@ def _find_training(config: Config, peers: Peers) -> _Training:
         record = peers.run_on_main_process(lambda: trained_actor.read_checked(path, config, f"eval.checkpoint={path}"))
     if not (path / ACTOR).is_dir():
         raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
-    return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"])
+    return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"], record["step"])
 
 
 def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:

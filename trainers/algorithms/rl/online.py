@@ -138,7 +138,7 @@ class OnlineAlgorithm(Algorithm):
         sets = self.evaluation.sample(engine, self._eval_sampling())
         groups = [group for sampled in sets for group in sampled.rows]
         if self.context.config.command == "evaluate":
-            self._dump(0, groups, [{"reward": group.scores} for group in groups])
+            self._dump(self.context.steps[0], groups, [{"reward": group.scores} for group in groups])
         metrics = self.evaluation.score(sets, self.collector.score_range)
         self.show_first_response(groups)
         return metrics | self.overlong_metrics()

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainers.config.keys import NOT_NEGATIVE, POSITIVE, Condition, Effect, Names, Rule, Syntax, key, one_of
 
+_IS_EVALUATION = Condition("the `evaluate` command", lambda config: config.command == "evaluate")
 _IS_SCORED = Condition("a reward", lambda config: config.algo.needs.reward or config.eval.reward)
 
 
@@ -132,8 +133,14 @@ class EvalConfig:
     checkpoint: str | None = key(
         None,
         "`evaluate` scores this checkpoints/step-N of a run.",
-        requires=Condition("the `evaluate` command", lambda config: config.command == "evaluate"),
+        requires=_IS_EVALUATION,
         syntax=Syntax.TEXT,
+    )
+    keep_step: bool = key(
+        False,
+        "`evaluate` logs under the checkpoint's step, and tells rewards that step. `evaluate RUN` sets this.",
+        requires=_IS_EVALUATION,
+        effect=Effect.PLACEMENT,
     )
 
 
