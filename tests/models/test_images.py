@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModelForImageTextToText
 
-from tests.support import runs, seeing, tiny
+from tests.support import reopened, runs, seeing, tiny
 from tests.support.packs import gradients
 from tests.support.sampling import sample
 from trainers.algorithms.context import Context
@@ -202,3 +202,28 @@ def test_the_processor_s_settings_change_the_tokens_and_are_exported(files, tmp_
     whole = runs.here(tmp_path / "whole", *words, "model.image_processor.do_image_splitting=false")
     assert runs.metrics(whole)[0]["tokens"] < runs.metrics(runs.here(tmp_path / "tiles", *words))[0]["tokens"]
     assert not AutoImageProcessor.from_pretrained(whole / "final").do_image_splitting
+
+
+@pytest.mark.parametrize(
+    ("case", "more"),
+    [
+        ("qwen3_vl", [TRAINS_TOWER]),
+        ("idefics3", ["model.image_processor.do_image_splitting=false"]),
+        ("gemma3", [TRAINS_TOWER, LORA, "model.lora.merge=true"]),
+    ],
+    ids=["trained tower", "frozen tower", "LoRA"],
+)
+def test_a_checkpoint_is_exported_whole_and_with_its_processor(case, more, files, tmp_path):
+    run = runs.here(tmp_path / "run", *words_for(files, case, "sft"), *more)
+    merge = ["merge=true"] if LORA in more else []
+    final = run / "final/merged" if merge else run / "final"
+    reopened.here("export", run, f"to={tmp_path}/exact", *merge)
+    reopened.assert_same_model(tmp_path / "exact", final)
+
+    reopened.here("export", run, f"to={tmp_path}/half", "dtype=bf16", *merge)
+    shipped, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "half", output_loading_info=True)
+    wanted = AutoModelForImageTextToText.from_pretrained(final, dtype=torch.bfloat16)
+    assert not report["missing_keys"]
+    torch.testing.assert_close(shipped.state_dict(), wanted.state_dict(), atol=0, rtol=0)
+    inputs = seeing.stock_inputs(seeing.stock_processor(tmp_path / "half"), PROMPTS[0][0], [seeing.picture(0)])
+    assert torch.equal(shipped(**inputs).logits, wanted(**inputs).logits)
