@@ -199,6 +199,23 @@ def test_a_secret_is_typed_again_or_comes_from_the_shell_or_the_site(sft, tmp_pa
     assert config.hw.env["MY_TOKEN"] == SECRET and config.optim.lr == 1e-2
 
 
+def test_no_key_of_a_reward_or_secret_keeps_a_run_from_being_exported(small, tmp_path):
+    key = "sk-4f9aB27cD81eF63gH50iJ94k"
+    code = shutil.copy(runs.ROOT / "tests/support/rewards.py", tmp_path / "my.py")
+    judge = shutil.copy(code, tmp_path / f"token={SECRET}.py")
+    words = [word for word in small if not word.startswith("reward")]
+    words += ["reward=mix", f"eval.reward.parts.mine.function='{judge}:digits'", "checkpoint.best=eval/parts/mine"]
+    words += [f"reward.parts.mine.function={code}:digits", runs.HELD_OUT, "train.steps=1", "rollout.max_new_tokens=4"]
+    run = runs.here(tmp_path / "run", *words, f"data.system_prompt={key}")
+    assert runs.config(run)["eval"]["reward"]["parts"]["mine"]["function"] == "<hidden>"
+
+    with pytest.raises(ConfigError, match=r"data\.system_prompt is <hidden>"):
+        reopened.job("export", run, f"to={tmp_path}/model")
+    reopened.here("export", run, f"to={tmp_path}/model", f"data.system_prompt={key}")
+    reopened.assert_same_model(tmp_path / "model", run / "final")
+    assert key not in (tmp_path / "model/training.json").read_text()
+
+
 @pytest.mark.launch
 def test_a_run_with_objects_from_python(model_folder, rows_file, tmp_path):
     def score(completions, **_):

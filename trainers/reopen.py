@@ -135,7 +135,7 @@ def _evaluating(run: SavedRun, typed: Arguments) -> Iterator[Job]:
         run = run.as_at(step, changes.FORMATTING)
         added.append(f"eval.checkpoint={quoted(str(run.checkpoint(step)))}")
 
-    run = _without_training_code(run)
+    run = _without_training(run)
     run.values["eval"]["keep_step"] = True
     names_other_rows = "data.eval" in given and _last_value(typed.overrides, "data.eval") != FROM_SPLIT
     if names_other_rows:
@@ -151,20 +151,21 @@ def _evaluating(run: SavedRun, typed: Arguments) -> Iterator[Job]:
 def _previewing(run: SavedRun, typed: Arguments) -> Iterator[Job]:
     if typed.step is not None:
         raise ConfigError("step has no effect on `preview`, which shows the first rows. Leave it out.")
-    yield _make_job(_without_training_code(run), typed, [])
+    yield _make_job(_without_training(run), typed, [])
 
 
 @contextlib.contextmanager
 def _exporting(run: SavedRun, typed: Arguments) -> Iterator[Job]:
     step = run.kept_step(typed.step)
-    run = _without_training_code(run.as_at(step, _KEYS_OF_A_STEP))
+    run = _without_training(run.as_at(step, _KEYS_OF_A_STEP))
     reads_data = checkpoint_record.TOKENIZER not in run.record(step)["model"]
-    _refuse_unread_by_export(run, typed, reads_data)
-    if not reads_data:
-        run.values["reward"] = dataclasses.asdict(RewardConfig(name="math"))  # So no secret of it need be typed.
+    if not reads_data:  # No reward is started then, so no secret of one need be typed.
+        run.values["reward"] = dataclasses.asdict(RewardConfig(name="math"))
+        run.values["eval"]["reward"] = {}
     variables = run.values["hw"]["env"]
     run.values["hw"] |= {"env": {name: value for name, value in variables.items() if not is_marked(value)}}
     run.values["hw"]["network_env"] = {}
+    _refuse_unread_by_export(run, typed, reads_data)
 
     scratch = Path(tempfile.mkdtemp(prefix="hydra-trainers-export-"))  # The worker's logs matter only if it crashes.
     added = [f"export.checkpoint={quoted(str(run.checkpoint(step)))}", f"output_dir={quoted(str(scratch))}"]
@@ -178,7 +179,7 @@ def _exporting(run: SavedRun, typed: Arguments) -> Iterator[Job]:
 
 def _refuse_unread_by_export(run: SavedRun, typed: Arguments, reads_data: bool) -> None:
     """Beside its own keys, an export takes only those that say where something is now, or give a secret."""
-    stored = dict(flatten(run.values))
+    hidden = [key for key, value in flatten(run.values) if is_marked(value)]
     for key in map(key_of, typed.overrides):
         declared = find_key(key)
         if key == "output_dir":
@@ -189,15 +190,17 @@ def _refuse_unread_by_export(run: SavedRun, typed: Arguments, reads_data: bool) 
             continue
         is_read = reads_data or key.startswith("model.") or key == "data.train"  # A corpus may have the tokenizer.
         says_where = declared.names or declared.is_map or key in ("data", "reward")
-        if not (is_read and (says_where or is_marked(stored.get(key)))):
+        gives_secret = any(changes.is_among(name, [key]) for name in hidden)
+        if not (gives_secret or (is_read and says_where)):
             own_keys = ", ".join(arguments.EXPORT_KEYS)
             raise ConfigError(f"{key} has no effect on an export. Leave it out; `export` takes step, {own_keys}.")
 
 
-def _without_training_code(run: SavedRun) -> SavedRun:
-    """Return the run without the code that only its updates call, so that this need not be at hand."""
+def _without_training(run: SavedRun) -> SavedRun:
+    """Return the run without what only its training reads, so that this need be neither at hand nor valid."""
     values = copy.deepcopy(run.values)
     values["callbacks"] = []
+    values["checkpoint"] |= {"best": None, "best_goal": None}  # It may name a part of a reward that is replaced.
     algo = values["algo"]
     if any(python_objects.is_target(algo[name] or "") for name in _ONLY_FOR_UPDATES):
         algo |= {name: KEYS[f"algo.{name}"].default for name in _ONLY_FOR_UPDATES}
