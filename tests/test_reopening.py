@@ -85,6 +85,7 @@ def test_overrides_change_their_keys_and_what_follows_from_them(stored):
         ("evaluate RUN step=1 eval.checkpoint=x", "Give one of them"),
         ("export RUN", "and a folder to write"),
         ("export RUN to=RUN/final", "is not empty"),
+        ("export RUN to=RUN/config.yaml/new", "RUN/config.yaml is no writable folder"),
         ("export RUN to=new dtype=int8", "one of fp32, bf16, fp16"),
         ("export RUN to=new merge=true", "no effect without LoRA"),
         ("export RUN to=new private=false", "no effect without export.hub"),
@@ -109,7 +110,9 @@ def test_a_fork_has_the_keys_of_its_step_and_outlives_its_origin(run, stored, tm
     assert "at step 1" in reopened.job("resume", run, "step=1", f"output_dir={fork}").notes["fork of"]
     assert not fork.exists()
 
+    fork.mkdir(mode=0o700)
     reopened.here("resume", run, "step=1", f"output_dir={fork}")
+    assert not fork.stat().st_mode & 0o077
     runs.assert_same(fork, stored, tolerance=0)
     assert [resume["step"] for resume in json.loads((fork / "resumes.json").read_text())] == [1]
     reopened.here("resume", run, "step=1", f"output_dir={fork}", "train.steps=4")  # The same command resumes it.

@@ -77,6 +77,23 @@ def test_an_earlier_step_is_the_final_of_a_shorter_run(whole, sft, tmp_path):
     reopened.assert_same_model(export(whole, tmp_path / "model", "step=2"), shorter / "final")
 
 
+def test_an_empty_folder_is_filled_and_not_replaced(whole, tmp_path):
+    folder = tmp_path / "private"
+    folder.mkdir(mode=0o700)
+    (folder / ".partial").mkdir()  # A kill has left it.
+    (folder / ".partial/shard-0").touch()
+    before = folder.stat()
+    reopened.assert_same_model(export(whole, folder), whole / "final")
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+
+
+def test_a_file_that_appears_during_the_export_is_kept(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounding, "round_model", lambda *_: (tmp_path / "config.json").write_text("mine"))
+    with pytest.raises(ConfigError, match="is not empty"):
+        export(whole, tmp_path, "dtype=bf16")
+    assert reopened.contents(tmp_path) == {"config.json": b"mine"}
+
+
 def test_the_keys_serve_without_a_stored_config(adapter, sft, tmp_path):
     words = [f"export.checkpoint={adapter.parent}/checkpoints/step-5", f"export.to={tmp_path}/model"]
     words += ["command=export", "model.lora.rank=4", "export.dtype=bf16", "export.merge=true"]

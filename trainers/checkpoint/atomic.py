@@ -16,9 +16,8 @@ def partial_of(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def scratch_for(folder: Path) -> Iterator[Path]:
-    """Give an empty folder beside this one. What a kill leaves of it is removed by the next call."""
-    scratch = partial_of(folder)
+def scratch_at(scratch: Path) -> Iterator[Path]:
+    """Give an empty folder, and remove it afterwards. What a kill leaves of it is removed by the next call."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
@@ -30,7 +29,7 @@ def scratch_for(folder: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def creating(folder: Path) -> Iterator[Path]:
     """Give an empty folder to fill, which becomes `folder` if the block succeeds. It never replaces any content."""
-    with scratch_for(folder) as partial:
+    with scratch_at(partial_of(folder)) as partial:
         yield partial
         make_durable(partial)
         publish(partial, folder)
@@ -44,6 +43,13 @@ def publish(partial: Path, folder: Path) -> None:
         folder.unlink()
     partial.rename(folder)
     _flush(folder.parent)
+
+
+def move_into(partial: Path, folder: Path) -> None:
+    """Move files that are on the disk into an empty folder. The weights go last, so that no half of a model loads."""
+    for path in sorted(partial.iterdir(), key=lambda path: ".safetensors" in path.name):
+        path.rename(folder / path.name)
+    _flush(folder)
 
 
 def make_durable(folder: Path) -> None:

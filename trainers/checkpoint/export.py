@@ -69,7 +69,7 @@ class FinalModel:
         return not self._peers.run_on_main_process((self._final / "merged").exists)
 
     def _add_merged(self, write: Callable[[Path], None]) -> None:
-        with atomic.scratch_for(self._final) as scratch:
+        with atomic.scratch_at(atomic.partial_of(self._final)) as scratch:
             write(scratch)
             training_note.write(scratch, self._config, self._new_note())
             atomic.make_durable(scratch / "merged")

@@ -93,8 +93,10 @@ def _build(context: Context, build: Callable[[], Model]) -> Any:
 
 
 def _write_folder(config: Config, folder: Path, write: Write, model: Model, record: Record) -> None:
-    """The folder appears only once it is whole."""
-    with atomic.scratch_for(folder) as scratch:
+    """Give the model its place only once it is whole."""
+    # A folder that exists is never replaced. It may be private, a mount, or where the user's shell is.
+    exists = folder.exists()
+    with atomic.scratch_at(folder / run_folder.SCRATCH if exists else atomic.partial_of(folder)) as scratch:
         write(scratch)
         training_note.write(scratch, config, training_note.of_checkpoint(record["step"], record["files"]))
         merged = scratch / "merged"
@@ -105,7 +107,11 @@ def _write_folder(config: Config, folder: Path, write: Write, model: Model, reco
             for part in {result, merged}:
                 rounding.round_model(part, dtype, kept)
         atomic.make_durable(result)
-        atomic.publish(result, folder)
+        run_folder.require_empty("to", folder)  # Writing a large model takes long enough for this to have changed.
+        if exists:
+            atomic.move_into(result, folder)
+        else:
+            atomic.publish(result, folder)
 
 
 def _is_adapter(config: Config) -> bool:

@@ -61,7 +61,8 @@ def _create(run: SavedRun, step: int, folder: Path) -> bool:
     partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
         partial.mkdir(parents=True)
-        restrict(partial, [run.folder / "config.yaml"])  # Later, this would reach the run's files through the links.
+        # It takes the place of any empty folder. Later, restricting it would reach the run's files through the links.
+        restrict(partial, filter(Path.exists, [run.folder / "config.yaml", folder]))
         shutil.copytree(run.checkpoint(step), run_files.checkpoint_dir(partial, step), copy_function=_share)
         _copy_history(run.folder, step, partial)
         values, _ = hide(run.values | {"output_dir": str(folder)})
@@ -71,7 +72,8 @@ def _create(run: SavedRun, step: int, folder: Path) -> bool:
         return True
     except OSError as error:
         if not exists(run, step, folder):
-            raise ConfigError(f"Cannot fork step {step} into {folder}: {error.strerror or error}.") from None
+            cause = error.strerror or error
+            raise ConfigError(f"Cannot fork step {step} into {folder}: {cause}. Choose another output_dir.") from None
         return False
     finally:
         shutil.rmtree(partial, ignore_errors=True)

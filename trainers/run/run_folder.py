@@ -7,6 +7,7 @@ would be replaced moves to `earlier/`. A result is deleted only where the run ha
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from trainers.config.schema import find_key
 log = logging.getLogger(__name__)
 
 EARLIER = "earlier"
+SCRATCH = ".partial"  # An empty folder is filled under this name within it, which a kill may leave behind.
 RESULTS = (
     *("config.yaml", "metrics.jsonl", "summary.json", "commits.json", "resumes.json", "report.html"),
     *("final", "best", "rollouts", "eval"),
@@ -42,8 +44,11 @@ def require_own(folder: Path) -> None:
 
 
 def require_empty(key: str, folder: Path) -> None:
-    """Raise ConfigError unless the folder that `key` names is new or empty."""
-    if _has_content(folder):
+    """Raise ConfigError unless the folder that `key` names is new or empty, and can be written."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigError(f"{key}={folder} cannot be filled, since {nearest} is no writable folder. Choose another.")
+    if nearest == folder and any(path.name != SCRATCH for path in folder.iterdir()):
         raise ConfigError(f"{key}={folder} is not empty, and nothing is written over. Choose a new folder.")
 
 
