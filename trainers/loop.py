@@ -11,7 +11,7 @@ from trainers.algorithms.base import Algorithm
 from trainers.algorithms.context import Context
 from trainers.callbacks import Callbacks
 from trainers.checkpoint.best import BestModel
-from trainers.checkpoint.export import FinalModel
+from trainers.checkpoint.final import FinalModel
 from trainers.checkpoint.manager import CheckpointManager, RunState
 from trainers.config.errors import CannotLearn, Diverged, brief
 from trainers.distributed.peers import Stop

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trainers.checkpoint import atomic, training_note
-from trainers.checkpoint.export import Writer
+from trainers.checkpoint.final import Writer
 from trainers.config import objective
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config

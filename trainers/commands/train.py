@@ -12,7 +12,7 @@ from trainers.algorithms.context import Context
 from trainers.callbacks import Callbacks
 from trainers.checkpoint import tokenizer_record
 from trainers.checkpoint.best import BestModel
-from trainers.checkpoint.export import FinalModel
+from trainers.checkpoint.final import FinalModel
 from trainers.checkpoint.manager import CheckpointManager
 from trainers.checkpoint.stage import EarlierStage
 from trainers.commands.build import build_engine, explaining_out_of_memory, open_algorithm
