@@ -24,7 +24,6 @@ from trainers.config.schema import KEYS, Config, RewardConfig, find_key
 from trainers.config.secrets.redaction import is_marked
 from trainers.config.stored import flatten, from_dict, to_dict
 from trainers.run import changes, checkpoint_record, fork, identity, run_files, run_folder, workdir
-from trainers.run.checkpoint_record import DamagedCheckpoint
 from trainers.run.saved_run import SavedRun
 
 # A step is forked or exported with these keys as it was trained, and with the others as the run's last start had them.
@@ -235,15 +234,7 @@ def _drop_outdated(composed: Any, stored: Config, given: list[str]) -> None:
 
 def _require_same_run(run: SavedRun, config: Config) -> None:
     """Refuse overrides that no checkpoint of the run could go on with. The workers judge what only they can see."""
-    steps = run_files.saved_steps(run.folder)
-    if not steps:
-        return
-    now = identity.of(config)
-    try:
-        record = checkpoint_record.read(run.checkpoint(steps[-1]))
-        found = list(identity.differences(identity.without_unseen_files(record, now), now))
-    except DamagedCheckpoint:
-        return
+    found = identity.early_differences(run.folder, config)
     if found:
         raise ConfigError(
             f"The checkpoints of {run.folder} cannot go on with this: {'; '.join(found)}. Restore that. To begin "

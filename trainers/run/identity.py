@@ -95,18 +95,23 @@ def different_run(folder: Path, found: list[str]) -> ConfigError:
 
 
 def check_early(config: Config) -> None:
-    """Compare where the command is typed. The workers judge a damaged record, and files that only they can see."""
-    steps = run_files.saved_steps(config.folder)
-    if not steps:
-        return
-    now = of(config)
-    try:
-        record = checkpoint_record.read(run_files.checkpoint_dir(config.folder, steps[-1]))
-        found = list(differences(without_unseen_files(record, now), now))
-    except DamagedCheckpoint:
-        return
+    """Raise ConfigError if the config's folder holds another run, as far as that shows where the command is typed."""
+    found = early_differences(config.folder, config)
     if found:
         raise different_run(config.folder, found)
+
+
+def early_differences(folder: Path, config: Config) -> list[str]:
+    """Compare with the folder's newest checkpoint. The workers judge a damaged record, and files that only they see."""
+    steps = run_files.saved_steps(folder)
+    if not steps:
+        return []
+    now = of(config)
+    try:
+        record = checkpoint_record.read(run_files.checkpoint_dir(folder, steps[-1]))
+        return list(differences(without_unseen_files(record, now), now))
+    except DamagedCheckpoint:
+        return []
 
 
 def without_unseen_files(record: Record, now: Record) -> Record:
