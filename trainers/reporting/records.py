@@ -22,11 +22,10 @@ from trainers.config.secrets.permissions import restrict
 from trainers.config.secrets.redaction import hide, is_marked
 from trainers.config.stored import flatten, to_dict
 from trainers.devices import Device
-from trainers.reporting import held_out_responses
 from trainers.reporting.base import Example, Metrics, Sink
 from trainers.reporting.history import read_history
 from trainers.reporting.resumes import record_resume
-from trainers.run import changes, run_folder
+from trainers.run import changes, run_files, run_folder
 from trainers.run.checkpoint_record import Record
 from trainers.run.run_files import write_atomically
 
@@ -134,13 +133,13 @@ def keep_steps_taken_again(folder: Path, resumed: int) -> None:
     reached = max((int(row["step"]) for row in read_history(folder)), default=0)
     if reached <= resumed:
         return
-    quoting = ("rollouts", held_out_responses.FOLDER)
-    dumps = [folder / name / f"step-{step}.jsonl" for name in quoting for step in range(resumed + 1, reached + 1)]
+    steps = range(resumed + 1, reached + 1)
+    dumps = [run_files.responses_file(folder, kind, step) for kind in run_files.RESPONSE_FOLDERS for step in steps]
     archive = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
     archive.mkdir(parents=True, exist_ok=True)
-    for name in quoting:
-        if (archive / name).exists():
-            restrict(archive / name, [folder / name])
+    for kind in run_files.RESPONSE_FOLDERS:
+        if (archive / kind).exists():
+            restrict(archive / kind, [folder / kind])
     shutil.copy(folder / "metrics.jsonl", archive)
     log.info(f"The last start reached step {reached}. Those after step {resumed} are taken again.")
 
@@ -155,9 +154,9 @@ def restrict_rows(config: Config) -> None:
 
     folders = ["logs"]
     if config.algo.needs.sampler and config.has_held_out:
-        folders.append(held_out_responses.FOLDER)
+        folders.append(run_files.HELD_OUT)
     if config.rollout.dump:
-        folders.append("rollouts")
+        folders.append(run_files.ROLLOUTS)
     if config.logger.wandb and config.wandb.samples_every:
         folders.append("wandb")
     for folder in folders:
@@ -167,7 +166,7 @@ def restrict_rows(config: Config) -> None:
 
 def write_rollouts(folder: Path, step: int, records: Iterable[Mapping[str, Any]]) -> None:
     """Write a step's samples into rollouts/, one on each line."""
-    path = folder / "rollouts" / f"step-{step}.jsonl"
+    path = run_files.responses_file(folder, run_files.ROLLOUTS, step)
     path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(map(_json_line, records))

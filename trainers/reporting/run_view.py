@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.secrets import redaction
-from trainers.reporting import held_out_responses
 from trainers.reporting.base import Metrics
 from trainers.reporting.history import comparable, read_history
 from trainers.reporting.resumes import Resume, read_resumes
@@ -61,10 +60,10 @@ class RunView:
     def steps_with_responses(self) -> list[int]:
         """Return the steps of the comparable evaluations whose responses are saved."""
         steps = [int(row["step"]) for row in self.evaluations()]
-        saved = held_out_responses.saved_steps(self.folder)
+        saved = set(run_files.steps_with_responses(self.folder, run_files.HELD_OUT))
         return [step for step in steps if step in saved]
 
     def quoting_folders(self) -> list[Path]:
         """Return the folders that quote rows. A page that does so too must be no more readable than they are."""
-        folders = [run_files.logs_dir(self.folder), self.folder / held_out_responses.FOLDER]
+        folders = [run_files.logs_dir(self.folder), self.folder / run_files.HELD_OUT]
         return [folder for folder in folders if folder.exists()]

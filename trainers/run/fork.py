@@ -6,7 +6,6 @@ It has that checkpoint and the history up to it, so it is resumed as any run is,
 import contextlib
 import json
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -22,7 +21,6 @@ from trainers.run import run_files
 from trainers.run.saved_run import SavedRun
 
 NOTE = "fork.json"
-_FOLDERS_BY_STEP = ("eval", "rollouts")  # Each has a step-N.jsonl for some of the steps.
 
 
 def origin(folder: Path) -> dict[str, Any]:
@@ -90,16 +88,14 @@ def _share(original: str, copy: str) -> None:
 
 def _copy_history(run: Path, step: int, fork: Path) -> None:
     """Copy the commands, and the metrics, the resumes and the responses up to the step."""
-    names = ["commits.json", str(run_files.command_log(Path()))]
-    for folder in _FOLDERS_BY_STEP:
-        matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in (run / folder).glob("step-*"))
-        names += [f"{folder}/{match[0]}" for match in matches if match and int(match[1]) <= step]
-    for name in names:
-        original = run / name
-        if not original.is_file():
-            continue
-        (fork / name).parent.mkdir(mode=original.parent.stat().st_mode, exist_ok=True)
-        shutil.copy(original, fork / name)
+    originals = [run / "commits.json", run_files.command_log(run)]
+    for kind in run_files.RESPONSE_FOLDERS:
+        steps = [saved for saved in run_files.steps_with_responses(run, kind) if saved <= step]
+        originals += [run_files.responses_file(run, kind, saved) for saved in steps]
+    for original in filter(Path.is_file, originals):
+        copy = fork / original.relative_to(run)
+        copy.parent.mkdir(mode=original.parent.stat().st_mode, exist_ok=True)
+        shutil.copy(original, copy)
 
     with contextlib.suppress(FileNotFoundError):
         resumes = [resume for resume in json.loads((run / "resumes.json").read_bytes()) if resume["step"] < step]
