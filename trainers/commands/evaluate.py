@@ -18,9 +18,10 @@ from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
 from trainers.reporting.console import printable, show_example, show_plan
-from trainers.reporting.records import Records, restrict_rows, write_config
+from trainers.reporting.records import Records
 from trainers.reporting.scores import with_error
 from trainers.run import changes, run_folder
+from trainers.run.start import restrict_rows, write_config
 
 # With these, the figures of a checkpoint that was trained on preferences mean what they did in its run.
 PREFERENCE_KEYS = [

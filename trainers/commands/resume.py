@@ -3,16 +3,20 @@
 import json
 import logging
 import math
+import shutil
+from pathlib import Path
 
 from trainers.algorithms.base import Algorithm
 from trainers.checkpoint.manager import CheckpointManager
 from trainers.config.errors import ConfigError
 from trainers.config.schema import Config
+from trainers.config.secrets.permissions import restrict
 from trainers.optim.schedule import learning_rate
 from trainers.reporting.history import read_history
-from trainers.reporting.records import keep_steps_taken_again, report_resume, restrict_rows, write_config
-from trainers.run import changes, run_folder
+from trainers.reporting.resumes import report_resume
+from trainers.run import changes, run_files, run_folder
 from trainers.run.run_files import write_atomically
+from trainers.run.start import restrict_rows, write_config
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +61,7 @@ def prepare_folder(config: Config, checkpoints: CheckpointManager, total_steps: 
     if checkpoints.step is None:
         run_folder.set_aside_results(folder)
     else:
-        keep_steps_taken_again(folder, checkpoints.step)
+        _keep_steps_taken_again(folder, checkpoints.step)
     restrict_rows(config)
     if checkpoints.step == total_steps:
         key = config.train.length_key
@@ -72,6 +76,22 @@ def prepare_folder(config: Config, checkpoints: CheckpointManager, total_steps: 
     commits = checkpoints.model.get("commits")
     if commits:
         write_atomically(folder / "commits.json", json.dumps(commits, indent=2) + "\n")
+
+
+def _keep_steps_taken_again(folder: Path, resumed: int) -> None:
+    """Set aside what the last start recorded after the checkpoint of step `resumed`."""
+    reached = max((int(row["step"]) for row in read_history(folder)), default=0)
+    if reached <= resumed:
+        return
+    steps = range(resumed + 1, reached + 1)
+    dumps = [run_files.responses_file(folder, kind, step) for kind in run_files.RESPONSE_FOLDERS for step in steps]
+    archive = run_folder.set_aside(folder, f"steps-{resumed + 1}-{reached}", dumps)
+    archive.mkdir(parents=True, exist_ok=True)
+    for kind in run_files.RESPONSE_FOLDERS:
+        if (archive / kind).exists():
+            restrict(archive / kind, [folder / kind])
+    shutil.copy(folder / "metrics.jsonl", archive)
+    log.info(f"The last start reached step {reached}. Those after step {resumed} are taken again.")
 
 
 def _warn_of_jump(config: Config, step: int, total_steps: int) -> None:

@@ -96,7 +96,7 @@ def _content(runs: Runs) -> dict[str, Any]:
     resumes = []
     for name, run in runs.items():
         table.append([name, run.config["algo"]["name"], run.config["model"]["path"], run.status, str(run.last_step)])
-        resumes += [[name, str(resume.step), "\n".join(resume.describe()) or "nothing"] for resume in run.resumes]
+        resumes += [[name, str(resume.step), resume.describe()] for resume in run.resumes]
 
     differences = _differing_keys(runs)
     of_results = [row for row in differences if not changes.is_among(row[0], changes.PLACEMENT)]

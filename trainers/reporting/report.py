@@ -116,7 +116,7 @@ def run_content(run: RunView) -> dict[str, Any]:
     evaluations = run.evaluations()
     first_and_last = evaluations[:1] + evaluations[1:][-1:]
     score_header = ["", *(f"step {row['step']}" for row in first_and_last)]
-    resumes = [[str(resume.step), "\n".join(resume.describe()) or "nothing"] for resume in run.resumes]
+    resumes = [[str(resume.step), resume.describe()] for resume in run.resumes]
 
     turns = []
     steps = run.steps_with_responses()
