@@ -41,6 +41,14 @@ class Example:
         return cls(prompt, "\n".join(f"{part.speaker}: {part.text}" for part in parts), score, parts)
 
 
+def shorten(text: str, limit: int) -> str:
+    """Return the text, or its two ends if it has more characters than `limit`."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [...] {text[-half:]}"
+
+
 def _as_code(function: Mapping[str, Any]) -> str:
     arguments = function.get("arguments")
     if isinstance(arguments, dict):

@@ -10,8 +10,8 @@ from trainers.config.schema.needs import with_needs
 from trainers.config.stored import flatten, to_dict
 from trainers.reporting.curves import charts_of
 from trainers.reporting.page import Grid, is_page, write_page
-from trainers.reporting.report import run_content
 from trainers.reporting.resumes import value_text
+from trainers.reporting.run_page import run_content
 from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
 from trainers.reporting.turned_rows import SavedEvaluation, Turns

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainers.config.secrets.scrubbing import scrub
-from trainers.reporting.base import Example
+from trainers.reporting.base import Example, shorten
 
 EXAMPLE_CHARACTERS = 400  # A longer prompt or response is shown by its two ends.
 
@@ -55,7 +55,7 @@ def show_example(title: str, example: Example) -> None:
     console.print(f"\n{title}{score}", style="bold")
     for name, text in (("prompt", example.prompt), ("response", example.response)):
         label = f"  {name:<8}  "
-        indented = printable(_shorten(text)).replace("\n", "\n" + " " * len(label))
+        indented = printable(shorten(text, EXAMPLE_CHARACTERS)).replace("\n", "\n" + " " * len(label))
         console.print(Text.assemble((label, "dim"), indented))
     console.print()
 
@@ -63,10 +63,3 @@ def show_example(title: str, example: Example) -> None:
 def printable(text: str) -> str:
     """Replace control characters, with which a model or a data file could send the terminal commands."""
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
-
-
-def _shorten(text: str) -> str:
-    if len(text) <= EXAMPLE_CHARACTERS:
-        return text
-    half = EXAMPLE_CHARACTERS // 2
-    return f"{text[:half]} [...] {text[-half:]}"

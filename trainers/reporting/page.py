@@ -11,6 +11,7 @@ import jinja2
 
 from trainers.config.secrets import permissions
 from trainers.config.secrets.scrubbing import scrub
+from trainers.reporting.base import shorten
 from trainers.reporting.chart import colour_at
 
 QUOTED_CHARACTERS = 8000  # A longer prompt or response is shown by its two ends.
@@ -57,11 +58,7 @@ def _generator(kind: str) -> str:
 
 def _quoted(text: object) -> str:
     """Return a row's or a model's text as it may be shown. A tool can put a secret into a response."""
-    clean = scrub(str(text))
-    if len(clean) <= QUOTED_CHARACTERS:
-        return clean
-    half = QUOTED_CHARACTERS // 2
-    return f"{clean[:half]} [...] {clean[-half:]}"
+    return shorten(scrub(str(text)), QUOTED_CHARACTERS)
 
 
 @functools.cache
