@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from trainers.user_code.base import quoted
+from trainers.user_code.base import quoted, score_of
 
 Rows = Sequence[tuple[str, dict[str, Any]]]  # Each row's origin and columns.
 
@@ -80,12 +80,11 @@ class Grade:
     @classmethod
     def of(cls, value: Any, parts: dict[str, float] | None = None) -> "Grade":
         """Read what a user's function or server has returned for a response."""
-        if value is None:
-            return cls(parts=parts or {})
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A tensor of several raises the last.
-            if math.isfinite(value):
-                return cls(float(value), parts=parts or {})
-        return cls(failure=f"returned {quoted(value)}")
+        try:
+            score = score_of(value)
+        except TypeError:
+            return cls(failure=f"returned {quoted(value)}")
+        return cls(math.nan if score is None else score, parts=parts or {})
 
 
 def grades_of(values: Any, count: int) -> list[Grade]:

@@ -114,7 +114,7 @@ def quoted(value: Any) -> str:
 
 
 def score_of(value: Any) -> float | None:
-    """Return the reward that an environment or an agent has given, and raise for what is no finite number."""
+    """Return the reward that a user's code has given, and raise TypeError for what is no finite number."""
     if value is None:
         return None
     with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A tensor of several raises the last.
