@@ -157,6 +157,19 @@ def test_a_reward_is_told_the_evaluated_step_and_the_runs_length(run, tmp_path):
     assert runs.metrics(folder)[0]["eval/reward"] == pytest.approx(2 / 3)
 
 
+def test_a_failure_counts_as_the_worst_score_that_training_has_seen(small, tmp_path):
+    code = "def f(completions, trainer_state, **_):\n"
+    code += "    return [-5, 0, 0, 0] if trainer_state.global_step == 0 else [float('nan'), 1, 1, 1]"
+    (tmp_path / "my.py").write_text(code)
+    words = ["algo=grpo", f"reward.function={tmp_path}/my.py:f", "reward.max_failed=1", "eval.samples=4"]
+    run = runs.here(tmp_path / "run", *small, *words, runs.HELD_OUT, "train.steps=1")
+    (row,) = runs.metrics(reopened.here("evaluate", run))
+    assert row["eval/reward"] == runs.metrics(run)[-1]["eval/reward"] == (-5 + 3) / 4
+    assert "eval/accuracy" not in row
+    (row,) = runs.metrics(reopened.here("evaluate", run, "eval.reward.name=math"))
+    assert row["eval/reward"] >= 0
+
+
 def test_training_rows_never_pass_for_held_out_ones(sft, tmp_path):
     run = runs.here(tmp_path / "none", *sft)
     with pytest.raises(ConfigError, match="has held no rows out"):

@@ -38,6 +38,7 @@ class _Training:
     weights: tensor_files.TensorReader | None = None
     model_record: dict[str, Any] | None = None
     step: int = 0
+    algorithm_state: dict[str, Any] | None = None
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -49,9 +50,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     context = Context(config, device, data_parallel, resumed_model=training.model_record)
     with open_algorithm(context) as algorithm:
         peers.init_process_group(config.hw.backend, device)
-        step = training.step if config.eval.keep_step else 0
-        if config.eval.keep_step:  # A reward may read both numbers, and is to score as it did in the run.
-            context.steps = (step, algorithm.last_step(0))
+        if config.eval.keep_step:
+            _go_to_step(context, algorithm, training)
         roles = algorithm.roles()
         actor = Role(lambda: _freeze(roles[ACTOR].build(), training.weights), trainable=False, is_saved=False)
         others = {name: role for name, role in roles.items() if name in algorithm.evaluated_with}
@@ -69,6 +69,7 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             )
         if peers.is_main_process:
             records = Records(config.folder, None, device)
+            step, _ = context.steps
             records.step(step, metrics, None)
             records.close("finished")
             _show_result(config, algorithm, metrics, inherited_keys, notes)
@@ -83,7 +84,18 @@ def _find_training(config: Config, peers: Peers) -> _Training:
         record = peers.run_on_main_process(lambda: trained_actor.read_checked(path, config, f"eval.checkpoint={path}"))
     if not (path / ACTOR).is_dir():
         raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
-    return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"], record["step"])
+    weights = tensor_files.TensorReader(path / ACTOR)
+    return _Training(record["settings"], weights, record["model"], record["step"], record["algorithm"])
+
+
+def _go_to_step(context: Context, algorithm: Algorithm, training: _Training) -> None:
+    """Have responses scored as the run did at this step."""
+    algo = context.config.algo
+    context.steps = (training.step, algorithm.last_step(0))  # A reward may read both.
+    is_same_algorithm = training.settings.get("algo._target_") == algo._target_
+    if algo.needs.sampler and is_same_algorithm and training.algorithm_state:
+        # The scores that training has seen tell what a failure counts as, and whether 0 and 1 mean wrong and right.
+        algorithm.load_state(training.algorithm_state)
 
 
 def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
