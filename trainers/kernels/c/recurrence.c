@@ -1,4 +1,5 @@
-// Causal convolutions, and one token of a linear recurrence. `taps` is a convolution's weight as [count, channels], in fp32.
+// Causal convolutions, and one token of a linear recurrence.
+// `taps` is a convolution's weight as [count, channels], in fp32.
 
 INLINE floats silu(floats x) { return x * sigmoid(x); }
 
@@ -7,7 +8,9 @@ INLINE floats window_sum(const element *inputs, const float *taps, const float *
                          long i) {
     const long left = channels - i;
     floats sum = bias ? load_floats(bias + i, left) : splat(0);
-    for (long at = i; at < count * channels; at += channels) sum += load(inputs + at, left) * load_floats(taps + at, left);
+    for (long at = i; at < count * channels; at += channels) {
+        sum += load(inputs + at, left) * load_floats(taps + at, left);
+    }
     return sum;
 }
 

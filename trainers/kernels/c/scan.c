@@ -118,8 +118,8 @@ static void forward_chunk(float *output, float *errors, float *state, const floa
     }
 }
 
-// `errors` gets each value less what its key has recalled. `states` is [sequences, heads, chunks + 1, key_width, width],
-// and comes with the first state of each head.
+// `errors` gets each value less what its key has recalled. `states` is [sequences, heads, chunks + 1, key_width,
+// width], and comes with the first state of each head.
 KERNEL scan_forward(long threads, float *output, float *errors, float *states, const float *values,
                     const float *queries, const float *keys, const float *steps, const float *fades, long sequences,
                     long tokens, long heads, long key_heads, long key_width, long width, long size, long is_delta) {
@@ -129,7 +129,8 @@ KERNEL scan_forward(long threads, float *output, float *errors, float *states, c
         for (long index = 0; index < chunks; index++) {
             const long first = (item / heads * tokens + index * size) * heads + item % heads;
             const long count = MIN(size, tokens - index * size);
-            const Chunk chunk = {queries, keys, steps, fades, first, count, heads, key_heads, key_width, width, is_delta};
+            const Chunk chunk = {queries, keys, steps, fades, first, count,
+                                 heads, key_heads, key_width, width, is_delta};
             forward_chunk(output, errors, states + (item * (chunks + 1) + index) * key_width * width, values, &chunk);
         }
     }
@@ -256,7 +257,8 @@ KERNEL scan_backward(long threads, float *query_grad, float *key_grad, float *va
         for (long index = chunks - 1; index >= 0; index--) {
             const long first = (item / heads * tokens + index * size) * heads + item % heads;
             const long count = MIN(size, tokens - index * size);
-            const Chunk chunk = {queries, keys, steps, fades, first, count, heads, key_heads, key_width, width, is_delta};
+            const Chunk chunk = {queries, keys, steps, fades, first, count,
+                                 heads, key_heads, key_width, width, is_delta};
             const float *state = states + (item * (chunks + 1) + index) * key_width * width;
             backward_chunk(grads, state_grads + item * key_width * width, state, errors, grad, &chunk);
         }
