@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from trainers.algorithms.context import Context
 from trainers.config.errors import ConfigError
 from trainers.engines.base import ACTOR, Engine, Role, Update
-from trainers.models.hf.saving import save_language_model
+from trainers.models.hf.saving import Weights, save_language_model
 from trainers.planning.shape import Shape
 from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
@@ -169,12 +170,17 @@ class Algorithm(ABC):
         """Return the first rows as the model will see them."""
         raise ConfigError(f"algo={self.context.config.algo.name} has no rows of tokens to preview.")
 
-    @contextlib.contextmanager
-    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
+    def writer(self, engine: Engine) -> AbstractContextManager[Callable[[Path], None]]:
         """Give a function that exports the trained model to a folder. The first rank alone calls it."""
-        weights = engine.weights(ACTOR)
-        yield functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).hf_model, weights)
-        deque(weights, maxlen=0)  # The other ranks take their part in gathering the weights here.
+        save = functools.partial(save_language_model, self.context.model, engine.structure(ACTOR).hf_model)
+        return gathering_for(save, engine.weights(ACTOR))
 
     def close(self) -> None:  # noqa: B027
         """End whatever the algorithm has started."""
+
+
+@contextlib.contextmanager
+def gathering_for(save: Callable[[Weights, Path], None], weights: Weights) -> Iterator[Callable[[Path], None]]:
+    """Give `save` with its weights. The ranks that do not call it take their part in gathering those afterwards."""
+    yield functools.partial(save, weights)
+    deque(weights, maxlen=0)

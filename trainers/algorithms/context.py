@@ -94,10 +94,7 @@ class Context:
         One of eval.sets comes as a `data` block of its own.
         """
         limit = self.config.eval.max_rows if split == "eval" else None
-        processor = self.model.image_processor
-        images = (
-            ImageReader(processor, self.config.data.fetch_images, self.config.rollout.has_turns) if processor else None
-        )
+        images = self._image_reader()
         table = Mixture.load(data or self.config.data, split, encoder, self.cache, limit, self.ranks, images)
         has_images = bool(images and table.column("image_count").any())
         if has_images:
@@ -134,6 +131,12 @@ class Context:
         """Free what was kept for building the models, once an engine has them."""
         if self._has_used("model"):
             self.model.release()
+
+    def _image_reader(self) -> ImageReader | None:
+        processor = self.model.image_processor
+        if processor is None:
+            return None
+        return ImageReader(processor, self.config.data.fetch_images, has_tasks=self.config.rollout.has_turns)
 
     def _has_used(self, cached_property: str) -> bool:
         return cached_property in vars(self)

@@ -1,10 +1,9 @@
 """algo=custom: the user's own module, with its own loss, on the user's own dataset."""
 
 import contextlib
-import functools
 import itertools
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from trainers.algorithms.base import gathering_for
 from trainers.algorithms.context import Context
 from trainers.algorithms.row_cursor import RowCursor
 from trainers.config.errors import ConfigError
@@ -131,10 +131,9 @@ class Custom(RowCursor):
     @contextlib.contextmanager
     def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
         actor = engine.structure(ACTOR)
-        with engine.fetching_weights() as fetch:
-            weights = fetch([name for name, _ in actor.named_weights()])
-            yield functools.partial(actor.save, weights)
-            deque(weights, maxlen=0)  # The other ranks take their part in gathering the weights here.
+        names = [name for name, _ in actor.named_weights()]
+        with engine.fetching_weights() as fetch, gathering_for(actor.save, fetch(names)) as write:
+            yield write
 
     def close(self) -> None:
         self._loader = None  # This ends its workers.

@@ -36,11 +36,7 @@ class Distillation(OnlineAlgorithm):
         config = context.config
         self._advantage = advantage_function(config.algo, config.rollout.samples)
         super().__init__(context)
-        try:
-            self._teacher = context.model.open_language_model("algo.teacher", str(config.algo.teacher), self.longest)
-        except BaseException:
-            self.close()  # The reward's process is running by now.
-            raise
+        self._teacher = self.open_model(context.model.open_language_model, "algo.teacher", str(config.algo.teacher))
 
     def roles(self) -> dict[str, Role]:
         # Both score at one temperature, so the loss is least where the student equals the teacher.

@@ -37,7 +37,7 @@ class PPO(OnlineAlgorithm):
             log.warning("algo.critic_warmup covers all of train.steps, so the policy will not change.")
         self._critic_files = None
         if algo.critic_path:
-            self._critic_files = context.model.open_relative("algo.critic_path", algo.critic_path, self.longest)
+            self._critic_files = self.open_model(context.model.open_relative, "algo.critic_path", algo.critic_path)
 
     def fetch(self) -> None:
         super().fetch()

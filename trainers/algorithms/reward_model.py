@@ -1,14 +1,14 @@
 """algo=reward_model: a score head on the last token learns to rank the sides of each pair."""
 
-import contextlib
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from trainers.algorithms.base import gathering_for
 from trainers.algorithms.context import Context
 from trainers.algorithms.losses import preference
 from trainers.algorithms.preferences import Objective, OwnRows, Preferences, pair_objective
@@ -47,11 +47,9 @@ class RewardModelling(Preferences):
         margins = ", with the rows' margins" if self.data.train.column("margin").any() else ""
         return f"Bradley-Terry{margins}" + (f", centred by {center_coef:g}" if center_coef else "")
 
-    @contextlib.contextmanager
-    def writer(self, engine: Engine) -> Iterator[Callable[[Path], None]]:
-        weights = engine.weights(ACTOR)
-        yield functools.partial(self._export.save, engine.structure(ACTOR).hf_model, weights)
-        deque(weights, maxlen=0)  # The other ranks take their part in gathering the weights here.
+    def writer(self, engine: Engine) -> AbstractContextManager[Callable[[Path], None]]:
+        save = functools.partial(self._export.save, engine.structure(ACTOR).hf_model)
+        return gathering_for(save, engine.weights(ACTOR))
 
 
 def _scored(ids: np.ndarray, margin: float) -> Sample:

@@ -68,7 +68,7 @@ class CausalLM(Model):
             yield Pack([unit], Tree.of([sample.inputs for sample in samples_of(unit)]), self.device)
 
     def forward(self, pack: Pack) -> PolicyOutput:
-        with self._dropping(pack):
+        with self._with_dropout(pack):
             output = self.hf_model(input_ids=self._input_ids(pack), use_cache=False)
         logits = output.logits.flatten(0, 1)[self._places_in_batch(pack)[pack.sources]]  # [targets, vocabulary]
         logits = logits.float() / self.temperature
@@ -79,7 +79,7 @@ class CausalLM(Model):
 
     def hidden_states(self, pack: Pack) -> Tensor:
         """Return the last hidden state of each token of the pack's tree, as [tokens, width]."""
-        with self._dropping(pack):
+        with self._with_dropout(pack):
             output = self.body()(input_ids=self._input_ids(pack), use_cache=False)
         return output[0].flatten(0, 1)[self._places_in_batch(pack)]
 
@@ -157,7 +157,7 @@ class CausalLM(Model):
     def compute_in(self, dtype: torch.dtype) -> None:
         nf4.set_compute_dtype(self.hf_model, dtype)
 
-    def _dropping(self, pack: Pack) -> contextlib.AbstractContextManager[None]:
+    def _with_dropout(self, pack: Pack) -> contextlib.AbstractContextManager[None]:
         return dropout.over(pack, self._to_rows) if self.has_dropout else contextlib.nullcontext()
 
     def _to_rows(self, pack: Pack, per_token: np.ndarray) -> np.ndarray:
@@ -214,7 +214,7 @@ class PackedLM(CausalLM):
         attend = functools.partial(kernels.pack_attention, mask=kernels.TreeMask(pack.tree, self.device))
         placed = place_images(pack.tree, [sample.images for sample in pack.samples])
         attend, recur = pack.over_whole_tree(self.attention_with(placed, attend), recur)
-        with self._dropping(pack):
+        with self._with_dropout(pack):
             return self.run_tree(pack.tree, placed, attend, recur, pack.computed_tokens, self._is_in_lockstep)
 
     def token_counts(self, pack: Pack) -> np.ndarray:

@@ -27,8 +27,8 @@ TOLERANCE = 2e-3  # on log-probs in fp32, where rounding gives about 1e-5
 def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     """Wrap an fp32 model that will see sequences of up to `longest` tokens."""
     with contextlib.ExitStack() as undo:
-        reader = _reader_of_text(hf_model)
-        undo.callback(reader.set_attn_implementation, reader.config._attn_implementation)
+        text_model = _text_model(hf_model)
+        undo.callback(text_model.set_attn_implementation, text_model.config._attn_implementation)
         with kernels.recording_requests() as requests:
             obstacle = _known_obstacle(hf_model, longest) or _try_fast_path(hf_model, undo)
         if obstacle is None:
@@ -40,7 +40,7 @@ def wrap_causal_lm(hf_model: Any, temperature: float, longest: int) -> CausalLM:
     return CausalLM(hf_model, temperature)
 
 
-def _reader_of_text(hf_model: Any) -> Any:
+def _text_model(hf_model: Any) -> Any:
     """Return the model that gets our attention. A tower that may be run keeps the stock one."""
     return language_model_of(hf_model) if hf_model.config.model_type in FAMILIES else hf_model
 
@@ -82,13 +82,13 @@ def _try_fast_path(hf_model: Any, undo: contextlib.ExitStack) -> str | None:
     samples = _probe_samples(vocabulary=hf_model.get_input_embeddings().weight.shape[0])
     (pack,) = packed.split(samples, micro_tokens=48)
 
-    reader = _reader_of_text(hf_model)
-    reader.set_attn_implementation("eager")
+    text_model = _text_model(hf_model)
+    text_model.set_attn_implementation("eager")
     with mixers.in_plain_torch(hf_model):
         expected = torch.cat([plain(single).log_probs for single in plain.split(pack.samples, micro_tokens=1)])
     try:
-        reader.set_attn_implementation(attention.NAME)
-        if reader.config.get_text_config()._attn_implementation != attention.NAME:
+        text_model.set_attn_implementation(attention.NAME)
+        if text_model.config.get_text_config()._attn_implementation != attention.NAME:
             return "it does not use the attention interface of transformers"
         for handle in [*mixers.redirect(hf_model), *fused.fuse(hf_model)]:
             undo.enter_context(handle)

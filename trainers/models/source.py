@@ -319,11 +319,8 @@ class ModelSource:
 
     def _open_image_processor(self) -> ImageProcessor | None:
         """Return None for a model that cannot read images here."""
-        if (
-            self.files
-            and self.config.model_type in FAMILIES
-            and self.config.image_token_id in self.tokenizer.added_tokens_decoder
-        ):
+        is_known = self.config.model_type in FAMILIES
+        if self.files and is_known and self.config.image_token_id in self.tokenizer.added_tokens_decoder:
             return ImageProcessor(self.files, self.config, self.tokenizer, self.settings.image_processor)
         if self.settings.image_processor:
             raise ConfigError(f"model.image_processor has no effect on a {self.config.model_type}. Leave it out.")

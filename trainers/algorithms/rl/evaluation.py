@@ -72,7 +72,7 @@ class Evaluation:
 
     def _judge(self, sampled: SampledSet, of_training: ScoreRange) -> _Judged:
         groups = sampled.rows
-        if not (self.grader.expects_scores or any(grade.has_score for group in groups for grade in group.grades)):
+        if not self.grader.has_scored(groups):
             return _Judged(sampled)
         earlier = ScoreRange() if self._own_reward else of_training
         score_range = earlier.including(groups)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from trainers.algorithms.context import Context
+from trainers.algorithms.rl.group import Group
 from trainers.config.errors import ConfigError
 from trainers.config.schema import RewardConfig
 from trainers.data.tokenized.prompts import Prompt
@@ -73,6 +74,10 @@ class Grader:
         if self._own_names and not self._is_fallback:
             return False
         return self._scorer.gives_verdicts if self._scorer else True
+
+    def has_scored(self, groups: Sequence[Group]) -> bool:
+        """Return whether figures of the groups' scores would mean anything."""
+        return self.expects_scores or any(grade.has_score for group in groups for grade in group.grades)
 
     def describe(self) -> str:
         """Return what the plan calls the reward."""

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ from trainers.data.pack import Pack
 from trainers.data.sources.source import source_name
 from trainers.engines.base import ACTOR, REFERENCE, Engine, Role
 from trainers.models.causal_lm import PolicyOutput
+from trainers.models.hf.files import ModelFiles
 from trainers.reporting.base import Example
 from trainers.reporting.preview import Preview
 from trainers.rollout.agents.loading import EpisodeCode
@@ -95,7 +96,7 @@ class OnlineAlgorithm(Algorithm):
     def next_groups(self, engine: Engine, step: int) -> list[Group]:
         """Sample and grade the step's batch. Under dynamic sampling it can be short or empty."""
         selection, self.step_metrics = self.collector.collect(engine, step, self.rows_in_run())
-        self._has_step_scores = self._have_scores(selection.seen)
+        self._has_step_scores = self.rollouts.grader.has_scored(selection.seen)
         examples_by_group = send_to_first(self.context.peers, selection.seen[:EXAMPLES], self._examples)
         self.examples = list(itertools.chain.from_iterable(examples_by_group))
         if self.examples and not self.prompts.held_out:
@@ -244,9 +245,13 @@ class OnlineAlgorithm(Algorithm):
     def close(self) -> None:
         self._resources.close()
 
-    def _have_scores(self, groups: Sequence[Group]) -> bool:
-        """Return whether figures of the groups' scores would mean anything."""
-        return self.rollouts.grader.expects_scores or any(grade.has_score for group in groups for grade in group.grades)
+    def open_model(self, open_files: Callable[[str, str, int], ModelFiles], key: str, path: str) -> ModelFiles:
+        """Open a further model from a subclass's constructor. If that fails, the reward's process is ended."""
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            files = open_files(key, path, self.longest)
+            on_error.pop_all()
+        return files
 
     def _examples(self, group: Group) -> list[Example]:
         """Return the group's first episode, and the first that calls a tool if that one does not."""
