@@ -1,4 +1,4 @@
-"""What each rank sends in a steady step, on 2 to 16 ranks: python -m benchmarks.traffic. See docs/scaling.md.
+"""What each rank sends in a steady step, on 2 to 16 ranks: python -m benchmarks.traffic. See docs/performance.md.
 
 The ranks are forks of this process, so that they share its imports. It needs Linux, whose sockets count their bytes.
 """
