@@ -56,7 +56,7 @@ _NOT_SIMPO = Condition("an algo.preference_loss other than simpo", lambda config
 
 @dataclass
 class AlgoConfig:
-    name: str = key(MISSING, "The plan and the folder call the algorithm by this name.", effect=Effect.IDENTITY)
+    name: str = key(MISSING, "The algorithm's name, in the plan and the run's folder.", effect=Effect.IDENTITY)
     kind: str | None = key(None, "A shorthand for the algo.needs of a built-in algorithm.", valid=one_of(*KINDS))
     needs: AlgoNeeds = block(AlgoNeeds, "What the algorithm needs, which decides the keys that apply.")
     _target_: str = key(
@@ -174,20 +174,20 @@ class AlgoConfig:
     )
     max_empty_steps: int = key(
         3,
-        "This many steps in a row with no informative group stop the run.",
+        "Stop after this many steps in a row with no group whose scores differ.",
         valid=POSITIVE,
         needs=("sampler", "reward"),
         requires=_DYNAMIC_SAMPLING,
     )
     max_cut_steps: int = key(
         5,
-        "This many steps in a row stop the run, if every response was cut off and that teaches nothing. 0 is off.",
+        "Stop after this many steps in a row that teach nothing because every response was cut off. 0 is off.",
         valid=NOT_NEGATIVE,
         needs="sampler",
     )
     overlong_buffer: int = key(
         0,
-        "A response is penalized for each of this many last tokens of rollout.max_new_tokens that it uses. 0 is off.",
+        "Penalize responses that use this many last tokens of rollout.max_new_tokens. DAPO takes a fifth. 0 is off.",
         valid=NOT_NEGATIVE,
         at_most="rollout.max_new_tokens",
         needs=("sampler", "reward"),
@@ -236,7 +236,7 @@ class AlgoConfig:
     # Preferences.
     beta: float = key(
         0.1,
-        "A response's reward is this times its log-prob, less the reference's. A higher one keeps closer to that.",
+        "The beta of DPO and KTO. A higher one keeps the model closer to the reference.",
         valid=POSITIVE,
         needs="implicit_reward",
         effect=Effect.MEASURE,

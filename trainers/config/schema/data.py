@@ -54,7 +54,7 @@ class DataConfig:
     )
     eval: Any = key(
         None,
-        "The held-out rows. Give them as data.train, or write `split` for the second share of data.split.",
+        "The held-out rows. Give them like data.train. With data.split, they are by default its second share, `split`.",
         effect=Effect.MEASURE,
         syntax=Syntax.TEXT_OR_LIST,
         names=Names.SOURCES,
@@ -62,7 +62,7 @@ class DataConfig:
     )
     split: list[float] | None = key(
         None,
-        "The shares of each source to train on, to hold out and to leave.",
+        "The shares of each source to train on, to hold out and to leave unused.",
         valid=Rule("two or three shares, such as [80,20]", _are_shares),
         effect=Effect.IDENTITY,
         syntax=Syntax.SHARES,
@@ -71,8 +71,8 @@ class DataConfig:
     shuffle: bool = key(True, "Shuffle the rows anew in each epoch, by the seed.", needs=(), effect=Effect.IDENTITY)
     max_length: int | None = key(
         None,
-        "Rows with responses are cut to this many tokens, RL refuses longer prompts, and pretraining reads windows of "
-        "this length.",
+        "Rows with responses are cut to this many tokens, and RL refuses longer prompts. In pretraining it is the "
+        "length of a sequence, by default the model's context up to 4,096.",
         valid=POSITIVE,
         effect=Effect.MEASURE,
     )

@@ -34,7 +34,7 @@ class EngineConfig:
     )
     sp: bool = key(
         False,
-        "Between a layer's blocks, each of the ranks that share it holds only a part of the tokens.",
+        "Sequence parallelism: between a layer's blocks, each tensor-parallel rank holds only a part of the tokens.",
         requires=Condition("an engine.tp above 1", lambda config: config.engine.tp > 1),
     )
 

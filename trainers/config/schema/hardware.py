@@ -24,7 +24,7 @@ class HardwareConfig:
     devices: int | None = key(None, "The number of devices on each node.", valid=POSITIVE)
     micro_tokens: int = key(
         0,
-        "The default of train.micro_tokens on this hardware. It is 0 until hw=auto has found the vendor.",
+        "The default of train.micro_tokens on this hardware.",
         needs="language_model",
     )
     kernels: str = key(
@@ -35,13 +35,13 @@ class HardwareConfig:
     )
     setup_scripts: list[Any] = key(
         [],
-        "These are sourced on each node before Python starts. Of a list within, the first that exists is taken, and "
-        "null there allows none.",
+        "These are sourced on each node before Python starts. An entry may be a list of alternatives, where null "
+        "makes it optional.",
         valid=Rule("a list of paths", lambda scripts: all(map(_is_script, scripts))),
         syntax=Syntax.TEXT_LIST,
     )
     env: dict[str, str] = key({}, "The workers get these environment variables.", syntax=Syntax.VARIABLE)
-    network_env: dict[str, str] = key({}, "On more than one node they get these too.", syntax=Syntax.VARIABLE)
+    network_env: dict[str, str] = key({}, "A run on several nodes also gets these.", syntax=Syntax.VARIABLE)
     interface: str | None = key(
         None, "The network interface between nodes. By default it is one that reaches the first node."
     )
@@ -59,7 +59,7 @@ class HardwareConfig:
     )
     peak_tflops: float | None = key(
         None,
-        "MFU is a share of this. By default it is a known device's peak, or else what a large product reaches.",
+        "The peak for `mfu`. By default it is a known device's 16-bit peak, or else is measured at the start.",
         valid=POSITIVE,
         needs="documents",
     )

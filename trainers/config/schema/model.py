@@ -48,7 +48,7 @@ class LoraConfig:
     )
     targets: list[str] | None = key(
         None,
-        "Layers whose names end in these are adapted. By default all linear layers but the head are.",
+        "Layers whose names end in these are adapted. By default all linear layers but the head and routers are.",
         valid=Rule("a list of names, or null for all linear layers", bool),
         requires=_LORA,
         effect=Effect.IDENTITY,
@@ -56,14 +56,14 @@ class LoraConfig:
     )
     init: str | None = key(
         None,
-        "Go on from this adapter: a PEFT folder, a hub id or a safetensors file.",
+        "Continue from this adapter: a PEFT folder, a hub id or a safetensors file.",
         effect=Effect.IDENTITY,
         syntax=Syntax.TEXT,
         names=Names.PATH,
     )
     trust_base: bool = key(
         False,
-        "That adapter is for model.path, although it names another base.",
+        "Accept that adapter although it was trained on another base.",
         requires=Condition("model.lora.init", lambda config: config.model.lora.init),
     )
     train_embeddings: bool = key(
@@ -109,7 +109,7 @@ class ModelConfig:
     config: dict[str, Any] = key({}, "These override the model's config.json.", effect=Effect.IDENTITY)
     resize_embeddings: bool = key(
         False,
-        "Add rows for the tokens that the tokenizer has and the model lacks.",
+        "Add rows for the tokenizer's tokens that the model lacks. Each starts as the mean of the others.",
         requires=_PRETRAINED,
         effect=Effect.IDENTITY,
     )

@@ -38,8 +38,8 @@ class OptimNeeds:
     """What a launcher must know of an optimizer, without importing it. The defaults are AdamW's."""
 
     state_bytes: float = key(8.0, "The optimizer keeps this many bytes for each parameter.", valid=NOT_NEGATIVE)
-    embedding_state_bytes: float = key(8.0, "The same, for those of the embedding.", valid=NOT_NEGATIVE)
-    head_state_bytes: float = key(8.0, "The same, for those of a head that is not tied.", valid=NOT_NEGATIVE)
+    embedding_state_bytes: float = key(8.0, "The same, for the embedding.", valid=NOT_NEGATIVE)
+    head_state_bytes: float = key(8.0, "The same, for a head that is not tied.", valid=NOT_NEGATIVE)
     whole_parameters: bool | None = key(
         None,
         "Shards would change the optimizer's result, so it runs only under engine=ddp. By default that is assumed of "

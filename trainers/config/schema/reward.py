@@ -57,12 +57,10 @@ class RewardConfig:
     label: str | None = key(
         None, "The class to reward, if the classifier has several.", requires=_under("model"), effect=Effect.MEASURE
     )
-    timeout_seconds: float = key(
-        60.0, "One call may take this long, or with several in flight, the next answer may.", valid=POSITIVE
-    )
+    timeout_seconds: float = key(60.0, "A call times out when no call has been answered for this long.", valid=POSITIVE)
     concurrency: int = key(
         256,
-        "A rank has this many calls of a function that waits, or requests to a server, in flight at once.",
+        "A rank has at most this many calls or requests in flight at once.",
         valid=POSITIVE,
         requires=_MAY_WAIT,
         effect=Effect.PLACEMENT,
@@ -94,7 +92,7 @@ class RewardConfig:
     )
     is_fallback: bool = key(
         False,
-        "Score only the episodes to which no environment or agent gives a reward. So it is unless `reward=` is given.",
+        "Score only the episodes to which no environment or agent gives a reward. Any `reward=` turns this off.",
         effect=Effect.PLACEMENT,  # Earlier releases lack it, and their runs must resume without a notice.
     )
 

@@ -138,7 +138,7 @@ class RolloutConfig:
     )
     importance_cap: float | None = key(
         None,
-        "The weights of algo.correction are capped at this, or by default at 2. To set it turns the correction on.",
+        "The weights of algo.correction are capped at this, or by default at 2. Setting it turns the correction on.",
         valid=POSITIVE,
         requires=_CORRECTION,
     )

@@ -20,21 +20,20 @@ class TrainConfig:
     )
     epochs: float | None = key(
         None,
-        "The run passes over the data this often, whatever a preset's train.steps. With no length, it does so once.",
+        "The run passes over the data this often, in place of train.steps. With no length set, it does so once.",
         valid=POSITIVE,
         effect=Effect.LENGTH,
     )
     tokens: float | None = key(
         None,
-        "The run ends with the step that reaches this many tokens, such as 2e9, whatever a preset's train.steps.",
+        "The run ends with the step that reaches this many tokens, such as 2e9, in place of train.steps.",
         valid=Rule("a whole number above 0", lambda tokens: tokens > 0 and tokens % 1 == 0),
         needs="documents",
         effect=Effect.LENGTH,
     )
     stage_from: str | None = key(
         None,
-        "The run is a later stage of this checkpoints/step-N, or of this run's newest. It keeps the weights, the "
-        "optimizer's state and each source's place.",
+        "Begin a new stage of pretraining from this checkpoints/step-N, or from this run's newest checkpoint.",
         needs="documents",
         effect=Effect.IDENTITY,
         syntax=Syntax.TEXT,
@@ -60,7 +59,7 @@ class TrainConfig:
     )
     precision: str = key(
         "auto",
-        "The model computes in this precision, over fp32 master weights. `auto` is bf16 where that is native.",
+        "The model computes in this precision, over fp32 master weights. `auto` is bf16 if native, or else fp32.",
         valid=one_of("auto", "fp32", "bf16", "fp16"),
     )
     tf32: bool = key(False, "Allow TF32, or Ascend's HF32, in fp32 products.")
@@ -98,12 +97,14 @@ class EvalConfig:
         effect=Effect.MEASURE,
     )
     max_rows: int | None = key(
-        None, "Evaluate on at most this many of the held-out rows of each set.", valid=POSITIVE, effect=Effect.MEASURE
+        None,
+        "Evaluate on at most this many rows of each set. By default that is all, or in pretraining 1,024 sequences.",
+        valid=POSITIVE,
+        effect=Effect.MEASURE,
     )
     sets: dict[str, Any] = key(
         {},
-        "Further held-out sets, as {NAME:PATH,...}. Each is given as data.eval is under data=file, and is logged as "
-        "eval/NAME/.",
+        "Further held-out sets, as {NAME:PATH,...}. Each is logged as eval/NAME/.",
         needs="language_model",
         effect=Effect.MEASURE,
         syntax=Syntax.TEXT_OR_LIST,
@@ -152,9 +153,9 @@ class CheckpointConfig:
         valid=POSITIVE,
         effect=Effect.PLACEMENT,
     )
-    keep: int = key(2, "This many of the newest checkpoints stay.", valid=POSITIVE)
+    keep: int = key(2, "Keep this many of the newest checkpoints.", valid=POSITIVE)
     keep_every: int | None = key(
-        None, "Each step that is a multiple of this is saved too, and its checkpoint stays.", valid=POSITIVE
+        None, "Also save each step that is a multiple of this, and keep its checkpoint.", valid=POSITIVE
     )
     best: str | None = key(
         None,
