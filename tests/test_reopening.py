@@ -85,6 +85,7 @@ def test_overrides_change_their_keys_and_what_follows_from_them(stored):
         ("evaluate RUN step=1 eval.checkpoint=x", "Give one of them"),
         ("export RUN", "and a folder to write"),
         ("export RUN to=RUN/final", "is not empty"),
+        ("export RUN to=RUN/config.yaml/new", "RUN/config.yaml is no writable folder"),
         ("export RUN to=new dtype=int8", "one of fp32, bf16, fp16"),
         ("export RUN to=new merge=true", "no effect without LoRA"),
         ("export RUN to=new private=false", "no effect without export.hub"),
@@ -109,7 +110,9 @@ def test_a_fork_has_the_keys_of_its_step_and_outlives_its_origin(run, stored, tm
     assert "at step 1" in reopened.job("resume", run, "step=1", f"output_dir={fork}").notes["fork of"]
     assert not fork.exists()
 
+    fork.mkdir(mode=0o700)
     reopened.here("resume", run, "step=1", f"output_dir={fork}")
+    assert not fork.stat().st_mode & 0o077
     runs.assert_same(fork, stored, tolerance=0)
     assert [resume["step"] for resume in json.loads((fork / "resumes.json").read_text())] == [1]
     reopened.here("resume", run, "step=1", f"output_dir={fork}", "train.steps=4")  # The same command resumes it.
@@ -127,8 +130,12 @@ def test_a_fork_has_the_keys_of_its_step_and_outlives_its_origin(run, stored, tm
 def test_each_kept_step_scores_what_its_run_reported(run, tmp_path, capsys):
     reported = runs.metrics(run)
     for step in (0, 2):
-        (row,) = runs.metrics(reopened.here("evaluate", run, f"step={step}"))
-        assert row == {"step": 0} | {key: value for key, value in reported[step].items() if key.startswith("eval/")}
+        folder = reopened.here("evaluate", run, f"step={step}")
+        (row,) = runs.metrics(folder)
+        assert row == {key: value for key, value in reported[step].items() if key.startswith(("step", "eval/"))}
+        name = f"step-{step}.jsonl"
+        assert runs.lines(folder / "eval" / name) == runs.lines(run / "eval" / name)
+        assert runs.summary(folder)["steps"] == step and (folder / "rollouts" / name).exists()
     assert reported[0]["eval/reward"] != reported[2]["eval/reward"]
     elsewhere = reopened.here("evaluate", run, f"output_dir={tmp_path}/other", runs.reward("constant"))
     assert runs.metrics(elsewhere)[0]["eval/reward"] == 1 and elsewhere == tmp_path / "other/evaluate"
@@ -140,6 +147,27 @@ def test_each_kept_step_scores_what_its_run_reported(run, tmp_path, capsys):
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint left"):
         reopened.job("resume", run)
+
+
+def test_a_reward_is_told_the_evaluated_step_and_the_runs_length(run, tmp_path):
+    code = "def f(completions, trainer_state):\n"
+    code += "    return [trainer_state.global_step / trainer_state.max_steps] * len(completions)"
+    (tmp_path / "my.py").write_text(code)
+    folder = reopened.here("evaluate", run, "step=2", f"reward.function={tmp_path}/my.py:f")
+    assert runs.metrics(folder)[0]["eval/reward"] == pytest.approx(2 / 3)
+
+
+def test_a_failure_counts_as_the_worst_score_that_training_has_seen(small, tmp_path):
+    code = "def f(completions, trainer_state, **_):\n"
+    code += "    return [-5, 0, 0, 0] if trainer_state.global_step == 0 else [float('nan'), 1, 1, 1]"
+    (tmp_path / "my.py").write_text(code)
+    words = ["algo=grpo", f"reward.function={tmp_path}/my.py:f", "reward.max_failed=1", "eval.samples=4"]
+    run = runs.here(tmp_path / "run", *small, *words, runs.HELD_OUT, "train.steps=1")
+    (row,) = runs.metrics(reopened.here("evaluate", run))
+    assert row["eval/reward"] == runs.metrics(run)[-1]["eval/reward"] == (-5 + 3) / 4
+    assert "eval/accuracy" not in row
+    (row,) = runs.metrics(reopened.here("evaluate", run, "eval.reward.name=math"))
+    assert row["eval/reward"] >= 0
 
 
 def test_training_rows_never_pass_for_held_out_ones(sft, tmp_path):
@@ -185,6 +213,23 @@ def test_a_secret_is_typed_again_or_comes_from_the_shell_or_the_site(sft, tmp_pa
     monkeypatch.setenv("TRAINERS_SITE", str(tmp_path / "site.yaml"))
     config = reopened.job("resume", run).config
     assert config.hw.env["MY_TOKEN"] == SECRET and config.optim.lr == 1e-2
+
+
+def test_no_key_of_a_reward_or_secret_keeps_a_run_from_being_exported(small, tmp_path):
+    key = "sk-4f9aB27cD81eF63gH50iJ94k"
+    code = shutil.copy(runs.ROOT / "tests/support/rewards.py", tmp_path / "my.py")
+    judge = shutil.copy(code, tmp_path / f"token={SECRET}.py")
+    words = [word for word in small if not word.startswith("reward")]
+    words += ["reward=mix", f"eval.reward.parts.mine.function='{judge}:digits'", "checkpoint.best=eval/parts/mine"]
+    words += [f"reward.parts.mine.function={code}:digits", runs.HELD_OUT, "train.steps=1", "rollout.max_new_tokens=4"]
+    run = runs.here(tmp_path / "run", *words, f"data.system_prompt={key}")
+    assert runs.config(run)["eval"]["reward"]["parts"]["mine"]["function"] == "<hidden>"
+
+    with pytest.raises(ConfigError, match=r"data\.system_prompt is <hidden>"):
+        reopened.job("export", run, f"to={tmp_path}/model")
+    reopened.here("export", run, f"to={tmp_path}/model", f"data.system_prompt={key}")
+    reopened.assert_same_model(tmp_path / "model", run / "final")
+    assert key not in (tmp_path / "model/training.json").read_text()
 
 
 @pytest.mark.launch

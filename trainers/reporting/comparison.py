@@ -10,8 +10,8 @@ from trainers.config.schema.needs import with_needs
 from trainers.config.stored import flatten, to_dict
 from trainers.reporting.curves import charts_of
 from trainers.reporting.page import Grid, is_page, write_page
-from trainers.reporting.report import run_content
 from trainers.reporting.resumes import value_text
+from trainers.reporting.run_page import run_content
 from trainers.reporting.run_view import RunView
 from trainers.reporting.scores import score_rows
 from trainers.reporting.turned_rows import SavedEvaluation, Turns
@@ -96,7 +96,7 @@ def _content(runs: Runs) -> dict[str, Any]:
     resumes = []
     for name, run in runs.items():
         table.append([name, run.config["algo"]["name"], run.config["model"]["path"], run.status, str(run.last_step)])
-        resumes += [[name, str(resume.step), "\n".join(resume.describe()) or "nothing"] for resume in run.resumes]
+        resumes += [[name, str(resume.step), resume.describe()] for resume in run.resumes]
 
     differences = _differing_keys(runs)
     of_results = [row for row in differences if not changes.is_among(row[0], changes.PLACEMENT)]
