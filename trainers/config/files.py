@@ -2,7 +2,13 @@
 
 import glob
 import hashlib
+import re
 from pathlib import Path
+
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *PARQUET_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".md")  # Such a file is one document.
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
 
 # A file up to this size is read whole. A larger one is known by its size and by evenly spaced samples.
 _WHOLE_FILE_BYTES = 2**28
@@ -10,6 +16,16 @@ _WHOLE_BYTES_IN_FOLDER = 2**24
 _SAMPLES = 256
 _SAMPLE_BYTES = 2**14
 _DIGEST_LENGTH = 16
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix in lower case, without that of a compression."""
+    return Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
+
+
+def has_data_suffix(name: str) -> bool:
+    """Return whether a name is meant for a file of rows or of text, and so is no hub id."""
+    return suffix_of(Path(name)) in ROW_SUFFIXES + TEXT_SUFFIXES
 
 
 def files_of(pattern: str) -> list[Path]:

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import files_of
+from trainers.config.files import TEXT_SUFFIXES, files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.span_tokenizer import tokenizer_key
 from trainers.data.progress import showing_progress
 from trainers.data.readers import plain
-from trainers.data.readers.compression import suffix_of
 from trainers.data.readers.plain import Passage
 from trainers.data.row import Row
 from trainers.data.sources.held_out import without_held_out
@@ -94,7 +93,7 @@ class Documents:
                 yield passage, Cursor(number, count)
 
     def _read_passages(self, source: Source) -> Iterator[Passage]:
-        if source.files and suffix_of(source.files[0]) in plain.SUFFIXES:
+        if source.files and suffix_of(source.files[0]) in TEXT_SUFFIXES:
             yield from plain.read_plain(source.files[0])
         else:
             for row in source.rows():

@@ -1,7 +1,6 @@
 """A file's bytes, whatever it is compressed with."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,14 +12,8 @@ from trainers.config.errors import ConfigError, brief
 
 CHUNK_BYTES = 2**16
 
-_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
 # Arrow reads these. xopen lacks LZ4, and lets a zstd file claim a window of 2 GiB on every node.
 _ARROW_CODECS = {".lz4": "lz4", ".zst": "zstd", ".zstd": "zstd"}
-
-
-def suffix_of(path: Path) -> str:
-    """Return the suffix in lower case, without that of a compression."""
-    return Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
 
 
 def read_bytes(path: Path) -> Iterator[bytes]:

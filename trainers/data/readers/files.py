@@ -3,15 +3,12 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainers.data.readers.compression import suffix_of
+from trainers.config.files import PARQUET_SUFFIXES, suffix_of
 from trainers.data.readers.csv_rows import DELIMITERS, read_csv
 from trainers.data.readers.json_rows import read_json
 from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.record import Record
 from trainers.data.readers.text import checked_lines, read_text
-
-_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITERS, *_PARQUET_SUFFIXES)
 
 
 def read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
@@ -20,7 +17,7 @@ def read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
     The header of a CSV file is the first line that has one of `known_columns`, which are in lower case.
     """
     suffix = suffix_of(path)
-    if suffix in _PARQUET_SUFFIXES:
+    if suffix in PARQUET_SUFFIXES:
         return read_parquet(path, str(path))
     chunks = read_text(path, errors="surrogateescape")  # The readers refuse an invalid byte by its line.
     if suffix in DELIMITERS:

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from trainers.config.errors import ConfigError
 from trainers.data.readers.text import read_text, split_lines
 
-SUFFIXES = (".txt", ".md")
-
 # These are in characters. A tokenizer needs some 200 bytes for each that it is given.
 MIN_PASSAGE = 2048  # after which a passage ends at the next good place
 MAX_PASSAGE = 2**16  # within which such a place is looked for inside a line

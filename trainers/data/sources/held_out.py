@@ -15,12 +15,10 @@ from pathlib import Path
 from trainers.config.blend import FROM_SPLIT, weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.eval_sets import NamedSet, named_sets
-from trainers.config.files import digest_of, files_of, row_files_of
+from trainers.config.files import TEXT_SUFFIXES, digest_of, files_of, row_files_of, suffix_of
 from trainers.config.schema import Config, DataConfig
 from trainers.data.cache import Cache
 from trainers.data.proportions import EVAL_PART
-from trainers.data.readers import plain
-from trainers.data.readers.compression import suffix_of
 from trainers.data.sources.digests import remembered_digest
 from trainers.data.sources.hub import HubSplit
 
@@ -173,7 +171,7 @@ def _content_digest(file: Path) -> str:
 
 def _has_many_rows(file: Path) -> bool:
     """Return False for a text file. That is one document, so a copy of it is no more than a repeated row."""
-    return suffix_of(file) not in plain.SUFFIXES
+    return suffix_of(file) not in TEXT_SUFFIXES
 
 
 def _files_by_source(data: DataConfig, split: str, list_files: Callable[[str], list[Path]]) -> dict[str, list[Path]]:

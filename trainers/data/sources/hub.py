@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError, brief
-from trainers.config.files import files_of
+from trainers.config.files import files_of, has_data_suffix
 from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.readers import files, plain
-from trainers.data.readers.compression import suffix_of
 from trainers.data.readers.parquet import read_parquet
 
 _ALL_SPLITS = "all"  # `datasets` takes this name for the sum of all splits.
@@ -38,7 +36,7 @@ class HubSplit:
         label = f"{data.key_of(key)}={name}"
         if data.source == "hub":
             return cls(label, str(data.repo), data.subset, name)
-        if data.source != "file" or _names_files(name):
+        if data.source != "file" or has_data_suffix(name) or files_of(name):
             return None
         repo, _, split = name.partition(":")
         if "/" not in repo or not is_repo_id(repo):
@@ -131,12 +129,6 @@ def rows_digest(path: Path, name: str, cache: Cache) -> str:
         target.write_text(digest.hexdigest())
 
     return cache.file("digests", path.name, write).read_text()
-
-
-def _names_files(name: str) -> bool:
-    """Return whether a name stands for local files, or by its suffix is meant to."""
-    suffix = suffix_of(Path(name))
-    return suffix in files.SUFFIXES or suffix in plain.SUFFIXES or bool(files_of(name))
 
 
 def _slices_overlap(a: Any, b: Any) -> bool:

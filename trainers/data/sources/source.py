@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import row_files_of
+from trainers.config.files import ROW_SUFFIXES, row_files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.readers.compression import suffix_of
-from trainers.data.readers.files import SUFFIXES, read_file
+from trainers.data.readers.files import read_file
 from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.record import Record
 from trainers.data.row import Row
@@ -74,7 +73,7 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
         files = without_held_out(data, files)
     if Path(name).expanduser().is_dir():
         for file in files:
-            if suffix_of(file) not in SUFFIXES:
+            if suffix_of(file) not in ROW_SUFFIXES:
                 raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
     return open_files(data, label, files)
 
