@@ -41,10 +41,7 @@ class LocalCpu(Local):
     def __init__(self, job: Job) -> None:
         job = copy.deepcopy(job)
         hw = job.config.hw
-        optional_scripts = []
-        for entry in hw.setup_scripts:
-            choices = entry if isinstance(entry, list) else [entry]
-            optional_scripts.append([*choices, None])
+        optional_scripts = [[*choices, None] for choices in hw.script_choices]
         env = hw.env | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         job.config.hw = HardwareConfig("auto", "auto", devices=1, setup_scripts=optional_scripts, env=env)
         job.config.launcher.port = 0

@@ -67,8 +67,8 @@ def boot(job: Job, arguments: str, only_from: Path | None = None) -> list[str]:
     workdir = quote(job.workdir)
     enter_workdir = f"cd {workdir} 2>/dev/null || no_folder {workdir}"
     lines.append(enter_workdir)
-    for entry in job.config.hw.setup_scripts:
-        lines += _source_first(entry if isinstance(entry, list) else [entry])
+    for choices in job.config.hw.script_choices:
+        lines += _source_first(choices)
     if job.config.hw.setup_scripts:
         lines.append(enter_workdir)  # A script may have left it.
 

@@ -27,6 +27,7 @@ from trainers.config.secrets import detection
 from trainers.run import run_files, versions
 from trainers.run.disk import write_failure
 from trainers.run.handoff import Failure, Mailbox
+from trainers.run.paths import check_paths
 
 SILENCE_SECONDS = 120  # A launcher on another machine counts as lost if it is silent for longer.
 
@@ -68,6 +69,7 @@ class NodeAgent:
         check_secrets(job.config)  # Its batch script may have been submitted by hand.
         hw = job.config.hw
         self._token = request["token"]
+        self._is_remote = request["is_remote"]
         self._is_external = request["is_external"]
         if self._is_external:
             self._node_count = math.ceil(int(os.environ["WORLD_SIZE"]) / (hw.devices or 1))
@@ -75,7 +77,9 @@ class NodeAgent:
         else:
             self._node_count = request["nodes"]
             self._is_first = self._index == 0
-        if request["is_remote"]:
+        if request["will_run"] and not (self._is_remote or self._is_external):
+            check_paths(job.config)
+        if self._is_remote:
             self._channel.timeout = min(SILENCE_SECONDS, hw.timeout_minutes * 60)
             environment.forget_other_hosts(hw)
 
@@ -95,7 +99,7 @@ class NodeAgent:
             devices=hw.devices or 1,
             first_device=environment.first_device(hw),
             versions=versions.installed(),
-            inputs=inputs.digests(job.config) if request["is_remote"] else {},
+            inputs=inputs.digests(job.config) if self._is_remote else {},
             warnings=warnings,
             addresses=addresses,
             port=self._reservation.port if self._reservation else 0,
@@ -139,6 +143,8 @@ class NodeAgent:
 
     def _probe(self, request: wire.Message) -> None:
         """Report at which addresses this node reaches the first, and whether the two see the same folder."""
+        if self._is_remote and self._is_first:  # The supervisor has by now named any path that only some nodes lack.
+            check_paths(self._job.config)
         if self._index == 0:
             self._source_addresses = {address: address for address in request["addresses"]}
         else:

@@ -21,8 +21,11 @@ def digests(config: Config) -> dict[str, str]:
     tokenizer = corpus_tokenizer(config)
     if tokenizer:
         found[f"the corpus's tokenizer {tokenizer}"] = digest_of(tokenizer)
-    for label, name in _models_and_code(config):
-        found[label] = digest_of(name)
+    for key, value, names in paths_and_code(config):
+        if names is Names.PATH:
+            found[f"{key}={value}"] = digest_of(value)
+        elif ".py:" in value:
+            found[f"{key}={value}"] = digest_of(value.rpartition(":")[0])
     return {label: digest for label, digest in found.items() if digest}
 
 
@@ -38,8 +41,8 @@ def _data_files(data: DataConfig) -> Iterator[tuple[str, str]]:
                 yield f"{data.key_of(split)}={name}", name
 
 
-def _models_and_code(config: Config) -> Iterator[tuple[str, str]]:
-    """Yield the label and the path of all else that the config may name on disk."""
+def paths_and_code(config: Config) -> Iterator[tuple[str, str, Names]]:
+    """Yield each key that may name a path or code, with one of its values and with which of the two that is."""
     for key, value in flatten(to_dict(config)):
         is_of_reward = key.startswith("eval.reward.")
         declared = find_key(key.removeprefix("eval.") if is_of_reward else key)
@@ -48,12 +51,8 @@ def _models_and_code(config: Config) -> Iterator[tuple[str, str]]:
         if declared.is_map and key.rpartition(".")[2] in _CODE_IN_MAPS:
             names = Names.CODE
         for item in value if isinstance(value, list) else [value]:
-            if not (item and isinstance(item, str)):
-                continue
-            if names is Names.PATH:
-                yield f"{key}={item}", item
-            elif names is Names.CODE and ".py:" in item:
-                yield f"{key}={item}", item.rpartition(":")[0]
+            if item and isinstance(item, str) and names in (Names.PATH, Names.CODE):
+                yield key, item, names
 
 
 def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:

@@ -17,13 +17,10 @@ def load_target(key: str, target: str, may_be_dict: bool = False) -> Any:
     """Return the class or function that `target` names, or if allowed a dict of those. `key` is for messages."""
     if python_objects.is_target(target):
         return python_objects.load(key, target)
-    location, _, name = target.rpartition(":" if ":" in target else ".")
-    is_file = location.endswith(".py")
-    path = Path(location).expanduser().absolute()
-    if is_file and not path.is_file():
-        raise ConfigError(f"{key}={target}: there is no file {path}.")
+    location, name = _split(target)
+    path = file_of(key, target)
     try:
-        module = _run_file(path) if is_file else pkgutil.resolve_name(location)
+        module = _run_file(path) if path else pkgutil.resolve_name(location)
     except Exception as error:  # The user's code can raise anything.
         raise ConfigError(f"{key}={target}: importing {location or target} fails ({brief(error)}).") from error
     found = getattr(module, name, None)
@@ -32,6 +29,17 @@ def load_target(key: str, target: str, may_be_dict: bool = False) -> Any:
         defined = [other for other, value in vars(module).items() if inspect.getmodule(value) is module]
         raise ConfigError(f"{key}={target}: {location} has no class or function `{name}`. It has {defined}.")
     return found
+
+
+def file_of(key: str, target: str) -> Path | None:
+    """Return the file that `target` names, or None if it names a module. Raise ConfigError if the file is missing."""
+    location, _ = _split(target)
+    if not location.endswith(".py"):
+        return None
+    path = Path(location).expanduser().absolute()
+    if not path.is_file():
+        raise ConfigError(f"{key}={target}: there is no file {path}.")
+    return path
 
 
 def instantiate(key: str, node: Any) -> Any:
@@ -56,6 +64,12 @@ def instantiate(key: str, node: Any) -> Any:
         return target(*positional, **arguments)
     except Exception as error:  # The user's code can raise anything.
         raise ConfigError(f"Cannot build {key} with {node['_target_']} ({brief(error)}). Check its keys.") from error
+
+
+def _split(target: str) -> tuple[str, str]:
+    """Return the file or the module, and the name within it."""
+    location, _, name = target.rpartition(":" if ":" in target else ".")
+    return location, name
 
 
 @functools.cache

@@ -64,3 +64,8 @@ class HardwareConfig:
         needs="documents",
     )
     gres: str | None = key(None, "What Slurm calls such a device.")
+
+    @property
+    def script_choices(self) -> list[list[str | None]]:
+        """Each entry of `setup_scripts` as a list of alternatives."""
+        return [entry if isinstance(entry, list) else [entry] for entry in self.setup_scripts]

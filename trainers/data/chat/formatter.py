@@ -19,6 +19,7 @@ from trainers.data.chat.template import PROBE_TOOLS, ChatTemplate, variables_of
 from trainers.data.images.image import ImageTokens
 from trainers.data.readers.text import BYTE_ORDER_MARK, decode
 from trainers.data.row import Row, is_missing, parse_if_json
+from trainers.run.paths import is_template_file, unreadable_template
 
 log = logging.getLogger(__name__)
 
@@ -190,20 +191,22 @@ def _choose_template(setting: str | None, tokenizer: Any) -> str | None:
     """Return the Jinja source that a value of data.chat_template stands for, or None for no template."""
     if setting is None:
         return tokenizer.get_chat_template().removeprefix(BYTE_ORDER_MARK) if tokenizer.chat_template else None
+    if is_template_file(setting):
+        return _read_template(setting)
     if setting.lower() in ("none", "false"):
         return None
     if setting == "chatml_tools":
         return Path(__file__).with_name("chatml_tools.jinja").read_text()
-    if "{{" in setting or "{%" in setting:
-        return setting.removeprefix(BYTE_ORDER_MARK)
+    return setting.removeprefix(BYTE_ORDER_MARK)
+
+
+def _read_template(name: str) -> str:
     try:
-        content = Path(setting).expanduser().read_bytes()
+        content = Path(name).expanduser().read_bytes()
         return "".join(decode([content], errors="strict"))
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise ConfigError(
-            f"Cannot read data.chat_template={setting}: {cause}. Give a Jinja file, Jinja text or `none`."
-        ) from None
+        raise unreadable_template(name, cause) from None
 
 
 def _with_fixed_date(source: str, day: date) -> str:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainers.config.errors import ConfigError
+from trainers.run.paths import unreadable_corpus
 
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\0\0"
@@ -70,9 +71,7 @@ class IndexedDataset:
             tokens_size = tokens_path.stat().st_size
             index_size = index_path.stat().st_size
         except OSError as error:
-            raise ConfigError(
-                f"Cannot read {error.filename}: {error.strerror}. Give the prefix of a .bin and an .idx."
-            ) from None
+            raise unreadable_corpus(error.filename, error.strerror) from None
 
         header = _parse_header(header_bytes, index_path, index_size)
         if header.sequences == 0 or tokens_size == 0:

@@ -20,6 +20,7 @@ from trainers.data.sources.digests import remembered_digest
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.hub import HubSplit, rows_digest
 from trainers.data.sources.normalizer import ColumnNormalizer
+from trainers.run.paths import missing_source
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
 
     files = row_files_of(name)
     if not files:
-        raise ConfigError(f"Cannot read {label}: there is no such file. Give a file, a folder, a glob or a hub id.")
+        raise missing_source(label)
     if split == "train":
         files = without_held_out(data, files)
     if Path(name).expanduser().is_dir():
