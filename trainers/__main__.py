@@ -1,5 +1,6 @@
 """`python -m trainers`, and the `trainers` script."""
 
+import gc
 import signal
 import sys
 
@@ -30,6 +31,7 @@ def _run(argv: list[str]) -> None:
     from trainers.run.signals import interrupt_once_on  # Other systems lack its signals.
 
     interrupt_once_on(signal.SIGTERM)
+    gc.set_threshold(50_000)  # Starting makes many objects and little garbage. By default it looks after every 700.
     from trainers.cli import run  # Hydra is slow to import, and --help does without it.
 
     run(argv)

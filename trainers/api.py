@@ -101,7 +101,7 @@ def train(
 def _job_of(typed: arguments.Arguments, objects: python_objects.PythonObjects) -> AbstractContextManager[Job]:
     if typed.run:
         return reopen.job_of(typed, objects)
-    return nullcontext(dataclasses.replace(launch.compose_job(typed), objects=objects))
+    return nullcontext(dataclasses.replace(launch.compose_job(typed, needs_own_folder=True), objects=objects))
 
 
 class _Settings:

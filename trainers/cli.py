@@ -1,26 +1,13 @@
-"""The command. Hydra reads its flags, and runs either one job or a sweep."""
+"""The command. Each of its forms imports only what it needs, so that a mistake is answered within a second."""
 
-import os
-import sys
+import re
 from pathlib import Path
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from omegaconf import DictConfig
-
-from hydra_plugins.trainers_launcher import TrainersLauncher
-from launchers.sweep import hydra_launcher
-from trainers import launch, reopen
-from trainers.acceptance import command as acceptance
+from trainers import launch
 from trainers.config.errors import ConfigError
-from trainers.config.groups import CONF_DIR
-from trainers.config.loading import arguments, compose, printout, user_files
-from trainers.reporting.comparison import write_report
-from trainers.reporting.report import write_sweep
+from trainers.config.loading.arguments import Arguments
 
-# It is set here so that it also holds under a user's copy of conf/config.yaml, from whichever release.
-_STUDY_GUARD = "++hydra.callbacks.dry_run._target_=launchers.sweep.study.StudyGuard"
+_FOR_HYDRA = re.compile(r"^[+~]*hydra[./=]|\$\{hydra:")  # An override that sets or reads one of Hydra's own keys.
 
 
 def run(argv: list[str]) -> None:
@@ -29,16 +16,29 @@ def run(argv: list[str]) -> None:
         _report(argv[1:])
         return
     typed = launch.parse(argv)
-    with launch.explaining_errors(typed) as secrets, printout.without_secrets(typed, secrets):
+    with launch.explaining_errors(typed) as secrets:
         if typed.run:
+            from trainers import reopen
+
             with reopen.job_of(typed) as job:
                 launch.run_job(job)
+        elif _is_plain(typed):
+            launch.run_job(launch.compose_job(typed))
         else:
-            _run_hydra(typed)
+            from trainers import hydra_app
+
+            hydra_app.run(typed, secrets)
+
+
+def _is_plain(typed: Arguments) -> bool:
+    """Return whether Hydra need only compose the config. As an application it would compose it twice."""
+    return not (typed.flags or typed.is_acceptance or any(map(_FOR_HYDRA.search, typed.overrides)))
 
 
 def _report(words: list[str]) -> None:
     """`report RUN... [to=FILE]` only reads folders, so it is no job and has no config."""
+    from trainers.reporting.comparison import write_report
+
     runs = []
     to = None
     for word in words:
@@ -50,41 +50,3 @@ def _report(words: list[str]) -> None:
         else:
             raise ConfigError(f"`report` takes the folders of runs and one to=FILE, and cannot read `{key}`.")
     print(f"The report is in {write_report(runs, to)}")
-
-
-def _run_hydra(typed: arguments.Arguments) -> None:
-    variables = arguments.from_variables(os.environ, typed.overrides)
-    if "hydra/sweeper=optuna" in typed.overrides:
-        # It would minimize, and most objectives here are rewards.
-        typed.overrides.insert(0, "hydra.sweeper.direction=${sweep_goal:}")
-    sys.argv[1:] = [_STUDY_GUARD, *variables.values(), *typed.overrides, *typed.flags]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit.
-    compose.register()
-    for plugin in (TrainersLauncher, user_files.UserFiles, user_files.UserFilesFirst):
-        Plugins.instance().register(plugin)  # An editable install hides the launcher from Hydra's scan.
-
-    errors: list[Exception] = []
-
-    @hydra.main(str(CONF_DIR), "config", version_base="1.3")
-    def main(composed: DictConfig) -> None:
-        try:
-            _run_single_job(composed, typed)
-        except Exception as error:
-            errors.append(error)  # Raised from here, it would make Hydra print the command line, secrets and all.
-
-    try:
-        with hydra_launcher.explaining():
-            main()
-    finally:
-        hydra_launcher.conclude(write_sweep)
-    if errors:
-        raise errors[0]
-
-
-def _run_single_job(composed: DictConfig, typed: arguments.Arguments) -> None:
-    """Hydra calls a launcher plugin only under -m, so a single run goes to its launcher from here."""
-    job = launch.single_job(composed, typed.flags)
-    if typed.is_acceptance:
-        acceptance.run(job, compose.typed_overrides(HydraConfig.get()))
-    else:
-        launch.run_job(job)

@@ -50,14 +50,15 @@ def run_job(job: Job) -> None:
         launcher.run()
 
 
-def compose_job(typed: arguments.Arguments) -> Job:
+def compose_job(typed: arguments.Arguments, needs_own_folder: bool = False) -> Job:
     """Return the job that a command line describes.
 
     The caller may be a Hydra application itself, so this neither reads `sys.argv` nor initializes Hydra.
+    It `needs_own_folder` if it will read the results, and so cannot leave the choice of a folder to the workers.
     """
     with _HYDRA_LOCK:
         composed = compose_files(with_variables(typed.overrides), typed.flags)
-        if composed.launcher.name == "external" and not composed.output_dir:
+        if needs_own_folder and composed.launcher.name == "external" and not composed.output_dir:
             raise ConfigError("Under launcher=external, each process would choose another folder. Give output_dir.")
         callers_settings = HydraConfig.instance().cfg
         HydraConfig.instance().set_config(composed)
