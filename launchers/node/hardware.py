@@ -6,14 +6,12 @@ import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-import yaml
 from packaging.version import Version
 
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError, RunError
-from trainers.config.groups import CONF_DIR
+from trainers.config.groups import option_values
 from trainers.config.schema import Config, HardwareConfig
 from trainers.run import versions
 
@@ -22,13 +20,33 @@ OLDEST_TORCH = Version("2.9")
 DEVICE_FILES = ("/dev/nvidia0", "/dev/kfd", "/dev/davinci0")
 
 # This script asks the workers' own torch: a driver's tools know neither its build nor the device mask.
-_QUERY = """
-import importlib.metadata, importlib.util, json, os, torch
+_QUERY = '''
+import ctypes, importlib.metadata, importlib.util, json, os, re, runpy
+
+def is_sure_to_see_none():
+    """Tell without the seconds of importing torch: by a stock build for CPUs, or one for CUDA that has no driver."""
+    try:
+        folder = os.path.dirname(importlib.util.find_spec("torch").origin)
+        build = runpy.run_path(os.path.join(folder, "version.py"))["__version__"].partition("+")[2]
+    except Exception:
+        return False
+    if not re.fullmatch("cu[0-9]+", build):
+        return build == "cpu"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return not os.path.exists("/dev/nvidiactl")  # With a driver, torch may know another way to its library.
+    return False
+
 if importlib.util.find_spec("torch_npu"):
-    import torch_npu
+    import torch, torch_npu
     vendor = "ascend"
     count = torch.npu.device_count()
+elif is_sure_to_see_none():
+    vendor = "cuda"
+    count = 0
 else:
+    import torch
     vendor = "cuda"
     if torch.version.hip:
         build = importlib.metadata.version("torch") + os.environ.get("ROCM_PATH", "")
@@ -36,7 +54,7 @@ else:
     count = torch.cuda.device_count()
 print()  # A vendor's banner may have left its line open.
 print(json.dumps([vendor, count]))
-"""
+'''
 
 
 def detect(config: Config) -> list[str]:
@@ -83,7 +101,7 @@ def query_devices() -> tuple[str, int]:
 def apply_profile(config: Config, vendor: str) -> None:
     """Fill the `hw` keys that are not set from the vendor's profile."""
     hw = config.hw
-    profile: dict[str, Any] = yaml.safe_load((CONF_DIR / "hw" / f"{PROFILES[vendor]}.yaml").read_text())
+    profile = option_values("hw", PROFILES[vendor])
     for name in (field.name for field in fields(HardwareConfig)):
         if name not in profile or name in ("devices", "setup_scripts"):
             continue

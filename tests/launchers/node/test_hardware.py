@@ -59,6 +59,23 @@ def test_the_probe_tells_the_builds_of_torch_apart(build, env, expected, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("version", "has_driver", "count"),
+    [("2.9.0+cpu", True, 0), ("2.9.0+cu128", False, 0), ("2.9.0+cu128", True, 4), ("2.9.0+metax3", False, 4)],
+)
+def test_torch_is_imported_only_if_it_may_see_a_device(version, has_driver, count, tmp_path, monkeypatch):
+    if not has_driver and (Path("/dev/nvidiactl").exists() or environment.locate("libcuda.so.1")):
+        pytest.skip("This machine has a driver.")
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text(f"__version__ = {version!r}\nhip = None\n")
+    (tmp_path / "torch/__init__.py").write_text("from . import version\nclass cuda: device_count = lambda: 4\n")
+    if has_driver:
+        (tmp_path / "libcuda.so.1").symlink_to(environment.locate("libutil.so.1"))  # Any library will load.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    assert hardware.query_devices() == ("cuda", count)
+
+
+@pytest.mark.parametrize(
     ("found", "words", "message"),
     [
         (("cuda", 4), ["hw=cuda8"], "torch sees 4 .*. Use hw.devices=4"),
