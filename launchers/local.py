@@ -1,4 +1,4 @@
-"""launcher=local: torchrun on this machine."""
+"""launcher=local: workers on this machine."""
 
 import os
 import sys

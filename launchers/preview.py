@@ -37,6 +37,8 @@ def on_each_node(job: Job, nodes: int) -> dict[str, str]:
         address="<first node>" if nodes > 1 else network.LOOPBACK,
         port=job.config.launcher.port or "<free port>",
     )
+    if not torchrun.is_needed(nodes, job.config.hw.devices):
+        argv = [job.python, *torchrun.WORKER]
     return {"Environment of the workers": variables(job, nodes), "Command on each node": f"{shell.join(argv)} <job>"}
 
 

@@ -187,10 +187,16 @@ class NodeAgent:
             is_interrupted = was_stopped or summary.get("status") == "interrupted"
             self._channel.send("done", summary=summary, is_interrupted=is_interrupted)
 
+    @property
+    def _has_lone_worker(self) -> bool:
+        return not self._is_external and not torchrun.is_needed(self._node_count, self._job.config.hw.devices)
+
     def _worker_command(self, request: wire.Message, mailbox: Mailbox) -> tuple[list[str], Path]:
         """Return the command that starts this node's workers, and the file for its standard error."""
         if self._is_external:
             return [sys.executable, *torchrun.WORKER], mailbox.path / "worker.log"
+        if self._has_lone_worker:
+            return [sys.executable, *torchrun.WORKER], run_files.rank_log(self._job.folder, 0)
         argv = torchrun.command(
             sys.executable,
             nodes=self._node_count,
@@ -209,6 +215,8 @@ class NodeAgent:
         # This node may have hidden more in the workers' job than the launcher did, after its set-up scripts.
         env[detection.SECRETS_VARIABLE] = self._job.environment()[detection.SECRETS_VARIABLE]
 
+        if self._has_lone_worker:
+            env |= torchrun.lone_worker_variables(request["address"], request["port"])
         cores_per_worker = len(os.sched_getaffinity(0)) // (hw.devices or 1)
         env.setdefault("OMP_NUM_THREADS", str(max(1, cores_per_worker)))
 

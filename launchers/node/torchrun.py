@@ -37,6 +37,17 @@ def command(
     return [python, "-m", "trainers.distributed.torchrun", *options, *WORKER]
 
 
+def is_needed(nodes: int, devices: int | None) -> bool:
+    """Return whether a job's workers are started by torchrun. A lone one does not wait for that to import torch."""
+    return (nodes, devices) != (1, 1)
+
+
+def lone_worker_variables(address: str, port: int) -> dict[str, str]:
+    """Return what torchrun would have told a lone worker, which opens the store itself."""
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    return ranks | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+
+
 class Workers:
     """The workers under one torchrun, or one worker alone. They are signalled directly, and killed if they are late.
 
