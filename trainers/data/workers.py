@@ -36,12 +36,20 @@ def map_in_workers(function: Callable[[T], R], items: Iterable[T], workers: int)
 
 
 def map_on_free_cores(
-    function: Callable[[T], R], items: Iterator[T], first_items: int, worker_bytes: int, ranks_at_work: int = 1
+    function: Callable[[T], R],
+    items: Iterator[T],
+    workers: int | None,
+    first_items: int,
+    worker_bytes: int,
+    ranks_at_work: int,
 ) -> Iterator[R]:
-    """Do as `map_in_workers` does, with this rank's share of the node's cores and memory.
+    """Do as `map_in_workers` does, and where `workers` is None, with this rank's share of the node's cores and memory.
 
-    The first items are computed here, so that workers start only once the input proves large.
+    The first items are then computed here, so that workers start only once the input proves large.
     """
+    if workers is not None:
+        yield from map_in_workers(function, items, workers)
+        return
     yield from map(function, itertools.islice(items, first_items))
     for next_item in items:
         cores = len(os.sched_getaffinity(0))

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.schema import DataConfig
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.messages import Messages, as_messages, is_chat, read_messages, without_whitespace
 from trainers.data.images import cells
 from trainers.data.row import Row, is_missing
 
 PROMPT_COLUMNS = ("prompt", "question")
+LABEL_COLUMNS = ("label", "kto_tag")  # of TRL, and of LLaMA-Factory
 
 # The columns whose text belongs in the prompt, by what the row's prompt is. Messages have been made from `question`
 # or `input`, which may since have been reworded.
@@ -36,6 +38,11 @@ def read_prompt(row: Row, prompt_key: str | None) -> str | Messages:
     if is_chat(content):
         return read_messages(content, row.origin)
     raise ConfigError(f"{row.origin}: `{column}` must be some text, or messages: {{role, content}}, each with text.")
+
+
+def answer_columns(data: DataConfig) -> list[str]:
+    """Return the columns in which a row's answer is looked for, in order."""
+    return ["completion", "answer"] if data.answer_key == "answer" else [data.answer_key]
 
 
 def check_media(row: Row) -> None:
@@ -81,7 +88,7 @@ def check_columns(
 def check_answer(answer: str | Messages, answer_column: str, row: Row) -> None:
     """Refuse to train on an answer that the row labels as bad, or may."""
     columns = {name.strip().lower(): value for name, value in row.columns.items() if name != answer_column}
-    for name in ("label", "kto_tag"):
+    for name in LABEL_COLUMNS:
         label = str(columns.get(name)).lower()
         # Beside anything but TRL's `completion`, a label of 0 is the number of a class.
         zero_means_bad = name == "kto_tag" or answer_column == "completion"

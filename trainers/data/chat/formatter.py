@@ -79,10 +79,8 @@ class ChatFormatter:
 
     def concatenating_template(self) -> str:
         """Return a template that writes messages as plain text is trained: end to end, between the BOS and the EOS."""
-        prefix, suffix = self.tokens.affixes
-        eos_id = self.tokenizer.eos_token_id
-        if eos_id is not None and suffix[-1:] != [eos_id]:
-            suffix = [*suffix, eos_id]
+        prefix, _ = self.tokens.affixes
+        suffix = self.tokens.ending
         opening, ending = (json.dumps(self.tokenizer.decode(ids), ensure_ascii=False) for ids in (prefix, suffix))
         contents = "{% for message in messages %}{{ message.content }}{% endfor %}"
         return f"{{{{ {opening} }}}}{contents}{{{{ {ending} if not add_generation_prompt }}}}"

@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 
 from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
-from trainers.data.chat.columns import PROMPT_COLUMNS, occurs_in, quote_columns, read_prompt
+from trainers.data.chat.columns import (
+    LABEL_COLUMNS,
+    PROMPT_COLUMNS,
+    answer_columns,
+    occurs_in,
+    quote_columns,
+    read_prompt,
+)
 from trainers.data.chat.messages import Messages, as_answer, as_messages, is_chat, read_messages
 from trainers.data.row import Row, is_missing
 from trainers.data.sources.normalizer import from_sharegpt, parse_if_messages
 
 SIDES = ("chosen", "rejected")
-LABEL_COLUMNS = ("label", "kto_tag")  # of TRL, and of LLaMA-Factory
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 REPEATED_PROMPT_CHARACTERS = 40  # A shorter prompt, such as "Hello", may well be how both responses begin.
 
@@ -62,9 +68,9 @@ def read_pair(row: Row, data: DataConfig) -> Preference:
 def read_labelled(row: Row, data: DataConfig) -> Preference:
     """Return a row's one response, with its label. It is a completion or an answer, or ends a conversation."""
     is_good = _read_label(row)
-    answer_columns = ["completion", "answer"] if data.answer_key == "answer" else [data.answer_key]
+    candidates = answer_columns(data)
     prompt_column = data.prompt_key or row.find([*PROMPT_COLUMNS, "messages"])
-    answer_column = row.find(answer_columns) or next((name for name in answer_columns if name in row.columns), None)
+    answer_column = row.find(candidates) or next((name for name in candidates if name in row.columns), None)
     if answer_column:
         response = _read_response(row, answer_column)
         prompt = _without_reply(read_prompt(row, prompt_column), response, str(prompt_column), row)
@@ -75,7 +81,7 @@ def read_labelled(row: Row, data: DataConfig) -> Preference:
         if history and reply["role"] == "assistant":
             return Preference(history, "messages", [[reply]], is_good)
     raise ConfigError(
-        f"{row.origin} has no response, in {quote_columns(answer_columns)} or at the end of `messages`; its columns "
+        f"{row.origin} has no response, in {quote_columns(candidates)} or at the end of `messages`; its columns "
         f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
     )
 

@@ -44,6 +44,15 @@ class SpanTokenizer:
             return ids, []
         return ids[: ordinary[0]], ids[ordinary[-1] + 1 :]
 
+    @property
+    def ending(self) -> list[int]:
+        """The ids that end a plain text in training: the tokenizer's own, and the EOS unless that is their last."""
+        _, suffix = self.affixes
+        eos_id = self._tokenizer.eos_token_id
+        if eos_id is None or suffix[-1:] == [eos_id]:
+            return suffix
+        return [*suffix, eos_id]
+
     @functools.cached_property
     def next_added_token(self) -> re.Pattern[str]:
         """A pattern of any whitespace and then an added token, which is its group 1."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.source import Source, joint_digest, open_files, open_source
 from trainers.data.tokenized.shares import Share
 from trainers.data.tokenized.table import code_key
-from trainers.data.workers import map_in_workers, map_on_free_cores
+from trainers.data.workers import map_on_free_cores
 
 # The most that the tokenizer takes at once, which is also one task of a worker.
 BATCH_PASSAGES = 512
@@ -79,8 +79,10 @@ class Documents:
         texts = _batched(self._passages(start))
         if share:
             texts = share.own(texts)
+        ranks_at_work = share.on_node if share else 1
+        batches = map_on_free_cores(encode, texts, self._workers, BATCHES_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
         with showing_progress(f"Tokenizing {f'1/{share.count} of ' if share else ''}{self.label}") as advance:
-            for batch in _map_batches(encode, texts, self._workers, share.on_node if share else 1):
+            for batch in batches:
                 yield batch
                 advance(len(batch.lengths))
 
@@ -152,12 +154,3 @@ def _encode(tokenizer: Any, batch: _TextBatch) -> TokenBatch:
         ends_document=np.array([passage.ends_document for passage in passages]),
         end=end,
     )
-
-
-def _map_batches(
-    encode: Callable[[_TextBatch], TokenBatch], batches: Iterator[_TextBatch], workers: int | None, ranks_at_work: int
-) -> Iterator[TokenBatch]:
-    """Encode the batches in order. Where `workers` is None, each core gets one once the text proves large."""
-    if workers is None:
-        return map_on_free_cores(encode, batches, BATCHES_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
-    return map_in_workers(encode, batches, workers)

@@ -11,6 +11,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import DataConfig
 from trainers.data.chat.columns import (
     PROMPT_COLUMNS,
+    answer_columns,
     check_answer,
     check_columns,
     check_media,
@@ -136,12 +137,8 @@ class SftEncoder:
         check_columns(self.turns.chat, prompt, row, prompt_column)
         return self.render_pair(prompt, answer, row, is_completion=answer_column == "completion")
 
-    @property
-    def _answer_columns(self) -> list[str]:
-        return ["completion", "answer"] if self.data.answer_key == "answer" else [self.data.answer_key]
-
     def _find_answer_column(self, row: Row) -> str | None:
-        for name in self._answer_columns:
+        for name in answer_columns(self.data):
             if not is_missing(row.columns.get(name)):
                 return name
         return None
@@ -151,7 +148,7 @@ class SftEncoder:
         if answer is not None:
             return answer
         raise ConfigError(
-            f"{row.origin} has no text or messages in {quote_columns(self._answer_columns)}; its columns "
+            f"{row.origin} has no text or messages in {quote_columns(answer_columns(self.data))}; its columns "
             f"are {list(row.columns)}. Add it, or name its column with data.answer_key."
         )
 
@@ -222,14 +219,9 @@ class SftEncoder:
 
     def _add_bos_and_eos(self, ids: list[int], is_target: np.ndarray, has_eos: bool) -> tuple[list[int], np.ndarray]:
         """Give plain text the BOS and the EOS that it lacks. The EOS is a target."""
-        chat = self.turns.chat
-        prefix = chat.tokens.missing_bos(ids)
-        suffix: list[int] = []
-        if not has_eos:
-            _, suffix = chat.tokens.affixes
-            eos_id = chat.tokenizer.eos_token_id
-            if eos_id is not None and suffix[-1:] != [eos_id]:
-                suffix = [*suffix, eos_id]
+        tokens = self.turns.chat.tokens
+        prefix = tokens.missing_bos(ids)
+        suffix = [] if has_eos else tokens.ending
         is_target = np.concatenate([np.zeros(len(prefix), bool), is_target, np.ones(len(suffix), bool)])
         return prefix + ids + suffix, is_target
 

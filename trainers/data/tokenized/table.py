@@ -7,7 +7,7 @@ column of numbers or flags also has a raw file of its own, so that a check of al
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -22,7 +22,7 @@ from trainers.data.progress import showing_progress
 from trainers.data.row import Row
 from trainers.data.sources.source import Source
 from trainers.data.tokenized.shares import Ranks, Share, make_together
-from trainers.data.workers import map_in_workers, map_on_free_cores
+from trainers.data.workers import map_on_free_cores
 
 T = TypeVar("T", covariant=True)
 
@@ -94,12 +94,15 @@ class TokenTable(Sequence[T], Generic[T]):
         def chunks() -> Iterator[list[Row]]:
             return _chunked(itertools.islice(source.rows(), limit))
 
+        def encoded(own: Iterator[list[Row]], ranks_at_work: int) -> Iterator[pa.RecordBatch]:
+            return map_on_free_cores(encode, own, workers, CHUNKS_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
+
         def write_alone(folder: Path) -> None:
-            batches = _map_chunks(encode, chunks(), workers, ranks_at_work=1)
+            batches = encoded(chunks(), ranks_at_work=1)
             _write_table(folder, schema, _with_progress(f"Tokenizing {source.label}", batches))
 
         def write_share(share: Share) -> None:
-            batches = _map_chunks(encode, share.own(chunks()), workers, share.on_node)
+            batches = encoded(share.own(chunks()), share.on_node)
             share.write(schema, _with_progress(f"Tokenizing 1/{share.count} of {source.label}", batches))
 
         def join(share: Share) -> None:
@@ -186,15 +189,6 @@ def _encode_chunk(
         record["origin"] = row.origin.encode(errors="surrogateescape")  # A file's name need not be UTF-8.
         records.append(record)
     return pa.RecordBatch.from_pylist(records, schema)
-
-
-def _map_chunks(
-    encode: Callable[[list[Row]], pa.RecordBatch], chunks: Iterator[list[Row]], workers: int | None, ranks_at_work: int
-) -> Iterator[pa.RecordBatch]:
-    """Encode the chunks in order. Where `workers` is None, workers start only once the source proves large."""
-    if workers is None:
-        return map_on_free_cores(encode, chunks, CHUNKS_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
-    return map_in_workers(encode, chunks, workers)
 
 
 def _with_progress(description: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
