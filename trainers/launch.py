@@ -85,7 +85,7 @@ def compose_files(overrides: list[str], flags: Sequence[str]) -> DictConfig:
         if not config_dir.is_dir():
             raise ConfigError(f"--config-dir {config_dir} is not a folder.")
         Plugins.instance().register(user_files.UserFiles)
-        search_path.prepend("user", f"{user_files.UserFiles.scheme()}://{config_dir}", anchor="main")
+        user_files.put_first(search_path, config_dir)
     return ConfigLoaderImpl(search_path).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainers.config.repo_ids import is_repo_id
 from trainers.config.schema import ModelConfig
 
 HUB_SECONDS = 5  # A launcher waits no longer for a model's config.
@@ -189,11 +188,6 @@ def _tower_parameters(vision: Mapping[str, Any], text_width: int) -> int:
     layer = width * (4 * width + 2 * vision.get("intermediate_size", 4 * width))
     projector = 4 * width * (4 * width + text_width)
     return (vision.get("depth") or vision.get("num_hidden_layers", 0)) * layer + projector
-
-
-def is_hub_id(name: str) -> bool:
-    """Return whether a name that is no folder could be a repository's."""
-    return not Path(name).expanduser().exists() and is_repo_id(name)
 
 
 def find_shape(model: ModelConfig, may_ask_hub: bool) -> Shape | None:

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trainers.config.repo_ids import is_hub_id
 from trainers.config.schema import Config
-from trainers.planning.shape import is_hub_id
 from trainers.run import run_files
 
 CONFIG_FILE = "adapter_config.json"

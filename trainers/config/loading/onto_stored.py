@@ -1,6 +1,5 @@
 """A command line's overrides, applied to a run's stored config in place of the files in conf/."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
@@ -124,10 +123,9 @@ def _keep_derived(values: Values, fresh: Values, typed_before: Collection[str]) 
     for key, formula in flatten(fresh):
         if key.startswith(_DERIVED) and "${" in str(formula) and key not in typed_before:
             formulas[key] = formula
-    stored = _structured(values)
-    trial = copy.deepcopy(stored)
+    trial = _structured(values)
     for key, formula in formulas.items():
-        was = OmegaConf.select(stored, key)
+        was = OmegaConf.select(trial, key)
         OmegaConf.update(trial, key, formula)
         if OmegaConf.select(trial, key) == was:
             _set(values, key, formula)

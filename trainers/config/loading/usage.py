@@ -1,4 +1,4 @@
-"""The text of --help. It imports nothing heavy, since Hydra alone takes a second or two to compose a config."""
+"""The text of --help. It imports nothing heavy, since Hydra alone takes half a second to compose a config."""
 
 import textwrap
 from collections.abc import Sequence

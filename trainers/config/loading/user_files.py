@@ -18,13 +18,17 @@ def folder(flags: Sequence[str]) -> Path | None:
     return Path(named[-1]).absolute() if named else None
 
 
+def put_first(search_path: ConfigSearchPath, config_dir: Path) -> None:
+    search_path.prepend("user", f"{UserFiles.scheme()}://{config_dir}", anchor="main")
+
+
 class UserFilesFirst(SearchPathPlugin):
     """Puts the command's --config-dir at the front of Hydra's search path."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         config_dir = folder(sys.argv)  # Hydra builds its plugins itself, and hands them no flags.
         if config_dir:
-            search_path.prepend("user", f"{UserFiles.scheme()}://{config_dir}", anchor="main")
+            put_first(search_path, config_dir)
 
 
 class UserFiles(FileConfigSource):

@@ -24,7 +24,7 @@ _FROM_SCRATCH = Condition(
     "model.path='', which starts from scratch", lambda config: not config.model.path, only_if_typed=True
 )
 _SHARDED_WEIGHTS = Condition(
-    "engine=zero3 or mesh", lambda config: config.engine.name in ("zero3", "mesh") or has_own_class(config.engine)
+    "engine=zero3 or mesh", lambda config: config.engine.shards_weights or has_own_class(config.engine)
 )
 
 

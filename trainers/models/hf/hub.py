@@ -10,8 +10,8 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from trainers.config.errors import ConfigError, brief
+from trainers.config.repo_ids import is_hub_id
 from trainers.data.cache import Cache
-from trainers.planning.shape import is_hub_id
 
 # Calls a function on the first rank, and returns its result on every rank.
 RunOnMainProcess = Callable[[Callable[[], Any]], Any]
