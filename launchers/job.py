@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError
-from trainers.config.loading import arguments, site
+from trainers.config.loading import arguments, grammar, site
 from trainers.config.loading.compose import new_folder, to_config, unset_keys
 from trainers.config.loading.override_text import storable
 from trainers.config.python_objects import PythonObjects
@@ -44,7 +44,7 @@ class Job:
     @property
     def given(self) -> list[str]:
         """The keys on the command line."""
-        return [arguments.key_of(override) for override in self.overrides]
+        return [grammar.key_of(override) for override in self.overrides]
 
     @property
     def folder(self) -> Path:
@@ -112,7 +112,7 @@ def make_job(
 
     `flags` are Hydra's own, as they were typed. `typed_before` are the keys that a stored config's run has typed.
     """
-    given = {arguments.key_of(override) for override in overrides}
+    given = {grammar.key_of(override) for override in overrides}
     config = to_config(composed)
     unset = unset_keys(composed)
     _choose_length(config.train, given)

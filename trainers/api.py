@@ -14,7 +14,7 @@ from trainers import launch, reopen
 from trainers.callbacks import check_callback, restore_attributes
 from trainers.config import python_objects
 from trainers.config.errors import ConfigError
-from trainers.config.loading import arguments
+from trainers.config.loading import arguments, grammar
 from trainers.data.sources.in_memory import store_rows
 
 Function = Callable[..., Any]
@@ -85,7 +85,7 @@ def train(
         objects = python_objects.pack(settings.objects, together=hosted)
         settings.add_rows(data, eval_data)
         if output_dir is not None:
-            settings.add("output_dir", "output_dir", arguments.quoted(os.fspath(output_dir)))
+            settings.add("output_dir", "output_dir", grammar.quoted(os.fspath(output_dir)))
 
         with _job_of(typed, objects) as job:
             try:
@@ -109,7 +109,7 @@ class _Settings:
 
     def __init__(self, typed: arguments.Arguments) -> None:
         self._overrides = typed.overrides
-        self._typed = {arguments.key_of(override): override for override in typed.overrides}
+        self._typed = {grammar.key_of(override): override for override in typed.overrides}
         self.objects: dict[str, Any] = {}  # By their targets.
 
     def add(self, argument: str, key: str, value: str) -> None:
@@ -125,11 +125,11 @@ class _Settings:
         is_evaluation = self._typed.get("command") == "command=evaluate"
         if data is not None:
             self.add("data", "data", "file")
-            self.add("data", "data.train", arguments.quoted(str(store_rows("data", data))))
+            self.add("data", "data.train", grammar.quoted(str(store_rows("data", data))))
         elif eval_data is not None and is_evaluation:
             self.add("eval_data", "data", "file")
         if eval_data is not None:
-            self.add("eval_data", "data.eval", arguments.quoted(str(store_rows("eval_data", eval_data))))
+            self.add("eval_data", "data.eval", grammar.quoted(str(store_rows("eval_data", eval_data))))
 
     def add_function(self, argument: str, key: str, function: Function | None) -> None:
         if function is not None:
@@ -178,7 +178,7 @@ class _Settings:
         taken = [target.partition(":")[2] for target in self.objects]
         target = python_objects.target_for(value, _unique(python_objects.name_of(value), taken))
         self.objects[target] = value
-        return arguments.quoted(target)
+        return grammar.quoted(target)
 
 
 def _check_overrides(overrides: Sequence[Any]) -> None:

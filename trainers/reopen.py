@@ -18,7 +18,8 @@ from trainers.config.blend import FROM_SPLIT
 from trainers.config.errors import ConfigError
 from trainers.config.keys import Effect
 from trainers.config.loading import arguments, compose, onto_stored
-from trainers.config.loading.arguments import Arguments, key_of, quoted
+from trainers.config.loading.arguments import Arguments
+from trainers.config.loading.grammar import key_of, quoted
 from trainers.config.relevance import ineffective_keys
 from trainers.config.schema import KEYS, Config, RewardConfig, find_key
 from trainers.config.secrets.redaction import is_marked

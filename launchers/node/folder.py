@@ -12,7 +12,7 @@ from typing import IO
 from launchers import shell
 from launchers.job import Job
 from trainers.config.errors import ConfigError
-from trainers.config.loading.arguments import key_of
+from trainers.config.loading.grammar import key_of
 from trainers.config.loading.override_text import plain
 from trainers.run import changes, forgotten_keys, run_files, run_folder
 

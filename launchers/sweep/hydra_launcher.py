@@ -26,7 +26,7 @@ from launchers.sweep.ranking import Result
 from launchers.sweep.study import SecretPlaceholders
 from trainers.config import objective
 from trainers.config.errors import ConfigError, RunError, brief
-from trainers.config.loading.arguments import key_of
+from trainers.config.loading.grammar import key_of
 from trainers.config.loading.override_text import plain, secrets_in, storable
 from trainers.config.relevance import refuse_ineffective
 from trainers.config.schema import Config

@@ -15,7 +15,7 @@ from launchers.node.folder import make_logs
 from trainers.acceptance import shapes
 from trainers.acceptance.runner import Part, run_parts
 from trainers.config.errors import ConfigError
-from trainers.config.loading.arguments import key_of
+from trainers.config.loading.grammar import key_of
 from trainers.config.loading.override_text import plain
 from trainers.run import run_folder
 from trainers.run.handoff import Mailbox

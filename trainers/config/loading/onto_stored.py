@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainers.config.errors import ConfigError
 from trainers.config.groups import groups
 from trainers.config.loading import compose
-from trainers.config.loading.arguments import key_of, literal
+from trainers.config.loading.grammar import key_of, literal
 from trainers.config.schema import KEYS
 from trainers.config.secrets.redaction import agree, is_marked
 from trainers.config.stored import flatten

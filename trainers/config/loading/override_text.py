@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, Transformer
 
-from trainers.config.loading.arguments import key_of
+from trainers.config.loading.grammar import key_of
 from trainers.config.secrets.detection import HIDDEN, Secrets
 from trainers.config.secrets.redaction import hide_at
 
@@ -55,7 +55,7 @@ def each_choice(override: str) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    """Return the text in Hydra's quotes. Unlike in `arguments.quoted`, a reference within it stays a reference."""
+    """Return the text in Hydra's quotes. Unlike in `grammar.quoted`, a reference within it stays a reference."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
