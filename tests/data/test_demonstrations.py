@@ -94,6 +94,16 @@ def test_the_assistants_turns_and_their_closing_tokens(template, closer):
     assert text == make_tokenizer().apply_chat_template(conversation(*answers), chat_template=template, tokenize=False)
 
 
+def test_a_role_is_read_whatever_its_spaces_and_case():
+    typed = [message | {"role": f" {message['role'].title()} "} for message in conversation("a")]
+    assert demonstrate({"messages": typed}, CHATML) == demonstrate({"messages": conversation("a")}, CHATML)
+
+
+def test_a_blank_prompt_is_not_called_a_missing_column():
+    with pytest.raises(ConfigError, match="has no text in `question`"):
+        demonstrate({"question": None, "answer": "4"})
+
+
 def test_a_template_that_trims():
     assert demonstrate({"messages": conversation(" a ", "b\n")}, LLAMA3)[1] == ["a<|eot_id|>", "b<|eot_id|>"]
 

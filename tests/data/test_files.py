@@ -277,3 +277,20 @@ def test_a_weighted_mix_keeps_its_shares_and_a_held_out_share_is_never_trained_o
     drawn = [train[order[position]].content for position in range(9968, 10032)]
     assert sum(text[0] == "a" for text in drawn) == 48 and len({text for text in drawn if text[0] == "a"}) == 16
     assert (len(train), len(held_out)) == (32, 8) and not {p.content for p in held_out} & {p.content for p in train}
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
+def test_joined_files_may_each_bring_a_byte_order_mark(name, tmp_path):
+    joined = "".join(f"\ufeff{as_lines([row])}" for row in ROWS) + "\ufeff"
+    assert read(write(tmp_path / name, joined)) == read(write(tmp_path / "plain.jsonl", as_lines(ROWS)))
+
+
+def test_messages_with_doubled_braces_are_refused_by_their_line(tmp_path):
+    rows = [{"messages": "[{'role': 'user', 'content': {{'a': 1}}}]"}]
+    with pytest.raises(ConfigError, match="line 1 has a cell that begins as messages do"):
+        read(write(tmp_path / "rows.jsonl", as_lines(rows)))
+
+
+def test_a_speaker_is_read_whatever_its_spaces_and_case(tmp_path):
+    (row,) = read(write(tmp_path / "rows.jsonl", as_lines([{"conversations": [{"from": "Human ", "value": "a"}]}])))
+    assert row["messages"] == [{"role": "user", "content": "a"}]

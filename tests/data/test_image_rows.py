@@ -84,6 +84,14 @@ def test_every_form_gives_the_same_tokens_and_pixels(read, tmp_path):
         assert decoding.decode(image.source, "").tobytes() == PICTURE.tobytes()
 
 
+def test_a_path_is_found_as_other_systems_write_it(read, tmp_path):
+    (tmp_path / "img").mkdir()
+    PICTURE.save(tmp_path / "img/caf\xe9.png")
+    cells = ["img/cafe\u0301.png", "img\\caf\xe9.png", " img/caf\xe9.png ", "['img/caf\xe9.png']"]
+    examples = read([{"question": "1+2", "answer": "3", "image": cell} for cell in cells])
+    assert [one.images[0].source for one in examples] == [str(tmp_path / "img/caf\xe9.png")] * 4
+
+
 def test_a_picture_is_read_as_a_viewer_shows_it():
     exif = Image.Exif()
     exif[0x0112] = 6  # It is to be turned clockwise.
@@ -97,6 +105,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     ("row", "message"),
     [
         ({"images": ["missing.png"]}, "missing.png is no file"),
+        ({"image": "missing.heic"}, "missing.heic is no file"),
         ({"images": ["cut.png"]}, "cut.png cannot be read"),
         ({"images": ["rows.jsonl"]}, "is none of JPEG"),
         ({"images": ["huge.png"]}, "has over 67,108,864 pixels"),

@@ -101,12 +101,18 @@ def read_messages(items: Messages, origin: str) -> Messages:
             message = _read_message(item, origin)
         except ValueError as error:
             raise ConfigError(f"{origin}: message {number} {error}") from None
-        is_call = _ROLES.get(item["role"].lower()) == "tool_call"
+        is_call = _role_of(item) == "tool_call"
         if is_call and messages and _is_same_turn(messages[-1], message):
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
     return messages
+
+
+def _role_of(item: Message) -> str:
+    """Return the usual name of a message's role. One that is not known is left to the template."""
+    role = item["role"].strip()
+    return _ROLES.get(role.lower(), role)
 
 
 def _is_same_turn(previous: Message, call: Message) -> bool:
@@ -116,7 +122,7 @@ def _is_same_turn(previous: Message, call: Message) -> bool:
 
 def _read_message(item: Message, origin: str) -> Message:
     """Return one message, or raise a ValueError whose text completes "message 3 ..."."""
-    role = _ROLES.get(item["role"].lower(), item["role"])
+    role = _role_of(item)
     message = {key: value for key, value in item.items() if not is_missing(value)}
     message["role"] = role
     if role == "tool_call":

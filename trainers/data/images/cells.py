@@ -3,6 +3,8 @@
 Afterwards, `<image>` stands in the messages' text for each part that was one, as LLaVA's rows have it anyway.
 """
 
+import ast
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,8 @@ from trainers.data.row import Row, is_missing, parse_if_json
 
 MARKER = "<image>"
 COLUMNS = ("image", "images")
-MEDIA_FILE = re.compile(r"^(data:|https?://)|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac|ogg)\b", re.I)
+_MEDIA_SUFFIXES = "jpe?g|jfif|png|gif|webp|bmp|tiff?|hei[cf]|avif|jxl|svg|mp[34]|avi|mov|wav|flac|ogg"
+MEDIA_FILE = re.compile(rf"^(data:|https?://)|\.({_MEDIA_SUFFIXES})\b", re.I)
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
@@ -54,6 +57,9 @@ def find_images(row: Row) -> ImageCells:
 def _column_references(cell: Any, row: Row) -> list[Reference]:
     if isinstance(cell, str) and cell.startswith("["):  # A list in a CSV file.
         cell = parse_if_json(cell, row.origin)
+    if isinstance(cell, str) and cell.startswith("["):  # The same, as pandas writes it.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            cell = ast.literal_eval(cell)
     if isinstance(cell, str) and not MEDIA_FILE.search(cell) and not _is_file(row.folder, cell):
         return []  # An agent's task names its container's image.
     return _references(cell, row)

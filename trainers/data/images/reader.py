@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import unicodedata
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -133,9 +134,17 @@ def _is_url(reference: str) -> bool:
     return reference[:8].lower().startswith(("data:", "http://", "https://"))
 
 
+def _spellings(reference: str) -> list[str]:
+    """Return the path as it is written, and then as it may be meant if it was typed, or saved on Windows or a Mac."""
+    written = reference.removeprefix("file://")
+    plain = written.strip().replace("\\", "/")
+    return list(dict.fromkeys([written, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]))
+
+
 def _path_of(reference: str, row: Row) -> str:
     try:
-        path = Path(row.folder or "", Path(reference.removeprefix("file://")).expanduser()).resolve()
+        paths = [Path(row.folder or "", Path(name).expanduser()).resolve() for name in _spellings(reference)]
+        path = next(filter(os.path.isfile, paths), paths[0])
     except (ValueError, OSError, RuntimeError):
         raise ConfigError(f"{row.origin}: the image {reference!r:.80} is no path. Correct the row.") from None
     # Others have written the rows of a hub data set, so those may name only what has been downloaded with them.

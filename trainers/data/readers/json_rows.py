@@ -21,10 +21,10 @@ from trainers.data.readers.limits import (
     too_large_error,
 )
 from trainers.data.readers.record import Record
-from trainers.data.readers.text import check_text, checked_lines
+from trainers.data.readers.text import BYTE_ORDER_MARK, check_text, checked_lines
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_BETWEEN_OBJECTS = re.compile(r"\s*")
+_BETWEEN_OBJECTS = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 _LONGEST_LITERAL = 16  # characters, with room for -Infinity and for an escaped pair of surrogates
 
 
@@ -41,7 +41,8 @@ def read_json(path: Path, chunks: Iterator[str], may_span_lines: bool) -> Iterat
 
 def _read_lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        if line.isspace():
+        line = line.removeprefix(BYTE_ORDER_MARK)  # Files that were joined have one at each seam.
+        if not line or line.isspace():
             continue
         origin = f"{path}, line {number}"
         try:

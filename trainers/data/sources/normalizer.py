@@ -125,7 +125,7 @@ def parse_if_messages(cell: Any, origin: str) -> Any:
             messages = parse(cell)
         except (RecursionError, MemoryError):
             raise too_deep_error(origin) from None
-        except (ValueError, SyntaxError) as error:
+        except (ValueError, SyntaxError, TypeError) as error:
             if "too many nested" in str(error):  # Python's parser stops at 200 levels.
                 raise too_deep_error(origin) from None
             continue
@@ -155,7 +155,7 @@ def from_sharegpt(turn: Any, origin: str) -> Any:
     """Return a turn of `from` and `value` as a message, and anything else as it is."""
     if not isinstance(turn, dict) or not isinstance(turn.get("from"), str):
         return turn
-    speaker = turn["from"]
+    speaker = turn["from"].strip().lower()
     extras = {key: value for key, value in turn.items() if key not in ("from", "value")}  # such as its weight
     if speaker == "function_call":
         with contextlib.suppress(ValueError):  # A call that cannot be read is refused below.

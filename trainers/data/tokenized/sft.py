@@ -239,6 +239,9 @@ def _read_chosen_conversation(row: Row) -> Messages | None:
 def _read_text(row: Row) -> str:
     text = row.columns.get("text")
     if not isinstance(text, str):
+        blank = [name for name in ("messages", *PROMPT_COLUMNS, "instruction", "text") if name in row.columns]
+        if blank:
+            raise ConfigError(f"{row.origin} has no text in {quote_columns(blank)}. Correct the row, or remove it.")
         raise ConfigError(
             f"{row.origin} has none of `messages`, `prompt`, `question` or `text`; its columns are "
             f"{list(row.columns)}. Rename them, or set data.prompt_key and data.answer_key."
