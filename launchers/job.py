@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from trainers.config.checks import check
 from trainers.config.errors import ConfigError
+from trainers.config.files import expanded
 from trainers.config.loading import arguments, grammar, site
 from trainers.config.loading.compose import new_folder, to_config, unset_keys
 from trainers.config.loading.override_text import storable
@@ -217,7 +218,7 @@ def _plan_notes(config: Config, overrides: Sequence[str], given: set[str]) -> di
 
 
 def _absolute(path: str | Path) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(expanded(path).absolute())
 
 
 def _absolute_scripts(entry: Any) -> Any:

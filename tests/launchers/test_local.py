@@ -29,6 +29,16 @@ def test_external_joins_a_platforms_workers_in_one_folder(small, witness, one_pr
 
 
 @pytest.mark.launch
+def test_a_lone_worker_is_started_without_torchrun(sft, tmp_path):
+    words = [*sft, "hw=cpu", "engine=mesh"]
+    assert runs.previewed(*words)["Command on each node"] == f"{sys.executable} -m trainers.worker <job>"
+    result = runs.command(*words, "output_dir=run", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert not list(tmp_path.glob("run/logs/torchrun*"))
+    runs.assert_same(tmp_path / "run", runs.here(tmp_path / "here", *sft))
+
+
+@pytest.mark.launch
 def test_external_joins_two_nodes_whose_own_names_are_loopback_addresses(cluster, tmp_path):
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "node1", "MASTER_PORT": "29400"}
     pods = [

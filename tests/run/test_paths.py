@@ -111,6 +111,12 @@ def test_a_path_that_may_not_be_opened_or_be_on_the_hub_passes(words, trained):
     check_paths(runs.job(*trained, *words.split()).config)
 
 
+@pytest.mark.parametrize("key", ["output_dir", "model.path", "data.train", "callbacks"])
+def test_a_tilde_without_its_slash_is_explained(key, sft):
+    with pytest.raises(ConfigError, match=r"~no-such-user/a.py.* begin with ~/"):
+        check_paths(runs.job(*sft, f"{key}=~no-such-user/a.py{':name' if key == 'callbacks' else ''}").config)
+
+
 def test_a_key_that_the_algorithm_does_not_read_passes(sft):
     config = runs.job(*sft).config
     config.reward.name, config.reward.function = "python", ABSENT_CODE  # A site's file may say so.

@@ -5,6 +5,8 @@ import hashlib
 import re
 from pathlib import Path
 
+from trainers.config.errors import ConfigError
+
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *PARQUET_SUFFIXES)
 TEXT_SUFFIXES = (".txt", ".md")  # Such a file is one document.
@@ -16,6 +18,14 @@ _WHOLE_BYTES_IN_FOLDER = 2**24
 _SAMPLES = 256
 _SAMPLE_BYTES = 2**14
 _DIGEST_LENGTH = 16
+
+
+def expanded(name: str | Path) -> Path:
+    """Return the path with a leading ~ or ~USER replaced by that home folder."""
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        raise ConfigError(f"{name} begins with an unknown user's home folder. For your own, begin with ~/.") from None
 
 
 def suffix_of(path: Path) -> str:

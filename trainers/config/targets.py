@@ -11,6 +11,7 @@ from typing import Any
 
 from trainers.config import python_objects
 from trainers.config.errors import ConfigError, brief
+from trainers.config.files import expanded
 
 
 def load_target(key: str, target: str, may_be_dict: bool = False) -> Any:
@@ -36,7 +37,7 @@ def file_of(key: str, target: str) -> Path | None:
     location, _ = _split(target)
     if not location.endswith(".py"):
         return None
-    path = Path(location).expanduser().absolute()
+    path = expanded(location).absolute()
     if not path.is_file():
         raise ConfigError(f"{key}={target}: there is no file {path}.")
     return path

@@ -5,12 +5,11 @@ It refuses only what the workers are sure to refuse, and in their words. A name 
 
 import contextlib
 import re
-from pathlib import Path
 
 from trainers.config.blend import weighted_names, weighted_prefixes
 from trainers.config.errors import ConfigError
 from trainers.config.eval_sets import held_out_data
-from trainers.config.files import files_of, has_data_suffix
+from trainers.config.files import expanded, files_of, has_data_suffix
 from trainers.config.inputs import paths_and_code
 from trainers.config.keys import Names, has_own_class
 from trainers.config.schema import KEYS, Config, DataConfig, find_key
@@ -110,14 +109,14 @@ def _check_checkpoints(config: Config) -> None:
     if config.command == "train" and config.train.stage_from and not run_files.saved_steps(config.folder):
         stage_record.locate(config)  # It raises if there is none.
     if config.command == "evaluate" and config.eval.checkpoint:
-        path = Path(config.eval.checkpoint).expanduser()
+        path = expanded(config.eval.checkpoint)
         if not path.exists():
             raise ConfigError(f"eval.checkpoint={path} is no checkpoint. Give a run's checkpoints/step-N.")
 
 
 def _is_missing(name: str) -> bool:
     """Return whether there is neither such a path nor a match of such a glob. A folder is not listed."""
-    return not Path(name).expanduser().exists() and not files_of(name)
+    return not expanded(name).exists() and not files_of(name)
 
 
 def is_template_file(setting: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
+from trainers.config.files import expanded
 from trainers.config.stored import from_dict
 from trainers.run import changes, checkpoint_record, command_log, run_files, run_folder
 from trainers.run.checkpoint_record import DamagedCheckpoint, Record
@@ -26,7 +27,7 @@ class SavedRun:
     @classmethod
     def open(cls, name: str | Path) -> "SavedRun":
         """Read the folder, or raise ConfigError if it is not that of a training run."""
-        folder = Path(name).expanduser().resolve()
+        folder = expanded(name).resolve()
         stored = run_folder.stored_config(folder)
         workdir = command_log.last_workdir(folder)
         if not stored:
