@@ -134,7 +134,7 @@ def test_two_ranks_from_a_notebook_train_what_one_process_trains_from_files(comm
         ([], {"data": datasets.DatasetDict()}, "give one split"),
         ([], {"data": iter([{"prompt": "a"}])}, "Collect its rows"),
         ([], {"data": [{"prompt": "a"}, "b"]}, r"data\[1\] must be a dict"),
-        ([], {"eval_data": [{"prompt": b"a"}]}, r"eval_data\[0\] cannot be written as JSON .* type bytes"),
+        ([], {"eval_data": [{"prompt": {1}}]}, r"eval_data\[0\] cannot be written as JSON .* type set"),
     ],
 )
 def test_a_mistake_raises_one_error_and_leaves_nothing(words, arguments, message, tmp_path):

@@ -49,9 +49,9 @@ def test_the_default_config_prints(tmp_path):
         (["hw=cuda8"], "hw.devices=8 needs as many devices, and torch sees 0"),
         (["model.path=./absent"], "model.path=./absent is not a folder"),
         (["model.lora.rank=2", "model.lora.targets=[qkv]"], "`qkv` matches no linear layer. Choose from q_proj"),
-        (["data.train=absent.jsonl"], "Cannot read data.train=absent.jsonl"),
+        (["data.prompt_key=absent"], "line 1 has no `absent`"),
     ],
-    ids=["composing", "a sweep", "the node", "finding the model", "building the model", "reading the data"],
+    ids=["composing", "a sweep", "the node", "a path", "building the model", "reading the data"],
 )
 def test_a_mistake_at_any_stage_gets_one_message_and_leaves_nothing(mistake, message, small, tmp_path):
     result = runs.command(*small, "hw=cpu2", *mistake, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from launchers.control.supervisor import Supervisor
+from launchers.control.transport import NodeCommand
 from launchers.dispatch import open_launcher
 from tests.support import runs, warm
 from trainers.config.errors import ConfigError
@@ -150,3 +152,11 @@ def test_a_set_up_script_may_put_a_file_in_place(sft, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match=r"Cannot read data.eval=absent.jsonl"):  # A worker would find no rows first.
         open_launcher(runs.job(*words)).run()
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.launch
+def test_a_node_looks_for_a_remote_jobs_paths_before_its_workers_start(sft, tmp_path):
+    job = runs.job(*sft, "data.eval=absent.jsonl", f"output_dir={tmp_path}")
+    with pytest.raises(ConfigError, match=r": Cannot read data.eval=absent.jsonl"):
+        Supervisor(job, [NodeCommand.local(job)], print, is_remote=True).run()
+    assert not (tmp_path / "logs/rank-0.log").exists()

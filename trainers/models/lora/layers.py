@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainers.config.errors import ConfigError, brief
