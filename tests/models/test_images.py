@@ -3,16 +3,18 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoImageProcessor, AutoModelForImageTextToText
+from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support import runs, seeing, tiny
+from tests.support import reopened, runs, seeing, tiny
 from tests.support.packs import gradients
 from tests.support.sampling import sample
 from trainers.algorithms.context import Context
 from trainers.algorithms.rl.prompts import PromptData
+from trainers.config.errors import ConfigError
 from trainers.data.sample import Sample
 from trainers.devices.cpu import Cpu
 from trainers.distributed.peers import Peers
@@ -147,7 +149,7 @@ LAYOUTS = {
     "zero3": ("qwen3_5", "grpo", ["algo.kl_coef=0.1"], ["engine=zero3", "train.micro_tokens=1"]),
     "zero3, tower": ("idefics3", "dpo", [TRAINS_TOWER, LORA], ["engine=zero3", "train.micro_tokens=1"]),
     "mesh": (
-        "qwen3_vl",
+        "qwen3_vl_moe",  # How its experts are stored depends on the shapes of the model's parameters.
         "sft",
         [TRAINS_TOWER],
         ["engine=mesh", "train.micro_tokens=1", "model.gradient_checkpointing=true"],
@@ -197,8 +199,53 @@ def test_text_alone_trains_and_the_export_is_whole(case, files, sft, tmp_path):
     assert not report["missing_keys"]
 
 
+def test_an_adapter_on_text_alone_loads_on_the_causal_lm_and_merges_into_the_whole_model(files, sft, tmp_path):
+    words = [*sft, f"model.path={files / 'qwen3_5'}", LORA, "model.lora.merge=true", "optim.lr=0.1"]
+    final = runs.here(tmp_path, *words) / "final"
+    ids = torch.tensor([[5, 6, 7]])
+    merged = AutoModelForImageTextToText.from_pretrained(final / "merged")(ids).logits
+    assert load_file(final / "merged/model.safetensors").keys() == load_file(files / "qwen3_5/model.safetensors").keys()
+    assert not torch.allclose(AutoModelForCausalLM.from_pretrained(files / "qwen3_5")(ids).logits, merged, atol=1e-2)
+    for loader in (AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
+        torch.testing.assert_close(loader.from_pretrained(final)(ids).logits, merged, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "setting"),
+    [("idefics3", "max_image_size.longest_edge=8"), ("gemma3", "do_resize=false"), ("qwen3_vl", "merge_size=1")],
+)
+def test_settings_that_the_tower_cannot_take_are_refused(case, setting, files):
+    with pytest.raises(ConfigError, match=r"and the tower.* Check model\.image_processor"):
+        opened(files, case, f"model.image_processor.{setting}")
+
+
 def test_the_processor_s_settings_change_the_tokens_and_are_exported(files, tmp_path):
     words = words_for(files, "idefics3", "sft")
     whole = runs.here(tmp_path / "whole", *words, "model.image_processor.do_image_splitting=false")
     assert runs.metrics(whole)[0]["tokens"] < runs.metrics(runs.here(tmp_path / "tiles", *words))[0]["tokens"]
     assert not AutoImageProcessor.from_pretrained(whole / "final").do_image_splitting
+
+
+@pytest.mark.parametrize(
+    ("case", "more"),
+    [
+        ("qwen3_vl", [TRAINS_TOWER]),
+        ("idefics3", ["model.image_processor.do_image_splitting=false"]),
+        ("gemma3", [TRAINS_TOWER, LORA, "model.lora.merge=true"]),
+    ],
+    ids=["trained tower", "frozen tower", "LoRA"],
+)
+def test_a_checkpoint_is_exported_whole_and_with_its_processor(case, more, files, tmp_path):
+    run = runs.here(tmp_path / "run", *words_for(files, case, "sft"), *more)
+    merge = ["merge=true"] if LORA in more else []
+    final = run / "final/merged" if merge else run / "final"
+    reopened.here("export", run, f"to={tmp_path}/exact", *merge)
+    reopened.assert_same_model(tmp_path / "exact", final)
+
+    reopened.here("export", run, f"to={tmp_path}/half", "dtype=bf16", *merge)
+    shipped, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "half", output_loading_info=True)
+    wanted = AutoModelForImageTextToText.from_pretrained(final, dtype=torch.bfloat16)
+    assert not report["missing_keys"]
+    torch.testing.assert_close(shipped.state_dict(), wanted.state_dict(), atol=0, rtol=0)
+    inputs = seeing.stock_inputs(seeing.stock_processor(tmp_path / "half"), PROMPTS[0][0], [seeing.picture(0)])
+    assert torch.equal(shipped(**inputs).logits, wanted(**inputs).logits)

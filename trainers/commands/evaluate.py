@@ -18,9 +18,10 @@ from trainers.distributed.peers import Peers
 from trainers.engines.base import ACTOR, Role
 from trainers.models.base import Model
 from trainers.reporting.console import printable, show_example, show_plan
-from trainers.reporting.records import Records, restrict_rows, write_config
+from trainers.reporting.records import Records
 from trainers.reporting.scores import with_error
 from trainers.run import changes, run_folder
+from trainers.run.start import restrict_rows, write_config
 
 # With these, the figures of a checkpoint that was trained on preferences mean what they did in its run.
 PREFERENCE_KEYS = [
@@ -33,9 +34,11 @@ class _Training:
     """What is known of the run that trained the model."""
 
     settings: changes.Settings
-    # These two come only with a checkpoint.
+    # These come only with a checkpoint.
     weights: tensor_files.TensorReader | None = None
     model_record: dict[str, Any] | None = None
+    step: int = 0
+    algorithm_state: dict[str, Any] | None = None
 
 
 def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) -> None:
@@ -47,6 +50,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
     context = Context(config, device, data_parallel, resumed_model=training.model_record)
     with open_algorithm(context) as algorithm:
         peers.init_process_group(config.hw.backend, device)
+        if config.eval.keep_step:
+            _go_to_step(context, algorithm, training)
         roles = algorithm.roles()
         actor = Role(lambda: _freeze(roles[ACTOR].build(), training.weights), trainable=False, is_saved=False)
         others = {name: role for name, role in roles.items() if name in algorithm.evaluated_with}
@@ -64,7 +69,8 @@ def run(config: Config, device: Device, peers: Peers, notes: Mapping[str, str]) 
             )
         if peers.is_main_process:
             records = Records(config.folder, None, device)
-            records.step(0, metrics, None)
+            step, _ = context.steps
+            records.step(step, metrics, None)
             records.close("finished")
             _show_result(config, algorithm, metrics, inherited_keys, notes)
 
@@ -78,7 +84,18 @@ def _find_training(config: Config, peers: Peers) -> _Training:
         record = peers.run_on_main_process(lambda: trained_actor.read_checked(path, config, f"eval.checkpoint={path}"))
     if not (path / ACTOR).is_dir():
         raise ConfigError(f"eval.checkpoint={path} is not on every node. Put it in a folder that they share.")
-    return _Training(record["settings"], tensor_files.TensorReader(path / ACTOR), record["model"])
+    weights = tensor_files.TensorReader(path / ACTOR)
+    return _Training(record["settings"], weights, record["model"], record["step"], record["algorithm"])
+
+
+def _go_to_step(context: Context, algorithm: Algorithm, training: _Training) -> None:
+    """Have responses scored as the run did at this step."""
+    algo = context.config.algo
+    context.steps = (training.step, algorithm.last_step(0))  # A reward may read both.
+    is_same_algorithm = training.settings.get("algo._target_") == algo._target_
+    if algo.needs.sampler and is_same_algorithm and training.algorithm_state:
+        # The scores that training has seen tell what a failure counts as, and whether 0 and 1 mean wrong and right.
+        algorithm.load_state(training.algorithm_state)
 
 
 def _inherit_formatting(config: Config, trained_with: changes.Settings) -> list[str]:
