@@ -19,6 +19,7 @@ from trainers.data.chat.template import PROBE_TOOLS, ChatTemplate, variables_of
 from trainers.data.images.image import ImageTokens
 from trainers.data.readers.text import BYTE_ORDER_MARK, decode
 from trainers.data.row import Row, is_missing, parse_if_json
+from trainers.run.paths import is_template_file, unreadable_template
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +79,8 @@ class ChatFormatter:
 
     def concatenating_template(self) -> str:
         """Return a template that writes messages as plain text is trained: end to end, between the BOS and the EOS."""
-        prefix, suffix = self.tokens.affixes
-        eos_id = self.tokenizer.eos_token_id
-        if eos_id is not None and suffix[-1:] != [eos_id]:
-            suffix = [*suffix, eos_id]
+        prefix, _ = self.tokens.affixes
+        suffix = self.tokens.ending
         opening, ending = (json.dumps(self.tokenizer.decode(ids), ensure_ascii=False) for ids in (prefix, suffix))
         contents = "{% for message in messages %}{{ message.content }}{% endfor %}"
         return f"{{{{ {opening} }}}}{contents}{{{{ {ending} if not add_generation_prompt }}}}"
@@ -190,20 +189,22 @@ def _choose_template(setting: str | None, tokenizer: Any) -> str | None:
     """Return the Jinja source that a value of data.chat_template stands for, or None for no template."""
     if setting is None:
         return tokenizer.get_chat_template().removeprefix(BYTE_ORDER_MARK) if tokenizer.chat_template else None
+    if is_template_file(setting):
+        return _read_template(setting)
     if setting.lower() in ("none", "false"):
         return None
     if setting == "chatml_tools":
         return Path(__file__).with_name("chatml_tools.jinja").read_text()
-    if "{{" in setting or "{%" in setting:
-        return setting.removeprefix(BYTE_ORDER_MARK)
+    return setting.removeprefix(BYTE_ORDER_MARK)
+
+
+def _read_template(name: str) -> str:
     try:
-        content = Path(setting).expanduser().read_bytes()
+        content = Path(name).expanduser().read_bytes()
         return "".join(decode([content], errors="strict"))
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise ConfigError(
-            f"Cannot read data.chat_template={setting}: {cause}. Give a Jinja file, Jinja text or `none`."
-        ) from None
+        raise unreadable_template(name, cause) from None
 
 
 def _with_fixed_date(source: str, day: date) -> str:

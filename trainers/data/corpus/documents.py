@@ -3,26 +3,25 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import files_of
+from trainers.config.files import TEXT_SUFFIXES, files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.chat.span_tokenizer import tokenizer_key
 from trainers.data.progress import showing_progress
 from trainers.data.readers import plain
-from trainers.data.readers.compression import suffix_of
 from trainers.data.readers.plain import Passage
 from trainers.data.row import Row
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.source import Source, joint_digest, open_files, open_source
 from trainers.data.tokenized.shares import Share
 from trainers.data.tokenized.table import code_key
-from trainers.data.workers import map_in_workers, map_on_free_cores
+from trainers.data.workers import map_on_free_cores
 
 # The most that the tokenizer takes at once, which is also one task of a worker.
 BATCH_PASSAGES = 512
@@ -80,8 +79,10 @@ class Documents:
         texts = _batched(self._passages(start))
         if share:
             texts = share.own(texts)
+        ranks_at_work = share.on_node if share else 1
+        batches = map_on_free_cores(encode, texts, self._workers, BATCHES_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
         with showing_progress(f"Tokenizing {f'1/{share.count} of ' if share else ''}{self.label}") as advance:
-            for batch in _map_batches(encode, texts, self._workers, share.on_node if share else 1):
+            for batch in batches:
                 yield batch
                 advance(len(batch.lengths))
 
@@ -94,7 +95,7 @@ class Documents:
                 yield passage, Cursor(number, count)
 
     def _read_passages(self, source: Source) -> Iterator[Passage]:
-        if source.files and suffix_of(source.files[0]) in plain.SUFFIXES:
+        if source.files and suffix_of(source.files[0]) in TEXT_SUFFIXES:
             yield from plain.read_plain(source.files[0])
         else:
             for row in source.rows():
@@ -153,12 +154,3 @@ def _encode(tokenizer: Any, batch: _TextBatch) -> TokenBatch:
         ends_document=np.array([passage.ends_document for passage in passages]),
         end=end,
     )
-
-
-def _map_batches(
-    encode: Callable[[_TextBatch], TokenBatch], batches: Iterator[_TextBatch], workers: int | None, ranks_at_work: int
-) -> Iterator[TokenBatch]:
-    """Encode the batches in order. Where `workers` is None, each core gets one once the text proves large."""
-    if workers is None:
-        return map_on_free_cores(encode, batches, BATCHES_WITHOUT_WORKERS, WORKER_BYTES, ranks_at_work)
-    return map_in_workers(encode, batches, workers)

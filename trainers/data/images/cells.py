@@ -3,6 +3,8 @@
 Afterwards, `<image>` stands in the messages' text for each part that was one, as LLaVA's rows have it anyway.
 """
 
+import ast
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +59,9 @@ def find_images(row: Row, has_tasks: bool) -> ImageCells:
 def _column_references(cell: Any, row: Row, has_tasks: bool) -> list[Reference]:
     if isinstance(cell, str) and cell.startswith("["):  # A list in a CSV file.
         cell = parse_if_json(cell, row.origin)
+    if isinstance(cell, str) and cell.startswith("["):  # The same, as pandas writes it.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            cell = ast.literal_eval(cell)
     if has_tasks and isinstance(cell, str) and not MEDIA_FILE.search(cell) and not _is_file(row.folder, cell):
         return []
     return _references(cell, row)

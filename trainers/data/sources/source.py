@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import row_files_of
+from trainers.config.files import ROW_SUFFIXES, row_files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
-from trainers.data.readers.compression import suffix_of
-from trainers.data.readers.files import SUFFIXES, read_file
+from trainers.data.readers.files import read_file
 from trainers.data.readers.parquet import read_parquet
 from trainers.data.readers.record import Record
 from trainers.data.row import Row
@@ -21,6 +20,7 @@ from trainers.data.sources.digests import remembered_digest
 from trainers.data.sources.held_out import without_held_out
 from trainers.data.sources.hub import HubSplit, rows_digest
 from trainers.data.sources.normalizer import ColumnNormalizer
+from trainers.run.paths import missing_source
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
 
     files = row_files_of(name)
     if not files:
-        raise ConfigError(f"Cannot read {label}: there is no such file. Give a file, a folder, a glob or a hub id.")
+        raise missing_source(label)
     if split == "train":
         files = without_held_out(data, files)
     if Path(name).expanduser().is_dir():
         for file in files:
-            if suffix_of(file) not in SUFFIXES:
+            if suffix_of(file) not in ROW_SUFFIXES:
                 raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
     return open_files(data, label, files)
 
