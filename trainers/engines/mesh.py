@@ -93,7 +93,7 @@ class MeshModel(ShardedModel):
         self.row_copies = 1 if self.config.engine.sp else layout.tp
         self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
         self.copy_for_sharding()
-        locations = _locate_parameters(self.sharded)
+        locations = _locate_parameters(self.running)
         self._apply_parallelism(is_trained)
 
         # From here on, only what this stage of the pipeline has kept. A tied weight has one name, and two locations.
@@ -120,7 +120,7 @@ class MeshModel(ShardedModel):
 
     def _apply_parallelism(self, is_trained: bool) -> None:
         """Keep this stage's layers, split them among the tensor ranks, and shard what is left over the data ranks."""
-        model = self.sharded
+        model: Any = self.running
         layout = self._layout
         layers = model.layers()
         self._context_parallel: ContextParallel | None = None
@@ -233,9 +233,9 @@ class MeshModel(ShardedModel):
         if self._token_multiple > 1:
             pack = pack.padded(self._token_multiple)
         if not self._context_parallel:
-            return self.sharded(pack)
+            return self.running(pack)
         part = self._context_parallel.part_of(pack)
-        output = self.sharded(part)
+        output = self.running(part)
         has_output = not self._pipeline or self._pipeline.is_last  # The other stages give hidden states.
         return self._context_parallel.combine(output, part) if has_output else output
 
@@ -275,7 +275,8 @@ class MeshModel(ShardedModel):
             output = self._pipeline.infer(pack, self._forward) if self._pipeline else self._forward(pack)
             if not is_filler:
                 yield pack, output
-        self.sharded.reshard()  # The root stays gathered for a backward pass, and would miss the next update.
+        root = self._fsdp_units[-1]
+        root.reshard()  # It stays gathered for a backward pass, and would miss the next update.
 
     def whole_model(self) -> contextlib.AbstractContextManager[Any]:
         return self.structure_with(self.gather_weights(self._parameters))

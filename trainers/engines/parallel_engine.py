@@ -19,7 +19,6 @@ from trainers.engines.base import ACTOR, Engine, FetchWeights, Role, StateSize, 
 from trainers.engines.clipping import GradientClipper
 from trainers.engines.offload import HostBuffers
 from trainers.engines.parallel_model import DOES_NOT_FIT, ParallelModel
-from trainers.engines.sharded import ShardedModel
 from trainers.engines.state import ReadState, StateItem, StatePart, own_share
 from trainers.models.base import Model
 from trainers.models.lora.layers import adapter_off
@@ -149,8 +148,8 @@ class ParallelEngine(Engine):
             yield from self.models[role].infer(samples)
             return
         actor = self.models[ACTOR]
-        assert self.roles[role].is_actors_base and isinstance(actor, ShardedModel)
-        with adapter_off(actor.sharded):
+        assert self.roles[role].is_actors_base
+        with adapter_off(actor.running):
             yield from actor.infer(samples)
 
     def whole_model(self, role: str) -> contextlib.AbstractContextManager[Any]:

@@ -33,18 +33,14 @@ class ParallelModel(ABC):
         self.peers = engine.peers
         self.dtype = engine.dtype
         self.device = engine.device.torch_device
-        self.model = model
+        self.model = model  # Where weights are sharded, it keeps only the structure.
+        self.running = model  # The module that makes the passes.
         self.optimizer_spec = optimizer_spec
         self.param_kinds = optimizer_spec.classify(model)  # Of the trained parameters, by name.
         weights = dict(model.named_weights())
         self.trained_elements = {name: weights[name].numel() for name in self.param_kinds}
         self.loss_scale = LossScale.for_dtype(engine.dtype)
         self.micro_tokens = engine.config.train.micro_tokens
-
-    @property
-    def running(self) -> Model:
-        """The module that makes the passes. Where weights are sharded, `model` keeps only the structure."""
-        return getattr(self, "sharded", self.model)
 
     def own_rows(self, per_token: np.ndarray) -> np.ndarray:
         """Return those of the entries for a pass's tokens that this rank has between a layer's blocks."""

@@ -52,14 +52,12 @@ class ShardedModel(ParallelModel):
 
     # Setting up
 
-    def copy_for_sharding(self) -> Model:
-        """Return a copy of the model whose weights are to be sharded. `self.model` keeps only the structure."""
-        sharded = with_new_parameters(self.model, lambda parameter: parameter.data)
+    def copy_for_sharding(self) -> None:
+        """Make `running` a copy whose weights are to be sharded, and leave `model` only the structure."""
+        self.running = with_new_parameters(self.model, lambda parameter: parameter.data)
         self.model = with_new_parameters(self.model, lambda parameter: parameter.new_empty(0))
-        sharded.compute_in(self.dtype)
+        self.running.compute_in(self.dtype)
         self.model.compute_in(self.dtype)
-        self.sharded: Any = sharded
-        return sharded
 
     def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         """Take this rank's part of each whole weight."""

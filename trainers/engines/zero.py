@@ -216,7 +216,8 @@ class Zero3Model(ZeroModel):
 
     def __init__(self, engine: Engine, model: Model, optimizer_spec: OptimizerSpec) -> None:
         super().__init__(engine, model, optimizer_spec)
-        sharded = self.copy_for_sharding()
+        self.copy_for_sharding()
+        sharded = self.running
         self.quantized = ShardedNf4(sharded, None, self.device)
         for module in sharded.branching():  # It is gathered as a whole, since ranks would ask for different parts.
             self._deepspeed.utils.set_z3_leaf_module(module, True)
