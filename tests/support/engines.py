@@ -40,7 +40,7 @@ class SmallPartitions(zero.ZeroEngine):
     def parallelize(self, model, is_trained):
         with mock.patch.object(zero.ZeroModel, "max_partition_elements", return_value=self.limit):
             model = super().parallelize(model, is_trained)
-        sizes = [master.numel() for master in model.masters()]
+        sizes = [master.numel() for master in model.optimizers.masters]
         (self.config.folder / f"partitions-{self.peers.rank}.json").write_text(json.dumps(sizes))
         return model
 

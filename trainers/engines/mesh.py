@@ -35,7 +35,7 @@ from trainers.engines.shards import ParamShard
 from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
 from trainers.models.critic import Critic
-from trainers.optim.base import OptimizerSpec, gradient_of, make_groups
+from trainers.optim.base import OptimizerSpec, gradient_of
 from trainers.planning.parallel_layout import DIMENSIONS, ParallelLayout
 
 
@@ -114,7 +114,7 @@ class MeshModel(ShardedModel):
         self.load_quantized(model)
         masters = {name: shard.master for name, shard in self.shards.local.items()}
         if masters:
-            self._optimizer = self.add_optimizer(make_groups(masters, self.param_kinds), list(self.shards.shapes))
+            self._optimizer = self.optimizers.add(masters, list(self.shards.shapes))
         elif self.shards.shapes:
             raise ConfigError("A stage of the pipeline has nothing to train. Lower engine.pp, or adapt more layers.")
 
@@ -302,14 +302,11 @@ class MeshModel(ShardedModel):
         if name in self._parameters and not is_own_master:
             self._local_weight(name).copy_(self._slice_whole(name, whole))
 
-    def masters(self) -> list[Tensor]:
-        return [shard.master for shard in self.shards.local.values()]
-
     def resident_weights(self) -> Iterable[Tensor]:
         return [self._local_weight(name) for name in self._parameters] + self.quantized.resident()
 
     def resident_state(self) -> Iterable[Tensor]:
-        return self.optimizer_tensors()
+        return self.optimizers.state_tensors()
 
 
 def _own_chunk(tensor: Tensor, dimension: int, mesh: DeviceMesh) -> Tensor:

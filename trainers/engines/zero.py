@@ -30,7 +30,7 @@ from trainers.engines.sharded_nf4 import ShardedNf4
 from trainers.engines.shards import ParamShard
 from trainers.engines.state import Needed
 from trainers.models.base import Model, with_new_parameters
-from trainers.optim.base import OptimizerSpec, ParamGroup, ParamKind
+from trainers.optim.base import OptimizerSpec, ParamKind
 from trainers.planning import deepspeed_json
 from trainers.run.versions import untested_notice
 
@@ -102,7 +102,7 @@ class ZeroModel(ShardedModel):
                 "devices, optim=adamw, or a lower sub_group_size if engine.deepspeed_json sets one."
             )
         for master, names in partitions.items():
-            self.add_optimizer([ParamGroup(self.param_kinds[names[0]], [master])], names)
+            self.optimizers.add({names[0]: master}, names)
 
     @contextlib.contextmanager
     def _reporting_bad_settings(self) -> Iterator[None]:
@@ -137,14 +137,11 @@ class ZeroModel(ShardedModel):
             return
         for group in self._placeholder.param_groups:
             for master in group["params"]:
-                self.optimizer_of[master].step(lr, grad_factor * ranks, copies={})
-
-    def masters(self) -> list[Tensor]:
-        return list(self.optimizer_of)
+                self.optimizers.of(master).step(lr, grad_factor * ranks, copies={})
 
     def resident_state(self) -> Iterable[Tensor]:
         zero = self._engine.optimizer
-        tensors = self.masters() + self.optimizer_tensors()
+        tensors = self.optimizers.masters + self.optimizers.state_tensors()
         tensors.extend(getattr(zero, "grad_partitions_flat_buffers", {}).values())
         tensors.extend(getattr(zero, "fp32_groups_gradients_flat", ()))
         return tensors
