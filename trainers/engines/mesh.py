@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -23,6 +23,7 @@ from trainers.engines.base import Engine, Role
 from trainers.engines.clipping import GradientClipper, squared_norm
 from trainers.engines.lockstep import LockstepLoss, MicroBatch
 from trainers.engines.parallel.context_parallel import ContextParallel
+from trainers.engines.parallel.device_mesh import own_chunk, process_groups, split_data_ranks
 from trainers.engines.parallel.expert_parallel import ExpertParallel, find_experts
 from trainers.engines.parallel.pipeline import Pipeline
 from trainers.engines.parallel.tensor_parallel import TensorParallel
@@ -36,7 +37,7 @@ from trainers.models.base import Model
 from trainers.models.causal_lm import PackedLM
 from trainers.models.critic import Critic
 from trainers.optim.base import OptimizerSpec, gradient_of
-from trainers.planning.parallel_layout import DIMENSIONS, ParallelLayout
+from trainers.planning.parallel_layout import ParallelLayout
 
 
 class MeshEngine(ParallelEngine):
@@ -52,7 +53,8 @@ class MeshEngine(ParallelEngine):
         settings = self.config.engine
         if settings.tp * settings.pp > 1 and not isinstance(model, PackedLM):
             raise ConfigError("engine.tp and engine.pp need a model on the fast path. Leave them at 1, or use zero3.")
-        if settings.cp > 1 and not isinstance(model.body if isinstance(model, Critic) else model, PackedLM):
+        body = model.body if isinstance(model, Critic) else model
+        if settings.cp > 1 and not isinstance(body, PackedLM):
             raise ConfigError(
                 "engine.cp needs every model on the fast path, and one takes the plain path. Leave it at 1."
             )
@@ -91,7 +93,7 @@ class MeshModel(ShardedModel):
         super().__init__(engine, model, optimizer_spec)
         self._layout = layout
         self.row_copies = 1 if self.config.engine.sp else layout.tp
-        self._mesh, self._pipeline_ends = _process_groups(self.device.type, layout)
+        self._mesh, self._pipeline_ends = process_groups(self.device.type, layout)
         self.copy_for_sharding()
         locations = _locate_parameters(self.running)
         self._apply_parallelism(is_trained)
@@ -125,13 +127,12 @@ class MeshModel(ShardedModel):
         layers = model.layers()
         self._context_parallel: ContextParallel | None = None
         if layout.cp > 1:
-            self._context_parallel = ContextParallel(
-                _split_data_ranks(self.device.type, layout, "cp")["cp"], self.device
-            )
+            mesh = split_data_ranks(self.device.type, layout, "cp")
+            self._context_parallel = ContextParallel(mesh["cp"], self.device)
         self._expert_parallel: ExpertParallel | None = None
-        if layout.ep > 1:  # A frozen model, such as a teacher, may be dense beside an actor that is not.
-            mesh = _split_data_ranks(self.device.type, layout, "ep")
-            if is_trained or find_experts(model):
+        if layout.ep > 1:
+            mesh = split_data_ranks(self.device.type, layout, "ep")
+            if is_trained or find_experts(model):  # A teacher may be dense beside an actor that is not.
                 self._expert_parallel = ExpertParallel(model, mesh)
         self._pipeline: Pipeline | None = None
         if layout.pp > 1:
@@ -193,15 +194,16 @@ class MeshModel(ShardedModel):
 
     def _slice_whole(self, name: str, whole: Tensor) -> Tensor:
         """Return this rank's part as DTensor cuts it: first among the tensor ranks, then by rows among the others."""
-        experts = self._splitter_of_experts(name)
+        experts = self._expert_parallel_of(name)
         if experts:
-            return _own_chunk(_own_chunk(whole, 0, experts.mesh), 0, experts.replica_mesh)
+            own_experts = own_chunk(whole, 0, experts.mesh)
+            return own_chunk(own_experts, 0, experts.replica_mesh)
         tp_dimension = self._tp_dimension(name)
         if tp_dimension is not None:
-            whole = _own_chunk(whole, tp_dimension, self._mesh["tp"])
-        return _own_chunk(whole, 0, self._mesh["dp"])
+            whole = own_chunk(whole, tp_dimension, self._mesh["tp"])
+        return own_chunk(whole, 0, self._mesh["dp"])
 
-    def _splitter_of_experts(self, name: str) -> ExpertParallel | None:
+    def _expert_parallel_of(self, name: str) -> ExpertParallel | None:
         """Return the expert parallelism, if it has split that parameter."""
         experts = self._expert_parallel
         return experts if experts and self._locations[name].module in experts.modules else None
@@ -245,7 +247,8 @@ class MeshModel(ShardedModel):
         return self._layout.cp * (self._layout.tp if self.config.engine.sp else 1)
 
     def _count_computed_tokens(self, pack: Any) -> int:
-        return math.ceil(len(pack.tree.tokens) / self._token_multiple) * self._token_multiple // self._layout.cp
+        padded_tokens = math.ceil(len(pack.tree.tokens) / self._token_multiple) * self._token_multiple
+        return padded_tokens // self._layout.cp
 
     def step(self, lr: float, clipper: GradientClipper) -> None:
         shards = self.shards.local
@@ -293,7 +296,7 @@ class MeshModel(ShardedModel):
             unit.unshard()
             for name in names_in_unit:
                 own = pending.pop(name).get().detach()
-                experts = self._splitter_of_experts(name)
+                experts = self._expert_parallel_of(name)
                 yield name, experts.gather(own) if experts else own.clone()
             unit.reshard()
 
@@ -309,14 +312,6 @@ class MeshModel(ShardedModel):
         return self.optimizers.state_tensors()
 
 
-def _own_chunk(tensor: Tensor, dimension: int, mesh: DeviceMesh) -> Tensor:
-    """Return this rank's chunk along a dimension. Where that does not divide, the last ranks get less, or nothing."""
-    length = tensor.shape[dimension]
-    chunk_length = math.ceil(length / mesh.size())
-    start = min(chunk_length * mesh.get_local_rank(), length)
-    return tensor.narrow(dimension, start, min(chunk_length, length - start))
-
-
 def _locate_parameters(model: Model) -> dict[str, list[_Location]]:
     """Return all the locations of each weight, by its name."""
     names = {id(parameter): name for name, parameter in model.named_weights()}
@@ -325,21 +320,3 @@ def _locate_parameters(model: Model) -> dict[str, list[_Location]]:
         for attribute, parameter in module.named_parameters(recurse=False):
             locations[names[id(parameter)]].append(_Location(module, attribute))
     return locations
-
-
-@functools.cache
-def _process_groups(device_type: str, layout: ParallelLayout) -> tuple[DeviceMesh, Any]:
-    """Return the mesh, and the group of the first and last stage of this rank's pipeline. All roles share them."""
-    mesh = init_device_mesh(device_type, layout.shape, mesh_dim_names=DIMENSIONS)
-    if layout.pp == 1:
-        return mesh, None
-    pipeline_ends, _ = dist.new_subgroups_by_enumeration(layout.pipeline_ends())
-    return mesh, pipeline_ends
-
-
-@functools.cache
-def _split_data_ranks(device_type: str, layout: ParallelLayout, dimension: str) -> DeviceMesh:
-    """Return the mesh with its data dimension cut in two: `replica`, and within it `cp` or `ep`."""
-    degree = getattr(layout, dimension)
-    shape = (layout.pp, layout.dp // degree, degree, layout.tp)
-    return init_device_mesh(device_type, shape, mesh_dim_names=("pp", "replica", dimension, "tp"))

@@ -19,8 +19,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainers.data.pack import Pack
+from trainers.data.sample import Sample
 from trainers.engines.lockstep import MicroBatch
 from trainers.engines.parallel.collectives import all_to_all, sum_over
+from trainers.engines.parallel.device_mesh import own_chunk
 from trainers.kernels import AttentionSpec, Convolution, ScanInputs, ScanSpec
 from trainers.models.attention import Attend
 from trainers.models.causal_lm import PolicyOutput
@@ -56,7 +58,10 @@ class PackPart(Pack):
         return np.append(super().host_sources[self.own_targets] - self.computed_tokens.start, 0)
 
     def over_whole_tree(self, attend: Attend, recur: Recur | None) -> tuple[Attend, Recur | None]:
-        return functools.partial(_attend_across_ranks, attend, self.mesh), recur and _RecurAcrossRanks(recur, self.mesh)
+        attend = functools.partial(_attend_across_ranks, attend, self.mesh)
+        if recur is None:
+            return attend, None
+        return attend, _RecurAcrossRanks(recur, self.mesh)
 
 
 class ContextParallel:
@@ -68,15 +73,16 @@ class ContextParallel:
 
     def exchange(self, own: Sequence[Pack]) -> list[MicroBatch]:
         """Return the packs of all the group's ranks. The others' count as filler here, since their loss is theirs."""
-        bare = [([dataclasses.replace(sample, values={}) for sample in pack.samples], pack.tree) for pack in own]
+        outgoing = [(_without_values(pack.samples), pack.tree) for pack in own]
         by_rank: list[Any] = [None] * self._mesh.size()
-        dist.all_gather_object(by_rank, bare, group=self._mesh.get_group())
+        dist.all_gather_object(by_rank, outgoing, group=self._mesh.get_group())
         micro_batches = []
         for rank, packs in enumerate(by_rank):
             if rank == self._mesh.get_local_rank():
                 micro_batches += [MicroBatch(pack, is_filler=False) for pack in own]
-            else:
-                micro_batches += [MicroBatch(Pack(samples, tree, self._device), True) for samples, tree in packs]
+                continue
+            for samples, tree in packs:
+                micro_batches.append(MicroBatch(Pack(samples, tree, self._device), is_filler=True))
         return micro_batches
 
     def part_of(self, pack: Pack) -> PackPart:
@@ -92,6 +98,11 @@ class ContextParallel:
         return PolicyOutput(*whole) if isinstance(output, PolicyOutput) else whole[0]
 
 
+def _without_values(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples without what only their own rank's loss reads."""
+    return [dataclasses.replace(sample, values={}) for sample in samples]
+
+
 def _attend_across_ranks(
     attend: Attend, mesh: DeviceMesh, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
 ) -> Tensor:
@@ -102,7 +113,7 @@ def _attend_across_ranks(
         key = key.repeat_interleave(repeats, dim=1)
         value = value.repeat_interleave(repeats, dim=1)
     if spec.sinks is not None:
-        spec = spec._replace(sinks=spec.sinks.chunk(ranks)[mesh.get_local_rank()])
+        spec = spec._replace(sinks=own_chunk(spec.sinks, 0, mesh))
 
     query, key, value = (_to_own_heads(states, mesh) for states in (query, key, value))
     return _to_own_tokens(attend(query, key, value, spec), mesh)
@@ -121,25 +132,29 @@ class _RecurAcrossRanks:
     def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
         weight, bias, has_silu = convolution
         own = Convolution(self._own(weight), None if bias is None else self._own(bias), has_silu)
-        output = self.recur.convolve(_to_own_heads(self._filled(inputs, 1), self.mesh), own)
+        output = self.recur.convolve(_to_own_heads(self._padded(inputs, 1), self.mesh), own)
         return _to_own_tokens(output, self.mesh)[:, : inputs.shape[1]]
 
     def scan(self, inputs: ScanInputs, spec: ScanSpec) -> Tensor:
         heads = inputs.value.shape[1]
         if inputs.key.shape[1] % self.mesh.size():
-            query, key = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in inputs[:2])
+            query = inputs.query.repeat_interleave(heads // inputs.query.shape[1], dim=1)
+            key = inputs.key.repeat_interleave(heads // inputs.key.shape[1], dim=1)
             inputs = inputs._replace(query=query, key=key)
         if spec.rates is not None:
             spec = spec._replace(rates=self._own(spec.rates))
-        own = ScanInputs(*(_to_own_heads(self._filled(tensor, 1), self.mesh) for tensor in inputs))
+        own = ScanInputs(*(_to_own_heads(self._padded(tensor, 1), self.mesh) for tensor in inputs))
         return _to_own_tokens(self.recur.scan(own, spec), self.mesh)[:, :heads]
 
     def _own(self, parameter: Tensor) -> Tensor:
-        return self._filled(parameter, 0).chunk(self.mesh.size())[self.mesh.get_local_rank()]
+        return own_chunk(self._padded(parameter, 0), 0, self.mesh)
 
-    def _filled(self, tensor: Tensor, dimension: int) -> Tensor:
+    def _padded(self, tensor: Tensor, dimension: int) -> Tensor:
         missing = -tensor.shape[dimension] % self.mesh.size()
-        return F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dimension) + [0, missing]) if missing else tensor
+        if not missing:
+            return tensor
+        later_dimensions = tensor.ndim - 1 - dimension  # `pad` lists the last dimension first.
+        return F.pad(tensor, [0, 0] * later_dimensions + [0, missing])
 
 
 def _to_own_heads(states: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -149,5 +164,6 @@ def _to_own_heads(states: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 def _to_own_tokens(states: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Turn [all tokens, own heads, ...] into [own tokens, heads, ...]."""
     by_rank = all_to_all(states.unflatten(0, (mesh.size(), -1)), mesh.get_group())
     return by_rank.transpose(0, 1).flatten(1, 2)

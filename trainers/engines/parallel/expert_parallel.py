@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainers.config.errors import ConfigError
 from trainers.engines.parallel.collectives import all_to_all
+from trainers.engines.parallel.device_mesh import own_chunk
 from trainers.models.patching import replace_forward
 
 
@@ -37,7 +38,7 @@ class ExpertParallel:
         found: list[Any] = [module for module in layer.modules() if module in self.modules]
         for experts in found:
             for name, parameter in list(experts.named_parameters()):
-                own = parameter.data.chunk(self.mesh.size())[self.mesh.get_local_rank()]
+                own = own_chunk(parameter.data, 0, self.mesh)
                 setattr(experts, name, torch.nn.Parameter(own, parameter.requires_grad))
             experts.num_experts //= self.mesh.size()
             replace_forward(experts, functools.partial(_dispatch, experts.forward, experts.num_experts, self.mesh))
@@ -60,8 +61,9 @@ def _dispatch(
     """Return the weighted sum of each token's experts. `hidden` is [tokens, width], and the others [tokens, k]."""
     group = mesh.get_group()
     tokens, k = choices.shape
-    order = choices.flatten().argsort(stable=True)  # By expert, and so by rank.
-    sent_counts = choices.flatten().bincount(minlength=mesh.size() * own_experts).view(-1, own_experts)
+    choices = choices.flatten()
+    order = choices.argsort(stable=True)  # By expert, and so by rank.
+    sent_counts = choices.bincount(minlength=mesh.size() * own_experts).view(-1, own_experts)
     received_counts = all_to_all(sent_counts, group)  # [ranks, own experts]
     sent, received = torch.stack([sent_counts.sum(1), received_counts.sum(1)]).tolist()
 
@@ -74,7 +76,8 @@ def _dispatch(
     results = forward(rows, expert_of_row[:, None], weights.new_ones(len(rows), 1))[:-1]
 
     returned = all_to_all(results, group, received, sent).index_select(0, order.argsort())
-    return (returned.view(tokens, k, -1) * weights[..., None]).sum(1).to(hidden.dtype)
+    weighted = returned.view(tokens, k, -1) * weights[..., None]
+    return weighted.sum(1).to(hidden.dtype)
 
 
 def _check_can_split(experts: Any, ranks: int) -> None:

@@ -27,9 +27,11 @@ Forward = Callable[[Pack], Any]
 class Pipeline:
     """One stage of a pipeline. Stages send each other hidden states of [1, message length, width]."""
 
-    def __init__(self, model: PackedLM, mesh: DeviceMesh, dtype: torch.dtype, tokens_of: Callable[[Pack], int]) -> None:
-        """Cut the model down to this stage, in place. `tokens_of` counts those of a pack that this rank computes."""
-        self._tokens_of = tokens_of
+    def __init__(
+        self, model: PackedLM, mesh: DeviceMesh, dtype: torch.dtype, count_tokens: Callable[[Pack], int]
+    ) -> None:
+        """Cut the model down to this stage, in place. `count_tokens` gives how many of a pack's this rank computes."""
+        self._count_tokens = count_tokens
         self._group = mesh.get_group()
         self._stage = mesh.get_local_rank()
         self._num_stages = mesh.size()
@@ -71,7 +73,7 @@ class Pipeline:
     def _train_round(self, micro_batches: Sequence[MicroBatch], forward: Forward, loss: LockstepLoss) -> None:
         """The schedule deals in tensors of one shape. So it gets the index of each pack, and messages are padded."""
         count = len(micro_batches)
-        message_length = max(self._tokens_of(micro_batch.pack) for micro_batch in micro_batches)
+        message_length = max(self._count_tokens(micro_batch.pack) for micro_batch in micro_batches)
 
         def run(message: Tensor, index: Tensor) -> Tensor:
             micro_batch = micro_batches[int(index)]
@@ -104,7 +106,7 @@ class Pipeline:
 
     def infer(self, pack: Pack, forward: Forward) -> PolicyOutput:
         """Return the whole model's output, on every stage."""
-        message_length = self._tokens_of(pack)
+        message_length = self._count_tokens(pack)
         message = torch.empty(1, message_length, self._width, dtype=self._dtype, device=self._device)
         if not self._is_first:
             dist.recv(message, group=self._group, group_src=self._stage - 1)
