@@ -34,16 +34,23 @@ def with_filler(
     peers.barrier()
     count = len(micro_batches)
     extremes = peers.all_reduce_max({"most": count, "negated fewest": -count})
+    fewest = -extremes["negated fewest"]
     wanted = max(int(extremes["most"]), at_least)
-    if -extremes["negated fewest"] == wanted:
+    if fewest == wanted:
         return micro_batches
 
     sample = model.filler()
     if sample is None:
-        lender = int(peers.all_reduce_max({"rank": peers.rank if samples else 0})["rank"])
-        sample = peers.broadcast_object(lender, samples[0] if peers.rank == lender else None)
+        sample = _borrow_sample(samples, peers)
     filler = MicroBatch(next(model.split([sample], micro_tokens=1)), is_filler=True)
-    return micro_batches + [filler] * (wanted - len(micro_batches))
+    return micro_batches + [filler] * (wanted - count)
+
+
+def _borrow_sample(samples: Sequence[Any], peers: Peers) -> Any:
+    """Return on every rank the first sample of the last rank that has any."""
+    candidate = peers.rank if samples else 0
+    lender = int(peers.all_reduce_max({"rank": candidate})["rank"])
+    return peers.broadcast_object(lender, samples[0] if peers.rank == lender else None)
 
 
 class LockstepLoss:

@@ -52,7 +52,8 @@ class ParallelEngine(Engine):
             self.layout = self.describe_layout()
         self._host_buffers = HostBuffers(device)
 
-        if config.engine.shards_weights and ACTOR in roles:  # Otherwise each would have its own shards of the base.
+        if config.engine.shards_weights and ACTOR in roles:
+            # Roles cannot share shards. So the actor, with its adapter off, stands in for one that is only its base.
             roles = {name: role for name, role in roles.items() if role.is_saved or not role.is_actors_base}
         # All are built before any is cast, since they may share weights.
         built = {name: role.build() for name, role in roles.items()}
@@ -97,7 +98,10 @@ class ParallelEngine(Engine):
         metrics = {"loss": 0.0}
         for name, total in outcome.totals.items():
             metrics[name] = total if name == update.divisor else total / outcome.count
-        return metrics | {"grad_norm": outcome.grad_norm} | (balance.metrics() if balance else {})
+        metrics["grad_norm"] = outcome.grad_norm
+        if balance:
+            metrics |= balance.metrics()
+        return metrics
 
     def trial(self, update: Update) -> dict[str, float] | None:
         model = self.models[update.role]

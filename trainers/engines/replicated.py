@@ -37,12 +37,11 @@ class ReplicatedModel(ParallelModel):
         self._masters = {name: masters[name] for name in self._parameters if name in masters}
         self._copies: dict[Tensor, Tensor] = {}  # By master: the 16-bit weight that the model computes with.
         self._buckets = GradientBuckets(list(self._masters.values()))
-        self._gradients = self._buckets.gradients
         for index, (name, master) in enumerate(self._masters.items()):
             parameter = self._parameters[name]
             if master is not parameter:
                 self._copies[master] = parameter.data
-            master.grad = self._gradients[index]  # It is kept, since a rank with no samples must still sum it.
+            master.grad = self._buckets.gradients[index]  # It is kept, since a rank with no samples must still sum it.
             parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index, master))
         self._reducer = GradientReducer(self._buckets, self.peers)
         if self._masters:
@@ -102,12 +101,12 @@ class ReplicatedModel(ParallelModel):
                 parameter.grad = None
 
     def step(self, lr: float, clipper: GradientClipper) -> None:
-        grad_factor = clipper.grad_factor(math.sqrt(squared_norm(self._gradients)))
+        grad_factor = clipper.grad_factor(math.sqrt(squared_norm(self._buckets.gradients)))
         if grad_factor is not None:
             self._optimizer.step(lr, grad_factor, self._copies)
 
     def _transform_hidden(self, function: Callable[[Tensor], Tensor]) -> None:
-        for name, gradient in zip(self._masters, self._gradients, strict=True):
+        for name, gradient in zip(self._masters, self._buckets.gradients, strict=True):
             if self.param_kinds[name] is ParamKind.HIDDEN:
                 gradient.copy_(function(gradient))
 
@@ -143,7 +142,7 @@ class ReplicatedModel(ParallelModel):
     def resident_state(self) -> Iterable[Tensor]:
         if not self._masters:
             return []
-        return [*self._masters.values(), *self._gradients, *self._optimizer.state_tensors()]
+        return [*self._masters.values(), *self._buckets.gradients, *self._optimizer.state_tensors()]
 
 
 def _use_sparse_embedding_gradients(model: Model) -> None:

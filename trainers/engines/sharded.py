@@ -42,10 +42,9 @@ class ShardedModel(ParallelModel):
         engine.device.limit_heap_growth()
         model.keep_in_lockstep()
         shapes = {name: parameter.shape for name, parameter in model.named_weights() if parameter.requires_grad}
-        self.shards = ShardMap(shapes, self.peers.world, self.device)
-        self.optimizers = ShardedOptimizers(
-            optimizer_spec, self.param_kinds, self.shards, self.peers.world, self.device
-        )
+        world = self.peers.world
+        self.shards = ShardMap(shapes, world, self.device)
+        self.optimizers = ShardedOptimizers(optimizer_spec, self.param_kinds, self.shards, world, self.device)
         # All of a user's module stays in fp32, and autocast sets its precision.
         is_all_fp32 = all(model.needs_fp32(name) for name, _ in model.named_weights())
         self.param_dtype = torch.float32 if is_all_fp32 else self.dtype

@@ -42,7 +42,9 @@ class ShardedNf4:
 
     def load(self, source: Model) -> Iterator[str]:
         """Quantize this rank's part of each weight, and yield its name."""
-        for name, whole in source.initial_weights(self._weights) if self._weights else ():
+        if not self._weights:
+            return
+        for name, whole in source.initial_weights(self._weights):
             self._weights[name].set(whole)
             yield name
 
@@ -72,7 +74,10 @@ class _Weight:
         from bitsandbytes.functional import quantize_4bit
 
         size = self._own_blocks * BLOCK
-        own = (whole.T if self.is_transposed else whole).flatten()[dist.get_rank(self._group) * size :][:size]
+        start = dist.get_rank(self._group) * size
+        if self.is_transposed:
+            whole = whole.T
+        own = whole.flatten()[start : start + size]
         own = F.pad(own, (0, size - len(own))).to(self.shard.device)
         codes, state = quantize_4bit(own.view(-1, BLOCK), blocksize=BLOCK, quant_type="nf4")
         self.shard = torch.cat([codes.flatten(), state.absmax.float().view(torch.uint8)])

@@ -47,7 +47,9 @@ class ShardMap:
     def placement(self, name: str) -> Placement:
         """Return where this rank's shard lies in the whole. It is empty if the rank has none."""
         shard = self.local.get(name)
-        return Placement.of(self.shapes[name], shard.slice_whole if shard else lambda whole: whole.flatten()[:0])
+        if shard is None:
+            return Placement.of(self.shapes[name], lambda whole: whole.flatten()[:0])
+        return Placement.of(self.shapes[name], shard.slice_whole)
 
     def gather(self, name: str, select: SelectLocal) -> Tensor:
         """Return the whole tensor on every rank."""

@@ -42,7 +42,9 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _summed(gradient, ctx.group) if ctx.sums_gradient else gradient, None, None, None
+        if ctx.sums_gradient:
+            gradient = _summed(gradient, ctx.group)
+        return gradient, None, None, None
 
 
 def _summed(tensor: Tensor, group: Any) -> Tensor:

@@ -30,7 +30,10 @@ class Pipeline:
     def __init__(
         self, model: PackedLM, mesh: DeviceMesh, dtype: torch.dtype, count_tokens: Callable[[Pack], int]
     ) -> None:
-        """Cut the model down to this stage, in place. `count_tokens` gives how many of a pack's this rank computes."""
+        """Cut the model down to this stage, in place.
+
+        `count_tokens` returns how many of a pack's tokens this rank computes.
+        """
         self._count_tokens = count_tokens
         self._group = mesh.get_group()
         self._stage = mesh.get_local_rank()

@@ -85,7 +85,10 @@ class TensorParallel:
             parallelize_module(linear, self._mesh, ColwiseParallel(), src_data_rank=None)
 
     def _split_by_rows(self, layer: Any) -> None:
-        for linear in [layer.base_layer, layer.lora_A[ADAPTER_NAME]] if hasattr(layer, "lora_A") else [layer]:
+        linears = [layer]
+        if hasattr(layer, "lora_A"):
+            linears = [layer.base_layer, layer.lora_A[ADAPTER_NAME]]
+        for linear in linears:
             by_rows = RowwiseParallel(output_layouts=self._placement_between_blocks)
             parallelize_module(linear, self._mesh, by_rows, src_data_rank=None)
 

@@ -72,11 +72,10 @@ def _score(head: Any, own_tokens: range, mesh: DeviceMesh, hidden: Tensor, scori
     )
     owns = torch.from_numpy(is_own).to(log_probs)
     own = torch.stack([log_probs, entropy, log_partition, owns])
-    by_rank = torch.stack(
-        [own if rank == mesh.get_local_rank() else torch.zeros_like(own) for rank in range(mesh.size())]
-    )
-    # Each of these is [ranks, targets].
-    log_probs, entropy, log_partition, owns = sum_over(by_rank, group, forward=True, backward=False).unbind(1)
+    by_rank = [torch.zeros_like(own)] * mesh.size()
+    by_rank[mesh.get_local_rank()] = own
+    gathered = sum_over(torch.stack(by_rank), group, forward=True, backward=False)
+    log_probs, entropy, log_partition, owns = gathered.unbind(1)  # Each is [ranks, targets].
     log_shares = log_partition.log_softmax(0)
     return (
         (owns.detach() * (log_probs + log_shares)).sum(0),
