@@ -19,7 +19,7 @@ from trainers.checkpoint.tensor_files import TensorReader
 from trainers.commands import export as command
 from trainers.config.errors import ConfigError, RunError
 from trainers.distributed.peers import Peers
-from trainers.models.hf import saving
+from trainers.models.hf import weight_files
 
 IDS = torch.tensor([[5, 6, 7, 8]])
 
@@ -121,7 +121,7 @@ def test_the_shards_of_two_ranks(sft, tmp_path, monkeypatch):
     for run in layouts:
         reopened.assert_same_model(export(run, run / "model"), run / "final")
 
-    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 1)
     sharded = export(tmp_path / "zero3", tmp_path / "sharded", "dtype=bf16")
     index = json.loads((sharded / "model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == sum(path.stat().st_size for path in sharded.glob("model-*"))
@@ -140,7 +140,7 @@ def test_only_a_few_layers_are_held_at_once(sft, tmp_path, monkeypatch):
         return tensors
 
     monkeypatch.setattr(TensorReader, "__call__", noting)
-    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 1)
     export(run, tmp_path / "model")
     assert len(counts) > 100 and 9 <= max(counts) <= 20  # A layer has nine.
 

@@ -13,7 +13,7 @@ from trainers.config.errors import ConfigError
 from trainers.config.schema import ModelConfig
 from trainers.data.cache import Cache
 from trainers.models.causal_lm import PackedLM
-from trainers.models.hf import saving
+from trainers.models.hf import saving, weight_files
 from trainers.models.source import ModelSource
 
 
@@ -33,7 +33,7 @@ def test_each_family_loads_takes_its_path_and_is_saved_in_shards(case, tmp_path,
     model = opened.policy(1.0, 64).load()
     assert isinstance(model, PackedLM) == (case in tiny.FAST)
     assert_loads_as_stock(model.hf_model, tmp_path / "source")
-    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 1)
     (tmp_path / "saved").mkdir()
     saving.save_language_model(opened, model.hf_model, model.named_weights(), tmp_path / "saved")
     assert_loads_as_stock(model.hf_model, tmp_path / "saved")

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trainers.config.errors import ConfigError
 from trainers.models.critic import VALUE_HEAD
 from trainers.models.hf import saving
-from trainers.models.hf.saving import Weights
+from trainers.models.hf.weight_files import Weights, write_weights
 from trainers.models.lora import merging
 from trainers.models.source import ModelSource
 
@@ -54,7 +54,7 @@ class ClassifierExport:
             hf_base = hf_model
             weights = saving.complete_weights(source, hf_model, trained)
         self._tokenizer.save_pretrained(folder)
-        saving.write_weights(folder, hf_base, self._as_in_classifier(weights))
+        write_weights(folder, hf_base, self._as_in_classifier(weights))
         saving.write_config(folder, self._classifier)
 
     def _as_in_classifier(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:

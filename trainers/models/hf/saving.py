@@ -8,33 +8,26 @@ import copy
 import dataclasses
 import hashlib
 import itertools
-import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainers.config.secrets.permissions import restrict
 from trainers.models.causal_lm import name_without_adapter
 from trainers.models.hf.files import PICKLED_WEIGHTS
 from trainers.models.hf.tokenizer import eos_ids
-from trainers.models.hf.weight_source import layer_prefix
+from trainers.models.hf.weight_files import Weights, as_stored, by_layer, write_index, write_shards, write_weights
 from trainers.models.lora import embeddings, merging
 from trainers.models.lora.peft_files import write_adapter
 from trainers.models.source import ModelSource
 
-SHARD_BYTES = 2**29  # about as much as is held on the host while writing
 PROCESSOR_FILES = ["*processor*.json", "*processing*.py", "audio_tokenizer_config.json"]
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, folder: Path) -> None:
@@ -54,7 +47,8 @@ def save_language_model(source: ModelSource, hf_model: Any, weights: Weights, fo
     if has_new_stop_ids or source.overrides or base.is_pinned:
         _save_base(source, folder)
     if source.settings.lora.merge:
-        _save_whole(source, *_merged_model(source, hf_model, adapter_weights), folder / "merged")
+        merged_model, merged_weights = _merged_model(source, hf_model, adapter_weights)
+        _save_whole(source, merged_model, merged_weights, folder / "merged")
 
 
 def _merged_model(source: ModelSource, hf_model: Any, adapter_weights: Mapping[str, Tensor]) -> tuple[Any, Weights]:
@@ -62,10 +56,15 @@ def _merged_model(source: ModelSource, hf_model: Any, adapter_weights: Mapping[s
     base_model, base_weights = dataclasses.replace(source.loader, keeps_towers=True).read_original()
     if type(base_model) is type(hf_model):
         return base_model, merging.merge_into(base_weights, hf_model, adapter_weights)
-    whole_names = {name.replace(".language_model.", ".", 1): name for name in base_model.state_dict()}
-    renamed = ((name.replace(".language_model.", ".", 1), weight) for name, weight in base_weights)
+    whole_names = {_name_without_towers(name): name for name in base_model.state_dict()}
+    renamed = ((_name_without_towers(name), weight) for name, weight in base_weights)
     merged = merging.merge_into(renamed, hf_model, adapter_weights)
     return base_model, ((whole_names[name], weight) for name, weight in merged)
+
+
+def _name_without_towers(name: str) -> str:
+    """Return what a multimodal model's weight is called in the family's class for text alone."""
+    return name.replace(".language_model.", ".", 1)
 
 
 def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> Iterator[tuple[str, Tensor]]:
@@ -78,22 +77,16 @@ def as_in_files(hf_model: Any, fetch: Callable[[Collection[str]], Weights]) -> I
     adapter_weights = dict(fetch(adapter_names))
     base_names = [name for name in names if name not in adapter_weights]
     base_weights = ((name_without_adapter(name), tensor) for name, tensor in fetch(base_names))
-    for layer in _by_layer(merging.merge_into(base_weights, hf_model, adapter_weights)):
+    for layer in by_layer(merging.merge_into(base_weights, hf_model, adapter_weights)):
         tensors = dict(layer)
         aliases = {alias: tensors[name] for alias, name in hf_model.all_tied_weights_keys.items() if name in tensors}
-        yield from _as_stored(hf_model, tensors | aliases).items()
-    yield from _as_stored(hf_model, dict(_persistent_buffers(hf_model))).items()
+        yield from as_stored(hf_model, tensors | aliases).items()
+    yield from as_stored(hf_model, dict(_persistent_buffers(hf_model))).items()
 
 
 def complete_weights(source: ModelSource, hf_model: Any, trained: Weights) -> Weights:
     """Return all that the files of a model without an adapter hold."""
     return itertools.chain(_with_frozen_weights(source, hf_model, trained), _persistent_buffers(hf_model))
-
-
-def write_weights(folder: Path, hf_model: Any, weights: Weights) -> None:
-    shards = _write_shards(folder, hf_model, weights)
-    if len(shards) > 1:
-        _write_index(folder, shards)
 
 
 def write_config(folder: Path, hf_model: Any) -> None:
@@ -104,14 +97,6 @@ def write_config(folder: Path, hf_model: Any) -> None:
     if hf_model._auto_class:
         custom_object_save(hf_model, folder, config=config)
     _save_config(config, folder)
-
-
-def _as_stored(hf_model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors under the names and in the layout that the family's files have."""
-    structure = copy.copy(hf_model)
-    # Some conversions look at a parameter's shape, and under a sharding engine the model's own are empty.
-    structure.get_parameter = tensors.__getitem__
-    return revert_weight_conversion(structure, tensors)
 
 
 def _persistent_buffers(hf_model: Any) -> Weights:
@@ -156,8 +141,8 @@ def _save_base(source: ModelSource, folder: Path) -> None:
         shards = [_link(shard.resolve(), base_folder) for shard in original_shards]
     else:
         base_model, base_weights = source.loader.read_original()
-        shards = _write_shards(base_folder, base_model, base_weights)
-    _write_index(folder, shards)
+        shards = write_shards(base_folder, base_model, base_weights)
+    write_index(folder, shards)
     if getattr(config, "auto_map", None):
         _copy_files(source.files.folder, ["*.py"], folder)
     _save_config(config, folder)
@@ -207,54 +192,3 @@ def _save_config(config: Any, folder: Path) -> None:
     """Write a config, which must be a copy."""
     vars(config).pop("transformers_weights", None)  # It names a file of the source.
     config.save_pretrained(folder)
-
-
-def _by_layer(weights: Weights) -> Iterator[Weights]:
-    """Yield each run of weights that belong to one layer. A family's files may fuse those."""
-    for _, layer in itertools.groupby(weights, key=lambda item: layer_prefix(item[0])):
-        yield layer
-
-
-def _split_into_shards(weights: Weights) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for layer in _by_layer(weights):
-        if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard |= {name: tensor.detach().cpu() for name, tensor in layer}
-    yield shard
-
-
-def _write_shards(folder: Path, hf_model: Any, weights: Weights) -> list[Path]:
-    """Write the weights under the names that the model's files have, and return the files."""
-    written: list[Path] = []
-    for shard in _split_into_shards(weights):
-        tensors = {key: _with_own_storage(tensor) for key, tensor in _as_stored(hf_model, shard).items()}
-        path = folder / f"shard-{len(written)}"  # Its final name needs the count.
-        save_file(tensors, path, metadata={"format": "pt"})
-        written.append(path)
-        del shard, tensors  # before the next is gathered
-
-    if len(written) == 1:
-        return [written[0].rename(folder / "model.safetensors")]
-    return [
-        path.rename(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
-        for number, path in enumerate(written, start=1)
-    ]
-
-
-def _with_own_storage(tensor: Tensor) -> Tensor:
-    """Copy a tensor that is a view, as fused experts are once they are apart again."""
-    if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
-        return tensor
-    return tensor.clone().contiguous()
-
-
-def _write_index(folder: Path, shards: list[Path]) -> None:
-    weight_map: dict[str, str] = {}
-    for shard in shards:
-        keys = safe_open(shard, "pt").keys()
-        weight_map |= dict.fromkeys(keys, str(shard.relative_to(folder)))
-    total_size = sum(shard.stat().st_size for shard in shards)
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
