@@ -85,11 +85,8 @@ class ModelLoader:
     def _auto_class(self) -> Any:
         has_text_class = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         is_wanted_whole = not has_text_class or (self.keeps_towers and self.config.model_type in FAMILIES)
-        if (
-            is_wanted_whole
-            and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            and not self.config.is_encoder_decoder
-        ):
+        has_image_class = type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if is_wanted_whole and has_image_class and not self.config.is_encoder_decoder:
             return AutoModelForImageTextToText
         return AutoModelForCausalLM
 

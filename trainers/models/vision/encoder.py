@@ -32,8 +32,8 @@ class ImageEncoder:
         self.family = processor.family
         self._processor = processor
         self._is_frozen = is_frozen
-        self._kept: OrderedDict[int, Tensor] = OrderedDict()  # by the image's key, with the least recent first
-        self._kept_bytes = 0
+        self._cache: OrderedDict[int, Tensor] = OrderedDict()  # by the image's key, with the least recent first
+        self._cache_bytes = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ImageEncoder":
         return self  # An engine's copies of a model have the same tower.
@@ -56,7 +56,8 @@ class ImageEncoder:
             return {"inputs_embeds": embeddings}
 
         rows, places = torch.from_numpy(np.stack([own_rows, nodes[own_rows] - own.start])).to(embeddings.device)
-        first, *deeper = torch.cat([features[one.image.key] for one in placed]).index_select(0, rows).unbind(1)
+        all_features = torch.cat([features[one.image.key] for one in placed])  # [images' tokens, kinds, width]
+        first, *deeper = all_features.index_select(0, rows).unbind(1)
         inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(1, places, first[None])}
         if deeper:
             is_image = embeddings.new_zeros(embeddings.shape[:2], dtype=torch.bool).index_fill_(1, places, True)
@@ -68,9 +69,9 @@ class ImageEncoder:
     ) -> tuple[dict[int, Tensor], Tensor | None]:
         """Return each image's [tokens, kinds, width] by its key, and a zero that depends on a tower that trains."""
         features = {}
-        for key in images.keys() & self._kept.keys():
-            self._kept.move_to_end(key)
-            features[key] = self._kept[key].to(like)
+        for key in images.keys() & self._cache.keys():
+            self._cache.move_to_end(key)
+            features[key] = self._cache[key].to(like)
         new = [image for key, image in images.items() if key not in features]
         if not (new or always_runs):
             return features, None
@@ -82,18 +83,20 @@ class ImageEncoder:
             for image, own in zip(new, encoded.split([image.tokens for image in new]), strict=True):
                 features[image.key] = own
                 if self._is_frozen:
-                    self._keep(image.key, own)
-        return features, 0 * encoded[0].sum() if encoded.requires_grad else None
+                    self._add_to_cache(image.key, own)
+        if not encoded.requires_grad:
+            return features, None
+        return features, 0 * encoded[0].sum()
 
-    def _keep(self, key: int, features: Tensor) -> None:
+    def _add_to_cache(self, key: int, features: Tensor) -> None:
         with torch.inference_mode(False):  # The sampler's features are to serve the update too.
             # They get pages of their own. Within the heap, each would split a block that a later pass needs whole.
             pages = torch.frombuffer(mmap.mmap(-1, features.nbytes), dtype=features.dtype)
-            self._kept[key] = pages.view(features.shape).copy_(features)
-        self._kept_bytes += features.nbytes
-        while self._kept_bytes > KEPT_BYTES:
-            _, oldest = self._kept.popitem(last=False)
-            self._kept_bytes -= oldest.nbytes
+            self._cache[key] = pages.view(features.shape).copy_(features)
+        self._cache_bytes += features.nbytes
+        while self._cache_bytes > KEPT_BYTES:
+            _, oldest = self._cache.popitem(last=False)
+            self._cache_bytes -= oldest.nbytes
 
 
 def place_images(tree: Tree, images_by_path: Sequence[Images]) -> list[PlacedImage]:

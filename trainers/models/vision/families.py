@@ -1,5 +1,6 @@
 """What differs between the families of vision-language models: an image's tokens, and how its tower is called."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from trainers.data.images.image import Expansion
 Pixels = Mapping[str, Any]  # what the image processor makes of one image
 
 
-class Family:
-    """The stock processors do the same, but some need torchvision, for videos."""
+class Family(ABC):
+    """Turns a picture into tokens and features. The stock processors do too, but some need torchvision for videos."""
 
     attends_both_ways = False  # within an image
     has_grid_positions = False
@@ -33,12 +34,13 @@ class Family:
         if (height, width) != (side, side):
             raise ValueError(f"its tiles have {width} x {height} pixels, and the tower takes {side} x {side}")
 
+    @abstractmethod
     def expand(self, pixels: Pixels) -> Expansion:
-        raise NotImplementedError
+        """Return what takes the place of the image's placeholder in a prompt."""
 
+    @abstractmethod
     def encode(self, model: Any, images: Sequence[Pixels], device: torch.device) -> Tensor:
         """Return the features of all images as [tokens, kinds, width]. The first kind takes the embedding's place."""
-        raise NotImplementedError
 
 
 class Qwen(Family):
@@ -124,4 +126,6 @@ def _joined(images: Sequence[Pixels], name: str, device: torch.device, dimension
 
 def _as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:
     """Return [tokens, width], from one tensor or from one for each image."""
-    return (features if isinstance(features, Tensor) else torch.cat(list(features))).flatten(0, -2)
+    if not isinstance(features, Tensor):
+        features = torch.cat(list(features))
+    return features.flatten(0, -2)
