@@ -82,7 +82,7 @@ class Endpoint:
     @web.middleware
     async def _authorize(self, request: web.Request, handler: Any) -> web.StreamResponse:
         if _key_of(request) not in self._sessions:
-            return _error(401, "This API key is that of no open episode. Use the client's own.", "invalid_api_key")
+            return _unauthorized()
         return await handler(request)
 
     async def _list_models(self, _: web.Request) -> web.Response:
@@ -93,8 +93,10 @@ class Endpoint:
         return _error(404, f"{request.path:.80} is not served. Use /v1/chat/completions.", "unknown_url")
 
     async def _chat(self, request: web.Request) -> web.Response:
-        session = self._sessions[_key_of(request)]
         content = await request.read()
+        session = self._sessions.get(_key_of(request))
+        if session is None:  # The episode has ended while the body was on its way.
+            return _unauthorized()
         try:
             body = json.loads(content)
         except (ValueError, RecursionError):
@@ -142,6 +144,10 @@ def _is_connected(request: web.Request) -> bool:
 def _error(status: int, message: str, code: str) -> web.Response:
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
     return web.json_response({"error": error}, status=status)
+
+
+def _unauthorized() -> web.Response:
+    return _error(401, "This API key is that of no open episode. Use the client's own.", "invalid_api_key")
 
 
 def _completion(exchanges: list[Exchange], model: str) -> Body:
