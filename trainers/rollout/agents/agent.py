@@ -32,12 +32,13 @@ POLL_SECONDS = 0.1
 
 
 class _Activity:
-    """Tells for how long an agent has been about its own business, with no request in flight."""
+    """Tells for how long an agent has run its own code, with no request in flight."""
 
     def __init__(self, player: Player) -> None:
         self.key = ""  # That of its episode.
         self._player = player
-        self._requests = 0
+        self._requests = 0  # Those in flight.
+        self._is_closed = False
         self._since = 0.0
         self._own_time = contextlib.ExitStack()
         self._begin_own_time()
@@ -51,16 +52,14 @@ class _Activity:
         self._own_time.close()
         try:
             return await completions.complete(body)
-        except asyncio.CancelledError:
-            self._requests += 1  # The episode is over.
-            raise
         finally:
             self._requests -= 1
-            if not self._requests:
+            if not self._requests and not self._is_closed:
                 self._begin_own_time()
                 self._player.tell("note_answer", self.key)
 
     def close(self) -> None:
+        self._is_closed = True
         self._own_time.close()
 
     def _begin_own_time(self) -> None:

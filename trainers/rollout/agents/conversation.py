@@ -15,6 +15,8 @@ from trainers.rollout.agents.parsing import Call
 from trainers.rollout.base import Response
 from trainers.rollout.episode import Trajectory
 
+Gist = tuple[str, str, str]  # A message's role, its text, and its calls as JSON.
+
 
 @dataclass(eq=False)
 class Exchange:
@@ -34,6 +36,10 @@ class Exchange:
     def __post_init__(self) -> None:
         self._gists = [_gist(message) for message in self.messages]
 
+    def matches(self, gists: list[Gist], tools: list[Any]) -> bool:
+        """Return whether a request with these tools has sent back this exchange's messages."""
+        return self._gists == gists and self.tools == tools
+
     def lineage(self) -> list["Exchange"]:
         """Return it and its ancestors."""
         exchanges = [self]
@@ -48,7 +54,7 @@ def find_parent(exchanges: list[Exchange], messages: Messages, tools: list[Any])
     if not turns or turns[-1] == len(messages) - 1:
         return None
     history = [_gist(message) for message in messages[: turns[-1] + 1]]
-    matches = [exchange for exchange in exchanges if exchange._gists == history and exchange.tools == tools]
+    matches = [exchange for exchange in exchanges if exchange.matches(history, tools)]
     return max(matches, key=lambda exchange: exchange.number, default=None)
 
 
@@ -84,7 +90,7 @@ def _ids(exchange: Exchange) -> list[int]:
     return exchange.trajectory.ids.tolist()
 
 
-def _gist(message: Message) -> tuple[str, str, str]:
+def _gist(message: Message) -> Gist:
     """Return what must be the same in a message that an agent sends back. Libraries drop and add all else."""
     functions = [function_of(call) for call in message.get("tool_calls", ())]
     calls = [(function["name"], parse_if_json(function.get("arguments"), "a call") or {}) for function in functions]

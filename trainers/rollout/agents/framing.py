@@ -23,7 +23,7 @@ from trainers.rollout.transcript import Transcript
 
 _MARK = f"{STEM}00000001"  # It ends the stand-in. Others' text has a break in every STEM.
 _CUT = " [...]"
-_FIX = "Set data.chat_template=chatml_tools, and teach the model that form by SFT first"
+_FIX = "data.chat_template=chatml_tools, and teach the model that form by SFT first"
 
 
 class Framing:
@@ -49,7 +49,7 @@ class Framing:
             return TurnParser(self.chat.tokenizer, transcript, uses_response_template=False)
         template = self.chat.template_for({}, has_tools=True)
         if not (template.shows_tools and self.call_closing_token):
-            raise ConfigError(f"The chat template does not show tools, their calls and their results. {_FIX}.")
+            raise ConfigError(f"The chat template does not show tools, their calls and their results. Set {_FIX}.")
         row = Row({"tools": PROBE_TOOLS}, "a call")
         rendered = render_dialogue(self.chat, template.tool_use_probe(0), row)
         text, spans = self._turns.assistant_spans(rendered, row.origin)
@@ -57,15 +57,17 @@ class Framing:
         context_length = int(in_turn.argmax())
 
         tokenizer = self.chat.tokenizer
-        for uses_template in (True, False) if getattr(tokenizer, "response_template", None) else (False,):
-            parser = TurnParser(tokenizer, transcript, uses_template)
+        parsers = [TurnParser(tokenizer, transcript, uses_response_template=False)]
+        if getattr(tokenizer, "response_template", None):
+            parsers.insert(0, TurnParser(tokenizer, transcript, uses_response_template=True))
+        for parser in parsers:
             _, calls = parser.parse(np.array(ids[:context_length]), ids[context_length:], PROBE_TOOLS)
             if [call.name for call in calls] == [PROBE_TOOLS[0]["name"]]:
                 return parser
         raise ConfigError(
             "The chat template writes calls in another form than <tool_call> with JSON, and the tokenizer has no "
             "`response_template` that reads them. Save the tokenizer with one, as TRL's `add_response_schema` adds it. "
-            f"Or {_FIX[0].lower()}{_FIX[1:]}."
+            f"Or set {_FIX}."
         )
 
     def cut(self, text: str, max_tokens: int) -> tuple[str, bool]:

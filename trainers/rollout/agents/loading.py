@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from trainers.config.errors import ConfigError
-from trainers.config.schema import Config
+from trainers.config.schema import Config, RolloutConfig
 from trainers.data.chat.formatter import ChatFormatter
 from trainers.data.chat.tool_calls import function_of
 from trainers.data.chat.toolbox import Toolbox
@@ -28,8 +28,9 @@ class EpisodeCode:
     def __init__(self, config: Config) -> None:
         rollout = config.rollout
         self._config = rollout
-        key = "rollout.agent" if rollout.agent else "rollout.environment" if rollout.environment else "rollout.tools"
-        self.host = Host(key, functools.partial(load_handler, rollout), config.hw.timeout_minutes * 60)
+        self.host = Host(
+            _key_of_code(rollout), functools.partial(load_handler, rollout), config.hw.timeout_minutes * 60
+        )
         try:
             self.description: Description = self.host.set_up("describe")
             if rollout.step_tokens and self.description.environments:
@@ -72,6 +73,10 @@ class EpisodeCode:
         rewards = self.description.rewards
         return bool(rewards) and rewards.keys() == self.description.environments.keys()
 
+    @property
+    def _shows_tools(self) -> bool:
+        return self.toolbox is not None and self.toolbox.has_tools
+
     def describe(self) -> str:
         """Return the plan's line on episodes."""
         config = self._config
@@ -81,17 +86,19 @@ class EpisodeCode:
         schemas = itertools.chain(self.description.tools, *self.description.environments.values())
         names = ", ".join(dict.fromkeys(function_of(schema)["name"] for schema in schemas))
         source = names or str(config.environment).rpartition(":")[2]
-        is_cut = config.max_reply_tokens < config.max_new_tokens
-        return f"{turns}, with {source}" + (f"; results up to {config.max_reply_tokens} tokens" if is_cut else "")
+        line = f"{turns}, with {source}"
+        if config.max_reply_tokens < config.max_new_tokens:
+            line += f"; results up to {config.max_reply_tokens} tokens"
+        return line
 
     def check_template(self, chat: ChatFormatter, model: ModelSource) -> None:
         """Refuse a chat template that does not show the tools, or whose calls could not be read."""
-        if self.toolbox and self.toolbox.has_tools:
+        if self._shows_tools:
             Framing(chat, model.stop_ids).choose_parser(Transcript(model.tokenizer, model.stop_ids))
 
     def stop_at_calls(self, chat: ChatFormatter, model: ModelSource) -> None:
         """Have the model's turn end with the token by which it hands over to its tools."""
-        if self.is_agent or (self.toolbox and self.toolbox.has_tools):
+        if self.is_agent or self._shows_tools:
             token = Framing(chat, model.stop_ids).call_closing_token
             if token:
                 model.end_with(token, ends_reply=False)
@@ -113,3 +120,12 @@ class EpisodeCode:
 
     def close(self) -> None:
         self.host.close()
+
+
+def _key_of_code(rollout: RolloutConfig) -> str:
+    """Return the key by which messages name the user's code."""
+    if rollout.agent:
+        return "rollout.agent"
+    if rollout.environment:
+        return "rollout.environment"
+    return "rollout.tools"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainers.config.errors import brief
+from trainers.config.errors import ConfigError, brief
 from trainers.data.chat.messages import THINKING_KEYS, Message, split_thinking
 from trainers.data.chat.tool_calls import function_of
-from trainers.data.readers.limits import MAX_DEPTH
+from trainers.data.readers.limits import check_depth
 from trainers.rollout.agents.hosted import Schema
 from trainers.rollout.transcript import Transcript
 
@@ -74,9 +74,11 @@ class TurnParser:
         for block in blocks:
             body, is_closed, after = block.partition(_CLOSE)
             call = _read_block(body, tools) if is_closed else Call.malformed(f"it does not end with {_CLOSE}.")
-            content += _OPEN + block if call.error else after
+            content += (_OPEN + block) if call.error else after
             calls.append(call)
-        return ParsedTurn(_message(thinking + (content.rstrip() if calls else content), calls), calls)
+        if calls:
+            content = content.rstrip()
+        return ParsedTurn(_message(thinking + content, calls), calls)
 
     def _parse_by_template(self, context: np.ndarray, turn: Sequence[int], tools: list[Schema]) -> ParsedTurn:
         options = {"tools": tools} if tools else {}
@@ -112,10 +114,17 @@ def _read_parameters(body: str, name: str, tools: list[Schema]) -> dict[str, Any
     schemas = [function.get("parameters") or {} for function in functions if function.get("name") == name]
     properties = schemas[0].get("properties", {}) if schemas else {}
     arguments = {}
-    for tag in filter(None, map(_PARAMETER_TAG.match, body.split("<parameter=")[1:])):
+    for part in body.split("<parameter=")[1:]:
+        tag = _PARAMETER_TAG.match(part)
+        if not tag:
+            continue
         key, text = tag.groups()
-        is_text = properties.get(key, {}).get("type", "string") == "string"
-        arguments[key] = text if is_text else _json_or_text({"True": "true", "False": "false"}.get(text, text))
+        if properties.get(key, {}).get("type", "string") == "string":
+            arguments[key] = text
+        elif text in ("True", "False"):  # as Python spells them
+            arguments[key] = text == "True"
+        else:
+            arguments[key] = _json_or_text(text)
     return arguments
 
 
@@ -127,7 +136,9 @@ def _read_call(call: Any) -> Call:
         arguments = _json_or_text(arguments)
     if not isinstance(arguments, dict | None):
         return Call.malformed(f"its arguments are not an object. {_HOW}")
-    if _is_too_deep(arguments):
+    try:
+        check_depth(arguments, "a call")  # Deeper ones could not be pickled for the tool, or written into the dump.
+    except ConfigError:
         return Call.malformed("its arguments are nested too deeply.")
     if _HALF_CHARACTER.search(json.dumps([call["name"], arguments], ensure_ascii=False, default=str)):
         return Call.malformed("it has an escape for half a character.")
@@ -139,11 +150,3 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
-
-
-def _is_too_deep(value: Any, depth: int = 0) -> bool:
-    """Return whether a value could not be pickled on its way to the tool, or written into the dump."""
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth >= MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)

@@ -16,7 +16,7 @@ from trainers.data.chat.toolbox import Toolbox
 from trainers.data.tokenized.prompts import Prompt
 from trainers.rollout.agents.framing import Framing
 from trainers.rollout.agents.hosted import Description
-from trainers.rollout.agents.hosted.tools import Lost
+from trainers.rollout.agents.hosted.tools import Lost, ToolResult
 from trainers.rollout.agents.parsing import Call, ParsedTurn
 from trainers.rollout.agents.player import MAX_ATTEMPTS, Play, Player
 from trainers.rollout.agents.prompting import PromptMaker
@@ -29,7 +29,7 @@ CHARACTERS_PER_TOKEN = 64  # Few tokens are longer. Of a result, only so many fo
 
 
 class _InstanceLost(Exception):
-    pass
+    """The episode's instance has gone with its process, so the episode must start again."""
 
 
 class ToolPlayer(Player):
@@ -55,13 +55,13 @@ class ToolPlayer(Player):
         if not self._description.environments:
             return await super().play(play, step_tokens)
         for _ in range(MAX_ATTEMPTS):
-            attempt = Play(play.prompt, Episode([Trajectory(play.prompt.ids)], instance=uuid.uuid4().hex), play.policy)
+            episode = Episode([Trajectory(play.prompt.ids)], instance=uuid.uuid4().hex)
             try:
-                await self._play_in_environment(attempt)
+                await self._play_in_environment(Play(play.prompt, episode, play.policy))
                 break
             except _InstanceLost:
-                attempt.episode.failure = "has lost its process again and again"
-        return attempt.episode
+                episode.failure = "has lost its process again and again"
+        return episode
 
     async def answer(self, play: Play) -> Sequence[int]:
         episode = play.episode
@@ -109,7 +109,8 @@ class ToolPlayer(Player):
 
     async def _play_in_environment(self, play: Play) -> None:
         episode = play.episode
-        self._begin(episode, play.prompt, await self.ask(play, "reset", episode.instance, play.prompt.row.columns))
+        reset = await self.ask(play, "reset", episode.instance, play.prompt.row.columns)
+        self._begin(episode, play.prompt, reset)
         if episode.failure:
             return
         await super().play(play, step_tokens=None)
@@ -165,8 +166,9 @@ class ToolPlayer(Player):
                 raise _InstanceLost
             if outcome.has_ended_process and episode.instance:
                 episode.failure = f"{outcome.failure} in `{call.name}`, and its state is lost"
-            text, cause = outcome.value or (_tell_model(outcome), outcome.failure)
-            failure = cause and f"`{call.name}` {cause}"
+            result = outcome.value or _result_of_lost_call(outcome)
+            text = result.text
+            failure = f"`{call.name}` {result.failure}" if result.failure else None
 
         text, is_cut = self._framing.cut(text, max_tokens)
         episode.cut_results += is_cut
@@ -176,8 +178,10 @@ class ToolPlayer(Player):
         return json.dumps({"error": text}, ensure_ascii=False)
 
 
-def _tell_model(outcome: Outcome) -> str:
-    return "The call has timed out." if outcome.has_timed_out else "The tool has crashed."
+def _result_of_lost_call(outcome: Outcome) -> ToolResult:
+    """Return what the model is told of a call that has never returned."""
+    text = "The call has timed out." if outcome.has_timed_out else "The tool has crashed."
+    return ToolResult(text, outcome.failure)
 
 
 def _with_text(messages: Messages, text: str) -> Messages:

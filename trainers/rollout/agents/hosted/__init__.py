@@ -39,8 +39,8 @@ def columns_for(function: Callable[..., Any], columns: Mapping[str, Any], skippe
     positional = {parameter.name for parameter in parameters[:skipped]}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     named = {parameter.name for parameter in parameters}
-    taken: Collection[str] = columns if takes_any else named
-    return {name: value for name, value in columns.items() if name in taken and name not in {*positional, "self"}}
+    accepted = (set(columns) if takes_any else named) - positional - {"self"}
+    return {name: value for name, value in columns.items() if name in accepted}
 
 
 def require_columns(what: str, function: Callable[..., Any], origin: str, columns: Columns, skipped: int = 0) -> None:

@@ -32,6 +32,14 @@ class ToolResult(NamedTuple):
     failure: str | None = None  # It completes the sentence "The tool ...".
 
 
+class _Reward(NamedTuple):
+    """A reward function that runs beside the instances."""
+
+    handler: Handler
+    calls: Cooperative | None  # Without it, each call has a thread.
+    limit: asyncio.Semaphore  # on the calls that run at once
+
+
 class ToolHandler(Handler):
     """Holds an instance for each open episode, and the rewards that may read those."""
 
@@ -44,14 +52,16 @@ class ToolHandler(Handler):
         self._description = self._describe(schemas)
         self._tool_calls = {name: Cooperative(name, tool) for name, tool in self._tools.items()}
         self._instances: dict[str, tuple[Any, Environment]] = {}
-        self._rewards: dict[str, tuple[Handler, Cooperative | None, asyncio.Semaphore]] = {}
+        self._rewards: dict[str, _Reward] = {}
 
     async def describe(self) -> Description:
         return self._description
 
     async def check(self, rows: Rows) -> ConfigError | None:
+        if not self._environments:
+            return None
         try:
-            for origin, columns in rows if self._environments else ():
+            for origin, columns in rows:
                 environment, columns = self._environment_for(columns)
                 what = f"`{type(environment.example).__name__}.reset`"
                 require_columns(what, environment.example.reset, origin, columns)
@@ -106,22 +116,29 @@ class ToolHandler(Handler):
         except ConfigError as error:
             return error
         calls = None if thread_safe else Cooperative(name_of(handler.function), handler.function)
-        self._rewards[key] = (handler, calls, asyncio.Semaphore(1 if thread_safe is False else concurrency))
+        limit = asyncio.Semaphore(1 if thread_safe is False else concurrency)
+        self._rewards[key] = _Reward(handler, calls, limit)
         return handler.traits
 
     async def score(self, key: str, inputs: Any) -> Any:
         """Return the grades of a `RewardInput`, which has the names of its instances in their place."""
-        handler, calls, places = self._rewards[key]
-        instances = [self._instances.get(name, (LostInstance(),))[0] for name in inputs.environments]
+        handler, calls, limit = self._rewards[key]
+        instances = [self._instance_or_stand_in(name) for name in inputs.environments]
         call = functools.partial(handler, dataclasses.replace(inputs, environments=instances))
         job = tasks.current_job.get()
         job.stop_clock()
-        async with places:
+        async with limit:
             job.restart_clock()
             if calls:
                 return await calls.run(call, requests=len(instances))
             grades = await asyncio.to_thread(call)
             return await grades if inspect.isawaitable(grades) else grades
+
+    def _instance_or_stand_in(self, name: str) -> Any:
+        if name not in self._instances:
+            return LostInstance()
+        instance, _ = self._instances[name]
+        return instance
 
     def _environment_for(self, columns: Columns) -> tuple[Environment, Columns]:
         """Return the row's environment, and the columns that it gets."""
