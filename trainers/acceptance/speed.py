@@ -72,15 +72,11 @@ def decoding(machine: Machine, name: str) -> Outcome:
     rate = max(rate, _product_rate(device, config))
 
     context = work.prompt_tokens + work.decode_steps // 2  # A sequence's mean length.
-    weights = (
-        shape.num_layers * shape.layer_parameters + shape.table_parameters
-    )  # Of the embedding, a token reads only one row.
-    cached = DECODE_BATCH * context * _kv_numbers(shape)
-    memory_limit = (weights + cached) * dtype.itemsize / bandwidth
-    attention_flops = 4 * shape.num_layers * shape.num_heads * shape.head_dim * context
-    product_limit = DECODE_BATCH * (2 * weights + attention_flops) / rate
+    step_numbers, step_flops = _decode_step_cost(shape, context)
+    memory_limit = step_numbers * dtype.itemsize / bandwidth
+    product_limit = step_flops / rate
     limit = max(memory_limit, product_limit)
-    cause = f"a copy at {bandwidth / 1e9:,.0f} GB/s" if limit == memory_limit else f"products at {_flops(rate)}"
+    cause = f"a copy at {bandwidth / 1e9:,.0f} GB/s" if limit == memory_limit else f"products at {_format_rate(rate)}"
     summary = (
         f"{seconds * 1e3:.2f} ms a token for {DECODE_BATCH} rows of about {context} tokens, "
         f"{_setting(name, shape, config)}: {seconds / limit:.2f} times the limit of {limit * 1e3:.2f} ms, "
@@ -101,8 +97,8 @@ def update(machine: Machine, name: str) -> Outcome:
     device, config, work = _start(machine)
 
     def needed_bytes(shape: Shape) -> float:
-        load = RunSetup(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
-        return memory.estimate(load, config.engine).total
+        setup = RunSetup(config, shape, work.sequence_tokens, 1, config.train.precision, device.total_bytes())
+        return memory.estimate(setup, config.engine).total
 
     shape = _deepest_that_fits(name, device, needed_bytes)
     if shape is None:
@@ -126,7 +122,7 @@ def update(machine: Machine, name: str) -> Outcome:
     flops = tokens_per_second * shape.training_flops(mean_context)
     summary = (
         f"{tokens_per_second:,.0f} tokens/s on {work.sequences} sequences of {work.sequence_tokens}, "
-        f"{_setting(name, shape, config)}: {flops / rate:.0%} of a large product's {_flops(rate)}."
+        f"{_setting(name, shape, config)}: {flops / rate:.0%} of a large product's {_format_rate(rate)}."
     )
     figures = {"tokens_per_second": tokens_per_second, "share_of_product_rate": flops / rate}
     return Outcome(PASSED, summary, figures | _facts(device, config, shape, rate))
@@ -140,9 +136,8 @@ def _start(machine: Machine) -> tuple[Device, Config, Workload]:
     precision = device.resolve_precision(machine.config.train.precision)
     train = TrainConfig(batch_size=work.sequences, micro_tokens=hw.micro_tokens, precision=precision)
     optim = OptimConfig("adamw", lr=1e-6)
-    config = Config(
-        hw=hw, algo=AlgoConfig(needs=AlgoNeeds("demonstrations")), engine=EngineConfig("ddp"), optim=optim, train=train
-    )
+    algo = AlgoConfig(needs=AlgoNeeds("demonstrations"))
+    config = Config(hw=hw, algo=algo, engine=EngineConfig("ddp"), optim=optim, train=train)
     device.allow_tf32(False)
     kernels.start(hw.kernels, device.torch_device)
     return device, config, work
@@ -205,6 +200,15 @@ def _copy_bandwidth(device: Device) -> float:
     return 2 * source.nbytes / device.best_time(lambda: target.copy_(source), repeats=5)
 
 
+def _decode_step_cost(shape: Shape, context: int) -> tuple[int, int]:
+    """Return how many numbers a decode step must read, and its FLOPs, for sequences of `context` tokens."""
+    # The head is read whole, and the embedding hardly at all.
+    weights = shape.num_layers * shape.layer_parameters + shape.table_parameters
+    cached = DECODE_BATCH * context * _kv_numbers(shape)
+    attention_flops = 4 * shape.num_layers * shape.num_heads * shape.head_dim * context
+    return weights + cached, DECODE_BATCH * (2 * weights + attention_flops)
+
+
 def _kv_numbers(shape: Shape) -> int:
     """Return how many numbers the KV cache holds for a token."""
     return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim
@@ -216,7 +220,7 @@ def _setting(name: str, shape: Shape, config: Config) -> str:
     return f"in {config.train.precision}{depth}"
 
 
-def _flops(rate: float) -> str:
+def _format_rate(rate: float) -> str:
     return f"{rate / 1e9:,.0f} GFLOP/s"
 
 
