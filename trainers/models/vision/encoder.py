@@ -16,7 +16,7 @@ from trainers.kernels import AttentionSpec, attend_densely
 from trainers.models.attention import Attend
 from trainers.models.vision.processor import ImageProcessor
 
-KEPT_BYTES = 2**29  # of a frozen tower's features, on the host
+CACHE_BYTES = 2**29  # of a frozen tower's features, on the host
 
 
 class PlacedImage(NamedTuple):
@@ -94,7 +94,7 @@ class ImageEncoder:
             pages = torch.frombuffer(mmap.mmap(-1, features.nbytes), dtype=features.dtype)
             self._cache[key] = pages.view(features.shape).copy_(features)
         self._cache_bytes += features.nbytes
-        while self._cache_bytes > KEPT_BYTES:
+        while self._cache_bytes > CACHE_BYTES:
             _, oldest = self._cache.popitem(last=False)
             self._cache_bytes -= oldest.nbytes
 
