@@ -155,6 +155,8 @@ def test_a_reward_is_told_the_evaluated_step_and_the_runs_length(run, tmp_path):
     (tmp_path / "my.py").write_text(code)
     folder = reopened.here("evaluate", run, "step=2", f"reward.function={tmp_path}/my.py:f")
     assert runs.metrics(folder)[0]["eval/reward"] == pytest.approx(2 / 3)
+    folder = reopened.here("evaluate", run, "step=2", "eval.keep_step=false")
+    assert runs.metrics(folder)[0]["step"] == 0
 
 
 def test_a_failure_counts_as_the_worst_score_that_training_has_seen(small, tmp_path):
