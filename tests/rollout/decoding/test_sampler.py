@@ -166,14 +166,16 @@ def test_a_hybrid_goes_on_from_the_state_at_its_stop_token_or_computes_it_again(
         generate.open_decoder(Sampling(1, 200, frozenset(range(6))), Demand([50], 1, 250)) as decoder,
     ):
         context, prefills = requests([50])[0].prompt_ids, []
-        for number, kept in enumerate([None, None, None, None, -1, None]):
+        for number in range(6):
             counted.clear()
             decoder.add(Turn((0, 0), context, 30, (number,)))
             ((_, response),) = next(filter(None, iter(decoder.step, None)))
             expected = tiny.stock_log_probs(stock, context, response.ids)
             assert response.log_probs == pytest.approx(expected.tolist(), abs=5e-5)
             prefills.append("whole" if counted[0] == len(context) else counted[0])
-            history = np.append(context, response.ids)[:-1][:kept]
+            history = np.append(context, response.ids)[:-1]
+            if number == 4:  # The next turn finds its history rewritten.
+                history[-1] ^= 1
             context = np.append(history, [23, 22, 21]).astype(np.int32)
     assert prefills == ["whole", 3, 3, 3, 3, "whole"]
 
