@@ -37,6 +37,6 @@ WORKLOADS = {
     "sft": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11),
     "sft-lora": Workload("gsm8k/train.jsonl", 16, (512, 384, 1024), 11, lora_rank=16),
     "dpo": Workload("gsm8k/train.jsonl", 4, (1, 2), 2, is_dpo=True),
-    "hybrid": Workload("gsm8k/train.jsonl", 4, (4, 2, 8), 1, 128, steps=2, model=HYBRID, compare_plain=True),
+    "hybrid": Workload("gsm8k/train.jsonl", 4, (4, 2, 8), 1, 128, model=HYBRID, compare_plain=True),
     "images": Workload("", 2, (4, 2, 8), 1, 32, steps=2, model=VISION_MODEL, has_images=True),
 }

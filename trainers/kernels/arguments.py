@@ -115,6 +115,13 @@ class Convolution(NamedTuple):
     has_silu: bool
 
 
+class ConvolutionWindows(NamedTuple):
+    """Which inputs each output of a convolution sees. The sequences lie end to end, each after what precedes it."""
+
+    sources: Tensor  # [places]: the input at each
+    places: Tensor  # [outputs]: where the inputs of its taps begin
+
+
 class ScanInputs(NamedTuple):
     """What each token brings to a linear recurrence, whose state is [heads, key width, value width] in fp32.
 

@@ -13,6 +13,7 @@ from trainers.kernels.arguments import (
     AttentionSpec,
     BlockTables,
     Convolution,
+    ConvolutionWindows,
     LayerCache,
     ScanInputs,
     ScanSpec,
@@ -76,10 +77,10 @@ def decode_attention(
     return backend.decode_attention(query, key, value, spec, cache, tables)
 
 
-def convolve(inputs: Tensor, convolution: Convolution) -> Tensor:
-    """Convolve [tokens, channels] in fp32. The first `taps - 1` tokens only precede the others, and have no output."""
+def convolve(inputs: Tensor, convolution: Convolution, windows: ConvolutionWindows) -> Tensor:
+    """Convolve [inputs, channels] in fp32, and return [outputs, channels]."""
     backend = select_backend(probes.convolve, inputs, probes.ConvolutionShape.of(convolution))
-    return backend.convolve(inputs, convolution)
+    return backend.convolve(inputs, convolution, windows)
 
 
 def convolve_step(inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:

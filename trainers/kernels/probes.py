@@ -20,6 +20,7 @@ from trainers.kernels.arguments import (
     AttentionWindow,
     BlockTables,
     Convolution,
+    ConvolutionWindows,
     LayerCache,
     LogitTransform,
     ScanInputs,
@@ -186,10 +187,16 @@ def decode_attention(backend: PortableBackend, inputs: Inputs, shape: AttentionS
 
 
 def convolve(backend: PortableBackend, inputs: Inputs, shape: ConvolutionShape) -> list[Tensor]:
-    tokens = inputs.normal(TOKENS, shape.channels)
+    earlier = shape.taps - 1
+    tokens = inputs.normal(earlier + TOKENS, shape.channels)
     convolution = shape.convolution(inputs)
     trained = [tensor.requires_grad_() for tensor in (tokens, *convolution[:2]) if tensor is not None]
-    return inputs.with_gradients(backend.convolve(tokens, convolution), *trained)
+    # The first sequence has 14 tokens, and the second forks from it after 10.
+    first, second = torch.arange(len(tokens)).tensor_split([earlier + 14])
+    sources = torch.cat([first, first[10 : 10 + earlier], second])
+    places = torch.cat([first[:14], second])
+    windows = ConvolutionWindows(sources.to(inputs.device), places.to(inputs.device))
+    return inputs.with_gradients(backend.convolve(tokens, convolution, windows), *trained)
 
 
 def convolve_step(backend: PortableBackend, inputs: Inputs, shape: ConvolutionShape) -> list[Tensor]:

@@ -13,6 +13,7 @@ from trainers.kernels.arguments import (
     AttentionSpec,
     BlockTables,
     Convolution,
+    ConvolutionWindows,
     LayerCache,
     LogitTransform,
     ScanInputs,
@@ -136,8 +137,8 @@ class CBackend(NativeBackend):
         self.launch("decode_attention", tensors, table_width, sliding, chunk, *_attention_numbers(query, value, spec))
         return output
 
-    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
-        return recurrence.Convolve.apply(self.launch, inputs, *convolution)
+    def convolve(self, inputs: Tensor, convolution: Convolution, windows: ConvolutionWindows) -> Tensor:
+        return recurrence.Convolve.apply(self.launch, windows, inputs, *convolution)
 
     def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:
         return recurrence.convolve_step(self.launch, inputs, convolution, cache, slots)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.kernels.arguments import Convolution, ScanInputs, ScanSpec, StateCache, StateSlots
+from trainers.kernels.arguments import Convolution, ConvolutionWindows, ScanInputs, ScanSpec, StateCache, StateSlots
 from trainers.kernels.native import contiguous
 from trainers.kernels.portable.recurrence import CHUNK, decay_factor
 from trainers.kernels.sizes import ceil_div
@@ -19,11 +19,17 @@ class Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, launch: Launch, inputs: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool
+        ctx: Any,
+        launch: Launch,
+        windows: ConvolutionWindows,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        has_silu: bool,
     ) -> Tensor:
         channels, taps = weight.shape
-        output = inputs.new_empty(len(inputs) - taps + 1, channels)
-        tensors = (contiguous(inputs), *_in_fp32(weight, bias))
+        output = inputs.new_empty(len(windows.places), channels)
+        tensors = (contiguous(inputs), *_in_fp32(weight, bias), *map(contiguous, windows))
         ctx.launch = launch
         ctx.numbers = (len(output), taps, channels, has_silu)
         ctx.save_for_backward(*tensors)
@@ -32,11 +38,12 @@ class Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, taps, bias = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        inputs, taps, bias, *_ = saved
         inputs_grad = taps.new_zeros(inputs.shape)
         taps_grad = taps.new_zeros(len(taps) + 1, taps.shape[1])
-        ctx.launch("convolve_backward", (inputs_grad, taps_grad, contiguous(grad), inputs, taps, bias), *ctx.numbers)
-        return None, inputs_grad, taps_grad[:-1].T, None if bias is None else taps_grad[-1], None
+        ctx.launch("convolve_backward", (inputs_grad, taps_grad, contiguous(grad), *saved), *ctx.numbers)
+        return None, None, inputs_grad, taps_grad[:-1].T, None if bias is None else taps_grad[-1], None
 
 
 class Scan(torch.autograd.Function):

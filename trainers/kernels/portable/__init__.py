@@ -16,6 +16,7 @@ from trainers.kernels.arguments import (
     AttentionSpec,
     BlockTables,
     Convolution,
+    ConvolutionWindows,
     LayerCache,
     LogitTransform,
     ScanInputs,
@@ -51,7 +52,12 @@ class PortableBackend:
     ) -> Tensor:
         return decode_attention.attend(query, key, value, spec, cache, tables)
 
-    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+    def convolve(self, inputs: Tensor, convolution: Convolution, windows: ConvolutionWindows) -> Tensor:
+        placed = inputs.index_select(0, windows.sources)
+        return self.convolve_sequence(placed, convolution).index_select(0, windows.places)
+
+    def convolve_sequence(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+        """Convolve tokens in their order. The first `taps - 1` only precede the others, and have no output."""
         return recurrence.convolve(inputs, convolution)
 
     def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:

@@ -95,7 +95,7 @@ class TritonBackend(NativeBackend):
     ) -> Tensor:
         return decode_attention.attend(self.launch, self.shared_memory(query), query, key, value, spec, cache, tables)
 
-    def convolve(self, inputs: Tensor, convolution: Convolution) -> Tensor:
+    def convolve_sequence(self, inputs: Tensor, convolution: Convolution) -> Tensor:
         return families.convolve(inputs, convolution)
 
     def convolve_step(self, inputs: Tensor, convolution: Convolution, cache: StateCache, slots: StateSlots) -> Tensor:

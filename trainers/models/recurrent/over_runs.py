@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainers import kernels
-from trainers.kernels import Convolution, ScanInputs, ScanSpec
+from trainers.kernels import Convolution, ConvolutionWindows, ScanInputs, ScanSpec
 from trainers.models.recurrent.runs import Run, in_waves
 
 
@@ -26,8 +26,7 @@ class _Waves(NamedTuple):
 class _Windows(NamedTuple):
     """The runs end to end, each after the inputs that precede it. Those of the roots come after the pass's tokens."""
 
-    sources: Tensor  # for each place, its input
-    places: Tensor  # for each token, the index of its output
+    of_tokens: ConvolutionWindows
     last_inputs: Tensor  # [kept runs, taps - 1]
 
 
@@ -59,7 +58,7 @@ class RunRecurrence:
         inputs = torch.cat([inputs, earlier.flatten(0, 1)])
         if self._kept:
             self.keep_states(inputs[windows.last_inputs])
-        return kernels.convolve(inputs.index_select(0, windows.sources), convolution).index_select(0, windows.places)
+        return kernels.convolve(inputs, convolution, windows.of_tokens)
 
     def scan(self, inputs: ScanInputs, spec: ScanSpec) -> Tensor:
         waves = self._waves
@@ -111,7 +110,8 @@ class RunRecurrence:
             last_inputs.append(sources[-1][len(tokens) :])
             places[tokens] = outputs + np.arange(len(tokens))
             outputs += len(sources[-1])
-        return _Windows(*self._upload(np.concatenate(sources), places, np.stack(last_inputs)[list(self._kept)]))
+        *of_tokens, kept = self._upload(np.concatenate(sources), places, np.stack(last_inputs)[list(self._kept)])
+        return _Windows(ConvolutionWindows(*of_tokens), kept)
 
     def _upload(self, *arrays: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(array).to(self._device) for array in arrays]
