@@ -22,6 +22,7 @@ from trainers.rollout.decoding.graphs import DecodeGraphs
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.runner import ModelRunner
 from trainers.rollout.decoding.scheduler import Scheduler
+from trainers.rollout.decoding.tapes import DecodeTapes
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class BuiltinSampler:
         self._train_config = config.train
         self._limits = _Limits(config.rollout.max_sequences, config.rollout.kv_tokens)
         self._cache: KVCache | None = None
-        self._graphs = DecodeGraphs(device)
+        self._graphs = DecodeTapes() if device.is_cpu else DecodeGraphs(device)
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
@@ -81,7 +82,7 @@ class _Decoder:
 
     model: PackedLM
     cache: KVCache
-    graphs: DecodeGraphs
+    graphs: DecodeGraphs | DecodeTapes
     device: Device
     limits: _Limits
     sampling: Sampling

@@ -14,6 +14,7 @@ from trainers.devices.cpu import Cpu
 from trainers.models.fast_path import wrap_causal_lm
 from trainers.rollout.base import Sampling
 from trainers.rollout.builtin import BuiltinSampler
+from trainers.rollout.decoding.graphs import DecodeGraphs
 from trainers.rollout.decoding.kv_cache import KVCache
 
 SAMPLING = Sampling(4, 40, STOPS)
@@ -22,6 +23,7 @@ SAMPLING = Sampling(4, 40, STOPS)
 def as_an_accelerator(recorder, monkeypatch):
     monkeypatch.setattr(Cpu, "recorder", lambda _: recorder)
     monkeypatch.setattr(Cpu, "lookahead", 8)
+    monkeypatch.setattr("trainers.rollout.builtin.DecodeTapes", lambda: DecodeGraphs(runs.CPU))
 
 
 def recorded(stock, recorder, monkeypatch, sampling=SAMPLING):

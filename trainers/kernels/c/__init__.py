@@ -22,7 +22,7 @@ from trainers.kernels.arguments import (
     StateSlots,
     TreeMask,
 )
-from trainers.kernels.c import build, recurrence
+from trainers.kernels.c import build, recurrence, tape
 from trainers.kernels.native import AdamFactors, NativeBackend, Unsupported, contiguous, fp32_sinks
 
 MAX_HEAD_WIDTH = 512  # Attention and the scan keep their tiles on a thread's stack.
@@ -47,7 +47,11 @@ class CBackend(NativeBackend):
     def launch(self, kernel: str, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
         """Call a kernel. Each takes the number of threads, the addresses of contiguous tensors, and then numbers."""
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._kernels[kernel](torch.get_num_threads(), *addresses, *numbers)
+        threads = torch.get_num_threads()
+        self._kernels[kernel](threads, *addresses, *numbers)
+        recording = tape.active.get()
+        if recording:
+            recording.add_launch(self._kernels[kernel], threads, *tensors, *numbers)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         if torch.is_grad_enabled():

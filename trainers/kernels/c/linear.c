@@ -6,6 +6,7 @@
 #ifndef FP16  // No CPU that is served multiplies it natively, and torch's product is called.
 
 #define SLAB 4  // rows of the weight that meet all inputs before the next ones are read
+#define TASK 16  // outputs that are stored together, since they fill a cache line
 #define MOST_INPUTS (TILE_ROWS > 6 ? 5 : 3)  // in a tile, whose sums fill the registers
 #define LONGEST_STRETCH 768  // lanes of a slab's rows that stay in the first-level cache while the inputs pass by
 
@@ -91,10 +92,10 @@ INLINE void dot_tile(quad *results, int rows, const float *inputs, const float *
     }
     if (__builtin_expect(at < stop, 0)) dot_step(sums, rows, inputs, slab, depth, at, stop - at);
 #pragma GCC unroll 8
-    for (int i = 0; i < rows; i++) results[i] += sum_each(sums[i]);
+    for (int i = 0; i < rows; i++) results[i * TASK / SLAB] += sum_each(sums[i]);
 }
 
-// Add the products of all inputs with the slab. `depth` counts lanes.
+// Add the products of all inputs with the slab. `depth` counts lanes, and a row of `results` has TASK numbers.
 static void multiply_slab(quad *results, const float *inputs, long rows, const float *const *slab, long depth) {
     const long tiles = CEIL_DIV(rows, MOST_INPUTS);
     const long stretch = ROUND_UP(CEIL_DIV(depth, CEIL_DIV(depth, LONGEST_STRETCH)), LANES);
@@ -104,7 +105,8 @@ static void multiply_slab(quad *results, const float *inputs, long rows, const f
         const long stop = MIN(start + stretch, depth);
         for (long left = tiles, row = 0; left > 0; left--) {
             const long taken = CEIL_DIV(rows - row, left);  // Even tiles, since one of a single row would be slow.
-#define DOT_TILE_OF(count) dot_tile(results + row, count, inputs + row * depth, slab, depth, start, stop, &ahead)
+#define DOT_TILE_OF(count) \
+    dot_tile(results + row * TASK / SLAB, count, inputs + row * depth, slab, depth, start, stop, &ahead)
             switch (taken) {
                 case 1: DOT_TILE_OF(1); break;
                 case 2: DOT_TILE_OF(2); break;
@@ -122,28 +124,21 @@ static void multiply_slab(quad *results, const float *inputs, long rows, const f
 // output[rows, outputs] = inputs[rows, width] * weight[outputs, width]^T + bias. In bf16, `width` must be even.
 KERNEL linear(long threads, element *output, const element *inputs, const element *weight, const element *bias,
               long rows, long width, long outputs) {
-    const long depth = width * sizeof(element) / sizeof(float), padded = ROUND_UP(rows, LANES / SLAB);
+    const long depth = width * sizeof(element) / sizeof(float);
 #pragma omp parallel for schedule(static) num_threads(threads_for(threads, width * outputs))
-    for (long first = 0; first < outputs; first += SLAB) {
-        const long count = MIN(SLAB, outputs - first);
-        const float *slab[SLAB];
-        quad offsets = {0}, results[padded] ALIGNED;
-        for (long j = 0; j < SLAB; j++) slab[j] = (const float *)weight + (first + MIN(j, count - 1)) * depth;
-        for (long j = 0; bias && j < count; j++) offsets[j] = widen_one(bias[first + j]);
-        for (long row = 0; row < padded; row++) results[row] = offsets;
-
-        multiply_slab(results, (const float *)inputs, rows, slab, depth);
-
-        element rounded[padded * SLAB];
-        for (long i = 0; i < padded * SLAB; i += LANES) store(rounded + i, LANES, AT((float *)results, i));
-        for (long row = 0; row < rows; row++) {
-            element *to = output + row * outputs + first;
-            if (count == SLAB) {
-                memcpy(to, rounded + row * SLAB, SLAB * sizeof *to);  // A constant size makes this one store.
-            } else {
-                memcpy(to, rounded + row * SLAB, count * sizeof *to);
-            }
+    for (long first = 0; first < outputs; first += TASK) {
+        const long count = MIN(TASK, outputs - first);
+        float results[rows][TASK] ALIGNED;
+        for (long i = 0; i < TASK; i += LANES) {
+            const floats offsets = bias ? load(bias + first + i, MAX(count - i, 0)) : splat(0);
+            for (long row = 0; row < rows; row++) AT(results[row], i) = offsets;
         }
+        for (long i = 0; i < count; i += SLAB) {
+            const float *slab[SLAB];
+            for (long j = 0; j < SLAB; j++) slab[j] = (const float *)weight + (first + MIN(i + j, count - 1)) * depth;
+            multiply_slab((quad *)&results[0][i], (const float *)inputs, rows, slab, depth);
+        }
+        for (long row = 0; row < rows; row++) narrow_row(output + row * outputs + first, results[row], count, 1);
     }
 }
 

@@ -50,7 +50,7 @@ class DecodeGraphs:
         """Return a state that can take the batch, and what runs a step on it: a graph, if there can be one."""
         shape = DecodeShape.of(batch)
         if self._recorder:
-            padded = self._padded(shape)
+            padded = padded_shape(shape)._replace(steps=self._device.lookahead)
             key = (padded, sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_ids)
             if key in self._graphs:
                 return self._graphs[key]
@@ -67,14 +67,6 @@ class DecodeGraphs:
     def _reset(self) -> None:
         self._graphs = {}
         self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
-
-    def _padded(self, shape: DecodeShape) -> DecodeShape:
-        """Round a shape up, so that few graphs serve all batches."""
-        power_of_two = max(MIN_ROWS, kernels.next_power_of_two(shape.samples))
-        multiple = math.ceil(shape.samples / ROW_MULTIPLE) * ROW_MULTIPLE
-        rows = min(power_of_two, multiple)
-        blocks = max(MIN_TABLE_WIDTH, kernels.next_power_of_two(shape.blocks))
-        return DecodeShape(rows=rows, samples=rows, steps=self._device.lookahead, blocks=blocks)
 
     def _record(self, state: DecodeState, step: Callable[[], Tensor], batch: Batch) -> Step | None:
         """Return a replay that agrees with `step` on this batch."""
@@ -101,3 +93,12 @@ class DecodeGraphs:
             reason = f"recording fails ({brief(error)})"
         log.warning(f"Decoding goes on without graphs, with the same result and slower: {reason}.")
         return None
+
+
+def padded_shape(shape: DecodeShape) -> DecodeShape:
+    """Round a shape up, so that few recordings serve all batches."""
+    power_of_two = max(MIN_ROWS, kernels.next_power_of_two(shape.samples))
+    multiple = math.ceil(shape.samples / ROW_MULTIPLE) * ROW_MULTIPLE
+    rows = min(power_of_two, multiple)
+    blocks = max(MIN_TABLE_WIDTH, kernels.next_power_of_two(shape.blocks))
+    return DecodeShape(rows=rows, samples=rows, steps=shape.steps, blocks=blocks)

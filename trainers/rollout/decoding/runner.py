@@ -10,13 +10,19 @@ from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.prefill import prefill
 from trainers.rollout.decoding.sampling import sample_tokens
 from trainers.rollout.decoding.sequence import Batch
+from trainers.rollout.decoding.tapes import DecodeTapes
 
 
 class ModelRunner:
     """Turns a batch into tokens, and keeps the cache up to date."""
 
     def __init__(
-        self, model: PackedLM, cache: KVCache, graphs: DecodeGraphs, sampling: Sampling, prefill_tokens: int
+        self,
+        model: PackedLM,
+        cache: KVCache,
+        graphs: DecodeGraphs | DecodeTapes,
+        sampling: Sampling,
+        prefill_tokens: int,
     ) -> None:
         """A pass of a prefill takes up to `prefill_tokens` tokens."""
         self._model = model
