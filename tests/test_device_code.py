@@ -1,6 +1,7 @@
 """Whole RL steps at an 8B's shape on the `meta` device, which takes the branches of a GPU and computes nothing."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import meta, runs, tiny
-from trainers import devices
+from trainers import devices, kernels
 from trainers.algorithms.context import Context
 from trainers.commands.build import build_engine, open_algorithm
 from trainers.distributed.peers import Peers
@@ -114,7 +115,9 @@ def test_the_host_waits_once_for_sixteen_tokens(steps):
 
 
 def test_a_hybrid_with_experts_decodes_without_the_host(small, tmp_path):
-    first, second = counted_steps(small, tmp_path, "qwen3_next", num_hidden_layers=4)
+    with mock.patch.object(kernels, "grouped_product", wraps=kernels.grouped_product) as product:
+        first, second = counted_steps(small, tmp_path, "qwen3_next", num_hidden_layers=4)
+    assert product.call_count >= 2 * 4 * first["graph"]["calls"]  # Torch's own would wait on many GPUs.
     assert first["graph"].keys() == {"calls", "launches"} and "graph" not in second
     assert (second["decode"]["replays"], second["decode"]["waits"]) == (NEW_TOKENS - 1, 4)
 

@@ -74,6 +74,7 @@ class BuiltinSampler:
             yield _Decoder(model, self._cache, self._graphs, self._device, self._limits, sampling, demand, on_progress)
         finally:
             self._cache.release()
+            self._graphs.release()
 
 
 @dataclass

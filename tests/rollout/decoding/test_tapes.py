@@ -60,6 +60,13 @@ def test_replayed_steps_give_the_same_bits_as_rows_come_and_go(case, settings, d
     assert len(replays) >= 10 and not caplog.text
 
 
+def test_the_log_probs_beside_banned_tokens_keep_their_bits(replays, monkeypatch):
+    model, sampling = wrap_causal_lm(tiny.model(), 1.0, 128), Sampling(6, 40, frozenset())
+    monkeypatch.setattr(model, "media_token_ids", (7, 8))
+    expected = eagerly(model, sampling, monkeypatch)
+    assert flat(sample(model, requests(), sampling)) == expected and replays
+
+
 def test_tapes_follow_new_values_of_the_weights_and_their_moves(replays, monkeypatch):
     model, sampling = wrap_causal_lm(tiny.model("qwen3_5"), 1.0, 128), Sampling(1, 12, frozenset())
     sampler = BuiltinSampler(Config(train=TrainConfig(micro_tokens=4096)), runs.CPU)
@@ -121,6 +128,8 @@ def test_a_tape_shares_few_buffers_starts_from_its_constants_and_lets_the_weight
     replay()
     assert x.unique().tolist() == [98 * 102]
     assert sum(map(len, maker._buffers.values())) <= 5
+    maker.release()
+    assert not any(any(buffer.tolist()) for buffers in maker._buffers.values() for buffer in buffers)
 
     memory = weakref.ref(weight.untyped_storage())
     weight.set_()

@@ -5,6 +5,7 @@ A tape is to a CPU what a graph is to a GPU. It has torch's operations and our C
 
 import ctypes
 import functools
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -42,6 +43,12 @@ class Tapes:
         """A tape is valid for as long as the `weights` stay at their addresses."""
         self._weights = {_owner(weight) for weight in weights}
         self._buffers: dict[int, list[UntypedStorage]] = defaultdict(list)  # by their size
+        self._mappings: list[mmap.mmap] = []
+
+    def release(self) -> None:
+        """Give the buffers' pages back to the system. They keep their addresses, and return when they are written."""
+        for mapping in self._mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def record(self, work: Callable[[], object]) -> Replay | None:
         """Run `work` once. Return what repeats it, or None if its course may depend on the numbers in a tensor."""
@@ -67,7 +74,7 @@ class Tapes:
             owner = _owner(tensor)
             nbytes = tensor.untyped_storage().nbytes()
             if owner in self._weights:
-                storage = _borrowed(owner, nbytes)
+                storage = _storage_of((ctypes.c_char * nbytes).from_address(owner))
             elif owner in recording.temporaries:
                 if owner not in homes:
                     size = next_power_of_two(nbytes)
@@ -89,7 +96,8 @@ class Tapes:
                     free[homes[owner].nbytes()].append(homes[owner])
 
     def _new_buffer(self, size: int) -> UntypedStorage:
-        self._buffers[size].append(UntypedStorage(size))
+        self._mappings.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        self._buffers[size].append(_storage_of(self._mappings[-1]))
         return self._buffers[size][-1]
 
 
@@ -166,8 +174,8 @@ def _owner(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _borrowed(address: int, nbytes: int) -> UntypedStorage:
-    return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8).untyped_storage()
+def _storage_of(buffer: Any) -> UntypedStorage:
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 def _launch(kernel: Callable[..., None], addresses: list[Any], kept_alive: object) -> None:

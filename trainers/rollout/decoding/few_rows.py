@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import _grouped_linear, grouped_mm_experts_forward
 
 from trainers import kernels
 from trainers.models.head import Head
@@ -30,7 +30,8 @@ def few_row_layers(model: torch.nn.Module) -> Iterator[None]:
 def _few_row_forward(module: Any) -> Callable[..., Tensor] | None:
     if type(module) in (torch.nn.Linear, Head):
         return kernels.few_row_linear(module.weight, module.bias)
-    if hasattr(module, "has_gate") and module.config._experts_implementation == "grouped_mm":
+    is_grouped = hasattr(module, "has_gate") and module.config._experts_implementation in ("auto", "grouped_mm")
+    if is_grouped and not module.down_proj.is_cpu:  # A CPU waits for no host, and keeps torch's product.
         return functools.partial(_experts_forward, module)
     return None
 
@@ -45,4 +46,5 @@ def _grouped_product(rows: Tensor, matrices: Tensor, offs: Tensor) -> Tensor:
     return kernels.grouped_product(rows, matrices, ends=offs)
 
 
-_with_our_product = with_globals(grouped_mm_experts_forward, {"_grouped_mm": _grouped_product})
+_our_linear = with_globals(_grouped_linear, {"_grouped_mm": _grouped_product})
+_with_our_product = with_globals(grouped_mm_experts_forward, {"_grouped_linear": _our_linear})

@@ -46,11 +46,14 @@ class DecodeGraphs:
             self._reset()
         self._weight_addresses = addresses
 
+    def release(self) -> None:
+        """Do nothing, since a graph's memory cannot be lent to the update."""
+
     def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
         """Return a state that can take the batch, and what runs a step on it: a graph, if there can be one."""
         shape = DecodeShape.of(batch)
         if self._recorder:
-            padded = padded_shape(shape)._replace(steps=self._device.lookahead)
+            padded = self._padded(shape)
             key = (padded, sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_ids)
             if key in self._graphs:
                 return self._graphs[key]
@@ -67,6 +70,13 @@ class DecodeGraphs:
     def _reset(self) -> None:
         self._graphs = {}
         self._recorder = self._device.recorder()  # The old one's memory has gone with its graphs.
+
+    def _padded(self, shape: DecodeShape) -> DecodeShape:
+        """Round a shape up, so that few graphs serve all batches."""
+        power_of_two = max(MIN_ROWS, kernels.next_power_of_two(shape.samples))
+        multiple = math.ceil(shape.samples / ROW_MULTIPLE) * ROW_MULTIPLE
+        rows = min(power_of_two, multiple)
+        return DecodeShape(rows=rows, samples=rows, steps=self._device.lookahead, blocks=table_width(shape.blocks))
 
     def _record(self, state: DecodeState, step: Callable[[], Tensor], batch: Batch) -> Step | None:
         """Return a replay that agrees with `step` on this batch."""
@@ -95,10 +105,6 @@ class DecodeGraphs:
         return None
 
 
-def padded_shape(shape: DecodeShape) -> DecodeShape:
-    """Round a shape up, so that few recordings serve all batches."""
-    power_of_two = max(MIN_ROWS, kernels.next_power_of_two(shape.samples))
-    multiple = math.ceil(shape.samples / ROW_MULTIPLE) * ROW_MULTIPLE
-    rows = min(power_of_two, multiple)
-    blocks = max(MIN_TABLE_WIDTH, kernels.next_power_of_two(shape.blocks))
-    return DecodeShape(rows=rows, samples=rows, steps=shape.steps, blocks=blocks)
+def table_width(blocks: int) -> int:
+    """Return the width of a recorded step's block table."""
+    return max(MIN_TABLE_WIDTH, kernels.next_power_of_two(blocks))

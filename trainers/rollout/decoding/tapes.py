@@ -17,13 +17,14 @@ from trainers.kernels.c.tape import Tapes
 from trainers.models.causal_lm import PackedLM
 from trainers.rollout.base import Sampling
 from trainers.rollout.decoding.decode import DecodeShape, DecodeState
-from trainers.rollout.decoding.graphs import Step, padded_shape
+from trainers.rollout.decoding.graphs import Step, table_width
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.sequence import Batch
 
 log = logging.getLogger(__name__)
 
 EAGER_STEPS = 16  # of a shape, before it is recorded. Recording costs as much as a dozen replays save.
+MOST_TAPES = 128  # Each takes about a megabyte.
 
 
 class DecodeTapes:
@@ -47,10 +48,15 @@ class DecodeTapes:
             self._steps.clear()
             self._replays.clear()
 
+    def release(self) -> None:
+        """Let the update have the memory of the tapes' temporary tensors. The tapes stay valid."""
+        self._tapes.release()
+
     def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
         """Return a state that can take the batch, and what runs its one step on it."""
         shape = DecodeShape.of(batch)
-        padded = padded_shape(shape)._replace(rows=shape.rows)
+        # Only the table is padded, so that a replay gives the same bits as an eager step.
+        padded = shape._replace(blocks=table_width(shape.blocks))
         key = (padded, sampling.temperature, sampling.top_k, sampling.top_p)
         if key in self._replays:
             state, replay = self._replays[key]
@@ -59,7 +65,8 @@ class DecodeTapes:
 
         self._steps[key] += 1
         is_worth_it = self._steps[key] > EAGER_STEPS and shape.rows <= MAX_LINEAR_ROWS and shape.steps == 1
-        records = is_worth_it and self._is_usable and kernels.can_replay(model.device)
+        is_possible = self._is_usable and len(self._replays) < MOST_TAPES and kernels.can_replay(model.device)
+        records = is_worth_it and is_possible
         state = DecodeState(padded if records else shape, model.device)
         step = functools.partial(state.step, model, cache, sampling)
         return state, functools.partial(self._record, key, state, step) if records else step
@@ -68,7 +75,7 @@ class DecodeTapes:
         replay = self._tapes.record(step)
         if replay:
             self._replays[key] = (state, replay)
-        else:  # As where the model's own code asks the host which experts to run.
+        else:  # As where a dynamic rotary embedding looks at the positions.
             self._is_usable = False
 
     def _check(self, state: DecodeState, replay: Step, step: Step, batch: Batch) -> bool:
