@@ -188,8 +188,9 @@ def _into(results: list[Tensor], func: Any, args: Any, kwargs: Any) -> Callable[
         return functools.partial(func, *args, **kwargs)
     if func is aten.clone.default:
         return functools.partial(results[0].copy_, args[0])
-    if _out_variant(func):
-        return functools.partial(_out_variant(func), *args, **kwargs, out=results[0])
+    out_variant = _out_variant(func)
+    if out_variant:
+        return functools.partial(out_variant, *args, **kwargs, out=results[0])
     return functools.partial(_call_and_copy, func, args, kwargs, results)
 
 

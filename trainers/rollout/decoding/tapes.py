@@ -65,8 +65,8 @@ class DecodeTapes:
 
         self._steps[key] += 1
         is_worth_it = self._steps[key] > EAGER_STEPS and shape.rows <= MAX_LINEAR_ROWS and shape.steps == 1
-        is_possible = self._is_usable and len(self._replays) < MOST_TAPES and kernels.can_replay(model.device)
-        records = is_worth_it and is_possible
+        has_room = len(self._replays) < MOST_TAPES
+        records = is_worth_it and has_room and self._is_usable and kernels.can_replay(model.device)
         state = DecodeState(padded if records else shape, model.device)
         step = functools.partial(state.step, model, cache, sampling)
         return state, functools.partial(self._record, key, state, step) if records else step
