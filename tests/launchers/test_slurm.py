@@ -91,6 +91,31 @@ def test_scancel_saves(cluster, sft, tmp_path):
 
 
 @on_cluster
+def test_resume_then_a_signal_that_saves_then_the_script_by_hand(cluster, small, one_process, tmp_path):
+    run = runs.here(tmp_path / "run", *small, "train.steps=1")
+    (tmp_path / "mine.py").write_text(
+        "from tests.support.faults import Endless\nclass Resumed(Endless):\n    rollouts = 1  # before the resume\n"
+    )
+    words = ["resume", "run", *TWO_NODES, "train.steps=3", "checkpoint.every=0", "rollout._target_=mine.py:Resumed"]
+    with cluster.start(*words, cwd=tmp_path, env={"EVENTS": str(tmp_path)}) as process:
+        try:
+            faults.wait_for_event(tmp_path, process)
+            cluster.call("scancel", "--signal=TERM", (run / "logs/slurm.id").read_text())
+            stdout, stderr = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert "resuming after step 1" in stdout and "It is saved at step 2." in stderr, stderr
+    wait_for_an_empty_queue(cluster)
+
+    env = os.environ | warm.environment(runs.ROOT) | {"EVENTS": str(tmp_path)}
+    subprocess.run([*cluster.enter("login", run), "sbatch", "job.sbatch"], env=env, check=True)
+    wait_for_an_empty_queue(cluster)
+    assert "resuming after step 2" in (run / "logs/slurm.log").read_text()
+    assert [row["world_size"] for row in runs.metrics(run)] == [1, 2, 2]
+    runs.assert_same(run, one_process)
+
+
+@on_cluster
 def test_doctor_inside_an_allocation_uses_srun(cluster, tmp_path):
     result = cluster.command("doctor", "launcher=slurm", cwd=tmp_path, under=["salloc", "--quiet", "--nodes=2"])
     assert result.returncode == 0, result.stderr

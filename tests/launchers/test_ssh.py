@@ -39,6 +39,17 @@ def test_hosts_with_their_own_disks_resume_from_the_first(cluster, small, one_pr
 
 
 @on_cluster
+def test_resume_moves_a_run_to_the_hosts_and_a_fork_stays_on_them(cluster, small, one_process, tmp_path):
+    runs.here(tmp_path / "run", *small, "train.steps=1")
+    for step, words in ((1, cluster.ssh), (2, ["output_dir=fork"])):
+        result = cluster.command("resume", "run", f"train.steps={step + 1}", *words, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        assert "node2: 1 x cpu, shares it" in result.stdout and f"resuming after step {step}" in result.stdout
+    assert [row["world_size"] for row in runs.metrics(tmp_path / "fork")] == [1, 2, 2]
+    runs.assert_same(tmp_path / "fork", one_process)
+
+
+@on_cluster
 def test_no_worker_outlives_a_killed_launcher(cluster, small, tmp_path):
     words = [*small, "hw=cpu", "algo=grpo", "train.steps=100000", *cluster.ssh]
     with cluster.start(*words, cwd=tmp_path, env=warm.COLD) as process:
