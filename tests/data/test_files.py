@@ -9,7 +9,9 @@ import json
 import lzma
 import random
 import tarfile
+from decimal import Decimal
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -45,7 +47,8 @@ def as_lines(rows):
 
 
 def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    table = pyarrow.Table.from_pylist(rows) if isinstance(rows, list) else rows
+    pyarrow.parquet.write_table(table, content := io.BytesIO())
     return content.getvalue()
 
 
@@ -92,6 +95,7 @@ FORMS = {
     "of pandas.parquet.gzip": as_parquet(ROWS),
     "a.parquet.gz": gzip.compress(as_parquet(ROWS)),
     "unpacked.jsonl.gz": as_lines(ROWS),
+    "of Impala.parquet": as_parquet([{name: text.encode() for name, text in row.items()} for row in ROWS]),
     "a.pq": as_parquet(ROWS),
     "packed.jsonl": gzip.compress(as_lines(ROWS).encode()),
     "big-endian.jsonl": ("\ufeff" + as_lines(ROWS)).encode("utf-16-be"),
@@ -124,6 +128,43 @@ def test_nothing_is_added_to_a_row_and_nothing_lost(tmp_path):
     ]
 
 
+def test_parquets_own_types_are_read_as_json_would_have_them(tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    text = pyarrow.string()
+    maps = pyarrow.array([[list(turn.items()) for turn in turns], [None]], pyarrow.list_(pyarrow.map_(text, text)))
+    table = pyarrow.table({"turns": maps, "answer": [Decimal("0.00000012"), None]})
+    expected = [{"turns": turns, "answer": "0.00000012"}, {"turns": [None], "answer": None}]
+    assert read(write(tmp_path / "a.parquet", as_parquet(table))) == expected
+
+
+def test_tool_calls_of_any_fields_come_through_datasets_unchanged(tmp_path):
+    def row(arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]}
+
+    rows = [row({"x": 1}), row({"x": "one", "y": None})]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == rows
+    repository = tiny.write_repository(tmp_path / "repository", {"train": rows})
+    source = open_source(DataConfig("hub", repo=str(repository)), "train", "train", Cache())
+    assert [row.columns for row in source.rows()] == rows
+
+
+def test_a_partitioned_folder_gives_the_rows_that_were_written(tmp_path):
+    rows = [row | {"system": system} for row, system in zip(ROWS, ["a=b/c", "Be brief.", None], strict=True)]
+    folder = tmp_path / "system=outside"
+    pyarrow.parquet.write_to_dataset(pyarrow.Table.from_pylist(rows), folder, partition_cols=["system"])
+    for mark in ("_SUCCESS", "_metadata", "_committed_123"):
+        write(folder / mark, "")
+    assert read(folder) == [rows[1], ROWS[2], rows[0]]  # in the order of the folders' names
+    whole, matched = (open_source(DataConfig("file"), "train", str(name), Cache()) for name in (folder, folder / "*/*"))
+    assert whole.files == matched.files and whole.key != matched.key
+
+    write(folder / "_more.jsonl", as_lines(ROWS))
+    assert len(read(folder)) == 6
+
+
 def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):
     for name, content in {"1.csv": as_table(ROWS[:1]), "2.parquet": as_parquet(ROWS[1:]), "README.md": "About"}.items():
         write(tmp_path / name, content)
@@ -133,6 +174,9 @@ def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):
     write(tmp_path / "notes.docx", "")
     with pytest.raises(ConfigError, match=r"notes\.docx, which is no file of rows"):
         read(tmp_path)
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    with pytest.raises(ConfigError, match="Save the rows with `to_parquet`"):
+        read(tmp_path / "saved")
     monkeypatch.chdir(tmp_path)
     tiny.write_repository(tmp_path / "org/name", {"train": ROWS[:1], "hard": ROWS[1:]})
     assert read("org/name:hard", subset="main") == ROWS[1:]
@@ -184,7 +228,9 @@ def test_random_text_survives_every_form(seed, tmp_path):
         ("a.json", '[{"a":' + "[" * 9000 + "]" * 9000 + "}]", "line 1 is nested more than 64 deep"),
         ("a.csv", as_table([{"": json.dumps([{"content": nested(300)}])}], header=["prompt"]), "line 2 is nested more"),
         ("a.csv", as_table([{"": str([{"content": nested(300)}])}], header=["prompt"]), "line 2 is nested more"),
-        ("a.parquet", as_parquet([nested(65)]), "row 1 is nested more than 64 deep"),
+        ("a.parquet", as_parquet([nested(65)]), "a.parquet is nested more than 64 deep"),
+        ("a.parquet", as_parquet(pyarrow.table([["a"], ["b"]], names=["answer"] * 2)), "`answer` twice"),
+        ("a.parquet", as_parquet([{"answer": b"\xff"}]), "row 1: `answer` holds bytes that are not UTF-8"),
         ("a.csv", "text" + "," * 16_384, "more than 16,384 columns"),
         ("a.jsonl.gz", gzip.compress(b"\n" * 2000), "more than 1,000 blank lines.* by line 1001"),
         ("a.jsonl", ("{}" + " " * 30_000 + "\n") * 3, "64,000 blank characters"),

@@ -11,6 +11,7 @@ PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *PARQUET_SUFFIXES)
 TEXT_SUFFIXES = (".txt", ".md")  # Such a file is one document.
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
+_WRITERS_MARK = re.compile(r"_(SUCCESS|metadata|common_metadata|started_\d+|committed_\w+)")  # of Spark and Dask
 
 # A file up to this size is read whole. A larger one is known by its size and by evenly spaced samples.
 _WHOLE_FILE_BYTES = 2**28
@@ -78,7 +79,7 @@ def digest_of(name: str, is_deep: bool = False) -> str | None:
 
 
 def _is_hidden(relative: Path) -> bool:
-    return any(part.startswith(".") for part in relative.parts)
+    return any(part.startswith(".") for part in relative.parts) or bool(_WRITERS_MARK.fullmatch(relative.name))
 
 
 def _file_digest(path: Path, whole_bytes: int) -> str:

@@ -1,8 +1,10 @@
 """Parquet, a few rows at a time."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow
 import pyarrow.parquet
@@ -11,10 +13,15 @@ from trainers.config.errors import ConfigError
 from trainers.data.readers.compression import open_decompressed
 from trainers.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, too_deep_error, too_large_error
 from trainers.data.readers.record import Record
+from trainers.data.row import parse_if_json
 
 # A batch is decoded before its size is known. So it has few rows, and only one where they are long on average.
 BATCH_ROWS = 32
 LONG_ROW_BYTES = 2**14
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+_Convert = Callable[[Any, str], Any]  # It takes a value that is not null, and its row's origin.
 
 
 def read_parquet(path: Path, name: str) -> Iterator[Record]:
@@ -25,17 +32,32 @@ def read_parquet(path: Path, name: str) -> Iterator[Record]:
         yield from _records(pyarrow.parquet.ParquetFile(file), name)
 
 
+def partition_columns(relative_path: Path) -> dict[str, str]:
+    """Return the columns that Spark and pandas keep in the names of a file's folders, as in `language=en/`."""
+    columns = {}
+    for folder in relative_path.parts[:-1]:
+        name, equals, value = folder.partition("=")
+        if name and equals and value != _NULL_PARTITION:
+            columns[unquote(name)] = unquote(value)
+    return columns
+
+
 def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:
+    schema = file.schema_arrow
+    for column, count in Counter(schema.names).items():
+        if count > 1:
+            raise ConfigError(f"{name} has the column `{column}` twice. Rename one.")
+    converters = {field.name: _converter(field.type, name, depth=2) for field in schema}
+
     number = 0
     for batch in file.iter_batches(_batch_rows(file), use_threads=False):
         is_large = batch.nbytes > MAX_ROW_CHARACTERS
         for cells in _rows_one_by_one(batch) if is_large else batch.to_pylist():
             number += 1
             origin = f"{name}, row {number}"
-            columns = {key: _without_nulls(value, origin, depth=2) for key, value in cells.items()}
-            if is_large and _count_characters(columns) > MAX_ROW_CHARACTERS:
+            if is_large and _count_characters(cells) > MAX_ROW_CHARACTERS:
                 raise too_large_error(origin)
-            yield columns, origin
+            yield {key: _converted(value, converters[key], origin) for key, value in cells.items()}, origin
 
 
 def _batch_rows(file: pyarrow.parquet.ParquetFile) -> int:
@@ -52,15 +74,37 @@ def _rows_one_by_one(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
         yield from batch.slice(index, 1).to_pylist()
 
 
-def _without_nulls(value: Any, origin: str, depth: int) -> Any:
-    """Remove the nulls with which Parquet gives each map of a column the keys of all. A template would write them."""
-    if not isinstance(value, dict | list):
-        return value
+def _converter(kind: pyarrow.DataType, name: str, depth: int) -> _Convert | None:
+    """Return what makes a value of this type as JSONL would have it, or None if it is so already."""
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        # `datasets` stores as JSON whatever has no fixed fields, such as messages with tool calls.
+        return parse_if_json if kind.extension_name == "arrow.json" else None
+    if pyarrow.types.is_decimal(kind):
+        return lambda number, _: f"{number:f}"
+    if not pyarrow.types.is_nested(kind):
+        return None
     if depth > MAX_DEPTH:
-        raise too_deep_error(origin)
-    if isinstance(value, list):
-        return [_without_nulls(item, origin, depth + 1) for item in value]
-    return {key: _without_nulls(item, origin, depth + 1) for key, item in value.items() if item is not None}
+        raise too_deep_error(name)
+
+    if pyarrow.types.is_struct(kind):
+        fields = {field.name: _converter(field.type, name, depth + 1) for field in kind}
+        # Nulls give each struct of a column the keys of all, and a template would write them.
+        return lambda struct, origin: {
+            key: _converted(item, fields[key], origin) for key, item in struct.items() if item is not None
+        }
+    if pyarrow.types.is_map(kind):
+        convert_item = _converter(kind.item_type, name, depth + 1)
+        return lambda pairs, origin: {str(key): _converted(item, convert_item, origin) for key, item in pairs}
+    convert_item = _converter(kind.value_type, name, depth + 1)
+    if convert_item is None:
+        return None
+    return lambda items, origin: [_converted(item, convert_item, origin) for item in items]
+
+
+def _converted(value: Any, convert: _Convert | None, origin: str) -> Any:
+    if value is None or convert is None:
+        return value
+    return convert(value, origin)
 
 
 def _count_characters(value: Any) -> int:

@@ -67,6 +67,8 @@ class ColumnNormalizer:
             seen.add(name)
             if is_missing(value) and name in KNOWN_COLUMNS and name != self._data.answer_key:
                 value = None
+            if isinstance(value, bytes) and name.lower() in self.known_columns:
+                value = _as_text(value, name, origin)
             if name in _MESSAGE_COLUMNS or name in self._configured_columns:
                 value = parse_if_messages(value, origin)
             columns[name] = value
@@ -98,6 +100,14 @@ class ColumnNormalizer:
         if instruction in parts and question in str(instruction):
             return parts
         return [*parts, question]
+
+
+def _as_text(cell: bytes, name: str, origin: str) -> str:
+    """Impala and early Spark write Parquet's text as plain bytes."""
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        raise ConfigError(f"{origin}: `{name}` holds bytes that are not UTF-8. Save that column as text.") from None
 
 
 def _set_default(columns: dict[str, Any], name: str, value: Any) -> None:

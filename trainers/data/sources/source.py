@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import ROW_SUFFIXES, row_files_of, suffix_of
+from trainers.config.files import PARQUET_SUFFIXES, ROW_SUFFIXES, row_files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.readers.files import read_file
-from trainers.data.readers.parquet import read_parquet
+from trainers.data.readers.parquet import partition_columns, read_parquet
 from trainers.data.readers.record import Record
 from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
@@ -33,11 +33,12 @@ class Source:
     digest: str  # of the content alone, wherever it is kept. Checkpoints store it.
     read_parts: Callable[[], Iterable[tuple[Path | None, Iterable[Record]]]]  # Each has its rows' `folder`.
     normalizer: ColumnNormalizer
+    partitions: Sequence[dict[str, str]] = ()  # for each file, the columns that its folders name
 
     @property
     def key(self) -> Any:
         """JSON that changes whenever the rows or their origins do."""
-        return [self.location, self.digest, self.normalizer.known_columns]
+        return [self.location, self.digest, self.normalizer.known_columns, self.partitions]
 
     def rows(self) -> Iterator[Row]:
         is_empty = True
@@ -72,21 +73,32 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
         raise missing_source(label)
     if split == "train":
         files = without_held_out(data, files)
-    if Path(name).expanduser().is_dir():
-        for file in files:
-            if suffix_of(file) not in ROW_SUFFIXES:
-                raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
-    return open_files(data, label, files)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return open_files(data, label, files)
+    for file in files:
+        if suffix_of(file) == ".arrow":
+            raise ConfigError(f"{label} holds {file}, as `save_to_disk` writes it. Save the rows with `to_parquet`.")
+        if suffix_of(file) not in ROW_SUFFIXES:
+            raise ConfigError(f"{label} holds {file}, which is no file of rows. Give a glob of those that are.")
+    return open_files(data, label, files, folder)
 
 
-def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
-    """Return the rows of the files, one after another, as one source."""
+def open_files(data: DataConfig, label: str, files: list[Path], folder: Path | None = None) -> Source:
+    """Return the rows of the files, one after another, as one source. `folder` is the one that stands for them."""
     normalizer = ColumnNormalizer(data)
+    partitions = [
+        partition_columns(file.relative_to(folder)) if folder and suffix_of(file) in PARQUET_SUFFIXES else {}
+        for file in files
+    ]
 
     def read_parts() -> Iterator[tuple[Path, Iterator[Record]]]:
-        for file in files:
+        for file, partition in zip(files, partitions, strict=True):
+            records = read_file(file, normalizer.known_columns)
+            if partition:
+                records = _with_columns(partition, records)
             is_from_python = file.is_relative_to(Cache().folder)
-            yield Path.cwd() if is_from_python else file.parent, read_file(file, normalizer.known_columns)
+            yield Path.cwd() if is_from_python else file.parent, records
 
     return Source(
         label=label,
@@ -95,12 +107,18 @@ def open_files(data: DataConfig, label: str, files: list[Path]) -> Source:
         digest=remembered_digest("rows", files, lambda: joint_digest(_file_digest(file, label) for file in files)),
         read_parts=read_parts,
         normalizer=normalizer,
+        partitions=partitions,
     )
 
 
 def joint_digest(digests: Iterable[str]) -> str:
     """Return one digest for several, which depends on their order."""
     return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()[:32]
+
+
+def _with_columns(defaults: dict[str, str], records: Iterable[Record]) -> Iterator[Record]:
+    for columns, origin in records:
+        yield defaults | columns, origin
 
 
 def _open_arithmetic(data: DataConfig, label: str, name: str) -> Source:

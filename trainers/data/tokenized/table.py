@@ -27,7 +27,7 @@ from trainers.data.workers import map_on_free_cores
 T = TypeVar("T", covariant=True)
 
 # Raise this with any change that gives a row or a document other tokens, or refuses one. All caches are then made anew.
-TOKENS_VERSION = 4
+TOKENS_VERSION = 5
 
 CHUNK_ROWS = 256  # the most rows in a record batch, which is also one task of a worker
 CHUNK_CHARACTERS = 2**18  # Long rows make a shorter chunk, so that memory does not grow with their number.
