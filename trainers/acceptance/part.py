@@ -15,7 +15,7 @@ from trainers.run.handoff import Mailbox
 from trainers.run.run_files import write_atomically
 
 # From the notices that a run gives when it falls back to something slower.
-FALLBACKS = ("uses portable kernels", "without graphs", "takes the plain path")
+FALLBACKS = ("uses portable kernels", "without graphs", "without tapes", "takes the plain path")
 
 
 def main(function: str, argument: str, folder: Path, user_arguments: list[str]) -> None:

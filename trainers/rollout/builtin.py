@@ -20,6 +20,7 @@ from trainers.rollout.decoding.block_manager import blocks_for
 from trainers.rollout.decoding.few_rows import few_row_layers
 from trainers.rollout.decoding.graphs import DecodeGraphs
 from trainers.rollout.decoding.kv_cache import KVCache
+from trainers.rollout.decoding.recorded import RecordedSteps
 from trainers.rollout.decoding.runner import ModelRunner
 from trainers.rollout.decoding.scheduler import Scheduler
 from trainers.rollout.decoding.tapes import DecodeTapes
@@ -50,14 +51,14 @@ class BuiltinSampler:
         self._train_config = config.train
         self._limits = _Limits(config.rollout.max_sequences, config.rollout.kv_tokens)
         self._cache: KVCache | None = None
-        self._graphs = DecodeTapes() if device.is_cpu else DecodeGraphs(device)
+        self._recorded = DecodeTapes() if device.is_cpu else DecodeGraphs(device)
 
     @contextlib.contextmanager
     def serve(self, model: CausalLM, on_progress: Callable[[], None]) -> Iterator[Generate]:
         self._limits.prefill_tokens = self._limits.prefill_tokens or self._train_config.micro_tokens
         with merging.merged(model.hf_model, self._device.free_bytes()):
             if isinstance(model, PackedLM):
-                self._graphs.reset_if_weights_moved(model)
+                self._recorded.reset_if_weights_moved(model)
                 with few_row_layers(model):
                     yield TurnSampler(functools.partial(self._open_decoder, model, on_progress))
             else:
@@ -71,10 +72,12 @@ class BuiltinSampler:
             with torch.inference_mode():
                 self._cache = KVCache(model)
         try:
-            yield _Decoder(model, self._cache, self._graphs, self._device, self._limits, sampling, demand, on_progress)
+            yield _Decoder(
+                model, self._cache, self._recorded, self._device, self._limits, sampling, demand, on_progress
+            )
         finally:
             self._cache.release()
-            self._graphs.release()
+            self._recorded.release()
 
 
 @dataclass
@@ -83,7 +86,7 @@ class _Decoder:
 
     model: PackedLM
     cache: KVCache
-    graphs: DecodeGraphs | DecodeTapes
+    recorded: RecordedSteps
     device: Device
     limits: _Limits
     sampling: Sampling
@@ -128,7 +131,7 @@ class _Decoder:
         self._scheduler = Scheduler(
             sampling.stop_ids, self._num_blocks, self._num_sequences, self.device.lookahead, self.model.is_hybrid
         )
-        self._runner = ModelRunner(self.model, self.cache, self.graphs, sampling, self.limits.prefill_tokens)
+        self._runner = ModelRunner(self.model, self.cache, self.recorded, sampling, self.limits.prefill_tokens)
         for turn in self._unfinished:
             self._scheduler.add(turn)
 

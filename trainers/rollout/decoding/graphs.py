@@ -1,10 +1,9 @@
 """Decoding from recorded graphs, since launching a step's kernels takes an accelerator longer than running them.
 
-A graph is a whole step, from the embedding to the drawn tokens. It is kept for as long as the weights stay in place.
+A graph is a whole step, from the embedding to the drawn tokens.
 """
 
 import functools
-import itertools
 import logging
 import math
 from collections.abc import Callable, Hashable
@@ -18,39 +17,29 @@ from trainers.models.causal_lm import PackedLM
 from trainers.rollout.base import Sampling
 from trainers.rollout.decoding.decode import DecodeShape, DecodeState
 from trainers.rollout.decoding.kv_cache import KVCache
+from trainers.rollout.decoding.recorded import RecordedSteps, Step, table_width
 from trainers.rollout.decoding.sequence import Batch
 
 log = logging.getLogger(__name__)
 
 MIN_ROWS = 8
 ROW_MULTIPLE = 32  # Batches are padded to a power of two up to this size, and to a multiple of it beyond.
-MIN_TABLE_WIDTH = 256  # A kernel reads only the blocks in use, so a wide table costs just its upload.
 TOLERANCE = 0.01  # As a share of the norm. The same kernels should give the same bits.
 
-Step = Callable[[], object]
 
-
-class DecodeGraphs:
+class DecodeGraphs(RecordedSteps):
     """Records a graph for each padded shape at its first use. After one has failed, all steps run eagerly."""
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._device = device
         self._recorder = device.recorder()  # None where there are no graphs.
-        self._weight_addresses: list[int] = []
         self._graphs: dict[Hashable, tuple[DecodeState, Step]] = {}
-
-    def reset_if_weights_moved(self, model: PackedLM) -> None:
-        """Graphs read the weights by address, and some engines gather them anew for each rollout."""
-        addresses = [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
-        if self._recorder and addresses != self._weight_addresses:
-            self._reset()
-        self._weight_addresses = addresses
 
     def release(self) -> None:
         """Do nothing, since a graph's memory cannot be lent to the update."""
 
     def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
-        """Return a state that can take the batch, and what runs a step on it: a graph, if there can be one."""
         shape = DecodeShape.of(batch)
         if self._recorder:
             padded = self._padded(shape)
@@ -66,6 +55,10 @@ class DecodeGraphs:
             self._graphs = {}
         state = DecodeState(shape, model.device)
         return state, functools.partial(state.step, model, cache, sampling)
+
+    def _start_over(self, weights: list[Tensor]) -> None:
+        if self._recorder:
+            self._reset()
 
     def _reset(self) -> None:
         self._graphs = {}
@@ -103,8 +96,3 @@ class DecodeGraphs:
             reason = f"recording fails ({brief(error)})"
         log.warning(f"Decoding goes on without graphs, with the same result and slower: {reason}.")
         return None
-
-
-def table_width(blocks: int) -> int:
-    """Return the width of a recorded step's block table."""
-    return max(MIN_TABLE_WIDTH, kernels.next_power_of_two(blocks))

@@ -5,12 +5,11 @@ import torch
 
 from trainers.models.causal_lm import PackedLM
 from trainers.rollout.base import Sampling
-from trainers.rollout.decoding.graphs import DecodeGraphs
 from trainers.rollout.decoding.kv_cache import KVCache
 from trainers.rollout.decoding.prefill import prefill
+from trainers.rollout.decoding.recorded import RecordedSteps
 from trainers.rollout.decoding.sampling import sample_tokens
 from trainers.rollout.decoding.sequence import Batch
-from trainers.rollout.decoding.tapes import DecodeTapes
 
 
 class ModelRunner:
@@ -20,14 +19,14 @@ class ModelRunner:
         self,
         model: PackedLM,
         cache: KVCache,
-        graphs: DecodeGraphs | DecodeTapes,
+        recorded: RecordedSteps,
         sampling: Sampling,
         prefill_tokens: int,
     ) -> None:
         """A pass of a prefill takes up to `prefill_tokens` tokens."""
         self._model = model
         self._cache = cache
-        self._graphs = graphs
+        self._recorded = recorded
         self._sampling = sampling
         self._prefill_tokens = prefill_tokens
 
@@ -48,7 +47,7 @@ class ModelRunner:
         return tokens.cpu().numpy()[None], log_probs.cpu().numpy()[None]
 
     def _decode(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        state, step = self._graphs.prepare(self._model, self._cache, batch, self._sampling)
+        state, step = self._recorded.prepare(self._model, self._cache, batch, self._sampling)
         state.upload(batch)
         for _ in range(batch.steps):
             step()

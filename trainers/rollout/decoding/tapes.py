@@ -4,12 +4,12 @@ A row of padding would cost a CPU its products. So, unlike a graph, a tape serve
 """
 
 import functools
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Hashable
 
 import numpy as np
+from torch import Tensor
 
 from trainers import kernels
 from trainers.kernels.c import MAX_LINEAR_ROWS
@@ -17,8 +17,8 @@ from trainers.kernels.c.tape import Tapes
 from trainers.models.causal_lm import PackedLM
 from trainers.rollout.base import Sampling
 from trainers.rollout.decoding.decode import DecodeShape, DecodeState
-from trainers.rollout.decoding.graphs import Step, table_width
 from trainers.rollout.decoding.kv_cache import KVCache
+from trainers.rollout.decoding.recorded import RecordedSteps, Step, table_width
 from trainers.rollout.decoding.sequence import Batch
 
 log = logging.getLogger(__name__)
@@ -27,33 +27,21 @@ EAGER_STEPS = 16  # of a shape, before it is recorded. Recording costs as much a
 MOST_TAPES = 128  # Each takes about a megabyte.
 
 
-class DecodeTapes:
+class DecodeTapes(RecordedSteps):
     """Records a step of each shape that comes often. If the model's code cannot be repeated, all steps run eagerly."""
 
     def __init__(self) -> None:
-        self._weight_addresses: list[int] = []
+        super().__init__()
         self._tapes = Tapes([])
         self._steps: Counter[Hashable] = Counter()
         self._replays: dict[Hashable, tuple[DecodeState, Step]] = {}
         self._is_usable = True
         self._is_checked = False
 
-    def reset_if_weights_moved(self, model: PackedLM) -> None:
-        """Tapes read the weights by address, and some engines gather them anew for each rollout."""
-        weights = list(itertools.chain(model.parameters(), model.buffers()))
-        addresses = [weight.data_ptr() for weight in weights]
-        if addresses != self._weight_addresses:
-            self._weight_addresses = addresses
-            self._tapes = Tapes(weights)
-            self._steps.clear()
-            self._replays.clear()
-
     def release(self) -> None:
-        """Let the update have the memory of the tapes' temporary tensors. The tapes stay valid."""
         self._tapes.release()
 
     def prepare(self, model: PackedLM, cache: KVCache, batch: Batch, sampling: Sampling) -> tuple[DecodeState, Step]:
-        """Return a state that can take the batch, and what runs its one step on it."""
         shape = DecodeShape.of(batch)
         # Only the table is padded, so that a replay gives the same bits as an eager step.
         padded = shape._replace(blocks=table_width(shape.blocks))
@@ -70,6 +58,11 @@ class DecodeTapes:
         state = DecodeState(padded if records else shape, model.device)
         step = functools.partial(state.step, model, cache, sampling)
         return state, functools.partial(self._record, key, state, step) if records else step
+
+    def _start_over(self, weights: list[Tensor]) -> None:
+        self._tapes = Tapes(weights)
+        self._steps.clear()
+        self._replays.clear()
 
     def _record(self, key: Hashable, state: DecodeState, step: Step) -> None:
         replay = self._tapes.record(step)
