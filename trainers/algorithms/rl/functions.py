@@ -16,6 +16,8 @@ from torch import Tensor
 from trainers.algorithms.losses import policy
 from trainers.algorithms.rl.advantages import group_advantages
 from trainers.config.errors import ConfigError, RunError, brief
+from trainers.config.groups import option_values, options_of
+from trainers.config.keys import has_own_class
 from trainers.config.schema import AlgoConfig
 from trainers.config.targets import load_target
 
@@ -144,12 +146,15 @@ def describe_function(target: str, function: functools.partial[Any]) -> str:
 
 
 def refuse_unread_options(algo: AlgoConfig) -> None:
-    """Raise ConfigError for a key of `algo.options` that no function takes. A user's algorithm may read any."""
-    if not algo.options or not algo._target_.startswith("trainers."):
+    """Raise ConfigError for a clip or an option that no function takes. A user's algorithm may read any."""
+    if has_own_class(algo):
         return
     names = []
     if not _is_builtin(algo.policy_loss):
         names += _setting_names(load_target("algo.policy_loss", algo.policy_loss), tensors=3)
+        for key in CLIP_KEYS:
+            if key not in names and not _is_preset(key, getattr(algo, key)):
+                raise ConfigError(f"algo.{key} has no effect: {algo.policy_loss} has no parameter `{key}`.")
     if algo.advantage:
         names += _setting_names(load_target("algo.advantage", algo.advantage), tensors=1)
     for name in algo.options:
@@ -157,6 +162,11 @@ def refuse_unread_options(algo: AlgoConfig) -> None:
             raise ConfigError(
                 f"algo.options.{name} has no effect: neither algo.policy_loss nor algo.advantage has such a parameter."
             )
+
+
+def _is_preset(key: str, value: float) -> bool:
+    """Return whether a built-in algorithm sets this value. A worker is not told which keys were typed."""
+    return any(option_values("algo", option).get(key) == value for option in options_of("algo"))
 
 
 def _is_builtin(policy_loss: str) -> bool:
