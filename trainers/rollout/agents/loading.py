@@ -108,8 +108,8 @@ class EpisodeCode:
             return ReplyPlayer(self._config, self.host, chat, transcript)
         framing = Framing(chat, model.stop_ids)
         prompts = PromptMaker(chat, prompt_limit)
-        if not self.is_agent:
-            return ToolPlayer(self._config, self.host, self.description, framing, transcript, prompts)
+        if self.toolbox:
+            return ToolPlayer(self._config, self.host, self.description, self.toolbox, framing, transcript, prompts)
         from trainers.rollout.agents.agent import AgentPlayer  # It needs aiohttp.
 
         return AgentPlayer(self._config, self.host, framing, transcript, prompts)

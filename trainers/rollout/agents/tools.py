@@ -40,13 +40,14 @@ class ToolPlayer(Player):
         config: RolloutConfig,
         host: Host,
         description: Description,
+        toolbox: Toolbox,
         framing: Framing,
         transcript: Transcript,
         prompts: PromptMaker,
     ) -> None:
         super().__init__(config, transcript, host)
         self._description = description
-        self._toolbox = Toolbox(description.tools, description.environments)
+        self._toolbox = toolbox
         self._framing = framing
         self._parser = framing.choose_parser(transcript, self._toolbox.has_tools)
         self._prompts = prompts
