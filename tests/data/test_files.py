@@ -161,8 +161,10 @@ def test_a_partitioned_folder_gives_the_rows_that_were_written(tmp_path):
     whole, matched = (open_source(DataConfig("file"), "train", str(name), Cache()) for name in (folder, folder / "*/*"))
     assert whole.files == matched.files and whole.key != matched.key
 
-    write(folder / "_more.jsonl", as_lines(ROWS))
-    assert len(read(folder)) == 6
+    (tmp_path / "json/context=4k").mkdir(parents=True)
+    for name in ("_more.jsonl", "part-0.json"):
+        write(tmp_path / "json/context=4k" / name, as_lines([{"text": "a"}]))
+    assert read(tmp_path / "json") == [{"text": "a"}, {"text": "a", "context": "4k"}]
 
 
 def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):

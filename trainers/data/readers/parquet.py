@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow
 import pyarrow.parquet
@@ -19,8 +18,6 @@ from trainers.data.row import parse_if_json
 BATCH_ROWS = 32
 LONG_ROW_BYTES = 2**14
 
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
 _Convert = Callable[[Any, str], Any]  # It takes a value that is not null, and its row's origin.
 
 
@@ -30,16 +27,6 @@ def read_parquet(path: Path, name: str) -> Iterator[Record]:
         if not file.seekable():
             raise ConfigError(f"{path} is a compressed Parquet file, which cannot be read in order. Unpack it.")
         yield from _records(pyarrow.parquet.ParquetFile(file), name)
-
-
-def partition_columns(relative_path: Path) -> dict[str, str]:
-    """Return the columns that Spark and pandas keep in the names of a file's folders, as in `language=en/`."""
-    columns = {}
-    for folder in relative_path.parts[:-1]:
-        name, equals, value = folder.partition("=")
-        if name and equals and value != _NULL_PARTITION:
-            columns[unquote(name)] = unquote(value)
-    return columns
 
 
 def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trainers.config.errors import ConfigError
-from trainers.config.files import PARQUET_SUFFIXES, ROW_SUFFIXES, row_files_of, suffix_of
+from trainers.config.files import ROW_SUFFIXES, row_files_of, suffix_of
 from trainers.config.schema import DataConfig
 from trainers.data.cache import Cache
 from trainers.data.readers.files import read_file
-from trainers.data.readers.parquet import partition_columns, read_parquet
+from trainers.data.readers.parquet import read_parquet
+from trainers.data.readers.partitions import partition_columns, with_columns
 from trainers.data.readers.record import Record
 from trainers.data.row import Row
 from trainers.data.sources.arithmetic import arithmetic
@@ -87,17 +88,12 @@ def open_source(data: DataConfig, split: str, name: str, cache: Cache) -> Source
 def open_files(data: DataConfig, label: str, files: list[Path], folder: Path | None = None) -> Source:
     """Return the rows of the files, one after another, as one source. `folder` is the one that stands for them."""
     normalizer = ColumnNormalizer(data)
-    partitions = [
-        partition_columns(file.relative_to(folder)) if folder and suffix_of(file) in PARQUET_SUFFIXES else {}
-        for file in files
-    ]
+    partitions = [partition_columns(file.relative_to(folder)) if folder else {} for file in files]
 
     def read_parts() -> Iterator[tuple[Path, Iterator[Record]]]:
         for file, partition in zip(files, partitions, strict=True):
-            records = read_file(file, normalizer.known_columns)
-            if partition:
-                records = _with_columns(partition, records)
             is_from_python = file.is_relative_to(Cache().folder)
+            records = with_columns(partition, read_file(file, normalizer.known_columns))
             yield Path.cwd() if is_from_python else file.parent, records
 
     return Source(
@@ -114,11 +110,6 @@ def open_files(data: DataConfig, label: str, files: list[Path], folder: Path | N
 def joint_digest(digests: Iterable[str]) -> str:
     """Return one digest for several, which depends on their order."""
     return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()[:32]
-
-
-def _with_columns(defaults: dict[str, str], records: Iterable[Record]) -> Iterator[Record]:
-    for columns, origin in records:
-        yield defaults | columns, origin
 
 
 def _open_arithmetic(data: DataConfig, label: str, name: str) -> Source:
