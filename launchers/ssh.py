@@ -50,7 +50,7 @@ class Ssh(Launcher):
 
     def preview(self) -> dict[str, str]:
         return {
-            "Connections": "\n".join(shell.join(self._ssh_argv(host)) for host in self._hosts),
+            "Connections": "\n".join(shell.join(self._bash_on(host)) for host in self._hosts),
             "Sent to each on its standard input, after this shell's environment": shell.node_script(self.job, "<node>"),
             **preview.on_each_node(self.job, len(self._hosts)),
         }
@@ -60,10 +60,11 @@ class Ssh(Launcher):
         commands = []
         for index, host in enumerate(self._hosts):
             script = shell.node_script(self.job, str(index), before=exports)
-            commands.append(NodeCommand(self._ssh_argv(host), script, range(index, index + 1), host))
+            commands.append(NodeCommand(self._bash_on(host), script, range(index, index + 1), host))
         return Supervisor(self.job, commands, self.say, is_remote=True).run()
 
-    def _ssh_argv(self, host: str) -> list[str]:
+    def connection(self, host: str) -> list[str]:
+        """Return the words that run a program on the host when put before it. A subclass may use another than ssh."""
         settings = self.job.config.launcher
         match = _HOST.fullmatch(host)
         assert match
@@ -77,7 +78,10 @@ class Ssh(Launcher):
             argv += ["-p", str(port)]
         for option in (*settings.options, *_OPTIONS):  # ssh takes the first value that it is given.
             argv += ["-o", option]
-        return [*argv, "--", match["target"], *shell.BASH]
+        return [*argv, "--", match["target"]]
+
+    def _bash_on(self, host: str) -> list[str]:
+        return [*self.connection(host), *shell.BASH]
 
 
 def _hosts_of(job: Job) -> list[str]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -53,7 +55,8 @@ LINES = list(dict.fromkeys(line for page in PAGES for line in shell_lines(page))
 ALL = [line[3:] for line in LINES if line[:3] == TRAINERS]
 ON_A_RUN = [words for words in ALL if is_on_a_run(words)]
 WITH_FLAGS = [words for words in ALL if any(word.startswith("-") for word in words)]
-SINGLE_RUNS = [words for words in ALL if words not in WITH_FLAGS + ON_A_RUN]
+(ON_PODS,) = (words for words in ALL if "launcher._target_=pods.py:Pods" in words)
+SINGLE_RUNS = [words for words in ALL if words not in [*WITH_FLAGS, *ON_A_RUN, ON_PODS]]
 
 
 def test_no_line_is_of_a_kind_that_nothing_here_runs():
@@ -264,6 +267,20 @@ def test_each_link_leads_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+@pytest.mark.parametrize("page", ["docs/models.md", "CHANGELOG.md"])
+def test_the_commands_that_copy_an_adapter_take_its_linked_base(page, tmp_path):
+    (tmp_path / "weights").write_text("base")
+    (tmp_path / "final/base").mkdir(parents=True)
+    (tmp_path / "final/base/weights").symlink_to(tmp_path / "weights")
+    named = map(str.split, re.findall(r"`((?:cp|rsync) -\w+)`", (runs.ROOT / page).read_text()))
+    installed = [words for words in named if shutil.which(words[0])]
+    assert installed
+    for words in installed:
+        subprocess.run([*words, "final/", words[0]], cwd=tmp_path, check=True)
+        copy = tmp_path / words[0] / "base/weights"
+        assert copy.read_text() == "base" and not copy.is_symlink()
+
+
 def test_the_algorithm_of_the_page_on_extending(small, tmp_path):
     (tmp_path / "restless.py").write_text(code("docs/extending.md")[0])
     words = [*small, "algo=grpo", "train.steps=1"]
@@ -375,3 +392,31 @@ def test_an_engine_that_follows_the_contract(small, tmp_path):
     own = [*words, "engine=ddp", f"engine._target_={__file__}:PlainEngine"]
     runs.here(tmp_path / "own", *own, "train.steps=2")
     runs.assert_same(runs.here(tmp_path / "own", *own), runs.here(tmp_path / "built-in", *words))
+
+
+# It stands in for `kubectl exec`, which gives a program none of the caller's variables and starts it in another folder.
+KUBECTL = """#!/bin/bash
+[ "$1 $2 $4" = "exec --stdin --" ] || exit 1
+[[ $3 = pod[12] ]] || { echo "pods \\"$3\\" not found" >&2; exit 1; }
+cd / && exec env -i PATH=/usr/bin:/bin POD_NAME="$3" "${@:5}"
+"""
+
+
+@pytest.mark.launch
+def test_a_launcher_that_follows_the_contract(small, tmp_path):
+    (pods,) = (block for block in code("docs/extending.md") if "class Pods" in block)
+    (tmp_path / "pods.py").write_text(pods)
+    (tmp_path / "kubectl").write_text(KUBECTL)
+    (tmp_path / "kubectl").chmod(0o755)
+
+    def command(*more):
+        words = [*ON_PODS, *small, *more, "output_dir=own"]
+        return runs.command(*words, cwd=tmp_path, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+
+    assert "kubectl exec --stdin pod2 -- bash -s" in command("dry_run=true").stdout
+    on_loopback = ["hw=cpu", "hw.interface=lo"]
+    assert 'Cannot start on pod3: pods "pod3" not found' in runs.mistake(command(*on_loopback, "launcher.hosts=[pod3]"))
+    result = command(*on_loopback)
+    assert result.returncode == 0 and "pod2: 1 x cpu" in result.stdout, result.stderr
+    assert [row["world_size"] for row in runs.metrics(tmp_path / "own")] == [2, 2, 2]
+    runs.assert_same(tmp_path / "own", runs.here(tmp_path / "built-in", *small))
