@@ -4,7 +4,9 @@ import contextlib
 import decimal
 import itertools
 import json
+import os
 import random
+import sysconfig
 import textwrap
 import threading
 import time
@@ -139,6 +141,13 @@ def test_an_ordinary_judge_overlaps_from_its_first_call(source, together, server
     server.behave = answers_only_to(together)
     assert scores(write(tmp_path, source)) == NUMBERS
     assert sorted(server.seen) == NUMBERS
+
+
+def test_packages_that_a_clusters_modules_put_on_the_path_are_libraries(server, tmp_path, monkeypatch):
+    (tmp_path / "site-packages").symlink_to(sysconfig.get_path("purelib"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=os.pathsep)
+    server.behave = answers_only_to(3)
+    assert scores(write(tmp_path, LAZY_CLIENT_AND_ALARM)) == NUMBERS
 
 
 def test_a_judge_that_retries_by_itself_overlaps_and_is_not_repeated(server, tmp_path):

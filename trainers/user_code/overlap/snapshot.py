@@ -36,6 +36,8 @@ _IMMUTABLE = (str, bytes, int, float, type(None), type, enum.Enum, re.Pattern)
 LIBRARY_PATHS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
+    # A cluster's modules and Spack add their packages through PYTHONPATH.
+    *(folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")),
     sysconfig.get_path("stdlib"),
     f"{Path(__file__).parents[2]}/",
     "<frozen",
