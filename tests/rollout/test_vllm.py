@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support import callers, runs, tiny
 from tests.support.callers import TOOLS
+from trainers.config.errors import ConfigError
 from trainers.distributed.peers import Stop
 from trainers.rollout import vllm
 from trainers.rollout.base import WeightStream
@@ -69,12 +70,27 @@ def test_the_weights_that_are_pushed_are_those_of_the_merged_export(case, small,
     torch.testing.assert_close(pushed.value.args[0], exported)
 
 
-def test_vllm_sleeps_after_a_stop_and_wakes_its_cache_once_torch_has_made_room(tmp_path, monkeypatch):
+@pytest.fixture
+def calls(monkeypatch):
+    """What a stand-in for vLLM, and the device, are asked to do."""
     calls = mock.Mock()
     calls.device.is_cpu = False
     monkeypatch.setitem(sys.modules, "vllm", mock.Mock(LLM=lambda *_, **__: calls.llm))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", mock.Mock())
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
     monkeypatch.setattr(vllm.os, "environ", dict(vllm.os.environ))
+    return calls
+
+
+def test_a_build_of_vllm_for_other_hardware_is_refused(calls, tmp_path):
+    sys.modules["vllm.platforms"].current_platform.device_type = ""
+    sampler = vllm.VllmSampler(runs.job("rollout=vllm").config, calls.device)
+    model = WeightStream(tmp_path, 16, lambda: "pushed", contextlib.nullcontext)
+    with pytest.raises(ConfigError, match="finds no device"), sampler.serve(model, lambda: None):
+        pass
+
+
+def test_vllm_sleeps_after_a_stop_and_wakes_its_cache_once_torch_has_made_room(calls, tmp_path):
     sampler = vllm.VllmSampler(runs.job("rollout=vllm").config, calls.device)
     model = WeightStream(tmp_path, 16, lambda: "pushed", contextlib.nullcontext)
     with sampler.serve(model, lambda: None):

@@ -60,7 +60,13 @@ class VllmSampler:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         import vllm
+        from vllm.platforms import current_platform
 
+        if not current_platform.device_type:
+            raise ConfigError(
+                "This build of vLLM finds no device that it serves; PyPI's needs an NVIDIA GPU. Install the build for "
+                "your hardware, or use rollout=builtin."
+            )
         config = self._config
         rollout = config.rollout
         options = {
