@@ -67,6 +67,8 @@ def test_a_mistake_at_any_stage_gets_one_message_and_leaves_nothing(mistake, mes
         (["--max_steps=3"], "max_steps is train.steps"),
         (["train.steps=many"], "train.steps is not valid"),
         (["algo=orpo"], "Choose from cispo, custom, dapo"),
+        (["data=openai/gsm8k"], "data=openai/gsm8k does not exist"),
+        (["hydra/sweeper=ax"], "hydra/sweeper=ax does not exist"),
         (["algo=grpo", "rollout.samples=1"], "rollout.samples=1 is not valid: it must be 2 or more"),
         (["algo.critic_warmup=3"], "no effect under algo=dapo"),
     ],

@@ -2,11 +2,13 @@
 
 import difflib
 import re
+from collections.abc import Sequence
 
 from hydra.errors import MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from trainers.config.errors import ConfigError
+from trainers.config.groups import options_of
 from trainers.config.loading.other_trainers import answer_to
 from trainers.config.schema import KEYS
 
@@ -14,9 +16,7 @@ from trainers.config.schema import KEYS
 def explain(error: BaseException) -> str:
     """Return the message for an error that arose while a config was composed or resolved."""
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
-        group, _, option = error.missing_cfg_file.partition("/")
-        hint = f" For a hub id or a folder, write model.path={option}." if group == "model" else ""
-        return f"{group}={option} does not exist. Choose from {', '.join(error.options)}.{hint}"
+        return _unknown_option(error.missing_cfg_file, error.options)
 
     ours = _our_error_behind(error)
     if ours:
@@ -49,6 +49,16 @@ def _omegaconf_error_behind(error: BaseException | None) -> OmegaConfBaseExcepti
     while error is not None and not isinstance(error, OmegaConfBaseException):
         error = error.__cause__
     return error
+
+
+def _unknown_option(path: str, options: Sequence[str]) -> str:
+    if path == "hydra/sweeper/optuna":
+        return 'hydra/sweeper=optuna needs its plugin. In a clone of the project, run `pip install ".[optuna]"`.'
+    group, _, option = path.partition("/")  # The option may be a hub id, which has a slash of its own.
+    if not (options_of(group) and set(options_of(group)) <= set(options)):  # It is a group within that one.
+        group, _, option = path.rpartition("/")
+    hint = f" For a hub id or a folder, write model.path={option}." if group == "model" else ""
+    return f"{group}={option} does not exist. Choose from {', '.join(options)}.{hint}"
 
 
 def _unknown_key(key: str) -> str:
