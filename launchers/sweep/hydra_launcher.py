@@ -61,6 +61,9 @@ class SweepLauncher(HydraLauncher):
         sweep_folder.require_own(self._folder)
         if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
             self._discard_hydras_record()
+            first_job = space.first_job(self._space)
+            if first_job is not None:  # Hydra composes every job before `launch`, and most mistakes are in all.
+                self._make_job(0, first_job)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         SweepLauncher.awaits_jobs = False

@@ -54,6 +54,19 @@ def refuse_too_many(overrides: Sequence[Override], is_grid: bool) -> None:
         )
 
 
+def first_job(overrides: Sequence[Override]) -> list[str] | None:
+    """Return the overrides of a grid's first job, or None if a key has no values to list."""
+    words = []
+    for override in overrides:
+        if not override.is_sweep_override():
+            words.append(str(override.input_line))
+        elif override.is_discrete_sweep() and _size(override):
+            words.append(f"{override.get_key_element()}={next(override.sweep_string_iterator())}")
+        else:
+            return None
+    return words
+
+
 def extremes(overrides: Sequence[Override]) -> Iterator[str]:
     """Yield an override for each choice of each swept key, and for both ends of each range."""
     for override in overrides:

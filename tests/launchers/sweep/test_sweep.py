@@ -104,10 +104,11 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
     ("words", "message"),
     [
         (["seed=range(1,1)"], "The sweep has no jobs."),
+        (["seed=range(9999)", "optim.lr=-1"], "optim.lr=-1.0 is not valid"),  # Composing all would take 20 minutes.
         (["hydra/sweeper=optuna", "optim.lr=tag(log,interval(0,1))"], "larger than 0 for a log distribution"),
         (["hydra/sweeper=optuna", "hydra.sweeper.storage=-://me:secret@db"], "cannot start (ArgumentError)."),
     ],
-    ids=["empty", "range", "storage"],
+    ids=["empty", "value", "range", "storage"],
 )
 def test_a_sweep_that_cannot_start_is_one_message(words, message, tmp_path):
     assert message in runs.mistake(runs.command("-m", *words, "output_dir=all", cwd=tmp_path))
