@@ -71,7 +71,7 @@ class Workers:
         with log.open("a") as stderr:
             self._process = subprocess.Popen(
                 [*argv, str(mailbox.path)],
-                env=env,
+                env={"PET_LOG_DIR": str(mailbox.path), **env},  # torchrun would leave a folder of its own behind.
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
                 start_new_session=True,  # A signal then reaches it once, from here.
