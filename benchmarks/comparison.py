@@ -16,9 +16,9 @@ from benchmarks.limit import Flops, shared_prefix_length
 from benchmarks.runs import (
     AFTER_WARM_UP,
     ALL_STEPS,
-    ALLOCATOR,
     DEVICE,
     FOLDER,
+    PROFILE,
     Run,
     TrlSetting,
     measure,
@@ -173,7 +173,9 @@ def _reward_change(run: Run) -> str:
 
 
 def _run_sampler(name: str, data: Path, python: str = sys.executable, binding: str = "nobind") -> Run:
-    variables = ALLOCATOR | VLLM_VARIABLES | {"VLLM_CPU_OMP_THREADS_BIND": binding}
+    variables = PROFILE | VLLM_VARIABLES | {"VLLM_CPU_OMP_THREADS_BIND": binding}
+    if name.startswith("vllm"):  # It tunes its own threads.
+        del variables["GOMP_SPINCOUNT"]
     return measure(name, [python, "-m", "benchmarks.samplers", name, str(data), FOLDER], variables)
 
 

@@ -22,7 +22,7 @@ from benchmarks.workloads import SAMPLES, Workload
 from trainers.config.groups import CONF_DIR
 from trainers.devices import get_device
 
-ALLOCATOR: dict[str, str] = yaml.safe_load((CONF_DIR / "hw" / "cpu.yaml").read_text())["env"]
+PROFILE: dict[str, str] = yaml.safe_load((CONF_DIR / "hw" / "cpu.yaml").read_text())["env"]
 DEVICE = get_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 HARDWARE = ["hw=cpu"] if DEVICE.is_cpu else ["hw=auto", "hw.devices=1"]
 FOLDER = "<folder>"  # in a command, stands for where it is to write
@@ -109,15 +109,15 @@ def run_ours(work: Workload, data: Path, *further: str) -> Run:
 
 
 def run_trl(work: Workload, data: Path, setting: TrlSetting) -> Run:
-    """Run a workload in TRL. It gets our allocator settings, without which it does about half as much."""
+    """Run a workload in TRL. It gets our profile's variables, without which it does about half as much."""
     arguments = [json.dumps(dataclasses.asdict(work)), str(data), FOLDER, setting.precision, str(setting.size)]
     label = f"TRL, {setting}, {work.rows} rows"
-    return measure(label, [sys.executable, "-m", "benchmarks.trl_peer", *arguments], ALLOCATOR)
+    return measure(label, [sys.executable, "-m", "benchmarks.trl_peer", *arguments], PROFILE)
 
 
 def measure(label: str, command: Sequence[str], variables: Mapping[str, str]) -> Run:
     """Run a command that writes metrics.jsonl, with our names, into FOLDER."""
-    env = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
+    env = {name: value for name, value in os.environ.items() if name not in PROFILE}
     env |= variables
     if not DEVICE.is_cpu:  # TRL would take all that it sees.
         env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
