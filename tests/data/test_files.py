@@ -155,16 +155,33 @@ def test_a_partitioned_folder_gives_the_rows_that_were_written(tmp_path):
     rows = [row | {"system": system} for row, system in zip(ROWS, ["a=b/c", "Be brief.", None], strict=True)]
     folder = tmp_path / "system=outside"
     pyarrow.parquet.write_to_dataset(pyarrow.Table.from_pylist(rows), folder, partition_cols=["system"])
-    for mark in ("_SUCCESS", "_metadata", "_committed_123"):
+    for mark in ("_SUCCESS", "_metadata"):
         write(folder / mark, "")
     assert read(folder) == [rows[1], ROWS[2], rows[0]]  # in the order of the folders' names
     whole, matched = (open_source(DataConfig("file"), "train", str(name), Cache()) for name in (folder, folder / "*/*"))
     assert whole.files == matched.files and whole.key != matched.key
 
     (tmp_path / "json/context=4k").mkdir(parents=True)
-    for name in ("_more.jsonl", "part-0.json"):
-        write(tmp_path / "json/context=4k" / name, as_lines([{"text": "a"}]))
-    assert read(tmp_path / "json") == [{"text": "a"}, {"text": "a", "context": "4k"}]
+    for name in ("_more.jsonl", "part-0.json", "train.parquet"):
+        write(tmp_path / "json/context=4k" / name, (as_parquet if "parquet" in name else as_lines)([{"text": "a"}]))
+    assert read(tmp_path / "json") == [{"text": "a"}, {"text": "a", "context": "4k"}, {"text": "a"}]
+
+    write(folder / "_started_1", "")  # Under Databricks, such a folder may hold the files of a failed write.
+    with pytest.raises(ConfigError, match="_started_1, which is no file of rows"):
+        read(folder)
+
+
+def test_text_that_looks_like_json_comes_through_datasets_as_text(tmp_path):
+    contents = [[{"type": "text", "text": "a"}], "42", '{"a": 1}', "[1, 2]", "plain"]
+    answers = [["a"], "1.10", "1e3", "null", "plain"]
+    rows = [
+        {"messages": [{"role": "user", "content": content}], "answer": answer, "extra_info": b"\x80"}
+        for content, answer in zip(contents, answers, strict=True)
+    ]
+    messages = datasets.List({"role": datasets.Value("string"), "content": datasets.Json()})
+    features = datasets.Features(messages=messages, answer=datasets.Json(), extra_info=datasets.Value("binary"))
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == rows
 
 
 def test_globs_folders_and_hub_ids(tmp_path, monkeypatch):

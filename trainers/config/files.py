@@ -11,7 +11,7 @@ PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *PARQUET_SUFFIXES)
 TEXT_SUFFIXES = (".txt", ".md")  # Such a file is one document.
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
-_WRITERS_MARK = re.compile(r"_(SUCCESS|metadata|common_metadata|started_\d+|committed_\w+)")  # of Spark and Dask
+_WRITERS_MARK = re.compile(r"_(SUCCESS|metadata|common_metadata)")  # of Spark and Dask
 
 # A file up to this size is read whole. A larger one is known by its size and by evenly spaced samples.
 _WHOLE_FILE_BYTES = 2**28

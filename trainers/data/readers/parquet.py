@@ -1,5 +1,6 @@
 """Parquet, a few rows at a time."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from trainers.data.row import parse_if_json
 BATCH_ROWS = 32
 LONG_ROW_BYTES = 2**14
 
+_ANSWER_FIELDS = ("answer", "completion", "ground_truth")
+
 _Convert = Callable[[Any, str], Any]  # It takes a value that is not null, and its row's origin.
 
 
@@ -34,7 +37,7 @@ def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:
     for column, count in Counter(schema.names).items():
         if count > 1:
             raise ConfigError(f"{name} has the column `{column}` twice. Rename one.")
-    converters = {field.name: _converter(field.type, name, depth=2) for field in schema}
+    converters = {field.name: _converter(field, name, depth=2) for field in schema}
 
     number = 0
     for batch in file.iter_batches(_batch_rows(file), use_threads=False):
@@ -61,11 +64,12 @@ def _rows_one_by_one(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
         yield from batch.slice(index, 1).to_pylist()
 
 
-def _converter(kind: pyarrow.DataType, name: str, depth: int) -> _Convert | None:
-    """Return what makes a value of this type as JSONL would have it, or None if it is so already."""
+def _converter(field: pyarrow.Field, name: str, depth: int) -> _Convert | None:
+    """Return what makes a value of this field as JSONL would have it, or None if it is so already."""
+    kind = field.type
     if isinstance(kind, pyarrow.BaseExtensionType):
         # `datasets` stores as JSON whatever has no fixed fields, such as messages with tool calls.
-        return parse_if_json if kind.extension_name == "arrow.json" else None
+        return functools.partial(_parse_json, field.name) if kind.extension_name == "arrow.json" else None
     if pyarrow.types.is_decimal(kind):
         return lambda number, _: f"{number:f}"
     if not pyarrow.types.is_nested(kind):
@@ -74,18 +78,29 @@ def _converter(kind: pyarrow.DataType, name: str, depth: int) -> _Convert | None
         raise too_deep_error(name)
 
     if pyarrow.types.is_struct(kind):
-        fields = {field.name: _converter(field.type, name, depth + 1) for field in kind}
+        fields = {inner.name: _converter(inner, name, depth + 1) for inner in kind}
         # Nulls give each struct of a column the keys of all, and a template would write them.
         return lambda struct, origin: {
             key: _converted(item, fields[key], origin) for key, item in struct.items() if item is not None
         }
     if pyarrow.types.is_map(kind):
-        convert_item = _converter(kind.item_type, name, depth + 1)
+        convert_item = _converter(kind.item_field, name, depth + 1)
         return lambda pairs, origin: {str(key): _converted(item, convert_item, origin) for key, item in pairs}
-    convert_item = _converter(kind.value_type, name, depth + 1)
+    convert_item = _converter(kind.value_field, name, depth + 1)
     if convert_item is None:
         return None
     return lambda items, origin: [_converted(item, convert_item, origin) for item in items]
+
+
+def _parse_json(field: str, text: str, origin: str) -> Any:
+    """`datasets` stores text that is valid JSON, such as 1.10, without quotes. Where text is expected, it stays so."""
+    value = parse_if_json(text, origin)
+    if field == "content":
+        is_parts = isinstance(value, list) and any(isinstance(part, dict) and "type" in part for part in value)
+        return value if isinstance(value, str) or is_parts else text
+    if field in _ANSWER_FIELDS and not isinstance(value, str | list | dict):
+        return text
+    return value
 
 
 def _converted(value: Any, convert: _Convert | None, origin: str) -> Any:

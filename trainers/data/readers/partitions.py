@@ -1,20 +1,20 @@
 """The columns that Spark and pandas take out of a data set's files, and keep in its folders' names: `language=en/`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from trainers.config.files import PARQUET_SUFFIXES, suffix_of
 from trainers.data.readers.record import Record
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_SPARKS_PREFIX = "part-"
+# How a part's name begins under Spark and Dask, pandas, DuckDB, and Polars and Hive.
+_PART = re.compile(r"part[-.]\d|[0-9a-f]{32}-\d|data_\d+\.|\d+(_\d+)?\.parquet")
 
 
 def partition_columns(relative_path: Path) -> dict[str, str]:
     """Return the columns that a file's path within its data set names."""
-    is_part = suffix_of(relative_path) in PARQUET_SUFFIXES or relative_path.name.startswith(_SPARKS_PREFIX)
-    if not is_part:  # People name folders in this way too, as in `context=4k/train.jsonl`.
+    if not _PART.match(relative_path.name):  # People name folders in this way too: `context=4k/train.parquet`.
         return {}
     columns = {}
     for folder in relative_path.parts[:-1]:

@@ -128,7 +128,7 @@ def rows_digest(path: Path, name: str, cache: Cache) -> str:
             digest.update(json.dumps(columns, sort_keys=True, default=str).encode())
         target.write_text(digest.hexdigest())
 
-    return cache.file("digests", path.name, write).read_text()
+    return cache.file("digests", ["rows", path.name], write).read_text()
 
 
 def _slices_overlap(a: Any, b: Any) -> bool:

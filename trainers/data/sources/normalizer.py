@@ -17,6 +17,7 @@ KNOWN_COLUMNS = (
     "text", "system", "answer", "completion", "output", "response", "tools", "data_source", "reward_model",
     "extra_info", "system_prompt", "chat_template_kwargs", "chosen", "rejected",
 )  # fmt: skip
+_FOR_REWARDS = ("reward_model", "extra_info")  # They are passed on, whatever they hold.
 _MESSAGE_COLUMNS = ("messages", "conversations", "prompt", "question", "completion", "tools")
 _START_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHAREGPT_ALIASES = {"human": "user", "gpt": "assistant", "observation": "tool"}
@@ -67,7 +68,7 @@ class ColumnNormalizer:
             seen.add(name)
             if is_missing(value) and name in KNOWN_COLUMNS and name != self._data.answer_key:
                 value = None
-            if isinstance(value, bytes) and name.lower() in self.known_columns:
+            if isinstance(value, bytes) and name.lower() in self.known_columns and name not in _FOR_REWARDS:
                 value = _as_text(value, name, origin)
             if name in _MESSAGE_COLUMNS or name in self._configured_columns:
                 value = parse_if_messages(value, origin)
