@@ -21,7 +21,8 @@ from trainers.run.run_files import saved_steps
         ([own("algo.advantage", "listed")], "for 4 rewards it returned a value of type list"),
         ([own("algo.advantage", "averaged")], r"fails when called as f\(rewards\)"),
         ([own("algo.advantage", "median"), "algo.options.pull=1"], "algo.options.pull has no effect"),
-        ([own("algo.policy_loss", "detached"), "algo.clip_high=0.3"], "has no parameter `clip_high`"),
+        ([own("algo.policy_loss", "detached"), "algo=rloo", "algo.clip_high=0.28"], "algo.clip_high has no effect"),
+        ([own("algo.policy_loss", "detached"), "algo=gspo"], "without a gradient"),  # Its clips are not the user's.
         ([own("algo.advantage", "median"), "algo=ppo"], "algo.advantage has no effect"),
         (["algo.policy_loss=cispo", "algo.clip_low=0.1"], "algo.clip_low has no effect"),
         (["algo.policy_loss=importance_ratio"], "must be clip, cispo"),

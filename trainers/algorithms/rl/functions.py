@@ -153,8 +153,8 @@ def refuse_unread_options(algo: AlgoConfig) -> None:
     if not _is_builtin(algo.policy_loss):
         names += _setting_names(load_target("algo.policy_loss", algo.policy_loss), tensors=3)
         for key in CLIP_KEYS:
-            if key not in names and not _is_preset(key, getattr(algo, key)):
-                raise ConfigError(f"algo.{key} has no effect: {algo.policy_loss} has no parameter `{key}`.")
+            if key not in names and not _is_default(algo, key):
+                raise ConfigError(f"algo.{key} has no effect: {algo.policy_loss} has no such parameter. Leave it out.")
     if algo.advantage:
         names += _setting_names(load_target("algo.advantage", algo.advantage), tensors=1)
     for name in algo.options:
@@ -164,9 +164,21 @@ def refuse_unread_options(algo: AlgoConfig) -> None:
             )
 
 
-def _is_preset(key: str, value: float) -> bool:
-    """Return whether a built-in algorithm sets this value. A worker is not told which keys were typed."""
-    return any(option_values("algo", option).get(key) == value for option in options_of("algo"))
+def _is_default(algo: AlgoConfig, key: str) -> bool:
+    """A worker is not told which keys were typed. An algorithm with a name of its own may derive from any."""
+    built_in = options_of("algo")
+    options = [algo.name] if algo.name in built_in else built_in
+    return any(_default_under(option, key) == getattr(algo, key) for option in options)
+
+
+def _default_under(option: str, key: str) -> float:
+    values = option_values("algo", option)
+    if key in values:
+        return values[key]
+    for parent in values.get("defaults", []):
+        if parent in options_of("algo"):
+            return _default_under(parent, key)
+    return getattr(AlgoConfig, key)
 
 
 def _is_builtin(policy_loss: str) -> bool:
