@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.errors import HydraException
 from hydra.plugins.launcher import Launcher as HydraLauncher
@@ -118,6 +119,8 @@ class SweepLauncher(HydraLauncher):
     def _make_job(self, number: int, overrides: Sequence[str]) -> Job:
         composed = self._loader.load_sweep_config(self._config, list(overrides))
         with open_dict(composed):
+            composed.hydra.job.num = composed.hydra.job.id = number
+            HydraConfig.instance().set_config(composed)  # Values may refer to it, as `${hydra:runtime.cwd}` does.
             del composed["hydra"]
         job = make_job(composed, overrides, self._folder / str(number), sys.argv)
         if self._is_search and job.config.launcher.detach:

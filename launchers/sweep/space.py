@@ -33,9 +33,9 @@ def overrides_of(config: DictConfig) -> list[str]:
 
 
 def parse(config: DictConfig, loader: ConfigLoader) -> list[Override]:
-    """Return the last override of each key."""
+    """Return the last override of each key. As for the sweeper, `~key` and `+key` are other keys."""
     parsed = OverridesParser.create(loader).parse_overrides(overrides_of(config))
-    return list({override.key_or_group: override for override in parsed}.values())
+    return list({override.get_key_element(): override for override in parsed}.values())
 
 
 def refuse_too_many(overrides: Sequence[Override], is_grid: bool) -> None:

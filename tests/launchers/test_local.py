@@ -12,7 +12,7 @@ import pytest
 from launchers import shell
 from launchers.node import torchrun
 from launchers.protocol import wire
-from tests.support import runs
+from tests.support import runs, warm
 from tests.support.witness import ODD
 from trainers.run.handoff import Mailbox
 
@@ -36,6 +36,14 @@ def test_a_lone_worker_is_started_without_torchrun(sft, tmp_path):
     assert result.returncode == 0, result.stderr
     assert not list(tmp_path.glob("run/logs/torchrun*"))
     runs.assert_same(tmp_path / "run", runs.here(tmp_path / "here", *sft))
+
+
+@pytest.mark.launch
+def test_torchrun_leaves_no_folder_behind(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    result = runs.command("doctor", "hw=cpu2", cwd=tmp_path, env=warm.COLD | {"TMPDIR": str(tmp_path / "tmp")})
+    assert result.returncode == 0, result.stderr
+    assert not list(tmp_path.glob("tmp/torchelastic*"))
 
 
 @pytest.mark.launch

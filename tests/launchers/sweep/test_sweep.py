@@ -104,7 +104,7 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
     ("words", "message"),
     [
         (["seed=range(1,1)"], "The sweep has no jobs."),
-        (["seed=range(9999)", "optim.lr=-1"], "optim.lr=-1.0 is not valid"),  # Composing all would take 20 minutes.
+        (["seed=1,x", "optim.lr=-1"], "optim.lr=-1.0 is not valid"),  # The second job has not been composed.
         (["hydra/sweeper=optuna", "optim.lr=tag(log,interval(0,1))"], "larger than 0 for a log distribution"),
         (["hydra/sweeper=optuna", "hydra.sweeper.storage=-://me:secret@db"], "cannot start (ArgumentError)."),
     ],
@@ -113,6 +113,13 @@ def test_optuna_maximizes_the_reward_past_a_failed_trial(tmp_path):
 def test_a_sweep_that_cannot_start_is_one_message(words, message, tmp_path):
     assert message in runs.mistake(runs.command("-m", *words, "output_dir=all", cwd=tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.launch
+def test_a_sweep_takes_hydras_own_grammar(tmp_path):
+    words = ["seed=1,2", "hw.env.A=a", "~hw.env.A", "hw.env.B=${hydra:runtime.cwd}/${hydra:job.num}"]
+    result = runs.command("-m", *words, "hw=cpu", "dry_run=true", cwd=tmp_path)
+    assert f"B={tmp_path}/1" in result.stdout and "A=a" not in result.stdout.split(), result.stderr
 
 
 @pytest.mark.launch
