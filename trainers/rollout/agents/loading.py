@@ -42,7 +42,7 @@ class EpisodeCode:
             self.close()
             raise
 
-    @property
+    @functools.cached_property
     def toolbox(self) -> Toolbox | None:
         """The tools that prompts show. An agent shows its own."""
         if self.description.kind is not Kind.TOOLS:
