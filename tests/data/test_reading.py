@@ -337,7 +337,7 @@ def test_only_a_large_file_gets_workers_and_its_progress_shows(tmp_path, monkeyp
 
 
 # By the version: a digest of what the rows below become. Add a line for a new version, and change none.
-DIGESTS = {2: "5d60f946cc695d1a", 3: "5d60f946cc695d1a", 4: "5d60f946cc695d1a"}
+DIGESTS = {2: "5d60f946cc695d1a", 3: "5d60f946cc695d1a", 4: "5d60f946cc695d1a", 5: "5d60f946cc695d1a"}
 
 
 def test_rows_get_other_tokens_only_with_a_new_version_of_the_cache(tmp_path):
