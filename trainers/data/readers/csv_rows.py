@@ -2,13 +2,12 @@
 
 import csv
 import itertools
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from trainers.config.errors import ConfigError
 from trainers.data.readers.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, too_large_error
-from trainers.data.readers.record import Record
+from trainers.data.readers.record import Record, refuse_repeated_columns
 from trainers.data.readers.text import BYTE_ORDER_MARK
 
 HEADER_LINES = 20  # at the top, among which the header is looked for
@@ -43,9 +42,7 @@ class _Header:
         self._normalized = _normalize(cells)
         self._sorted = sorted(self._normalized)
         self._width = _filled_width(cells)
-        for name, count in Counter(self._names).items():
-            if name and count > 1:
-                raise ConfigError(f"{origin} has the column `{name}` twice. Rename one.")
+        refuse_repeated_columns(filter(None, self._names), origin)
 
     def is_repeated_by(self, cells: list[str], origin: str) -> bool:
         """Return whether the cells are the header of a further file that was appended."""

@@ -1,7 +1,6 @@
 """Parquet, a few rows at a time."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import pyarrow.parquet
 from trainers.config.errors import ConfigError
 from trainers.data.readers.compression import open_decompressed
 from trainers.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, too_deep_error, too_large_error
-from trainers.data.readers.record import Record
+from trainers.data.readers.record import Record, refuse_repeated_columns
 from trainers.data.row import parse_if_json
 
 # A batch is decoded before its size is known. So it has few rows, and only one where they are long on average.
@@ -34,9 +33,7 @@ def read_parquet(path: Path, name: str) -> Iterator[Record]:
 
 def _records(file: pyarrow.parquet.ParquetFile, name: str) -> Iterator[Record]:
     schema = file.schema_arrow
-    for column, count in Counter(schema.names).items():
-        if count > 1:
-            raise ConfigError(f"{name} has the column `{column}` twice. Rename one.")
+    refuse_repeated_columns(schema.names, name)
     converters = {field.name: _converter(field, name, depth=2) for field in schema}
 
     number = 0
