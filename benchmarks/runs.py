@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-import yaml
 
 from benchmarks import library, pairs, rewards
 from benchmarks.workloads import SAMPLES, Workload
-from trainers.config.groups import CONF_DIR
+from trainers.config.groups import option_values
 from trainers.devices import get_device
 
-PROFILE: dict[str, str] = yaml.safe_load((CONF_DIR / "hw" / "cpu.yaml").read_text())["env"]
+PROFILE: dict[str, str] = option_values("hw", "cpu")["env"]
 DEVICE = get_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 HARDWARE = ["hw=cpu"] if DEVICE.is_cpu else ["hw=auto", "hw.devices=1"]
 FOLDER = "<folder>"  # in a command, stands for where it is to write
